@@ -1,0 +1,1 @@
+//! The NVIDIA backend of fp8.

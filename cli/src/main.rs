@@ -1,0 +1,3 @@
+//! The `fp8` command.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! The CUDA backend as a loadable plugin.

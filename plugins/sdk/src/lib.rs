@@ -1,0 +1,1 @@
+//! Turns a Rust trait into an fp8 backend, built in or loadable.
