@@ -1,1 +1,51 @@
 //! Turns a Rust trait into an fp8 backend, built in or loadable.
+//!
+//! Implement [`Backend`]. Then [`register!`] it in the crate that defines it, which builds it into any program that
+//! links that crate, and [`export!`] it from a `cdylib`, which makes it a plugin. Both give the host the same C table.
+
+mod backend;
+mod error;
+mod table;
+
+pub use backend::Backend;
+pub use error::{Error, Result};
+pub use table::table;
+
+#[doc(hidden)]
+pub mod __private {
+    pub use abi_stable::type_layout::TypeLayout;
+    pub use fp8_core::abi;
+    pub use inventory;
+}
+
+/// A backend that is linked into the program. The host finds these through `inventory`.
+pub struct BuiltIn(pub fp8_core::abi::Backend);
+
+inventory::collect!(BuiltIn);
+
+/// Builds a backend into every program that links this crate, and names it with `use the_crate as _;`.
+#[macro_export]
+macro_rules! register {
+    ($backend:ty) => {
+        $crate::__private::inventory::submit! { $crate::BuiltIn($crate::table::<$backend>()) }
+    };
+}
+
+/// Exports a backend from a `cdylib`. A library holds one, since the symbols have fixed names.
+#[macro_export]
+macro_rules! export {
+    ($backend:ty) => {
+        /// The plugin's table.
+        #[unsafe(no_mangle)]
+        pub extern "C" fn fp8_backend() -> *const $crate::__private::abi::Backend {
+            static TABLE: $crate::__private::abi::Backend = $crate::table::<$backend>();
+            &TABLE
+        }
+
+        /// The layout of the types that the plugin was built with.
+        #[unsafe(no_mangle)]
+        pub extern "C" fn fp8_backend_layout() -> &'static $crate::__private::TypeLayout {
+            $crate::__private::abi::layout()
+        }
+    };
+}

@@ -1,0 +1,321 @@
+//! The ops, each with its contract.
+//!
+//! Unless an op says otherwise:
+//! - *Float* means f32 or BF16. All activations of one op have the same float type, and arithmetic is f32.
+//! - The last axis of a view is packed, and the other axes have any strides.
+//! - A view that is written shares no element with another view of the op.
+//! - An index read from device memory that is out of range makes the results that depend on it NaN.
+
+use super::declare::{Flag, Outputs, declare_ops};
+
+declare_ops! {
+    /// Sets every element to one value.
+    Fill = 1, "fill" (
+        /// Float or i32, of any shape and strides.
+        out: Write,
+    ) {
+        /// The value, rounded to the type of `out`.
+        value: f64,
+    }
+
+    /// Copies elements, rounding to nearest even. The types are any two of f32, BF16 and F16, or both i32.
+    Cast = 2, "cast" (
+        /// Of any shape and strides.
+        from: Read,
+        /// Of the same shape, with any strides.
+        to: Write,
+    ) {}
+
+    /// `out = a + b`, for floats of one shape, with any types and strides.
+    Add = 3, "add" (
+        /// The first term.
+        a: Read,
+        /// The second term.
+        b: Read,
+        /// The sum. It may be the very view `a`.
+        out: Write,
+    ) {}
+
+    /// Raises `amax` to the largest magnitude in `x`, rounded to BF16. Once it is not finite it stays so.
+    Amax = 4, "amax" (
+        /// A float matrix.
+        x: Read,
+        /// One f32, not negative.
+        amax: Write,
+    ) {}
+
+    /// Writes a matrix, or a stack of them, as quantized images. A unit with a NaN or an infinity gets a NaN scale.
+    Quantize = 5, "quantize" (
+        /// Float, `[m, n]` or `[matrices, m, n]`. It is rounded to BF16 as it is read.
+        x: Read,
+    ) {
+        /// The images. `plain` is absent.
+        outputs: Outputs<V>,
+    }
+
+    /// Multiplies each decoded byte by its stored scale.
+    Dequantize = 6, "dequantize" (
+        /// Quantized.
+        x: Read,
+        /// Float, of the same shape.
+        out: Write,
+    ) {}
+
+    /// `out = a b^T`, summed in f32 and rounded once.
+    ///
+    /// The operands are both quantized, or both of one float type. A float operand may be packed along either axis.
+    Gemm = 7, "gemm" (
+        /// `[m, k]`.
+        a: Read,
+        /// `[n, k]`.
+        b: Read,
+        /// Float, `[m, n]`.
+        out: Write,
+    ) {
+        /// Adds the product to `out`.
+        accumulate: Flag,
+        /// Allows sums in the tensor cores' own precision, which on Hopper is about 14 bits.
+        fast_accumulation: Flag,
+        /// Added to the product; of the type and shape of `out`. Not together with `accumulate`.
+        addend: Option<V>,
+    }
+
+    /// Adds the sum of the squares of `x` to `sum`, in an order that does not change from run to run.
+    SumSquares = 8, "sum_squares" (
+        /// A float vector.
+        x: Read,
+        /// One f32.
+        sum: Write,
+    ) {}
+
+    /// One step of PyTorch's AdamW on vectors of one float type. BF16 results are rounded stochastically.
+    ///
+    /// With `g = gradient * min(1, clip / (sqrt(sum_squares) + 1e-6))`, the moments become
+    /// `m = beta1 m + (1 - beta1) g` and `v = beta2 v + (1 - beta2) g^2`, and then
+    /// `w = w (1 - rate decay) - rate (m / correction1) / (sqrt(v / correction2) + epsilon)`.
+    /// If `sum_squares` is not finite, nothing changes.
+    AdamW = 9, "adamw" (
+        /// `w`.
+        weight: Write,
+        /// The gradient, before clipping.
+        gradient: Read,
+        /// `m`.
+        first_moment: Write,
+        /// `v`.
+        second_moment: Write,
+        /// Four f32 that change with the step: `rate`, `correction1 = 1 - beta1^t`, `correction2 = 1 - beta2^t`, and the
+        /// bits of the 32-bit seed for rounding.
+        step: Read,
+        /// One f32: the sum of the squares of all gradients.
+        sum_squares: Read,
+    ) {
+        /// The first moment's rate of decay.
+        beta1: f64,
+        /// The second moment's rate of decay.
+        beta2: f64,
+        /// Keeps the divisor above zero.
+        epsilon: f64,
+        /// The weight decay.
+        decay: f64,
+        /// The largest norm of the gradients; absent for no clipping.
+        clip: f64,
+        /// The logical index of the first element. Rounding depends only on the seed and an element's logical index.
+        first_index: u64,
+    }
+
+    /// The loss `logsumexp(logits) - logits[target]` of each token, and optionally its gradient.
+    CrossEntropy = 10, "cross_entropy" (
+        /// Float, `[tokens, classes]`. Left as it is without `gradient_scale`.
+        logits: Write,
+        /// i32, `[tokens]`. A negative target is ignored: its loss and gradient are zero.
+        targets: Read,
+        /// f32, `[tokens]`.
+        losses: Write,
+    ) {
+        /// One f32. If present, `logits` becomes `(softmax(logits) - onehot(target)) * gradient_scale`.
+        gradient_scale: Option<V>,
+    }
+
+    /// `out[t] = table[tokens[t]]`.
+    Embedding = 11, "embedding" (
+        /// i32, `[tokens]`.
+        tokens: Read,
+        /// Of either float type, `[vocabulary, width]`.
+        table: Read,
+        /// Float, `[tokens, width]`.
+        out: Write,
+    ) {}
+
+    /// `grad_table[tokens[t]] += grad_out[t]`. A row's terms are summed in f32, in order, and rounded once. A token out
+    /// of range adds nothing.
+    EmbeddingBackward = 12, "embedding_backward" (
+        /// i32, `[tokens]`.
+        tokens: Read,
+        /// Float, `[tokens, width]`.
+        grad_out: Read,
+        /// Of either float type, `[vocabulary, width]`.
+        grad_table: Write,
+    ) {}
+
+    /// Produces `x * rstd * weight`, where `rstd = 1 / sqrt(mean(x^2) + epsilon)` in each row.
+    RmsNorm = 13, "rms_norm" (
+        /// Float, `[tokens, width]`.
+        x: Read,
+        /// Of either float type, `[width]`.
+        weight: Read,
+        /// f32, `[tokens]`, for the backward pass.
+        rstd: Write,
+    ) {
+        /// The result, `[tokens, width]`.
+        outputs: Outputs<V>,
+        /// Keeps the divisor above zero.
+        epsilon: f64,
+    }
+
+    /// Produces the gradient of `x`: with `n = x * rstd` and `d = grad_out * weight`, it is
+    /// `rstd * (d - n * mean(d * n)) + grad_residual`.
+    RmsNormBackward = 14, "rms_norm_backward" (
+        /// Float, `[tokens, width]`.
+        grad_out: Read,
+        /// The forward pass's input.
+        x: Read,
+        /// The forward pass's weight.
+        weight: Read,
+        /// What the forward pass wrote.
+        rstd: Read,
+        /// Of either float type, `[width]`. The sum of `grad_out * n` over the tokens is added to it.
+        grad_weight: Write,
+    ) {
+        /// The result, `[tokens, width]`.
+        outputs: Outputs<V>,
+        /// Float, `[tokens, width]`: the gradient that reaches `x` past the norm.
+        grad_residual: Option<V>,
+    }
+
+    /// Rotates pairs in place: `(a, b)` becomes `(a cos - b sin, b cos + a sin)`. Element `i` pairs with `i + size / 2`.
+    Rope = 15, "rope" (
+        /// Float, `[tokens, heads, size]`.
+        x: Write,
+        /// f32, packed, `[positions, size / 2, 2]`: the cosine and sine of each pair.
+        table: Read,
+    ) {
+        /// i32, `[tokens]`. If absent, token `t` is at position `t % positions`.
+        positions: Option<V>,
+        /// Rotates the other way, which is the backward pass.
+        inverse: Flag,
+        /// Pairs element `2 i` with `2 i + 1` instead.
+        interleaved: Flag,
+    }
+
+    /// Causal attention, `softmax(q k^T * scale) v`. Query head `h` uses key and value head `h / (heads / kv_heads)`.
+    Attention = 16, "attention" (
+        /// Float, `[batch, queries, heads, size]`.
+        q: Read,
+        /// `[batch, keys, kv_heads, size]`.
+        k: Read,
+        /// `[batch, keys, kv_heads, value_size]`.
+        v: Read,
+        /// `[batch, queries, heads, value_size]`.
+        out: Write,
+        /// f32, packed, `[batch, heads, queries]`: the natural logarithm of each softmax's divisor.
+        log_sum_exp: Write,
+    ) {
+        /// The factor on the scores; if absent, `1 / sqrt(size)`.
+        scale: f64,
+        /// i32, packed, `[batch, queries]`: the last key that each query sees. Later keys may hold anything. If absent,
+        /// there are as many queries as keys, and query `i` sees keys up to `i`.
+        positions: Option<V>,
+    }
+
+    /// The gradients of attention without `positions`. Each has the shape of what it belongs to.
+    AttentionBackward = 17, "attention_backward" (
+        /// The forward pass's queries.
+        q: Read,
+        /// The forward pass's keys.
+        k: Read,
+        /// The forward pass's values.
+        v: Read,
+        /// The forward pass's result.
+        out: Read,
+        /// What the forward pass wrote.
+        log_sum_exp: Read,
+        /// The gradient of `out`.
+        grad_out: Read,
+        /// Overwritten.
+        grad_q: Write,
+        /// Overwritten.
+        grad_k: Write,
+        /// Overwritten.
+        grad_v: Write,
+    ) {
+        /// As in the forward pass.
+        scale: f64,
+    }
+
+    /// Produces `silu(gate) * up`.
+    SwiGlu = 18, "swiglu" (
+        /// Float, `[tokens, 2 * hidden]`: in each row the gate, then up.
+        gate_up: Read,
+    ) {
+        /// The result, `[tokens, hidden]`.
+        outputs: Outputs<V>,
+    }
+
+    /// Produces the gradient of `gate_up`.
+    SwiGluBackward = 19, "swiglu_backward" (
+        /// Float, `[tokens, hidden]`.
+        grad_out: Read,
+        /// The forward pass's input.
+        gate_up: Read,
+    ) {
+        /// The result, `[tokens, 2 * hidden]`.
+        outputs: Outputs<V>,
+    }
+}
+
+impl<V> Op<V> {
+    /// The outputs of a producer: an op whose result can be written as quantized images.
+    pub fn outputs(&self) -> Option<&Outputs<V>> {
+        match self {
+            Self::Quantize(Quantize { outputs, .. })
+            | Self::RmsNorm(RmsNorm { outputs, .. })
+            | Self::RmsNormBackward(RmsNormBackward { outputs, .. })
+            | Self::SwiGlu(SwiGlu { outputs, .. })
+            | Self::SwiGluBackward(SwiGluBackward { outputs, .. }) => Some(outputs),
+            _ => None,
+        }
+    }
+
+    /// The same producer with other outputs. Any other op is returned as it is.
+    #[must_use]
+    pub fn with_outputs(self, outputs: Outputs<V>) -> Self {
+        match self {
+            Self::Quantize(op) => op.outputs(outputs).into(),
+            Self::RmsNorm(op) => op.outputs(outputs).into(),
+            Self::RmsNormBackward(op) => op.outputs(outputs).into(),
+            Self::SwiGlu(op) => op.outputs(outputs).into(),
+            Self::SwiGluBackward(op) => op.outputs(outputs).into(),
+            other => other,
+        }
+    }
+}
+
+impl Attention<View> {
+    /// The factor on the scores.
+    pub fn score_scale(&self) -> f32 {
+        score_scale(self.scale, &self.q)
+    }
+}
+
+impl AttentionBackward<View> {
+    /// The factor on the scores.
+    pub fn score_scale(&self) -> f32 {
+        score_scale(self.scale, &self.q)
+    }
+}
+
+fn score_scale(scale: f64, q: &View) -> f32 {
+    // `core` has no square root of floats. This one has 48 bits after the point.
+    let root = (u128::from(q.shape[3] as u32) << 96).isqrt() as f64 / (1u64 << 48) as f64;
+    (if scale == 0.0 { 1.0 / root } else { scale }) as f32
+}

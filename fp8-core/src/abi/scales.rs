@@ -1,0 +1,138 @@
+//! Which values share a scale, how that scale is chosen, and where it is stored.
+
+use super::DType;
+
+/// The values of a matrix that share one scale. A size of 0 spans the whole axis.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "layout", derive(abi_stable::StableAbi))]
+pub struct Unit {
+    /// The unit's height.
+    pub rows: u32,
+    /// The unit's width.
+    pub columns: u32,
+}
+
+impl Unit {
+    /// One scale for the matrix.
+    pub const TENSOR: Self = Self { rows: 0, columns: 0 };
+    /// One scale per row.
+    pub const ROW: Self = Self { rows: 1, columns: 0 };
+    /// One scale per column.
+    pub const COLUMN: Self = Self { rows: 0, columns: 1 };
+    /// 128 neighbours in a row.
+    pub const BLOCK_1X128: Self = Self { rows: 1, columns: 128 };
+    /// 128 neighbours in a column.
+    pub const BLOCK_128X1: Self = Self { rows: 128, columns: 1 };
+    /// A square tile.
+    pub const BLOCK_128X128: Self = Self { rows: 128, columns: 128 };
+    /// 32 neighbours in a row, as in MX.
+    pub const BLOCK_1X32: Self = Self { rows: 1, columns: 32 };
+    /// 32 neighbours in a column.
+    pub const BLOCK_32X1: Self = Self { rows: 32, columns: 1 };
+
+    /// The same values, seen in the transposed matrix.
+    pub const fn transposed(self) -> Self {
+        Self { rows: self.columns, columns: self.rows }
+    }
+
+    /// The row and column of the unit that holds this element.
+    pub const fn containing(self, row: u64, column: u64) -> (u64, u64) {
+        const fn along(index: u64, size: u32) -> u64 {
+            if size == 0 { 0 } else { index / size as u64 }
+        }
+        (along(row, self.rows), along(column, self.columns))
+    }
+
+    /// How many units there are down and across a matrix. Partial units at the edges count.
+    pub const fn count(self, rows: u64, columns: u64) -> (u64, u64) {
+        const fn along(length: u64, size: u32) -> u64 {
+            if size == 0 { 1 } else { length.div_ceil(size as u64) }
+        }
+        (along(rows, self.rows), along(columns, self.columns))
+    }
+}
+
+/// How a unit's largest magnitude becomes its scale.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "layout", derive(abi_stable::StableAbi))]
+pub struct ScaleRule(pub u32);
+
+impl ScaleRule {
+    /// The multiplier is `largest / max(amax, 1e-12)`. Its reciprocal is stored, as f32.
+    pub const ANY: Self = Self(1);
+    /// As `ANY`, with the multiplier's mantissa cleared.
+    pub const POWER_OF_TWO: Self = Self(2);
+    /// The E8M0 byte `127 + ceil(log2(amax / largest))`. Nothing saturates.
+    pub const MX_CEIL: Self = Self(3);
+    /// The E8M0 byte `127 + floor(log2(amax)) - floor(log2(largest))`, as the OCP specification has it.
+    pub const MX_FLOOR: Self = Self(4);
+
+    /// The type of the stored scales.
+    pub const fn dtype(self) -> DType {
+        match self {
+            Self::MX_CEIL | Self::MX_FLOOR => DType::E8M0,
+            _ => DType::F32,
+        }
+    }
+}
+
+/// How a matrix is scaled.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "layout", derive(abi_stable::StableAbi))]
+pub struct Scaling {
+    /// Which values share a scale.
+    pub unit: Unit,
+    /// How that scale is chosen.
+    pub rule: ScaleRule,
+}
+
+/// The order of a matrix's scales in memory. A device says which it wants.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "layout", derive(abi_stable::StableAbi))]
+pub struct ScaleLayout(pub u32);
+
+impl ScaleLayout {
+    /// The grid of units, row by row.
+    pub const DENSE: Self = Self(1);
+    /// What tensor cores load fastest: column by column where units are one row high, else row by row, with each such
+    /// line padded with zeros to a multiple of 4 scales.
+    pub const ALIGNED: Self = Self(2);
+}
+
+/// Where each scale of one matrix is. In a stack of matrices, one grid follows another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ScaleGrid {
+    /// Units down the matrix.
+    pub rows: u64,
+    /// Units across the matrix.
+    pub columns: u64,
+    /// Scales from one unit to the one below it.
+    pub row_stride: u64,
+    /// Scales from one unit to the one on its right.
+    pub column_stride: u64,
+    /// Scales in all, padding included.
+    pub len: u64,
+}
+
+impl ScaleGrid {
+    /// The grid of a matrix of `rows` by `columns` values.
+    pub const fn new(rows: u64, columns: u64, unit: Unit, layout: ScaleLayout) -> Self {
+        let (rows, columns) = unit.count(rows, columns);
+        let (row_stride, column_stride, len) = match layout {
+            ScaleLayout::ALIGNED if unit.rows == 1 => (1, rows.next_multiple_of(4), rows.next_multiple_of(4) * columns),
+            ScaleLayout::ALIGNED => (columns.next_multiple_of(4), 1, rows * columns.next_multiple_of(4)),
+            _ => (columns, 1, rows * columns),
+        };
+        Self { rows, columns, row_stride, column_stride, len }
+    }
+
+    /// The place of the scale of the unit in this row and column of the grid.
+    pub const fn index(&self, row: u64, column: u64) -> u64 {
+        row * self.row_stride + column * self.column_stride
+    }
+}

@@ -1,0 +1,62 @@
+//! The trait that a backend implements.
+
+use std::ffi::CStr;
+
+use fp8_core::abi::{Buffer, DeviceInfo, DeviceOptions, Event, Op, Stream, View};
+
+use crate::Result;
+
+/// An open device of some kind. The trait exists so that an author writes Rust, and the SDK does what every backend
+/// must: read structs of other versions, validate ops, refuse the wrong flavor, catch panics and keep the last error.
+///
+/// The functions mirror [`fp8_core::abi::Backend`], which has their contracts.
+///
+/// # Safety of the `unsafe` functions
+/// Buffers, streams and events are live and belong to this device, and byte ranges and views lie inside their buffers.
+#[allow(clippy::missing_safety_doc)]
+pub trait Backend: Sized + Send + Sync + 'static {
+    /// What users call the backend.
+    const NAME: &'static CStr;
+    /// When the user names no backend, the highest that has a device is chosen. The CPU has 0.
+    const PRIORITY: i64;
+
+    /// What `prepare` leaves for `launch`.
+    type Plan: Send + Sync;
+
+    /// Counts the devices.
+    fn device_count() -> Result<u32>;
+    /// Opens a device. `ordinal` is below the count.
+    fn open(ordinal: u32, options: &DeviceOptions) -> Result<Self>;
+    /// Describes the device.
+    fn info(&self) -> Result<DeviceInfo>;
+
+    /// Allocates at a multiple of 256.
+    fn allocate(&self, bytes: u64) -> Result<Buffer>;
+    /// Frees what `allocate` gave for `bytes`.
+    unsafe fn free(&self, buffer: Buffer, bytes: u64) -> Result<()>;
+    /// Queues a copy to the device.
+    unsafe fn upload(&self, stream: Stream, to: Buffer, offset: u64, from: &[u8]) -> Result<()>;
+    /// Waits for the stream, and copies from the device.
+    unsafe fn download(&self, stream: Stream, from: Buffer, offset: u64, to: &mut [u8]) -> Result<()>;
+
+    /// Makes a stream.
+    fn create_stream(&self) -> Result<Stream>;
+    /// Destroys a stream once its work is done.
+    unsafe fn destroy_stream(&self, stream: Stream) -> Result<()>;
+    /// Waits until a stream's work is done.
+    unsafe fn wait(&self, stream: Stream) -> Result<()>;
+
+    /// Makes an event at the stream's present end.
+    unsafe fn record_event(&self, stream: Stream) -> Result<Event>;
+    /// Destroys an event.
+    unsafe fn destroy_event(&self, event: Event) -> Result<()>;
+    /// Holds a stream's later work back until the event has happened.
+    unsafe fn follow_event(&self, stream: Stream, event: Event) -> Result<()>;
+    /// Waits for `end`, and gives the seconds since `start`.
+    unsafe fn elapsed(&self, start: Event, end: Event) -> Result<f64>;
+
+    /// Compiles and tunes a valid op in this device's flavor. Returns its plan and the bytes of workspace that it needs.
+    fn prepare(&self, op: &Op<View>) -> Result<(Self::Plan, u64)>;
+    /// Queues an op whose views have the signatures of those that `plan` was prepared for.
+    unsafe fn launch(&self, stream: Stream, plan: &Self::Plan, op: &Op<View>, workspace: Option<&View>) -> Result<()>;
+}
