@@ -19,7 +19,19 @@ pub mod __private {
 }
 
 /// A backend that is linked into the program. The host finds these through `inventory`.
-pub struct BuiltIn(pub fp8_core::abi::Backend);
+pub struct BuiltIn(fp8_core::abi::Backend);
+
+impl BuiltIn {
+    /// The entry of `B`. There is no other way to make one, so safe code cannot register a table that lies.
+    pub const fn new<B: Backend>() -> Self {
+        Self(table::<B>())
+    }
+
+    /// Its table.
+    pub fn table(&self) -> &fp8_core::abi::Backend {
+        &self.0
+    }
+}
 
 inventory::collect!(BuiltIn);
 
@@ -27,7 +39,7 @@ inventory::collect!(BuiltIn);
 #[macro_export]
 macro_rules! register {
     ($backend:ty) => {
-        $crate::__private::inventory::submit! { $crate::BuiltIn($crate::table::<$backend>()) }
+        $crate::__private::inventory::submit! { $crate::BuiltIn::new::<$backend>() }
     };
 }
 

@@ -1,0 +1,150 @@
+//! An open device and its stream, as thin calls into the table.
+
+use std::ptr;
+use std::sync::Mutex;
+
+use fp8_core::abi::{self, Buffer, DeviceInfo, DeviceOptions, Op, View};
+
+use crate::backend::call;
+use crate::error::describe;
+use crate::plans::{Plans, Prepared};
+use crate::{Backend, Error, Result, lock};
+
+pub(crate) struct Driver {
+    pub backend: Backend,
+    device: abi::Device,
+    /// A stream serves one thread at a time. Absent only if it could not be made.
+    stream: Mutex<Option<abi::Stream>>,
+    plans: Mutex<Plans>,
+}
+
+impl Driver {
+    pub fn open(backend: Backend, ordinal: u32, options: &DeviceOptions) -> Result<Self> {
+        let (mut device, mut stream) = Default::default();
+        // SAFETY: `options` is a whole struct, and `device` a place for the result.
+        unsafe { call!(backend, open(ordinal, options, &mut device)) }?;
+        let driver = Self { backend, device, stream: Mutex::new(None), plans: Mutex::default() };
+        // SAFETY: the device is open.
+        unsafe { call!(backend, create_stream(device, &mut stream)) }?;
+        *lock(&driver.stream) = Some(stream);
+        Ok(driver)
+    }
+
+    fn on_stream<T>(&self, call: impl FnOnce(abi::Stream) -> T) -> T {
+        let stream = lock(&self.stream);
+        call(stream.expect("an open driver has a stream"))
+    }
+
+    pub fn info(&self) -> Result<DeviceInfo> {
+        let mut info = DeviceInfo::default();
+        // SAFETY: the device is open, and `info` knows its size.
+        unsafe { call!(self.backend, info(self.device, &mut info)) }.map(|()| info)
+    }
+
+    pub fn allocate(&self, bytes: u64) -> Result<Buffer> {
+        let mut buffer = Buffer::default();
+        // SAFETY: the device is open.
+        unsafe { call!(self.backend, allocate(self.device, bytes, &mut buffer)) }.map(|()| buffer)
+    }
+
+    /// Waits for the work that may still use `buffer`, and frees it.
+    ///
+    /// # Safety
+    /// `buffer` came from `allocate(bytes)`, and is not used again.
+    pub unsafe fn free(&self, buffer: Buffer, bytes: u64) -> Result<()> {
+        self.wait()?;
+        // SAFETY: the caller's promise.
+        unsafe { call!(self.backend, free(self.device, buffer, bytes)) }
+    }
+
+    /// # Safety
+    /// `bytes` readable bytes start at `from`, and as many of this device's at `to`.
+    pub unsafe fn upload(&self, to: &View, from: *const u8, bytes: u64) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.on_stream(|stream| unsafe {
+            call!(self.backend, upload(self.device, stream, to.buffer, to.offset, from, bytes))
+        })
+    }
+
+    /// # Safety
+    /// `bytes` writable bytes start at `to`, and as many of this device's at `from`.
+    pub unsafe fn download(&self, from: &View, to: *mut u8, bytes: u64) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.on_stream(|stream| unsafe {
+            call!(self.backend, download(self.device, stream, from.buffer, from.offset, to, bytes))
+        })
+    }
+
+    pub fn wait(&self) -> Result<()> {
+        // SAFETY: the device and its stream are live.
+        self.on_stream(|stream| unsafe { call!(self.backend, wait(self.device, stream)) })
+    }
+
+    pub fn record_event(&self) -> Result<abi::Event> {
+        let mut event = abi::Event::default();
+        // SAFETY: the device and its stream are live.
+        self.on_stream(|stream| unsafe { call!(self.backend, record_event(self.device, stream, &mut event)) })?;
+        Ok(event)
+    }
+
+    /// # Safety
+    /// Both events are live and this driver's.
+    pub unsafe fn elapsed(&self, start: abi::Event, end: abi::Event) -> Result<f64> {
+        let mut seconds = 0.0;
+        // SAFETY: the caller's promise.
+        unsafe { call!(self.backend, elapsed(self.device, start, end, &mut seconds)) }.map(|()| seconds)
+    }
+
+    /// # Safety
+    /// The event is this driver's, and is not used again.
+    pub unsafe fn destroy_event(&self, event: abi::Event) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { call!(self.backend, destroy_event(self.device, event)) }
+    }
+
+    /// The plan for ops with the signature of `op`, which is validated and prepared when it is first seen.
+    pub fn plan(&self, op: &Op<View>) -> Result<Prepared> {
+        lock(&self.plans).get_or_prepare(op, || {
+            op.validate().map_err(|invalid| Error::invalid(invalid.to_string()).context(describe(op)))?;
+            let mut prepared = Prepared::default();
+            // SAFETY: the op is valid, and `prepare` touches no buffer.
+            op.map(|_, _, view| view.signature())
+                .encode(|code, arguments| unsafe {
+                    let Prepared { plan, workspace } = &mut prepared;
+                    call!(self.backend, prepare(self.device, code, arguments, plan, workspace))
+                })
+                .map_err(|error| error.context(format_args!("{} cannot run {}", self.backend.name(), describe(op))))?;
+            Ok(prepared)
+        })
+    }
+
+    /// # Safety
+    /// `plan` is what [`plan`](Self::plan) gave for `op`. The views, and a workspace as large as the plan needs, lie in
+    /// live memory that this device can reach, and no written one overlaps another.
+    pub unsafe fn launch(&self, plan: abi::Plan, op: &Op<View>, workspace: Option<&View>) -> Result<()> {
+        let workspace = workspace.map_or(ptr::null(), ptr::from_ref);
+        // SAFETY: the caller's promise.
+        let launch = |stream, code, arguments| unsafe {
+            call!(self.backend, launch(self.device, stream, plan, code, arguments, workspace))
+        };
+        self.on_stream(|stream| op.encode(|code, arguments| launch(stream, code, arguments)))
+            .map_err(|error| error.context(format_args!("{} failed in {}", self.backend.name(), describe(op))))
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        // SAFETY: every buffer and event holds the driver, so all are gone; plans go once the stream is done with them.
+        // A failure here has nobody to be told to, and costs only what the backend then keeps.
+        unsafe {
+            if let Some(stream) = *lock(&self.stream) {
+                let _ = call!(self.backend, wait(self.device, stream));
+                let _ = call!(self.backend, destroy_stream(self.device, stream));
+            }
+            for plan in lock(&self.plans).handles() {
+                let _ = call!(self.backend, release(self.device, plan));
+            }
+            let _ = call!(self.backend, close(self.device));
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! Rewrites an op that a device refuses as simpler ones on the same device.
+//!
+//! Each rule gets a valid op, and says whether it applied. What it queues may be lowered in turn.
+
+use fp8_core::abi::{Add, Dequantize, Op, Outputs, Quantize};
+use fp8_core::{DType, Unit};
+
+use crate::{Result, Stream, Tensor, lock};
+
+impl Stream {
+    /// A producer writes its values and then quantizes them; a product is followed by its addition.
+    pub(crate) fn unfuse(&self, op: &Op<&Tensor>) -> Result<bool> {
+        match (op, op.outputs()) {
+            (Op::Gemm(gemm), _) => {
+                let Some(addend) = gemm.addend else { return Ok(false) };
+                self.run(gemm.addend(None))?;
+                self.run(Add::new(gemm.out, addend, gemm.out))?;
+            }
+            (Op::Quantize(_), _) => return Ok(false),
+            (_, Some(outputs)) if outputs.has_images() => {
+                let plain = self.plain_output(op, outputs)?;
+                self.run(op.map(|_, _, tensor| *tensor).with_outputs(Outputs::plain(&plain)))?;
+                self.run(Quantize::new(&plain).outputs(Outputs { plain: None, ..*outputs }))?;
+            }
+            _ => return Ok(false),
+        }
+        lock(&self.device().0.journal).detours.lowered += 1;
+        Ok(true)
+    }
+
+    /// The producer's own plain output, or a temporary one of the type of its first view.
+    fn plain_output(&self, op: &Op<&Tensor>, outputs: &Outputs<&Tensor>) -> Result<Tensor> {
+        let shape = match (outputs.plain, outputs.rows, outputs.transposed) {
+            (Some(plain), ..) => return Ok(plain.clone()),
+            (_, Some(rows), _) => rows.shape(),
+            (.., transposed) => transposed.iter().flat_map(|image| image.shape().into_iter().rev()).collect(),
+        };
+        let mut dtype = None;
+        op.map(|_, _, tensor| *dtype.get_or_insert(tensor.dtype()));
+        self.device().tensor(dtype.unwrap_or_default(), &shape)
+    }
+
+    /// A quantizer writes one image at a time.
+    pub(crate) fn split_images(&self, op: &Op<&Tensor>) -> Result<bool> {
+        let Op::Quantize(op) = op else { return Ok(false) };
+        let Outputs { rows: Some(rows), transposed: Some(transposed), .. } = op.outputs else { return Ok(false) };
+        let amaxes = |image: &Tensor| match image.view().scales.scaling.unit {
+            Unit::TENSOR => Outputs { rows: None, transposed: None, ..op.outputs },
+            _ => Outputs::default(),
+        };
+        self.run(op.outputs(Outputs { rows: Some(rows), ..amaxes(rows) }))?;
+        self.run(op.outputs(Outputs { transposed: Some(transposed), ..amaxes(transposed) }))?;
+        lock(&self.device().0.journal).detours.lowered += 1;
+        Ok(true)
+    }
+
+    /// An FP8 product runs on BF16 copies of its operands, unless only its addend is in the way.
+    pub(crate) fn emulate(&self, op: &Op<&Tensor>) -> Result<bool> {
+        let Op::Gemm(gemm) = op else { return Ok(false) };
+        let bare = Op::from(gemm.addend(None)).map(|_, _, tensor| *tensor.view());
+        if !gemm.a.dtype().is_fp8() || self.device().0.driver.plan(&bare).is_ok() {
+            return Ok(false);
+        }
+        let widen = |operand: &Tensor| -> Result<Tensor> {
+            let values = self.device().tensor(DType::BF16, &operand.shape())?;
+            self.run(Dequantize::new(operand, &values)).map(|()| values)
+        };
+        let (a, b) = (widen(gemm.a)?, widen(gemm.b)?);
+        let mut widened = gemm.fast_accumulation(false);
+        (widened.a, widened.b) = (&a, &b);
+        self.run(widened)?;
+        lock(&self.device().0.journal).detours.emulated += 1;
+        Ok(true)
+    }
+}

@@ -1,0 +1,124 @@
+//! Runs ops.
+
+use fp8_core::DType;
+use fp8_core::abi::{Op, View};
+
+use crate::driver::Driver;
+use crate::error::describe;
+use crate::plans::Prepared;
+use crate::timing::Span;
+use crate::{Call, Device, ErrorKind, Result, Tensor, aliasing, lock};
+
+/// How often a device's ops did not run as they were written.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Detours {
+    /// Fused ops that ran as their primitives.
+    pub lowered: u64,
+    /// FP8 products that ran in BF16, on the values of the same bytes.
+    pub emulated: u64,
+    /// Ops that the CPU backend ran for a plugin that lacks them.
+    pub on_cpu: u64,
+}
+
+/// What is noted of a device's work.
+#[derive(Default)]
+pub(crate) struct Journal {
+    pub detours: Detours,
+    /// Only a dry run fills this.
+    pub calls: Vec<Call>,
+    /// Present while profiling.
+    pub spans: Option<Vec<Span>>,
+}
+
+/// A handle to a device's queue of work, which runs in order. Handles differ only in their settings.
+#[derive(Clone, Debug)]
+pub struct Stream {
+    device: Device,
+    fusion: bool,
+    cpu_fallback: bool,
+}
+
+impl Stream {
+    pub(crate) fn new(device: Device) -> Self {
+        Self { device, fusion: true, cpu_fallback: true }
+    }
+
+    /// With `false`, fused ops run as their primitives even where the device has them.
+    #[must_use]
+    pub fn with_fusion(self, fusion: bool) -> Self {
+        Self { fusion, ..self }
+    }
+
+    /// With `false`, an op that a plugin in host memory lacks is an error, as on a GPU, instead of the CPU's job.
+    #[must_use]
+    pub fn with_cpu_fallback(self, cpu_fallback: bool) -> Self {
+        Self { cpu_fallback, ..self }
+    }
+
+    /// The device that it belongs to.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// How often the device's ops have not run as they were written, through any handle.
+    pub fn detours(&self) -> Detours {
+        lock(&self.device.0.journal).detours
+    }
+
+    /// Queues an op. The first of each signature is prepared, which may compile a kernel.
+    pub fn run<'a>(&self, op: impl Into<Op<&'a Tensor>>) -> Result<()> {
+        self.dispatch(&op.into())
+    }
+
+    /// Waits until the queued work is done.
+    pub fn wait(&self) -> Result<()> {
+        if self.records(Call::Wait) { Ok(()) } else { self.device.0.driver.wait() }
+    }
+
+    pub(crate) fn dispatch(&self, op: &Op<&Tensor>) -> Result<()> {
+        let views = op.try_map(|_, _, tensor| self.device.check_owns(tensor).map(|()| *tensor.view()))?;
+        aliasing::check(&views)?;
+        if !self.fusion && views.validate().is_ok() && self.unfuse(op)? {
+            return Ok(());
+        }
+        let driver = &*self.device.0.driver;
+        let refusal = match driver.plan(&views) {
+            Ok(prepared) => return self.launch(driver, prepared, &views),
+            Err(error) if error.kind() == ErrorKind::Unsupported => error,
+            Err(error) => return Err(error),
+        };
+        let cpu = self.cpu_fallback.then(|| self.device.cpu()).flatten();
+        if cpu.is_none() && self.emulate(op)? || self.unfuse(op)? || self.split_images(op)? {
+            return Ok(());
+        }
+        let cpu = cpu.ok_or(refusal)?;
+        lock(&self.device.0.journal).detours.on_cpu += 1;
+        self.launch(cpu, cpu.plan(&views)?, &views)
+    }
+
+    fn launch(&self, driver: &Driver, prepared: Prepared, op: &Op<View>) -> Result<()> {
+        let bytes = prepared.workspace as usize;
+        let workspace = (bytes > 0).then(|| self.device.tensor(DType::U8, &[bytes])).transpose()?;
+        if self.records(Call::Launch(op.name())) {
+            return Ok(());
+        }
+        let profiling = lock(&self.device.0.journal).spans.is_some();
+        let timed = profiling.then(|| Ok((describe(op), self.event()?))).transpose()?;
+        // SAFETY: the plan is this op's, the views are live tensors of this device, and `dispatch` found them apart.
+        unsafe { driver.launch(prepared.plan, op, workspace.as_ref().map(Tensor::view)) }?;
+        if let Some((signature, start)) = timed {
+            let span = Span { name: op.name(), signature, start, end: self.event()? };
+            lock(&self.device.0.journal).spans.get_or_insert_default().push(span);
+        }
+        Ok(())
+    }
+
+    /// In a dry run, notes the call and says that there is no more to do.
+    pub(crate) fn records(&self, call: Call) -> bool {
+        if self.device.0.dry {
+            lock(&self.device.0.journal).calls.push(call);
+        }
+        self.device.0.dry
+    }
+}
