@@ -56,6 +56,12 @@ impl Stream {
         Self { cpu_fallback, ..self }
     }
 
+    /// A handle with the same settings to a [dry run](Device::dry_run) of its device.
+    #[must_use]
+    pub fn dry_run(&self) -> Self {
+        Self { device: self.device.dry_run(), ..*self }
+    }
+
     /// The device that it belongs to.
     pub fn device(&self) -> &Device {
         &self.device
