@@ -1,1 +1,36 @@
 //! Llama3, its optimizer, data, checkpoints and trainer, on any fp8 backend.
+//!
+//! A [`Source`] is a model on disk and a [`Corpus`] is its data. A [`Trainer`] puts the model on a device, and either
+//! [trains](Trainer::train) it or [times](Trainer::benchmark) its step. A [`Model`] evaluates, generates and saves.
+
+#![forbid(unsafe_code)]
+
+mod config;
+mod data;
+mod delayed;
+mod error;
+mod files;
+mod generate;
+mod layers;
+mod layout;
+mod llama;
+mod model;
+mod operand;
+mod presets;
+mod progress;
+mod random;
+mod rope;
+mod source;
+mod step;
+mod tokenizer;
+mod training;
+mod weights;
+
+pub use config::ModelConfig;
+pub use data::Corpus;
+pub use error::{Error, Result};
+pub use generate::Sampling;
+pub use model::{Evaluation, Model};
+pub use progress::Progress;
+pub use source::Source;
+pub use training::{Benchmark, Course, Decay, RunFolder, Schedule, Settings, State, StepMetrics, Summary, Trainer};

@@ -1,0 +1,327 @@
+//! A model's shape, read from and written to Hugging Face's `config.json`.
+
+use std::path::Path;
+
+use serde_json::{Map, Value, json};
+
+use crate::error::{Error, Result, refuse};
+use crate::files::read_json;
+use crate::rope::{Llama3Scaling, RopeConfig};
+
+const MAX_LAYERS: usize = 1 << 10;
+const MAX_HEADS: usize = 1 << 10;
+const MAX_HEAD_DIM: usize = 1 << 10;
+const MAX_WIDTH: usize = 1 << 20;
+const MAX_VOCAB: usize = 1 << 24;
+const MAX_CONTEXT: usize = 1 << 24;
+
+/// The checked shape of a Llama model.
+#[derive(Clone, Debug)]
+pub struct ModelConfig {
+    pub(crate) layers: usize,
+    pub(crate) hidden: usize,
+    pub(crate) heads: usize,
+    pub(crate) kv_heads: usize,
+    pub(crate) head_dim: usize,
+    pub(crate) intermediate: usize,
+    pub(crate) vocab: usize,
+    pub(crate) context: usize,
+    pub(crate) tied: bool,
+    pub(crate) norm_epsilon: f32,
+    pub(crate) init_deviation: f32,
+    pub(crate) rope: RopeConfig,
+    pub(crate) end_tokens: Vec<u32>,
+    /// Every key as it was read, so that an export loses none.
+    source: Map<String, Value>,
+}
+
+impl ModelConfig {
+    pub(crate) fn read(path: &Path) -> Result<Self> {
+        Self::parse(read_json(path)?).map_err(|problem| Error::in_file(path, problem))
+    }
+
+    /// Absent keys take the defaults of transformers' `LlamaConfig`, except for the sizes, which must be given.
+    pub(crate) fn parse(source: Map<String, Value>) -> Result<Self> {
+        let keys = Keys(&source);
+        refuse_what_we_lack(keys)?;
+        let hidden = keys.size("hidden_size", None, MAX_WIDTH)?;
+        let heads = keys.size("num_attention_heads", None, MAX_HEADS)?;
+        let kv_heads = keys.size("num_key_value_heads", Some(heads), MAX_HEADS)?;
+        let head_dim = keys.size("head_dim", Some(hidden / heads), MAX_HEAD_DIM)?;
+        if !heads.is_multiple_of(kv_heads) {
+            refuse!("`num_attention_heads` ({heads}) must be a multiple of `num_key_value_heads` ({kv_heads})");
+        }
+        if !head_dim.is_multiple_of(2) {
+            refuse!("`head_dim` is {head_dim}, and RoPE needs it even");
+        }
+        Ok(Self {
+            layers: keys.size("num_hidden_layers", None, MAX_LAYERS)?,
+            hidden,
+            heads,
+            kv_heads,
+            head_dim,
+            intermediate: keys.size("intermediate_size", None, MAX_WIDTH)?,
+            vocab: keys.size("vocab_size", None, MAX_VOCAB)?,
+            context: keys.size("max_position_embeddings", Some(2048), MAX_CONTEXT)?,
+            tied: keys.flag("tie_word_embeddings")?,
+            norm_epsilon: keys.positive("rms_norm_eps", Some(1e-6))? as f32,
+            init_deviation: keys.positive("initializer_range", Some(0.02))? as f32,
+            rope: rope(keys)?,
+            end_tokens: token_ids(&source, "eos_token_id")?,
+            source,
+        })
+    }
+
+    /// The number of decoder blocks.
+    pub fn layers(&self) -> usize {
+        self.layers
+    }
+
+    /// The width of the residual stream.
+    pub fn hidden(&self) -> usize {
+        self.hidden
+    }
+
+    /// The number of token ids.
+    pub fn vocab(&self) -> usize {
+        self.vocab
+    }
+
+    /// The longest sequence that the model is made for.
+    pub fn context(&self) -> usize {
+        self.context
+    }
+
+    /// The number of weights.
+    pub fn parameters(&self) -> u64 {
+        let embeddings = if self.tied { 1 } else { 2 } * self.vocab as u64 * self.hidden as u64;
+        let norms = (2 * self.layers as u64 + 1) * self.hidden as u64;
+        self.block_weights() + embeddings + norms
+    }
+
+    /// The arithmetic of training on one token, forward and backward: six operations for each weight of a matrix
+    /// product, and the causal half of attention.
+    pub fn flops_per_token(&self, seq_len: usize) -> f64 {
+        let products = self.block_weights() as f64 + self.vocab as f64 * self.hidden as f64;
+        let attention = (self.layers * self.heads * self.head_dim) as f64 * seq_len as f64;
+        6.0 * (products + attention)
+    }
+
+    /// The weights of the linear layers of all blocks.
+    fn block_weights(&self) -> u64 {
+        let outputs = 2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.intermediate;
+        self.layers as u64 * self.hidden as u64 * outputs as u64
+    }
+
+    pub(crate) fn set_layers(&mut self, layers: usize) -> Result<()> {
+        if !(1..=MAX_LAYERS).contains(&layers) {
+            refuse!("--layers must be from 1 to {MAX_LAYERS}, not {layers}");
+        }
+        self.layers = layers;
+        Ok(())
+    }
+
+    /// The `config.json` of a checkpoint whose weights have the type `dtype`, as PyTorch spells it.
+    pub(crate) fn to_json(&self, dtype: &str, context: usize) -> Value {
+        let mut keys = self.source.clone();
+        keys.shift_remove("transformers_version");
+        keys.entry("architectures").or_insert(json!(["LlamaForCausalLM"]));
+        keys.insert("num_hidden_layers".into(), self.layers.into());
+        keys.insert("max_position_embeddings".into(), context.into());
+        // transformers 4 reads the first spelling, and 5 the second.
+        keys.insert("torch_dtype".into(), dtype.into());
+        keys.insert("dtype".into(), dtype.into());
+        // Left out, these would default to ids 1 and 2, whatever those mean to the tokenizer.
+        keys.entry("bos_token_id").or_insert(Value::Null);
+        let end = match self.end_tokens[..] {
+            [] => Value::Null,
+            [only] => only.into(),
+            _ => self.end_tokens.clone().into(),
+        };
+        keys.insert("eos_token_id".into(), end);
+        Value::Object(keys)
+    }
+}
+
+/// Refuses, by its key, any setting that would make us compute another model than transformers does.
+fn refuse_what_we_lack(keys: Keys) -> Result<()> {
+    match keys.get("model_type") {
+        None => refuse!("`model_type` is missing; this must be the config.json of a Hugging Face model"),
+        Some(kind) if kind != "llama" => refuse!("`model_type` {kind} is not supported; use a \"llama\" model"),
+        Some(_) => {}
+    }
+    if let Some(activation) = keys.get("hidden_act").filter(|name| *name != "silu" && *name != "swish") {
+        refuse!("`hidden_act` {activation} is not supported; only \"silu\" is");
+    }
+    for key in ["attention_bias", "mlp_bias", "rope_interleaved"] {
+        if keys.flag(key)? {
+            refuse!("`{key}` is not supported; use a model without it");
+        }
+    }
+    if keys.get("attention_dropout").is_some_and(|rate| rate.as_f64() != Some(0.0)) {
+        refuse!("`attention_dropout` is not supported; set it to 0");
+    }
+    if keys.get("sliding_window").is_some() && keys.get("use_sliding_window").is_none_or(|used| used != false) {
+        refuse!("`sliding_window` is not supported; use a model with full attention");
+    }
+    if keys.get("quantization_config").is_some() {
+        refuse!("`quantization_config` is not supported; use the model's BF16, F16 or F32 checkpoint");
+    }
+    Ok(())
+}
+
+/// Newer configs hold everything in `rope_parameters`; older ones have `rope_theta` beside `rope_scaling`.
+fn rope(keys: Keys) -> Result<RopeConfig> {
+    let empty = Map::new();
+    let inner = match ["rope_scaling", "rope_parameters"].into_iter().find_map(|key| Some((key, keys.get(key)?))) {
+        None => Keys(&empty),
+        Some((_, Value::Object(inner))) => Keys(inner),
+        Some((key, other)) => refuse!("`{key}` must be an object, not {other}"),
+    };
+    for place in [keys, inner] {
+        if place.positive("partial_rotary_factor", Some(1.0))? != 1.0 {
+            refuse!("`partial_rotary_factor` is not supported; use a model that rotates whole heads");
+        }
+    }
+    let theta = inner.positive("rope_theta", Some(keys.positive("rope_theta", Some(1e4))?))?;
+    let scaling = match inner.get("rope_type").or(inner.get("type")) {
+        None => None,
+        Some(kind) if kind == "default" => None,
+        Some(kind) if kind == "llama3" => Some(Llama3Scaling {
+            factor: inner.positive("factor", None)?,
+            low_frequency_factor: inner.positive("low_freq_factor", None)?,
+            high_frequency_factor: inner.positive("high_freq_factor", None)?,
+            original_context: inner.positive("original_max_position_embeddings", None)?,
+        }),
+        Some(kind) => refuse!("`rope_type` {kind} is not supported; only \"default\" and \"llama3\" are"),
+    };
+    if scaling.is_some_and(|scaling| scaling.high_frequency_factor <= scaling.low_frequency_factor) {
+        refuse!("`high_freq_factor` must be greater than `low_freq_factor`");
+    }
+    Ok(RopeConfig { theta, scaling })
+}
+
+/// The ids under `key`, which may hold nothing, a number or a list.
+pub(crate) fn token_ids(keys: &Map<String, Value>, key: &str) -> Result<Vec<u32>> {
+    let ids = match Keys(keys).get(key) {
+        None => &[],
+        Some(Value::Array(ids)) => &ids[..],
+        Some(id) => std::slice::from_ref(id),
+    };
+    let id = |value: &Value| match value.as_u64().and_then(|id| u32::try_from(id).ok()) {
+        Some(id) => Ok(id),
+        None => refuse!("`{key}` must be a token id or a list of them, not {value}"),
+    };
+    ids.iter().map(id).collect()
+}
+
+/// Typed access to a JSON object, in which null means absent.
+#[derive(Clone, Copy)]
+struct Keys<'a>(&'a Map<String, Value>);
+
+impl<'a> Keys<'a> {
+    fn get(self, key: &str) -> Option<&'a Value> {
+        self.0.get(key).filter(|value| !value.is_null())
+    }
+
+    fn or_default(self, key: &str, default: Option<impl Into<Value>>) -> Result<Value> {
+        match self.get(key).cloned().or(default.map(Into::into)) {
+            Some(value) => Ok(value),
+            None => refuse!("`{key}` is missing"),
+        }
+    }
+
+    fn size(self, key: &str, default: Option<usize>, limit: usize) -> Result<usize> {
+        let value = self.or_default(key, default)?;
+        match value.as_u64() {
+            Some(size) if (1..=limit as u64).contains(&size) => Ok(size as usize),
+            _ => refuse!("`{key}` must be a whole number from 1 to {limit}, not {value}"),
+        }
+    }
+
+    fn positive(self, key: &str, default: Option<f64>) -> Result<f64> {
+        let value = self.or_default(key, default)?;
+        match value.as_f64() {
+            Some(number) if number > 0.0 && number <= f64::from(f32::MAX) => Ok(number),
+            _ => refuse!("`{key}` must be a positive number, not {value}"),
+        }
+    }
+
+    fn flag(self, key: &str) -> Result<bool> {
+        match self.or_default(key, Some(false))? {
+            Value::Bool(flag) => Ok(flag),
+            other => refuse!("`{key}` must be true or false, not {other}"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(extra: Value) -> Result<ModelConfig> {
+        let mut keys = json!({
+            "model_type": "llama", "hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4,
+            "num_hidden_layers": 2, "vocab_size": 256,
+        });
+        let keys = keys.as_object_mut().unwrap();
+        keys.extend(extra.as_object().unwrap().clone());
+        ModelConfig::parse(keys.clone())
+    }
+
+    #[test]
+    fn old_and_new_rope_spellings_agree() {
+        let scaling = |mut keys: Value| {
+            keys["factor"] = 8.into();
+            keys["low_freq_factor"] = 1.into();
+            keys["high_freq_factor"] = 4.into();
+            keys["original_max_position_embeddings"] = 40.into();
+            keys
+        };
+        let new = parse(json!({"rope_parameters": scaling(json!({"rope_type": "llama3", "rope_theta": 5e5}))}));
+        let new = new.unwrap().rope;
+        assert_eq!((new.theta, new.scaling.unwrap().factor), (5e5, 8.0));
+        for key in ["rope_type", "type"] {
+            let old = parse(json!({"rope_theta": 500000, "rope_scaling": scaling(json!({key: "llama3"}))}));
+            assert_eq!(old.unwrap().rope, new);
+        }
+    }
+
+    #[test]
+    fn absent_and_null_keys_take_the_defaults_of_transformers() {
+        let config = parse(json!({"rope_scaling": null, "head_dim": null, "sliding_window": null})).unwrap();
+        assert_eq!((config.kv_heads, config.head_dim, config.tied, config.norm_epsilon), (4, 16, false, 1e-6));
+        assert_eq!(config.rope, RopeConfig { theta: 1e4, scaling: None });
+        assert_eq!(parse(json!({"head_dim": 32})).unwrap().head_dim, 32);
+        assert_eq!(parse(json!({"eos_token_id": [7, 9]})).unwrap().end_tokens, [7, 9]);
+        assert!(parse(json!({"sliding_window": 4096, "use_sliding_window": false})).is_ok());
+    }
+
+    #[test]
+    fn what_we_lack_and_absurd_sizes_are_refused_by_name() {
+        for (extra, name) in [
+            (json!({"model_type": "gpt2"}), "gpt2"),
+            (json!({"hidden_act": "gelu"}), "gelu"),
+            (json!({"attention_bias": true}), "attention_bias"),
+            (json!({"mlp_bias": true}), "mlp_bias"),
+            (json!({"attention_dropout": 0.1}), "attention_dropout"),
+            (json!({"sliding_window": 4096}), "sliding_window"),
+            (json!({"quantization_config": {}}), "quantization_config"),
+            (json!({"rope_scaling": {"type": "dynamic", "factor": 2}}), "dynamic"),
+            (json!({"rope_parameters": {"partial_rotary_factor": 0.5}}), "partial_rotary_factor"),
+            (json!({"num_key_value_heads": 3}), "num_key_value_heads"),
+            (json!({"vocab_size": 1u64 << 40}), "vocab_size"),
+            (json!({"hidden_size": 0}), "hidden_size"),
+            (json!({"num_hidden_layers": "two"}), "num_hidden_layers"),
+        ] {
+            let message = parse(extra).unwrap_err().to_string();
+            assert!(message.contains(name), "{message}");
+        }
+    }
+
+    #[test]
+    fn an_export_keeps_keys_that_we_do_not_read() {
+        let exported = parse(json!({"use_cache": false, "torch_dtype": "float16"})).unwrap().to_json("float32", 64);
+        assert_eq!((&exported["use_cache"], &exported["torch_dtype"]), (&json!(false), &json!("float32")));
+    }
+}

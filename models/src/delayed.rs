@@ -1,0 +1,58 @@
+//! The amax histories of delayed scaling, which live on the host.
+
+use std::collections::HashMap;
+
+use fp8_core::AmaxHistory;
+use fp8_host::Tensor;
+
+use crate::error::Result;
+use crate::layout::Parameter;
+use crate::operand::Identity;
+
+/// One history for each operand of each linear layer; none under other recipes.
+pub(crate) struct Histories {
+    slots: HashMap<Identity, usize>,
+    histories: Vec<AmaxHistory>,
+}
+
+/// The amaxes of one step, on the device: one element for each history.
+pub(crate) struct Amaxes<'a> {
+    pub histories: &'a Histories,
+    /// Uploaded before the step.
+    pub fixed: Tensor,
+    /// Zeroed before the step, and read after it.
+    pub seen: Tensor,
+}
+
+impl Histories {
+    pub fn new(linear_weights: impl Iterator<Item = Parameter>) -> Self {
+        let operands = linear_weights.flat_map(|w| [Identity::Input(w), Identity::Weight(w), Identity::Gradient(w)]);
+        let slots: HashMap<_, _> = operands.zip(0..).collect();
+        Self { histories: vec![AmaxHistory::new(); slots.len()], slots }
+    }
+
+    pub fn len(&self) -> usize {
+        self.histories.len()
+    }
+
+    /// The contents of [`Amaxes::fixed`] for the next step.
+    pub fn fixed(&self) -> impl Iterator<Item = f32> {
+        self.histories.iter().map(|history| history.amax().unwrap_or(0.0))
+    }
+
+    /// Takes the contents of [`Amaxes::seen`] after a step.
+    pub fn record(&mut self, seen: &[f32]) {
+        self.histories.iter_mut().zip(seen).for_each(|(history, &amax)| history.record(amax));
+    }
+}
+
+impl Amaxes<'_> {
+    /// The amax to scale `operand` by, unless its history is empty, and the place for its own amax.
+    pub fn of(&self, operand: Identity) -> Result<(Option<Tensor>, Option<Tensor>)> {
+        let Some(&slot) = self.histories.slots.get(&operand) else {
+            return Ok((None, None));
+        };
+        let fixed = self.histories.histories[slot].amax().map(|_| self.fixed.slice(0, slot..slot + 1));
+        Ok((fixed.transpose()?, Some(self.seen.slice(0, slot..slot + 1)?)))
+    }
+}

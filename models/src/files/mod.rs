@@ -1,0 +1,52 @@
+//! Hugging Face's files: where they come from, and how they are read and written.
+
+pub(crate) mod hub;
+pub(crate) mod reader;
+pub(crate) mod writer;
+
+use std::fs;
+use std::path::Path;
+
+use serde_json::{Map, Value};
+
+use crate::error::{Error, Result};
+
+pub(crate) const CONFIG: &str = "config.json";
+pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";
+const WEIGHTS: &str = "model.safetensors";
+const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
+
+/// The limit on a JSON file, and on the JSON header of a safetensors file.
+const MAX_JSON_BYTES: u64 = 100_000_000;
+
+pub(crate) const BYTE_ORDER_MARK: &[u8] = b"\xEF\xBB\xBF";
+
+/// The bytes of a JSON file, without a byte-order mark.
+pub(crate) fn read_json_bytes(path: &Path) -> Result<Vec<u8>> {
+    let reading = |cause| Error::reading(path, cause);
+    if fs::metadata(path).map_err(reading)?.len() > MAX_JSON_BYTES {
+        return Err(Error::in_file(path, format_args!("is larger than the limit of {MAX_JSON_BYTES} bytes for JSON")));
+    }
+    let bytes = fs::read(path).map_err(reading)?;
+    Ok(bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&bytes).to_vec())
+}
+
+pub(crate) fn read_json(path: &Path) -> Result<Map<String, Value>> {
+    serde_json::from_slice(&read_json_bytes(path)?)
+        .map_err(|cause| Error::in_file(path, format_args!("is not a JSON object: {cause}")))
+}
+
+pub(crate) fn write_json(path: &Path, value: &Value) -> Result<()> {
+    fs::write(path, format!("{value:#}\n")).map_err(|cause| Error::writing(path, cause))
+}
+
+/// Copies the contents alone: a source in a read-only cache must not make a read-only result.
+pub(crate) fn copy(from: &Path, to: &Path) -> Result<()> {
+    let bytes = fs::read(from).map_err(|cause| Error::reading(from, cause))?;
+    fs::write(to, bytes).map_err(|cause| Error::writing(to, cause))
+}
+
+/// Whether joining `name` to a folder gives a file directly inside that folder, on any system.
+fn is_plain_name(name: &str) -> bool {
+    !matches!(name, "" | "." | "..") && !name.contains(['/', '\\', ':', '\0'])
+}

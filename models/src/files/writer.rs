@@ -1,0 +1,106 @@
+//! Writes a folder of safetensors, one tensor at a time.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::Write;
+use std::ops::Range;
+use std::path::Path;
+
+use safetensors::Dtype;
+use safetensors::tensor::{Metadata, TensorInfo};
+use serde_json::{Map, json};
+
+use super::{WEIGHTS, WEIGHTS_INDEX, write_json};
+use crate::error::{Error, Result};
+
+/// The size past which a checkpoint is split. A tensor is never split.
+pub(crate) const SHARD_BYTES: usize = 5_000_000_000;
+
+/// Takes the next bytes of the tensor that is being written.
+pub(crate) type Sink<'a> = dyn FnMut(&[u8]) -> Result<()> + 'a;
+
+/// Writes tensors with the given names and shapes. `contents(i, sink)` gives the bytes of the `i`th.
+pub(crate) fn write_checkpoint(
+    folder: &Path,
+    dtype: Dtype,
+    tensors: &[(&str, &[usize])],
+    shard_bytes: usize,
+    mut contents: impl FnMut(usize, &mut Sink) -> Result<()>,
+) -> Result<()> {
+    let sizes: Vec<_> =
+        tensors.iter().map(|(_, shape)| shape.iter().product::<usize>() * dtype.bitsize() / 8).collect();
+    let shards = split(&sizes, shard_bytes);
+    let mut weight_map = Map::new();
+    for (number, shard) in shards.iter().enumerate() {
+        let file_name = match shards.len() {
+            1 => WEIGHTS.to_owned(),
+            count => format!("model-{:05}-of-{count:05}.safetensors", number + 1),
+        };
+        let path = folder.join(&file_name);
+        let writing = |cause| Error::writing(&path, cause);
+        let header = header(dtype, &tensors[shard.clone()], &sizes[shard.clone()]).map_err(writing)?;
+        let mut file = File::create(&path).map_err(writing)?;
+        file.write_all(&header).map_err(writing)?;
+        for index in shard.clone() {
+            contents(index, &mut |bytes| file.write_all(bytes).map_err(writing))?;
+            weight_map.insert(tensors[index].0.to_owned(), file_name.clone().into());
+        }
+        file.sync_all().map_err(writing)?;
+    }
+    if shards.len() > 1 {
+        let index = json!({"metadata": {"total_size": sizes.iter().sum::<usize>()}, "weight_map": weight_map});
+        write_json(&folder.join(WEIGHTS_INDEX), &index)?;
+    }
+    Ok(())
+}
+
+/// Runs of consecutive tensors, each within `limit` bytes unless it is one tensor.
+fn split(sizes: &[usize], limit: usize) -> Vec<Range<usize>> {
+    let mut shards: Vec<Range<usize>> = Vec::new();
+    for index in 0..sizes.len() {
+        match shards.last_mut() {
+            Some(shard) if sizes[shard.start..=index].iter().sum::<usize>() <= limit => shard.end += 1,
+            _ => shards.push(index..index + 1),
+        }
+    }
+    shards
+}
+
+fn header(dtype: Dtype, tensors: &[(&str, &[usize])], sizes: &[usize]) -> std::io::Result<Vec<u8>> {
+    let mut end = 0;
+    let infos = tensors.iter().zip(sizes).map(|(&(name, shape), size)| {
+        end += size;
+        (name.to_owned(), TensorInfo { dtype, shape: shape.to_vec(), data_offsets: (end - size, end) })
+    });
+    // transformers refuses a file that does not say whose layout it has.
+    let format = HashMap::from([("format".to_owned(), "pt".to_owned())]);
+    let mut json = serde_json::to_vec(&Metadata::new(Some(format), infos.collect()).map_err(std::io::Error::other)?)?;
+    json.resize(json.len().next_multiple_of(8), b' ');
+    Ok([&(json.len() as u64).to_le_bytes()[..], &json].concat())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::files::reader::Checkpoint;
+
+    #[test]
+    fn a_checkpoint_reads_back_whole_or_sharded() {
+        let tensors: [(&str, &[usize]); 3] = [("a", &[2, 3]), ("b", &[1]), ("c", &[2])];
+        let values = |index: usize| vec![index as f32 + 0.5; tensors[index].1.iter().product()];
+        for (shard_bytes, files) in [(SHARD_BYTES, 1), (12, 3)] {
+            let folder = tempfile::tempdir().unwrap();
+            write_checkpoint(folder.path(), Dtype::F32, &tensors, shard_bytes, |index, sink| {
+                values(index).iter().try_for_each(|value| sink(&value.to_le_bytes()))
+            })
+            .unwrap();
+            assert_eq!(folder.path().read_dir().unwrap().count(), files);
+            let checkpoint = Checkpoint::open(folder.path()).unwrap();
+            for (index, (name, shape)) in tensors.iter().enumerate() {
+                let mut read = vec![0.0; values(index).len()];
+                checkpoint.tensor(name, shape).unwrap().read(0, &mut read).unwrap();
+                assert_eq!(read, values(index));
+            }
+        }
+    }
+}

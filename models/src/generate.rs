@@ -1,0 +1,165 @@
+//! Continues a text, one token at a time, over a cache of keys and values.
+
+use fp8_core::DType;
+use fp8_host::Tensor;
+use rand::Rng;
+
+use crate::data::within_vocabulary;
+use crate::error::{Error, Result, refuse};
+use crate::layers::attention::{Past, Sequences};
+use crate::model::Model;
+use crate::random::{Purpose, generator};
+use crate::step::Step;
+
+/// A long prompt is read in pieces of this many tokens, which bounds its activations.
+const PROMPT_CHUNK: usize = 1024;
+/// A token's text can depend on those just before it: on the start of a character, or on being first.
+const DECODING_CONTEXT: usize = 8;
+
+/// How tokens are chosen.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Sampling {
+    /// The most tokens to add. An end token stops sooner.
+    pub tokens: usize,
+    /// Divides the logits. At 0 the likeliest token is always taken.
+    pub temperature: f64,
+    /// Makes the choices repeatable.
+    pub seed: u64,
+}
+
+impl Default for Sampling {
+    fn default() -> Self {
+        Self { tokens: 200, temperature: 0.7, seed: 0 }
+    }
+}
+
+impl Model<'_> {
+    /// Gives `write` the text that follows `prompt` as it is made, and returns the number of new tokens.
+    ///
+    /// When the text outgrows the model's context, the model goes on from the latter half of that context.
+    pub fn generate(&self, prompt: &str, sampling: Sampling, mut write: impl FnMut(&str)) -> Result<usize> {
+        if !(sampling.temperature >= 0.0 && sampling.temperature.is_finite()) {
+            refuse!("--temperature must be 0 or more, not {}", sampling.temperature);
+        }
+        let (tokenizer, stops) = (&self.source.tokenizer, self.source.stop_tokens()?);
+        let mut text =
+            within_vocabulary(tokenizer.encode(prompt)?.into_iter().map(i128::from), self.source.config.vocab)?;
+        if text.is_empty() {
+            // A document begins where another has ended.
+            text.push(tokenizer.end().unwrap_or(b'\n'.into()));
+        }
+        let prompt_length = text.len();
+        if prompt_length > self.context {
+            refuse!("the prompt has {prompt_length} tokens and the model's context is {}; shorten it", self.context);
+        }
+        let mut reader = Reader::new(self, self.context.min(prompt_length.saturating_add(sampling.tokens)))?;
+        let mut random = generator(sampling.seed, Purpose::Sampling, 0);
+        // A vocabulary may be padded with ids that have no text.
+        let choices = tokenizer.len().min(self.source.config.vocab);
+        let mut written = prompt_length;
+        let mut unwritten = |text: &[u32], last: bool| {
+            let start = written.saturating_sub(DECODING_CONTEXT);
+            let (old, new) = (tokenizer.decode(&text[start..written])?, tokenizer.decode(&text[start..])?);
+            // The rest of a character may come with the next token.
+            if last || !new.ends_with(char::REPLACEMENT_CHARACTER) || text.len() - written >= DECODING_CONTEXT {
+                write(&new[new.floor_char_boundary(old.len())..]);
+                written = text.len();
+            }
+            Ok::<_, Error>(())
+        };
+        for _ in 0..sampling.tokens {
+            let token = sample(&reader.next_logits(&text)?[..choices], sampling.temperature, random.random())?;
+            if stops.contains(&token) {
+                break;
+            }
+            text.push(token);
+            unwritten(&text, false)?;
+        }
+        unwritten(&text, true)?;
+        Ok(text.len() - prompt_length)
+    }
+}
+
+/// A model that remembers the part of a text that it has read.
+pub(crate) struct Reader<'a> {
+    model: &'a Model<'a>,
+    step: Step<'a>,
+    rope: Tensor,
+    caches: Vec<Tensor>,
+    capacity: usize,
+    /// The caches hold the tokens `start..end` of the text.
+    start: usize,
+    end: usize,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(model: &'a Model, capacity: usize) -> Result<Self> {
+        let step = model.step();
+        let caches =
+            model.llama.blocks.iter().map(|block| block.attention.cache(&step, capacity)).collect::<Result<_>>()?;
+        Ok(Self { model, step, rope: model.rope_table(capacity)?, caches, capacity, start: 0, end: 0 })
+    }
+
+    /// The logits of the token after `text`, which has grown since the last call.
+    pub fn next_logits(&mut self, text: &[u32]) -> Result<Vec<f32>> {
+        if text.len() - self.start > self.capacity {
+            self.start = text.len() - self.capacity.div_ceil(2);
+            self.end = self.start;
+        }
+        let mut logits = Vec::new();
+        for tokens in text[self.end..].chunks(PROMPT_CHUNK) {
+            logits = self.read(tokens)?;
+        }
+        Ok(logits)
+    }
+
+    fn read(&mut self, tokens: &[u32]) -> Result<Vec<f32>> {
+        let (count, length) = (tokens.len(), self.end - self.start);
+        let numbers: Vec<_> =
+            tokens.iter().map(|&id| id as i32).chain((length..length + count).map(|at| at as i32)).collect();
+        let both = self.step.tensor(DType::I32, &[2 * count])?;
+        self.model.stream.upload(&both, &numbers)?;
+        let (ids, positions) = (both.slice(0, 0..count)?, both.slice(0, count..2 * count)?);
+        let logits = self.model.llama.predict(&mut self.step, &ids, |block| Sequences {
+            count: 1,
+            rope: &self.rope,
+            past: Some(Past { cache: &self.caches[block], length, positions: &positions }),
+        })?;
+        self.end += count;
+        Ok(self.model.stream.download(&logits)?)
+    }
+}
+
+/// The token at which the cumulative probability passes `uniform`, which is in `0..1`.
+fn sample(logits: &[f32], temperature: f64, uniform: f64) -> Result<u32> {
+    if logits.iter().any(|logit| !logit.is_finite()) {
+        return Err(Error::Run("the model's logits are not finite; its weights have diverged".into()));
+    }
+    let highest = logits.iter().copied().fold(f32::MIN, f32::max);
+    let likeliest = logits.iter().position(|&logit| logit == highest).unwrap_or(0);
+    if temperature == 0.0 {
+        return Ok(likeliest as u32);
+    }
+    let weights: Vec<_> = logits.iter().map(|&logit| (f64::from(logit - highest) / temperature).exp()).collect();
+    let mut rest = uniform * weights.iter().sum::<f64>();
+    let passes = |weight: &f64| {
+        rest -= weight;
+        rest < 0.0
+    };
+    Ok(weights.iter().position(passes).unwrap_or(likeliest) as u32)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::sample;
+
+    #[test]
+    fn tokens_are_drawn_by_their_tempered_probability() {
+        let logits = [0.0, 3f32.ln()];
+        let draws =
+            |temperature| [0.09, 0.11, 0.24, 0.26].map(|uniform| sample(&logits, temperature, uniform).unwrap());
+        assert_eq!([draws(1.0), draws(0.5), draws(0.0)], [[0, 0, 0, 1], [0, 1, 1, 1], [1; 4]]);
+        assert!(sample(&[0.0, f32::NAN], 1.0, 0.5).is_err());
+    }
+}

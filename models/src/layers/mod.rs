@@ -1,0 +1,14 @@
+//! The layers, each with its forward and backward pass side by side.
+//!
+//! `forward` returns its result and what `backward` will need. `backward` consumes that, so memory is freed as the pass
+//! moves on, and adds to the gradients of its weights. A layer that begins with a matrix product says in which
+//! [`Forms`](crate::operand::Forms) it wants its input, and one that ends with a product does the same for the gradient
+//! of its output.
+
+pub(crate) mod attention;
+pub(crate) mod block;
+pub(crate) mod embedding;
+pub(crate) mod feed_forward;
+pub(crate) mod head;
+pub(crate) mod linear;
+pub(crate) mod norm;

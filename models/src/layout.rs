@@ -1,0 +1,102 @@
+//! Where each parameter lies in a flat buffer, and what Hugging Face calls its parts.
+//!
+//! Weights, gradients and both moments are one buffer each, all with this layout, so the optimizer sees a model as two
+//! vectors: the matrices, which decay, and then the rest.
+
+use std::ops::Range;
+
+use fp8_host::Tensor;
+
+use crate::error::Result;
+
+/// Parameters start at multiples of this many elements: 256 bytes or more. The gaps hold zeros, and stay zero.
+const ALIGNMENT: usize = 128;
+
+/// A parameter's number in its [`Layout`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Parameter(usize);
+
+#[derive(Default)]
+pub(crate) struct Layout {
+    entries: Vec<Entry>,
+    decayed: usize,
+    undecayed: usize,
+}
+
+struct Entry {
+    /// From the start of its group.
+    offset: usize,
+    shape: Vec<usize>,
+    /// The name and the length along the first axis of each tensor that is stacked in it.
+    parts: Vec<(String, usize)>,
+}
+
+/// A tensor of a checkpoint.
+pub(crate) struct Part<'a> {
+    pub name: &'a str,
+    pub shape: Vec<usize>,
+    /// Its elements in the flat buffer.
+    pub range: Range<usize>,
+}
+
+impl Layout {
+    /// Adds a matrix whose rows are those of several named ones in turn, so that one product serves them all.
+    pub fn matrix(&mut self, parts: Vec<(String, usize)>, columns: usize) -> Parameter {
+        let rows = parts.iter().map(|(_, rows)| rows).sum();
+        self.add(vec![rows, columns], parts)
+    }
+
+    pub fn vector(&mut self, name: String, length: usize) -> Parameter {
+        self.add(vec![length], vec![(name, length)])
+    }
+
+    fn add(&mut self, shape: Vec<usize>, parts: Vec<(String, usize)>) -> Parameter {
+        let end = if decays(&shape) { &mut self.decayed } else { &mut self.undecayed };
+        let offset = *end;
+        *end += shape.iter().product::<usize>().next_multiple_of(ALIGNMENT);
+        self.entries.push(Entry { offset, shape, parts });
+        Parameter(self.entries.len() - 1)
+    }
+
+    /// The length of a flat buffer.
+    pub fn elements(&self) -> usize {
+        self.decayed + self.undecayed
+    }
+
+    pub fn decayed(&self) -> Range<usize> {
+        0..self.decayed
+    }
+
+    pub fn undecayed(&self) -> Range<usize> {
+        self.decayed..self.elements()
+    }
+
+    fn start(&self, entry: &Entry) -> usize {
+        entry.offset + if decays(&entry.shape) { 0 } else { self.decayed }
+    }
+
+    /// `parameter`, in its own shape, within a flat buffer.
+    pub fn view(&self, flat: &Tensor, parameter: Parameter) -> Result<Tensor> {
+        let entry = &self.entries[parameter.0];
+        let start = self.start(entry);
+        Ok(flat.slice(0, start..start + entry.shape.iter().product::<usize>())?.reshape(&entry.shape)?)
+    }
+
+    pub fn parts(&self) -> Vec<Part<'_>> {
+        let mut parts = Vec::new();
+        for entry in &self.entries {
+            let mut start = self.start(entry);
+            for (name, rows) in &entry.parts {
+                let shape = [&[*rows], &entry.shape[1..]].concat();
+                let end = start + shape.iter().product::<usize>();
+                parts.push(Part { name, shape, range: start..end });
+                start = end;
+            }
+        }
+        parts
+    }
+}
+
+fn decays(shape: &[usize]) -> bool {
+    shape.len() > 1
+}

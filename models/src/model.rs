@@ -1,0 +1,152 @@
+//! A model on a device.
+
+use std::fs;
+use std::path::Path;
+
+use fp8_core::{DType, Recipe};
+use fp8_host::{Stream, Tensor};
+
+use crate::data::{Batch, Corpus};
+use crate::error::{Error, Result, refuse};
+use crate::layers::attention::Sequences;
+use crate::layers::head::Targets;
+use crate::layout::Layout;
+use crate::llama::Llama;
+use crate::progress::Progress;
+use crate::source::Source;
+use crate::step::Step;
+use crate::training::{gib, room};
+use crate::weights::{self, Weights};
+
+/// The weights of a [`Source`] on a device, and the recipe that computes with them.
+pub struct Model<'a> {
+    pub(crate) source: &'a Source,
+    pub(crate) stream: Stream,
+    pub(crate) recipe: Recipe,
+    pub(crate) layout: Layout,
+    pub(crate) llama: Llama,
+    pub(crate) weights: Tensor,
+    /// The longest sequence that the model knows.
+    pub(crate) context: usize,
+}
+
+/// How well a model predicts a corpus.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Evaluation {
+    /// The mean cross-entropy, in nats.
+    pub loss: f64,
+    /// The number of targets.
+    pub tokens: u64,
+}
+
+impl<'a> Model<'a> {
+    /// Loads a model for evaluation and generation. `seed` draws the weights of a source that has none.
+    pub fn load(
+        stream: &Stream,
+        source: &'a Source,
+        recipe: Recipe,
+        seed: u64,
+        progress: &mut dyn Progress,
+    ) -> Result<Self> {
+        let device = stream.device();
+        let (needed, free) = (source.config.parameters() * recipe.activations().bytes(), room(device)?);
+        if needed > free {
+            let (needed, free) = (gib(needed), gib(free));
+            refuse!("the weights take {needed} and {device} has {free} free; use a smaller model or a larger device");
+        }
+        let model = Self::empty(stream, source, recipe, recipe.activations())?;
+        model.fill(seed, progress)?;
+        Ok(model)
+    }
+
+    /// A model whose weights are not yet written.
+    pub(crate) fn empty(stream: &Stream, source: &'a Source, recipe: Recipe, dtype: DType) -> Result<Self> {
+        let mut layout = Layout::default();
+        let llama = Llama::new(&mut layout, &source.config);
+        let weights = stream.device().tensor(dtype, &[layout.elements()])?;
+        Ok(Self { source, stream: stream.clone(), recipe, layout, llama, weights, context: source.config.context })
+    }
+
+    pub(crate) fn fill(&self, seed: u64, progress: &mut dyn Progress) -> Result<()> {
+        match &self.source.checkpoint {
+            Some(checkpoint) => {
+                weights::check(checkpoint, &self.layout)?;
+                self.flat_weights().load(checkpoint, progress)
+            }
+            None => self.flat_weights().randomize(seed, self.source.config.init_deviation, progress),
+        }
+    }
+
+    fn flat_weights(&self) -> Weights<'_> {
+        Weights { stream: &self.stream, layout: &self.layout, flat: &self.weights }
+    }
+
+    /// Computes by another recipe from now on.
+    #[must_use]
+    pub fn with_recipe(self, recipe: Recipe) -> Self {
+        Self { recipe, ..self }
+    }
+
+    pub(crate) fn step(&self) -> Step<'_> {
+        Step::new(&self.stream, self.recipe, &self.layout, &self.weights)
+    }
+
+    pub(crate) fn rope_table(&self, positions: usize) -> Result<Tensor> {
+        let config = &self.source.config;
+        let table = self.stream.device().tensor(DType::F32, &[positions, config.head_dim / 2, 2])?;
+        self.stream.upload(&table, &config.rope.table(positions, config.head_dim))?;
+        Ok(table)
+    }
+
+    /// The mean loss over every window, taken `batch` at a time.
+    pub fn evaluate(&self, corpus: &Corpus, batch: usize, progress: &mut dyn Progress) -> Result<Evaluation> {
+        self.evaluate_first(corpus.windows(), corpus, batch, progress)
+    }
+
+    pub(crate) fn evaluate_first(
+        &self,
+        windows: usize,
+        corpus: &Corpus,
+        batch: usize,
+        progress: &mut dyn Progress,
+    ) -> Result<Evaluation> {
+        if batch == 0 {
+            refuse!("--batch must be at least 1");
+        }
+        let (mut step, rope) = (self.step(), self.rope_table(corpus.seq_len())?);
+        let (mut sum, mut counted) = (0.0, 0);
+        for first in (0..windows).step_by(batch) {
+            let count = batch.min(windows - first);
+            let batch = Batch::of((first..first + count).map(|index| corpus.window(index)));
+            let tokens = batch.inputs.len();
+            let (ids, losses) = (step.tensor(DType::I32, &[2 * tokens])?, step.tensor(DType::F32, &[tokens])?);
+            self.stream.upload(&ids, &batch.joined())?;
+            let targets = Targets { ids: &ids.slice(0, tokens..2 * tokens)?, losses: &losses };
+            self.llama.score(
+                &mut step,
+                &ids.slice(0, 0..tokens)?,
+                Sequences { count, rope: &rope, past: None },
+                targets,
+            )?;
+            sum += self.stream.download::<f32>(&losses)?.into_iter().map(f64::from).sum::<f64>();
+            counted += batch.counted() as u64;
+            progress.evaluated((first + count) as u64, windows as u64);
+        }
+        Ok(Evaluation { loss: sum / counted as f64, tokens: counted })
+    }
+
+    /// Writes a Hugging Face folder at `folder`, which must not exist. It appears whole or not at all.
+    pub fn save(&self, folder: &Path, progress: &mut dyn Progress) -> Result<()> {
+        let writing = |cause| Error::writing(folder, cause);
+        let parent = folder.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let scratch = tempfile::Builder::new().prefix(".saving").tempdir_in(parent).map_err(writing)?;
+        // A temporary folder is private to its owner, which the model should not be.
+        let partial = scratch.path().join("model");
+        fs::create_dir(&partial).map_err(writing)?;
+        let dtype = if self.weights.dtype() == DType::BF16 { "bfloat16" } else { "float32" };
+        self.source.save_description(&partial, dtype, self.context)?;
+        self.flat_weights().save(&partial, progress)?;
+        fs::rename(partial, folder).map_err(writing)
+    }
+}

@@ -1,0 +1,74 @@
+//! A matrix in the forms that matrix products read.
+//!
+//! Each matrix of a linear layer is summed along its rows by one product and along its columns by another, and FP8
+//! scales follow the axis that is summed. So the op that produces a matrix writes up to two quantized images of it.
+
+use fp8_core::Quantization;
+use fp8_host::Tensor;
+
+use crate::error::{Error, Result};
+use crate::layout::Parameter;
+
+/// The forms in which a consumer wants a matrix.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Forms {
+    pub plain: bool,
+    pub rows: Option<Quantization>,
+    pub transposed: Option<Quantization>,
+    /// Which operand this is, for a recipe that remembers amaxes.
+    pub identity: Option<Identity>,
+}
+
+/// One of the three operands of the linear layer with a given weight.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Identity {
+    Input(Parameter),
+    Weight(Parameter),
+    Gradient(Parameter),
+}
+
+impl Forms {
+    pub const PLAIN: Self = Self { plain: true, rows: None, transposed: None, identity: None };
+
+    pub fn and_plain(self) -> Self {
+        Self { plain: true, ..self }
+    }
+
+    pub fn has_images(&self) -> bool {
+        self.rows.is_some() || self.transposed.is_some()
+    }
+}
+
+/// A matrix `[m, n]` in the [`Forms`] that were asked for.
+#[derive(Clone, Default)]
+pub(crate) struct Operand {
+    pub plain: Option<Tensor>,
+    /// Quantized, `[m, n]`.
+    pub rows: Option<Tensor>,
+    /// Quantized, `[n, m]`.
+    pub transposed: Option<Tensor>,
+}
+
+impl Operand {
+    pub fn values(&self) -> Result<&Tensor> {
+        self.plain.as_ref().ok_or_else(|| Error::Run("a layer read a matrix in a form that it did not ask for".into()))
+    }
+
+    /// `[m, n]`, for a product that sums along `n`.
+    pub fn by_rows(&self) -> Result<Tensor> {
+        self.rows.as_ref().map_or_else(|| self.values(), Ok).cloned()
+    }
+
+    /// `[n, m]`, for a product that sums along `m`.
+    pub fn by_columns(&self) -> Result<Tensor> {
+        match &self.transposed {
+            Some(image) => Ok(image.clone()),
+            None => Ok(self.values()?.transpose(0, 1)?),
+        }
+    }
+
+    /// Frees all but what [`by_columns`](Self::by_columns) needs.
+    pub fn keep_columns(self) -> Self {
+        Self { plain: self.plain.filter(|_| self.transposed.is_none()), rows: None, transposed: self.transposed }
+    }
+}

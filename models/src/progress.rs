@@ -1,0 +1,20 @@
+//! How long jobs speak to whoever waits for them. This crate prints nothing itself.
+
+use crate::training::StepMetrics;
+
+/// Receives news of a job. Every method ignores it by default, and `()` ignores it all.
+pub trait Progress {
+    /// Something that the user should know, said once.
+    fn note(&mut self, _message: &str) {}
+
+    /// `done` bytes out of `total` of a download, a load or a save. The last call has `done == total`.
+    fn transfer(&mut self, _what: &str, _done: u64, _total: u64) {}
+
+    /// `done` windows out of `total` of an evaluation. The last call has `done == total`.
+    fn evaluated(&mut self, _done: u64, _total: u64) {}
+
+    /// A step of training has ended.
+    fn stepped(&mut self, _metrics: &StepMetrics) {}
+}
+
+impl Progress for () {}

@@ -1,0 +1,150 @@
+//! What `--model` names: a shape, a tokenizer, and perhaps weights.
+
+use std::path::{Path, PathBuf};
+
+use crate::config::{ModelConfig, token_ids};
+use crate::error::{Error, Result, refuse};
+use crate::files::hub::{self, Snapshot};
+use crate::files::reader::Checkpoint;
+use crate::files::{self, CONFIG, GENERATION_CONFIG};
+use crate::presets;
+use crate::progress::Progress;
+use crate::tokenizer::Tokenizer;
+
+/// A model as it lies on disk, checked but not loaded.
+pub struct Source {
+    pub(crate) config: ModelConfig,
+    pub(crate) tokenizer: Tokenizer,
+    /// `None` stands for random weights.
+    pub(crate) checkpoint: Option<Checkpoint>,
+}
+
+impl Source {
+    /// Opens a preset or a `config.json`, which get random weights, or a Hugging Face folder or hub name.
+    /// `tokenizer` replaces the model's own: it is a `tokenizer.json`, a folder or a hub name.
+    pub fn open(model: &str, tokenizer: Option<&str>, progress: &mut dyn Progress) -> Result<Self> {
+        let path = Path::new(model);
+        let mut source = if let Some(config) = presets::find(model) {
+            if path.join(CONFIG).exists() {
+                progress.note(&format!("`{model}` is the preset; for the folder of that name, write ./{model}"));
+            }
+            Self { config, tokenizer: Tokenizer::default(), checkpoint: None }
+        } else if path.is_dir() {
+            Self::in_folder(path)?
+        } else if path.exists() {
+            let tokenizer = Tokenizer::of_model(path.parent().unwrap_or(path))?;
+            Self { config: ModelConfig::read(path)?, tokenizer, checkpoint: None }
+        } else if means_hub(model) {
+            Self::in_folder(&download(model, progress)?)?
+        } else {
+            refuse!(
+                "there is no model `{model}`; give a preset ({}), a config.json, a Hugging Face folder or a hub name",
+                presets::names().join(", ")
+            );
+        };
+        if let Some(name) = tokenizer {
+            source.tokenizer = Tokenizer::open(name, progress)?;
+            let (tokens, vocab) = (source.tokenizer.len(), source.config.vocab);
+            if tokens > vocab {
+                refuse!(
+                    "the tokenizer {name} has {tokens} tokens, and {model} only {vocab}; choose a smaller tokenizer, \
+                     or give a config.json with a larger `vocab_size`"
+                );
+            }
+        }
+        if source.config.end_tokens.is_empty() {
+            source.config.end_tokens.extend(source.tokenizer.end());
+        }
+        Ok(source)
+    }
+
+    fn in_folder(folder: &Path) -> Result<Self> {
+        if !folder.join(CONFIG).exists() {
+            let inner = folder.join("model");
+            let remedy = match inner.join(CONFIG).exists() {
+                true => format!("did you mean {}?", inner.display()),
+                false => "name a Hugging Face model folder".to_owned(),
+            };
+            return Err(Error::in_file(folder, format_args!("has no {CONFIG}; {remedy}")));
+        }
+        Ok(Self {
+            config: ModelConfig::read(&folder.join(CONFIG))?,
+            tokenizer: Tokenizer::of_model(folder)?,
+            checkpoint: Some(Checkpoint::open(folder)?),
+        })
+    }
+
+    /// Whether `model` names a preset, which wins over a file of that name.
+    pub fn is_preset(model: &str) -> bool {
+        presets::find(model).is_some()
+    }
+
+    /// The model's shape.
+    pub fn config(&self) -> &ModelConfig {
+        &self.config
+    }
+
+    /// Whether there are weights to load.
+    pub fn is_pretrained(&self) -> bool {
+        self.checkpoint.is_some()
+    }
+
+    /// The same shape with another depth, and so with random weights.
+    pub fn with_layers(mut self, layers: usize) -> Result<Self> {
+        self.config.set_layers(layers)?;
+        self.checkpoint = None;
+        Ok(self)
+    }
+
+    /// A learning rate for the job: a gentle one for pretrained weights, else one that falls with the square root
+    /// of the width, from Llama3-8B's 3e-4.
+    pub fn default_lr(&self) -> f64 {
+        if self.is_pretrained() {
+            return 2e-5;
+        }
+        (30.0 * (4096.0 / self.config.hidden as f64).sqrt()).round().min(300.0) / 1e5
+    }
+
+    fn generation_config(&self) -> Option<PathBuf> {
+        Some(self.checkpoint.as_ref()?.folder().join(GENERATION_CONFIG)).filter(|path| path.exists())
+    }
+
+    /// The tokens at which generation stops.
+    pub(crate) fn stop_tokens(&self) -> Result<Vec<u32>> {
+        if self.tokenizer.is_bytes() {
+            return Ok(Vec::new());
+        }
+        let mut tokens = self.config.end_tokens.clone();
+        tokens.extend(self.tokenizer.end());
+        if let Some(path) = self.generation_config() {
+            let ids = token_ids(&files::read_json(&path)?, "eos_token_id");
+            tokens.extend(ids.map_err(|problem| Error::in_file(&path, problem))?);
+        }
+        Ok(tokens)
+    }
+
+    /// Writes all of a Hugging Face folder but its weights, which have PyTorch's type `dtype`.
+    pub(crate) fn save_description(&self, folder: &Path, dtype: &str, context: usize) -> Result<()> {
+        files::write_json(&folder.join(CONFIG), &self.config.to_json(dtype, context))?;
+        if let Some(path) = self.generation_config() {
+            files::copy(&path, &folder.join(GENERATION_CONFIG))?;
+        }
+        self.tokenizer.save(folder)
+    }
+}
+
+/// Whether `name` is one for the hub, and not a path, whole or mistyped, that is no business of the hub's.
+pub(crate) fn means_hub(name: &str) -> bool {
+    let path = Path::new(name);
+    hub::is_name(name) && !name.ends_with(".json") && !path.parent().is_some_and(Path::exists)
+}
+
+fn download(name: &str, progress: &mut dyn Progress) -> Result<PathBuf> {
+    let snapshot = Snapshot::open(name, CONFIG, progress)?;
+    // A model that we cannot run is refused before its weights are fetched.
+    ModelConfig::read(&snapshot.folder().join(CONFIG))?;
+    snapshot.fetch(GENERATION_CONFIG, progress)?;
+    Tokenizer::fetch(&snapshot, progress)?;
+    snapshot.fetch_weights(progress)?;
+    Ok(snapshot.folder())
+}

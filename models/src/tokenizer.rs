@@ -1,0 +1,122 @@
+//! Text to token ids and back.
+
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+
+use crate::error::{Error, Result, refuse};
+use crate::files::hub::Snapshot;
+use crate::files::{self, read_json, read_json_bytes};
+use crate::progress::Progress;
+
+const DEFINITION: &str = "tokenizer.json";
+const SETTINGS: &str = "tokenizer_config.json";
+const SPECIAL_TOKENS: &str = "special_tokens_map.json";
+/// The files beside the definition that a model needs in order to keep its end token and its chat template.
+const COMPANIONS: [&str; 4] = [SETTINGS, SPECIAL_TOKENS, "chat_template.jinja", "added_tokens.json"];
+
+/// A Hugging Face `tokenizer.json`, or by default one token for each byte.
+#[derive(Default)]
+pub(crate) struct Tokenizer(Option<Trained>);
+
+struct Trained {
+    tokenizer: tokenizers::Tokenizer,
+    path: PathBuf,
+    end: Option<u32>,
+}
+
+impl Tokenizer {
+    /// Opens a `tokenizer.json`, a folder that has one, or a model on the hub.
+    pub fn open(name: &str, progress: &mut dyn Progress) -> Result<Self> {
+        let path = Path::new(name);
+        if path.is_dir() {
+            Self::read(&path.join(DEFINITION))
+        } else if crate::source::means_hub(name) {
+            let snapshot = Snapshot::open(name, DEFINITION, progress)?;
+            Self::fetch(&snapshot, progress)?;
+            Self::read(&snapshot.folder().join(DEFINITION))
+        } else {
+            Self::read(path)
+        }
+    }
+
+    pub fn fetch(snapshot: &Snapshot, progress: &mut dyn Progress) -> Result<()> {
+        [DEFINITION].iter().chain(&COMPANIONS).try_for_each(|file| snapshot.fetch(file, progress).map(drop))
+    }
+
+    /// The tokenizer of a model's folder, or bytes if it has none.
+    pub fn of_model(folder: &Path) -> Result<Self> {
+        let path = folder.join(DEFINITION);
+        if path.exists() { Self::read(&path) } else { Ok(Self::default()) }
+    }
+
+    fn read(path: &Path) -> Result<Self> {
+        let invalid = |cause| Error::in_file(path, format_args!("is not a Hugging Face tokenizer.json: {cause}"));
+        let mut tokenizer = tokenizers::Tokenizer::from_bytes(read_json_bytes(path)?).map_err(invalid)?;
+        // Some files ask for both, which would cut a corpus to one context in silence.
+        tokenizer.with_truncation(None).map_err(invalid)?.with_padding(None);
+        let end = end_token(&tokenizer, path)?;
+        Ok(Self(Some(Trained { tokenizer, path: path.to_owned(), end })))
+    }
+
+    pub fn is_bytes(&self) -> bool {
+        self.0.is_none()
+    }
+
+    /// One more than the highest id.
+    pub fn len(&self) -> usize {
+        let highest = |trained: &Trained| trained.tokenizer.get_vocab(true).into_values().max();
+        self.0.as_ref().map_or(256, |trained| highest(trained).map_or(0, |id| id as usize + 1))
+    }
+
+    /// The token that ends a document.
+    pub fn end(&self) -> Option<u32> {
+        self.0.as_ref()?.end
+    }
+
+    /// The ids of the start of a document, with whatever the tokenizer puts before one.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        let Some(trained) = &self.0 else {
+            return Ok(text.bytes().map(u32::from).collect());
+        };
+        match trained.tokenizer.encode_fast(text, true) {
+            Ok(encoding) => Ok(encoding.get_ids().to_vec()),
+            Err(cause) => refuse!("{} cannot encode the text: {cause}", trained.path.display()),
+        }
+    }
+
+    /// The text of `ids`, without special tokens. Bytes that are not UTF-8 become U+FFFD.
+    pub fn decode(&self, ids: &[u32]) -> Result<String> {
+        let Some(trained) = &self.0 else {
+            let bytes: Vec<u8> = ids.iter().filter_map(|&id| u8::try_from(id).ok()).collect();
+            return Ok(String::from_utf8_lossy(&bytes).into_owned());
+        };
+        trained.tokenizer.decode(ids, true).map_err(|cause| Error::Run(format!("cannot decode tokens: {cause}")))
+    }
+
+    /// Copies the tokenizer's files into a model's folder.
+    pub fn save(&self, folder: &Path) -> Result<()> {
+        let Some(Trained { path, .. }) = &self.0 else {
+            return Ok(());
+        };
+        files::copy(path, &folder.join(DEFINITION))?;
+        let mut present = COMPANIONS.iter().filter(|name| path.with_file_name(name).exists());
+        present.try_for_each(|name| files::copy(&path.with_file_name(name), &folder.join(name)))
+    }
+}
+
+/// The `eos_token` that the files beside `definition` name, as a string or as an object with its `content`.
+fn end_token(tokenizer: &tokenizers::Tokenizer, definition: &Path) -> Result<Option<u32>> {
+    for path in [SETTINGS, SPECIAL_TOKENS].map(|name| definition.with_file_name(name)) {
+        if !path.exists() {
+            continue;
+        }
+        let keys = read_json(&path)?;
+        let token = keys.get("eos_token").map(|token| token.get("content").unwrap_or(token));
+        if let Some(token) = token.and_then(Value::as_str) {
+            let unknown = || Error::in_file(&path, format_args!("its `eos_token` {token:?} is not in {DEFINITION}"));
+            return tokenizer.token_to_id(token).map(Some).ok_or_else(unknown);
+        }
+    }
+    Ok(None)
+}

@@ -1,0 +1,67 @@
+//! Times the very step that training runs, on random tokens.
+
+use fp8_host::OpTime;
+use rand::Rng;
+
+use super::trainer::{Outcome, Trainer};
+use crate::data::Batch;
+use crate::error::{Error, Result, refuse};
+use crate::random::{Purpose, generator};
+
+/// The rate does not change a step's work, and this one is small enough to need no warmup.
+const RATE: f64 = 1e-4;
+
+/// The speed of a step.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Benchmark {
+    /// The time of each timed step, from its upload to the end of its update.
+    pub seconds: Vec<f64>,
+    /// The speed of the median step.
+    pub tokens_per_s: f64,
+    /// The share of the device's dense peak that the speed amounts to, if the peak is known.
+    pub peak_share: Option<f64>,
+    /// The loss of the last step.
+    pub loss: f64,
+}
+
+impl Trainer<'_> {
+    /// Runs `untimed` steps, and then times `timed` more.
+    pub fn benchmark(&mut self, untimed: usize, timed: usize) -> Result<Benchmark> {
+        if timed == 0 {
+            refuse!("--steps must be at least 1");
+        }
+        (0..untimed).try_for_each(|_| self.random_step().map(drop))?;
+        let outcomes = (0..timed).map(|_| self.random_step()).collect::<Result<Vec<_>>>()?;
+        let seconds: Vec<_> = outcomes.iter().map(|outcome| outcome.seconds).collect();
+        let mut sorted = seconds.clone();
+        sorted.sort_by(f64::total_cmp);
+        let tokens_per_s = self.settings.tokens() as f64 / f64::midpoint(sorted[(timed - 1) / 2], sorted[timed / 2]);
+        Ok(Benchmark {
+            seconds,
+            tokens_per_s,
+            peak_share: self.peak_share(tokens_per_s),
+            loss: outcomes[timed - 1].loss,
+        })
+    }
+
+    /// Runs one more step with a timer around each op.
+    pub fn profile(&mut self) -> Result<Vec<OpTime>> {
+        self.model.stream.start_profile();
+        let outcome = self.random_step();
+        let times = self.model.stream.finish_profile()?;
+        outcome.map(|_| times)
+    }
+
+    fn random_step(&mut self) -> Result<Outcome> {
+        let (vocab, window) = (self.model.source.config.vocab as u32, self.settings.seq_len + 1);
+        let mut random = generator(self.settings.seed, Purpose::BenchmarkTokens, self.optimizer.updates);
+        let tokens: Vec<_> = (0..self.settings.windows() * window).map(|_| random.random_range(0..vocab)).collect();
+        let outcome = self.step(&Batch::of(tokens.chunks(window)), RATE)?;
+        // Such a step skips its update, so its time would flatter.
+        if outcome.was_skipped() {
+            return Err(Error::Run("the gradient is not finite, so the step was not timed; run `fp8 check`".into()));
+        }
+        Ok(outcome)
+    }
+}

@@ -1,0 +1,60 @@
+//! AdamW with clipping, over flat buffers.
+
+use fp8_core::abi::{AdamW, Fill, SumSquares};
+use fp8_host::Tensor;
+use rand::Rng;
+
+use super::settings::Settings;
+use crate::error::Result;
+use crate::model::Model;
+use crate::random::{Purpose, generator};
+
+const EPSILON: f64 = 1e-8;
+
+pub(super) struct Optimizer {
+    pub gradients: Tensor,
+    first_moments: Tensor,
+    second_moments: Tensor,
+    /// The updates so far. A skipped step makes none.
+    pub updates: u64,
+}
+
+impl Optimizer {
+    /// The length of [`Optimizer::scalars`].
+    pub const SCALARS: usize = 4;
+
+    pub fn new(model: &Model) -> Result<Self> {
+        let zeros = || -> Result<Tensor> {
+            let flat = model.stream.device().tensor(model.weights.dtype(), &model.weights.shape())?;
+            model.stream.run(Fill::new(&flat))?;
+            Ok(flat)
+        };
+        Ok(Self { gradients: zeros()?, first_moments: zeros()?, second_moments: zeros()?, updates: 0 })
+    }
+
+    /// What the next update reads from device memory.
+    pub fn scalars(&self, settings: &Settings, rate: f64) -> [f32; Self::SCALARS] {
+        let [first, second] = settings.betas.map(|beta| 1.0 - beta.powf((self.updates + 1) as f64));
+        let rounding_seed = generator(settings.seed, Purpose::Rounding, self.updates).random();
+        [rate as f32, first as f32, second as f32, f32::from_bits(rounding_seed)]
+    }
+
+    /// Adds the squares of the gradients to `sum_squares`, and updates the weights if that sum is finite.
+    pub fn update(&self, model: &Model, settings: &Settings, scalars: &Tensor, sum_squares: &Tensor) -> Result<()> {
+        model.stream.run(SumSquares::new(&self.gradients, sum_squares))?;
+        for (range, decay) in [(model.layout.decayed(), settings.weight_decay), (model.layout.undecayed(), 0.0)] {
+            let part = |flat: &Tensor| flat.slice(0, range.clone());
+            let (weights, gradients) = (part(&model.weights)?, part(&self.gradients)?);
+            let (first, second) = (part(&self.first_moments)?, part(&self.second_moments)?);
+            let op = AdamW::new(&weights, &gradients, &first, &second, scalars, sum_squares)
+                .beta1(settings.betas[0])
+                .beta2(settings.betas[1])
+                .epsilon(EPSILON)
+                .decay(decay)
+                .clip(settings.clip)
+                .first_index(range.start as u64);
+            model.stream.run(op)?;
+        }
+        Ok(())
+    }
+}

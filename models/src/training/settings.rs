@@ -1,0 +1,114 @@
+//! What defines a step of training.
+
+use fp8_core::{DType, Recipe};
+
+use crate::config::ModelConfig;
+use crate::error::{Result, refuse};
+
+/// The most tokens in one step on one device.
+const MAX_STEP_TOKENS: usize = 1 << 26;
+
+/// The precision of weights, gradients and the optimizer's moments.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum State {
+    /// 16 bytes for each weight.
+    Fp32,
+    /// 8 bytes for each weight. Updates are rounded stochastically.
+    Bf16,
+}
+
+impl State {
+    /// Every state, the most precise first.
+    pub const ALL: &[Self] = &[Self::Fp32, Self::Bf16];
+
+    /// The value of `--state`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Fp32 => "fp32",
+            Self::Bf16 => "bf16",
+        }
+    }
+
+    pub(crate) fn dtype(self) -> DType {
+        match self {
+            Self::Fp32 => DType::F32,
+            Self::Bf16 => DType::BF16,
+        }
+    }
+}
+
+/// The shape of a step and the optimizer's constants.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Settings {
+    /// How linear layers compute.
+    pub recipe: Recipe,
+    /// `None` takes the most precise state that fits.
+    pub state: Option<State>,
+    /// Tokens in a window.
+    pub seq_len: usize,
+    /// Windows in a micro-batch.
+    pub batch: usize,
+    /// Micro-batches in a step.
+    pub grad_accum: usize,
+    /// The rates of decay of AdamW's moments.
+    pub betas: [f64; 2],
+    /// The decay of matrices. Norms have none.
+    pub weight_decay: f64,
+    /// The largest norm of the gradients; 0 for no clipping.
+    pub clip: f64,
+    /// Draws random weights, the order of windows and stochastic rounding.
+    pub seed: u64,
+}
+
+impl Settings {
+    /// The defaults, for windows of `seq_len`, or else of 512 tokens or the model's whole context if that is less.
+    pub fn new(config: &ModelConfig, seq_len: Option<usize>) -> Self {
+        let seq_len = seq_len.unwrap_or(config.context.min(512));
+        Self {
+            recipe: Recipe::default(),
+            state: None,
+            seq_len,
+            batch: (2048 / seq_len.max(1)).clamp(1, 8),
+            grad_accum: 1,
+            betas: [0.9, 0.95],
+            weight_decay: 0.1,
+            clip: 1.0,
+            seed: 0,
+        }
+    }
+
+    /// The windows of one step.
+    pub fn windows(&self) -> usize {
+        self.batch.saturating_mul(self.grad_accum)
+    }
+
+    /// The tokens of one step.
+    pub fn tokens(&self) -> usize {
+        self.windows().saturating_mul(self.seq_len)
+    }
+
+    /// Refuses values that mean nothing.
+    pub fn check(&self) -> Result<()> {
+        if !(1..=MAX_STEP_TOKENS).contains(&self.tokens()) {
+            let Self { seq_len, batch, grad_accum, .. } = self;
+            refuse!(
+                "a step must have from 1 to {MAX_STEP_TOKENS} tokens, not --seq-len {seq_len} x --batch {batch} x \
+                 --grad-accum {grad_accum}"
+            );
+        }
+        if !self.betas.iter().all(|beta| (0.0..1.0).contains(beta)) {
+            refuse!("--betas must be at least 0 and below 1, not {},{}", self.betas[0], self.betas[1]);
+        }
+        not_negative("--weight-decay", self.weight_decay)?;
+        not_negative("--clip", self.clip)
+    }
+}
+
+pub(super) fn not_negative(flag: &str, value: f64) -> Result<()> {
+    if !(0.0..=f64::from(f32::MAX)).contains(&value) {
+        refuse!("{flag} must be a finite number, 0 or more, not {value}");
+    }
+    Ok(())
+}

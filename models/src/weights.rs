@@ -1,0 +1,147 @@
+//! Fills a flat buffer of weights, at random or from a checkpoint, and saves it. The host holds one piece at a time.
+
+use std::collections::HashSet;
+use std::ops::Range;
+use std::path::Path;
+
+use fp8_core::DType;
+use fp8_core::abi::Fill;
+use fp8_host::{Stream, Tensor};
+use half::bf16;
+use rand::Rng;
+use rand_distr::StandardNormal;
+use rayon::prelude::*;
+
+use crate::error::{Error, Result};
+use crate::files::reader::Checkpoint;
+use crate::files::writer::{SHARD_BYTES, write_checkpoint};
+use crate::layout::{Layout, Part};
+use crate::llama::HEAD_WEIGHT;
+use crate::progress::Progress;
+use crate::random::{Purpose, generator};
+
+/// The values that go to or from the device at once.
+const PIECE: usize = 1 << 23;
+/// The values that come from one random stream. It divides [`PIECE`], and is part of what a seed means.
+const RANDOM_CHUNK: usize = 1 << 16;
+
+pub(crate) struct Weights<'a> {
+    pub stream: &'a Stream,
+    pub layout: &'a Layout,
+    pub flat: &'a Tensor,
+}
+
+impl Weights<'_> {
+    /// Matrices are normal and norms are one, the same for any number of threads.
+    pub fn randomize(&self, seed: u64, deviation: f32, progress: &mut dyn Progress) -> Result<()> {
+        self.upload("drawing weights", progress, |index, part, start, values| {
+            if part.shape.len() == 1 {
+                values.fill(1.0);
+                return Ok(());
+            }
+            values.par_chunks_mut(RANDOM_CHUNK).enumerate().for_each(|(chunk, values)| {
+                let stream = (index as u64) << 32 | (start / RANDOM_CHUNK + chunk) as u64;
+                let mut random = generator(seed, Purpose::Weights, stream);
+                values.fill_with(|| deviation * random.sample::<f32, _>(StandardNormal));
+            });
+            Ok(())
+        })
+    }
+
+    pub fn load(&self, checkpoint: &Checkpoint, progress: &mut dyn Progress) -> Result<()> {
+        self.upload("loading weights", progress, |_, part, start, values| {
+            checkpoint.tensor(part.name, &part.shape)?.read(start, values)
+        })
+    }
+
+    /// `fill(index, part, start, values)` gives the values of the `index`th part from `start` on.
+    fn upload(
+        &self,
+        what: &str,
+        progress: &mut dyn Progress,
+        fill: impl Fn(usize, &Part, usize, &mut [f32]) -> Result<()>,
+    ) -> Result<()> {
+        self.stream.run(Fill::new(self.flat))?;
+        let parts = self.layout.parts();
+        let mut meter = self.meter(what, &parts, progress);
+        let mut buffer = vec![0.0; PIECE];
+        for (index, part) in parts.iter().enumerate() {
+            for piece in pieces(part) {
+                let values = &mut buffer[..piece.len()];
+                fill(index, part, piece.start - part.range.start, values)?;
+                self.upload_piece(&self.flat.slice(0, piece)?, values)?;
+                meter(values.len());
+            }
+        }
+        Ok(())
+    }
+
+    /// Rounds on all threads, which matters for billions of values.
+    fn upload_piece(&self, to: &Tensor, values: &[f32]) -> Result<()> {
+        if to.dtype() == DType::F32 {
+            return Ok(self.stream.upload(to, values)?);
+        }
+        Ok(self.stream.upload(to, &values.par_iter().map(|&value| bf16::from_f32(value)).collect::<Vec<_>>())?)
+    }
+
+    pub fn save(&self, folder: &Path, progress: &mut dyn Progress) -> Result<()> {
+        let parts = self.layout.parts();
+        let mut meter = self.meter("saving weights", &parts, progress);
+        let tensors: Vec<_> = parts.iter().map(|part| (part.name, &part.shape[..])).collect();
+        let dtype = if self.flat.dtype() == DType::BF16 { safetensors::Dtype::BF16 } else { safetensors::Dtype::F32 };
+        write_checkpoint(folder, dtype, &tensors, SHARD_BYTES, |index, sink| {
+            pieces(&parts[index]).try_for_each(|piece| {
+                sink(&self.stream.download(&self.flat.slice(0, piece.clone())?.bytes())?)?;
+                meter(piece.len());
+                Ok(())
+            })
+        })
+    }
+
+    /// A function that reports so many more values as moved.
+    fn meter<'p>(&self, what: &'p str, parts: &[Part], progress: &'p mut dyn Progress) -> impl FnMut(usize) + use<'p> {
+        let width = self.flat.dtype().bytes();
+        let (mut done, total) = (0, parts.iter().map(|part| part.range.len() as u64 * width).sum());
+        move |values| {
+            done += values as u64 * width;
+            progress.transfer(what, done, total);
+        }
+    }
+}
+
+fn pieces(part: &Part) -> impl Iterator<Item = Range<usize>> {
+    let end = part.range.end;
+    part.range.clone().step_by(PIECE).map(move |start| start..end.min(start + PIECE))
+}
+
+/// Checks that a checkpoint has the model's tensors, and none whose effect would be lost.
+pub(crate) fn check(checkpoint: &Checkpoint, layout: &Layout) -> Result<()> {
+    let parts = layout.parts();
+    parts.iter().try_for_each(|part| checkpoint.tensor(part.name, &part.shape).map(drop))?;
+    let used: HashSet<_> = parts.iter().map(|part| part.name).collect();
+    // Old checkpoints store RoPE's frequencies.
+    for name in checkpoint.names().filter(|name| !used.contains(name) && !name.ends_with("rotary_emb.inv_freq")) {
+        let problem = match name {
+            HEAD_WEIGHT if repeats(checkpoint, name, &parts[0])? => continue,
+            HEAD_WEIGHT => format!("its `{name}` differs from the embedding; set `tie_word_embeddings` to false"),
+            _ => format!("has `{name}`, for which its config.json has no place"),
+        };
+        return Err(Error::in_file(checkpoint.folder(), problem));
+    }
+    Ok(())
+}
+
+/// Whether the tensor `name` is a copy of `original`, as some tied checkpoints have it.
+fn repeats(checkpoint: &Checkpoint, name: &str, original: &Part) -> Result<bool> {
+    for piece in pieces(original) {
+        let read = |name| {
+            let mut values = vec![0.0; piece.len()];
+            checkpoint.tensor(name, &original.shape)?.read(piece.start - original.range.start, &mut values)?;
+            Ok::<_, Error>(values)
+        };
+        if read(name)? != read(original.name)? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
