@@ -1,3 +1,40 @@
-//! The `fp8` command.
+//! The `fp8` command: it parses, links the backends in, and prints.
 
-fn main() {}
+mod args;
+mod commands;
+mod config_file;
+mod console;
+mod device;
+mod failure;
+
+use std::process::ExitCode;
+
+// A backend registers itself, but only if it is linked.
+use {fp8_backend_cpu as _, fp8_backend_cuda as _};
+
+use crate::args::{Bench, Cli, Command};
+use crate::console::Console;
+use crate::failure::Result;
+
+fn main() -> ExitCode {
+    let mut console = Console::default();
+    match run(&mut console) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(failure) => {
+            console.say(&format!("error: {}", failure.message));
+            ExitCode::from(failure.status)
+        }
+    }
+}
+
+fn run(console: &mut Console) -> Result<()> {
+    let Cli { command, json } = config_file::parse_command_line(console)?;
+    console.json = json;
+    match command {
+        Command::Train(args) => commands::train::run(&args, console),
+        Command::Eval(args) => commands::eval::run(&args, console),
+        Command::Generate(args) => commands::generate::run(&args, console),
+        Command::Devices(args) => commands::devices::run(&args, console),
+        Command::Bench(Bench::Train(args)) => commands::bench_train::run(&args, console),
+    }
+}

@@ -1,0 +1,299 @@
+//! The flags, as they are typed. A flag that several commands share is declared once.
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+use fp8_core::{Flavor, Recipe};
+use fp8_models::{Decay, Settings, Source, State};
+
+use crate::console::Console;
+use crate::failure::Result;
+
+/// FP8 training of large language models.
+#[derive(Parser)]
+#[command(name = "fp8", version)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    /// Print results as JSON lines
+    #[arg(long, global = true, display_order = 1000)]
+    pub json: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Train a model; with no flags, a tiny one on this program's manual
+    Train(Box<TrainArgs>),
+    /// Measure a model's loss on some data
+    Eval(EvalArgs),
+    /// Continue a text
+    Generate(GenerateArgs),
+    /// List the devices, and say why a backend has none
+    Devices(DevicesArgs),
+    /// Measure speed
+    #[command(subcommand)]
+    Bench(Bench),
+}
+
+#[derive(Subcommand)]
+pub enum Bench {
+    /// Time the step that `train` runs, on random tokens
+    Train(BenchTrainArgs),
+}
+
+#[derive(Args)]
+#[command(allow_negative_numbers = true)]
+pub struct TrainArgs {
+    #[command(flatten)]
+    pub step: StepArgs,
+    /// UTF-8 text, or .npy files of token ids [default: this program's manual]
+    #[arg(long, value_name = "PATH", num_args = 1.., help_heading = "Run")]
+    pub data: Vec<PathBuf>,
+    /// Data to validate on
+    #[arg(long, value_name = "PATH", num_args = 1.., help_heading = "Run")]
+    pub val: Vec<PathBuf>,
+    /// The folder for config.toml, metrics.jsonl and the model [default: nothing is written]
+    #[arg(long, value_name = "DIR", help_heading = "Run")]
+    pub out: Option<PathBuf>,
+    /// The length of the run in steps
+    #[arg(long, value_name = "N", conflicts_with = "epochs", help_heading = "Run")]
+    pub steps: Option<u64>,
+    /// The length of the run in passes over the data [default: 1]
+    #[arg(long, value_name = "X", help_heading = "Run")]
+    pub epochs: Option<f64>,
+    /// The highest learning rate [default: 2e-5 for pretrained weights, else by the model's width]
+    #[arg(long, value_name = "X", help_heading = "Run")]
+    pub lr: Option<f64>,
+    /// The rate of the last step [default: a tenth of --lr]
+    #[arg(long, value_name = "X", help_heading = "Run")]
+    pub min_lr: Option<f64>,
+    /// Steps over which the rate rises [default: a tenth of them, at most 2000]
+    #[arg(long, value_name = "N", help_heading = "Run")]
+    pub warmup: Option<u64>,
+    /// How the rate then falls: cosine, linear, wsd or constant [default: cosine]
+    #[arg(long, value_parser = decay, help_heading = "Run")]
+    pub schedule: Option<Decay>,
+    /// Validate after every N steps, as well as after the last
+    #[arg(long, value_name = "N", help_heading = "Run")]
+    pub eval_every: Option<u64>,
+    /// Take windows in the order of the files
+    #[arg(long, help_heading = "Run")]
+    pub no_shuffle: bool,
+}
+
+#[derive(Args)]
+#[command(allow_negative_numbers = true)]
+pub struct BenchTrainArgs {
+    #[command(flatten)]
+    pub step: StepArgs,
+    /// Give the model this many layers, and random weights
+    #[arg(long, value_name = "N", help_heading = "Timing")]
+    pub layers: Option<usize>,
+    /// Steps to time; the median counts
+    #[arg(long, value_name = "N", default_value_t = 4, help_heading = "Timing")]
+    pub steps: usize,
+    /// Steps to run before those
+    #[arg(long, value_name = "N", default_value_t = 2, help_heading = "Timing")]
+    pub untimed: usize,
+    /// Run one more step, and print its time by op
+    #[arg(long, help_heading = "Timing")]
+    pub profile: bool,
+}
+
+/// Everything that decides the work of a training step.
+#[derive(Args)]
+pub struct StepArgs {
+    /// A TOML file whose keys are these flags; a flag that is given wins
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// A preset or config.json (random weights), or a Hugging Face folder or hub name
+    #[arg(long, default_value = "tiny")]
+    pub model: String,
+    /// A tokenizer.json, or a folder or hub name that has one [default: the model's own, else bytes]
+    #[arg(long)]
+    pub tokenizer: Option<String>,
+    #[arg(long, default_value_t, help = recipe_help())]
+    pub recipe: Recipe,
+    /// The precision of weights, gradients and moments: fp32 or bf16 [default: fp32 where it fits]
+    #[arg(long, value_parser = state)]
+    pub state: Option<State>,
+    #[command(flatten)]
+    pub windows: WindowArgs,
+    /// Micro-batches in a step [default: 1]
+    #[arg(long, value_name = "N")]
+    pub grad_accum: Option<usize>,
+    /// AdamW's decay of matrices [default: 0.1]
+    #[arg(long, value_name = "X")]
+    pub weight_decay: Option<f64>,
+    /// AdamW's betas [default: 0.9,0.95]
+    #[arg(long, value_name = "A,B", value_parser = pair)]
+    pub betas: Option<[f64; 2]>,
+    /// The largest norm of the gradients; 0 for no clipping [default: 1]
+    #[arg(long, value_name = "X")]
+    pub clip: Option<f64>,
+    /// Draws random weights, the order of the data, and rounding [default: 0]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(..=i64::MAX as u64))]
+    pub seed: Option<u64>,
+    #[command(flatten)]
+    pub device: StreamArgs,
+}
+
+#[derive(Args)]
+pub struct WindowArgs {
+    /// Tokens in a window [default: 512, or the model's context if that is less]
+    #[arg(long, value_name = "N")]
+    pub seq_len: Option<usize>,
+    /// Windows that the device takes at once [default: 2048 tokens' worth, from 1 to 8]
+    #[arg(long, value_name = "N")]
+    pub batch: Option<usize>,
+}
+
+/// A model that is only run forward.
+#[derive(Args)]
+pub struct InferenceArgs {
+    /// A Hugging Face folder or hub name, or a preset or config.json (random weights)
+    #[arg(long)]
+    pub model: String,
+    /// A tokenizer.json, or a folder or hub name that has one [default: the model's own, else bytes]
+    #[arg(long)]
+    pub tokenizer: Option<String>,
+    #[arg(long, default_value_t = Recipe::Bf16, help = recipe_help())]
+    pub recipe: Recipe,
+    /// Draws samples, and random weights
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub seed: u64,
+    #[command(flatten)]
+    pub device: StreamArgs,
+}
+
+#[derive(Args)]
+pub struct EvalArgs {
+    #[command(flatten)]
+    pub inference: InferenceArgs,
+    /// UTF-8 text, or .npy files of token ids
+    #[arg(long, value_name = "PATH", num_args = 1.., required = true)]
+    pub data: Vec<PathBuf>,
+    #[command(flatten)]
+    pub windows: WindowArgs,
+}
+
+#[derive(Args)]
+#[command(allow_negative_numbers = true)]
+pub struct GenerateArgs {
+    #[command(flatten)]
+    pub inference: InferenceArgs,
+    /// The text to continue [default: the start of a document]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub prompt: Option<String>,
+    /// The most tokens to add [default: 200]
+    #[arg(long, value_name = "N")]
+    pub tokens: Option<usize>,
+    /// Divides the logits; 0 always takes the likeliest token [default: 0.7]
+    #[arg(long, value_name = "X")]
+    pub temperature: Option<f64>,
+}
+
+#[derive(Args)]
+pub struct DevicesArgs {
+    /// List only this backend's: a name, or a plugin's path [default: all that are built in]
+    #[arg(long)]
+    pub backend: Option<String>,
+}
+
+#[derive(Args)]
+pub struct DeviceArgs {
+    /// auto, cpu, cuda or a plugin's path; cuda:1 is the second GPU
+    #[arg(long, default_value = "auto", help_heading = "Device")]
+    pub backend: String,
+    /// The FP8 formats: ocp, or fnuz as on an MI300 [default: the device's own]
+    #[arg(long, value_parser = flavor, help_heading = "Device")]
+    pub flavor: Option<Flavor>,
+    /// Give the same bits in every run
+    #[arg(long, help_heading = "Device")]
+    pub deterministic: bool,
+    /// Use the CPU's reference path, or a GPU's portable kernels without vendor libraries
+    #[arg(long, help_heading = "Device")]
+    pub plain: bool,
+}
+
+#[derive(Args)]
+pub struct StreamArgs {
+    #[command(flatten)]
+    pub device: DeviceArgs,
+    /// Run fused ops as their primitives
+    #[arg(long, help_heading = "Device")]
+    pub no_fuse: bool,
+}
+
+impl StepArgs {
+    pub fn source(&self, console: &mut Console) -> Result<Source> {
+        Ok(Source::open(&self.model, self.tokenizer.as_deref(), console)?)
+    }
+
+    pub fn settings(&self, source: &Source, console: &mut Console) -> Result<Settings> {
+        let mut settings = self.windows.settings(source, console)?;
+        (settings.recipe, settings.state) = (self.recipe, self.state);
+        settings.grad_accum = self.grad_accum.unwrap_or(settings.grad_accum);
+        settings.weight_decay = self.weight_decay.unwrap_or(settings.weight_decay);
+        settings.betas = self.betas.unwrap_or(settings.betas);
+        settings.clip = self.clip.unwrap_or(settings.clip);
+        settings.seed = self.seed.unwrap_or(settings.seed);
+        settings.check()?;
+        Ok(settings)
+    }
+}
+
+impl WindowArgs {
+    pub fn settings(&self, source: &Source, console: &mut Console) -> Result<Settings> {
+        let mut settings = Settings::new(source.config(), self.seq_len);
+        settings.batch = self.batch.unwrap_or(settings.batch);
+        settings.check()?;
+        let (seq_len, context) = (settings.seq_len, source.config().context());
+        if source.is_pretrained() && seq_len > context {
+            console.say(&format!("note: --seq-len {seq_len} is beyond the model's context of {context}"));
+        }
+        Ok(settings)
+    }
+}
+
+impl InferenceArgs {
+    pub fn source(&self, console: &mut Console) -> Result<Source> {
+        let source = Source::open(&self.model, self.tokenizer.as_deref(), console)?;
+        if !source.is_pretrained() {
+            console.say(&format!("note: {} is only a shape, so its weights are random", self.model));
+        }
+        Ok(source)
+    }
+}
+
+fn recipe_help() -> String {
+    let names: Vec<_> = Recipe::ALL.iter().map(|recipe| recipe.name()).collect();
+    format!("How linear layers compute: {}", names.join(", "))
+}
+
+type Parsed<T> = std::result::Result<T, String>;
+
+fn one_of<T: Copy>(text: &str, choices: &[T], name: impl Fn(T) -> String) -> Parsed<T> {
+    choices
+        .iter()
+        .copied()
+        .find(|&choice| name(choice).eq_ignore_ascii_case(text))
+        .ok_or_else(|| format!("choose one of {}", choices.iter().copied().map(&name).collect::<Vec<_>>().join(", ")))
+}
+
+fn decay(text: &str) -> Parsed<Decay> {
+    one_of(text, Decay::ALL, |decay| decay.name().into())
+}
+
+fn state(text: &str) -> Parsed<State> {
+    one_of(text, State::ALL, |state| state.name().into())
+}
+
+fn flavor(text: &str) -> Parsed<Flavor> {
+    one_of(text, &[Flavor::OCP, Flavor::FNUZ], |flavor| flavor.to_string())
+}
+
+fn pair(text: &str) -> Parsed<[f64; 2]> {
+    let numbers: Option<Vec<f64>> = text.split(',').map(|number| number.trim().parse().ok()).collect();
+    numbers.and_then(|numbers| numbers.try_into().ok()).ok_or_else(|| "give two numbers, as in 0.9,0.95".into())
+}

@@ -1,0 +1,91 @@
+//! `fp8 bench train`
+
+use fp8_host::OpTime;
+use fp8_models::Trainer;
+use serde_json::json;
+
+use crate::args::BenchTrainArgs;
+use crate::console::{Console, gib, speed};
+use crate::failure::Result;
+
+pub fn run(args: &BenchTrainArgs, console: &mut Console) -> Result<()> {
+    let mut source = args.step.source(console)?;
+    if let Some(layers) = args.layers {
+        source = source.with_layers(layers)?;
+    }
+    let settings = args.step.settings(&source, console)?;
+    let stream = args.step.device.open(Some(settings.recipe), console)?;
+    let mut trainer = Trainer::new(&stream, &source, settings, None, console)?;
+    let timing = trainer.benchmark(args.untimed, args.steps)?;
+    if args.profile {
+        print_profile(&trainer.profile()?, console);
+    }
+
+    let (model, layers, recipe, state) =
+        (&args.step.model, source.config().layers(), settings.recipe, trainer.state().name());
+    let (peak, predicted) = (gib(stream.device().memory().peak), gib(trainer.predicted_peak()));
+    let work = format!("{} x {} x {}", settings.seq_len, settings.batch, settings.grad_accum);
+    let text = format!(
+        "{model}, {layers} layers, {work}, {recipe}, {state} state: {}, peak {peak:.2} GiB (predicted {predicted:.2})",
+        speed(timing.tokens_per_s, timing.peak_share),
+    );
+    let json = json!({
+        "card": stream.device().info().name.as_str(),
+        "model": model,
+        "layers": layers,
+        "seq_len": settings.seq_len,
+        "batch": settings.batch,
+        "grad_accum": settings.grad_accum,
+        "recipe": recipe.name(),
+        "state": state,
+        "tokens_per_s": timing.tokens_per_s,
+        "peak_gib": peak,
+        "predicted_peak_gib": predicted,
+        "peak_share": timing.peak_share,
+        "step_seconds": timing.seconds,
+        "loss": timing.loss,
+    });
+    console.result(&text, json);
+    Ok(())
+}
+
+/// Each op's total, and under it each of its shapes, the longest first.
+fn print_profile(times: &[OpTime], console: &Console) {
+    let seconds = |times: &[&OpTime]| times.iter().map(|time| time.seconds).sum::<f64>();
+    let mut all: Vec<_> = times.iter().collect();
+    let total = seconds(&all);
+    all.sort_by_key(|time| time.name);
+    let mut ops: Vec<_> = all.chunk_by(|a, b| a.name == b.name).collect();
+    ops.sort_by(|a, b| seconds(b).total_cmp(&seconds(a)));
+
+    let row = |label: &str, times: &[&OpTime]| {
+        let (seconds, launches) = (seconds(times), times.iter().map(|time| time.launches).sum::<u64>());
+        let (ms, share, each) = (seconds * 1e3, 100.0 * seconds / total, seconds * 1e6 / launches as f64);
+        format!("{ms:>10.2} {share:>5.1}% {launches:>8} {each:>10.1}  {label}")
+    };
+    if !console.json {
+        console.write(&format!(
+            "{:>10} {:>6} {:>8} {:>10}  op\n{}\n",
+            "ms",
+            "share",
+            "launches",
+            "us each",
+            row("all", &all)
+        ));
+    }
+    for op in ops {
+        if !console.json {
+            console.write(&(row(op[0].name, op) + "\n"));
+        }
+        for time in op {
+            let json = json!({
+                "op": time.name,
+                "signature": time.signature,
+                "launches": time.launches,
+                "seconds": time.seconds,
+                "share": time.seconds / total,
+            });
+            console.result(&row(&format!("  {}", time.signature.trim_start_matches(time.name)), &[time]), json);
+        }
+    }
+}

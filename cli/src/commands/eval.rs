@@ -1,0 +1,27 @@
+//! `fp8 eval`
+
+use fp8_models::{Corpus, Evaluation, Model};
+use indicatif::HumanCount;
+use serde_json::json;
+
+use crate::args::EvalArgs;
+use crate::console::Console;
+use crate::failure::{Failure, Result};
+
+pub fn run(EvalArgs { inference, data, windows }: &EvalArgs, console: &mut Console) -> Result<()> {
+    let (source, recipe) = (inference.source(console)?, inference.recipe);
+    let settings = windows.settings(&source, console)?;
+    let corpus = Corpus::read(data, &source, settings.seq_len, console)?;
+    let stream = inference.device.open(Some(recipe), console)?;
+    let model = Model::load(&stream, &source, recipe, inference.seed, console)?;
+    let Evaluation { loss, tokens, .. } = model.evaluate(&corpus, settings.batch, console)?;
+    if !loss.is_finite() {
+        return Err(Failure::run("the loss is not finite; the model's weights have diverged or are damaged"));
+    }
+    let perplexity = loss.exp();
+    console.result(
+        &format!("loss {loss:.5}, perplexity {perplexity:.3}, over {} tokens in {recipe}", HumanCount(tokens)),
+        json!({"loss": loss, "perplexity": perplexity, "tokens": tokens, "recipe": recipe.name()}),
+    );
+    Ok(())
+}

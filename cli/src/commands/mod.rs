@@ -1,0 +1,7 @@
+//! One module for each command.
+
+pub mod bench_train;
+pub mod devices;
+pub mod eval;
+pub mod generate;
+pub mod train;

@@ -1,0 +1,144 @@
+//! `--config`: a TOML file whose keys are flags.
+//!
+//! Each key is turned into its flag and goes through the parser of the command line, so the two cannot drift apart.
+
+use std::collections::BTreeMap;
+use std::error::Error;
+use std::ffi::OsString;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use clap::parser::ValueSource;
+use clap::{Arg, ArgAction, ArgMatches, Command, CommandFactory, Parser};
+use toml::{Spanned, Value};
+
+use crate::args::Cli;
+use crate::console::Console;
+use crate::failure::{Failure, Result};
+
+const MAX_BYTES: u64 = 1 << 24;
+/// Other trainers' names for our keys, for the error that suggests ours.
+const OTHER_NAMES: [(&str, &str); 7] = [
+    ("learning_rate", "lr"),
+    ("batch_size", "batch"),
+    ("max_steps", "steps"),
+    ("warmup_steps", "warmup"),
+    ("output_dir", "out"),
+    ("max_grad_norm", "clip"),
+    ("gradient_accumulation_steps", "grad_accum"),
+];
+
+/// The process's arguments, over those of the file that they name. Bad flags and `--help` end the process.
+pub fn parse_command_line(console: &mut Console) -> Result<Cli> {
+    let mut arguments: Vec<OsString> = std::env::args_os().collect();
+    let mut root = Cli::command();
+    root.build();
+    let matches = root.clone().get_matches_from(&arguments);
+    let (mut command, mut matches) = (&root, &matches);
+    while let Some((name, inner)) = matches.subcommand() {
+        (command, matches) = (command.find_subcommand(name).unwrap_or(command), inner);
+    }
+    if let Ok(Some(path)) = matches.try_get_one::<PathBuf>("config") {
+        let run = root.find_subcommand("train").unwrap_or(command);
+        arguments.extend(file_flags(path, command, run, matches, console)?.into_iter().map(OsString::from));
+    }
+    Ok(Cli::parse_from(arguments))
+}
+
+/// The flags of `command` that the file sets and the command line does not. A file describes a `run`; a benchmark takes
+/// from it only the flags that both have in common, those of the step.
+fn file_flags(
+    path: &Path,
+    command: &Command,
+    run: &Command,
+    given: &ArgMatches,
+    console: &mut Console,
+) -> Result<Vec<String>> {
+    let (mut flags, mut ignored, mut seen) = (Vec::new(), Vec::new(), Vec::new());
+    let is_given = |id: &str| given.value_source(id) == Some(ValueSource::CommandLine);
+    for (line, key, value) in read(path)? {
+        let bad = |problem: String| Failure::input(format!("{}:{line}: {problem}", path.display()));
+        let id = key.replace('-', "_");
+        let Some(arg) = keys(run).find(|arg| arg.get_id() == &id) else {
+            return Err(bad(format!("unknown key `{key}`; {}", suggestion(&id, run))));
+        };
+        // Either of these sets the length of the run, so they count as one.
+        let ids = if id == "steps" || id == "epochs" { vec!["steps", "epochs"] } else { vec![&id[..]] };
+        if let Some((_, earlier)) = seen.iter().find(|(other, _): &&(String, _)| ids.contains(&&other[..])) {
+            return Err(bad(format!("`{key}` sets what `{earlier}` has set; keep one")));
+        }
+        seen.push((id.clone(), key.clone()));
+        let own = flags_of(arg, &value).map_err(|expected| bad(format!("`{key}` must be {expected}, not {value}")))?;
+        if let Err(error) = run.clone().no_binary_name(true).try_get_matches_from(&own) {
+            let reason = error.source().map_or_else(|| error.kind().to_string(), ToString::to_string);
+            return Err(bad(format!("`{key}` cannot be {value}: {reason}")));
+        }
+        if !std::ptr::eq(command, run) && arg.get_help_heading() == Some("Run") {
+            ignored.push(key);
+        } else if !ids.into_iter().any(is_given) {
+            flags.extend(own);
+        }
+    }
+    if !ignored.is_empty() {
+        console.say(&format!(
+            "note: a benchmark has no use for these keys of {}: {}",
+            path.display(),
+            ignored.join(", ")
+        ));
+    }
+    Ok(flags)
+}
+
+/// Each key with its line and its value, in the order of the file.
+fn read(path: &Path) -> Result<Vec<(usize, String, Value)>> {
+    let bad = |problem: String| Failure::input(format!("{}{problem}", path.display()));
+    if fs::metadata(path).is_ok_and(|file| file.len() > MAX_BYTES) {
+        return Err(bad(format!(": is larger than the limit of {MAX_BYTES} bytes for a config")));
+    }
+    let bytes = fs::read(path).map_err(|cause| bad(format!(": cannot be read: {cause}; check the path")))?;
+    let text = String::from_utf8(bytes).map_err(|_| bad(": is not UTF-8; save it as UTF-8, not UTF-16".into()))?;
+    let text = text.trim_start_matches('\u{FEFF}');
+    let line = |offset: usize| 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
+    let table: BTreeMap<Spanned<String>, Value> = toml::from_str(text)
+        .map_err(|error| bad(format!(":{}: {}", line(error.span().map_or(0, |span| span.start)), error.message())))?;
+    let mut entries: Vec<_> =
+        table.into_iter().map(|(key, value)| (line(key.span().start), key.into_inner(), value)).collect();
+    entries.sort_by_key(|(line, ..)| *line);
+    Ok(entries)
+}
+
+fn keys(command: &Command) -> impl Iterator<Item = &Arg> {
+    command.get_arguments().filter(|arg| !["config", "help", "json"].contains(&arg.get_id().as_str()))
+}
+
+/// The flags that say what `value` says, or else the kind of value that `arg` takes.
+fn flags_of(arg: &Arg, value: &Value) -> std::result::Result<Vec<String>, &'static str> {
+    let flag = format!("--{}", arg.get_long().unwrap_or_default());
+    let text = |value: &Value| match value {
+        Value::String(text) => Ok(text.clone()),
+        Value::Integer(number) => Ok(number.to_string()),
+        // A whole float prints without a point, so `steps = 1e3` is 1000.
+        Value::Float(number) => Ok(number.to_string()),
+        _ => Err("a number or a string"),
+    };
+    let texts = match (arg.get_action(), value) {
+        (ArgAction::SetTrue, Value::Boolean(set)) => return Ok(Vec::from_iter(set.then_some(flag))),
+        (ArgAction::SetTrue, _) => return Err("true or false"),
+        (ArgAction::Append, Value::Array(items)) if items.is_empty() => return Err("one path or more"),
+        (ArgAction::Append, Value::Array(items)) => items.iter().map(text).collect::<std::result::Result<_, _>>()?,
+        (_, Value::Array(items)) if arg.get_id() == "betas" => {
+            vec![items.iter().map(text).collect::<std::result::Result<Vec<_>, _>>()?.join(",")]
+        }
+        _ => vec![text(value)?],
+    };
+    Ok(texts.iter().map(|text| format!("{flag}={text}")).collect())
+}
+
+fn suggestion(key: &str, command: &Command) -> String {
+    let names = keys(command).map(|arg| arg.get_id().as_str()).map(|id| (id, id)).chain(OTHER_NAMES);
+    let scored = names.map(|(name, ours)| (strsim::normalized_damerau_levenshtein(key, name), ours));
+    match scored.max_by(|a, b| a.0.total_cmp(&b.0)) {
+        Some((likeness, ours)) if likeness >= 0.6 => format!("did you mean `{ours}`?"),
+        _ => "the keys are the flags of `fp8 train --help`, without tables".into(),
+    }
+}

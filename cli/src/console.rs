@@ -1,0 +1,144 @@
+//! Results go to standard output. Progress goes to standard error: as a bar on a terminal, else as plain lines.
+
+use std::io::{self, IsTerminal, Write};
+use std::time::{Duration, Instant};
+
+use fp8_models::{Progress, StepMetrics};
+use indicatif::{FormattedDuration, HumanBytes, HumanCount, MultiProgress, ProgressBar, ProgressStyle};
+use serde_json::Value;
+
+/// Without a terminal, a job prints a line this often, and a run also at each tenth of its steps.
+const LINE_INTERVAL: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub struct Console {
+    pub json: bool,
+    /// Draws nothing unless standard error is a terminal.
+    bars: MultiProgress,
+    run: Option<Job>,
+    /// A transfer or an evaluation, perhaps within the run.
+    task: Option<Job>,
+    notes: Vec<String>,
+}
+
+struct Job {
+    bar: ProgressBar,
+    total: u64,
+    start: Instant,
+    last_line: Instant,
+}
+
+impl Job {
+    fn new(bars: &MultiProgress, total: u64, template: &str) -> Self {
+        let style = ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
+        let bar = bars.add(ProgressBar::new(total).with_style(style.progress_chars("=> ")));
+        Self { bar, total, start: Instant::now(), last_line: Instant::now() }
+    }
+
+    /// Moves the bar, and says whether a plain line should take its place now.
+    fn advance(&mut self, done: u64, milestone: bool) -> bool {
+        self.bar.set_position(done);
+        let due = self.bar.is_hidden() && (milestone || self.last_line.elapsed() >= LINE_INTERVAL);
+        if due {
+            self.last_line = Instant::now();
+        }
+        due
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        self.bar.finish_and_clear();
+    }
+}
+
+impl Console {
+    /// A line for the person watching. A closed pipe is no reason to lose a run, so failures to print are ignored.
+    pub fn say(&self, line: &str) {
+        let _ = self.bars.suspend(|| writeln!(io::stderr(), "{line}"));
+    }
+
+    /// A result, as `text` for people or as one line of JSON.
+    pub fn result(&self, text: &str, json: Value) {
+        self.write(&if self.json { format!("{json}\n") } else { format!("{text}\n") });
+    }
+
+    /// Part of a result, shown at once.
+    pub fn write(&self, text: &str) {
+        let mut out = io::stdout();
+        let mut write = || out.write_all(text.as_bytes()).and_then(|()| out.flush());
+        let _ = if io::stdout().is_terminal() { self.bars.suspend(write) } else { write() };
+    }
+
+    pub fn start_run(&mut self, steps: u64) {
+        self.run = Some(Job::new(&self.bars, steps, "[{bar:20}] {pos}/{len}  {wide_msg}"));
+    }
+
+    fn advance_task(&mut self, template: &str, what: &str, done: u64, total: u64, amount: impl Fn(u64) -> String) {
+        if done >= total {
+            self.task = None;
+            return;
+        }
+        let task = self.task.get_or_insert_with(|| Job::new(&self.bars, total, template));
+        task.bar.set_message(what.to_owned());
+        if task.advance(done, false) {
+            self.say(&format!("{what}: {} of {}", amount(done), amount(total)));
+        }
+    }
+}
+
+impl Progress for Console {
+    fn note(&mut self, message: &str) {
+        if !self.notes.iter().any(|said| said == message) {
+            self.say(&format!("note: {message}"));
+            self.notes.push(message.to_owned());
+        }
+    }
+
+    fn transfer(&mut self, what: &str, done: u64, total: u64) {
+        let template = "[{bar:20}] {msg}  {bytes}/{total_bytes}  {eta} left";
+        self.advance_task(template, what, done, total, |bytes| HumanBytes(bytes).to_string());
+    }
+
+    fn evaluated(&mut self, done: u64, total: u64) {
+        let template = "[{bar:20}] {msg}  {pos}/{len} windows  {eta} left";
+        self.advance_task(template, "evaluating", done, total, |windows| windows.to_string());
+    }
+
+    fn stepped(&mut self, metrics: &StepMetrics) {
+        let &StepMetrics { step, loss, .. } = metrics;
+        if let Some(run) = &mut self.run {
+            let (steps, speed) = (run.total, speed(metrics.tokens_per_s, metrics.peak_share));
+            let left =
+                Duration::try_from_secs_f64(run.start.elapsed().as_secs_f64() / step as f64 * (steps - step) as f64);
+            let status = format!("loss {loss:.4}  {speed}  {} left", FormattedDuration(left.unwrap_or_default()));
+            run.bar.set_message(status.clone());
+            if run.advance(step, step == 1 || step == steps || step.is_multiple_of(steps.div_ceil(10))) {
+                self.say(&format!("step {step}/{steps}  {status}"));
+            }
+            if step == steps {
+                self.run = None;
+            }
+        }
+        if metrics.skipped {
+            self.say(&format!("warning: the gradient of step {step} is not finite, so the step was skipped"));
+        }
+        if let Some(loss) = metrics.val_loss {
+            self.say(&format!("step {step}: validation loss {loss:.4}"));
+        }
+        if self.json {
+            self.result("", serde_json::json!(metrics));
+        }
+    }
+}
+
+/// As in `43,497 tokens/s (41.2% of peak)`.
+pub fn speed(tokens_per_s: f64, peak_share: Option<f64>) -> String {
+    let share = peak_share.map(|share| format!(" ({:.1}% of peak)", 100.0 * share));
+    format!("{} tokens/s{}", HumanCount(tokens_per_s.round() as u64), share.unwrap_or_default())
+}
+
+/// Rounded to a mebibyte or so.
+pub fn gib(bytes: u64) -> f64 {
+    (bytes as f64 / f64::from(1 << 30) * 1e3).round() / 1e3
+}

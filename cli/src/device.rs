@@ -1,0 +1,61 @@
+//! From `--backend` to an open device.
+
+use std::path::Path;
+
+use fp8_core::Recipe;
+use fp8_core::abi::DeviceOptions;
+use fp8_host::{Backend, Device, Stream};
+
+use crate::args::{DeviceArgs, StreamArgs};
+use crate::console::Console;
+use crate::failure::Result;
+
+/// A built-in backend by its name, or a plugin by its path.
+pub fn backend(name: &str) -> Result<Backend> {
+    if !is_plugin(name) {
+        return Ok(Backend::named(name)?);
+    }
+    // SAFETY: the user named this file in order to run its code.
+    Ok(unsafe { Backend::load(Path::new(name)) }?)
+}
+
+pub fn is_plugin(name: &str) -> bool {
+    name.contains(['/', '\\', '.'])
+}
+
+impl DeviceArgs {
+    /// Opens the device, and says which it is. Under `auto` it also says why it passed over each better one.
+    pub fn open(&self, recipe: Option<Recipe>, console: &Console) -> Result<Device> {
+        let mut options = DeviceOptions::default();
+        options.flavor = self.flavor.unwrap_or_default();
+        (options.deterministic, options.plain) = (self.deterministic.into(), self.plain.into());
+        let device = if self.backend.eq_ignore_ascii_case("auto") {
+            auto(&options, recipe, console)?
+        } else {
+            let numbered =
+                self.backend.rsplit_once(':').and_then(|(name, ordinal)| Some((name, ordinal.parse().ok()?)));
+            let (name, ordinal) = numbered.unwrap_or((&self.backend, 0));
+            backend(name)?.open(ordinal, &options)?
+        };
+        console.say(&format!("using {device}: {}", device.info().name));
+        Ok(device)
+    }
+}
+
+impl StreamArgs {
+    pub fn open(&self, recipe: Option<Recipe>, console: &Console) -> Result<Stream> {
+        Ok(self.device.open(recipe, console)?.stream().with_fusion(!self.no_fuse))
+    }
+}
+
+fn auto(options: &DeviceOptions, recipe: Option<Recipe>, console: &Console) -> Result<Device> {
+    let choice = Backend::auto(options)?;
+    for (name, reason) in &choice.passed_over {
+        console.say(&format!("passed over {name}: {reason}"));
+    }
+    if recipe == Some(Recipe::Fp32) && !choice.device.info().host_memory.is_set() {
+        console.say(&format!("passed over {}: only the CPU computes the fp32 recipe", choice.device));
+        return Ok(Backend::named("cpu")?.open(0, options)?);
+    }
+    Ok(choice.device)
+}

@@ -1,0 +1,41 @@
+//! Errors, with the exit status that each earns.
+
+use fp8_host::ErrorKind;
+
+pub type Result<T> = std::result::Result<T, Failure>;
+
+pub struct Failure {
+    pub status: u8,
+    pub message: String,
+}
+
+impl Failure {
+    /// The input was sound, and the run failed.
+    pub fn run(message: impl Into<String>) -> Self {
+        Self { status: 1, message: message.into() }
+    }
+
+    /// A file, a flag or the choice of a device is at fault.
+    pub fn input(message: impl Into<String>) -> Self {
+        Self { status: 2, message: message.into() }
+    }
+}
+
+impl From<fp8_host::Error> for Failure {
+    fn from(error: fp8_host::Error) -> Self {
+        match error.kind() {
+            ErrorKind::Unavailable | ErrorKind::BadPlugin | ErrorKind::Unsupported => Self::input(error.to_string()),
+            _ => Self::run(error.to_string()),
+        }
+    }
+}
+
+impl From<fp8_models::Error> for Failure {
+    fn from(error: fp8_models::Error) -> Self {
+        match error {
+            fp8_models::Error::Input(message) => Self::input(message),
+            fp8_models::Error::Device(error) => error.into(),
+            other => Self::run(other.to_string()),
+        }
+    }
+}
