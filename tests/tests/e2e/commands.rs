@@ -1,0 +1,35 @@
+//! `devices`, `check` and `bench`.
+
+use fp8_tests::{Sandbox, backends, json_lines, number};
+
+#[test]
+fn devices_lists_the_cpu_and_says_why_there_is_no_gpu() {
+    let sandbox = Sandbox::default();
+    let lines = json_lines(&sandbox.fp8("devices --json").exits(0).stdout);
+    let of = |backend: &str| lines.iter().find(|line| line["backend"] == backend).unwrap();
+    assert!(of("cuda")["error"].is_string() && of("cpu")["device"] == "cpu:0" && of("cpu")["native_fp8"] == false);
+    let loaded = sandbox.fp8("devices").flag("--backend", backends()[1]).exits(0).stdout;
+    assert!(loaded.starts_with("cpu:0") && loaded.lines().count() == 1, "{loaded}");
+}
+
+#[test]
+fn bench_train_reports_the_median_step_and_its_time_by_op() {
+    for backend in backends() {
+        let sandbox = Sandbox::default();
+        let line =
+            "bench train --layers 1 --seq-len 32 --batch 2 --grad-accum 3 --state bf16 --steps 3 --profile --json";
+        let mut lines = json_lines(&sandbox.fp8(line).flag("--backend", backend).exits(0).stdout);
+        let result = lines.pop().unwrap();
+        let mut seconds: Vec<f64> = serde_json::from_value(result["step_seconds"].clone()).unwrap();
+        seconds.sort_by(f64::total_cmp);
+        assert!(seconds.len() == 3 && (number(&result, "tokens_per_s") * seconds[1] - 192.0).abs() < 1e-6);
+        assert!(number(&result, "peak_gib") > 0.0 && result["peak_gib"] == result["predicted_peak_gib"]);
+
+        let sum = |key, op| {
+            lines.iter().filter(|line| op == "" || line["op"] == op).map(|line| number(line, key)).sum::<f64>()
+        };
+        // Three products for each of four linear layers and the head, in each of three micro-batches.
+        assert_eq!([sum("launches", "gemm"), sum("launches", "attention"), sum("launches", "adamw")], [45.0, 3.0, 2.0]);
+        assert!((sum("share", "") - 1.0).abs() < 1e-9);
+    }
+}

@@ -1,0 +1,59 @@
+//! `--config`, and the `config.toml` that a run leaves.
+
+use fp8_tests::{Sandbox, backends, number};
+
+#[test]
+fn a_runs_config_repeats_it_from_any_folder() {
+    for backend in backends() {
+        let (first, second) = (Sandbox::default(), Sandbox::default());
+        let line = "train --model llama --data tokens.npy tokens.npy --val tokens.npy --seq-len 24 --batch 3 --grad-accum 2 \
+            --epochs 0.3 --lr 3e-3 --min-lr 1e-3 --warmup 1 --schedule linear --weight-decay 0.3 --betas 0.8,0.9 \
+            --clip 2.5 --seed 7 --eval-every 2 --recipe rowwise --state bf16 --flavor fnuz --deterministic --no-fuse \
+            --out run";
+        first.fp8(line).flag("--backend", backend).exits(0);
+        second.write("tokens.npy", "not the data");
+        second.fp8("train --out run").flag("--config", first.path("run/config.toml")).exits(0);
+        for file in ["run/config.toml", "run/model/model.safetensors"] {
+            assert!(first.read(file) == second.read(file), "{file}");
+        }
+    }
+}
+
+#[test]
+fn flags_override_a_file_as_people_save_it() {
+    let sandbox = Sandbox::default();
+    let keys =
+        "model = 'llama'\r\ndata = 'tokens.npy'\r\n\r\nseq-len = 48\r\nsteps = 2e0\r\nlr = 1\r\nbetas = [0.9, 0.99]";
+    sandbox.write("run.toml", format!("\u{FEFF}{keys}\r\nrecipe = 'Rowwise-With-GW-HP'\r\nno_shuffle = true"));
+    let summary = sandbox.fp8("train --config run.toml --out a").result();
+    assert!(summary["steps"] == 2 && summary["recipe"] == "rowwise_with_gw_hp");
+    assert_eq!(number(&sandbox.metrics("a")[0], "lr"), 1.0);
+
+    let summary = sandbox.fp8("train --config run.toml --epochs 1 --batch 5 --lr 1e-3 --recipe bf16 --out b").result();
+    assert!(summary["steps"] == 4 && summary["recipe"] == "bf16");
+    assert_eq!(number(&sandbox.metrics("b")[0], "lr"), 1e-3);
+
+    let bench = sandbox.fp8("bench train --config run.toml").exits(0);
+    assert!(
+        bench.stdout.contains("48 x 8 x 1, rowwise_with_gw_hp") && bench.stderr.contains("data, steps, lr, no_shuffle")
+    );
+}
+
+#[test]
+fn a_bad_line_is_reported_with_its_number() {
+    let sandbox = Sandbox::default();
+    for (line, words) in [
+        ("learning_rte = 1e-3", "unknown key `learning_rte`; did you mean `lr`?"),
+        ("sed = 1", "did you mean `seed`?"),
+        ("[optimizer]", "unknown key `optimizer`"),
+        ("recipe = 'fp4'", "tilewise"),
+        ("batch = 1.5", "`batch` cannot be 1.5"),
+        ("no_fuse = 'yes'", "true or false"),
+        ("epochs = 2", "`steps`"),
+        ("lr = ", ""),
+    ] {
+        sandbox.write("run.toml", format!("# A run\nsteps = 1\n{line}\n"));
+        sandbox.fp8("train --config run.toml").is_refused(&["run.toml:3: ", words]);
+    }
+    sandbox.fp8("train --config absent.toml").is_refused(&["absent.toml", "check the path"]);
+}

@@ -1,0 +1,84 @@
+//! Tests that need more than Rust. `cargo test -p fp8-tests -- --ignored` runs them, given these variables:
+//!
+//! - `FP8_TEST_PYTHON`: an interpreter that has PyTorch, transformers and NumPy.
+//! - `FP8_TEST_SHAKESPEARE`: the path of `tinyshakespeare/input.txt` from karpathy/char-rnn.
+
+use std::env;
+use std::path::PathBuf;
+use std::process::Command;
+
+use fp8_tests::{Fp8, Sandbox, number, package_file};
+
+const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M";
+
+fn variable(name: &str) -> PathBuf {
+    env::var_os(name).unwrap_or_else(|| panic!("set {name}")).into()
+}
+
+fn loss_by_transformers(sandbox: &Sandbox, model: &str, data: &str, seq_len: &str) -> f64 {
+    let mut python = Command::new(variable("FP8_TEST_PYTHON"));
+    python
+        .arg(package_file("python/transformers_loss.py"))
+        .args([sandbox.path(model), sandbox.path(data)])
+        .arg(seq_len);
+    let output = python.env("HF_HUB_OFFLINE", "1").output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap().trim().parse().unwrap()
+}
+
+/// With the hub, and a cache that outlives the test.
+fn online(command: Fp8) -> Fp8 {
+    command.env("HF_HUB_OFFLINE", "0").env("HF_HOME", PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join("huggingface"))
+}
+
+#[test]
+#[ignore = "needs transformers, in FP8_TEST_PYTHON"]
+fn transformers_loads_what_we_train_and_gets_our_loss() {
+    let sandbox = Sandbox::default();
+    let old_spelling = r#"{
+        "model_type": "llama", "hidden_size": 36, "intermediate_size": 50, "num_attention_heads": 6, "head_dim": 10,
+        "num_key_value_heads": 2, "num_hidden_layers": 2, "vocab_size": 259, "tie_word_embeddings": true,
+        "initializer_range": 0.2, "rope_theta": 1000, "rope_scaling": {"rope_type": "llama3", "factor": 4.0,
+        "low_freq_factor": 1.0, "high_freq_factor": 2.0, "original_max_position_embeddings": 16}
+    }"#;
+    sandbox.write("tied.json", old_spelling);
+    for (out, model) in [("a", "llama"), ("b", "tied.json --state bf16"), ("c", "tiny")] {
+        sandbox.fp8(&format!("train --model {model} --data tokens.npy --seq-len 48 --lr 3e-3 --out {out}")).exits(0);
+        let ours =
+            sandbox.fp8(&format!("eval --model {out}/model --data tokens.npy --seq-len 48 --recipe fp32")).result();
+        let theirs = loss_by_transformers(&sandbox, &format!("{out}/model"), "tokens.npy", "48");
+        assert!((number(&ours, "loss") - theirs).abs() < 2e-4, "{model}: {ours} against {theirs}");
+    }
+}
+
+#[test]
+#[ignore = "needs the hub, and Shakespeare in FP8_TEST_SHAKESPEARE"]
+fn smollm2_has_the_reference_loss() {
+    let sandbox = Sandbox::default();
+    sandbox.write("start.txt", &std::fs::read(variable("FP8_TEST_SHAKESPEARE")).unwrap()[..8000]);
+    let result =
+        online(sandbox.fp8(&format!("eval --model {SMOLLM2} --data start.txt --seq-len 256 --recipe fp32"))).result();
+    assert!(result["tokens"] == 2048 && (number(&result, "loss") - 3.60870).abs() < 2e-4, "{result}");
+}
+
+#[test]
+#[ignore = "needs the hub, and transformers, in FP8_TEST_PYTHON"]
+fn smollm2_fine_tunes_in_fp8_with_a_falling_loss_and_generates_english() {
+    let sandbox = Sandbox::default();
+    let manual = std::fs::read_to_string(package_file("../docs/training.md")).unwrap();
+    sandbox.write("manual.txt", &manual[..manual.floor_char_boundary(2000)]);
+    let line =
+        format!("train --model {SMOLLM2} --data manual.txt --seq-len 128 --batch 4 --steps 4 --no-shuffle --out run");
+    online(sandbox.fp8(&line)).exits(0);
+    let eval = |model: &str| {
+        online(sandbox.fp8(&format!("eval --model {model} --data manual.txt --seq-len 128 --recipe fp32")))
+    };
+    let [before, after] = [SMOLLM2, "run/model"].map(|model| number(&eval(model).result(), "loss"));
+    assert!(after < before - 0.05, "from {before} to {after}");
+    let theirs = loss_by_transformers(&sandbox, "run/model", "manual.txt", "128");
+    assert!((after - theirs).abs() < 2e-4, "{after} against {theirs}");
+
+    let generate = sandbox.fp8("generate --model run/model --temperature 0 --tokens 8");
+    let text = generate.flag("--prompt", "The days of the week are Monday, Tuesday,").exits(0).stdout;
+    assert!(text.contains("Tuesday, Wednesday, Thursday, Friday"), "{text}");
+}

@@ -1,0 +1,102 @@
+//! Tokenizers, and generation.
+
+use fp8_tests::{Sandbox, backends};
+use serde_json::{Value, json};
+
+/// Writes a tokenizer of whole words. It begins a document with `<s>`, and asks for truncation as some real ones do.
+pub fn write_tokenizer(sandbox: &Sandbox, folder: &str) {
+    let words = ["<unk>", "<s>", "</s>", "one", "two", "three", "four"];
+    let special = |id: usize| {
+        json!({
+            "id": id, "content": words[id], "special": true, "single_word": false, "lstrip": false, "rstrip": false,
+            "normalized": false,
+        })
+    };
+    let template = json!([{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]);
+    let vocab: Value = words.iter().zip(0..).map(|(word, id)| (*word, id)).collect();
+    let definition = json!({
+        "version": "1.0",
+        "truncation": {"max_length": 3, "strategy": "LongestFirst", "stride": 0},
+        "added_tokens": [special(0), special(1), special(2)],
+        "pre_tokenizer": {"type": "Whitespace"},
+        "post_processor": {
+            "type": "TemplateProcessing", "single": template, "pair": template,
+            "special_tokens": {"<s>": {"id": "<s>", "ids": [1], "tokens": ["<s>"]}},
+        },
+        "model": {"type": "WordLevel", "vocab": vocab, "unk_token": "<unk>"},
+    });
+    sandbox.write(&format!("{folder}/tokenizer.json"), definition.to_string());
+    sandbox.write(&format!("{folder}/tokenizer_config.json"), r#"{"eos_token": {"content": "</s>"}}"#);
+}
+
+#[test]
+fn each_file_is_a_document_between_its_beginning_and_end_tokens() {
+    let sandbox = Sandbox::default();
+    write_tokenizer(&sandbox, "llama");
+    sandbox.write("a.txt", "\u{FEFF}one two\r\nthree four");
+    sandbox.write("b.txt", "two");
+    let header = "{'descr': '|u1', 'fortran_order': False, 'shape': (9,), }\n";
+    let ids = [1, 3, 4, 5, 6, 2, 1, 4, 2];
+    sandbox.write("ids.npy", [b"\x93NUMPY\x01\0", &[header.len() as u8, 0][..], header.as_bytes(), &ids].concat());
+    let eval = |data| sandbox.fp8(&format!("eval --model llama --seq-len 8 --data {data}")).result();
+    assert_eq!(eval("a.txt b.txt"), eval("ids.npy"));
+}
+
+#[test]
+fn a_model_learns_a_text_keeps_its_tokenizer_and_stops_at_the_end_token() {
+    for (backend, tokenizer) in backends().into_iter().zip(["words", "words/tokenizer.json"]) {
+        let sandbox = Sandbox::default();
+        write_tokenizer(&sandbox, "words");
+        sandbox.write("count.txt", "one two three four");
+        let line = format!("train --tokenizer {tokenizer} --data count.txt --seq-len 5 --batch 1 --steps 12 --out run");
+        sandbox.fp8(&line).flag("--backend", backend).exits(0);
+        assert_eq!(
+            sandbox.list("run/model"),
+            ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
+        );
+        assert_eq!(sandbox.json("run/model/config.json")["eos_token_id"], 2);
+
+        let generate = |flags| {
+            sandbox.fp8(&format!("generate --model run/model --temperature 0 {flags}")).flag("--backend", backend)
+        };
+        assert_eq!(generate("--prompt one").exits(0).stdout, "one two three four\n");
+        assert_eq!(
+            generate("--recipe tilewise --tokens 2").result(),
+            json!({"prompt": "", "text": "one two", "tokens": 2})
+        );
+    }
+}
+
+#[test]
+fn characters_of_several_bytes_come_out_whole_even_past_the_context() {
+    let sandbox = Sandbox::default();
+    let mut config = sandbox.json("llama/config.json");
+    config["max_position_embeddings"] = 16.into();
+    sandbox.write("short.json", config.to_string());
+    sandbox.write("signs.txt", "aé€𝄞z".repeat(100));
+    sandbox.fp8("train --model short.json --data signs.txt --steps 40 --lr 1e-2 --out run").exits(0);
+    let output = sandbox.fp8("generate --model run/model --prompt aé --temperature 0 --tokens 52").exits(0);
+    assert_eq!(output.stdout, "aé€𝄞z".repeat(5) + "\n");
+    sandbox.fp8("generate --model run/model --prompt seventeen-letters").is_refused(&["17 tokens", "context is 16"]);
+}
+
+#[test]
+fn the_seed_decides_a_sample() {
+    let sandbox = Sandbox::default();
+    let sample = |flags| sandbox.fp8(&format!("generate --model llama --tokens 30 {flags}")).result()["text"].clone();
+    assert_eq!(sample("--seed 1"), sample("--seed 1"));
+    assert_ne!(sample("--seed 1"), sample("--seed 2"));
+    assert_eq!(sample("--seed 1 --temperature 0"), sample("--seed 2 --temperature 0"));
+}
+
+#[test]
+fn a_tokenizer_that_does_not_fit_is_refused() {
+    let sandbox = Sandbox::default();
+    write_tokenizer(&sandbox, "words");
+    let mut config = sandbox.json("llama/config.json");
+    config["vocab_size"] = 6.into();
+    sandbox.write("six.json", config.to_string());
+    sandbox.fp8("train --model six.json --tokenizer words").is_refused(&["7 tokens", "only 6", "vocab_size"]);
+    sandbox.fp8("train --tokenizer six.json").is_refused(&["six.json", "not a Hugging Face tokenizer.json"]);
+    sandbox.fp8("train --tokenizer llama").is_refused(&["tokenizer.json", "no such file"]);
+}

@@ -1,0 +1,134 @@
+//! What a run does with its steps, and what it leaves behind.
+
+use fp8_tests::{Sandbox, backends, json_lines, number};
+use serde_json::Value;
+
+const TRAIN: &str = "train --model llama --data tokens.npy --seq-len 48";
+
+fn column(lines: &[Value], key: &str) -> Vec<f64> {
+    lines.iter().map(|line| number(line, key)).collect()
+}
+
+#[test]
+fn with_no_data_it_learns_its_manual_in_fp8_ends_with_a_sample_and_writes_nothing() {
+    let sandbox = Sandbox::default();
+    let before = sandbox.list("");
+    let output = sandbox.fp8("train --steps 12 --batch 2").exits(0);
+    let losses: Vec<f64> = (output.stderr.lines().filter(|line| line.starts_with("step ")))
+        .inspect(|line| assert!(line.contains("tokens/s") && line.ends_with("left"), "{line}"))
+        .map(|line| line.split_whitespace().nth(3).unwrap().parse().unwrap())
+        .collect();
+    assert!(losses[0] > 5.0 && losses[losses.len() - 1] < 4.2, "{losses:?}");
+    for said_once in
+        ["passed over cuda: ", "using cpu:0", "in tilewise", "emulated", "no faster than bf16", "not saved"]
+    {
+        assert_eq!(output.stderr.matches(said_once).count(), 1, "{said_once}: {}", output.stderr);
+    }
+    assert!(!output.stderr.contains(['\r', '\x1b']), "a pipe gets plain lines");
+    assert!(output.stdout.split_once("sample").unwrap().1.len() > 200, "{}", output.stdout);
+    assert_eq!(sandbox.list(""), before);
+}
+
+#[test]
+fn json_has_each_step_and_ends_with_the_final_validation_loss() {
+    for backend in backends() {
+        let sandbox = Sandbox::default();
+        let flags = "--batch 4 --steps 5 --lr 1e-3 --val tokens.npy --eval-every 2 --recipe fp32 --out run --json";
+        let output = sandbox.fp8(&format!("{TRAIN} {flags}")).flag("--backend", backend).exits(0);
+        let mut lines = json_lines(&output.stdout);
+        let summary = lines.pop().unwrap();
+        assert_eq!(lines, sandbox.metrics("run"));
+        let validated: Vec<_> =
+            lines.iter().filter(|line| line.get("val_loss").is_some()).map(|line| &line["step"]).collect();
+        assert_eq!(validated, [2, 4, 5]);
+        let again =
+            sandbox.fp8("eval --model run/model --data tokens.npy --seq-len 48 --batch 3 --recipe fp32").result();
+        assert!((number(&summary, "val_loss") - number(&again, "loss")).abs() < 1e-5);
+        assert_eq!(summary["peak_gib"], summary["predicted_peak_gib"]);
+        assert_eq!(sandbox.list("run"), ["config.toml", "metrics.jsonl", "model"]);
+        assert!(!output.stderr.contains("emulated"));
+    }
+}
+
+#[test]
+fn an_epoch_sees_every_window_once_and_the_next_has_another_order() {
+    let sandbox = Sandbox::default();
+    let losses = |name: &str, flags: &str| {
+        sandbox.fp8(&format!("{TRAIN} --recipe fp32 --batch 1 --lr 0 --out {name} {flags}")).exits(0);
+        column(&sandbox.metrics(name), "loss")
+    };
+    let in_order = losses("a", "--no-shuffle --epochs 1.5");
+    assert_eq!((in_order.len(), &in_order[20..]), (30, &in_order[..10]));
+    let shuffled = losses("b", "--epochs 2");
+    assert!(shuffled[..20] != shuffled[20..] && shuffled[..20] != losses("c", "--seed 1"));
+    let sorted = |losses: &[f64]| {
+        let mut losses = losses.to_vec();
+        losses.sort_by(f64::total_cmp);
+        losses
+    };
+    assert!(shuffled.chunks(20).all(|epoch| sorted(epoch) == sorted(&in_order[..20])));
+}
+
+#[test]
+fn the_rate_follows_the_schedule_and_suits_the_weights() {
+    let sandbox = Sandbox::default();
+    let rates = |name: &str, flags: &str| {
+        sandbox.fp8(&format!("train --data tokens.npy --seq-len 8 --out {name} {flags}")).exits(0);
+        column(&sandbox.metrics(name), "lr")
+    };
+    let linear = rates("a", "--model llama --steps 4 --warmup 2 --lr 0.5 --min-lr 0.25 --schedule linear");
+    assert_eq!(linear, [0.25, 0.5, 0.375, 0.25]);
+    assert_eq!(rates("b", "--model llama --steps 1"), [2e-5]);
+    assert_eq!(rates("c", "--model llama/config.json --steps 1"), [2.4e-3]);
+}
+
+#[test]
+fn each_of_the_optimizers_flags_changes_the_result() {
+    let sandbox = Sandbox::default();
+    let flags = ["", "--clip 0", "--weight-decay 0", "--betas 0.5,0.95", "--betas 0.9,0.5"];
+    let mut losses =
+        flags.map(|flags| number(&sandbox.fp8(&format!("{TRAIN} --recipe fp32 --lr 1e-2 {flags}")).result(), "loss"));
+    losses.sort_by(f64::total_cmp);
+    assert!(losses.windows(2).all(|pair| pair[0] != pair[1]), "{losses:?}");
+}
+
+#[test]
+fn the_model_is_saved_in_the_precision_of_the_state() {
+    let sandbox = Sandbox::default();
+    for (state, dtype, stored) in [("fp32", "float32", "F32"), ("bf16", "bfloat16", "BF16")] {
+        sandbox.fp8(&format!("{TRAIN} --steps 1 --state {state} --out {state}")).exits(0);
+        assert_eq!(sandbox.json(&format!("{state}/model/config.json"))["dtype"], dtype);
+        let file = sandbox.read(&format!("{state}/model/model.safetensors"));
+        let tensors = safetensors::SafeTensors::deserialize(&file).unwrap();
+        assert!(tensors.len() == 21 && tensors.iter().all(|(_, tensor)| tensor.dtype().to_string() == stored));
+    }
+}
+
+#[test]
+fn a_deterministic_run_has_the_same_bits_on_any_number_of_threads() {
+    let sandbox = Sandbox::default();
+    let [one, three] = ["1", "3"].map(|threads| {
+        let line = format!("train --model llama/config.json --data tokens.npy --seq-len 48 --state bf16 --deterministic --out {threads}");
+        sandbox.fp8(&line).env("RAYON_NUM_THREADS", threads).exits(0);
+        sandbox.read(&format!("{threads}/model/model.safetensors"))
+    });
+    assert!(one == three);
+}
+
+#[test]
+fn a_run_never_overwrites_another() {
+    let sandbox = Sandbox::default();
+    sandbox.fp8(&format!("{TRAIN} --steps 1 --out run")).exits(0);
+    let metrics = sandbox.read("run/metrics.jsonl");
+    sandbox.fp8(&format!("{TRAIN} --steps 2 --out run")).is_refused(&["run already has", "another --out"]);
+    sandbox.fp8(&format!("{TRAIN} --out tokens.npy")).is_refused(&["is a file"]);
+    assert_eq!(sandbox.read("run/metrics.jsonl"), metrics);
+}
+
+#[test]
+fn a_run_that_has_diverged_fails_and_saves_no_model() {
+    let sandbox = Sandbox::default();
+    sandbox.fp8(&format!("{TRAIN} --steps 30 --warmup 0 --lr 1e38 --out run")).fails(1, &["not finite", "--lr"]);
+    let last = sandbox.metrics("run").pop().unwrap();
+    assert!(last["skipped"] == true && last["grad_norm"].is_null() && !sandbox.path("run/model").exists());
+}
