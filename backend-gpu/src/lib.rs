@@ -1,1 +1,15 @@
 //! Portable GPU kernels and their launch code, shared by the vendor backends of fp8.
+//!
+//! A vendor implements [`Runtime`], which compiles source text and launches the result. [`Plan`] then serves every op.
+//! The kernels are in `kernels/`; `kernels/prelude.h` says what they expect of a platform.
+
+mod cache;
+mod kernel;
+mod launch;
+mod ops;
+mod plan;
+
+pub use cache::compile_cached;
+pub use kernel::{Kernel, Platform};
+pub use launch::address;
+pub use plan::{Plan, Runtime};

@@ -1,0 +1,41 @@
+// AMD's gfx942 and gfx950, compiled as HIP without its headers.
+
+constexpr int LANES = 64;
+#define DEVICE __attribute__((device, always_inline)) inline
+#define ENTRY(name) \
+  extern "C" __attribute__((global, amdgpu_flat_work_group_size(THREADS, THREADS))) void name(const Arguments a) { \
+    __attribute__((shared)) Shared s; \
+    run(a, s); \
+  }
+
+DEVICE int thread_index() { return __builtin_amdgcn_workitem_id_x(); }
+DEVICE u32 block_index() { return __builtin_amdgcn_workgroup_id_x(); }
+DEVICE void barrier() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+}
+DEVICE u32 shuffle_xor(u32 value, int mask) {
+  return __builtin_amdgcn_ds_bpermute((thread_index() % LANES ^ mask) * 4, value);
+}
+DEVICE void atomic_max(u32* at, u32 value) { __atomic_fetch_max(at, value, __ATOMIC_RELAXED); }
+DEVICE void atomic_or(u32* at, u32 value) { __atomic_fetch_or(at, value, __ATOMIC_RELAXED); }
+
+DEVICE float fast_exp(float x) { return __builtin_amdgcn_exp2f(x * 1.4426950409f); }
+DEVICE float fast_divide(float a, float b) { return a * __builtin_amdgcn_rcpf(b); }
+
+template <int FORMAT> DEVICE u32 pack_fp8(const float* v) {
+  // One encoding means FNUZ on gfx942 and OCP on gfx950, so only this line can catch the wrong one.
+#ifdef __gfx942__
+  static_assert(Fp8<FORMAT>::FNUZ, "gfx942 computes in the FNUZ formats");
+#else
+  static_assert(!Fp8<FORMAT>::FNUZ, "gfx950 computes in the OCP formats");
+#endif
+  // The conversion does not saturate. The clamp loses a NaN, which its unit's scale keeps.
+  auto at = [&](int i) { return __builtin_amdgcn_fmed3f(v[i], -Fp8<FORMAT>::LARGEST, Fp8<FORMAT>::LARGEST); };
+  if constexpr (Fp8<FORMAT>::E4M3) {
+    return __builtin_amdgcn_cvt_pk_fp8_f32(at(2), at(3), __builtin_amdgcn_cvt_pk_fp8_f32(at(0), at(1), 0, false), true);
+  } else {
+    return __builtin_amdgcn_cvt_pk_bf8_f32(at(2), at(3), __builtin_amdgcn_cvt_pk_bf8_f32(at(0), at(1), 0, false), true);
+  }
+}

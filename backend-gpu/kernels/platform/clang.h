@@ -1,0 +1,22 @@
+// The arithmetic that AMD and the host share, as both are compiled by Clang. It follows their own header.
+
+#define OFFSET_OF(type, field) __builtin_offsetof(type, field)
+
+DEVICE u32 to_bits(float x) { return __builtin_bit_cast(u32, x); }
+DEVICE float from_bits(u32 x) { return __builtin_bit_cast(float, x); }
+DEVICE float fused(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+DEVICE float maximum(float a, float b) { return __builtin_fmaxf(a, b); }
+DEVICE float square_root(float x) { return __builtin_sqrtf(x); }
+DEVICE float logarithm(float x) { return __builtin_logf(x); }
+DEVICE u16 to_f16(float x) { return __builtin_bit_cast(u16, (_Float16)x); }
+DEVICE float from_f16(u16 half) { return __builtin_bit_cast(_Float16, half); }
+
+DEVICE u32 max_u16x2(u32 a, u32 b) {
+  typedef u16 Pair __attribute__((ext_vector_type(2)));
+  return __builtin_bit_cast(u32, __builtin_elementwise_max(__builtin_bit_cast(Pair, a), __builtin_bit_cast(Pair, b)));
+}
+
+DEVICE u32 pack_bf16(float low, float high) {
+  auto round = [](float x) { return x != x ? 0x7FFF : (to_bits(x) + 0x7FFF + (to_bits(x) >> 16 & 1)) >> 16; };
+  return round(low) | round(high) << 16;
+}

@@ -1,0 +1,64 @@
+// NVIDIA from sm_89 on, compiled by NVRTC.
+
+constexpr int LANES = 32;
+#define DEVICE __device__ __forceinline__
+#define OFFSET_OF(type, field) __INTADDR__(&((type*)0)->field)
+#define ENTRY(name) \
+  extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) name(const __grid_constant__ Arguments a) { \
+    __shared__ Shared s; \
+    run(a, s); \
+  }
+
+DEVICE int thread_index() { return threadIdx.x; }
+DEVICE u32 block_index() { return blockIdx.x; }
+DEVICE void barrier() { __syncthreads(); }
+DEVICE u32 shuffle_xor(u32 value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+DEVICE void atomic_max(u32* at, u32 value) { atomicMax(at, value); }
+DEVICE void atomic_or(u32* at, u32 value) { atomicOr(at, value); }
+
+DEVICE u32 to_bits(float x) { return __float_as_uint(x); }
+DEVICE float from_bits(u32 x) { return __uint_as_float(x); }
+DEVICE float fused(float a, float b, float c) { return fmaf(a, b, c); }
+DEVICE float maximum(float a, float b) { return fmaxf(a, b); }
+DEVICE float square_root(float x) { return sqrtf(x); }
+DEVICE float logarithm(float x) { return logf(x); }
+DEVICE float fast_exp(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x *= 1.4426950409f));
+  return x;
+}
+DEVICE float fast_divide(float a, float b) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(b));
+  return a * b;
+}
+
+DEVICE u32 max_u16x2(u32 a, u32 b) { return __vmaxu2(a, b); }
+
+DEVICE u32 pack_bf16(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+DEVICE u16 to_f16(float x) {
+  u16 half;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(x));
+  return half;
+}
+
+DEVICE float from_f16(u16 half) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(half));
+  return x;
+}
+
+template <int FORMAT> DEVICE u32 pack_fp8(const float* v) {
+  static_assert(!Fp8<FORMAT>::FNUZ, "NVIDIA computes in the OCP formats");
+  u32 bytes;
+#define CONVERT(type) \
+  asm("{.reg .b16 l, h; cvt.rn.satfinite." type ".f32 l, %2, %1; cvt.rn.satfinite." type ".f32 h, %4, %3;" \
+      "mov.b32 %0, {l, h};}" : "=r"(bytes) : "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]))
+  if constexpr (FORMAT == E4M3FN) CONVERT("e4m3x2");
+  else CONVERT("e5m2x2");
+#undef CONVERT
+  return bytes;
+}

@@ -1,0 +1,29 @@
+// What every platform header builds on. A kernel is compiled as: its constants, this file, one header of platform/,
+// common.h, its own files, and the platform's ENTRY.
+//
+// A kernel defines `struct Arguments`, `struct Shared`, `RESIDENT_BLOCKS` (how many blocks should fit a multiprocessor)
+// and `run(const Arguments&, Shared&)`. Grids and blocks have one dimension, and a block has THREADS threads.
+//
+// A platform provides:
+//   LANES, DEVICE, ENTRY(name)
+//   thread_index(), block_index(), barrier(), shuffle_xor(value, mask), atomic_max(at, value), atomic_or(at, value)
+//   to_bits(x), from_bits(x), fused(a, b, c), maximum(a, b), square_root(x), logarithm(x), fast_exp(x), fast_divide(a, b)
+//   max_u16x2(a, b), pack_bf16(low, high), to_f16(x), from_f16(x), pack_fp8<FORMAT>(four)
+//
+// Products are never contracted into sums unless the source says `fused`, so two variants of a kernel round alike.
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+
+// The numbers of the ABI.
+enum { F32 = 1, BF16, F16, I32, E4M3FN, E5M2, E4M3FNUZ, E5M2FNUZ };
+enum { ANY = 1, POWER_OF_TWO, MX_CEIL, MX_FLOOR };
+
+template <int FORMAT> struct Fp8 {
+  static constexpr bool FNUZ = FORMAT >= E4M3FNUZ, E4M3 = FORMAT == E4M3FN || FORMAT == E4M3FNUZ;
+  static constexpr int MANTISSA = E4M3 ? 3 : 2, BIAS = (E4M3 ? 7 : 15) + FNUZ;
+  static constexpr float LARGEST = !E4M3 ? 57344 : FNUZ ? 240 : 448;
+};

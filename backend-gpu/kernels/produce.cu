@@ -1,0 +1,223 @@
+// Runs a producer over one tile, finds the amax of each scaling unit, and writes the result plain, quantized by rows,
+// and quantized and transposed, all from registers.
+//
+// Units that fit a tile need nothing else. For a whole row, column or matrix, a MEASURING pass comes first and leaves
+// each amax in memory. Units are described in the result's own rows and columns, for both images.
+
+struct Image {
+  u8* data;
+  i64 stride, matrix_stride;
+  void* scales;
+  u32* amaxes;  // From the MEASURING pass.
+  i64 down_stride, across_stride, scales_per_matrix;
+  int padded_down, padded_across;  // The grid of scales with its padding.
+};
+
+struct Arguments {
+  Inputs inputs;
+  Matrix<bf16> plain;
+  Image images[2];  // By rows, and transposed.
+  const float* fixed_amax;
+  u32* seen_amax;
+  int matrices, rows, columns;
+};
+
+struct alignas(8) Bytes { u32 words[2]; };
+
+struct Shared {
+  // The amax of each row, then of each column, in each of the 16 patches that it crosses. The odd sizes keep
+  // neighbouring threads off the same bank.
+  alignas(16) u16 partial[16][2 * TILE + 8];
+  alignas(16) float multipliers[2][4][TILE];
+  Bytes exchange[8][16][16 + 1];
+  float scratch[WAVES];
+  Producer::Shared producer;
+};
+
+// What is known of an image when the kernel is compiled. A *line* is a row or column of the tile with scales of its own.
+template <int INDEX_, int FORMAT_, int DOWN_, int ACROSS_, int RULE_> struct Scheme {
+  static constexpr int INDEX = INDEX_, FORMAT = FORMAT_, DOWN = DOWN_, ACROSS = ACROSS_, RULE = RULE_;
+  static constexpr bool PRESENT = FORMAT != 0, BY_ROW = DOWN == 1, BY_COLUMN = ACROSS == 1, SQUARE = !BY_ROW && !BY_COLUMN;
+  static constexpr int LENGTH = BY_ROW ? ACROSS : DOWN, UNITS_PER_LINE = LENGTH == 32 ? 4 : 1;
+  static constexpr bool FIXED = FIXED_AMAX && SQUARE && LENGTH == 0, MEASURED = LENGTH == 0 && !FIXED;
+  // Whether this pass takes the amax from the tile.
+  static constexpr bool REDUCES = PRESENT && MEASURED == MEASURING;
+};
+using Rows = Scheme<0, ROWS, ROWS_DOWN, ROWS_ACROSS, ROWS_RULE>;
+using Transposed = Scheme<1, TRANSPOSED, TRANSPOSED_DOWN, TRANSPOSED_ACROSS, TRANSPOSED_RULE>;
+
+// An amax is carried as the bits of an f32, which order like the magnitudes and put NaN on top.
+constexpr u32 INFINITE = 0x7F800000;
+
+struct Scale {
+  float multiplier;
+  u32 stored;  // The bits of an f32, or an E8M0 byte.
+};
+
+template <class S> DEVICE Scale scale_for(u32 amax) {
+  constexpr float LARGEST = Fp8<S::FORMAT>::LARGEST;
+  constexpr bool MX = S::RULE >= MX_CEIL;
+  if (amax >= INFINITE) return {0, MX ? 255 : to_bits(not_a_number())};  // A zero multiplier keeps the padding zero.
+  if constexpr (MX) {
+    const bool above = S::RULE == MX_CEIL && (amax & 0x7FFFFF) > (to_bits(LARGEST) & 0x7FFFFF);
+    const u32 byte = greater(127 + (int)(amax >> 23) - (int)(to_bits(LARGEST) >> 23) + above, 0);
+    return {from_bits((254 - byte) << 23), byte};
+  } else {
+    const float exact = LARGEST / maximum(from_bits(amax), 1e-12f);
+    const float multiplier = S::RULE == POWER_OF_TWO ? from_bits(to_bits(exact) & INFINITE) : exact;
+    return {multiplier, to_bits(1 / multiplier)};
+  }
+}
+
+// Leaves each patch's amax per row and per column in shared memory, and returns the tile's.
+DEVICE u32 reduce(const Eight<bf16> (&values)[8], const Patch& at, Shared& s) {
+  Eight<bf16> rows = {}, columns = {};
+  UNROLLED for (int i = 0; i < 8; ++i) {
+    u32 both = 0;
+    UNROLLED for (int j = 0; j < 4; ++j) {
+      const u32 magnitudes = values[i].pairs[j] & 0x7FFF7FFF;
+      both = max_u16x2(both, magnitudes);
+      columns.pairs[j] = max_u16x2(columns.pairs[j], magnitudes);
+    }
+    rows.pairs[i / 2] |= greater(both & 0xFFFF, both >> 16) << i % 2 * 16;
+  }
+  if ((Rows::REDUCES && Rows::BY_ROW) || (Transposed::REDUCES && Transposed::BY_ROW)) {
+    *(Eight<bf16>*)&s.partial[at.x][at.y * 8] = rows;
+  }
+  if ((Rows::REDUCES && Rows::BY_COLUMN) || (Transposed::REDUCES && Transposed::BY_COLUMN)) {
+    *(Eight<bf16>*)&s.partial[at.y][TILE + at.x * 8] = columns;
+  }
+  if constexpr (SEEN_AMAX || (Rows::REDUCES && Rows::SQUARE) || (Transposed::REDUCES && Transposed::SQUARE)) {
+    const u32 both = max_u16x2(max_u16x2(columns.pairs[0], columns.pairs[1]), max_u16x2(columns.pairs[2], columns.pairs[3]));
+    return to_bits(across_block(from_bits(greater(both << 16, both & 0xFFFF0000)), MaxBits(), s.scratch));
+  } else {
+    if (Rows::REDUCES || Transposed::REDUCES) barrier();
+    return 0;
+  }
+}
+
+// One thread per line, so that each IEEE division happens once.
+template <class S> DEVICE void find_scales(const Arguments& p, const Patch& at, Shared& s, int line, u32 tile_amax) {
+  const Image& image = p.images[S::INDEX];
+  auto write = [&](i64 down, i64 across, u32 stored) {
+    const i64 index = at.matrix * image.scales_per_matrix + down * image.down_stride + across * image.across_stride;
+    if (S::RULE >= MX_CEIL) ((u8*)image.scales)[index] = stored;
+    else ((u32*)image.scales)[index] = stored;
+  };
+
+  UNROLLED for (int unit = 0; unit < S::UNITS_PER_LINE; ++unit) {
+    const int row = at.top + (S::BY_ROW ? line : unit * 32), column = at.left + (S::BY_COLUMN ? line : unit * 32);
+    const int down = S::DOWN ? row / greater(+S::DOWN, 1) : 0, across = S::ACROSS ? column / greater(+S::ACROSS, 1) : 0;
+    const bool inside = row < p.rows && column < p.columns;
+
+    u32 amax = S::SQUARE ? tile_amax : 0;
+    if constexpr (S::REDUCES && !S::SQUARE) {
+      constexpr int PATCHES = 16 / S::UNITS_PER_LINE;
+      UNROLLED for (int i = 0; i < PATCHES; ++i) {
+        amax = greater(amax, (u32)s.partial[unit * PATCHES + i][S::BY_COLUMN * TILE + line] << 16);
+      }
+    }
+    if constexpr (S::MEASURED) {
+      u32* const slot = image.amaxes + (i64)at.matrix * (S::BY_ROW ? p.rows : S::BY_COLUMN ? p.columns : 1) + down + across;
+      if (MEASURING && inside && (!S::SQUARE || line == 0)) atomic_max(slot, amax);
+      if (MEASURING) continue;
+      amax = inside ? *slot : 0;
+    }
+    if (S::FIXED && amax < INFINITE) amax = to_bits(*p.fixed_amax);
+
+    const Scale scale = scale_for<S>(amax);
+    s.multipliers[S::INDEX][unit][line] = scale.multiplier;
+    const bool first_tile_of_unit = (S::DOWN || at.top == 0) && (S::ACROSS || at.left == 0);
+    if constexpr (S::FIXED) {
+      // The scale was zeroed. Every tile has the same one, unless it saw a NaN, which wins.
+      if (line == 0) atomic_max((u32*)image.scales, scale.stored);
+    } else if constexpr (S::SQUARE) {
+      if (!first_tile_of_unit) continue;
+      const bool lowest = !S::DOWN || at.top + TILE >= p.rows, rightmost = !S::ACROSS || at.left + TILE >= p.columns;
+      if (line == 0) write(down, across, scale.stored);
+      if (line > 0 && lowest && down + line < image.padded_down) write(down + line, across, 0);
+      if (line > 0 && rightmost && across + line < image.padded_across) write(down, across + line, 0);
+    } else if (first_tile_of_unit && down < image.padded_down && across < image.padded_across) {
+      write(down, across, inside ? scale.stored : 0);
+    }
+  }
+}
+
+// Eight bytes of an image: row `line` of the patch, or for the transposed image its column `line`.
+template <class S> DEVICE Bytes cast(const Eight<bf16> (&values)[8], const Patch& at, const Shared& s, int line) {
+  const float* const multipliers = s.multipliers[S::INDEX][(S::BY_ROW ? at.x : at.y) * S::UNITS_PER_LINE / 16];
+  float scaled[8];
+  UNROLLED for (int k = 0; k < 8; ++k) {
+    const int i = S::INDEX ? k : line, j = S::INDEX ? line : k;
+    scaled[k] = values[i][j] * multipliers[S::BY_ROW ? at.y * 8 + i : S::BY_COLUMN ? at.x * 8 + j : 0];
+  }
+  return {pack_fp8<S::FORMAT>(scaled), pack_fp8<S::FORMAT>(scaled + 4)};
+}
+
+// An image of `rows` by `columns` takes these eight bytes if they are inside it or in a row's padding.
+DEVICE void put(const Image& image, int matrix, int row, int column, int rows, int columns, Bytes bytes) {
+  if (row >= rows || column >= ceil_div(columns, 16) * 16) return;
+  *(Bytes*)(image.data + matrix * image.matrix_stride + row * image.stride + column) = bytes;
+}
+
+template <class R, class T> DEVICE void write_images(const Arguments& p, const Eight<bf16> (&values)[8], const Patch& at, Shared& s) {
+  UNROLLED for (int i = 0; i < 8; ++i) {
+    if constexpr (R::PRESENT) {
+      put(p.images[0], at.matrix, at.top + at.y * 8 + i, at.left + at.x * 8, p.rows, p.columns, cast<R>(values, at, s, i));
+    }
+    if constexpr (T::PRESENT) s.exchange[i][at.x][at.y] = cast<T>(values, at, s, i);
+  }
+  if constexpr (T::PRESENT) {
+    // Threads (y, x) and (x, y) swap patches, so that 16 neighbours again write one line of 128 bytes.
+    barrier();
+    UNROLLED for (int i = 0; i < 8; ++i) {
+      put(p.images[1], at.matrix, at.left + at.y * 8 + i, at.top + at.x * 8, p.columns, p.rows, s.exchange[i][at.y][at.x]);
+    }
+  }
+}
+
+DEVICE Patch own_patch(const Arguments& p) {
+  const u32 down = ceil_div(p.rows, TILE), across = ceil_div(p.columns, TILE);
+  // Measuring goes backwards, so that the next pass starts on what is still cached.
+  const u32 tile = MEASURING ? p.matrices * down * across - 1 - block_index() : block_index();
+  Patch at;
+  at.matrix = tile / across / down;
+  at.top = tile / across % down * TILE;
+  at.left = Producer::tile_at_turn(tile % across, across) * TILE;
+  at.y = thread_index() / 16, at.x = thread_index() % 16;
+  at.column = lesser(at.left + at.x * 8, (p.columns - 1) / 8 * 8);
+  at.count = VECTORS ? 8 : p.columns - at.column;
+  at.rows = p.rows, at.columns = p.columns;
+  return at;
+}
+
+DEVICE void run(const Arguments& p, Shared& s) {
+  const Patch at = own_patch(p);
+  const int first_row = at.top + at.y * 8;
+  const bool column_exists = at.left + at.x * 8 < p.columns;
+
+  Producer producer(p.inputs, at);
+  Eight<bf16> values[8];
+  UNROLLED for (int i = 0; i < 8; ++i) values[i] = producer.row(lesser(first_row + i, p.rows - 1), first_row + i < p.rows);
+
+  // Whatever lies past the edge is zero from here on.
+  if (at.top + TILE > p.rows || at.left + TILE > p.columns) {
+    UNROLLED for (int i = 0; i < 8; ++i) {
+      const int count = column_exists && first_row + i < p.rows ? at.count : 0;
+      UNROLLED for (int j = 0; j < 4; ++j) values[i].pairs[j] &= 2 * j + 1 < count ? ~0u : 2 * j < count ? 0xFFFF : 0;
+    }
+  }
+  UNROLLED for (int i = 0; i < 8; ++i) {
+    if (PLAIN && column_exists && first_row + i < p.rows) store8(p.plain[first_row + i] + at.column, values[i], at.count);
+  }
+
+  const u32 tile_amax = reduce(values, at, s);
+  if (SEEN_AMAX && thread_index() == 0) atomic_max(p.seen_amax, tile_amax);
+  if (Rows::PRESENT && thread_index() < TILE) find_scales<Rows>(p, at, s, thread_index(), tile_amax);
+  if (Transposed::PRESENT && thread_index() >= TILE) find_scales<Transposed>(p, at, s, thread_index() - TILE, tile_amax);
+  if constexpr (!MEASURING && (Rows::PRESENT || Transposed::PRESENT)) {
+    barrier();
+    write_images<Rows, Transposed>(p, values, at, s);
+  }
+  producer.finish(s.producer);
+}

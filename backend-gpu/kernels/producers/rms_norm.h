@@ -1,0 +1,21 @@
+// x * rstd * weight
+
+struct Inputs {
+  Matrix<bf16> x;
+  const Element<WEIGHT>* weight;
+  const float* rstd;
+};
+constexpr int RESIDENT_BLOCKS = 3;
+
+struct Producer : ProducerBase {
+  const Inputs& in;
+  const Patch& at;
+  const Eight<Element<WEIGHT>> weight;
+  DEVICE Producer(const Inputs& in, const Patch& at) : in(in), at(at), weight(load8(in.weight + at.column, at.count)) {}
+
+  DEVICE Eight<bf16> row(int row, bool) {
+    const auto x = load8(in.x[row] + at.column, at.count);
+    const float rstd = in.rstd[row];
+    return Eight<bf16>::from([&](int i) { return x[i] * rstd * weight[i]; });
+  }
+};

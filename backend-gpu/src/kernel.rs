@@ -1,0 +1,85 @@
+//! One variant of a kernel, and its source text for a platform.
+
+use std::fmt::Write;
+
+/// A file of `kernels/`, embedded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct File {
+    pub name: &'static str,
+    pub text: &'static str,
+}
+
+macro_rules! kernel_file {
+    ($name:literal) => {
+        $crate::kernel::File { name: $name, text: include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/", $name)) }
+    };
+}
+pub(crate) use kernel_file;
+
+/// What a kernel is compiled for.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Platform<'a> {
+    /// CUDA C++ for NVRTC, with `--fmad=false`.
+    Nvidia,
+    /// HIP for gfx942 or gfx950, with `-ffp-contract=off`.
+    Amd,
+    /// C++ for Clang, with this platform header of the caller's own.
+    Host(&'a str),
+}
+
+/// A kernel with all that is decided when it is compiled. Sizes and addresses are not among that.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Kernel {
+    pub(crate) name: &'static str,
+    pub(crate) files: &'static [File],
+    pub(crate) threads: u32,
+    pub(crate) constants: Vec<(Name, u32)>,
+    /// The offset and size of each field of its `Arguments`.
+    pub(crate) fields: Vec<(&'static str, usize, usize)>,
+}
+
+/// A constant's name in two parts, so that a launch builds no strings.
+pub(crate) type Name = [&'static str; 2];
+
+impl Kernel {
+    /// The name of its entry point.
+    pub fn name(&self) -> &'static str {
+        self.name
+    }
+
+    /// The threads in a block.
+    pub fn threads(&self) -> u32 {
+        self.threads
+    }
+
+    /// A translation unit that includes nothing. It does not compile unless `Arguments` is laid out as the launch code
+    /// writes it.
+    pub fn source(&self, platform: Platform) -> String {
+        let mut source = format!("constexpr int THREADS = {};\n", self.threads);
+        for ([stem, suffix], value) in &self.constants {
+            let _ = writeln!(source, "constexpr int {stem}{suffix} = {value};");
+        }
+        let mut append = |name: &str, text: &str| source += &format!("#line 1 \"{name}\"\n{text}");
+        let (prelude, clang) = (kernel_file!("prelude.h"), kernel_file!("platform/clang.h"));
+        append(prelude.name, prelude.text);
+        let headers: &[File] = match platform {
+            Platform::Nvidia => &[kernel_file!("platform/nvidia.h")],
+            Platform::Amd => &[kernel_file!("platform/amd.h"), clang],
+            Platform::Host(header) => {
+                append("host.h", header);
+                &[clang]
+            }
+        };
+        for file in headers.iter().chain([&kernel_file!("common.h")]).chain(self.files) {
+            append(file.name, file.text);
+        }
+        for (field, offset, size) in &self.fields {
+            let layout = format!("OFFSET_OF(Arguments, {field}) == {offset} && sizeof(((Arguments*)0)->{field}) == {size}");
+            let _ = writeln!(source, "static_assert({layout}, \"the launch code disagrees about `{field}`\");");
+        }
+        let end = self.fields.last().map_or(0, |(_, offset, size)| (offset + size).next_multiple_of(8));
+        let _ = writeln!(source, "static_assert(sizeof(Arguments) == {end}, \"the launch code omits an argument\");");
+        source + &format!("ENTRY({})\n", self.name)
+    }
+}

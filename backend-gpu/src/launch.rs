@@ -1,0 +1,129 @@
+//! Describes one launch: a kernel's variant, its grid, and the bytes of its arguments.
+
+use fp8_core::abi::{Scales, View};
+use fp8_core::{DType, Scaling};
+use fp8_sdk::{Error, Result};
+
+use crate::kernel::{File, Kernel};
+
+/// The device address of a view's first element.
+pub fn address(view: &View) -> u64 {
+    view.buffer.0 + view.offset
+}
+
+/// The address of a view that may be absent, or null.
+pub(crate) fn address_or_null(view: &Option<View>) -> u64 {
+    view.as_ref().map_or(0, address)
+}
+
+pub(crate) fn scales_address(scales: &Scales) -> u64 {
+    scales.buffer.0 + scales.offset
+}
+
+/// A kernel's `Matrix`: the address, and the stride of the rows.
+pub(crate) fn matrix(view: &View) -> [u64; 2] {
+    [address(view), view.strides[view.rank as usize - 2]]
+}
+
+/// A size as kernels take it, with room to round it up.
+pub(crate) fn int(size: u64) -> Result<i32> {
+    const LIMIT: u64 = (1 << 31) - (1 << 16);
+    match size {
+        ..=LIMIT => Ok(size as i32),
+        _ => Err(Error::unsupported(format!("a size of {size} is above the GPU kernels' limit of {LIMIT}"))),
+    }
+}
+
+/// Refuses activations that are not BF16.
+pub(crate) fn require_bf16(view: &View) -> Result<()> {
+    match view.dtype {
+        DType::BF16 => Ok(()),
+        other => Err(Error::unsupported(format!("GPU kernels keep activations in bf16, not {other}; the CPU has both"))),
+    }
+}
+
+/// Whether a kernel can move each run of eight values along the last axis as whole 16-byte vectors.
+pub(crate) fn vectors<'a>(views: impl IntoIterator<Item = &'a View>) -> bool {
+    views.into_iter().all(|view| {
+        let (Some(length), Some((&1, outer))) = (view.dims().last(), view.steps().split_last()) else { return false };
+        let mut starts = outer.iter().map(|stride| stride * view.dtype.bytes()).chain([view.offset]);
+        length.is_multiple_of(8) && starts.all(|bytes| bytes.is_multiple_of(16))
+    })
+}
+
+/// A field of a kernel's `Arguments`. Addresses and 64-bit sizes are `u64`, and structs of them are arrays.
+pub(crate) trait Argument {
+    const ALIGNMENT: usize;
+    fn append_to(&self, bytes: &mut Vec<u8>);
+}
+
+macro_rules! plain_arguments {
+    ($($type:ty)*) => {$(
+        impl Argument for $type {
+            const ALIGNMENT: usize = size_of::<Self>();
+            fn append_to(&self, bytes: &mut Vec<u8>) {
+                bytes.extend(self.to_le_bytes());
+            }
+        }
+    )*};
+}
+plain_arguments!(u64 i32 f32);
+
+impl<T: Argument, const N: usize> Argument for [T; N] {
+    const ALIGNMENT: usize = T::ALIGNMENT;
+    fn append_to(&self, bytes: &mut Vec<u8>) {
+        self.iter().for_each(|element| element.append_to(bytes));
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Launch {
+    pub kernel: Kernel,
+    pub blocks: u64,
+    pub arguments: Vec<u8>,
+}
+
+impl Launch {
+    /// `vectors` is the kernel's `VECTORS`.
+    pub fn new(name: &'static str, files: &'static [File], threads: u32, vectors: bool) -> Self {
+        let kernel = Kernel { name, files, threads, constants: Vec::with_capacity(16), fields: Vec::with_capacity(20) };
+        Self { kernel, blocks: 1, arguments: Vec::with_capacity(384) }.constant("VECTORS", vectors)
+    }
+
+    pub fn blocks(self, blocks: u64) -> Self {
+        Self { blocks, ..self }
+    }
+
+    /// Enough blocks for this many threads.
+    pub fn threads_in_all(self, threads: u64) -> Self {
+        let blocks = threads.div_ceil(self.kernel.threads.into());
+        self.blocks(blocks)
+    }
+
+    pub fn constant(mut self, name: &'static str, value: impl Into<u32>) -> Self {
+        self.kernel.constants.push(([name, ""], value.into()));
+        self
+    }
+
+    pub fn dtype(self, name: &'static str, view: &View) -> Self {
+        self.constant(name, view.dtype.0)
+    }
+
+    /// The constants `name`, `name_DOWN`, `name_ACROSS` and `name_RULE`.
+    pub fn scheme(mut self, name: &'static str, dtype: DType, Scaling { unit, rule }: Scaling) -> Self {
+        let values = [("", dtype.0), ("_DOWN", unit.rows), ("_ACROSS", unit.columns), ("_RULE", rule.0)];
+        self.kernel.constants.extend(values.map(|(suffix, value)| ([name, suffix], value)));
+        self
+    }
+
+    /// The next field of `Arguments`.
+    pub fn argument<T: Argument>(mut self, field: &'static str, value: T) -> Self {
+        let end = self.kernel.fields.last().map_or(0, |(_, offset, size)| offset + size);
+        let offset = end.next_multiple_of(T::ALIGNMENT);
+        self.arguments.resize(offset, 0);
+        value.append_to(&mut self.arguments);
+        self.kernel.fields.push((field, offset, self.arguments.len() - offset));
+        self.arguments.resize(self.arguments.len().next_multiple_of(8), 0);
+        self
+    }
+}

@@ -1,0 +1,60 @@
+//! The ops that read quantized views: dequantize and GEMM.
+
+use fp8_core::abi::{Dequantize, Gemm, View};
+use fp8_sdk::Result;
+
+use super::Sequence;
+use crate::kernel::kernel_file;
+use crate::launch::{Launch, address, int, matrix, scales_address, vectors};
+
+/// The stride from one matrix of a stack to the next.
+pub(super) fn matrix_stride(view: &View) -> u64 {
+    if view.rank == 3 { view.strides[0] } else { 0 }
+}
+
+/// A kernel's `Operand`.
+fn operand(view: &View) -> [u64; 8] {
+    let (grid, last) = (view.scale_grid(), view.rank as usize - 1);
+    let (scales, strides) = (scales_address(&view.scales), view.strides);
+    [address(view), strides[last - 1], strides[last], matrix_stride(view), scales, grid.row_stride, grid.column_stride, grid.len]
+}
+
+impl Sequence {
+    pub(super) fn dequantize(&mut self, op: &Dequantize<View>) -> Result<()> {
+        let [matrices, rows, columns] = op.x.as_stack();
+        let blocks_per_matrix = (int(rows * columns.div_ceil(8))? as u64).div_ceil(256);
+        self.push(
+            Launch::new("dequantize", &[kernel_file!("operand.h"), kernel_file!("dequantize.cu")], 256, vectors([&op.out]))
+                .scheme("X", op.x.dtype, op.x.scales.scaling)
+                .dtype("OUT", &op.out)
+                .blocks(matrices * blocks_per_matrix)
+                .argument("x", operand(&op.x))
+                .argument("out", matrix(&op.out))
+                .argument("out_matrix_stride", matrix_stride(&op.out))
+                .argument("rows", int(rows)?)
+                .argument("columns", int(columns)?)
+                .argument("blocks_per_matrix", int(blocks_per_matrix)?),
+        );
+        Ok(())
+    }
+
+    pub(super) fn gemm(&mut self, op: &Gemm<View>) -> Result<()> {
+        let (m, n, k) = (op.a.shape[0], op.b.shape[0], op.a.shape[1]);
+        let addend = if op.accumulate.is_set() { Some(op.out) } else { op.addend };
+        self.push(
+            Launch::new("gemm", &[kernel_file!("operand.h"), kernel_file!("gemm.cu")], 256, false)
+                .scheme("A", op.a.dtype, op.a.scales.scaling)
+                .scheme("B", op.b.dtype, op.b.scales.scaling)
+                .dtype("OUT", &op.out)
+                .blocks(m.div_ceil(64) * n.div_ceil(64))
+                .argument("a", operand(&op.a))
+                .argument("b", operand(&op.b))
+                .argument("out", matrix(&op.out))
+                .argument("addend", addend.as_ref().map_or([0; 2], matrix))
+                .argument("m", int(m)?)
+                .argument("n", int(n)?)
+                .argument("k", int(k)?),
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,115 @@
+//! The passes of `produce.cu` that a producer's outputs need.
+
+use fp8_core::abi::{Outputs, View};
+use fp8_core::{DType, ScaleLayout, Scaling, Unit};
+use fp8_sdk::{Error, Result};
+
+use super::Sequence;
+use super::gemm::matrix_stride;
+use super::producers::copy;
+use crate::launch::{Launch, address, address_or_null, int, matrix, scales_address};
+
+/// The units that the kernel knows, and their transposes.
+const UNITS: [Unit; 5] = [Unit::TENSOR, Unit::ROW, Unit::BLOCK_1X32, Unit::BLOCK_1X128, Unit::BLOCK_128X128];
+
+/// An image, seen in the rows and columns of the result.
+#[derive(Clone, Copy)]
+struct Image {
+    view: View,
+    transposed: bool,
+    /// Where the measuring pass leaves each unit's amax; `None` if it needs no such pass.
+    amaxes: Option<u64>,
+}
+
+impl Image {
+    fn scaling(&self) -> Scaling {
+        let own = self.view.scales.scaling;
+        if self.transposed { Scaling { unit: own.unit.transposed(), ..own } } else { own }
+    }
+
+    /// The kernel's `Image`.
+    fn argument(&self) -> [u64; 9] {
+        let (view, grid) = (&self.view, self.view.scale_grid());
+        let padded = match view.scales.layout {
+            ScaleLayout::ALIGNED if view.scales.scaling.unit.rows == 1 => [grid.column_stride, grid.columns],
+            _ => [grid.rows, grid.row_stride],
+        };
+        let oriented = |[rows, columns]: [u64; 2]| if self.transposed { [columns, rows] } else { [rows, columns] };
+        let ([down_stride, across_stride], [down, across]) = (oriented([grid.row_stride, grid.column_stride]), oriented(padded));
+        let ([data, stride], scales, amaxes) = (matrix(view), scales_address(&view.scales), self.amaxes.unwrap_or(0));
+        [data, stride, matrix_stride(view), scales, amaxes, down_stride, across_stride, grid.len, down | across << 32]
+    }
+}
+
+impl Sequence {
+    /// Completes a launch that has its producer, for a result of `[matrices, rows, columns]`.
+    pub(super) fn produce(&mut self, producer: Launch, shape: [u64; 3], outputs: &Outputs<View>) -> Result<()> {
+        let images = self.clear_images(outputs)?;
+        let measured = images.map(|image| image.filter(|image| image.amaxes.is_some()));
+        if measured.iter().all(Option::is_none) {
+            return self.pass(producer, shape, outputs, images, false);
+        }
+        // The plain result, if it is wanted, is cheaper to read again than the producer's inputs.
+        let again = outputs.plain.as_ref().map_or_else(|| producer.clone(), copy);
+        self.pass(producer, shape, outputs, measured, true)?;
+        self.pass(again, shape, &Outputs { plain: None, seen_amax: None, ..*outputs }, images, false)
+    }
+
+    /// Zeroes what the tiles will raise with atomic maxima: the amaxes of units that are larger than a tile, and scales
+    /// that come from a fixed amax.
+    fn clear_images(&mut self, outputs: &Outputs<View>) -> Result<[Option<Image>; 2]> {
+        let mut images = [(outputs.rows, false), (outputs.transposed, true)]
+            .map(|(view, transposed)| view.map(|view| Image { view, transposed, amaxes: None }));
+        let mut amaxes = 0;
+        for image in images.iter_mut().flatten() {
+            let (scales, grid) = (image.view.scales, image.view.scale_grid());
+            let Scaling { unit, rule } = scales.scaling;
+            let fixed = unit == Unit::TENSOR && outputs.fixed_amax.is_some();
+            if !(UNITS.contains(&unit) || UNITS.contains(&unit.transposed())) || fixed && rule.dtype() != DType::F32 {
+                return Err(Error::unsupported(format!("no GPU kernel quantizes to {}", image.view)));
+            }
+            if fixed {
+                self.fill(&View::packed(scales.buffer, scales.offset, DType::F32, &[grid.len]), 0.0);
+            } else if unit.rows == 0 || unit.columns == 0 {
+                image.amaxes = Some(amaxes * 4);
+                amaxes += image.view.as_stack()[0] * grid.rows * grid.columns;
+            }
+        }
+        if amaxes > 0 {
+            let all = self.scratch(&[amaxes.next_multiple_of(8)]);
+            self.fill(&all, 0.0);
+            images.iter_mut().flatten().filter_map(|image| image.amaxes.as_mut()).for_each(|start| *start += address(&all));
+        }
+        Ok(images)
+    }
+
+    fn pass(
+        &mut self,
+        mut launch: Launch,
+        [matrices, rows, columns]: [u64; 3],
+        outputs: &Outputs<View>,
+        images: [Option<Image>; 2],
+        measuring: bool,
+    ) -> Result<()> {
+        for (name, image) in ["ROWS", "TRANSPOSED"].into_iter().zip(&images) {
+            let (dtype, scaling) = image.map(|image| (image.view.dtype, image.scaling())).unwrap_or_default();
+            launch = launch.scheme(name, dtype, scaling);
+        }
+        self.push(
+            launch
+                .constant("MEASURING", measuring)
+                .constant("PLAIN", outputs.plain.is_some())
+                .constant("FIXED_AMAX", outputs.fixed_amax.is_some())
+                .constant("SEEN_AMAX", outputs.seen_amax.is_some())
+                .blocks(matrices * rows.div_ceil(128) * columns.div_ceil(128))
+                .argument("plain", outputs.plain.as_ref().map_or([0; 2], matrix))
+                .argument("images", images.map(|image| image.map_or([0; 9], |image| image.argument())))
+                .argument("fixed_amax", address_or_null(&outputs.fixed_amax))
+                .argument("seen_amax", address_or_null(&outputs.seen_amax))
+                .argument("matrices", int(matrices)?)
+                .argument("rows", int(rows)?)
+                .argument("columns", int(columns)?),
+        );
+        Ok(())
+    }
+}

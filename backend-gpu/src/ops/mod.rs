@@ -1,0 +1,66 @@
+//! Turns each op into launches.
+//!
+//! The same code runs when an op is prepared, to learn which kernels and how much workspace it needs, and when it is
+//! launched, to fill in the addresses. So the two cannot disagree.
+
+mod attention;
+mod elementwise;
+mod gemm;
+mod images;
+mod optimizer;
+mod producers;
+mod tokens;
+
+use fp8_core::DType;
+use fp8_core::abi::{Buffer, Op, View};
+use fp8_sdk::{Error, Result};
+
+use crate::launch::Launch;
+
+/// The launches of one op.
+pub(crate) struct Sequence {
+    pub launches: Vec<Launch>,
+    pub workspace_bytes: u64,
+    workspace: Buffer,
+    lanes: u32,
+}
+
+impl Sequence {
+    pub fn of(op: &Op<View>, lanes: u32, workspace: u64) -> Result<Self> {
+        let mut sequence = Self { launches: Vec::new(), workspace_bytes: 0, workspace: Buffer(workspace), lanes };
+        match op {
+            Op::Fill(op) => sequence.fill(&op.out, op.value),
+            Op::Cast(op) => sequence.elementwise(&op.to, &[op.from], 0.0),
+            Op::Add(op) => sequence.elementwise(&op.out, &[op.a, op.b], 0.0),
+            Op::Amax(op) => sequence.amax(op)?,
+            Op::Quantize(op) => sequence.quantize(op)?,
+            Op::Dequantize(op) => sequence.dequantize(op)?,
+            Op::Gemm(op) => sequence.gemm(op)?,
+            Op::SumSquares(op) => sequence.sum_squares(op)?,
+            Op::AdamW(op) => sequence.adamw(op),
+            Op::CrossEntropy(op) => sequence.cross_entropy(op)?,
+            Op::Embedding(op) => sequence.embedding(op)?,
+            Op::EmbeddingBackward(op) => sequence.embedding_backward(op)?,
+            Op::RmsNorm(op) => sequence.rms_norm(op)?,
+            Op::RmsNormBackward(op) => sequence.rms_norm_backward(op)?,
+            Op::Rope(op) => sequence.rope(op)?,
+            Op::Attention(op) => sequence.attention(op)?,
+            Op::AttentionBackward(op) => sequence.attention_backward(op)?,
+            Op::SwiGlu(op) => sequence.swiglu(op)?,
+            Op::SwiGluBackward(op) => sequence.swiglu_backward(op)?,
+            other => return Err(Error::unsupported(format!("there is no GPU kernel for {}", other.name()))),
+        }
+        Ok(sequence)
+    }
+
+    fn push(&mut self, launch: Launch) {
+        self.launches.push(launch);
+    }
+
+    /// Takes a packed f32 array from the workspace.
+    fn scratch(&mut self, shape: &[u64]) -> View {
+        let view = View::packed(self.workspace, self.workspace_bytes, DType::F32, shape);
+        self.workspace_bytes += view.span().next_multiple_of(256);
+        view
+    }
+}

@@ -1,0 +1,103 @@
+//! The ops that can write their result as quantized images: what each puts into `produce.cu`.
+
+use fp8_core::abi::{Amax, Outputs, Quantize, RmsNorm, RmsNormBackward, SwiGlu, SwiGluBackward, View};
+use fp8_sdk::Result;
+
+use super::Sequence;
+use super::gemm::matrix_stride;
+use crate::kernel::kernel_file;
+use crate::launch::{Launch, address, int, matrix, require_bf16, vectors};
+
+/// Starts a launch of `produce.cu` with one of the producers.
+macro_rules! producer {
+    ($name:literal, $file:tt, $vectors:expr) => {
+        Launch::new($name, &[kernel_file!("producers/tile.h"), kernel_file!($file), kernel_file!("produce.cu")], 256, $vectors)
+    };
+}
+
+/// The producer whose result is `x`.
+pub(super) fn copy(x: &View) -> Launch {
+    producer!("quantize", "producers/copy.h", vectors([x]))
+        .dtype("X", x)
+        .argument("inputs.x", matrix(x))
+        .argument("inputs.matrix_stride", matrix_stride(x))
+}
+
+impl Sequence {
+    pub(super) fn amax(&mut self, op: &Amax<View>) -> Result<()> {
+        self.produce(copy(&op.x), op.x.as_stack(), &Outputs { seen_amax: Some(op.amax), ..Outputs::default() })
+    }
+
+    pub(super) fn quantize(&mut self, op: &Quantize<View>) -> Result<()> {
+        self.produce(copy(&op.x), op.x.as_stack(), &op.outputs)
+    }
+
+    pub(super) fn rms_norm(&mut self, op: &RmsNorm<View>) -> Result<()> {
+        require_bf16(&op.x)?;
+        self.row_statistic(&op.x, None, &op.rstd, op.epsilon)?;
+        let vectors = vectors([&op.x, &op.weight].into_iter().chain(&op.outputs.plain));
+        let producer = producer!("rms_norm", "producers/rms_norm.h", vectors)
+            .dtype("WEIGHT", &op.weight)
+            .argument("inputs.x", matrix(&op.x))
+            .argument("inputs.weight", address(&op.weight))
+            .argument("inputs.rstd", address(&op.rstd));
+        self.produce(producer, op.x.as_stack(), &op.outputs)
+    }
+
+    pub(super) fn rms_norm_backward(&mut self, op: &RmsNormBackward<View>) -> Result<()> {
+        require_bf16(&op.x)?;
+        let [_, tokens, width] = op.x.as_stack();
+        let (means, partials) = (self.scratch(&[tokens]), self.scratch(&[tokens.div_ceil(128), width]));
+        self.row_statistic(&op.x, Some(op), &means, 0.0)?;
+        let views = [&op.grad_out, &op.x, &op.weight].into_iter().chain(&op.grad_residual).chain(&op.outputs.plain);
+        let producer = producer!("rms_norm_backward", "producers/rms_norm_backward.h", vectors(views))
+            .dtype("WEIGHT", &op.weight)
+            .constant("RESIDUAL", op.grad_residual.is_some())
+            .argument("inputs.grad_out", matrix(&op.grad_out))
+            .argument("inputs.x", matrix(&op.x))
+            .argument("inputs.grad_residual", op.grad_residual.as_ref().map_or([0; 2], matrix))
+            .argument("inputs.weight", address(&op.weight))
+            .argument("inputs.rstd", address(&op.rstd))
+            .argument("inputs.means", address(&means))
+            .argument("inputs.partials", address(&partials));
+        self.produce(producer, op.x.as_stack(), &op.outputs)?;
+        self.add_partials(&partials, &op.grad_weight)
+    }
+
+    fn row_statistic(&mut self, x: &View, backward: Option<&RmsNormBackward<View>>, out: &View, epsilon: f64) -> Result<()> {
+        let [_, rows, columns] = x.as_stack();
+        let [grad_out, weight, rstd] = backward.map_or([x; 3], |op| [&op.grad_out, &op.weight, &op.rstd]);
+        self.push(
+            Launch::new("row_statistic", &[kernel_file!("row_statistic.cu")], 256, vectors([x, grad_out, weight]))
+                .constant("BACKWARD", backward.is_some())
+                .dtype("WEIGHT", weight)
+                .threads_in_all(rows * u64::from(self.lanes))
+                .argument("x", matrix(x))
+                .argument("grad_out", matrix(grad_out))
+                .argument("weight", address(weight))
+                .argument("rstd", address(rstd))
+                .argument("out", address(out))
+                .argument("rows", int(rows)?)
+                .argument("columns", int(columns)?)
+                .argument("epsilon", epsilon as f32),
+        );
+        Ok(())
+    }
+
+    pub(super) fn swiglu(&mut self, op: &SwiGlu<View>) -> Result<()> {
+        require_bf16(&op.gate_up)?;
+        let (tokens, hidden) = (op.gate_up.shape[0], op.gate_up.shape[1] / 2);
+        let vectors = hidden.is_multiple_of(8) && vectors([&op.gate_up].into_iter().chain(&op.outputs.plain));
+        let producer = producer!("swiglu", "producers/swiglu.h", vectors).argument("inputs.gate_up", matrix(&op.gate_up));
+        self.produce(producer, [1, tokens, hidden], &op.outputs)
+    }
+
+    pub(super) fn swiglu_backward(&mut self, op: &SwiGluBackward<View>) -> Result<()> {
+        require_bf16(&op.gate_up)?;
+        let vectors = vectors([&op.grad_out, &op.gate_up].into_iter().chain(&op.outputs.plain));
+        let producer = producer!("swiglu_backward", "producers/swiglu_backward.h", vectors)
+            .argument("inputs.grad_out", matrix(&op.grad_out))
+            .argument("inputs.gate_up", matrix(&op.gate_up));
+        self.produce(producer, op.gate_up.as_stack(), &op.outputs)
+    }
+}

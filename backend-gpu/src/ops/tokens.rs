@@ -1,0 +1,60 @@
+//! The ops that read token ids: the embedding and the loss.
+
+use fp8_core::abi::{CrossEntropy, Embedding, EmbeddingBackward, View};
+use fp8_sdk::Result;
+
+use super::Sequence;
+use crate::kernel::kernel_file;
+use crate::launch::{Launch, address, address_or_null, int, matrix, vectors};
+
+impl Sequence {
+    pub(super) fn embedding(&mut self, op: &Embedding<View>) -> Result<()> {
+        self.push(
+            Launch::new("embedding", &[kernel_file!("embedding.cu")], 128, vectors([&op.table, &op.out]))
+                .dtype("TABLE", &op.table)
+                .dtype("OUT", &op.out)
+                .blocks(op.tokens.elements())
+                .argument("tokens", address(&op.tokens))
+                .argument("table", matrix(&op.table))
+                .argument("out", matrix(&op.out))
+                .argument("vocabulary", int(op.table.shape[0])?)
+                .argument("width", int(op.table.shape[1])?),
+        );
+        Ok(())
+    }
+
+    pub(super) fn embedding_backward(&mut self, op: &EmbeddingBackward<View>) -> Result<()> {
+        let (positions, width) = (op.grad_out.shape[0], op.grad_out.shape[1]);
+        let vectors = vectors([&op.grad_out, &op.grad_table]);
+        self.push(
+            Launch::new("embedding_backward", &[kernel_file!("embedding_backward.cu")], 128, vectors)
+                .dtype("GRAD", &op.grad_out)
+                .dtype("TABLE", &op.grad_table)
+                .blocks(positions * width.div_ceil(128 * 8))
+                .argument("tokens", address(&op.tokens))
+                .argument("grad_out", matrix(&op.grad_out))
+                .argument("grad_table", matrix(&op.grad_table))
+                .argument("positions", int(positions)?)
+                .argument("vocabulary", int(op.grad_table.shape[0])?)
+                .argument("width", int(width)?),
+        );
+        Ok(())
+    }
+
+    pub(super) fn cross_entropy(&mut self, op: &CrossEntropy<View>) -> Result<()> {
+        let (tokens, classes) = (op.logits.shape[0], op.logits.shape[1]);
+        // With few and large blocks, the rows in flight still fit the cache when they are read again.
+        let threads = if classes > 16384 { 1024 } else { 128 };
+        self.push(
+            Launch::new("cross_entropy", &[kernel_file!("cross_entropy.cu")], threads, vectors([&op.logits]))
+                .dtype("LOGITS", &op.logits)
+                .blocks(tokens)
+                .argument("logits", matrix(&op.logits))
+                .argument("targets", address(&op.targets))
+                .argument("losses", address(&op.losses))
+                .argument("gradient_scale", address_or_null(&op.gradient_scale))
+                .argument("classes", int(classes)?),
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,52 @@
+//! Prepares and launches any op on the portable kernels.
+
+use fp8_core::abi::{Op, Stream, View};
+use fp8_sdk::Result;
+
+use crate::Kernel;
+use crate::launch::{address, int};
+use crate::ops::Sequence;
+
+/// What the portable kernels need of a vendor. It exists so that CUDA, ROCm and the test emulator share all launch code.
+pub trait Runtime {
+    /// A kernel that is ready to launch.
+    type Loaded;
+
+    /// The lanes in a wave.
+    fn lanes(&self) -> u32;
+
+    /// Compiles and loads a kernel, or finds it loaded.
+    fn load(&self, kernel: &Kernel) -> Result<Self::Loaded>;
+
+    /// Queues a grid of blocks. `arguments` is the kernel's one parameter.
+    ///
+    /// # Safety
+    /// The addresses in `arguments` lead to as much device memory as its sizes say.
+    unsafe fn launch(&self, stream: Stream, kernel: &Self::Loaded, blocks: u32, arguments: &[u8]) -> Result<()>;
+}
+
+/// The loaded kernels of one op, in the order in which they run.
+pub struct Plan<R: Runtime> {
+    kernels: Vec<R::Loaded>,
+}
+
+impl<R: Runtime> Plan<R> {
+    /// Compiles what a valid op needs. Also returns the bytes of its workspace.
+    pub fn new(runtime: &R, op: &Op<View>) -> Result<(Self, u64)> {
+        let sequence = Sequence::of(op, runtime.lanes(), 0)?;
+        let kernels = sequence.launches.iter().map(|launch| int(launch.blocks).and_then(|_| runtime.load(&launch.kernel)));
+        Ok((Self { kernels: kernels.collect::<Result<_>>()? }, sequence.workspace_bytes))
+    }
+
+    /// Queues the op.
+    ///
+    /// # Safety
+    /// `op` has the signature that the plan was made for, and its views and the workspace are live device memory.
+    pub unsafe fn launch(&self, runtime: &R, stream: Stream, op: &Op<View>, workspace: Option<&View>) -> Result<()> {
+        let sequence = Sequence::of(op, runtime.lanes(), workspace.map_or(0, address))?;
+        self.kernels.iter().zip(&sequence.launches).try_for_each(|(kernel, launch)| {
+            // SAFETY: the arguments describe the caller's views and workspace.
+            unsafe { runtime.launch(stream, kernel, launch.blocks as u32, &launch.arguments) }
+        })
+    }
+}
