@@ -1,1 +1,19 @@
 //! The NVIDIA backend of fp8.
+//!
+//! Link it with `use fp8_backend_cuda as _;`. Building needs no CUDA toolkit: the driver, NVRTC, cuBLASLt and cuDNN are
+//! opened when a device is.
+
+mod cublaslt;
+mod cudnn;
+mod device;
+mod dispatch;
+mod driver;
+mod libraries;
+mod modules;
+mod nvrtc;
+
+pub use device::Cuda;
+#[doc(hidden)]
+pub use nvrtc::compile;
+
+fp8_sdk::register!(Cuda);

@@ -1,0 +1,95 @@
+//! Attention through cuDNN's backend API.
+
+mod attention;
+mod descriptor;
+mod graph;
+
+use std::ptr;
+use std::sync::{Mutex, PoisonError};
+
+use cudarc::cudnn::sys::cudnnBackendAttributeName_t::*;
+use cudarc::cudnn::sys::{self, cudnnBackendDescriptorType_t::CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR};
+use descriptor::{Descriptor, Pointer};
+use fp8_backend_gpu::address;
+use fp8_core::DType;
+use fp8_core::abi::{Op, Stream, View};
+use fp8_sdk::{Error, Result};
+pub(crate) use graph::Fused;
+use graph::Source;
+
+use crate::driver::{Check, raw, returned};
+use crate::libraries::CUDNN;
+
+pub(crate) struct Cudnn(Mutex<sys::cudnnHandle_t>);
+
+// SAFETY: a handle may move between threads, and the lock keeps it to one at a time.
+unsafe impl Send for Cudnn {}
+// SAFETY: as above.
+unsafe impl Sync for Cudnn {}
+
+impl Cudnn {
+    pub fn new() -> Result<Self> {
+        CUDNN.open()?;
+        // SAFETY: the library is loaded, and a context is current.
+        unsafe {
+            // Attention has known faults in 9.10.0 and 9.10.1.
+            let version = sys::cudnnGetVersion();
+            if version < 91_002 {
+                let found = format!("{}.{}.{}", version / 10_000, version / 100 % 100, version % 100);
+                return Err(CUDNN.unfit(found, "9.10.2 or later"));
+            }
+            returned("start", |handle| sys::cudnnCreate(handle)).map(|handle| Self(Mutex::new(handle)))
+        }
+    }
+
+    /// The fused kernel for an attention op, and the bytes of workspace that it needs.
+    pub fn prepare(&self, op: &Op<View>, deterministic: bool) -> Result<(Fused, u64)> {
+        op.try_map(|field, _, view| {
+            let sizes = view.steps().iter().take(3).chain([&view.shape[3]]);
+            let vectors = view.rank < 4 || view.dtype == DType::BF16 && sizes.copied().all(|size| size.is_multiple_of(8));
+            match vectors && view.offset.is_multiple_of(16) {
+                true => Ok(()),
+                false => Err(Error::unsupported(format!("cuDNN needs the heads of `{field}` in bf16, in runs of 16 bytes"))),
+            }
+        })?;
+        let graph = match op {
+            Op::Attention(op) if op.positions.is_none() && op.q.shape[1] > 1 => attention::forward(op),
+            Op::AttentionBackward(op) if op.q.shape[1] > 1 => attention::backward(op, deterministic),
+            _ => return Err(Error::unsupported("cuDNN serves only attention over whole sequences")),
+        };
+        graph?.compile(*self.0.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// # Safety
+    /// `fused` was prepared for this op, whose views and workspace are live device memory.
+    pub unsafe fn launch(&self, stream: Stream, fused: &Fused, op: &Op<View>, workspace: u64) -> Result<()> {
+        let locate = |source: &Source| match source {
+            Source::Scratch(offset) => workspace + offset,
+            Source::Constant(value) => ptr::from_ref(value) as u64,
+            Source::Field(wanted) => {
+                let mut found = 0;
+                op.map(|field, _, view| found = if field == *wanted { address(view) } else { found });
+                found
+            }
+        };
+        let (ids, pointers): (Vec<_>, Vec<_>) = fused.sources.iter().map(|(id, source)| (*id, Pointer(locate(source)))).unzip();
+        let pack = Descriptor::new(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR)?
+            .set_all(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, &ids)?
+            .set_all(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, &pointers)?
+            .set(CUDNN_ATTR_VARIANT_PACK_WORKSPACE, Pointer(workspace + fused.scratch_bytes))?
+            .finish()?;
+        let handle = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        // SAFETY: the caller's promise; the constants live in `fused`.
+        unsafe {
+            sys::cudnnSetStream(*handle, raw(stream)).check("select a stream")?;
+            sys::cudnnBackendExecute(*handle, fused.plan.link().0, pack.link().0).check("run attention")
+        }
+    }
+}
+
+impl Drop for Cudnn {
+    fn drop(&mut self) {
+        // SAFETY: it is destroyed once, after its plans.
+        unsafe { sys::cudnnDestroy(*self.0.get_mut().unwrap_or_else(PoisonError::into_inner)) };
+    }
+}

@@ -1,0 +1,91 @@
+//! Finds NVIDIA's libraries before `cudarc` looks for them, which would panic, and in the places where pip puts them.
+
+use std::path::{Path, PathBuf};
+use std::{env, fs, mem};
+
+use fp8_sdk::{Error, Result};
+
+/// A library that the backend opens at run time.
+pub(crate) struct Library {
+    title: &'static str,
+    /// Newest first.
+    files: &'static [&'static str],
+    /// How the names of the files start that it opens itself, and finds only on the loader's path.
+    companion: Option<&'static str>,
+    package: &'static str,
+}
+
+pub(crate) const NVRTC: Library = Library {
+    title: "NVRTC",
+    files: &["libnvrtc.so.13", "libnvrtc.so.12"],
+    companion: Some("libnvrtc-builtins.so."),
+    package: "nvidia-cuda-nvrtc",
+};
+pub(crate) const CUBLASLT: Library =
+    Library { title: "cuBLASLt", files: &["libcublasLt.so.13", "libcublasLt.so.12"], companion: None, package: "nvidia-cublas" };
+pub(crate) const CUDNN: Library =
+    Library { title: "cuDNN", files: &["libcudnn.so.9"], companion: None, package: "nvidia-cudnn-cu13" };
+
+impl Library {
+    /// Loads it for good. `cudarc` then finds it by name.
+    pub fn open(&self) -> Result<()> {
+        let found = |file: &&str| keep_open(Path::new(file)) || folders().iter().any(|folder| self.open_in(folder, file));
+        if self.files.iter().any(found) {
+            return Ok(());
+        }
+        let (title, file, package) = (self.title, self.files[0], self.package);
+        Err(Error::unavailable(format!(
+            "{title} ({file}) was not found; run `pip install {package}` in the active Python environment, \
+             or add its folder to LD_LIBRARY_PATH"
+        )))
+    }
+
+    pub fn unfit(&self, found: impl std::fmt::Display, needed: &str) -> Error {
+        let (title, package) = (self.title, self.package);
+        Error::unavailable(format!("{title} is version {found}, and {needed} is needed; run `pip install -U {package}`"))
+    }
+
+    fn open_in(&self, folder: &Path, file: &str) -> bool {
+        if !keep_open(&folder.join(file)) {
+            return false;
+        }
+        for companion in self.companion.iter().flat_map(|start| entries(folder, start)) {
+            keep_open(&companion);
+        }
+        true
+    }
+}
+
+pub(crate) fn open_driver() -> Result<()> {
+    match keep_open(Path::new("libcuda.so.1")) {
+        true => Ok(()),
+        false => Err(Error::unavailable(
+            "the NVIDIA driver (libcuda.so.1) was not found; install it, or in a container pass the GPU in (--gpus all)",
+        )),
+    }
+}
+
+fn keep_open(path: &Path) -> bool {
+    // SAFETY: these are NVIDIA's libraries by name, from the loader's path or a toolkit that the user set up.
+    unsafe { libloading::Library::new(path) }.map(mem::forget).is_ok()
+}
+
+/// The library folders of the active Python environments, then of the CUDA toolkit.
+fn folders() -> Vec<PathBuf> {
+    let variable = |name: &str| env::var_os(name).map(PathBuf::from);
+    let path = env::var_os("PATH").unwrap_or_default();
+    let python = env::split_paths(&path).find(|bin| bin.join("python3").exists()).and_then(|bin| Some(bin.parent()?.to_owned()));
+    let prefixes = [variable("VIRTUAL_ENV"), variable("CONDA_PREFIX"), python, variable("HOME").map(|home| home.join(".local"))];
+    let wheels = prefixes.iter().flatten().flat_map(|prefix| entries(&prefix.join("lib"), "python"));
+    let wheels = wheels.flat_map(|python| entries(&python.join("site-packages/nvidia"), "")).map(|wheel| wheel.join("lib"));
+    let toolkits = [variable("CUDA_HOME"), variable("CUDA_PATH"), Some("/usr/local/cuda".into())];
+    let toolkits = toolkits.into_iter().flatten().map(|toolkit| toolkit.join("lib64"));
+    wheels.chain(variable("CONDA_PREFIX").map(|conda| conda.join("lib"))).chain(toolkits).filter(|folder| folder.is_absolute()).collect()
+}
+
+fn entries(folder: &Path, starting: &str) -> Vec<PathBuf> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut paths: Vec<_> = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(starting)).map(|entry| entry.path()).collect();
+    paths.sort();
+    paths
+}

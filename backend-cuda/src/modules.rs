@@ -1,0 +1,98 @@
+//! Loads compiled kernels, once each, and launches them.
+
+use std::collections::HashMap;
+use std::ffi::CString;
+use std::ptr;
+use std::sync::{Mutex, PoisonError};
+
+use cudarc::driver::sys::{self, CUfunction_attribute};
+use fp8_backend_gpu::{Kernel, Platform, Runtime};
+use fp8_core::abi::Stream;
+use fp8_sdk::Result;
+
+use crate::driver::{Check, raw, returned};
+use crate::nvrtc;
+
+/// A kernel in the device's memory. It lives as long as its [`Modules`].
+#[derive(Clone, Copy)]
+pub(crate) struct Function {
+    module: sys::CUmodule,
+    handle: sys::CUfunction,
+    threads: u32,
+    shared_bytes: u32,
+}
+
+// SAFETY: the driver's handles may be used from any thread.
+unsafe impl Send for Function {}
+// SAFETY: as above.
+unsafe impl Sync for Function {}
+
+impl Function {
+    /// # Safety
+    /// `parameter` points to the kernel's one parameter, whose addresses lead to live device memory.
+    pub unsafe fn launch(&self, stream: Stream, blocks: u32, parameter: *const u8) -> Result<()> {
+        let (mut parameters, Self { handle, threads, shared_bytes, .. }) = ([parameter.cast_mut().cast()], *self);
+        // SAFETY: the caller's promise. The driver copies the parameter.
+        unsafe { sys::cuLaunchKernel(handle, blocks, 1, 1, threads, 1, 1, shared_bytes, raw(stream), parameters.as_mut_ptr(), ptr::null_mut()) }
+            .check("launch a kernel")
+    }
+}
+
+pub(crate) struct Modules {
+    target: String,
+    by_source: Mutex<HashMap<String, Function>>,
+}
+
+impl Modules {
+    pub fn new(capability: u32) -> Result<Self> {
+        nvrtc::open()?;
+        // The `a` adds Hopper's own instructions.
+        let target = if capability == 90 { "sm_90a".into() } else { format!("sm_{capability}") };
+        Ok(Self { target, by_source: Mutex::default() })
+    }
+
+    /// `shared_bytes` is the dynamic shared memory of a block.
+    pub fn function(&self, name: &str, source: String, threads: u32, shared_bytes: u32) -> Result<Function> {
+        let mut loaded = self.by_source.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(function) = loaded.get(&source) {
+            return Ok(*function);
+        }
+        let (cubin, name) = (nvrtc::compile(&source, &self.target)?, CString::new(name).unwrap_or_default());
+        // SAFETY: the cubin is NVRTC's, for this device, whose context is current.
+        let function = unsafe {
+            let module = returned("load a kernel", |module| sys::cuModuleLoadData(module, cubin.as_ptr().cast()))?;
+            let handle = returned("find a kernel", |handle| sys::cuModuleGetFunction(handle, module, name.as_ptr()))?;
+            let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            sys::cuFuncSetAttribute(handle, limit, shared_bytes as i32).check("give a kernel its shared memory")?;
+            Function { module, handle, threads, shared_bytes }
+        };
+        loaded.insert(source, function);
+        Ok(function)
+    }
+}
+
+impl Runtime for Modules {
+    type Loaded = Function;
+
+    fn lanes(&self) -> u32 {
+        32
+    }
+
+    fn load(&self, kernel: &Kernel) -> Result<Function> {
+        self.function(kernel.name(), kernel.source(Platform::Nvidia), kernel.threads(), 0)
+    }
+
+    unsafe fn launch(&self, stream: Stream, kernel: &Function, blocks: u32, arguments: &[u8]) -> Result<()> {
+        // SAFETY: the caller makes the same promise.
+        unsafe { kernel.launch(stream, blocks, arguments.as_ptr()) }
+    }
+}
+
+impl Drop for Modules {
+    fn drop(&mut self) {
+        for function in self.by_source.get_mut().unwrap_or_else(PoisonError::into_inner).values() {
+            // SAFETY: each module was loaded once, and the device's plans are gone.
+            unsafe { sys::cuModuleUnload(function.module) };
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! Compiles CUDA C++ to machine code. This needs no GPU.
+
+use std::ffi::{CString, c_char};
+use std::ptr;
+use std::sync::OnceLock;
+
+use cudarc::nvrtc::sys::{self, nvrtcProgram, nvrtcResult};
+use fp8_backend_gpu::compile_cached;
+use fp8_sdk::{Error, Result};
+
+use crate::driver::{Check, returned};
+use crate::libraries::NVRTC;
+
+impl Check for nvrtcResult {
+    fn check(self, what: &str) -> Result<()> {
+        if self == Self::NVRTC_SUCCESS { Ok(()) } else { Err(Error::failed(format!("NVRTC cannot {what}: {self:?}"))) }
+    }
+}
+
+/// Opens the library, and returns its version.
+pub(crate) fn open() -> Result<(i32, i32)> {
+    static VERSION: OnceLock<Result<(i32, i32)>> = OnceLock::new();
+    let open = || {
+        NVRTC.open()?;
+        let (mut major, mut minor) = (0, 0);
+        // SAFETY: the library is loaded.
+        unsafe { sys::nvrtcVersion(&mut major, &mut minor) }.check("tell its version")?;
+        if (major, minor) < (12, 9) { Err(NVRTC.unfit(format!("{major}.{minor}"), "12.9 or later")) } else { Ok((major, minor)) }
+    };
+    VERSION.get_or_init(open).clone()
+}
+
+/// The cubin of `source` for a target such as `sm_90a`, from the disk cache if it is there.
+pub fn compile(source: &str, target: &str) -> Result<Vec<u8>> {
+    let (version, options) = (open()?, [&format!("-arch={target}"), "-std=c++17", "--fmad=false"]);
+    compile_cached(&format!("NVRTC {version:?} {options:?}\n{source}"), || {
+        let text = |text: &str| CString::new(text).map_err(|_| Error::failed("a kernel's source has a zero byte"));
+        let (source, options) = (text(source)?, options.iter().map(|option| text(option)).collect::<Result<Vec<_>>>()?);
+        let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
+        // SAFETY: the strings outlive the calls, and the program is destroyed once, last.
+        unsafe {
+            let mut program = returned("read a kernel", |program| {
+                sys::nvrtcCreateProgram(program, source.as_ptr(), c"kernel.cu".as_ptr(), 0, ptr::null(), ptr::null())
+            })?;
+            let cubin = match sys::nvrtcCompileProgram(program, options.len() as i32, options.as_ptr()).check("compile a kernel") {
+                Ok(()) => fetch(program, sys::nvrtcGetCUBINSize, sys::nvrtcGetCUBIN),
+                Err(error) => fetch(program, sys::nvrtcGetProgramLogSize, sys::nvrtcGetProgramLog)
+                    .and_then(|log| Err(Error::failed(format!("{error}\n{}", String::from_utf8_lossy(&log))))),
+            };
+            sys::nvrtcDestroyProgram(&mut program);
+            cubin
+        }
+    })
+}
+
+unsafe fn fetch(
+    program: nvrtcProgram,
+    size: unsafe fn(nvrtcProgram, *mut usize) -> nvrtcResult,
+    get: unsafe fn(nvrtcProgram, *mut c_char) -> nvrtcResult,
+) -> Result<Vec<u8>> {
+    // SAFETY: the program is live, and the buffer has the size that NVRTC asked for.
+    unsafe {
+        let mut bytes = vec![0u8; returned("measure its output", |bytes| size(program, bytes))?];
+        get(program, bytes.as_mut_ptr().cast()).check("hand over its output").map(|()| bytes)
+    }
+}
