@@ -1,1 +1,167 @@
-//! The CPU backend of fp8: a plain reference path and a threaded SIMD one.
+//! The CPU backend of fp8: every op and recipe in both flavors, with real FP8 bytes.
+//!
+//! It has two paths. The reference path, which [`DeviceOptions::plain`] selects, is each op's formula and nothing else;
+//! every backend is checked against it. The default path is threaded and vectorized for the processor that it finds,
+//! and its results do not depend on the number of threads (`RAYON_NUM_THREADS`).
+
+mod array;
+mod machine;
+mod reference;
+mod simd;
+
+use std::ffi::CStr;
+use std::time::Instant;
+use std::{ptr, slice};
+
+use fp8_core::abi::{Buffer, DeviceInfo, DeviceOptions, Event, Name, Op, Outputs, Quantize, Stream, View};
+use fp8_core::{Flavor, ScaleLayout};
+use fp8_sdk::{Backend, Error, Result};
+
+use crate::array::Array;
+use crate::simd::Isa;
+
+fp8_sdk::register!(Cpu);
+
+/// The processor as a device. `Cpu<true>` keeps to the instructions that every processor has.
+pub struct Cpu<const PORTABLE: bool = false> {
+    flavor: Flavor,
+    /// Absent on the reference path.
+    isa: Option<Isa>,
+    name: Name,
+    opened: Instant,
+}
+
+impl<const PORTABLE: bool> Backend for Cpu<PORTABLE> {
+    const NAME: &'static CStr = c"cpu";
+    const PRIORITY: i64 = 0;
+
+    type Plan = ();
+
+    fn device_count() -> Result<u32> {
+        Ok(1)
+    }
+
+    fn open(_: u32, options: &DeviceOptions) -> Result<Self> {
+        let flavor = if options.flavor == Flavor::FNUZ { Flavor::FNUZ } else { Flavor::OCP };
+        let isa = (!options.plain.is_set()).then(|| if PORTABLE { Isa::PORTABLE } else { Isa::detect() });
+        Ok(Self { flavor, isa, name: Name::new(&machine::processor_name()), opened: Instant::now() })
+    }
+
+    fn info(&self) -> Result<DeviceInfo> {
+        let mut info = DeviceInfo::default();
+        info.name = self.name;
+        info.architecture = Name::new(self.isa.map_or("reference", Isa::name));
+        info.flavor = self.flavor;
+        info.scale_layout = ScaleLayout::DENSE;
+        info.host_memory = true.into();
+        (info.total_memory, info.free_memory) = machine::total_and_free_memory();
+        Ok(info)
+    }
+
+    fn allocate(&self, bytes: u64) -> Result<Buffer> {
+        machine::allocate(bytes)
+    }
+
+    unsafe fn free(&self, buffer: Buffer, bytes: u64) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { machine::free(buffer, bytes) }
+    }
+
+    unsafe fn upload(&self, _: Stream, to: Buffer, offset: u64, from: &[u8]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { ptr::copy(from.as_ptr(), (to.0 + offset) as *mut u8, from.len()) };
+        Ok(())
+    }
+
+    unsafe fn download(&self, _: Stream, from: Buffer, offset: u64, to: &mut [u8]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { ptr::copy((from.0 + offset) as *const u8, to.as_mut_ptr(), to.len()) };
+        Ok(())
+    }
+
+    // Work is done when its call returns, so a stream is nothing, and an event is the time at which it was recorded.
+
+    fn create_stream(&self) -> Result<Stream> {
+        Ok(Stream(0))
+    }
+
+    unsafe fn destroy_stream(&self, _: Stream) -> Result<()> {
+        Ok(())
+    }
+
+    unsafe fn wait(&self, _: Stream) -> Result<()> {
+        Ok(())
+    }
+
+    unsafe fn record_event(&self, _: Stream) -> Result<Event> {
+        Ok(Event(self.opened.elapsed().as_nanos() as u64))
+    }
+
+    unsafe fn destroy_event(&self, _: Event) -> Result<()> {
+        Ok(())
+    }
+
+    unsafe fn follow_event(&self, _: Stream, _: Event) -> Result<()> {
+        Ok(())
+    }
+
+    unsafe fn elapsed(&self, start: Event, end: Event) -> Result<f64> {
+        Ok((end.0 as f64 - start.0 as f64) * 1e-9)
+    }
+
+    fn prepare(&self, op: &Op<View>) -> Result<((), u64)> {
+        let (passes, values) = passes(op, Buffer(0), 0);
+        let floats = passes.iter().flatten().filter(|_| self.isa.is_some()).map(simd::workspace_floats).max();
+        Ok(((), values + 4 * floats.unwrap_or(0) as u64))
+    }
+
+    unsafe fn launch(&self, _: Stream, (): &(), op: &Op<View>, workspace: Option<&View>) -> Result<()> {
+        let (buffer, offset, bytes) =
+            workspace.map_or((Buffer(0), 0, 0), |view| (view.buffer, view.offset, view.span()));
+        let (passes, values) = passes(op, buffer, offset);
+        let rest = match bytes.checked_sub(values) {
+            None => return Err(Error::failed("the workspace is smaller than the plan asked for")),
+            Some(0) => &mut [],
+            // SAFETY: the workspace is this launch's alone, and `values` keeps its alignment.
+            Some(rest) => unsafe {
+                slice::from_raw_parts_mut((buffer.0 + offset + values) as *mut f32, rest as usize / 4)
+            },
+        };
+        for pass in passes.iter().flatten() {
+            // SAFETY: the caller's promise; the op is valid, and the arrays end with this call.
+            let pass = pass.map(|_, _, view| unsafe { Array::new(view) });
+            match self.isa {
+                Some(isa) => simd::run(isa, &pass, rest)?,
+                None => reference::run(&pass)?,
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A producer with images runs in two passes: it writes its values, and they are quantized. If the caller does not want
+/// the values, they go at the start of the workspace. Returns the passes, and the bytes that they take there.
+fn passes(op: &Op<View>, workspace: Buffer, offset: u64) -> ([Option<Op<View>>; 2], u64) {
+    let (outputs, dtype, shape) = match op {
+        Op::RmsNorm(op) => (op.outputs, op.x.dtype, [op.x.shape[0], op.x.shape[1]]),
+        Op::RmsNormBackward(op) => (op.outputs, op.x.dtype, [op.x.shape[0], op.x.shape[1]]),
+        Op::SwiGlu(op) => (op.outputs, op.gate_up.dtype, [op.gate_up.shape[0], op.gate_up.shape[1] / 2]),
+        Op::SwiGluBackward(op) => (op.outputs, op.gate_up.dtype, [op.gate_up.shape[0], op.gate_up.shape[1]]),
+        _ => return ([Some(*op), None], 0),
+    };
+    let values = outputs.plain.unwrap_or_else(|| View::packed(workspace, offset, dtype, &shape));
+    let quantize =
+        outputs.has_images().then(|| Quantize::new(values).outputs(Outputs { plain: None, ..outputs }).into());
+    let bytes = if outputs.plain.is_some() { 0 } else { values.span().next_multiple_of(256) };
+    ([Some(op.with_outputs(Outputs::plain(values))), quantize], bytes)
+}
+
+/// Where a producer's first pass writes.
+fn plain(outputs: &Outputs<Array>) -> Array {
+    outputs.plain.expect("`passes` gives every producer a plain output")
+}
+
+/// The factor on attention scores.
+fn score_scale(scale: f64, head_size: usize) -> f32 {
+    (if scale == 0.0 { 1.0 / (head_size as f64).sqrt() } else { scale }) as f32
+}

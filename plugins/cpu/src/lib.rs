@@ -1,1 +1,3 @@
 //! The CPU backend as a loadable plugin.
+
+fp8_sdk::export!(fp8_backend_cpu::Cpu);

@@ -1,13 +1,17 @@
 //! Runs ops.
 
 use fp8_core::DType;
-use fp8_core::abi::{Op, View};
+use fp8_core::abi::{Op, Plan, View};
 
 use crate::driver::Driver;
 use crate::error::describe;
 use crate::plans::Prepared;
 use crate::timing::Span;
-use crate::{Call, Device, ErrorKind, Result, Tensor, aliasing, lock};
+use crate::{Call, Device, Error, ErrorKind, Result, Tensor, aliasing, lock};
+
+/// The bytes on each side of a checked workspace, and what it and they are filled with.
+const GUARD: usize = 256;
+const POISON: u8 = 0xFF;
 
 /// How often a device's ops did not run as they were written.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -37,11 +41,12 @@ pub struct Stream {
     device: Device,
     fusion: bool,
     cpu_fallback: bool,
+    workspace_checks: bool,
 }
 
 impl Stream {
     pub(crate) fn new(device: Device) -> Self {
-        Self { device, fusion: true, cpu_fallback: true }
+        Self { device, fusion: true, cpu_fallback: true, workspace_checks: false }
     }
 
     /// With `false`, fused ops run as their primitives even where the device has them.
@@ -60,6 +65,12 @@ impl Stream {
     #[must_use]
     pub fn dry_run(&self) -> Self {
         Self { device: self.device.dry_run(), ..*self }
+    }
+
+    /// With `true`, a launch gets a workspace full of NaNs, and fails if it writes next to it. Slow; for testing backends.
+    #[must_use]
+    pub fn with_workspace_checks(self, workspace_checks: bool) -> Self {
+        Self { workspace_checks, ..self }
     }
 
     /// The device that it belongs to.
@@ -105,14 +116,31 @@ impl Stream {
 
     fn launch(&self, driver: &Driver, prepared: Prepared, op: &Op<View>) -> Result<()> {
         let bytes = prepared.workspace as usize;
-        let workspace = (bytes > 0).then(|| self.device.tensor(DType::U8, &[bytes])).transpose()?;
+        if bytes == 0 {
+            return self.launch_in(driver, prepared.plan, op, None);
+        }
+        if !self.workspace_checks || self.device.0.dry {
+            return self.launch_in(driver, prepared.plan, op, Some(&self.device.tensor(DType::U8, &[bytes])?));
+        }
+        let guarded = self.device.tensor(DType::U8, &[GUARD + bytes + GUARD])?;
+        self.upload(&guarded, &vec![POISON; guarded.elements()])?;
+        self.launch_in(driver, prepared.plan, op, Some(&guarded.slice(0, GUARD..GUARD + bytes)?))?;
+        for start in [0, GUARD + bytes] {
+            if self.download::<u8>(&guarded.slice(0, start..start + GUARD)?)? != [POISON; GUARD] {
+                return Err(Error::new(ErrorKind::Failed, format!("{} wrote outside its workspace", describe(op))));
+            }
+        }
+        Ok(())
+    }
+
+    fn launch_in(&self, driver: &Driver, plan: Plan, op: &Op<View>, workspace: Option<&Tensor>) -> Result<()> {
         if self.records(Call::Launch(op.name())) {
             return Ok(());
         }
         let profiling = lock(&self.device.0.journal).spans.is_some();
         let timed = profiling.then(|| Ok((describe(op), self.event()?))).transpose()?;
         // SAFETY: the plan is this op's, the views are live tensors of this device, and `dispatch` found them apart.
-        unsafe { driver.launch(prepared.plan, op, workspace.as_ref().map(Tensor::view)) }?;
+        unsafe { driver.launch(plan, op, workspace.map(Tensor::view)) }?;
         if let Some((signature, start)) = timed {
             let span = Span { name: op.name(), signature, start, end: self.event()? };
             lock(&self.device.0.journal).spans.get_or_insert_default().push(span);

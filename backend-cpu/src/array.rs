@@ -1,0 +1,253 @@
+//! A view in host memory, with checked access to its elements. The kernels of both paths are safe code on top of this.
+
+use std::slice;
+
+use fp8_core::abi::{Buffer, MAX_RANK, ROW_ALIGNMENT, View};
+use fp8_core::{DType, E8M0, Format, ScaleGrid, Scaling, round_to_bf16, widen_bf16};
+use half::f16;
+
+/// A view that may be read and written for the length of one launch.
+///
+/// Threads share it on the understanding that each element is written by one task, and read by no other meanwhile.
+#[derive(Clone, Copy)]
+pub struct Array {
+    view: View,
+}
+
+impl Array {
+    /// # Safety
+    /// The view is well formed, and lies in live host memory for as long as the array and its copies are used.
+    pub unsafe fn new(view: &View) -> Self {
+        Self { view: *view }
+    }
+
+    /// A packed BF16 matrix at the start of `memory`.
+    ///
+    /// # Safety
+    /// `memory` is not otherwise used for as long as the array and its copies are.
+    pub unsafe fn bf16_in(memory: &mut [f32], [rows, columns]: [usize; 2]) -> Self {
+        assert!(rows * columns <= 2 * memory.len());
+        Self { view: View::packed(Buffer(memory.as_mut_ptr() as u64), 0, DType::BF16, &[rows as u64, columns as u64]) }
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.view.dtype
+    }
+
+    pub fn dims<const N: usize>(&self) -> [usize; N] {
+        assert_eq!(self.view.rank as usize, N);
+        std::array::from_fn(|axis| self.view.shape[axis] as usize)
+    }
+
+    pub fn is_packed(&self) -> bool {
+        self.view.is_packed()
+    }
+
+    pub fn has_packed_rows(&self) -> bool {
+        self.view.has_packed_rows()
+    }
+
+    /// The part with this index along `axis`, which it then lacks. Of a quantized array, only a matrix of a stack.
+    pub fn at(&self, axis: usize, index: usize) -> Self {
+        let (mut view, index) = (self.view, index as u64);
+        assert!(index < view.dims()[axis]);
+        if view.dtype.is_fp8() {
+            assert_eq!((view.rank, axis), (3, 0));
+            view.scales.offset += index * view.scale_span() / view.shape[0];
+        }
+        view.offset += index * view.strides[axis] * view.dtype.bytes();
+        view.shape.copy_within(axis + 1.., axis);
+        view.strides.copy_within(axis + 1.., axis);
+        view.rank -= 1;
+        Self { view }
+    }
+
+    /// The transpose of a matrix that is not quantized.
+    pub fn transposed(&self) -> Self {
+        let mut view = self.view;
+        assert!(view.rank == 2 && !view.dtype.is_fp8());
+        view.shape.swap(0, 1);
+        view.strides.swap(0, 1);
+        Self { view }
+    }
+
+    /// A packed array as a matrix of one row.
+    pub fn flattened(&self) -> Self {
+        let View { buffer, offset, dtype, .. } = self.view;
+        assert!(self.is_packed() && !dtype.is_fp8());
+        Self { view: View::packed(buffer, offset, dtype, &[1, self.view.elements()]) }
+    }
+
+    /// The matrices that the last two axes span. A vector is one row.
+    pub fn matrices(&self) -> Vec<Self> {
+        let mut view = self.view;
+        match view.rank {
+            0 => vec![self.flattened()],
+            1 => {
+                (view.rank, view.shape, view.strides) = (2, [1, view.shape[0], 0, 0], [0, view.strides[0], 0, 0]);
+                vec![Self { view }]
+            }
+            2 => vec![*self],
+            3..=4 => (0..view.shape[0] as usize).flat_map(|index| self.at(0, index).matrices()).collect(),
+            _ => unreachable!("a view has at most {MAX_RANK} axes"),
+        }
+    }
+
+    #[inline(always)]
+    fn pointer<T, const N: usize>(&self, index: [usize; N]) -> *mut T {
+        let view = &self.view;
+        assert!(view.rank as usize == N && view.dtype.bytes() == size_of::<T>() as u64);
+        let elements = (0..N).fold(0, |sum, axis| {
+            assert!((index[axis] as u64) < view.shape[axis]);
+            sum + index[axis] as u64 * view.strides[axis]
+        });
+        (view.buffer.0 + view.offset + elements * size_of::<T>() as u64) as *mut T
+    }
+
+    /// An element's bits, as a number of the same size.
+    #[inline(always)]
+    pub fn read<T: Number, const N: usize>(&self, index: [usize; N]) -> T {
+        // SAFETY: `pointer` checked the index and the size.
+        unsafe { self.pointer::<T, N>(index).read() }
+    }
+
+    #[inline(always)]
+    pub fn write<T: Number, const N: usize>(&self, index: [usize; N], value: T) {
+        // SAFETY: `pointer` checked the index and the size.
+        unsafe { self.pointer::<T, N>(index).write(value) }
+    }
+
+    /// An element of a float array.
+    #[inline]
+    pub fn get<const N: usize>(&self, index: [usize; N]) -> f32 {
+        match self.dtype() {
+            DType::BF16 => widen_bf16(self.read(index)),
+            DType::F16 => f16::from_bits(self.read(index)).to_f32(),
+            _ => self.read(index),
+        }
+    }
+
+    /// Sets an element of a float array, rounding to nearest even.
+    #[inline]
+    pub fn set<const N: usize>(&self, index: [usize; N], value: f32) {
+        match self.dtype() {
+            DType::BF16 => self.write(index, round_to_bf16(value)),
+            DType::F16 => self.write(index, f16::from_f32(value).to_bits()),
+            _ => self.write(index, value),
+        }
+    }
+
+    /// An i32 element, if it lies in `0..limit`.
+    pub fn index_below<const N: usize>(&self, index: [usize; N], limit: usize) -> Option<usize> {
+        usize::try_from(self.read::<i32, N>(index)).ok().filter(|&value| value < limit)
+    }
+
+    /// The value of an array of one element.
+    pub fn scalar(&self) -> f32 {
+        self.flattened().get([0, 0])
+    }
+
+    pub fn set_scalar(&self, value: f32) {
+        self.flattened().set([0, 0], value);
+    }
+
+    /// `len` neighbours along the last axis, from `start` on.
+    #[inline(always)]
+    pub fn run<T: Number, const N: usize>(&self, start: [usize; N], len: usize) -> &[T] {
+        // SAFETY: `run_pointer` checked the range, and no other task writes what this one reads.
+        unsafe { slice::from_raw_parts(self.run_pointer(start, len), len) }
+    }
+
+    /// Lends out `len` neighbours along the last axis, from `start` on.
+    #[inline(always)]
+    pub fn update_run<T: Number, const N: usize>(&self, start: [usize; N], len: usize, update: impl FnOnce(&mut [T])) {
+        // SAFETY: `run_pointer` checked the range, and no other task touches what this one writes.
+        update(unsafe { slice::from_raw_parts_mut(self.run_pointer(start, len), len) });
+    }
+
+    #[inline(always)]
+    fn run_pointer<T, const N: usize>(&self, start: [usize; N], len: usize) -> *mut T {
+        assert!((start[N - 1] + len) as u64 <= self.view.shape[N - 1] && (len <= 1 || self.view.strides[N - 1] == 1));
+        self.pointer(start)
+    }
+
+    /// The same matrix with access to its scales, if it is quantized.
+    pub fn quantized(&self) -> Option<Quantized> {
+        let format = Format::from_dtype(self.dtype())?;
+        Some(Quantized { codes: *self, format, scaling: self.view.scales.scaling, grid: self.view.scale_grid() })
+    }
+
+    /// The matrices of an array that an op's contract says is quantized.
+    pub fn quantized_matrices(&self) -> impl Iterator<Item = Quantized> {
+        self.matrices().into_iter().map(|matrix| matrix.quantized().expect("a valid op has a quantized view here"))
+    }
+}
+
+/// A type for which any bits are a value.
+pub trait Number: Copy {}
+impl Number for u8 {}
+impl Number for u16 {}
+impl Number for i32 {}
+impl Number for f32 {}
+
+/// A quantized matrix.
+#[derive(Clone, Copy)]
+pub struct Quantized {
+    pub codes: Array,
+    pub format: Format,
+    pub scaling: Scaling,
+    grid: ScaleGrid,
+}
+
+impl Quantized {
+    /// The height and width of a whole unit.
+    pub fn unit_size(&self) -> [usize; 2] {
+        let ([rows, columns], unit) = (self.codes.dims(), self.scaling.unit);
+        [(unit.rows, rows), (unit.columns, columns)].map(|(size, whole)| if size == 0 { whole } else { size as usize })
+    }
+
+    /// The stored scale of the unit in this row and column of the grid.
+    #[inline]
+    pub fn scale(&self, unit: [usize; 2]) -> f32 {
+        let (scales, index) = self.scale_place(unit);
+        // SAFETY: `scale_place` checked the unit.
+        unsafe {
+            match self.scaling.rule.dtype() {
+                DType::E8M0 => E8M0(scales.add(index).read()).decode(),
+                _ => scales.cast::<f32>().add(index).read(),
+            }
+        }
+    }
+
+    #[inline]
+    pub fn set_scale(&self, unit: [usize; 2], stored: f32) {
+        let (scales, index) = self.scale_place(unit);
+        // SAFETY: `scale_place` checked the unit.
+        unsafe {
+            match self.scaling.rule.dtype() {
+                DType::E8M0 => scales.add(index).write(E8M0::encode(stored).0),
+                _ => scales.cast::<f32>().add(index).write(stored),
+            }
+        }
+    }
+
+    #[inline]
+    fn scale_place(&self, [row, column]: [usize; 2]) -> (*mut u8, usize) {
+        let (scales, row, column) = (&self.codes.view.scales, row as u64, column as u64);
+        assert!(row < self.grid.rows && column < self.grid.columns);
+        ((scales.buffer.0 + scales.offset) as *mut u8, self.grid.index(row, column) as usize)
+    }
+
+    /// Zeroes the padding of the rows, and all the scales with theirs.
+    pub fn clear_padding(&self) {
+        let [rows, columns] = self.codes.dims();
+        let padding = columns.next_multiple_of(ROW_ALIGNMENT as usize) - columns;
+        // SAFETY: a quantized view owns the padding of its rows, and the span of its scales.
+        unsafe {
+            self.scale_place([0, 0]).0.write_bytes(0, self.codes.view.scale_span() as usize);
+            for row in (0..rows).filter(|_| padding > 0) {
+                self.codes.pointer::<u8, 2>([row, 0]).add(columns).write_bytes(0, padding);
+            }
+        }
+    }
+}

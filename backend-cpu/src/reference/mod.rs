@@ -1,0 +1,60 @@
+//! Each op as its formula, on one thread. Long sums are f64, so that this path is the more exact side of a comparison.
+
+mod attention;
+mod elementwise;
+mod embedding;
+mod gemm;
+mod loss;
+mod norm;
+mod optimizer;
+mod quantize;
+mod rope;
+mod swiglu;
+
+use fp8_core::abi::Op;
+use fp8_sdk::{Error, Result};
+pub use optimizer::Step;
+
+use crate::array::Array;
+
+pub fn run(op: &Op<Array>) -> Result<()> {
+    match op {
+        Op::Fill(op) => elementwise::fill(op),
+        Op::Cast(op) => elementwise::cast(op),
+        Op::Add(op) => elementwise::add(op),
+        Op::Amax(op) => quantize::amax(op),
+        Op::Quantize(op) => quantize::quantize(op),
+        Op::Dequantize(op) => quantize::dequantize(op),
+        Op::Gemm(op) => gemm::gemm(op),
+        Op::SumSquares(op) => optimizer::sum_squares(op),
+        Op::AdamW(op) => optimizer::adamw(op),
+        Op::CrossEntropy(op) => loss::cross_entropy(op),
+        Op::Embedding(op) => embedding::forward(op),
+        Op::EmbeddingBackward(op) => embedding::backward(op),
+        Op::RmsNorm(op) => norm::forward(op),
+        Op::RmsNormBackward(op) => norm::backward(op),
+        Op::Rope(op) => rope::rotate(op),
+        Op::Attention(op) => attention::forward(op),
+        Op::AttentionBackward(op) => attention::backward(op),
+        Op::SwiGlu(op) => swiglu::forward(op),
+        Op::SwiGluBackward(op) => swiglu::backward(op),
+        other => return Err(Error::unsupported(format!("the CPU backend lacks `{}`", other.name()))),
+    }
+    Ok(())
+}
+
+/// Every `[row, column]` of a matrix.
+fn cells([rows, columns]: [usize; 2]) -> impl Iterator<Item = [usize; 2]> {
+    (0..rows).flat_map(move |row| (0..columns).map(move |column| [row, column]))
+}
+
+/// The sum of `term(i)` for `i` below `count`.
+fn sum(count: usize, term: impl Fn(usize) -> f32) -> f32 {
+    (0..count).map(|i| f64::from(term(i))).sum::<f64>() as f32
+}
+
+/// `ln(sum(exp(x)))`, with the largest taken out so that nothing overflows.
+fn log_sum_exp(x: &[f32]) -> f32 {
+    let largest = x.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+    largest + sum(x.len(), |i| (x[i] - largest).exp()).ln()
+}

@@ -1,0 +1,192 @@
+//! `out = a bᵀ`. Operands are decoded and scaled to f32 as they are packed, so one kernel serves every format.
+//!
+//! A task owns a block of the output and its f32 sums, and walks along `k`: it packs a block of `b` for the second-level
+//! cache, and runs a few rows of `a` at a time over it.
+
+use std::iter::zip;
+use std::ops::Range;
+
+use fp8_core::abi::Gemm;
+use rayon::prelude::*;
+
+use super::isa::{Isa, LANES, Lanes, TILE_ROWS};
+use super::runs::{add_scaled, decode, load, store};
+use super::tasks::{par_pieces, pieces, with_scratch};
+use crate::array::{Array, Quantized};
+
+/// The most rows and columns of a task's block.
+const BLOCK: [usize; 2] = [768, 256];
+/// The steps along `k` that are packed at once.
+const DEPTH: usize = 256;
+/// The rows of `a` that are decoded at once.
+const STRIP: usize = 8 * TILE_ROWS;
+/// The scratch that [`Operand::pack`] needs.
+pub const PACK_SCRATCH: usize = LANES * DEPTH;
+
+pub fn gemm(isa: Isa, op: &Gemm<Array>) {
+    let ([m, n], [height, width]) = (op.out.dims(), block_size(op.out.dims()));
+    let (a, b) = (Operand::new(&op.a), Operand::new(&op.b));
+    let addend = if op.accumulate.is_set() { Some(op.out) } else { op.addend };
+    let [_, k] = op.a.dims();
+    par_pieces(n, width).flat_map(|columns| par_pieces(m, height).map(move |rows| (rows, columns.clone()))).for_each(
+        |(rows, columns)| {
+            let lengths = [height * width, STRIP * DEPTH, width * DEPTH, PACK_SCRATCH];
+            with_scratch(lengths, |[sums, strip, panels, spare]| {
+                for steps in pieces(k, DEPTH) {
+                    let panels = b.pack(isa, columns.clone(), steps.clone(), panels, spare);
+                    for (local, sums) in zip(pieces(rows.len(), STRIP), sums.chunks_mut(STRIP * width)) {
+                        let strides =
+                            a.decode_strip(isa, rows.start + local.start..rows.start + local.end, &steps, strip);
+                        let product = Product { a: strip, strides, rows: local.len(), b: panels, add: steps.start > 0 };
+                        product.run(isa, sums, width);
+                    }
+                }
+                for (row, sums) in zip(rows, sums.chunks_mut(width)) {
+                    let (start, sums) = ([row, columns.start], &mut sums[..columns.len()]);
+                    if let Some(addend) = &addend {
+                        load(isa, addend, start, &mut spare[..sums.len()]);
+                        add_scaled(isa, sums, 1.0, spare);
+                    }
+                    store(isa, &op.out, start, sums);
+                }
+            });
+        },
+    );
+}
+
+/// Even blocks, as large as keeps the threads equally busy: each block packs its operands anew.
+fn block_size([m, n]: [usize; 2]) -> [usize; 2] {
+    let (threads, mut down, across) = (rayon::current_num_threads(), m.div_ceil(BLOCK[0]), n.div_ceil(BLOCK[1]));
+    while !(down * across).is_multiple_of(threads) && down * across < 8 * threads && m / down > 2 * STRIP {
+        down += 1;
+    }
+    [m.div_ceil(down).next_multiple_of(TILE_ROWS), n.div_ceil(across).next_multiple_of(LANES)]
+}
+
+/// Rows of a matrix, [`LANES`] at a time, with the lanes of each step along the summed axis side by side.
+#[derive(Clone, Copy)]
+pub struct Panels<'a> {
+    lanes: &'a [Lanes],
+    count: usize,
+    /// The steps that each panel holds.
+    stride: usize,
+    /// The steps that a product sums over.
+    depth: usize,
+}
+
+impl Panels<'_> {
+    /// Only enough panels for the first `rows` rows.
+    pub fn first_rows(self, rows: usize) -> Self {
+        Self { count: rows.div_ceil(LANES), ..self }
+    }
+
+    /// Only the first `depth` steps.
+    pub fn first_steps(self, depth: usize) -> Self {
+        Self { depth, ..self }
+    }
+}
+
+/// `a bᵀ` on packed operands. It works in whole tiles, so `a` and the sums have room for `rows` rounded up to one.
+pub struct Product<'a> {
+    pub a: &'a [f32],
+    /// From row to row, and from step to step.
+    pub strides: [usize; 2],
+    pub rows: usize,
+    pub b: Panels<'a>,
+    /// Adds to the sums instead of overwriting them.
+    pub add: bool,
+}
+
+impl Product<'_> {
+    pub fn run(&self, isa: Isa, sums: &mut [f32], sums_stride: usize) {
+        let Self { a, strides, rows, b, add } = *self;
+        for row in (0..rows).step_by(TILE_ROWS) {
+            for panel in 0..b.count {
+                let (lanes, sums) =
+                    (&b.lanes[panel * b.stride..][..b.depth], &mut sums[row * sums_stride + panel * LANES..]);
+                isa.tile(&a[row * strides[0]..], strides, lanes, sums, sums_stride, add);
+            }
+        }
+    }
+}
+
+/// A matrix whose columns a product sums over.
+pub enum Operand {
+    Quantized(Quantized),
+    /// Packed along its rows.
+    Plain(Array),
+    /// Packed along its columns; this is its transpose.
+    Transposed(Array),
+}
+
+impl Operand {
+    pub fn new(matrix: &Array) -> Self {
+        match matrix.quantized() {
+            Some(quantized) => Self::Quantized(quantized),
+            None if matrix.has_packed_rows() => Self::Plain(*matrix),
+            None => Self::Transposed(matrix.transposed()),
+        }
+    }
+
+    /// Reads along the axis that is packed.
+    fn load(&self, isa: Isa, row: usize, step: usize, values: &mut [f32]) {
+        match self {
+            Self::Quantized(matrix) => decode(isa, matrix, [row, step], values),
+            Self::Plain(matrix) => load(isa, matrix, [row, step], values),
+            Self::Transposed(transpose) => load(isa, transpose, [step, row], values),
+        }
+    }
+
+    /// Decodes a block in whichever order is cheapest, with zeros up to a whole tile, and returns its strides.
+    fn decode_strip(&self, isa: Isa, rows: Range<usize>, steps: &Range<usize>, strip: &mut [f32]) -> [usize; 2] {
+        let (len, padded) = (rows.len(), rows.len().next_multiple_of(TILE_ROWS));
+        if let Self::Transposed(_) = self {
+            for (step, values) in zip(steps.clone(), strip.chunks_mut(STRIP)) {
+                self.load(isa, rows.start, step, &mut values[..len]);
+                values[len..padded].fill(0.0);
+            }
+            return [1, STRIP];
+        }
+        for (row, values) in zip(rows, strip.chunks_mut(DEPTH)) {
+            self.load(isa, row, steps.start, &mut values[..steps.len()]);
+        }
+        strip[len * DEPTH..padded * DEPTH].fill(0.0);
+        [DEPTH, 1]
+    }
+
+    /// Packs a block into `memory`, with zeros in the lanes past its last row.
+    pub fn pack<'a>(
+        &self,
+        isa: Isa,
+        rows: Range<usize>,
+        steps: Range<usize>,
+        memory: &'a mut [f32],
+        spare: &mut [f32],
+    ) -> Panels<'a> {
+        let (count, depth) = (rows.len().div_ceil(LANES), steps.len());
+        let lanes = &mut memory.as_chunks_mut::<LANES>().0[..count * depth];
+        if let Self::Transposed(_) = self {
+            for local in pieces(rows.len(), PACK_SCRATCH) {
+                let line = &mut spare[..local.len().next_multiple_of(LANES)];
+                line.fill(0.0);
+                for step in 0..depth {
+                    self.load(isa, rows.start + local.start, steps.start + step, &mut line[..local.len()]);
+                    for (panel, values) in zip(local.start / LANES.., line.as_chunks().0) {
+                        lanes[panel * depth + step] = *values;
+                    }
+                }
+            }
+        } else {
+            for (local, panel) in zip(pieces(rows.len(), LANES), lanes.chunks_mut(depth)) {
+                spare[local.len() * DEPTH..PACK_SCRATCH].fill(0.0);
+                for part in pieces(depth, DEPTH) {
+                    for (row, values) in zip(local.clone(), spare.chunks_mut(DEPTH)) {
+                        self.load(isa, rows.start + row, steps.start + part.start, &mut values[..part.len()]);
+                    }
+                    isa.transpose(spare, DEPTH, &mut panel[part]);
+                }
+            }
+        }
+        Panels { lanes, count, stride: depth, depth }
+    }
+}

@@ -1,0 +1,50 @@
+//! `silu(gate) * up`.
+
+use std::iter::zip;
+
+use fp8_core::abi::{SwiGlu, SwiGluBackward};
+
+use super::isa::{Isa, vectorized};
+use super::math::sigmoid;
+use super::runs::{load, store};
+use super::tasks::{for_bands, with_scratch};
+use crate::array::Array;
+use crate::plain;
+
+pub fn forward(isa: Isa, op: &SwiGlu<Array>) {
+    let ([tokens, width], out) = (op.gate_up.dims(), plain(&op.outputs));
+    for_bands([tokens, width], |band| {
+        with_scratch([width], |[row]| {
+            for t in band {
+                load(isa, &op.gate_up, [t, 0], row);
+                let (gate, up) = row.split_at_mut(width / 2);
+                vectorized!(isa, {
+                    for (gate, up) in zip(&*gate, &mut *up) {
+                        *up *= gate * sigmoid(*gate);
+                    }
+                });
+                store(isa, &out, [t, 0], up);
+            }
+        });
+    });
+}
+
+pub fn backward(isa: Isa, op: &SwiGluBackward<Array>) {
+    let ([tokens, width], grad_gate_up) = (op.gate_up.dims(), plain(&op.outputs));
+    for_bands([tokens, width], |band| {
+        with_scratch([width, width / 2], |[row, grad]| {
+            for t in band {
+                load(isa, &op.gate_up, [t, 0], row);
+                load(isa, &op.grad_out, [t, 0], grad);
+                let (gate, up) = row.split_at_mut(width / 2);
+                vectorized!(isa, {
+                    for ((gate, up), grad) in zip(zip(gate, up), &*grad) {
+                        let s = sigmoid(*gate);
+                        (*gate, *up) = (grad * *up * s * (1.0 + *gate * (1.0 - s)), grad * *gate * s);
+                    }
+                });
+                store(isa, &grad_gate_up, [t, 0], row);
+            }
+        });
+    });
+}
