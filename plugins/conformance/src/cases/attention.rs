@@ -1,0 +1,118 @@
+//! Attention, on views into one packed projection as a model has them. A vendor's library takes a second to plan each
+//! shape, so there are few.
+
+use fp8_core::DType;
+use fp8_core::abi::{Attention, AttentionBackward};
+use fp8_host::Tensor;
+
+use super::{FLOATS, List};
+use crate::compare::Tolerance;
+use crate::rig::{Checked, Rig};
+
+#[derive(Clone, Copy)]
+struct Shape {
+    batch: usize,
+    tokens: usize,
+    heads: usize,
+    kv_heads: usize,
+    size: usize,
+    value_size: usize,
+}
+
+const fn shape(batch: usize, tokens: usize, [heads, kv_heads]: [usize; 2], size: usize) -> Shape {
+    Shape { batch, tokens, heads, kv_heads, size, value_size: size }
+}
+
+impl Shape {
+    fn name(self) -> String {
+        let Self { batch, tokens, heads, kv_heads, size, value_size } = self;
+        let sizes = if size == value_size { size.to_string() } else { format!("{size}_and_{value_size}") };
+        format!("{batch}x{tokens}/{heads}_on_{kv_heads}_heads_of_{sizes}")
+    }
+
+    fn width(self) -> usize {
+        self.heads * self.size + self.kv_heads * (self.size + self.value_size)
+    }
+
+    /// The queries, keys and values in a `[batch, tokens, width]` projection.
+    fn split(self, packed: &Tensor) -> Checked<[Tensor; 3]> {
+        let mut start = 0;
+        let mut next = |heads: usize, size: usize| {
+            start += heads * size;
+            packed.slice(2, start - heads * size..start)?.reshape(&[self.batch, self.tokens, heads, size])
+        };
+        Ok([next(self.heads, self.size)?, next(self.kv_heads, self.size)?, next(self.kv_heads, self.value_size)?])
+    }
+}
+
+pub fn add(list: &mut List) {
+    let training = [
+        (shape(2, 3, [4, 2], 16), 0.0),
+        (shape(2, 48, [4, 2], 16), 0.0),
+        (shape(1, 130, [3, 1], 64), 0.0),
+        (shape(1, 136, [2, 1], 128), 0.0),
+        (Shape { value_size: 16, ..shape(1, 40, [2, 2], 24) }, 0.3),
+    ];
+    for dtype in FLOATS {
+        for (shape, scale) in training {
+            list.add(format!("attention/{dtype}/{}", shape.name()), move |rig| train(rig, dtype, shape, scale, false));
+            list.add(format!("attention_backward/{dtype}/{}", shape.name()), move |rig| {
+                train(rig, dtype, shape, scale, true)
+            });
+        }
+        let decoding: [(&str, Shape, &[i32]); 4] = [
+            ("one_query", shape(2, 160, [6, 2], 64), &[0, 130]),
+            ("prompt", shape(1, 40, [4, 2], 16), &[20, 21, 22, 23, 24, 25, 26, 27, 28]),
+            ("full_cache", shape(1, 300, [4, 1], 128), &[299]),
+            ("out_of_range", shape(1, 40, [4, 2], 16), &[3, 40, -1, 0, i32::MAX, 7, 39, 1, i32::MIN]),
+        ];
+        for (variant, shape, positions) in decoding {
+            list.add(format!("attention/{dtype}/{}/{variant}", shape.name()), move |rig| {
+                decode(rig, dtype, shape, positions)
+            });
+        }
+    }
+}
+
+/// Fused kernels round the weights, and the scores' gradients, to the activations' type.
+fn tolerance(dtype: DType) -> Tolerance {
+    Tolerance::rounding(dtype).at_least(if dtype == DType::BF16 { 4e-2 } else { 1e-4 })
+}
+
+fn train(rig: &mut Rig, dtype: DType, shape: Shape, scale: f64, backward: bool) -> Checked {
+    let Shape { batch, tokens, heads, value_size, .. } = shape;
+    let [q, k, v] = shape.split(&rig.normal(dtype, &[batch, tokens, shape.width()])?)?;
+    let out = rig.output(dtype, &[batch, tokens, heads, value_size])?;
+    let log_sum_exp = rig.output(DType::F32, &[batch, heads, tokens])?;
+    rig.run(Attention::new(&q, &k, &v, &out, &log_sum_exp).scale(scale))?;
+    if !backward {
+        rig.compare("out", &out, tolerance(dtype))?;
+        return rig.compare("log_sum_exp", &log_sum_exp, Tolerance::rounding(DType::F32).at_least(2e-3));
+    }
+    let grad_out = rig.normal(dtype, &out.shape())?;
+    let [grad_q, grad_k, grad_v] = shape.split(&rig.output(dtype, &[batch, tokens, shape.width()])?)?;
+    rig.run(AttentionBackward::new(&q, &k, &v, &out, &log_sum_exp, &grad_out, &grad_q, &grad_k, &grad_v).scale(scale))?;
+    rig.compare("grad_q", &grad_q, tolerance(dtype))?;
+    rig.compare("grad_k", &grad_k, tolerance(dtype))?;
+    rig.compare("grad_v", &grad_v, tolerance(dtype))
+}
+
+/// `shape.tokens` is the length of a cache, which holds NaNs past each sequence's last position.
+fn decode(rig: &mut Rig, dtype: DType, shape: Shape, positions: &[i32]) -> Checked {
+    let (Shape { batch, tokens: keys, heads, kv_heads, size, .. }, queries) = (shape, positions.len() / shape.batch);
+    let mut cache = || {
+        let mut values = rig.normals(batch * keys * kv_heads * size);
+        for (sequence, positions) in values.chunks_mut(keys * kv_heads * size).zip(positions.chunks(queries)) {
+            let last = positions.iter().map(|&position| position as usize).filter(|&position| position < keys).max();
+            sequence[last.map_or(0, |last| last + 1) * kv_heads * size..].fill(f32::NAN);
+        }
+        rig.input(dtype, &[batch, keys, kv_heads, size], &values)
+    };
+    let (k, v) = (cache()?, cache()?);
+    let q = rig.normal(dtype, &[batch, queries, heads + 2 * kv_heads, size])?.slice(2, 0..heads)?;
+    let (positions, out) = (rig.integers(&[batch, queries], positions)?, rig.output(dtype, &q.shape())?);
+    let log_sum_exp = rig.output(DType::F32, &[batch, heads, queries])?;
+    rig.run(Attention::new(&q, &k, &v, &out, &log_sum_exp).positions(&positions))?;
+    rig.compare("out", &out, tolerance(dtype))?;
+    rig.compare("log_sum_exp", &log_sum_exp, Tolerance::rounding(DType::F32).at_least(2e-3))
+}

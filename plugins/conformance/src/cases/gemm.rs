@@ -1,0 +1,120 @@
+//! The three products of every recipe.
+
+use fp8_core::abi::Gemm;
+use fp8_core::{DType, Product, Recipe};
+use fp8_host::Tensor;
+
+use super::{List, by};
+use crate::compare::Tolerance;
+use crate::rig::{Checked, Rig, transposed};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Epilogue {
+    None,
+    Accumulate,
+    Addend,
+}
+
+#[derive(Clone, Copy)]
+struct Problem {
+    /// `[m, n, k]`.
+    shape: [usize; 3],
+    out: DType,
+    epilogue: Epilogue,
+    /// Columns on each side of the rows of plain matrices.
+    margin: usize,
+    /// A NaN in the second row of `a`.
+    non_finite: bool,
+}
+
+const fn problem(shape: [usize; 3], out: DType, epilogue: Epilogue) -> Problem {
+    Problem { shape, out, epilogue, margin: 0, non_finite: false }
+}
+
+/// Products whose rows are tokens.
+const BY_TOKEN: [Problem; 7] = [
+    problem([3, 40, 136], DType::BF16, Epilogue::None),
+    problem([1, 8, 8], DType::BF16, Epilogue::None),
+    problem([5, 130, 130], DType::F32, Epilogue::None),
+    problem([130, 136, 160], DType::BF16, Epilogue::Addend),
+    problem([16, 272, 576], DType::BF16, Epilogue::None),
+    Problem { margin: 8, ..problem([260, 16, 144], DType::BF16, Epilogue::Accumulate) },
+    Problem { non_finite: true, ..problem([4, 16, 160], DType::BF16, Epilogue::None) },
+];
+
+/// Products that sum over tokens.
+const OVER_TOKENS: [Problem; 5] = [
+    problem([40, 136, 3], DType::F32, Epilogue::Accumulate),
+    problem([8, 130, 40], DType::F32, Epilogue::None),
+    problem([136, 160, 130], DType::BF16, Epilogue::Accumulate),
+    problem([144, 32, 400], DType::F32, Epilogue::Accumulate),
+    problem([32, 272, 256], DType::BF16, Epilogue::None),
+];
+
+pub fn add(list: &mut List) {
+    // `delayed` has the products of `tensorwise`.
+    for &recipe in Recipe::ALL.iter().filter(|recipe| !recipe.is_delayed()) {
+        let all = recipe.products();
+        // Which plain operands are transposed views.
+        let products = [
+            ("forward", all.forward, [false, false], &BY_TOKEN[..]),
+            ("input_gradient", all.input_gradient, [false, true], &BY_TOKEN[..]),
+            ("weight_gradient", all.weight_gradient, [true, true], &OVER_TOKENS[..]),
+        ];
+        for (name, product, transposes, problems) in products {
+            for &problem in problems {
+                let suffix = match problem.epilogue {
+                    Epilogue::None if problem.non_finite => "/non_finite",
+                    Epilogue::None => "",
+                    Epilogue::Accumulate => "/accumulate",
+                    Epilogue::Addend => "/addend",
+                };
+                list.add(format!("gemm/{recipe}/{name}/{}/{}{suffix}", problem.out, by(&problem.shape)), move |rig| {
+                    multiply(rig, problem, product, recipe.activations(), transposes)
+                });
+            }
+        }
+    }
+    list.add("gemm/bf16/only_a_transposed", |rig| multiply(rig, BY_TOKEN[3], None, DType::BF16, [true, false]));
+    list.add("gemm/tilewise/whole_tiles", |rig| {
+        let problem = problem([256, 256, 384], DType::BF16, Epilogue::None);
+        multiply(rig, problem, Recipe::Tilewise.products().forward, DType::BF16, [false; 2])
+    });
+}
+
+fn multiply(rig: &mut Rig, problem: Problem, product: Option<Product>, plain: DType, transposes: [bool; 2]) -> Checked {
+    let Problem { shape: [m, n, k], out: dtype, epilogue, margin, non_finite } = problem;
+    let (mut a, b) = (rig.uneven([m, k]), rig.uneven([n, k]));
+    if non_finite {
+        a[2 * k - 1] = f32::NAN;
+    }
+    let mut operand = |side: usize, rows: usize, values: &[f32]| -> Checked<Tensor> {
+        match product {
+            Some(product) => rig.quantized(&[rows, k], [product.a, product.b][side], values),
+            None if transposes[side] => {
+                Ok(rig.matrix(plain, [k, rows], margin, &transposed(values, [rows, k]))?.transpose(0, 1)?)
+            }
+            None => rig.matrix(plain, [rows, k], margin, values),
+        }
+    };
+    let (a, b) = (operand(0, m, &a)?, operand(1, n, &b)?);
+
+    // As large as the product, so that neither term hides the other.
+    let term: Vec<f32> = rig.normals(m * n).iter().map(|value| value * 4.0 * (k as f32).sqrt()).collect();
+    let addend = (epilogue == Epilogue::Addend).then(|| rig.matrix(dtype, [m, n], margin, &term)).transpose()?;
+    let out = match epilogue {
+        Epilogue::Accumulate => rig.matrix(dtype, [m, n], margin, &term)?,
+        _ => rig.output_matrix(dtype, [m, n], margin)?,
+    };
+    let fast = product.is_some_and(|product| product.fast_accumulation);
+    let op = Gemm::new(&a, &b, &out).accumulate(epilogue == Epilogue::Accumulate).addend(addend.as_ref());
+    rig.run(op.fast_accumulation(fast))?;
+
+    // FP8 matrix units keep about 14 bits of a sum, and a lowered addend rounds the product first.
+    let slack = match product {
+        _ if fast || epilogue == Epilogue::Addend && dtype == DType::BF16 => 2e-2,
+        Some(_) => 1e-2,
+        None => 0.0,
+    };
+    rig.compare("out", &out, Tolerance::rounding(dtype).at_least(slack))
+}

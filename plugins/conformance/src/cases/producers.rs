@@ -1,0 +1,263 @@
+//! The ops that write quantized images, with the images of every recipe, and the op that reads them back.
+
+use fp8_core::abi::{Dequantize, Op, Outputs, Quantize, RmsNorm, RmsNormBackward, SwiGlu, SwiGluBackward};
+use fp8_core::{DType, Quantization, Recipe, Role, ScaleRule, Scaling, Unit, larger_magnitude, widen_bf16};
+use fp8_host::Tensor;
+
+use super::{FLOATS, Images, List, Matrix, by, fp8_recipes};
+use crate::compare::Tolerance;
+use crate::rig::{Checked, Rig, as_bf16, transposed};
+
+/// Below the data's amax, so that some values saturate.
+const FIXED_AMAX: f32 = 3.3;
+const AMAX_SEEN_BEFORE: f32 = 0.25;
+
+/// The data of a case.
+#[derive(Clone, Copy)]
+struct Data {
+    dtype: DType,
+    /// Of the result.
+    shape: [usize; 2],
+    /// Columns on each side of the rows.
+    margin: usize,
+    non_finite: bool,
+}
+
+const fn data(shape: [usize; 2], margin: usize) -> Data {
+    Data { dtype: DType::BF16, shape, margin, non_finite: false }
+}
+
+const SHAPES: [Data; 5] =
+    [data([3, 8], 0), data([3, 130], 0), data([40, 136], 8), data([131, 160], 0), data([33, 576], 0)];
+const NON_FINITE: Data = Data { non_finite: true, ..data([130, 136], 0) };
+const IN_F32: Data = Data { dtype: DType::F32, ..data([130, 136], 0) };
+
+impl Data {
+    fn name(self) -> String {
+        format!("{}/{}{}", self.dtype, by(&self.shape), if self.non_finite { "/non_finite" } else { "" })
+    }
+
+    fn matrix(self, rig: &mut Rig, columns: usize) -> Checked<Tensor> {
+        let shape = [self.shape[0], columns];
+        let mut values = rig.uneven(shape);
+        if shape[0] > 5 {
+            values[5 * columns..6 * columns].fill(0.0);
+        }
+        if self.non_finite {
+            (values[columns + 2], values[shape[0] * columns - 1]) = (f32::NAN, f32::INFINITY);
+        }
+        rig.matrix(self.dtype, shape, self.margin, &values)
+    }
+}
+
+pub fn add(list: &mut List) {
+    quantizers(list);
+    dequantizers(list);
+    let fused: [(&str, Matrix, fn(&mut Rig, Data, Images) -> Checked); 4] = [
+        ("rms_norm", Matrix::Input, rms_norm),
+        ("rms_norm_backward", Matrix::Gradient, rms_norm_backward),
+        ("swiglu", Matrix::Input, swiglu),
+        ("swiglu_backward", Matrix::Gradient, swiglu_backward),
+    ];
+    for (op, matrix, script) in fused {
+        let mut add = |variant: &str, data: Data, images| {
+            list.add(format!("{op}/{variant}/{}", data.name()), move |rig| script(rig, data, images));
+        };
+        for (variant, images) in [("plain".into(), Images::default())].into_iter().chain(distinct_images(&[matrix])) {
+            SHAPES.into_iter().chain([NON_FINITE]).for_each(|data| add(&variant, data, images));
+        }
+        add("plain", data([3, 4104], 0), Images::default());
+        add("plain", IN_F32, Images::default());
+        add("tilewise", IN_F32, matrix.images(Recipe::Tilewise));
+        for recipe in
+            [Recipe::Tensorwise, Recipe::Tilewise, Recipe::Mxfp8].into_iter().filter(|_| matrix == Matrix::Input)
+        {
+            add(
+                &format!("{recipe}/rows_only"),
+                data([1, 576], 0),
+                Images { transposed: None, ..matrix.images(recipe) },
+            );
+        }
+    }
+}
+
+/// The images of these matrices in every recipe, each under the first name that has them.
+fn distinct_images(matrices: &[Matrix]) -> Vec<(String, Images)> {
+    let mut found: Vec<(String, Images)> = Vec::new();
+    for recipe in fp8_recipes() {
+        for matrix in matrices {
+            if found.iter().all(|(_, images)| *images != matrix.images(recipe)) {
+                found.push((format!("{recipe}/{}", matrix.name()), matrix.images(recipe)));
+            }
+        }
+    }
+    found
+}
+
+/// The quantized outputs of one run.
+pub struct Destinations {
+    pub rows: Option<Tensor>,
+    pub transposed: Option<Tensor>,
+    fixed_amax: Option<Tensor>,
+    seen_amax: Option<Tensor>,
+}
+
+impl Destinations {
+    pub fn new(rig: &mut Rig, shape: &[usize], images: Images) -> Checked<Self> {
+        let mut swapped = shape.to_vec();
+        swapped.swap(shape.len() - 2, shape.len() - 1);
+        Ok(Self {
+            rows: images.rows.map(|quantization| rig.image(shape, quantization)).transpose()?,
+            transposed: images.transposed.map(|quantization| rig.image(&swapped, quantization)).transpose()?,
+            fixed_amax: images.delayed.then(|| rig.scalar(FIXED_AMAX)).transpose()?,
+            seen_amax: images.delayed.then(|| rig.scalar(AMAX_SEEN_BEFORE)).transpose()?,
+        })
+    }
+
+    pub fn outputs<'a>(&'a self, plain: Option<&'a Tensor>) -> Outputs<&'a Tensor> {
+        let (rows, transposed) = (self.rows.as_ref(), self.transposed.as_ref());
+        Outputs { plain, rows, transposed, fixed_amax: self.fixed_amax.as_ref(), seen_amax: self.seen_amax.as_ref() }
+    }
+
+    /// Checks that these are the images of `plain`, bit for bit.
+    pub fn expect(&self, rig: &Rig, plain: &Tensor) -> Checked {
+        let (values, [_, rows, columns]) = (rig.read(plain)?, plain.view().as_stack().map(|length| length as usize));
+        let fixed_amax = self.fixed_amax.as_ref().map(|_| FIXED_AMAX);
+        if let Some(image) = &self.rows {
+            rig.expect_image("rows", image, &values, fixed_amax)?;
+        }
+        if let Some(image) = &self.transposed {
+            rig.expect_image("transposed", image, &transposed(&values, [rows, columns]), fixed_amax)?;
+        }
+        let amax = values.into_iter().map(as_bf16).fold(AMAX_SEEN_BEFORE, larger_magnitude);
+        self.seen_amax.iter().try_for_each(|seen| rig.expect("seen_amax", seen, &[amax], Tolerance::EXACT))
+    }
+}
+
+/// Quantizes `x` on the device, and checks the images.
+pub fn quantize(rig: &mut Rig, x: &Tensor, images: Images) -> Checked<Destinations> {
+    let destinations = Destinations::new(rig, &x.shape(), images)?;
+    rig.run(Quantize::new(x).outputs(destinations.outputs(None)))?;
+    destinations.expect(rig, x).map(|()| destinations)
+}
+
+pub const fn e4m3(unit: Unit, rule: ScaleRule) -> Quantization {
+    Quantization { role: Role::E4M3, scaling: Scaling { unit, rule } }
+}
+
+fn quantizers(list: &mut List) {
+    let mut add = |variant: &str, data: Data, images| {
+        list.add(format!("quantize/{variant}/{}", data.name()), move |rig| {
+            let x = data.matrix(rig, data.shape[1])?;
+            quantize(rig, &x, images).map(drop)
+        });
+    };
+    for (variant, images) in distinct_images(&[Matrix::Input, Matrix::Weight, Matrix::Gradient]) {
+        for data in SHAPES.into_iter().chain([data([260, 40], 0), data([5, 40], 3), NON_FINITE]) {
+            add(&variant, data, images);
+        }
+    }
+    for (variant, images) in distinct_images(&[Matrix::Weight]) {
+        add(&format!("{variant}/master"), IN_F32, images);
+        add(&format!("{variant}/rows_only"), data([130, 136], 0), Images { transposed: None, ..images });
+        add(&format!("{variant}/transposed_only"), data([130, 136], 0), Images { rows: None, ..images });
+    }
+    let others = [
+        ("column", e4m3(Unit::COLUMN, ScaleRule::POWER_OF_TWO)),
+        ("128x1", e4m3(Unit::BLOCK_128X1, ScaleRule::POWER_OF_TWO)),
+        ("32x1", e4m3(Unit::BLOCK_32X1, ScaleRule::MX_CEIL)),
+        ("1x128_any_scale", e4m3(Unit::BLOCK_1X128, ScaleRule::ANY)),
+        ("mx_e5m2", Quantization { role: Role::E5M2, ..e4m3(Unit::BLOCK_1X32, ScaleRule::MX_FLOOR) }),
+    ];
+    for (variant, quantization) in others {
+        add(variant, data([131, 160], 0), Images { rows: Some(quantization), ..Images::default() });
+    }
+
+    for recipe in [Recipe::Tensorwise, Recipe::Rowwise, Recipe::Tilewise] {
+        list.add(format!("quantize/{recipe}/stack"), move |rig| {
+            let values = rig.uneven([3 * 130, 40]);
+            let x = rig.input(DType::BF16, &[3, 130, 40], &values)?;
+            quantize(rig, &x, Matrix::Weight.images(recipe)).map(drop)
+        });
+    }
+    for matrix in [Matrix::Input, Matrix::Gradient] {
+        list.add(format!("quantize/delayed/{}/every_finite_bf16", matrix.name()), move |rig| {
+            let values: Vec<f32> = (0..=u16::MAX).map(widen_bf16).filter(|value| value.is_finite()).collect();
+            let x = rig.input(DType::BF16, &[255, 256], &values)?;
+            quantize(rig, &x, matrix.images(Recipe::Delayed)).map(drop)
+        });
+    }
+}
+
+fn dequantizers(list: &mut List) {
+    let operands = [
+        (Recipe::Tensorwise, Matrix::Gradient),
+        (Recipe::Rowwise, Matrix::Input),
+        (Recipe::Tilewise, Matrix::Input),
+        (Recipe::Tilewise, Matrix::Weight),
+        (Recipe::Mxfp8, Matrix::Input),
+    ];
+    for ((recipe, matrix), dtype) in operands.into_iter().flat_map(|operand| FLOATS.map(|dtype| (operand, dtype))) {
+        let Some(quantization) = matrix.images(recipe).rows else { continue };
+        for shape in [&[3, 130][..], &[131, 160], &[2, 5, 136]] {
+            list.add(format!("dequantize/{recipe}/{}/{dtype}/{}", matrix.name(), by(shape)), move |rig| {
+                let columns = shape[shape.len() - 1];
+                let values = rig.uneven([shape.iter().product::<usize>() / columns, columns]);
+                let (x, out) = (rig.quantized(shape, quantization, &values)?, rig.output(dtype, shape)?);
+                rig.run(Dequantize::new(&x, &out))?;
+                rig.compare("out", &out, Tolerance::EXACT)
+            });
+        }
+    }
+}
+
+/// Runs a producer with its plain output, which must be near the reference's, and without. Both times the images must
+/// be exactly those of that output.
+fn produce<'a>(rig: &mut Rig, op: impl Into<Op<&'a Tensor>>, data: Data, images: Images) -> Checked {
+    let (op, plain) = (op.into(), rig.output_matrix(data.dtype, data.shape, data.margin)?);
+    let wanted: &[_] = if images == Images::default() { &[Some(&plain)] } else { &[Some(&plain), None] };
+    for &wanted in wanted {
+        let destinations = Destinations::new(rig, &data.shape, images)?;
+        rig.run(op.map(|_, _, tensor| *tensor).with_outputs(destinations.outputs(wanted)))?;
+        destinations.expect(rig, &plain)?;
+    }
+    rig.compare("plain", &plain, Tolerance::rounding(data.dtype))
+}
+
+/// Weights and their gradients are BF16 or f32 whatever the activations are.
+fn weight_type(data: Data) -> DType {
+    FLOATS[data.shape[0] % 2]
+}
+
+fn rms_norm(rig: &mut Rig, data: Data, images: Images) -> Checked {
+    let [tokens, width] = data.shape;
+    let (x, weight) = (data.matrix(rig, width)?, rig.normal(weight_type(data), &[width])?);
+    let rstd = rig.output(DType::F32, &[tokens])?;
+    produce(rig, RmsNorm::new(&x, &weight, &rstd).epsilon(1e-2), data, images)?;
+    rig.compare("rstd", &rstd, Tolerance::rounding(DType::F32))
+}
+
+fn rms_norm_backward(rig: &mut Rig, data: Data, images: Images) -> Checked {
+    let ([tokens, width], finite, dtype) = (data.shape, Data { non_finite: false, ..data }, weight_type(data));
+    let (grad_out, x) = (data.matrix(rig, width)?, finite.matrix(rig, width)?);
+    let mean_square = |row: &[f32]| row.iter().map(|value| value * value).sum::<f32>() / width as f32;
+    let rstd: Vec<f32> = rig.read(&x)?.chunks(width).map(|row| 1.0 / (mean_square(row) + 1e-2).sqrt()).collect();
+    let (rstd, weight) = (rig.input(DType::F32, &[tokens], &rstd)?, rig.normal(dtype, &[width])?);
+    let grad_weight = rig.normal(dtype, &[width])?;
+    let residual = (width != 160).then(|| finite.matrix(rig, width)).transpose()?;
+    let op = RmsNormBackward::new(&grad_out, &x, &weight, &rstd, &grad_weight).grad_residual(residual.as_ref());
+    produce(rig, op, data, images)?;
+    // It may have been added to twice, and so rounded twice.
+    let twice = if dtype == DType::BF16 { 1e-2 } else { 0.0 };
+    rig.compare("grad_weight", &grad_weight, Tolerance::rounding(dtype).at_least(twice))
+}
+
+fn swiglu(rig: &mut Rig, data: Data, images: Images) -> Checked {
+    let gate_up = data.matrix(rig, 2 * data.shape[1])?;
+    produce(rig, SwiGlu::new(&gate_up), data, images)
+}
+
+fn swiglu_backward(rig: &mut Rig, data: Data, images: Images) -> Checked {
+    let (grad_out, gate_up) = (data.matrix(rig, data.shape[1] / 2)?, data.matrix(rig, data.shape[1])?);
+    produce(rig, SwiGluBackward::new(&grad_out, &gate_up), data, images)
+}

@@ -1,0 +1,124 @@
+//! Quantized tensors in a device's own layout: made on the host, and checked there bit for bit.
+
+use std::iter::zip;
+
+use fp8_core::abi::View;
+use fp8_core::{DType, E8M0, Format, Quantization, Scale, Unit, larger_magnitude};
+use fp8_host::Tensor;
+
+use crate::rig::{Checked, Rig, Stop, as_bf16};
+
+/// What a quantized tensor holds, padding included.
+pub struct Image {
+    pub codes: Vec<u8>,
+    pub scales: Vec<f32>,
+}
+
+/// Each element's place among the codes, and its unit's among the scales.
+pub fn places(view: &View) -> impl Iterator<Item = (usize, usize)> {
+    let ([_, rows, columns], grid) = (view.as_stack(), view.scale_grid());
+    (0..view.elements()).map(move |i| {
+        let (line, column) = (i / columns, i % columns);
+        let (unit_row, unit_column) = view.scales.scaling.unit.containing(line % rows, column);
+        let code = line * view.strides[view.rank as usize - 2] + column;
+        (code as usize, (line / rows * grid.len + grid.index(unit_row, unit_column)) as usize)
+    })
+}
+
+fn format_of(view: &View) -> Format {
+    Format::from_dtype(view.dtype).expect("an image is quantized")
+}
+
+impl Image {
+    /// The one right image of `values`.
+    fn of(view: &View, values: &[f32], fixed_amax: Option<f32>) -> Self {
+        let (format, scaling) = (format_of(view), view.scales.scaling);
+        let mut amaxes = vec![None; (view.as_stack()[0] * view.scale_grid().len) as usize];
+        for ((_, unit), &value) in zip(places(view), values) {
+            amaxes[unit] = Some(larger_magnitude(amaxes[unit].unwrap_or(0.0), as_bf16(value)));
+        }
+        let scale = |amax: f32| {
+            let fixed = fixed_amax.filter(|_| scaling.unit == Unit::TENSOR && amax.is_finite());
+            Scale::new(fixed.unwrap_or(amax), format, scaling.rule)
+        };
+        let padding = Scale { multiplier: 0.0, stored: 0.0 };
+        let scales: Vec<Scale> = amaxes.into_iter().map(|amax| amax.map_or(padding, scale)).collect();
+        let mut codes = vec![0; view.span() as usize];
+        for ((code, unit), &value) in zip(places(view), values) {
+            codes[code] = format.encode(as_bf16(value) * scales[unit].multiplier);
+        }
+        let stored = |scale: &Scale| match scaling.rule.dtype() {
+            DType::E8M0 => E8M0::encode(scale.stored).decode(),
+            _ => scale.stored,
+        };
+        Self { codes, scales: scales.iter().map(stored).collect() }
+    }
+}
+
+impl Rig {
+    /// A poisoned quantized tensor.
+    pub fn image(&mut self, shape: &[usize], Quantization { role, scaling }: Quantization) -> Checked<Tensor> {
+        let format = role.format(self.device().info().flavor);
+        let [codes, scales] = self.device().quantized_sizes(format, shape, scaling)?;
+        let (codes, scales) = (self.bytes(codes)?, self.bytes(scales)?);
+        Ok(self.device().quantized_in(&codes, &scales, format, shape, scaling)?)
+    }
+
+    /// A quantized input that owes nothing to the device's quantizer.
+    pub fn quantized(&mut self, shape: &[usize], quantization: Quantization, values: &[f32]) -> Checked<Tensor> {
+        let tensor = self.image(shape, quantization)?;
+        self.write_image(&tensor, &Image::of(tensor.view(), values, None))?;
+        Ok(tensor)
+    }
+
+    pub fn write_image(&self, tensor: &Tensor, image: &Image) -> Checked {
+        let scales = tensor.scales().expect("an image is quantized");
+        self.stream.upload(&tensor.bytes(), &image.codes)?;
+        if scales.dtype() == DType::E8M0 {
+            let bytes: Vec<u8> = image.scales.iter().map(|&scale| E8M0::encode(scale).0).collect();
+            return Ok(self.stream.upload(&scales.bytes(), &bytes)?);
+        }
+        Ok(self.stream.upload(&scales, &image.scales)?)
+    }
+
+    pub fn read_image(&self, tensor: &Tensor) -> Checked<Image> {
+        let scales = tensor.scales().expect("an image is quantized");
+        let scales = match scales.dtype() {
+            DType::E8M0 => self.stream.download(&scales.bytes())?.into_iter().map(|byte| E8M0(byte).decode()).collect(),
+            _ => self.stream.download(&scales)?,
+        };
+        Ok(Image { codes: self.stream.download(&tensor.bytes())?, scales })
+    }
+
+    /// Each element's code and stored scale, in row-major order.
+    pub fn read_elements(&self, tensor: &Tensor) -> Checked<Vec<(u8, f32)>> {
+        let image = self.read_image(tensor)?;
+        Ok(places(tensor.view()).map(|(code, unit)| (image.codes[code], image.scales[unit])).collect())
+    }
+
+    /// Checks that `tensor` is the image of `values`, with zeros for padding. A unit with a NaN scale may hold any codes.
+    pub fn expect_image(&self, name: &str, tensor: &Tensor, values: &[f32], fixed_amax: Option<f32>) -> Checked {
+        let (view, wrong) = (tensor.view(), |why: String| Err(Stop::Wrong(format!("{name}, {tensor:?}: {why}"))));
+        let (mut found, mut expected) = (self.read_image(tensor)?, Image::of(view, values, fixed_amax));
+        let columns = view.as_stack()[2] as usize;
+        for (i, (code, unit)) in places(view).enumerate() {
+            let (place, scales) = ([i / columns, i % columns], [found.scales[unit], expected.scales[unit]]);
+            if scales.iter().all(|scale| scale.is_nan()) {
+                (found.codes[code], expected.codes[code]) = (0, 0);
+            } else if scales[0].to_bits() != scales[1].to_bits() {
+                return wrong(format!("the scale of {place:?} is {:e}, not {:e}", scales[0], scales[1]));
+            } else if found.codes[code] != expected.codes[code] {
+                let (found, expected, value) = (found.codes[code], expected.codes[code], values[i]);
+                return wrong(format!("the code of {place:?}, {value:e}, is {found:02X}, not {expected:02X}"));
+            }
+        }
+        if let Some(byte) = zip(&found.codes, &expected.codes).position(|(found, expected)| found != expected) {
+            return wrong(format!("byte {byte}, which pads a row, is {:02X}, not zero", found.codes[byte]));
+        }
+        match zip(&found.scales, &expected.scales).position(|(found, expected)| found != expected && !expected.is_nan())
+        {
+            Some(scale) => wrong(format!("scale {scale}, which is padding, is {:e}, not zero", found.scales[scale])),
+            None => Ok(()),
+        }
+    }
+}

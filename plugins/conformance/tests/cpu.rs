@@ -1,0 +1,69 @@
+//! Every path of the CPU backend passes every case, as it is written, in both flavors.
+
+use std::collections::HashSet;
+
+use fp8_backend_cpu::Cpu;
+use fp8_conformance::{Checker, Outcome, Rate, benchmarks, cases};
+use fp8_core::Flavor;
+use fp8_core::abi::{DeviceOptions, OPS};
+use fp8_host::{Backend, Device};
+
+fn open<B: fp8_sdk::Backend>(flavor: Flavor) -> Device {
+    let mut options = DeviceOptions::default();
+    options.flavor = flavor;
+    // SAFETY: the SDK made the table.
+    unsafe { Backend::from_table(&fp8_sdk::table::<B>()) }.unwrap().open(0, &options).unwrap()
+}
+
+fn check(device: &Device, heavy: bool) {
+    let checker = Checker::new(device).unwrap();
+    let outcomes = cases().into_iter().filter(|case| case.is_heavy() == heavy).map(|case| (checker.run(&case), case));
+    let others = outcomes.filter(|(outcome, _)| *outcome != Outcome::Passed { lowered: false, emulated: false });
+    let report: Vec<String> = others.map(|(outcome, case)| format!("{}: {outcome}", case.name())).collect();
+    assert!(report.is_empty(), "{}", report.join("\n"));
+}
+
+#[test]
+fn the_best_instruction_set_passes_in_ocp() {
+    check(&open::<Cpu>(Flavor::OCP), false);
+}
+
+#[test]
+fn the_best_instruction_set_passes_in_fnuz() {
+    check(&open::<Cpu>(Flavor::FNUZ), false);
+}
+
+#[test]
+fn the_portable_fallback_passes() {
+    let device = open::<Cpu<true>>(Flavor::OCP);
+    assert_eq!(device.info().architecture.as_str(), "portable");
+    check(&device, false);
+}
+
+#[test]
+#[ignore = "needs 7 GiB of memory"]
+fn the_heavy_cases_pass() {
+    check(&open::<Cpu>(Flavor::OCP), true);
+}
+
+#[test]
+fn every_op_has_cases_and_every_case_its_own_name() {
+    let cases = cases();
+    let names: HashSet<&str> = cases.iter().map(|case| case.name()).collect();
+    assert_eq!(names.len(), cases.len());
+    for op in OPS {
+        assert!(names.iter().any(|name| name.split('/').next() == Some(op.name)), "{} has no case", op.name);
+    }
+}
+
+#[test]
+fn benchmarks_of_every_kind_run() {
+    let device = open::<Cpu>(Flavor::OCP);
+    let skipped = |name: &str| name.starts_with("gemm/") && !name.ends_with("/out") || name.contains("wise");
+    for benchmark in benchmarks(&device).iter().filter(|benchmark| !skipped(benchmark.name())) {
+        let timing = benchmark.run(&device).unwrap();
+        let (Rate::Bandwidth(rate) | Rate::Compute(rate)) = timing.rate;
+        assert!(rate.is_finite() && rate > 0.0 && !timing.lowered, "{benchmark:?}: {timing:?}");
+        println!("{:50} {:8.0} us {:>16}", benchmark.name(), timing.seconds * 1e6, timing.rate);
+    }
+}
