@@ -7,6 +7,7 @@ mod block;
 mod runtime;
 
 use std::alloc::{self, Layout};
+use std::any::TypeId;
 use std::ffi::CStr;
 use std::marker::PhantomData;
 use std::ptr;
@@ -34,11 +35,11 @@ pub trait Chip: Send + Sync + 'static {
     }
 }
 
-static LOADED: Mutex<Vec<(u32, Kernel)>> = Mutex::new(Vec::new());
+static LOADED: Mutex<Vec<(TypeId, Kernel)>> = Mutex::new(Vec::new());
 
-/// Every kernel that emulators with this many lanes have loaded in this process.
-pub fn loaded_kernels(lanes: u32) -> Vec<Kernel> {
-    LOADED.lock().unwrap().iter().filter(|loaded| loaded.0 == lanes).map(|loaded| loaded.1.clone()).collect()
+/// Every kernel that emulators of this chip have loaded in this process.
+pub fn loaded_kernels<C: Chip>() -> Vec<Kernel> {
+    LOADED.lock().unwrap().iter().filter(|loaded| loaded.0 == TypeId::of::<C>()).map(|loaded| loaded.1.clone()).collect()
 }
 
 /// The backend. Work is done by the time that a call returns, so streams and events hold nothing.
@@ -58,7 +59,7 @@ impl<C: Chip> Backend for Emulator<C> {
     }
 
     fn open(_: u32, _: &DeviceOptions) -> Result<Self> {
-        Ok(Self(Fibers::new(C::LANES, C::edit), PhantomData))
+        Ok(Self(Fibers::new::<C>(), PhantomData))
     }
 
     /// It does not own up to host memory, or the CPU backend would run the ops that it lacks.

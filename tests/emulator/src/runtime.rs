@@ -1,5 +1,6 @@
 //! Compiles a kernel for the host, and runs its grid.
 
+use std::any::TypeId;
 use std::collections::HashMap;
 use std::process::Command;
 use std::sync::Mutex;
@@ -10,6 +11,7 @@ use fp8_core::abi::Stream;
 use fp8_sdk::{Error, Result};
 use libloading::Library;
 
+use crate::Chip;
 use crate::block::{Entry, Scheduler};
 
 /// Misaligned vectors and indices outside an array stop the process, as they would stop a GPU.
@@ -38,6 +40,7 @@ pub(crate) struct Loaded {
 }
 
 pub(crate) struct Fibers {
+    chip: TypeId,
     lanes: u32,
     edit: fn(String) -> String,
     loaded: Mutex<HashMap<Kernel, (Library, Loaded)>>,
@@ -45,8 +48,9 @@ pub(crate) struct Fibers {
 }
 
 impl Fibers {
-    pub fn new(lanes: u32, edit: fn(String) -> String) -> Self {
-        Self { lanes, edit, loaded: Mutex::default(), scheduler: Mutex::new(Scheduler::new(lanes)) }
+    pub fn new<C: Chip>() -> Self {
+        let (chip, lanes, edit) = (TypeId::of::<C>(), C::LANES, C::edit);
+        Self { chip, lanes, edit, loaded: Mutex::default(), scheduler: Mutex::new(Scheduler::new(lanes)) }
     }
 
     fn build(&self, kernel: &Kernel) -> Result<(Library, Loaded)> {
@@ -77,7 +81,7 @@ impl Runtime for Fibers {
     fn load(&self, kernel: &Kernel) -> Result<Loaded> {
         let mut loaded = self.loaded.lock().unwrap();
         if !loaded.contains_key(kernel) {
-            crate::LOADED.lock().unwrap().push((self.lanes, kernel.clone()));
+            crate::LOADED.lock().unwrap().push((self.chip, kernel.clone()));
             loaded.insert(kernel.clone(), self.build(kernel)?);
         }
         Ok(loaded[kernel].1)
