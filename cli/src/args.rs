@@ -7,7 +7,7 @@ use fp8_core::{Flavor, Recipe};
 use fp8_models::{Decay, Settings, Source, State};
 
 use crate::console::Console;
-use crate::failure::Result;
+use crate::failure::{Failure, Result};
 
 /// FP8 training of large language models.
 #[derive(Parser)]
@@ -30,6 +30,8 @@ pub enum Command {
     Generate(GenerateArgs),
     /// List the devices, and say why a backend has none
     Devices(DevicesArgs),
+    /// Check every op of a backend against the CPU's reference
+    Check(CheckArgs),
     /// Measure speed
     #[command(subcommand)]
     Bench(Bench),
@@ -39,6 +41,8 @@ pub enum Command {
 pub enum Bench {
     /// Time the step that `train` runs, on random tokens
     Train(BenchTrainArgs),
+    /// Time single ops at the shapes of large models
+    Kernels(BenchKernelsArgs),
 }
 
 #[derive(Args)]
@@ -201,6 +205,35 @@ pub struct DevicesArgs {
 }
 
 #[derive(Args)]
+pub struct CheckArgs {
+    #[command(flatten)]
+    pub filter: Filter,
+    /// Leave out the heavy cases
+    #[arg(long)]
+    pub quick: bool,
+    /// Print every case, and not only those that fail
+    #[arg(long, short)]
+    pub verbose: bool,
+    #[command(flatten)]
+    pub device: DeviceArgs,
+}
+
+#[derive(Args)]
+pub struct BenchKernelsArgs {
+    #[command(flatten)]
+    pub filter: Filter,
+    #[command(flatten)]
+    pub device: DeviceArgs,
+}
+
+#[derive(Args)]
+pub struct Filter {
+    /// Take only the cases whose names contain one of these, as in `rope` or `gemm/tilewise`
+    #[arg(value_name = "FILTER")]
+    words: Vec<String>,
+}
+
+#[derive(Args)]
 pub struct DeviceArgs {
     /// auto, cpu, cuda or a plugin's path; cuda:1 is the second GPU
     #[arg(long, default_value = "auto", help_heading = "Device")]
@@ -263,6 +296,18 @@ impl InferenceArgs {
             console.say(&format!("note: {} is only a shape, so its weights are random", self.model));
         }
         Ok(source)
+    }
+}
+
+impl Filter {
+    /// The chosen cases. A word that matches none is refused, or a typing slip would pass for success.
+    pub fn select<T>(&self, mut cases: Vec<T>, name: impl Fn(&T) -> &str) -> Result<Vec<T>> {
+        if let Some(word) = self.words.iter().find(|word| !cases.iter().any(|case| name(case).contains(*word))) {
+            let example = cases.first().map_or("", &name);
+            return Err(Failure::input(format!("no case has `{word}` in its name; names are like `{example}`")));
+        }
+        cases.retain(|case| self.words.is_empty() || self.words.iter().any(|word| name(case).contains(word)));
+        Ok(cases)
     }
 }
 

@@ -16,7 +16,7 @@ pub struct Console {
     /// Draws nothing unless standard error is a terminal.
     bars: MultiProgress,
     run: Option<Job>,
-    /// A transfer or an evaluation, perhaps within the run.
+    /// A shorter job, perhaps within the run.
     task: Option<Job>,
     notes: Vec<String>,
 }
@@ -63,8 +63,14 @@ impl Console {
         self.write(&if self.json { format!("{json}\n") } else { format!("{text}\n") });
     }
 
-    /// Part of a result, shown at once.
-    pub fn write(&self, text: &str) {
+    /// Part of a result that only people get, shown at once.
+    pub fn text(&self, text: &str) {
+        if !self.json {
+            self.write(text);
+        }
+    }
+
+    fn write(&self, text: &str) {
         let mut out = io::stdout();
         let mut write = || out.write_all(text.as_bytes()).and_then(|()| out.flush());
         let _ = if io::stdout().is_terminal() { self.bars.suspend(write) } else { write() };
@@ -72,6 +78,11 @@ impl Console {
 
     pub fn start_run(&mut self, steps: u64) {
         self.run = Some(Job::new(&self.bars, steps, "[{bar:20}] {pos}/{len}  {wide_msg}"));
+    }
+
+    /// The progress of a task that has so many parts.
+    pub fn count(&mut self, what: &str, done: u64, total: u64) {
+        self.advance_task("[{bar:20}] {msg}  {pos}/{len}  {eta} left", what, done, total, |count| count.to_string());
     }
 
     fn advance_task(&mut self, template: &str, what: &str, done: u64, total: u64, amount: impl Fn(u64) -> String) {
@@ -101,8 +112,7 @@ impl Progress for Console {
     }
 
     fn evaluated(&mut self, done: u64, total: u64) {
-        let template = "[{bar:20}] {msg}  {pos}/{len} windows  {eta} left";
-        self.advance_task(template, "evaluating", done, total, |windows| windows.to_string());
+        self.count("evaluating", done, total);
     }
 
     fn stepped(&mut self, metrics: &StepMetrics) {

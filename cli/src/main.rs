@@ -35,6 +35,8 @@ fn run(console: &mut Console) -> Result<()> {
         Command::Eval(args) => commands::eval::run(&args, console),
         Command::Generate(args) => commands::generate::run(&args, console),
         Command::Devices(args) => commands::devices::run(&args, console),
+        Command::Check(args) => commands::check::run(&args, console),
         Command::Bench(Bench::Train(args)) => commands::bench_train::run(&args, console),
+        Command::Bench(Bench::Kernels(args)) => commands::bench_kernels::run(&args, console),
     }
 }

@@ -63,20 +63,16 @@ fn print_profile(times: &[OpTime], console: &Console) {
         let (ms, share, each) = (seconds * 1e3, 100.0 * seconds / total, seconds * 1e6 / launches as f64);
         format!("{ms:>10.2} {share:>5.1}% {launches:>8} {each:>10.1}  {label}")
     };
-    if !console.json {
-        console.write(&format!(
-            "{:>10} {:>6} {:>8} {:>10}  op\n{}\n",
-            "ms",
-            "share",
-            "launches",
-            "us each",
-            row("all", &all)
-        ));
-    }
+    console.text(&format!(
+        "{:>10} {:>6} {:>8} {:>10}  op\n{}\n",
+        "ms",
+        "share",
+        "launches",
+        "us each",
+        row("all", &all)
+    ));
     for op in ops {
-        if !console.json {
-            console.write(&(row(op[0].name, op) + "\n"));
-        }
+        console.text(&(row(op[0].name, op) + "\n"));
         for time in op {
             let json = json!({
                 "op": time.name,

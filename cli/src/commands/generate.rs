@@ -20,9 +20,7 @@ pub fn run(args: &GenerateArgs, console: &mut Console) -> Result<()> {
     let (mut text, mut unshown_prompt) = (String::new(), prompt);
     let tokens = model.generate(prompt, sampling, |piece| {
         text += piece;
-        if !console.json {
-            console.write(&[std::mem::take(&mut unshown_prompt), piece].concat());
-        }
+        console.text(&[std::mem::take(&mut unshown_prompt), piece].concat());
     })?;
     console.result("", json!({"prompt": prompt, "text": text, "tokens": tokens}));
     Ok(())

@@ -1,6 +1,8 @@
 //! One module for each command.
 
+pub mod bench_kernels;
 pub mod bench_train;
+pub mod check;
 pub mod devices;
 pub mod eval;
 pub mod generate;

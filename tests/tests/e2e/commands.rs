@@ -26,10 +26,33 @@ fn bench_train_reports_the_median_step_and_its_time_by_op() {
         assert!(number(&result, "peak_gib") > 0.0 && result["peak_gib"] == result["predicted_peak_gib"]);
 
         let sum = |key, op| {
-            lines.iter().filter(|line| op == "" || line["op"] == op).map(|line| number(line, key)).sum::<f64>()
+            lines.iter().filter(|line| str::is_empty(op) || line["op"] == op).map(|line| number(line, key)).sum::<f64>()
         };
         // Three products for each of four linear layers and the head, in each of three micro-batches.
         assert_eq!([sum("launches", "gemm"), sum("launches", "attention"), sum("launches", "adamw")], [45.0, 3.0, 2.0]);
         assert!((sum("share", "") - 1.0).abs() < 1e-9);
     }
+}
+
+#[test]
+fn check_passes_the_cpu_and_refuses_a_filter_that_matches_nothing() {
+    let sandbox = Sandbox::default();
+    for (backend, flags) in backends().into_iter().zip(["--plain", "--flavor fnuz"]) {
+        let line = format!("check rope/ swiglu/ --quick --json {flags}");
+        let mut lines = json_lines(&sandbox.fp8(&line).flag("--backend", backend).exits(0).stdout);
+        let summary = lines.pop().unwrap();
+        assert!(summary["passed"] == lines.len() && summary["failed"] == 0, "{summary}");
+        let mut ops: Vec<_> =
+            lines.iter().map(|line| line["case"].as_str().unwrap().split('/').next().unwrap()).collect();
+        ops.dedup();
+        assert_eq!(ops, ["rope", "swiglu"]);
+    }
+    assert_eq!(sandbox.fp8("check rope/").exits(0).stdout.lines().count(), 2);
+    sandbox.fp8("check rope/ rpoe").is_refused(&["`rpoe`"]);
+}
+
+#[test]
+fn bench_kernels_times_the_cases_that_are_asked_for() {
+    let result = Sandbox::default().fp8("bench kernels rope").result();
+    assert!(number(&result, "seconds") > 0.0 && number(&result, "gb_per_s") > 0.0, "{result}");
 }
