@@ -18,7 +18,16 @@ pub struct Isa {
 }
 
 /// Evaluates `$body` in code compiled for `$isa`. What it calls must be inlined to gain from that.
+///
+/// With `move`, the body gets copies of what it uses. A loop that reads a value through a reference while it writes
+/// memory would stay scalar.
 macro_rules! vectorized {
+    ($isa:expr, move $body:block) => {
+        $isa.run(
+            #[inline(always)]
+            move || $body,
+        )
+    };
     ($isa:expr, $body:expr) => {
         $isa.run(
             #[inline(always)]

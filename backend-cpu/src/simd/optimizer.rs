@@ -45,8 +45,7 @@ fn update<T: Number>(
     let (start, len) = ([piece.start], piece.len());
     let gradient = op.gradient.run::<T, 1>(start, len);
     let apply = |w: &mut [T], m: &mut [T], v: &mut [T]| {
-        vectorized!(isa, {
-            let step = step;
+        vectorized!(isa, move {
             for ((i, &gradient), (w, (m, v))) in zip(zip(piece, gradient), zip(w, zip(m, v))) {
                 let (next, noise) = (step.update([widen(*w), widen(*m), widen(*v)], widen(gradient)), step.noise(i));
                 (*w, *m, *v) = (round(next[0], noise[0]), round(next[1], noise[1]), round(next[2], noise[2]));

@@ -56,7 +56,7 @@ pub fn decode(isa: Isa, from: &Quantized, [row, column]: [usize; 2], mut values:
     let (mut unit, mut left_in_unit) = ([row / height, column / width], width - column % width);
     while !codes.is_empty() {
         let (len, scale) = (left_in_unit.min(codes.len()), from.scale(unit));
-        with_format!(from.format, FORMAT => map_into(isa, &codes[..len], values, |code| FORMAT.decode(code) * scale));
+        with_format!(from.format, FORMAT => map_into(isa, &codes[..len], values, move |code| FORMAT.decode(code) * scale));
         (codes, values, left_in_unit) = (&codes[len..], &mut values[len..], width);
         unit[1] += 1;
     }
@@ -64,12 +64,12 @@ pub fn decode(isa: Isa, from: &Quantized, [row, column]: [usize; 2], mut values:
 
 /// Casts `values * multiplier`.
 pub fn encode(isa: Isa, format: Format, values: &[f32], multiplier: f32, codes: &mut [u8]) {
-    with_format!(format, FORMAT => map_into(isa, values, codes, |value| FORMAT.encode(value * multiplier)));
+    with_format!(format, FORMAT => map_into(isa, values, codes, move |value| FORMAT.encode(value * multiplier)));
 }
 
 /// `sums += factor * values`
 pub fn add_scaled(isa: Isa, sums: &mut [f32], factor: f32, values: &[f32]) {
-    vectorized!(isa, {
+    vectorized!(isa, move {
         for (sum, value) in zip(sums, values) {
             *sum += factor * value;
         }
@@ -78,7 +78,7 @@ pub fn add_scaled(isa: Isa, sums: &mut [f32], factor: f32, values: &[f32]) {
 
 #[inline(always)]
 fn map_into<A: Copy, B>(isa: Isa, from: &[A], to: &mut [B], convert: impl Fn(A) -> B) {
-    vectorized!(isa, {
+    vectorized!(isa, move {
         for (&from, to) in zip(from, to) {
             *to = convert(from);
         }

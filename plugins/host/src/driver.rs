@@ -107,11 +107,11 @@ impl Driver {
         lock(&self.plans).get_or_prepare(op, || {
             op.validate().map_err(|invalid| Error::invalid(invalid.to_string()).context(describe(op)))?;
             let mut prepared = Prepared::default();
-            // SAFETY: the op is valid, and `prepare` touches no buffer.
+            let Prepared { plan, workspace } = &mut prepared;
             op.map(|_, _, view| view.signature())
-                .encode(|code, arguments| unsafe {
-                    let Prepared { plan, workspace } = &mut prepared;
-                    call!(self.backend, prepare(self.device, code, arguments, plan, workspace))
+                .encode(|code, arguments| {
+                    // SAFETY: the op is valid, and `prepare` touches no buffer.
+                    unsafe { call!(self.backend, prepare(self.device, code, arguments, plan, workspace)) }
                 })
                 .map_err(|error| error.context(format_args!("{} cannot run {}", self.backend.name(), describe(op))))?;
             Ok(prepared)

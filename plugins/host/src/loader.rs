@@ -55,10 +55,10 @@ fn check_layout(theirs: &'static TypeLayout) -> Result<()> {
         return Ok(());
     }
     check_layout_compatibility(ours, theirs).map_err(|report| {
-        // The report runs to hundreds of lines. The path to its first difference is enough.
-        let steps = report.errors.iter().take(1).flat_map(|error| &error.stack_trace);
-        let path = steps.map(|step| step.expected.formatted_layout()).last().unwrap_or_default();
-        let place = path.lines().next().unwrap_or("the table");
+        // The report runs to hundreds of lines. The name of the first type that differs is enough.
+        let innermost = report.errors.first().and_then(|error| error.stack_trace.last());
+        let layout = innermost.map(|step| step.expected.formatted_layout()).unwrap_or_default();
+        let place = layout.split(['<', '\n']).next().unwrap_or_default().trim_start_matches("type:").trim();
         bad(format!("its types differ from this program's, in {place}; rebuild it against the same fp8-core"))
     })
 }

@@ -50,10 +50,12 @@ impl Data {
     }
 }
 
+type Producer = fn(&mut Rig, Data, Images) -> Checked;
+
 pub fn add(list: &mut List) {
     quantizers(list);
     dequantizers(list);
-    let fused: [(&str, Matrix, fn(&mut Rig, Data, Images) -> Checked); 4] = [
+    let fused: [(&str, Matrix, Producer); 4] = [
         ("rms_norm", Matrix::Input, rms_norm),
         ("rms_norm_backward", Matrix::Gradient, rms_norm_backward),
         ("swiglu", Matrix::Input, swiglu),

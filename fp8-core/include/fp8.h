@@ -1,0 +1,607 @@
+// The plugin ABI of fp8. Generated from fp8-core/src/abi by fp8-core/tests/header.rs; do not edit.
+//
+// Zero a struct, then set its `size` to its `sizeof`. Zero means absent.
+
+#ifndef FP8_H
+#define FP8_H
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// The most axes that a view can have.
+#define FP8_MAX_RANK 4
+
+// Each row of a quantized view starts at a multiple of this many bytes, and is padded to one with zeros by whatever
+// writes it. So a product may sum over the padding, as tensor cores do.
+#define FP8_ROW_ALIGNMENT 16
+
+// Changes when something is removed or altered. A host refuses a plugin of another major version.
+#define FP8_MAJOR 1
+
+// Changes when something is added. Any two minor versions work together.
+#define FP8_MINOR 0
+
+// How a call ended. After anything but `OK`, the table's `last_error` has the reason.
+typedef uint32_t Fp8Status;
+// It worked.
+#define FP8_STATUS_OK 0
+// The request is well formed, and this backend does not serve it. The host may try another way.
+#define FP8_STATUS_UNSUPPORTED 1
+// The request breaks the ABI's contract.
+#define FP8_STATUS_INVALID 2
+// The device has no room.
+#define FP8_STATUS_OUT_OF_MEMORY 3
+// A driver, library or device is missing.
+#define FP8_STATUS_UNAVAILABLE 4
+// Anything else.
+#define FP8_STATUS_FAILED 5
+
+// A yes or no among an op's arguments.
+typedef uint64_t Fp8Flag;
+
+// Which pair of FP8 formats a device computes in. The same byte is worth half as much in FNUZ as in OCP.
+typedef uint32_t Fp8Flavor;
+// E4M3FN and E5M2: NVIDIA, and AMD from MI350 on.
+#define FP8_FLAVOR_OCP 1
+// E4M3FNUZ and E5M2FNUZ: MI300.
+#define FP8_FLAVOR_FNUZ 2
+
+// How to open a device. A backend that cannot honour an option answers `UNSUPPORTED`.
+typedef struct Fp8DeviceOptions {
+  uint64_t size;
+  // The same inputs give the same bits in every run, so nothing is chosen by timing.
+  Fp8Flag deterministic;
+  // Use the plainest code: a CPU's reference path, or a GPU's portable kernels without vendor libraries.
+  Fp8Flag plain;
+  // The formats to compute in; if absent, the device's own.
+  Fp8Flavor flavor;
+  uint32_t reserved;
+} Fp8DeviceOptions;
+
+// An open device.
+typedef uint64_t Fp8Device;
+
+// Short UTF-8 text, padded with zeros.
+typedef struct Fp8Name {
+  uint8_t bytes[64];
+} Fp8Name;
+
+// The order of a matrix's scales in memory. A device says which it wants.
+typedef uint32_t Fp8ScaleLayout;
+// The grid of units, row by row.
+#define FP8_SCALE_LAYOUT_DENSE 1
+// What tensor cores load fastest: column by column where units are one row high, else row by row, with each such
+// line padded with zeros to a multiple of 4 scales.
+#define FP8_SCALE_LAYOUT_ALIGNED 2
+
+// What an open device is, and what it wants.
+typedef struct Fp8DeviceInfo {
+  uint64_t size;
+  // The product's name.
+  struct Fp8Name name;
+  // The instruction set, such as `sm_90` or `gfx942`.
+  struct Fp8Name architecture;
+  // The formats that it computes in. A view in another flavor is an error.
+  Fp8Flavor flavor;
+  // The order in which its kernels want scales.
+  Fp8ScaleLayout scale_layout;
+  // Buffers are host addresses, and a launch is complete when it returns. Another such backend may then run the ops
+  // that this one lacks.
+  Fp8Flag host_memory;
+  // It has matrix units for FP8. Without them FP8 is emulated, with the same bytes.
+  Fp8Flag native_fp8;
+  // Bytes of memory.
+  uint64_t total_memory;
+  // Bytes of memory that could be allocated now.
+  uint64_t free_memory;
+  // The dense peak in BF16, in FLOP/s, if it is known.
+  double peak_bf16;
+  // The dense peak in FP8, in FLOP/s, if it is known.
+  double peak_fp8;
+} Fp8DeviceInfo;
+
+// An allocation. Where the device has addresses this is the address, so another framework's memory can be named.
+typedef uint64_t Fp8Buffer;
+
+// A queue of work that runs in order. This is the vendor's own handle, so another framework's stream can be named.
+typedef uint64_t Fp8Stream;
+
+// A point in a stream.
+typedef uint64_t Fp8Event;
+
+// The number of an op, which says how to read its argument struct.
+typedef uint32_t Fp8OpCode;
+
+// A prepared op.
+typedef uint64_t Fp8Plan;
+
+// The type of a view's elements.
+typedef uint32_t Fp8DType;
+// IEEE single precision.
+#define FP8_DTYPE_F32 1
+// The upper half of an f32.
+#define FP8_DTYPE_BF16 2
+// IEEE half precision.
+#define FP8_DTYPE_F16 3
+// Token ids and positions.
+#define FP8_DTYPE_I32 4
+// OCP's E4M3, up to 448.
+#define FP8_DTYPE_E4M3FN 5
+// OCP's E5M2, up to 57,344.
+#define FP8_DTYPE_E5M2 6
+// MI300's E4M3, up to 240.
+#define FP8_DTYPE_E4M3FNUZ 7
+// MI300's E5M2, up to 57,344.
+#define FP8_DTYPE_E5M2FNUZ 8
+// A power of two, as a scale.
+#define FP8_DTYPE_E8M0 9
+// Plain bytes, as in a workspace.
+#define FP8_DTYPE_U8 10
+
+// The values of a matrix that share one scale. A size of 0 spans the whole axis.
+typedef struct Fp8Unit {
+  // The unit's height.
+  uint32_t rows;
+  // The unit's width.
+  uint32_t columns;
+} Fp8Unit;
+// One scale for the matrix.
+#define FP8_UNIT_TENSOR (Fp8Unit){ .rows = 0, .columns = 0 }
+// One scale per row.
+#define FP8_UNIT_ROW (Fp8Unit){ .rows = 1, .columns = 0 }
+// One scale per column.
+#define FP8_UNIT_COLUMN (Fp8Unit){ .rows = 0, .columns = 1 }
+// 128 neighbours in a row.
+#define FP8_UNIT_BLOCK_1X128 (Fp8Unit){ .rows = 1, .columns = 128 }
+// 128 neighbours in a column.
+#define FP8_UNIT_BLOCK_128X1 (Fp8Unit){ .rows = 128, .columns = 1 }
+// A square tile.
+#define FP8_UNIT_BLOCK_128X128 (Fp8Unit){ .rows = 128, .columns = 128 }
+// 32 neighbours in a row, as in MX.
+#define FP8_UNIT_BLOCK_1X32 (Fp8Unit){ .rows = 1, .columns = 32 }
+// 32 neighbours in a column.
+#define FP8_UNIT_BLOCK_32X1 (Fp8Unit){ .rows = 32, .columns = 1 }
+
+// How a unit's largest magnitude becomes its scale.
+typedef uint32_t Fp8ScaleRule;
+// The multiplier is `largest / max(amax, 1e-12)`. Its reciprocal is stored, as f32.
+#define FP8_SCALE_RULE_ANY 1
+// As `ANY`, with the multiplier's mantissa cleared.
+#define FP8_SCALE_RULE_POWER_OF_TWO 2
+// The E8M0 byte `127 + ceil(log2(amax / largest))`. Nothing saturates.
+#define FP8_SCALE_RULE_MX_CEIL 3
+// The E8M0 byte `127 + floor(log2(amax)) - floor(log2(largest))`, as the OCP specification has it.
+#define FP8_SCALE_RULE_MX_FLOOR 4
+
+// How a matrix is scaled.
+typedef struct Fp8Scaling {
+  // Which values share a scale.
+  struct Fp8Unit unit;
+  // How that scale is chosen.
+  Fp8ScaleRule rule;
+} Fp8Scaling;
+
+// The scales of a quantized view. All zero in any other view.
+typedef struct Fp8Scales {
+  // The allocation that holds them.
+  Fp8Buffer buffer;
+  // Bytes from its start; a multiple of 16.
+  uint64_t offset;
+  // Their units, in this view's own rows and columns, and their rule.
+  struct Fp8Scaling scaling;
+  // Their order.
+  Fp8ScaleLayout layout;
+} Fp8Scales;
+
+// A typed, strided window on device memory.
+//
+// A view of an FP8 type is *quantized*: a matrix, or a stack of matrices that each have their own scales. An element
+// stands for its decoded byte times the stored scale of its unit.
+typedef struct Fp8View {
+  uint64_t size;
+  // The allocation.
+  Fp8Buffer buffer;
+  // Bytes from its start to the first element.
+  uint64_t offset;
+  // The type of the elements.
+  Fp8DType dtype;
+  // The number of axes.
+  uint32_t rank;
+  // The length of each axis, outermost first; zero past `rank`.
+  uint64_t shape[FP8_MAX_RANK];
+  // Elements from one index to the next along each axis; zero past `rank`.
+  uint64_t strides[FP8_MAX_RANK];
+  // The scales, if the view is quantized.
+  struct Fp8Scales scales;
+} Fp8View;
+
+// A backend. Every function is present, and may be called from any thread; a stream serves one thread at a time.
+//
+// Nothing unwinds out of a function, and memory is freed by the side that allocated it.
+typedef struct Fp8Backend {
+  // The [`MAJOR`] version that it was built with.
+  uint32_t major;
+  // The [`MINOR`] version that it was built with.
+  uint32_t minor;
+  // The size of this table in bytes.
+  uint64_t size;
+  // What users call it, such as `cuda`.
+  const char *name;
+  // When the user names no backend, the highest that has a device is chosen. The CPU has 0.
+  int64_t priority;
+  // Why this thread's last call failed. The text lasts until its next call.
+  const char *(*last_error)(void);
+  // Counts the devices. A missing driver is `UNAVAILABLE`, with the remedy as the error.
+  Fp8Status (*device_count)(uint32_t *count);
+  // Opens a device.
+  Fp8Status (*open)(uint32_t ordinal, const struct Fp8DeviceOptions *options, Fp8Device *device);
+  // Closes a device whose buffers, streams, events and plans are gone.
+  Fp8Status (*close)(Fp8Device device);
+  // Fills `info` as far as its size, which the host has set, allows.
+  Fp8Status (*info)(Fp8Device device, struct Fp8DeviceInfo *info);
+  // Allocates at least one byte, at a multiple of 256.
+  Fp8Status (*allocate)(Fp8Device device, uint64_t bytes, Fp8Buffer *buffer);
+  // Frees a buffer that no queued work uses. `bytes` is what was asked for.
+  Fp8Status (*free)(Fp8Device device, Fp8Buffer buffer, uint64_t bytes);
+  // Queues a copy to the device. `from` may be reused as soon as this returns.
+  Fp8Status (*upload)(Fp8Device device,
+                      Fp8Stream stream,
+                      Fp8Buffer to,
+                      uint64_t offset,
+                      const uint8_t *from,
+                      uint64_t bytes);
+  // Waits for the stream, and copies from the device.
+  Fp8Status (*download)(Fp8Device device, Fp8Stream stream, Fp8Buffer from, uint64_t offset, uint8_t *to, uint64_t bytes);
+  // Makes a stream.
+  Fp8Status (*create_stream)(Fp8Device device, Fp8Stream *stream);
+  // Destroys a stream once its work is done.
+  Fp8Status (*destroy_stream)(Fp8Device device, Fp8Stream stream);
+  // Waits until a stream's work is done.
+  Fp8Status (*wait)(Fp8Device device, Fp8Stream stream);
+  // Makes an event at the stream's present end.
+  Fp8Status (*record_event)(Fp8Device device, Fp8Stream stream, Fp8Event *event);
+  // Destroys an event.
+  Fp8Status (*destroy_event)(Fp8Device device, Fp8Event event);
+  // Holds a stream's later work back until the event has happened.
+  Fp8Status (*follow_event)(Fp8Device device, Fp8Stream stream, Fp8Event event);
+  // Waits for `end`, and gives the seconds since `start`.
+  Fp8Status (*elapsed)(Fp8Device device, Fp8Event start, Fp8Event end, double *seconds);
+  // Compiles and tunes an op, or answers `UNSUPPORTED`. The views' buffers are not touched, and may be null.
+  Fp8Status (*prepare)(Fp8Device device, Fp8OpCode op, const void *arguments, Fp8Plan *plan, uint64_t *workspace_bytes);
+  // Destroys a plan that no queued work uses.
+  Fp8Status (*release)(Fp8Device device, Fp8Plan plan);
+  // Queues a prepared op, and never allocates, compiles or waits.
+  //
+  // The arguments are those of `prepare`, but for buffers, and offsets that differ by multiples of 16. `workspace`
+  // is null if the plan needs none. Otherwise it starts at a multiple of 256, and may hold anything.
+  Fp8Status (*launch)(Fp8Device device,
+                      Fp8Stream stream,
+                      Fp8Plan plan,
+                      Fp8OpCode op,
+                      const void *arguments,
+                      const struct Fp8View *workspace);
+} Fp8Backend;
+
+// The forms in which a producer writes its result, a matrix `[m, n]`. Each may be null, but not all of the first three.
+// The images are quantized from the result rounded to BF16.
+typedef struct Fp8Outputs {
+  // The values, `[m, n]`.
+  const Fp8View *plain;
+  // A quantized image, `[m, n]`.
+  const Fp8View *rows;
+  // A quantized image of the transpose, `[n, m]`.
+  const Fp8View *transposed;
+  // One f32 that images with one scale use in place of the result's own amax.
+  const Fp8View *fixed_amax;
+  // One f32 that is raised to the result's amax.
+  const Fp8View *seen_amax;
+} Fp8Outputs;
+
+// The ops, each with its contract.
+//
+// Unless an op says otherwise:
+// - *Float* means f32 or BF16. All activations of one op have the same float type, and arithmetic is f32.
+// - The last axis of a view is packed, and the other axes have any strides.
+// - A view that is written shares no element with another view of the op.
+// - An index read from device memory that is out of range makes the results that depend on it NaN.
+
+// Sets every element to one value.
+typedef struct Fp8Fill {
+  uint64_t size;
+  // Float or i32, of any shape and strides.
+  const Fp8View *out; // Written.
+  // The value, rounded to the type of `out`.
+  double value;
+} Fp8Fill;
+#define FP8_OP_FILL 1
+
+// Copies elements, rounding to nearest even. The types are any two of f32, BF16 and F16, or both i32.
+typedef struct Fp8Cast {
+  uint64_t size;
+  // Of any shape and strides.
+  const Fp8View *from;
+  // Of the same shape, with any strides.
+  const Fp8View *to; // Written.
+} Fp8Cast;
+#define FP8_OP_CAST 2
+
+// `out = a + b`, for floats of one shape, with any types and strides.
+typedef struct Fp8Add {
+  uint64_t size;
+  // The first term.
+  const Fp8View *a;
+  // The second term.
+  const Fp8View *b;
+  // The sum. It may be the very view `a`.
+  const Fp8View *out; // Written.
+} Fp8Add;
+#define FP8_OP_ADD 3
+
+// Raises `amax` to the largest magnitude in `x`, rounded to BF16. Once it is not finite it stays so.
+typedef struct Fp8Amax {
+  uint64_t size;
+  // A float matrix.
+  const Fp8View *x;
+  // One f32, not negative.
+  const Fp8View *amax; // Written.
+} Fp8Amax;
+#define FP8_OP_AMAX 4
+
+// Writes a matrix, or a stack of them, as quantized images. A unit with a NaN or an infinity gets a NaN scale.
+typedef struct Fp8Quantize {
+  uint64_t size;
+  // Float, `[m, n]` or `[matrices, m, n]`. It is rounded to BF16 as it is read.
+  const Fp8View *x;
+  // The images. `plain` is absent.
+  Fp8Outputs outputs;
+} Fp8Quantize;
+#define FP8_OP_QUANTIZE 5
+
+// Multiplies each decoded byte by its stored scale.
+typedef struct Fp8Dequantize {
+  uint64_t size;
+  // Quantized.
+  const Fp8View *x;
+  // Float, of the same shape.
+  const Fp8View *out; // Written.
+} Fp8Dequantize;
+#define FP8_OP_DEQUANTIZE 6
+
+// `out = a b^T`, summed in f32 and rounded once.
+//
+// The operands are both quantized, or both of one float type. A float operand may be packed along either axis.
+typedef struct Fp8Gemm {
+  uint64_t size;
+  // `[m, k]`.
+  const Fp8View *a;
+  // `[n, k]`.
+  const Fp8View *b;
+  // Float, `[m, n]`.
+  const Fp8View *out; // Written.
+  // Adds the product to `out`.
+  Fp8Flag accumulate;
+  // Allows sums in the tensor cores' own precision, which on Hopper is about 14 bits.
+  Fp8Flag fast_accumulation;
+  // Added to the product; of the type and shape of `out`. Not together with `accumulate`.
+  const Fp8View *addend; // Or null.
+} Fp8Gemm;
+#define FP8_OP_GEMM 7
+
+// Adds the sum of the squares of `x` to `sum`, in an order that does not change from run to run.
+typedef struct Fp8SumSquares {
+  uint64_t size;
+  // A float vector.
+  const Fp8View *x;
+  // One f32.
+  const Fp8View *sum; // Written.
+} Fp8SumSquares;
+#define FP8_OP_SUM_SQUARES 8
+
+// One step of PyTorch's AdamW on vectors of one float type. BF16 results are rounded stochastically.
+//
+// With `g = gradient * min(1, clip / (sqrt(sum_squares) + 1e-6))`, the moments become
+// `m = beta1 m + (1 - beta1) g` and `v = beta2 v + (1 - beta2) g^2`, and then
+// `w = w (1 - rate decay) - rate (m / correction1) / (sqrt(v / correction2) + epsilon)`.
+// If `sum_squares` is not finite, nothing changes.
+typedef struct Fp8Adamw {
+  uint64_t size;
+  // `w`.
+  const Fp8View *weight; // Written.
+  // The gradient, before clipping.
+  const Fp8View *gradient;
+  // `m`.
+  const Fp8View *first_moment; // Written.
+  // `v`.
+  const Fp8View *second_moment; // Written.
+  // Four f32 that change with the step: `rate`, `correction1 = 1 - beta1^t`, `correction2 = 1 - beta2^t`, and the
+  // bits of the 32-bit seed for rounding.
+  const Fp8View *step;
+  // One f32: the sum of the squares of all gradients.
+  const Fp8View *sum_squares;
+  // The first moment's rate of decay.
+  double beta1;
+  // The second moment's rate of decay.
+  double beta2;
+  // Keeps the divisor above zero.
+  double epsilon;
+  // The weight decay.
+  double decay;
+  // The largest norm of the gradients; absent for no clipping.
+  double clip;
+  // The logical index of the first element. Rounding depends only on the seed and an element's logical index.
+  uint64_t first_index;
+} Fp8Adamw;
+#define FP8_OP_ADAMW 9
+
+// The loss `logsumexp(logits) - logits[target]` of each token, and optionally its gradient.
+typedef struct Fp8CrossEntropy {
+  uint64_t size;
+  // Float, `[tokens, classes]`. Left as it is without `gradient_scale`.
+  const Fp8View *logits; // Written.
+  // i32, `[tokens]`. A negative target is ignored: its loss and gradient are zero.
+  const Fp8View *targets;
+  // f32, `[tokens]`.
+  const Fp8View *losses; // Written.
+  // One f32. If present, `logits` becomes `(softmax(logits) - onehot(target)) * gradient_scale`.
+  const Fp8View *gradient_scale; // Or null.
+} Fp8CrossEntropy;
+#define FP8_OP_CROSS_ENTROPY 10
+
+// `out[t] = table[tokens[t]]`.
+typedef struct Fp8Embedding {
+  uint64_t size;
+  // i32, `[tokens]`.
+  const Fp8View *tokens;
+  // Of either float type, `[vocabulary, width]`.
+  const Fp8View *table;
+  // Float, `[tokens, width]`.
+  const Fp8View *out; // Written.
+} Fp8Embedding;
+#define FP8_OP_EMBEDDING 11
+
+// `grad_table[tokens[t]] += grad_out[t]`. A row's terms are summed in f32, in order, and rounded once. A token out
+// of range adds nothing.
+typedef struct Fp8EmbeddingBackward {
+  uint64_t size;
+  // i32, `[tokens]`.
+  const Fp8View *tokens;
+  // Float, `[tokens, width]`.
+  const Fp8View *grad_out;
+  // Of either float type, `[vocabulary, width]`.
+  const Fp8View *grad_table; // Written.
+} Fp8EmbeddingBackward;
+#define FP8_OP_EMBEDDING_BACKWARD 12
+
+// Produces `x * rstd * weight`, where `rstd = 1 / sqrt(mean(x^2) + epsilon)` in each row.
+typedef struct Fp8RmsNorm {
+  uint64_t size;
+  // Float, `[tokens, width]`.
+  const Fp8View *x;
+  // Of either float type, `[width]`.
+  const Fp8View *weight;
+  // f32, `[tokens]`, for the backward pass.
+  const Fp8View *rstd; // Written.
+  // The result, `[tokens, width]`.
+  Fp8Outputs outputs;
+  // Keeps the divisor above zero.
+  double epsilon;
+} Fp8RmsNorm;
+#define FP8_OP_RMS_NORM 13
+
+// Produces the gradient of `x`: with `n = x * rstd` and `d = grad_out * weight`, it is
+// `rstd * (d - n * mean(d * n)) + grad_residual`.
+typedef struct Fp8RmsNormBackward {
+  uint64_t size;
+  // Float, `[tokens, width]`.
+  const Fp8View *grad_out;
+  // The forward pass's input.
+  const Fp8View *x;
+  // The forward pass's weight.
+  const Fp8View *weight;
+  // What the forward pass wrote.
+  const Fp8View *rstd;
+  // Of either float type, `[width]`. The sum of `grad_out * n` over the tokens is added to it.
+  const Fp8View *grad_weight; // Written.
+  // The result, `[tokens, width]`.
+  Fp8Outputs outputs;
+  // Float, `[tokens, width]`: the gradient that reaches `x` past the norm.
+  const Fp8View *grad_residual; // Or null.
+} Fp8RmsNormBackward;
+#define FP8_OP_RMS_NORM_BACKWARD 14
+
+// Rotates pairs in place: `(a, b)` becomes `(a cos - b sin, b cos + a sin)`. Element `i` pairs with `i + size / 2`.
+typedef struct Fp8Rope {
+  uint64_t size;
+  // Float, `[tokens, heads, size]`.
+  const Fp8View *x; // Written.
+  // f32, packed, `[positions, size / 2, 2]`: the cosine and sine of each pair.
+  const Fp8View *table;
+  // i32, `[tokens]`. If absent, token `t` is at position `t % positions`.
+  const Fp8View *positions; // Or null.
+  // Rotates the other way, which is the backward pass.
+  Fp8Flag inverse;
+  // Pairs element `2 i` with `2 i + 1` instead.
+  Fp8Flag interleaved;
+} Fp8Rope;
+#define FP8_OP_ROPE 15
+
+// Causal attention, `softmax(q k^T * scale) v`. Query head `h` uses key and value head `h / (heads / kv_heads)`.
+typedef struct Fp8Attention {
+  uint64_t size;
+  // Float, `[batch, queries, heads, size]`.
+  const Fp8View *q;
+  // `[batch, keys, kv_heads, size]`.
+  const Fp8View *k;
+  // `[batch, keys, kv_heads, value_size]`.
+  const Fp8View *v;
+  // `[batch, queries, heads, value_size]`.
+  const Fp8View *out; // Written.
+  // f32, packed, `[batch, heads, queries]`: the natural logarithm of each softmax's divisor.
+  const Fp8View *log_sum_exp; // Written.
+  // The factor on the scores; if absent, `1 / sqrt(size)`.
+  double scale;
+  // i32, packed, `[batch, queries]`: the last key that each query sees. Later keys may hold anything. If absent,
+  // there are as many queries as keys, and query `i` sees keys up to `i`.
+  const Fp8View *positions; // Or null.
+} Fp8Attention;
+#define FP8_OP_ATTENTION 16
+
+// The gradients of attention without `positions`. Each has the shape of what it belongs to.
+typedef struct Fp8AttentionBackward {
+  uint64_t size;
+  // The forward pass's queries.
+  const Fp8View *q;
+  // The forward pass's keys.
+  const Fp8View *k;
+  // The forward pass's values.
+  const Fp8View *v;
+  // The forward pass's result.
+  const Fp8View *out;
+  // What the forward pass wrote.
+  const Fp8View *log_sum_exp;
+  // The gradient of `out`.
+  const Fp8View *grad_out;
+  // Overwritten.
+  const Fp8View *grad_q; // Written.
+  // Overwritten.
+  const Fp8View *grad_k; // Written.
+  // Overwritten.
+  const Fp8View *grad_v; // Written.
+  // As in the forward pass.
+  double scale;
+} Fp8AttentionBackward;
+#define FP8_OP_ATTENTION_BACKWARD 17
+
+// Produces `silu(gate) * up`.
+typedef struct Fp8Swiglu {
+  uint64_t size;
+  // Float, `[tokens, 2 * hidden]`: in each row the gate, then up.
+  const Fp8View *gate_up;
+  // The result, `[tokens, hidden]`.
+  Fp8Outputs outputs;
+} Fp8Swiglu;
+#define FP8_OP_SWIGLU 18
+
+// Produces the gradient of `gate_up`.
+typedef struct Fp8SwigluBackward {
+  uint64_t size;
+  // Float, `[tokens, hidden]`.
+  const Fp8View *grad_out;
+  // The forward pass's input.
+  const Fp8View *gate_up;
+  // The result, `[tokens, 2 * hidden]`.
+  Fp8Outputs outputs;
+} Fp8SwigluBackward;
+#define FP8_OP_SWIGLU_BACKWARD 19
+
+// What a plugin exports.
+const Fp8Backend *fp8_backend(void);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
