@@ -15,7 +15,7 @@ mod view;
 
 pub use declare::{Access, Field, FieldKind, Flag, OpSpec, Outputs};
 pub use ops::*;
-pub use scales::{ScaleGrid, ScaleLayout, ScaleRule, Scaling, Unit};
+pub use scales::{GROUP_ALIGNMENT, ScaleGrid, ScaleLayout, ScaleRule, Scaling, Unit, group_capacity};
 pub use sized::{DecodeError, Growable, read_sized, write_sized};
 pub use table::{Backend, DeviceInfo, DeviceOptions, ENTRY_SYMBOL, MAJOR, MINOR, Name};
 #[cfg(feature = "layout")]

@@ -5,6 +5,17 @@
 //! - The last axis of a view is packed, and the other axes have any strides.
 //! - A view that is written shares no element with another view of the op.
 //! - An index read from device memory that is out of range makes the results that depend on it NaN.
+//!
+//! # Groups
+//!
+//! Experts see their tokens as consecutive *groups* of the rows of one matrix, whose height is a multiple of
+//! [`GROUP_ALIGNMENT`](super::GROUP_ALIGNMENT). A `groups` view is i32, packed, `[groups, 2]`: each group's first row and
+//! its length. The first starts at 0, and each later one where the one before ends, rounded up to that alignment.
+//!
+//! The rows that this rounding adds are *padding*: they are zero in every input, and written as zero. The rows after the
+//! last group's padding are *spare*: they and their scales may hold anything, and are neither used nor written. In a
+//! transposed view, all this holds for columns. A table that breaks these rules gives unspecified results, but nothing
+//! outside the op's views is touched.
 
 use super::declare::{Flag, Outputs, declare_ops};
 
@@ -51,6 +62,8 @@ declare_ops! {
     ) {
         /// The images. `plain` is absent.
         outputs: Outputs<V>,
+        /// The groups of the rows of a matrix.
+        groups: Option<V>,
     }
 
     /// Multiplies each decoded byte by its stored scale.
@@ -61,9 +74,14 @@ declare_ops! {
         out: Write,
     ) {}
 
-    /// `out = a b^T`, summed in f32 and rounded once.
+    /// `out = a b^T`, summed in f32.
     ///
-    /// The operands are both quantized, or both of one float type. A float operand may be packed along either axis.
+    /// The operands are both quantized, or both of one float type. A float operand may be packed along either of its last
+    /// two axes.
+    ///
+    /// With `groups`, one of `b` and `out` is a stack with a matrix for each group. If it is `b`, the groups are rows of
+    /// `a` and `out`, and each meets its own matrix. If it is `out`, they are stretches of `k`, and each sums into its own
+    /// matrix; an empty group's sum is zero.
     Gemm = 7, "gemm" (
         /// `[m, k]`.
         a: Read,
@@ -72,12 +90,14 @@ declare_ops! {
         /// Float, `[m, n]`.
         out: Write,
     ) {
-        /// Adds the product to `out`.
+        /// Adds the product to `out`. It may be rounded to the type of `out` first.
         accumulate: Flag,
         /// Allows sums in the tensor cores' own precision, which on Hopper is about 14 bits.
         fast_accumulation: Flag,
-        /// Added to the product; of the type and shape of `out`. Not together with `accumulate`.
+        /// Added to the product; of the type and shape of `out`. Not together with `accumulate` or `groups`.
         addend: Option<V>,
+        /// Makes it a grouped product.
+        groups: Option<V>,
     }
 
     /// Adds the sum of the squares of `x` to `sum`, in an order that does not change from run to run.
@@ -259,6 +279,8 @@ declare_ops! {
     ) {
         /// The result, `[tokens, hidden]`.
         outputs: Outputs<V>,
+        /// The groups of the rows.
+        groups: Option<V>,
     }
 
     /// Produces the gradient of `gate_up`.
@@ -270,7 +292,120 @@ declare_ops! {
     ) {
         /// The result, `[tokens, 2 * hidden]`.
         outputs: Outputs<V>,
+        /// The groups of the rows.
+        groups: Option<V>,
     }
+
+    /// Picks each token's experts. With `p = sigmoid(logits)`, they are those of the highest `p + bias`, best first, and of
+    /// equals the lowest. Their weights are `p`.
+    ///
+    /// A token with a logit that is NaN gets NaN weights, and some distinct experts.
+    Route = 20, "route" (
+        /// f32, `[tokens, experts]`.
+        logits: Read,
+        /// i32, packed, `[tokens, top_k]`: the experts.
+        picks: Write,
+        /// f32, packed, `[tokens, top_k]`.
+        weights: Write,
+    ) {
+        /// f32, `[experts]`.
+        bias: Option<V>,
+        /// `p` is the softmax of the logits instead.
+        softmax: Flag,
+        /// Divides the weights by their sum plus 1e-20.
+        normalize: Flag,
+        /// Then multiplies them; if absent, by 1.
+        scale: f64,
+        /// Splits the experts into this many equal runs of two or more, each scored by its two highest `p + bias` summed.
+        clusters: u64,
+        /// Only experts in this many of the best runs are picked. Of equal runs the lowest is better.
+        kept_clusters: u64,
+    }
+
+    /// The gradient of the logits, through the weights and through an optional loss that evens out the load.
+    RouteBackward = 21, "route_backward" (
+        /// The forward pass's input.
+        logits: Read,
+        /// What the forward pass wrote.
+        picks: Read,
+        /// f32, packed, `[tokens, top_k]`.
+        grad_weights: Read,
+        /// Of either float type, `[tokens, experts]`. Overwritten.
+        grad_logits: Write,
+    ) {
+        /// As in the forward pass.
+        softmax: Flag,
+        /// As in the forward pass.
+        normalize: Flag,
+        /// As in the forward pass.
+        scale: f64,
+        /// The groups that the picks made. Needed with `balance`.
+        groups: Option<V>,
+        /// The factor on the loss `sum(f * P)` over the experts, where `f = length * experts / (tokens * top_k)` is held
+        /// fixed, and `P` is the mean of `p / sum(p)` over the tokens.
+        balance: f64,
+    }
+
+    /// Gives each pick a row in its expert's group, in the order of the picks. A pick that is no expert gets row -1.
+    Assign = 22, "assign" (
+        /// i32, packed, `[tokens, top_k]`.
+        picks: Read,
+        /// `[experts, 2]`.
+        groups: Write,
+        /// i32, packed, `[tokens, top_k]`: the row of each pick.
+        slots: Write,
+        /// i32, `[rows]`: the pick in each row as `token * top_k + k`, or -1 in padding and spare rows. There are at least
+        /// [`group_capacity`](super::group_capacity) rows.
+        sources: Write,
+    ) {}
+
+    /// Produces each row's token, `x[sources[row] / top_k]`, or zero where the source is negative.
+    ///
+    /// With `weights` it is also the gradient of `combine`'s rows.
+    Dispatch = 23, "dispatch" (
+        /// Float, `[tokens, width]`.
+        x: Read,
+        /// i32, `[rows]`.
+        sources: Read,
+        /// The groups of the rows.
+        groups: Read,
+    ) {
+        /// The result, `[rows, width]`.
+        outputs: Outputs<V>,
+        /// The picks of each token. Not zero.
+        top_k: u64,
+        /// f32, packed, `[tokens, top_k]`: a factor on each pick's row.
+        weights: Option<V>,
+    }
+
+    /// `out[t] = addend[t] + sum(weights[t, k] * rows[slots[t, k]])`, summed in f32 in the order of `k`.
+    ///
+    /// Without `weights` it is also the gradient of `dispatch`'s input.
+    Combine = 24, "combine" (
+        /// Float, `[rows, width]`.
+        rows: Read,
+        /// i32, packed, `[tokens, top_k]`.
+        slots: Read,
+        /// `[tokens, width]`.
+        out: Write,
+    ) {
+        /// f32, packed, `[tokens, top_k]`; if absent, ones.
+        weights: Option<V>,
+        /// `[tokens, width]`.
+        addend: Option<V>,
+    }
+
+    /// The gradient of `combine`'s weights: `grad_out[t] . rows[slots[t, k]]`.
+    CombineBackward = 25, "combine_backward" (
+        /// Float, `[tokens, width]`.
+        grad_out: Read,
+        /// The forward pass's rows.
+        rows: Read,
+        /// The forward pass's slots.
+        slots: Read,
+        /// f32, packed, `[tokens, top_k]`. Overwritten.
+        grad_weights: Write,
+    ) {}
 }
 
 impl<V> Op<V> {
@@ -281,7 +416,19 @@ impl<V> Op<V> {
             | Self::RmsNorm(RmsNorm { outputs, .. })
             | Self::RmsNormBackward(RmsNormBackward { outputs, .. })
             | Self::SwiGlu(SwiGlu { outputs, .. })
-            | Self::SwiGluBackward(SwiGluBackward { outputs, .. }) => Some(outputs),
+            | Self::SwiGluBackward(SwiGluBackward { outputs, .. })
+            | Self::Dispatch(Dispatch { outputs, .. }) => Some(outputs),
+            _ => None,
+        }
+    }
+
+    /// The groups of a producer's rows.
+    pub fn output_groups(&self) -> Option<&V> {
+        match self {
+            Self::Quantize(Quantize { groups, .. })
+            | Self::SwiGlu(SwiGlu { groups, .. })
+            | Self::SwiGluBackward(SwiGluBackward { groups, .. }) => groups.as_ref(),
+            Self::Dispatch(op) => Some(&op.groups),
             _ => None,
         }
     }
@@ -295,6 +442,7 @@ impl<V> Op<V> {
             Self::RmsNormBackward(op) => op.outputs(outputs).into(),
             Self::SwiGlu(op) => op.outputs(outputs).into(),
             Self::SwiGluBackward(op) => op.outputs(outputs).into(),
+            Self::Dispatch(op) => op.outputs(outputs).into(),
             other => other,
         }
     }

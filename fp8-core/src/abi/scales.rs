@@ -2,7 +2,16 @@
 
 use super::DType;
 
-/// The values of a matrix that share one scale. A size of 0 spans the whole axis.
+/// Each group of rows starts at a multiple of this, so that no block of scales, and no tile of a product, spans two.
+pub const GROUP_ALIGNMENT: u64 = 128;
+
+/// The rows that hold `picks` rows in `groups` groups, however they fall.
+pub const fn group_capacity(picks: u64, groups: u64) -> u64 {
+    let used = if groups < picks { groups } else { picks };
+    (picks + used * (GROUP_ALIGNMENT - 1)) / GROUP_ALIGNMENT * GROUP_ALIGNMENT
+}
+
+/// The values of a matrix that share one scale. A size of 0 spans the whole axis, and [`Unit::GROUP`] one group.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "layout", derive(abi_stable::StableAbi))]
@@ -14,6 +23,10 @@ pub struct Unit {
 }
 
 impl Unit {
+    /// The size of a unit that spans one expert's group of tokens. Its scale is stored again for every
+    /// [`GROUP_ALIGNMENT`] of them, so a reader need not know the groups.
+    pub const GROUP: u32 = u32::MAX;
+
     /// One scale for the matrix.
     pub const TENSOR: Self = Self { rows: 0, columns: 0 };
     /// One scale per row.
@@ -36,12 +49,25 @@ impl Unit {
         Self { rows: self.columns, columns: self.rows }
     }
 
+    /// The same unit among grouped rows: one that spanned all rows spans one group.
+    pub const fn within_group(self) -> Self {
+        Self { rows: if self.rows == 0 { Self::GROUP } else { self.rows }, ..self }
+    }
+
+    /// The unit that each stored scale stands for.
+    pub const fn stored(self) -> Self {
+        const fn along(size: u32) -> u32 {
+            if size == Unit::GROUP { GROUP_ALIGNMENT as u32 } else { size }
+        }
+        Self { rows: along(self.rows), columns: along(self.columns) }
+    }
+
     /// The row and column of the unit that holds this element.
     pub const fn containing(self, row: u64, column: u64) -> (u64, u64) {
         const fn along(index: u64, size: u32) -> u64 {
             if size == 0 { 0 } else { index / size as u64 }
         }
-        (along(row, self.rows), along(column, self.columns))
+        (along(row, self.stored().rows), along(column, self.stored().columns))
     }
 
     /// How many units there are down and across a matrix. Partial units at the edges count.
@@ -49,7 +75,7 @@ impl Unit {
         const fn along(length: u64, size: u32) -> u64 {
             if size == 0 { 1 } else { length.div_ceil(size as u64) }
         }
-        (along(rows, self.rows), along(columns, self.columns))
+        (along(rows, self.stored().rows), along(columns, self.stored().columns))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use core::fmt;
 
-use super::{Access, DType, MAX_RANK, Op, Outputs, ROW_ALIGNMENT, ScaleLayout, ScaleRule, Unit, View};
+use super::{Access, DType, GROUP_ALIGNMENT, Gemm, MAX_RANK, Op, Outputs, ROW_ALIGNMENT, Route, ScaleLayout, ScaleRule, Unit, View, group_capacity};
 
 /// The argument that breaks an op's contract.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -156,6 +156,77 @@ fn outputs(outputs: &Outputs<View>, input: &View, shape: &[u64]) -> Checked {
     Ok(())
 }
 
+/// Returns the number of groups.
+fn groups(groups: &View, rows: u64) -> Checked<u64> {
+    let [count, _] = Named("groups", groups).i32()?.packed()?.dims()?;
+    Named("groups", groups).is(rows.is_multiple_of(GROUP_ALIGNMENT), "of a matrix with a multiple of 128 rows")?.shaped(&[count, 2])?;
+    Ok(count)
+}
+
+/// Among groups no unit spans all rows, and elsewhere none spans a group.
+fn grouped_outputs(outputs: &Outputs<View>, table: Option<&View>) -> Checked {
+    let (rows, transposed) = (outputs.rows.map(|image| ("rows", image, 0)), outputs.transposed.map(|image| ("transposed", image, 1)));
+    let plain = outputs.plain.map(|plain| ("plain", plain, 0));
+    for (name, view, axis) in [plain, rows, transposed].into_iter().flatten() {
+        if let Some(table) = table {
+            groups(table, Named(name, &view).axes::<2>()?[axis])?;
+        }
+        let unit = [view.scales.scaling.unit.rows, view.scales.scaling.unit.columns];
+        let fits = unit[1 - axis] != Unit::GROUP
+            && match (table, unit[axis]) {
+                (None, size) => size != Unit::GROUP,
+                (Some(_), size) => size == Unit::GROUP || GROUP_ALIGNMENT.is_multiple_of(size.into()),
+            };
+        require(!view.dtype.is_fp8() || fits, name, "scaled within groups if, and only if, the op has them")?;
+    }
+    Ok(())
+}
+
+fn gemm(op: &Gemm<View>) -> Checked {
+    let ([m, k], [_, n, _]) = (named!(op.a).axes()?, op.b.as_stack());
+    let (b, out) = (named!(op.b), named!(op.out).float()?);
+    match &op.groups {
+        None => b.sized(&[n, k]).and(out.shaped(&[m, n])),
+        Some(table) if op.b.rank == 3 => b.sized(&[groups(table, m)?, n, k]).and(out.shaped(&[m, n])),
+        Some(table) => b.sized(&[n, k]).and(out.shaped(&[groups(table, k)?, m, n])),
+    }?;
+    if op.a.dtype.is_fp8() {
+        b.is(op.b.dtype.flavor() == op.a.dtype.flavor(), "quantized in the flavor of `a`")?;
+    } else {
+        for operand in [named!(op.a), b] {
+            let packed = operand.1.has_packed_rows() || operand.1.strides[operand.1.rank as usize - 2] == 1;
+            operand.float()?.typed_as(&op.a)?.is(packed, "packed along one of its axes")?;
+        }
+    }
+    let alone = !op.accumulate.is_set() && op.groups.is_none();
+    op.addend.iter().try_for_each(|addend| Named("addend", addend).is(alone, "absent when accumulating or grouping")?.like(&op.out))
+}
+
+/// Returns the tokens, the experts and the picks per token.
+fn routing(logits: Named, picks: Named, weights: Named) -> Checked<[u64; 3]> {
+    let ([tokens, experts], [_, top_k]) = (logits.f32()?.dims()?, picks.i32()?.packed()?.dims()?);
+    picks.is(top_k <= experts, "no wider than there are experts")?.shaped(&[tokens, top_k])?;
+    weights.f32()?.packed()?.shaped(&[tokens, top_k])?;
+    Ok([tokens, experts, top_k])
+}
+
+fn route(op: &Route<View>) -> Checked {
+    let [_, experts, top_k] = routing(named!(op.logits), named!(op.picks), named!(op.weights))?;
+    if let Some(size) = experts.checked_div(op.clusters) {
+        require(size >= 2 && size * op.clusters == experts, "clusters", "a number of equal runs of two or more experts")?;
+        let enough = op.kept_clusters <= op.clusters && op.kept_clusters * size >= top_k;
+        require(enough, "kept_clusters", "at most `clusters`, and enough to hold a token's picks")?;
+    }
+    op.bias.iter().try_for_each(|bias| Named("bias", bias).f32()?.shaped(&[experts]))
+}
+
+/// Checks what `combine` shares with its backward pass. `sums` has a row per token.
+fn combination(rows: Named, slots: Named, sums: Named, weights: Option<Named>) -> Checked {
+    let ([_, width], [tokens, top_k]) = (rows.float()?.dims()?, slots.i32()?.packed()?.dims()?);
+    sums.typed_as(rows.1)?.shaped(&[tokens, width])?;
+    weights.into_iter().try_for_each(|weights| weights.f32()?.packed()?.shaped(&[tokens, top_k]))
+}
+
 /// Returns the batch, the queries and the keys.
 fn attention([q, k, v, out, log_sum_exp]: [Named; 5]) -> Checked<[u64; 3]> {
     let [batch, queries, heads, size] = q.float()?.dims()?;
@@ -173,6 +244,7 @@ impl Op<View> {
     /// apart from one another, is for the host to know.
     pub fn validate(&self) -> Result<(), Invalid> {
         self.try_map(|name, access, view| Named(name, view).well_formed(access))?;
+        self.outputs().into_iter().try_for_each(|outputs| grouped_outputs(outputs, self.output_groups()))?;
         match self {
             Self::Fill(op) => match op.out.dtype {
                 DType::I32 => Ok(()),
@@ -202,22 +274,7 @@ impl Op<View> {
                 named!(op.x).quantized()?;
                 named!(op.out).float()?.shaped(op.x.dims())
             }
-            Self::Gemm(op) => {
-                let ([m, k], [n, _]) = (named!(op.a).axes()?, named!(op.b).axes()?);
-                named!(op.b).sized(&[n, k])?;
-                if op.a.dtype.is_fp8() {
-                    named!(op.b).is(op.b.dtype.flavor() == op.a.dtype.flavor(), "quantized in the flavor of `a`")?;
-                } else {
-                    for operand in [named!(op.a), named!(op.b)] {
-                        let packed = operand.1.has_packed_rows() || operand.1.strides[0] == 1;
-                        operand.float()?.typed_as(&op.a)?.is(packed, "packed along one of its axes")?;
-                    }
-                }
-                named!(op.out).float()?.shaped(&[m, n])?;
-                op.addend.iter().try_for_each(|addend| {
-                    Named("addend", addend).is(!op.accumulate.is_set(), "absent when accumulating")?.like(&op.out)
-                })
-            }
+            Self::Gemm(op) => gemm(op),
             Self::SumSquares(op) => {
                 named!(op.x).float()?.dims::<1>()?;
                 named!(op.sum).one_f32()
@@ -291,6 +348,35 @@ impl Op<View> {
                 let [tokens, hidden] = named!(op.grad_out).float()?.dims()?;
                 named!(op.gate_up).typed_as(&op.grad_out)?.shaped(&[tokens, 2 * hidden])?;
                 outputs(&op.outputs, &op.gate_up, &[tokens, 2 * hidden])
+            }
+            Self::Route(op) => route(op),
+            Self::RouteBackward(op) => {
+                let [tokens, experts, _] = routing(named!(op.logits), named!(op.picks), named!(op.grad_weights))?;
+                named!(op.grad_logits).float()?.shaped(&[tokens, experts])?;
+                match &op.groups {
+                    Some(table) => require(groups(table, 0)? == experts, "groups", "one for each expert"),
+                    None => require(op.balance == 0.0, "groups", "given with `balance`"),
+                }
+            }
+            Self::Assign(op) => {
+                let ([tokens, top_k], [rows]) = (named!(op.picks).i32()?.packed()?.dims()?, named!(op.sources).i32()?.dims()?);
+                named!(op.slots).packed()?.like(&op.picks)?;
+                let needed = group_capacity(tokens * top_k, groups(&op.groups, rows)?);
+                require((needed..1 << 31).contains(&rows), "sources", "long enough for any picks, and shorter than 2^31")
+            }
+            Self::Dispatch(op) => {
+                let ([tokens, width], [rows]) = (named!(op.x).float()?.dims()?, named!(op.sources).i32()?.dims()?);
+                require((1..1 << 31).contains(&op.top_k), "top_k", "given")?;
+                op.weights.iter().try_for_each(|weights| Named("weights", weights).f32()?.packed()?.shaped(&[tokens, op.top_k]))?;
+                outputs(&op.outputs, &op.x, &[rows, width])
+            }
+            Self::Combine(op) => {
+                let weights = op.weights.as_ref().map(|weights| Named("weights", weights));
+                combination(named!(op.rows), named!(op.slots), named!(op.out), weights)?;
+                op.addend.iter().try_for_each(|addend| Named("addend", addend).like(&op.out))
+            }
+            Self::CombineBackward(op) => {
+                combination(named!(op.rows), named!(op.slots), named!(op.grad_out), Some(named!(op.grad_weights)))
             }
         }
     }

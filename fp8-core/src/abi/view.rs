@@ -147,7 +147,7 @@ impl fmt::Display for View {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}{:?}", self.dtype, self.dims())?;
         if self.dtype.is_fp8() {
-            let unit = self.scales.scaling.unit;
+            let unit = self.scales.scaling.unit.stored();
             let [_, rows, columns] = self.as_stack();
             let or_whole = |size: u32, whole: u64| if size == 0 { whole } else { size.into() };
             write!(f, " in units of {}x{}", or_whole(unit.rows, rows), or_whole(unit.columns, columns))
