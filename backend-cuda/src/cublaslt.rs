@@ -2,9 +2,8 @@
 //!
 //! The library is column-major, so it computes the transpose, `out^T = b a^T`: our `b` is its A, and our `a` its B.
 
-use std::mem::MaybeUninit;
 use std::ptr;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use cudarc::cublaslt::sys::cublasLtMatmulDescAttributes_t::*;
 use cudarc::cublaslt::sys::cublasLtMatmulMatrixScale_t::{self as ScaleMode, *};
@@ -21,6 +20,8 @@ use crate::modules::Modules;
 
 /// What the library may use for split sums.
 const MAX_WORKSPACE: u64 = 32 << 20;
+/// How many of its algorithms are worth timing.
+const CHOICES: usize = 4;
 
 impl Check for cublasStatus_t {
     fn check(self, what: &str) -> Result<()> {
@@ -66,11 +67,15 @@ impl Owned<sys::cublasLtMatmulPreferenceOpaque_t> {
 
 pub(crate) struct CublasLt(Owned<sys::cublasLtContext>);
 
-/// A product with one of the library's algorithms.
-pub(crate) struct Matmul {
+struct Problem {
     description: Mutex<Owned<sys::cublasLtMatmulDescOpaque_t>>,
     /// Of the library's A, B, C and D.
     layouts: [Owned<sys::cublasLtMatrixLayoutOpaque_t>; 4],
+}
+
+/// A product with one of the library's algorithms.
+pub(crate) struct Matmul {
+    problem: Arc<Problem>,
     choice: sys::cublasLtMatmulHeuristicResult_t,
     spread: Option<Plan<Modules>>,
 }
@@ -80,7 +85,7 @@ impl CublasLt {
         CUBLASLT.open()?;
         // SAFETY: the library is loaded, and a context is current.
         unsafe {
-            let version = sys::cublasLtGetVersion();
+            let version = Self::version();
             if version < 120_900 {
                 return Err(CUBLASLT.unfit(format!("{}.{}", version / 10_000, version / 100 % 100), "12.9 or later"));
             }
@@ -88,14 +93,23 @@ impl CublasLt {
         }
     }
 
-    /// The library's first choice for a product, and the bytes of workspace that it needs.
-    pub fn prepare(&self, modules: &Modules, op: &Gemm<View>) -> Result<(Matmul, u64)> {
+    /// Only after [`CublasLt::new`].
+    pub fn version() -> usize {
+        // SAFETY: the library is loaded.
+        unsafe { sys::cublasLtGetVersion() }
+    }
+
+    /// The library's choices for a product, its favourite first, each with the bytes of workspace that it needs.
+    pub fn prepare(&self, modules: &Modules, op: &Gemm<View>) -> Result<Vec<(Matmul, u64)>> {
+        if op.groups.is_some() {
+            return Err(Error::unsupported("cuBLASLt has no grouped product"));
+        }
         let description = describe(op)?;
         let addend = op.addend.unwrap_or(op.out);
         let layouts = [layout(&op.b)?, layout(&op.a)?, layout(&addend)?, layout(&op.out)?];
 
         // SAFETY: each call writes its result, and the heuristic fills as many choices as it says.
-        let choice = unsafe {
+        let choices = unsafe {
             let preference = returned("make a preference", |made| sys::cublasLtMatmulPreferenceCreate(made))?;
             let preference = Owned(preference, sys::cublasLtMatmulPreferenceDestroy);
             preference.set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, MAX_WORKSPACE)?;
@@ -110,25 +124,31 @@ impl CublasLt {
             ] {
                 preference.set(attribute, 1u32 << (view.offset | 16).trailing_zeros())?;
             }
-            let ([a, b, c, d], mut choice, mut found) = (layouts.each_ref().map(|layout| layout.0), MaybeUninit::zeroed(), 0);
-            sys::cublasLtMatmulAlgoGetHeuristic(self.0.0, description.0, a, b, c, d, preference.0, 1, choice.as_mut_ptr(), &mut found)
+            let [a, b, c, d] = layouts.each_ref().map(|layout| layout.0);
+            let (mut choices, mut found) = (Vec::with_capacity(CHOICES), 0);
+            sys::cublasLtMatmulAlgoGetHeuristic(self.0.0, description.0, a, b, c, d, preference.0, CHOICES as i32, choices.as_mut_ptr(), &mut found)
                 .check("multiply these operands")?;
-            if found == 0 {
-                return Err(Error::unsupported("cuBLASLt has no algorithm for these operands"));
-            }
-            choice.assume_init()
+            choices.set_len(found as usize);
+            choices
         };
+        if choices.is_empty() {
+            return Err(Error::unsupported("cuBLASLt has no algorithm for these operands"));
+        }
 
-        let spreading = spreading(op, 0, choice.workspaceSize);
-        let spread = spreading.map(|cast| Plan::new(modules, &cast.into())).transpose()?.map(|(plan, _)| plan);
-        let bytes = spreading.map_or(choice.workspaceSize as u64, |cast| cast.to.offset + cast.to.span());
-        Ok((Matmul { description: Mutex::new(description), layouts, choice, spread }, bytes))
+        let problem = Arc::new(Problem { description: Mutex::new(description), layouts });
+        let with_choice = |choice: sys::cublasLtMatmulHeuristicResult_t| {
+            let spreading = spreading(op, 0, choice.workspaceSize);
+            let spread = spreading.map(|cast| Plan::new(modules, &cast.into())).transpose()?.map(|(plan, _)| plan);
+            let bytes = spreading.map_or(choice.workspaceSize as u64, |cast| cast.to.offset + cast.to.span());
+            Ok((Matmul { problem: problem.clone(), choice, spread }, bytes))
+        };
+        choices.into_iter().map(with_choice).collect()
     }
 
     /// # Safety
     /// `matmul` was prepared for this op, whose views and workspace are live device memory.
     pub unsafe fn launch(&self, modules: &Modules, stream: Stream, matmul: &Matmul, op: &Gemm<View>, workspace: u64) -> Result<()> {
-        let description = matmul.description.lock().unwrap_or_else(PoisonError::into_inner);
+        let description = matmul.problem.description.lock().unwrap_or_else(PoisonError::into_inner);
         let spreading = spreading(op, workspace, matmul.choice.workspaceSize);
         if let (Some(plan), Some(cast)) = (&matmul.spread, spreading) {
             // SAFETY: it reads a scale of the op, and writes the workspace.
@@ -142,7 +162,7 @@ impl CublasLt {
         }
         let (alpha, beta) = (1f32, f32::from(op.accumulate.is_set() || op.addend.is_some()));
         let [a, b, c, d] = [&op.b, &op.a, &op.addend.unwrap_or(op.out), &op.out].map(|view| address(view) as *mut std::ffi::c_void);
-        let [a_layout, b_layout, c_layout, d_layout] = matmul.layouts.each_ref().map(|layout| layout.0);
+        let [a_layout, b_layout, c_layout, d_layout] = matmul.problem.layouts.each_ref().map(|layout| layout.0);
         // SAFETY: the caller's promise; the layouts describe these views.
         unsafe {
             sys::cublasLtMatmul(

@@ -8,12 +8,14 @@ mod cudnn;
 mod device;
 mod dispatch;
 mod driver;
+mod hopper;
 mod libraries;
 mod modules;
 mod nvrtc;
+mod tuning;
 
 pub use device::Cuda;
 #[doc(hidden)]
-pub use nvrtc::compile;
+pub use {hopper::source as hopper_gemm_source, nvrtc::compile};
 
 fp8_sdk::register!(Cuda);

@@ -1,0 +1,134 @@
+// Hopper's PTX in small wrappers: mbarriers, the tensor memory accelerator (TMA), and warpgroup products (wgmma).
+
+using u8 = unsigned char;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+
+#define DEVICE __device__ __forceinline__
+#define UNROLLED _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
+
+DEVICE u32 address(const void* shared) { return (u32)__cvta_generic_to_shared(shared); }
+DEVICE int ceil_div(int x, u32 y) { return (x + y - 1) / y; }
+
+// True in one lane, always the same. Unlike `lane == 0`, it tells the compiler that a single thread runs what follows.
+DEVICE bool elect_one() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+// The shuffle proves a value uniform, which keeps what follows from it in the uniform registers that wgmma reads.
+DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
+DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+DEVICE void publish_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+template <int N> DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(N)); }
+template <int N> DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(N)); }
+
+// ---- mbarriers ----
+
+DEVICE void barrier_init(u64& barrier, u32 arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address(&barrier)), "r"(arrivals) : "memory");
+}
+// Returns once the phase of this parity is over. On a new barrier, parity 1 counts as over.
+DEVICE void barrier_wait(u64& barrier, u32 parity) {
+  asm volatile("{.reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again;}"
+               ::"r"(address(&barrier)), "r"(parity) : "memory");
+}
+DEVICE void barrier_arrive_expecting(u64& barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address(&barrier)), "r"(bytes) : "memory");
+}
+DEVICE void barrier_arrive_in_block(u64& barrier, u32 rank) {
+  asm volatile("{.reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [a];}"
+               ::"r"(address(&barrier)), "r"(rank) : "memory");
+}
+
+// ---- Copies. A load signals its barrier; reads past a tensor's edge give zeros, and writes there are dropped. ----
+
+// The barrier's current phase cannot end before the value has landed.
+DEVICE void load_float(float* to, const float* from, u64& barrier) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4; cp.async.mbarrier.arrive.shared.b64 [%2];"
+               ::"r"(address(to)), "l"(from), "r"(address(&barrier)) : "memory");
+}
+// Addresses and size are multiples of 16.
+DEVICE void load_bytes(void* to, const void* from, u32 bytes, u64& barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(address(to)), "l"(from), "r"(bytes), "r"(address(&barrier)) : "memory");
+}
+
+struct alignas(64) TensorMap { u8 opaque[128]; };  // Of a stack of matrices, and the box that one copy moves.
+
+#define TMA_LOAD "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+#define TMA_OPERANDS "r"(address(box)), "l"(&map), "r"(column), "r"(row), "r"(matrix)
+DEVICE void tma_load(void* box, const TensorMap& map, int matrix, int row, int column, u64& barrier) {
+  asm volatile(TMA_LOAD " [%0], [%1, {%2, %3, %4}], [%5];" ::TMA_OPERANDS, "r"(address(&barrier)) : "memory");
+}
+// Writes the same place, and signals the same barrier, in both blocks of a cluster.
+DEVICE void tma_load_for_pair(void* box, const TensorMap& map, int matrix, int row, int column, u64& barrier) {
+  asm volatile(TMA_LOAD ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;"
+               ::TMA_OPERANDS, "r"(address(&barrier)), "h"((short)0b11) : "memory");
+}
+DEVICE void tma_store(const void* box, const TensorMap& map, int matrix, int row, int column) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%1, {%2, %3, %4}], [%0];" ::TMA_OPERANDS : "memory");
+}
+DEVICE void tma_add(const void* box, const TensorMap& map, int matrix, int row, int column) {
+  asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%1, {%2, %3, %4}], [%0];"
+               ::TMA_OPERANDS : "memory");
+}
+DEVICE void tma_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+// Returns once all but this thread's last N commits have finished reading shared memory.
+template <int N> DEVICE void tma_wait_read() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(N) : "memory"); }
+
+// A box has rows of 128 bytes, in which the swizzle permutes the eight runs of 16.
+using BoxRow = u8[128];
+DEVICE u8* swizzled(BoxRow* box, int row, int run) { return &box[row][(run ^ row % 8) * 16]; }
+
+// ---- Eight accumulators of each lane as 16x16 BF16. Lane l names the 16 bytes of row l % 16, half l / 16. ----
+
+DEVICE u32 pack_bf16(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+DEVICE void store_16x16(void* to, const float* v) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(address(to)), "r"(pack_bf16(v[0], v[1])), "r"(pack_bf16(v[2], v[3])),
+                 "r"(pack_bf16(v[4], v[5])), "r"(pack_bf16(v[6], v[7])) : "memory");
+}
+DEVICE void add_16x16(float* v, const void* from) {
+  u32 pairs[4];
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3]) : "r"(address(from)) : "memory");
+  UNROLLED for (int i = 0; i < 8; ++i) v[i] += __uint_as_float(i % 2 ? pairs[i / 2] & 0xFFFF0000 : pairs[i / 2] << 16);
+}
+
+// ---- wgmma, over 32 bytes of K. WGMMA_TYPES is the opcode from its depth on, and WGMMA_TAIL its last operands. ----
+
+// 64x128 values in a warpgroup. In warp w, lane l, element x is row 16w + l/4 + 8*(x/2%2), column 8*(x/4) + 2*(l%4) + x%2.
+using Accumulator = float[64];
+#define REGS4(d, i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define REGS16(d, i) REGS4(d, i), REGS4(d, i + 4), REGS4(d, i + 8), REGS4(d, i + 12)
+#define REGS64(d) REGS16(d, 0), REGS16(d, 16), REGS16(d, 32), REGS16(d, 48)
+#define TEN(tens) "%" #tens "0,%" #tens "1,%" #tens "2,%" #tens "3,%" #tens "4,%" #tens "5,%" #tens "6,%" #tens "7,%" #tens "8,%" #tens "9,"
+#define FIRST_SIXTY TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5)
+// A descriptor's high word says: 128-byte swizzle, and 1,024 bytes from one run of 8 rows to the next.
+#define WGMMA(width, sums, a, b, add) \
+  "{.reg .b64 a, b; mov.b64 a, {" a ", 0x40000040}; mov.b64 b, {" b ", 0x40000040}; .reg .pred add; setp.ne.u32 add, " add ", 0;" \
+  "wgmma.mma_async.sync.aligned.m64n" #width WGMMA_TYPES " {" sums "}, a, b, add, 1, 1" WGMMA_TAIL ";}"
+
+// A descriptor's low word. A transposed operand also needs the distance between its boxes of 64 columns.
+DEVICE u32 descriptor(const void* box) { return (address(box) & 0x3FFFF) >> 4 | 8192 >> 4 << 16; }
+
+DEVICE void wgmma(Accumulator& d, u32 a, u32 b, bool add) {
+  asm volatile(WGMMA(128, FIRST_SIXTY "%60,%61,%62,%63", "%64", "%65", "%66") : REGS64(d) : "r"(a), "r"(b), "r"((u32)add));
+}
+DEVICE void wgmma(Accumulator& left, Accumulator& right, u32 a, u32 b) {
+  asm volatile(WGMMA(256, FIRST_SIXTY TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) "%120,%121,%122,%123,%124,%125,%126,%127",
+                     "%128", "%129", "1") : REGS64(left), REGS64(right) : "r"(a), "r"(b));
+}
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+// Returns once all but the last N commits are done.
+template <int N> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(N) : "memory"); }
+// Keeps the compiler from moving a use of these registers past this point.
+DEVICE void pin(Accumulator& d) { asm volatile("" : REGS64(d)::"memory"); }

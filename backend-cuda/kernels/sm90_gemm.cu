@@ -1,0 +1,349 @@
+// out = a b^T for Hopper, dense or grouped, in FP8 with any of the recipes' f32 scales, or in BF16.
+//
+// One block of 384 threads stays on each multiprocessor, and blocks work in pairs. One thread, the loader, walks the
+// tiles of 128x256 results and feeds a ring of shared-memory stages. Two warpgroups multiply 64 rows of a tile each.
+// For each tile the ring carries:
+//   a stage per step of K     128 bytes of each row of a and b, and the scales that change by step; the first also
+//                             says which tile this is
+//   then, if needed, one      the scales that hold for all steps, and the left half of the addend
+//   and another               the right half of the addend
+
+enum { DENSE, GROUPED_ROWS, GROUPED_K };
+constexpr int TILE_M = 128, TILE_N = 256, TILE_K = 128 / BYTES, STAGES = 4, MATH_WARPS = 8;
+constexpr bool SCALED = BYTES == 1, CONSTANT_SCALES = SCALED && !(A_BY_STEP && B_BY_STEP);
+constexpr bool COLUMN_SCALES_BY_STEP = B_BY_STEP && B_BY_ROW;  // These take the room of an output slot.
+constexpr int OUT_SLOTS = COLUMN_SCALES_BY_STEP ? 1 : 2;
+static_assert(PROMOTE || !(A_BY_STEP || B_BY_STEP), "a scale that changes needs the sums taken out at each step");
+
+// The scale of a row at a step is at data + matrix * matrix_stride + step * step_stride, plus the row if each has its
+// own, or else plus row / 128 * block_stride.
+struct Scales {
+  const float* data;
+  i64 matrix_stride, step_stride, block_stride;
+};
+
+struct Problem {
+  TensorMap a, b, out, addend;
+  Scales a_scales, b_scales;
+  const int* groups;
+  int group_count, m, n, k, accumulate;
+};
+
+// `rows` counts those that are not padding. Below zero, there are no more tiles.
+struct Tile { int group, row, column, rows, steps; };
+
+struct alignas(1024) Shared {  // The swizzle repeats every 1,024 bytes of the address.
+  BoxRow a[STAGES][TILE_M], b[STAGES][TILE_N];
+  BoxRow out[MATH_WARPS][OUT_SLOTS][16];
+  float a_scales[STAGES][TILE_M], b_scales[STAGES][COLUMN_SCALES_BY_STEP ? TILE_N : 2];
+  Tile tiles[STAGES];
+  u64 full[STAGES], empty[STAGES];
+
+  // The stage after the steps keeps the constant scales where `a` was.
+  DEVICE float* last_a_scales(u32 stage) { return (float*)a[stage]; }
+  DEVICE float* last_b_scales(u32 stage) { return (float*)a[stage] + TILE_M; }
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+// Runs on across tiles, so that the next tile loads while this one is stored.
+struct Ring {
+  u32 stage = 0, parity = 0;
+  DEVICE void advance() {
+    if (++stage == STAGES) stage = 0, parity ^= 1;
+  }
+};
+
+// ---- The loader ----
+
+struct Loader {
+  const Problem& p;
+  Shared& s;
+  Ring ring;
+
+  DEVICE u64& acquire() {
+    barrier_wait(s.empty[ring.stage], ring.parity ^ 1);
+    return s.full[ring.stage];
+  }
+
+  // This comes last, or the phase could end before a `load_float` has joined it.
+  DEVICE void send(u32 bytes) {
+    barrier_arrive_expecting(s.full[ring.stage], bytes);
+    ring.advance();
+  }
+
+  // 128 rows of an operand. A transposed one comes as two boxes of 64.
+  template <bool TRANSPOSED> DEVICE void load_rows(BoxRow* to, const TensorMap& map, int matrix, int row, int step, bool for_pair) {
+    UNROLLED for (int i = 0; i < 128; i += TRANSPOSED ? 64 : 128) {
+      const int down = TRANSPOSED ? step * TILE_K : row, across = TRANSPOSED ? row + i : step * TILE_K;
+      if (for_pair) tma_load_for_pair(to + i, map, matrix, down, across, s.full[ring.stage]);
+      else tma_load(to + i, map, matrix, down, across, s.full[ring.stage]);
+    }
+  }
+
+  // Returns the bytes that the barrier must expect. Rows past the edge keep stale scales, and are never stored.
+  template <bool BY_ROW, int ROWS> DEVICE u32 load_scales(float* to, const Scales& from, int matrix, int row, int rows, int step) {
+    const float* const line = from.data + matrix * from.matrix_stride + step * from.step_stride;
+    if constexpr (BY_ROW) {
+      const int bytes = min(ROWS, (rows - row + 3) & ~3) * 4;
+      if (bytes > 0) load_bytes(to, line + row, bytes, s.full[ring.stage]);
+      return max(bytes, 0);
+    } else {
+      UNROLLED for (int i = 0; i < ROWS / 128; ++i) {
+        if (row + i * 128 < rows) load_float(to + i, line + ((u32)row / 128 + i) * from.block_stride, s.full[ring.stage]);
+      }
+      return 0;
+    }
+  }
+
+  // With `same_b`, the pair's tiles lie one above the other, and each block loads half of b for both.
+  DEVICE void feed(const Tile& t, int first_step, bool same_b) {
+    const int expert = GROUPING == GROUPED_ROWS ? t.group : 0, half = blockIdx.x % 2 * 128;
+    acquire();
+    s.tiles[ring.stage] = t;
+    if (t.steps == 0) return send(0);
+
+    ROLLED for (int step = first_step; step < first_step + t.steps; ++step) {
+      acquire();
+      const u32 stage = ring.stage;
+      load_rows<A_TRANSPOSED>(s.a[stage], p.a, 0, t.row, step, false);
+      load_rows<B_TRANSPOSED>(s.b[stage] + half, p.b, expert, t.column + half, step, same_b);
+      if (!same_b) load_rows<B_TRANSPOSED>(s.b[stage] + (half ^ 128), p.b, expert, t.column + (half ^ 128), step, false);
+      u32 bytes = sizeof s.a[0] + sizeof s.b[0];
+      if (A_BY_STEP) bytes += load_scales<A_BY_ROW, TILE_M>(s.a_scales[stage], p.a_scales, 0, t.row, p.m, step);
+      if (B_BY_STEP) bytes += load_scales<B_BY_ROW, TILE_N>(s.b_scales[stage], p.b_scales, expert, t.column, p.n, step);
+      send(bytes);
+    }
+
+    ROLLED for (int part = 0; part < (ADDEND ? 2 : CONSTANT_SCALES); ++part) {
+      u64& full = acquire();
+      const u32 stage = ring.stage;
+      u32 bytes = ADDEND ? sizeof s.b[0] : 0;
+      UNROLLED for (int i = 0; i < 2 * ADDEND; ++i) {
+        tma_load(s.b[stage] + i * TILE_M, p.addend, 0, t.row, t.column + part * 128 + i * 64, full);
+      }
+      if (SCALED && !A_BY_STEP && part == 0) {
+        bytes += load_scales<A_BY_ROW, TILE_M>(s.last_a_scales(stage), p.a_scales, 0, t.row, p.m, first_step);
+      }
+      if (SCALED && !B_BY_STEP && part == 0) {
+        bytes += load_scales<B_BY_ROW, TILE_N>(s.last_b_scales(stage), p.b_scales, expert, t.column, p.n, first_step);
+      }
+      send(bytes);
+    }
+  }
+
+  // Pairs take turns. A band of tile rows is walked column by column, so that the tiles in flight share their operands
+  // in L2. If a band has an odd row, a pair takes two of its tiles side by side, once for every two columns.
+  DEVICE void run() {
+    const int across = ceil_div(p.n, TILE_N), second = blockIdx.x % 2;
+    int turn = blockIdx.x / 2;
+    ROLLED for (int group = 0; group < p.group_count; ++group) {
+      const int total = GROUPING == GROUPED_K ? p.k : p.m;
+      const int start = GROUPING == DENSE ? 0 : min(max(__ldg(p.groups + 2 * group), 0), total) & ~127;
+      const int length = GROUPING == DENSE ? total : min(max(__ldg(p.groups + 2 * group + 1), 0), total - start);
+      const int end = GROUPING == GROUPED_K ? p.m : start + length;
+      const int steps = ceil_div(GROUPING == GROUPED_K ? length : p.k, TILE_K);
+      if (steps == 0 && p.accumulate) continue;
+
+      ROLLED for (int top = GROUPING == GROUPED_K ? 0 : start; top < end;) {
+        const int left = ceil_div(end - top, TILE_M), height = left < BAND * 3 / 2 ? left : BAND;
+        const int pairs = height / 2, odd = height % 2, turns = pairs * across + odd * ceil_div(across, 2);
+        ROLLED for (; turn < turns; turn += gridDim.x / 2) {
+          const int two_columns = (u32)turn / height, place = turn - two_columns * height - odd;
+          const int down = place < 0 ? height - 1 : (place < pairs ? place : place - pairs) * 2 + second;
+          const int column = (two_columns * 2 + (place < 0 ? second : place >= pairs)) * TILE_N, row = top + down * TILE_M;
+          feed({group, row, column, end - row, steps}, GROUPING == GROUPED_K ? start / TILE_K : 0, place >= 0);
+        }
+        turn -= turns, top += height * TILE_M;
+      }
+    }
+    acquire();
+    s.tiles[ring.stage].rows = -1;
+    send(0);
+  }
+};
+
+// ---- The math warps ----
+
+struct Multiplier {
+  const Problem& p;
+  Shared& s;
+  const int warp, lane;
+  Ring ring;
+
+  DEVICE void wait(const Ring& at) const { barrier_wait(s.full[at.stage], at.parity); }
+
+  // Hands a stage back to both loaders. The warp must have read everything in it, the scales too.
+  DEVICE void release(u32 stage) const {
+    __syncwarp();
+    if (lane < 2) barrier_arrive_in_block(s.empty[stage], lane);
+  }
+
+  // The descriptors of the i-th 32 bytes of K in a stage.
+  DEVICE u32 a(u32 stage, int i) const { return descriptor(s.a[stage][warp / 4 * 64]) + i * (A_TRANSPOSED ? 128 : 2); }
+  DEVICE u32 b(u32 stage, int part, int i) const { return descriptor(s.b[stage][part * 128]) + i * (B_TRANSPOSED ? 128 : 2); }
+
+  DEVICE float row_scale(const float* scales, int lower) const { return scales[A_BY_ROW ? warp * 16 + lane / 4 + 8 * lower : 0]; }
+
+  // What a step's sums are multiplied by, in this thread's two rows and the tile's two parts.
+  struct Factors { float at[2][2]; };
+  DEVICE Factors factors(u32 stage) const {
+    Factors f;
+    UNROLLED for (int i = 0; i < 4; ++i) {
+      const float row = A_BY_STEP ? row_scale(s.a_scales[stage], i % 2) : 1;
+      f.at[i / 2][i % 2] = B_BY_STEP && !B_BY_ROW ? row * s.b_scales[stage][i / 2] : row;
+    }
+    return f;
+  }
+
+  // The tensor cores sum each step from zero, and the result is scaled and added in f32. While one warpgroup does
+  // that, the other has the tensor cores.
+  template <int PARTS> DEVICE void multiply_and_promote(Accumulator (&sum)[2], int steps) {
+    Factors next = factors(ring.stage);
+    ROLLED for (; steps > 0; --steps) {
+      const u32 stage = ring.stage;
+      const Factors now = next;
+      ring.advance();
+      UNROLLED for (int j = 0; j < PARTS; ++j) {
+        Accumulator part;
+        pin(part);
+        wgmma_fence();
+        UNROLLED for (int i = 0; i < 4; ++i) wgmma(part, a(stage, i), b(stage, j, i), i > 0);
+        wgmma_commit();
+
+        // Reading ahead is free while the tensor cores work. Of 32 column scales, only half have registers to wait in.
+        const float2* const column_scales = (const float2*)&s.b_scales[stage][COLUMN_SCALES_BY_STEP ? j * 128 : 0] + lane % 4;
+        float2 columns[16];
+        UNROLLED for (int i = 0; i < 8 * COLUMN_SCALES_BY_STEP; ++i) columns[i] = column_scales[4 * i];
+        const bool last = j == PARTS - 1;
+        if (AHEAD == 1 && last && steps > 1) wait(ring), next = factors(ring.stage);
+
+        wgmma_wait<0>();
+        pin(part);
+        if (last && !COLUMN_SCALES_BY_STEP) release(stage);
+        if (AHEAD == 2 && last && steps > 1) wait(ring), next = factors(ring.stage);
+        UNROLLED for (int x = 0; x < 64; ++x) {
+          if (COLUMN_SCALES_BY_STEP && x >= 32 && x % 4 == 0) columns[x / 4] = column_scales[x];
+          const float value = !COLUMN_SCALES_BY_STEP ? part[x] : part[x] * (x % 2 ? columns[x / 4].y : columns[x / 4].x);
+          sum[j][x] = fmaf(value, now.at[j][x / 2 % 2], sum[j][x]);
+        }
+        if (last && COLUMN_SCALES_BY_STEP) release(stage);
+        if (AHEAD == 0 && last && steps > 1) wait(ring), next = factors(ring.stage);
+      }
+    }
+  }
+
+  // The sums stay in the tensor cores, and one step is always in flight.
+  template <int PARTS> DEVICE void multiply_in_place(Accumulator (&sum)[2], int steps) {
+    u32 previous = 0;
+    pin(sum[0]), pin(sum[1]);
+    ROLLED for (int step = 0; step < steps; ++step, previous = ring.stage, ring.advance()) {
+      wait(ring);
+      wgmma_fence();
+      UNROLLED for (int i = 0; i < 4; ++i) {
+        if constexpr (PARTS == 2) wgmma(sum[0], sum[1], a(ring.stage, i), b(ring.stage, 0, i));
+        else wgmma(sum[0], a(ring.stage, i), b(ring.stage, 0, i), true);
+      }
+      wgmma_commit();
+      wgmma_wait<1>();
+      if (step > 0) release(previous);
+    }
+    wgmma_wait<0>();
+    pin(sum[0]), pin(sum[1]);
+    release(previous);
+  }
+
+  template <int PARTS> DEVICE void multiply(Accumulator (&sum)[2], int steps) {
+    if constexpr (PROMOTE) multiply_and_promote<PARTS>(sum, steps);
+    else multiply_in_place<PARTS>(sum, steps);
+  }
+
+  // Applies the constant scales and the addend.
+  DEVICE void finish(Accumulator (&sum)[2]) {
+    UNROLLED for (int part = 0; part < (ADDEND ? 2 : CONSTANT_SCALES); ++part, ring.advance()) {
+      wait(ring);
+      if (CONSTANT_SCALES && part == 0) {
+        const float *const rows = s.last_a_scales(ring.stage), *const columns = s.last_b_scales(ring.stage);
+        const float upper = A_BY_STEP ? 1 : row_scale(rows, 0), lower = A_BY_STEP ? 1 : row_scale(rows, 1);
+        UNROLLED for (int x = 0; x < 128; x += 4) {
+          const float2 column = B_BY_STEP  ? float2{1, 1}
+                                : B_BY_ROW ? ((const float2*)columns)[x + lane % 4]
+                                           : float2{columns[x / 64], columns[x / 64]};
+          float* const four = &sum[x / 64][x % 64];
+          four[0] *= upper * column.x, four[1] *= upper * column.y, four[2] *= lower * column.x, four[3] *= lower * column.y;
+        }
+      }
+      UNROLLED for (int x = 0; x < 8 * ADDEND; ++x) {
+        BoxRow* const box = s.b[ring.stage] + x / 4 * TILE_M + warp * 16;
+        add_16x16(&sum[part][x * 8], swizzled(box, lane % 16, x % 4 * 2 + lane / 16));
+      }
+      release(ring.stage);
+    }
+  }
+
+  // Each warp stores its own 16 rows, 128 bytes of them at a time, so warps never wait for one another.
+  DEVICE void store(const Accumulator (&sum)[2], int matrix, int row, int column) {
+    constexpr int WIDTH = OUT_F32 ? 32 : 64;
+    UNROLLED for (int piece = 0; piece < TILE_N / WIDTH; ++piece) {
+      BoxRow* const slot = s.out[warp][piece % OUT_SLOTS];
+      const float* const values = &sum[piece * WIDTH / 128][piece * WIDTH % 128 / 2];
+      tma_wait_read<OUT_SLOTS - 1>();
+      __syncwarp();
+      if constexpr (OUT_F32) {
+        UNROLLED for (int x = 0; x < 16; x += 2) {
+          u8* const run = swizzled(slot, lane / 4 + x / 2 % 2 * 8, x / 4 * 2 + lane % 4 / 2);
+          ((float2*)run)[lane % 2] = {values[x], values[x + 1]};
+        }
+      } else {
+        UNROLLED for (int x = 0; x < 4; ++x) store_16x16(swizzled(slot, lane % 16, 2 * x + lane / 16), values + x * 8);
+      }
+      publish_to_tma();
+      __syncwarp();
+      if (elect_one()) {
+        const bool inside = row < p.m && column + piece * WIDTH < p.n;
+        if (inside && p.accumulate) tma_add(slot, p.out, matrix, row, column + piece * WIDTH);
+        if (inside && !p.accumulate) tma_store(slot, p.out, matrix, row, column + piece * WIDTH);
+        tma_commit();
+      }
+    }
+  }
+
+  DEVICE void run() {
+    for (wait(ring); uniform(s.tiles[ring.stage].rows) >= 0; wait(ring)) {
+      const Tile t = s.tiles[ring.stage];
+      const int steps = uniform(t.steps), column = uniform(t.column);
+      // A half of the tile that is all padding, or past the edge, stays zero and costs nothing.
+      const bool idle = uniform(t.rows) <= warp / 4 * 64 || column >= p.n || steps == 0;
+      Accumulator sum[2] = {};
+      if (idle) {
+        ROLLED for (int step = 0; step < max(steps, 1); ++step, ring.advance()) wait(ring), release(ring.stage);
+      } else if (column + 128 >= p.n) {
+        multiply<1>(sum, steps);
+      } else {
+        multiply<2>(sum, steps);
+      }
+      if (steps > 0) finish(sum);
+      store(sum, GROUPING == GROUPED_K ? t.group : 0, t.row + warp * 16, column);
+    }
+    tma_wait_read<0>();
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1) sm90_gemm(const __grid_constant__ Problem p) {
+  extern __shared__ Shared shared[];
+  Shared& s = shared[0];
+  const int warp = uniform(threadIdx.x / 32);
+  if (threadIdx.x < STAGES) {
+    barrier_init(s.full[threadIdx.x], 1);
+    barrier_init(s.empty[threadIdx.x], 2 * MATH_WARPS);  // A loader writes into both blocks, so it waits for both.
+    publish_to_tma();
+  }
+  cluster_sync();
+  if (warp < MATH_WARPS) {
+    grow_registers<232>();  // 2 * 232 + 40 = 3 * 168, the launch's share.
+    Multiplier{p, s, warp, (int)(threadIdx.x % 32)}.run();
+  } else {
+    shrink_registers<40>();
+    if (warp == MATH_WARPS && elect_one()) Loader{p, s}.run();
+  }
+  cluster_sync();  // No block may leave while the other can still signal its barriers.
+}
