@@ -1,0 +1,64 @@
+"""Trains one setup under several recipes and seeds, and compares each recipe's validation loss with bf16's.
+
+    python bench/quality.py book.txt -- --model smollm2-135m --tokenizer HuggingFaceTB/SmolLM2-135M
+
+The last tenth of the text's lines is held out. Whatever follows `--` goes to `fp8 train`.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import mean
+
+RECIPES = "bf16,tensorwise,delayed,rowwise,rowwise_with_gw_hp,blockwise,tilewise,mxfp8"
+
+
+def split(text: Path, folder: Path) -> list[str]:
+    """Writes the two parts, and returns the flags that name them."""
+    lines = text.read_bytes().splitlines(keepends=True)
+    cut = len(lines) * 9 // 10
+    (folder / "train.txt").write_bytes(b"".join(lines[:cut]))
+    (folder / "val.txt").write_bytes(b"".join(lines[cut:]))
+    return ["--data", str(folder / "train.txt"), "--val", str(folder / "val.txt")]
+
+
+def validation_loss(command: list[str]) -> float:
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode:
+        sys.exit(f"error: `{' '.join(command)}` failed:\n{result.stderr}")
+    return float(json.loads(result.stdout.splitlines()[-1])["val_loss"])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--fp8", default=str(Path(__file__).resolve().parents[1] / "target/release/fp8"))
+    parser.add_argument("--recipes", default=RECIPES, help="the first is the baseline")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--jobs", type=int, default=1, help="runs that share the device at a time")
+    end = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
+    args, train_flags = parser.parse_args(sys.argv[1:end]), sys.argv[end + 1 :]
+
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(args.jobs) as pool:
+        train = [args.fp8, "train", "--json", *split(args.text, Path(folder)), *train_flags]
+        runs = {
+            recipe: [
+                pool.submit(validation_loss, [*train, "--recipe", recipe, "--seed", str(seed)])
+                for seed in range(args.seeds)
+            ]
+            for recipe in args.recipes.split(",")
+        }
+        baseline = mean(run.result() for run in next(iter(runs.values())))
+        print(f"{'':20}{'mean':>8}{'gap':>9}  by seed")
+        for recipe, seeds in runs.items():
+            losses = [run.result() for run in seeds]
+            by_seed = " ".join(f"{loss:.4f}" for loss in losses)
+            print(f"{recipe:20}{mean(losses):8.4f}{mean(losses) / baseline - 1:+9.2%}  {by_seed}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
