@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
 use fp8_core::{Flavor, Recipe};
-use fp8_models::{Decay, Settings, Source, State};
+use fp8_host::Stream;
+use fp8_models::{Decay, Progress, Settings, Source, State};
 
 use crate::console::Console;
 use crate::failure::{Failure, Result};
@@ -147,7 +148,7 @@ pub struct WindowArgs {
     /// Tokens in a window [default: 512, or the model's context if that is less]
     #[arg(long, value_name = "N")]
     pub seq_len: Option<usize>,
-    /// Windows that the device takes at once [default: 2048 tokens' worth, from 1 to 8]
+    /// Windows that the device takes at once [default: 2048 tokens' worth, from 1 to 4]
     #[arg(long, value_name = "N")]
     pub batch: Option<usize>,
 }
@@ -283,7 +284,7 @@ impl WindowArgs {
         settings.check()?;
         let (seq_len, context) = (settings.seq_len, source.config().context());
         if source.is_pretrained() && seq_len > context {
-            console.say(&format!("note: --seq-len {seq_len} is beyond the model's context of {context}"));
+            console.note(&format!("--seq-len {seq_len} is beyond the model's context of {context}"));
         }
         Ok(settings)
     }
@@ -293,9 +294,17 @@ impl InferenceArgs {
     pub fn source(&self, console: &mut Console) -> Result<Source> {
         let source = Source::open(&self.model, self.tokenizer.as_deref(), console)?;
         if !source.is_pretrained() {
-            console.say(&format!("note: {} is only a shape, so its weights are random", self.model));
+            console.note(&format!("{} is only a shape, so its weights are random", self.model));
         }
         Ok(source)
+    }
+
+    /// Asked after the work, when the device has had its chance to refuse a product.
+    pub fn note_emulation(&self, stream: &Stream, console: &mut Console) {
+        let device = stream.device();
+        if self.recipe.is_fp8() && (!device.info().native_fp8.is_set() || stream.detours().emulated > 0) {
+            console.note(&format!("{} is emulated on {device}, with the same bytes", self.recipe));
+        }
     }
 }
 

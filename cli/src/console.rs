@@ -1,5 +1,6 @@
 //! Results go to standard output. Progress goes to standard error: as a bar on a terminal, else as plain lines.
 
+use std::cell::OnceCell;
 use std::io::{self, IsTerminal, Write};
 use std::time::{Duration, Instant};
 
@@ -7,8 +8,10 @@ use fp8_models::{Progress, StepMetrics};
 use indicatif::{FormattedDuration, HumanBytes, HumanCount, MultiProgress, ProgressBar, ProgressStyle};
 use serde_json::Value;
 
+use crate::failure::{Failure, Result};
+
 /// Without a terminal, a job prints a line this often, and a run also at each tenth of its steps.
-const LINE_INTERVAL: Duration = Duration::from_secs(10);
+const LINE_INTERVAL: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub struct Console {
@@ -19,6 +22,7 @@ pub struct Console {
     /// A shorter job, perhaps within the run.
     task: Option<Job>,
     notes: Vec<String>,
+    lost_output: OnceCell<io::Error>,
 }
 
 struct Job {
@@ -73,7 +77,18 @@ impl Console {
     fn write(&self, text: &str) {
         let mut out = io::stdout();
         let mut write = || out.write_all(text.as_bytes()).and_then(|()| out.flush());
-        let _ = if io::stdout().is_terminal() { self.bars.suspend(write) } else { write() };
+        let written = if io::stdout().is_terminal() { self.bars.suspend(write) } else { write() };
+        if let Err(error) = written {
+            self.lost_output.get_or_init(|| error);
+        }
+    }
+
+    /// Fails if a result could not be printed, unless its reader had left, as `head` does.
+    pub fn finish(&self) -> Result<()> {
+        match self.lost_output.get().filter(|error| error.kind() != io::ErrorKind::BrokenPipe) {
+            Some(error) => Err(Failure::run(format!("the results could not be printed: {error}"))),
+            None => Ok(()),
+        }
     }
 
     pub fn start_run(&mut self, steps: u64) {

@@ -18,7 +18,7 @@ use crate::failure::Result;
 
 fn main() -> ExitCode {
     let mut console = Console::default();
-    match run(&mut console) {
+    match run(&mut console).and_then(|()| console.finish()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => {
             console.say(&format!("error: {}", failure.message));

@@ -89,6 +89,13 @@ impl Source {
         self.checkpoint.is_some()
     }
 
+    /// Says so if a model with more tokens than there are bytes is about to read text as bytes.
+    pub fn note_missing_tokenizer(&self, progress: &mut dyn Progress) {
+        if self.tokenizer.is_bytes() && self.config.vocab > 256 {
+            progress.note("the model has no tokenizer.json, so text is read as bytes; --tokenizer names one");
+        }
+    }
+
     /// The same shape with another depth, and so with random weights.
     pub fn with_layers(mut self, layers: usize) -> Result<Self> {
         self.config.set_layers(layers)?;

@@ -112,6 +112,16 @@ impl Sandbox {
         names
     }
 
+    /// Builds a shared library from Rust source, and returns its relative path.
+    pub fn library(&self, name: &str, source: &str) -> String {
+        let (file, built) = (format!("{name}.rs"), format!("./{name}.{}", env::consts::DLL_EXTENSION));
+        self.write(&file, source);
+        let mut rustc = Command::new(env::var_os("RUSTC").unwrap_or("rustc".into()));
+        rustc.args(["--edition=2024", "--crate-type=cdylib", "-o"]).args([self.path(&built), self.path(&file)]);
+        assert!(rustc.status().expect("rustc runs").success());
+        built
+    }
+
     /// `fp8` with the arguments in `line`, which spaces separate. It sees no GPU, no hub and no user's cache.
     pub fn fp8(&self, line: &str) -> Fp8 {
         let mut command = Command::new(&BUILT.command);

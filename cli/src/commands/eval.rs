@@ -18,6 +18,7 @@ pub fn run(EvalArgs { inference, data, windows }: &EvalArgs, console: &mut Conso
     if !loss.is_finite() {
         return Err(Failure::run("the loss is not finite; the model's weights have diverged or are damaged"));
     }
+    inference.note_emulation(&stream, console);
     let perplexity = loss.exp();
     console.result(
         &format!("loss {loss:.5}, perplexity {perplexity:.3}, over {} tokens in {recipe}", HumanCount(tokens)),

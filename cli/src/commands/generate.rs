@@ -15,6 +15,7 @@ pub fn run(args: &GenerateArgs, console: &mut Console) -> Result<()> {
     sampling.seed = inference.seed;
 
     let source = inference.source(console)?;
+    source.note_missing_tokenizer(console);
     let stream = inference.device.open(Some(inference.recipe), console)?;
     let model = Model::load(&stream, &source, inference.recipe, inference.seed, console)?;
     let (mut text, mut unshown_prompt) = (String::new(), prompt);
@@ -23,5 +24,6 @@ pub fn run(args: &GenerateArgs, console: &mut Console) -> Result<()> {
         console.text(&[std::mem::take(&mut unshown_prompt), piece].concat());
     })?;
     console.result("", json!({"prompt": prompt, "text": text, "tokens": tokens}));
+    inference.note_emulation(&stream, console);
     Ok(())
 }

@@ -41,7 +41,7 @@ impl Corpus {
         let files: Vec<_> = paths.par_iter().map(|path| read_file(path, source)).collect();
         let files = files.into_iter().collect::<Result<Vec<_>>>()?;
         if files.iter().any(|file| file.is_text) {
-            note_bytes(source, progress);
+            source.note_missing_tokenizer(progress);
         }
         let name = match paths {
             [only] => only.display().to_string(),
@@ -58,7 +58,7 @@ impl Corpus {
         seq_len: usize,
         progress: &mut dyn Progress,
     ) -> Result<Self> {
-        note_bytes(source, progress);
+        source.note_missing_tokenizer(progress);
         let documents = documents.iter().map(|text| document(text, source)).collect::<Result<Vec<_>>>();
         Self::new(name, documents.map_err(|problem| Error::Input(format!("{name}: {problem}")))?.concat(), seq_len)
     }
@@ -140,12 +140,6 @@ pub(crate) fn within_vocabulary(ids: impl Iterator<Item = i128>, vocab: usize) -
             ),
         })
         .collect()
-}
-
-pub(crate) fn note_bytes(source: &Source, progress: &mut dyn Progress) {
-    if source.tokenizer.is_bytes() && source.config.vocab > 256 {
-        progress.note("the model has no tokenizer.json, so text is read as bytes; --tokenizer names one");
-    }
 }
 
 #[cfg(test)]

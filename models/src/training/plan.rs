@@ -1,7 +1,7 @@
 //! What is decided before the first step, by running it on a device that only records.
 
 use fp8_core::Recipe;
-use fp8_host::{Device, Stream};
+use fp8_host::{Detours, Device, Stream};
 
 use super::settings::{Settings, State};
 use super::trainer::Trainer;
@@ -19,8 +19,8 @@ const GPU_HEADROOM: u64 = 512 << 20;
 pub(super) struct Plan {
     pub state: State,
     pub peak_bytes: u64,
-    /// The device refused some quantized product, which is therefore computed in BF16 from the same bytes.
-    pub emulated: bool,
+    /// The ops of a step that the device refuses as they are written.
+    pub detours: Detours,
 }
 
 /// The plan with the state that was asked for, or else with the most precise one that fits.
@@ -48,8 +48,11 @@ pub(super) fn choose(
         progress.note(&format!("using --state bf16: fp32 would need {needed}, and {device} has {room} free"));
         small
     };
-    let native = device.info().native_fp8.is_set();
-    if let Some(note) = slowness(settings.recipe, &device.to_string(), native, plan.emulated, source.config.hidden) {
+    if plan.detours.on_cpu > 0 {
+        progress.note(&format!("{device} lacks some ops, which the CPU backend runs; `fp8 check` shows which"));
+    }
+    let (native, emulated) = (device.info().native_fp8.is_set(), plan.detours.emulated > 0);
+    if let Some(note) = slowness(settings.recipe, &device.to_string(), native, emulated, source.config.hidden) {
         progress.note(&note);
     }
     Ok(plan)
@@ -64,20 +67,20 @@ fn rehearse(
     state: State,
 ) -> Result<Plan> {
     let recorder = stream.dry_run();
-    let plan = Plan { state, peak_bytes: 0, emulated: false };
+    let plan = Plan { state, peak_bytes: 0, detours: Detours::default() };
     let mut trainer = Trainer::empty(&recorder, source, settings, validation, plan)?;
     let batch = Batch { inputs: vec![0; settings.tokens()], targets: vec![0; settings.tokens()] };
     // Delayed scaling's first step has no history, and so other ops than the rest.
     for _ in 0..1 + usize::from(settings.recipe.is_delayed()) {
         trainer.step(&batch, 0.0)?;
     }
-    let emulated = recorder.detours().emulated > 0;
+    let detours = recorder.detours();
     if let Some(corpus) = validation {
         // The first batch prepares the weights, the second is like every later one, and the last may be short.
         let windows = corpus.windows().min(2 * settings.batch + corpus.windows() % settings.batch);
         trainer.model.evaluate_first(windows, corpus, settings.batch, &mut ())?;
     }
-    Ok(Plan { state, peak_bytes: recorder.device().memory().peak, emulated })
+    Ok(Plan { state, peak_bytes: recorder.device().memory().peak, detours })
 }
 
 /// The bytes that a run may reserve. A device that does not know its memory sets no limit here.
@@ -103,18 +106,18 @@ fn too_large(device: &Device, room: u64, source: &Source, refused: Plan, small: 
 
 /// Why `recipe` will be no faster than BF16, if it will not.
 fn slowness(recipe: Recipe, device: &str, native_fp8: bool, emulated: bool, width: usize) -> Option<String> {
-    let reason = match () {
-        () if !recipe.is_fp8() => return None,
-        () if !native_fp8 => format!("{device} has no FP8 matrix units, so {recipe} is emulated with the same bytes"),
-        () if emulated => {
-            format!("{device} cannot multiply all of {recipe}'s operands, so it is emulated with the same bytes")
-        }
-        () if width < NARROWEST_GAIN => {
-            format!("at a width of {width}, {recipe}'s quantizing costs more than its products save")
-        }
-        () => return None,
+    let reason = if !recipe.is_fp8() {
+        return None;
+    } else if !native_fp8 {
+        format!("{device} has no FP8 matrix units, so {recipe} is emulated with the same bytes")
+    } else if emulated {
+        format!("{device} lacks some of {recipe}'s products, so they are emulated with the same bytes")
+    } else if width < NARROWEST_GAIN {
+        format!("at a width of {width}, {recipe}'s quantizing costs more than its products save")
+    } else {
+        return None;
     };
-    Some(format!("{reason}, and will be no faster than bf16"))
+    Some(format!("{reason}; expect it to be no faster than bf16"))
 }
 
 pub(crate) fn gib(bytes: u64) -> String {

@@ -70,7 +70,7 @@ impl Settings {
             recipe: Recipe::default(),
             state: None,
             seq_len,
-            batch: (2048 / seq_len.max(1)).clamp(1, 8),
+            batch: (2048 / seq_len.max(1)).clamp(1, 4),
             grad_accum: 1,
             betas: [0.9, 0.95],
             weight_decay: 0.1,

@@ -162,7 +162,7 @@ impl<'a> Trainer<'a> {
     /// The share of the device's dense peak that a speed amounts to: of its FP8 peak if products run in FP8.
     pub(super) fn peak_share(&self, tokens_per_s: f64) -> Option<f64> {
         let info = self.model.stream.device().info();
-        let in_fp8 = self.settings.recipe.is_fp8() && info.native_fp8.is_set() && !self.plan.emulated;
+        let in_fp8 = self.settings.recipe.is_fp8() && info.native_fp8.is_set() && self.plan.detours.emulated == 0;
         let peak = if in_fp8 { info.peak_fp8 } else { info.peak_bf16 };
         (peak > 0.0).then(|| tokens_per_s * self.model.source.config.flops_per_token(self.settings.seq_len) / peak)
     }

@@ -52,6 +52,32 @@ fn check_passes_the_cpu_and_refuses_a_filter_that_matches_nothing() {
 }
 
 #[test]
+#[cfg(unix)]
+fn check_fails_a_plugin_whose_launches_do_nothing() {
+    use fp8_core::abi::Backend;
+
+    let (words, launch) = (size_of::<Backend>() / 8, std::mem::offset_of!(Backend, launch) / 8);
+    let source = format!(
+        r#"unsafe extern "C" {{
+            fn dlopen(path: *const u8, mode: i32) -> usize;
+            fn dlsym(library: usize, name: *const u8) -> extern "C" fn() -> &'static [usize; {words}];
+        }}
+        extern "C" fn idle() -> u32 {{ 0 }}
+        #[unsafe(no_mangle)]
+        extern "C" fn fp8_backend() -> &'static [usize; {words}] {{
+            let mut table = *unsafe {{ dlsym(dlopen(concat!({:?}, "\0").as_ptr(), 2), "fp8_backend\0".as_ptr()) }}();
+            table[{launch}] = idle as *const () as usize;
+            Box::leak(Box::new(table))
+        }}"#,
+        backends()[1],
+    );
+    let sandbox = Sandbox::default();
+    let output = sandbox.fp8("check --quick swiglu/").flag("--backend", sandbox.library("idle", &source)).exits(1);
+    assert!(output.stdout.contains("  swiglu/") && output.stdout.contains(" 0 passed"), "{}", output.stdout);
+    assert!(output.stderr.contains("error: cpu:0 failed"), "{}", output.stderr);
+}
+
+#[test]
 fn bench_kernels_times_the_cases_that_are_asked_for() {
     let result = Sandbox::default().fp8("bench kernels rope").result();
     assert!(number(&result, "seconds") > 0.0 && number(&result, "gb_per_s") > 0.0, "{result}");

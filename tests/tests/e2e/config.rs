@@ -35,7 +35,7 @@ fn flags_override_a_file_as_people_save_it() {
 
     let bench = sandbox.fp8("bench train --config run.toml").exits(0);
     assert!(
-        bench.stdout.contains("48 x 8 x 1, rowwise_with_gw_hp") && bench.stderr.contains("data, steps, lr, no_shuffle")
+        bench.stdout.contains("48 x 4 x 1, rowwise_with_gw_hp") && bench.stderr.contains("data, steps, lr, no_shuffle")
     );
 }
 

@@ -1,19 +1,6 @@
 //! Bad input gets exit status 2 and one short line with the cause and the remedy.
 
-use std::env::consts::DLL_EXTENSION;
-use std::process::Command;
-
 use fp8_tests::{Sandbox, backends};
-
-/// Builds a shared library from Rust source, and returns its path within the sandbox.
-fn library(sandbox: &Sandbox, name: &str, source: &str) -> String {
-    let (file, built) = (format!("{name}.rs"), format!("./{name}.{DLL_EXTENSION}"));
-    sandbox.write(&file, source);
-    let mut rustc = Command::new(std::env::var_os("RUSTC").unwrap_or("rustc".into()));
-    rustc.args(["--edition=2024", "--crate-type=cdylib", "-o"]).args([sandbox.path(&built), sandbox.path(&file)]);
-    assert!(rustc.status().unwrap().success());
-    built
-}
 
 #[test]
 fn a_missing_driver_or_device() {
@@ -27,7 +14,7 @@ fn a_missing_driver_or_device() {
 fn a_file_that_is_no_plugin() {
     let sandbox = Sandbox::default();
     sandbox.write("text.so", "This is long enough to be read as the header of a library, which it is not at all.");
-    let other = library(&sandbox, "other", "#[unsafe(no_mangle)] extern \"C\" fn something_else() {}");
+    let other = sandbox.library("other", "#[unsafe(no_mangle)] extern \"C\" fn something_else() {}");
     for command in ["train", "check", "devices"] {
         sandbox.fp8(&format!("{command} --backend absent.so")).is_refused(&["absent.so", ";"]);
         sandbox.fp8(&format!("{command} --backend text.so")).is_refused(&["text.so", "plugin", ";"]);
@@ -39,7 +26,7 @@ fn a_file_that_is_no_plugin() {
 fn a_plugin_of_another_abi_version() {
     let sandbox = Sandbox::default();
     let source = "#[unsafe(no_mangle)] extern \"C\" fn fp8_backend() -> &'static [u32; 4] { &[99, 3, 16, 0] }";
-    let plugin = library(&sandbox, "future", source);
+    let plugin = sandbox.library("future", source);
     sandbox.fp8(&format!("train --backend {plugin}")).is_refused(&["future", "ABI 99.3", "use a build for ABI 1"]);
 }
 
