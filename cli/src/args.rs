@@ -41,7 +41,7 @@ pub enum Command {
 #[derive(Subcommand)]
 pub enum Bench {
     /// Time the step that `train` runs, on random tokens
-    Train(BenchTrainArgs),
+    Train(Box<BenchTrainArgs>),
     /// Time single ops at the shapes of large models
     Kernels(BenchKernelsArgs),
 }

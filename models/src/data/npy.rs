@@ -32,9 +32,9 @@ pub(super) fn integers(file: &[u8]) -> Result<impl Iterator<Item = i128>> {
 
 /// The header, which is a Python dictionary, and the data.
 fn split(file: &[u8]) -> Option<(&str, &[u8])> {
-    let (length, rest) = match file.strip_prefix(MAGIC)? {
-        &[1, _, a, b, ref rest @ ..] => (u32::from_le_bytes([a, b, 0, 0]), rest),
-        &[2 | 3, _, a, b, c, d, ref rest @ ..] => (u32::from_le_bytes([a, b, c, d]), rest),
+    let (length, rest) = match *file.strip_prefix(MAGIC)? {
+        [1, _, a, b, ref rest @ ..] => (u32::from_le_bytes([a, b, 0, 0]), rest),
+        [2 | 3, _, a, b, c, d, ref rest @ ..] => (u32::from_le_bytes([a, b, c, d]), rest),
         _ => return None,
     };
     let (header, data) = rest.split_at_checked(length as usize)?;
@@ -84,7 +84,11 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..Default::default()
+        })]
 
         #[test]
         fn a_damaged_file_never_gives_more_values_than_it_has_bytes(at in 0..70usize, byte: u8, keep in 0..90usize) {

@@ -108,8 +108,8 @@ fn the_model_is_saved_in_the_precision_of_the_state() {
 fn a_deterministic_run_has_the_same_bits_on_any_number_of_threads() {
     let sandbox = Sandbox::default();
     let [one, three] = ["1", "3"].map(|threads| {
-        let line = format!("train --model llama/config.json --data tokens.npy --seq-len 48 --state bf16 --deterministic --out {threads}");
-        sandbox.fp8(&line).env("RAYON_NUM_THREADS", threads).exits(0);
+        let line = "train --model llama/config.json --data tokens.npy --seq-len 48 --state bf16 --deterministic";
+        sandbox.fp8(line).flag("--out", threads).env("RAYON_NUM_THREADS", threads).exits(0);
         sandbox.read(&format!("{threads}/model/model.safetensors"))
     });
     assert!(one == three);
