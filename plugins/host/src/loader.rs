@@ -5,7 +5,7 @@ use std::mem::ManuallyDrop;
 use std::path::Path;
 
 use abi_stable::abi_stability::abi_checking::check_layout_compatibility;
-use abi_stable::type_layout::TypeLayout;
+use abi_stable::type_layout::{TLFieldOrFunction, TypeLayout};
 use fp8_core::abi;
 use libloading::Library;
 
@@ -56,9 +56,12 @@ fn check_layout(theirs: &'static TypeLayout) -> Result<()> {
     }
     check_layout_compatibility(ours, theirs).map_err(|report| {
         // The report runs to hundreds of lines. The name of the first type that differs is enough.
-        let innermost = report.errors.first().and_then(|error| error.stack_trace.last());
-        let layout = innermost.map(|step| step.expected.formatted_layout()).unwrap_or_default();
-        let place = layout.split(['<', '\n']).next().unwrap_or_default().trim_start_matches("type:").trim();
+        let innermost =
+            report.errors.iter().find(|error| !error.errs.is_empty()).and_then(|error| error.stack_trace.last());
+        let place = match innermost.map(|step| step.expected) {
+            Some(TLFieldOrFunction::Field(field)) => field.layout().name(),
+            _ => "the table",
+        };
         bad(format!("its types differ from this program's, in {place}; rebuild it against the same fp8-core"))
     })
 }

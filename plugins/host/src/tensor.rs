@@ -26,6 +26,10 @@ impl Tensor {
 
     pub(crate) fn with_scales(codes: &Self, scales: &Self, mut view: View) -> Result<Self> {
         codes.check_holds(view.span()).and(scales.check_holds(view.scale_span()))?;
+        let (first, second) = if codes.view.offset <= scales.view.offset { (codes, scales) } else { (scales, codes) };
+        if first.view.buffer == second.view.buffer && second.view.offset - first.view.offset < first.view.span() {
+            return Err(Error::invalid("the codes and the scales of a tensor overlap; give each its own memory"));
+        }
         (view.buffer, view.offset) = (codes.view.buffer, codes.view.offset);
         (view.scales.buffer, view.scales.offset) = (scales.view.buffer, scales.view.offset);
         Ok(Self { view, data: codes.data.clone(), scales: Some(scales.data.clone()) })

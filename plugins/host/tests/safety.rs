@@ -36,6 +36,10 @@ fn views_stay_inside_their_tensor() {
     assert_invalid(x.dims::<3>(), "3 axes");
     assert_invalid(device.quantized(Format::E4M3FN, &[4, 6], BY_ROW).unwrap().slice(0, 0..1), "quantized");
     assert_invalid(device.quantized_in(&x, &x, Format::E4M3FN, &[40, 6], BY_ROW), "640 bytes");
+    assert_invalid(
+        device.quantized_in(&x, &x.bytes().slice(0, 0..24).unwrap(), Format::E4M3FN, &[6, 16], BY_ROW),
+        "overlap",
+    );
 }
 
 #[test]
