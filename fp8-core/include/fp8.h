@@ -11,6 +11,9 @@
 extern "C" {
 #endif
 
+// Each group of rows starts at a multiple of this, so that no block of scales, and no tile of a product, spans two.
+#define FP8_GROUP_ALIGNMENT 128
+
 // The most axes that a view can have.
 #define FP8_MAX_RANK 4
 
@@ -141,13 +144,16 @@ typedef uint32_t Fp8DType;
 // Plain bytes, as in a workspace.
 #define FP8_DTYPE_U8 10
 
-// The values of a matrix that share one scale. A size of 0 spans the whole axis.
+// The values of a matrix that share one scale. A size of 0 spans the whole axis, and [`Unit::GROUP`] one group.
 typedef struct Fp8Unit {
   // The unit's height.
   uint32_t rows;
   // The unit's width.
   uint32_t columns;
 } Fp8Unit;
+// The size of a unit that spans one expert's group of tokens. Its scale is stored again for every
+// [`GROUP_ALIGNMENT`] of them, so a reader need not know the groups.
+#define FP8_UNIT_GROUP UINT32_MAX
 // One scale for the matrix.
 #define FP8_UNIT_TENSOR (Fp8Unit){ .rows = 0, .columns = 0 }
 // One scale per row.
@@ -307,6 +313,17 @@ typedef struct Fp8Outputs {
 // - The last axis of a view is packed, and the other axes have any strides.
 // - A view that is written shares no element with another view of the op.
 // - An index read from device memory that is out of range makes the results that depend on it NaN.
+//
+// # Groups
+//
+// Experts see their tokens as consecutive *groups* of the rows of one matrix, whose height is a multiple of
+// [`GROUP_ALIGNMENT`](super::GROUP_ALIGNMENT). A `groups` view is i32, packed, `[groups, 2]`: each group's first row and
+// its length. The first starts at 0, and each later one where the one before ends, rounded up to that alignment.
+//
+// The rows that this rounding adds are *padding*: they are zero in every input, and written as zero. The rows after the
+// last group's padding are *spare*: they and their scales may hold anything, and are neither used nor written. In a
+// transposed view, all this holds for columns. A table that breaks these rules gives unspecified results, but nothing
+// outside the op's views is touched.
 
 // Sets every element to one value.
 typedef struct Fp8Fill {
@@ -357,6 +374,8 @@ typedef struct Fp8Quantize {
   const Fp8View *x;
   // The images. `plain` is absent.
   Fp8Outputs outputs;
+  // The groups of the rows of a matrix.
+  const Fp8View *groups; // Or null.
 } Fp8Quantize;
 #define FP8_OP_QUANTIZE 5
 
@@ -370,9 +389,14 @@ typedef struct Fp8Dequantize {
 } Fp8Dequantize;
 #define FP8_OP_DEQUANTIZE 6
 
-// `out = a b^T`, summed in f32 and rounded once.
+// `out = a b^T`, summed in f32.
 //
-// The operands are both quantized, or both of one float type. A float operand may be packed along either axis.
+// The operands are both quantized, or both of one float type. A float operand may be packed along either of its last
+// two axes.
+//
+// With `groups`, one of `b` and `out` is a stack with a matrix for each group. If it is `b`, the groups are rows of
+// `a` and `out`, and each meets its own matrix. If it is `out`, they are stretches of `k`, and each sums into its own
+// matrix; an empty group's sum is zero.
 typedef struct Fp8Gemm {
   uint64_t size;
   // `[m, k]`.
@@ -381,12 +405,14 @@ typedef struct Fp8Gemm {
   const Fp8View *b;
   // Float, `[m, n]`.
   const Fp8View *out; // Written.
-  // Adds the product to `out`.
+  // Adds the product to `out`. It may be rounded to the type of `out` first.
   Fp8Flag accumulate;
   // Allows sums in the tensor cores' own precision, which on Hopper is about 14 bits.
   Fp8Flag fast_accumulation;
-  // Added to the product; of the type and shape of `out`. Not together with `accumulate`.
+  // Added to the product; of the type and shape of `out`. Not together with `accumulate` or `groups`.
   const Fp8View *addend; // Or null.
+  // Makes it a grouped product.
+  const Fp8View *groups; // Or null.
 } Fp8Gemm;
 #define FP8_OP_GEMM 7
 
@@ -582,6 +608,8 @@ typedef struct Fp8Swiglu {
   const Fp8View *gate_up;
   // The result, `[tokens, hidden]`.
   Fp8Outputs outputs;
+  // The groups of the rows.
+  const Fp8View *groups; // Or null.
 } Fp8Swiglu;
 #define FP8_OP_SWIGLU 18
 
@@ -594,8 +622,129 @@ typedef struct Fp8SwigluBackward {
   const Fp8View *gate_up;
   // The result, `[tokens, 2 * hidden]`.
   Fp8Outputs outputs;
+  // The groups of the rows.
+  const Fp8View *groups; // Or null.
 } Fp8SwigluBackward;
 #define FP8_OP_SWIGLU_BACKWARD 19
+
+// Picks each token's experts. With `p = sigmoid(logits)`, they are those of the highest `p + bias`, best first, and of
+// equals the lowest. Their weights are `p`.
+//
+// A token with a logit that is NaN gets NaN weights, and some distinct experts.
+typedef struct Fp8Route {
+  uint64_t size;
+  // f32, `[tokens, experts]`.
+  const Fp8View *logits;
+  // i32, packed, `[tokens, top_k]`: the experts.
+  const Fp8View *picks; // Written.
+  // f32, packed, `[tokens, top_k]`.
+  const Fp8View *weights; // Written.
+  // f32, `[experts]`.
+  const Fp8View *bias; // Or null.
+  // `p` is the softmax of the logits instead.
+  Fp8Flag softmax;
+  // Divides the weights by their sum plus 1e-20.
+  Fp8Flag normalize;
+  // Then multiplies them; if absent, by 1.
+  double scale;
+  // Splits the experts into this many equal runs of two or more, each scored by its two highest `p + bias` summed.
+  uint64_t clusters;
+  // Only experts in this many of the best runs are picked. Of equal runs the lowest is better.
+  uint64_t kept_clusters;
+} Fp8Route;
+#define FP8_OP_ROUTE 20
+
+// The gradient of the logits, through the weights and through an optional loss that evens out the load.
+typedef struct Fp8RouteBackward {
+  uint64_t size;
+  // The forward pass's input.
+  const Fp8View *logits;
+  // What the forward pass wrote.
+  const Fp8View *picks;
+  // f32, packed, `[tokens, top_k]`.
+  const Fp8View *grad_weights;
+  // Of either float type, `[tokens, experts]`. Overwritten.
+  const Fp8View *grad_logits; // Written.
+  // As in the forward pass.
+  Fp8Flag softmax;
+  // As in the forward pass.
+  Fp8Flag normalize;
+  // As in the forward pass.
+  double scale;
+  // The groups that the picks made. Needed with `balance`.
+  const Fp8View *groups; // Or null.
+  // The factor on the loss `sum(f * P)` over the experts, where `f = length * experts / (tokens * top_k)` is held
+  // fixed, and `P` is the mean of `p / sum(p)` over the tokens.
+  double balance;
+} Fp8RouteBackward;
+#define FP8_OP_ROUTE_BACKWARD 21
+
+// Gives each pick a row in its expert's group, in the order of the picks. A pick that is no expert gets row -1.
+typedef struct Fp8Assign {
+  uint64_t size;
+  // i32, packed, `[tokens, top_k]`.
+  const Fp8View *picks;
+  // `[experts, 2]`.
+  const Fp8View *groups; // Written.
+  // i32, packed, `[tokens, top_k]`: the row of each pick.
+  const Fp8View *slots; // Written.
+  // i32, `[rows]`: the pick in each row as `token * top_k + k`, or -1 in padding and spare rows. There are at least
+  // [`group_capacity`](super::group_capacity) rows.
+  const Fp8View *sources; // Written.
+} Fp8Assign;
+#define FP8_OP_ASSIGN 22
+
+// Produces each row's token, `x[sources[row] / top_k]`, or zero where the source is negative.
+//
+// With `weights` it is also the gradient of `combine`'s rows.
+typedef struct Fp8Dispatch {
+  uint64_t size;
+  // Float, `[tokens, width]`.
+  const Fp8View *x;
+  // i32, `[rows]`.
+  const Fp8View *sources;
+  // The groups of the rows.
+  const Fp8View *groups;
+  // The result, `[rows, width]`.
+  Fp8Outputs outputs;
+  // The picks of each token. Not zero.
+  uint64_t top_k;
+  // f32, packed, `[tokens, top_k]`: a factor on each pick's row.
+  const Fp8View *weights; // Or null.
+} Fp8Dispatch;
+#define FP8_OP_DISPATCH 23
+
+// `out[t] = addend[t] + sum(weights[t, k] * rows[slots[t, k]])`, summed in f32 in the order of `k`.
+//
+// Without `weights` it is also the gradient of `dispatch`'s input.
+typedef struct Fp8Combine {
+  uint64_t size;
+  // Float, `[rows, width]`.
+  const Fp8View *rows;
+  // i32, packed, `[tokens, top_k]`.
+  const Fp8View *slots;
+  // `[tokens, width]`.
+  const Fp8View *out; // Written.
+  // f32, packed, `[tokens, top_k]`; if absent, ones.
+  const Fp8View *weights; // Or null.
+  // `[tokens, width]`.
+  const Fp8View *addend; // Or null.
+} Fp8Combine;
+#define FP8_OP_COMBINE 24
+
+// The gradient of `combine`'s weights: `grad_out[t] . rows[slots[t, k]]`.
+typedef struct Fp8CombineBackward {
+  uint64_t size;
+  // Float, `[tokens, width]`.
+  const Fp8View *grad_out;
+  // The forward pass's rows.
+  const Fp8View *rows;
+  // The forward pass's slots.
+  const Fp8View *slots;
+  // f32, packed, `[tokens, top_k]`. Overwritten.
+  const Fp8View *grad_weights; // Written.
+} Fp8CombineBackward;
+#define FP8_OP_COMBINE_BACKWARD 25
 
 // What a plugin exports.
 const Fp8Backend *fp8_backend(void);
