@@ -15,7 +15,7 @@ use crate::failure::{Failure, Result};
 /// The pages of the project's manual.
 const MANUAL: &[&str] = include!(concat!(env!("OUT_DIR"), "/manual.rs"));
 /// The default length of a run from random weights on the manual: about a minute for `tiny` on two cores.
-const MANUAL_STEPS: u64 = 300;
+const MANUAL_STEPS: u64 = 500;
 const SAMPLE_PROMPT: &str = "The";
 
 pub fn run(args: &TrainArgs, console: &mut Console) -> Result<()> {
