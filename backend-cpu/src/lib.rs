@@ -110,6 +110,9 @@ impl<const PORTABLE: bool> Backend for Cpu<PORTABLE> {
     }
 
     fn prepare(&self, op: &Op<View>) -> Result<((), u64)> {
+        if is_for_experts(op) {
+            return Err(Error::unsupported("the CPU backend has no ops for experts"));
+        }
         let (passes, values) = passes(op, Buffer(0), 0);
         let floats = passes.iter().flatten().filter(|_| self.isa.is_some()).map(simd::workspace_floats).max();
         Ok(((), values + 4 * floats.unwrap_or(0) as u64))
@@ -137,6 +140,13 @@ impl<const PORTABLE: bool> Backend for Cpu<PORTABLE> {
         }
         Ok(())
     }
+}
+
+/// Whether the op routes tokens, or works on groups of them.
+fn is_for_experts(op: &Op<View>) -> bool {
+    let mut found = matches!(op, Op::Route(_) | Op::RouteBackward(_) | Op::Combine(_) | Op::CombineBackward(_));
+    op.map(|name, _, view| found |= name == "groups" || view.scales.scaling.unit != view.scales.scaling.unit.stored());
+    found
 }
 
 /// A producer with images runs in two passes: it writes its values, and they are quantized. If the caller does not want

@@ -1,4 +1,4 @@
-//! The instruction sets, and the two routines that are written by hand for each.
+//! The instruction sets, and the few routines that are written by hand for each.
 //!
 //! Everything else is plain Rust that the compiler vectorizes once per instruction set, inside [`vectorized!`].
 
@@ -44,7 +44,7 @@ impl Isa {
     /// The best that this processor has.
     pub fn detect() -> Self {
         #[cfg(target_arch = "x86_64")]
-        if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
+        if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c") {
             return Self { avx2: true };
         }
         Self::PORTABLE
@@ -58,7 +58,7 @@ impl Isa {
     pub fn run<R>(self, body: impl FnOnce() -> R) -> R {
         #[cfg(target_arch = "x86_64")]
         if self.avx2 {
-            // SAFETY: `detect` found both features.
+            // SAFETY: `detect` found the features.
             return unsafe { avx2::run(body) };
         }
         body()
@@ -73,7 +73,7 @@ impl Isa {
         assert!((TILE_ROWS - 1) * c_stride + LANES <= c.len());
         #[cfg(target_arch = "x86_64")]
         if self.avx2 {
-            // SAFETY: `detect` found both features, and the assertions cover the last element of `a` and of `c`.
+            // SAFETY: `detect` found the features, and the assertions cover the last element of `a` and of `c`.
             return unsafe { avx2::tile(a.as_ptr(), a_strides, b, c.as_mut_ptr(), c_stride, add) };
         }
         // Two rows at a time fit the sixteen 128-bit registers of the smallest targets.
@@ -94,6 +94,17 @@ impl Isa {
         }
     }
 
+    /// Decodes and scales the leading E4M3FN codes, as many as this instruction set has a shortcut for.
+    #[inline]
+    pub fn decode_e4m3fn(self, codes: &[u8], scale: f32, values: &mut [f32]) -> usize {
+        match self.avx2 {
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: `detect` found the features.
+            true => unsafe { avx2::decode_e4m3fn(codes.as_chunks().0, scale, values.as_chunks_mut().0) },
+            _ => 0,
+        }
+    }
+
     /// `panel[k][j] = rows[j * stride + k]`: turns [`LANES`] rows into a panel.
     #[inline]
     pub fn transpose(self, rows: &[f32], stride: usize, panel: &mut [Lanes]) {
@@ -101,7 +112,7 @@ impl Isa {
         let done = if self.avx2 { panel.len() / 8 * 8 } else { 0 };
         #[cfg(target_arch = "x86_64")]
         if self.avx2 {
-            // SAFETY: `detect` found both features, and the assertion covers the last element of `rows`.
+            // SAFETY: `detect` found the features, and the assertion covers the last element of `rows`.
             unsafe { avx2::transpose(rows.as_ptr(), stride, &mut panel[..done]) };
         }
         for (k, lanes) in panel.iter_mut().enumerate().skip(done) {
@@ -116,14 +127,14 @@ mod avx2 {
 
     use super::{Lanes, TILE_ROWS};
 
-    #[target_feature(enable = "avx2,fma")]
+    #[target_feature(enable = "avx2,fma,f16c")]
     pub fn run<R>(body: impl FnOnce() -> R) -> R {
         body()
     }
 
     /// # Safety
     /// `a` and `c` hold a whole tile at their strides.
-    #[target_feature(enable = "avx2,fma")]
+    #[target_feature(enable = "avx2,fma,f16c")]
     pub unsafe fn tile(mut a: *const f32, strides: [usize; 2], b: &[Lanes], c: *mut f32, c_stride: usize, add: bool) {
         // SAFETY: every access is to an element of the tile.
         unsafe {
@@ -148,9 +159,30 @@ mod avx2 {
         }
     }
 
+    /// A code's bits, moved into an F16's exponent and mantissa, are worth 1/256 of it, subnormals included.
+    #[target_feature(enable = "avx2,fma,f16c")]
+    pub fn decode_e4m3fn(codes: &[[u8; 16]], scale: f32, values: &mut [[f32; 16]]) -> usize {
+        for (codes, values) in codes.iter().zip(&mut *values) {
+            // SAFETY: this reads the sixteen codes.
+            let codes = unsafe { _mm_loadu_si128(codes.as_ptr().cast()) };
+            let shifted = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(codes));
+            let magnitude = _mm256_set1_epi16(0x3F80);
+            let nan = _mm256_cmpeq_epi16(_mm256_and_si256(shifted, magnitude), magnitude);
+            let halves = _mm256_or_si256(_mm256_andnot_si256(_mm256_set1_epi16(0x4000), shifted), nan);
+            for (start, halves) in [(0, _mm256_castsi256_si128(halves)), (8, _mm256_extracti128_si256::<1>(halves))] {
+                let decoded = _mm256_mul_ps(_mm256_cvtph_ps(halves), _mm256_set1_ps(256.0));
+                // SAFETY: this writes eight of the sixteen values.
+                unsafe {
+                    _mm256_storeu_ps(values.as_mut_ptr().add(start), _mm256_mul_ps(decoded, _mm256_set1_ps(scale)))
+                };
+            }
+        }
+        16 * codes.len().min(values.len())
+    }
+
     /// # Safety
     /// `rows` holds sixteen rows as long as `panel`, at `stride`.
-    #[target_feature(enable = "avx2,fma")]
+    #[target_feature(enable = "avx2,fma,f16c")]
     pub unsafe fn transpose(rows: *const f32, stride: usize, panel: &mut [Lanes]) {
         for (index, quad) in panel.chunks_exact_mut(4).enumerate() {
             for j in [0, 8] {
@@ -168,6 +200,24 @@ mod avx2 {
                     _mm256_storeu_ps(quad[3].as_mut_ptr().add(j), _mm256_shuffle_ps::<0xEE>(high01, high23));
                 }
             }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use fp8_core::Format;
+
+    use super::*;
+
+    #[test]
+    fn the_shortcut_decodes_every_code_as_the_format_does() {
+        let (codes, mut values) = (Vec::from_iter(0..=255), [0.0; 256]);
+        let done = Isa::detect().decode_e4m3fn(&codes, 0.3, &mut values);
+        assert_eq!(done, if Isa::detect() == Isa::PORTABLE { 0 } else { 256 });
+        for (&code, value) in codes.iter().zip(&values[..done]) {
+            let expected = Format::E4M3FN.decode(code) * 0.3;
+            assert!(value.to_bits() == expected.to_bits() || value.is_nan() && expected.is_nan(), "{code:02X}");
         }
     }
 }

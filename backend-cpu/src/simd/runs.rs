@@ -56,7 +56,11 @@ pub fn decode(isa: Isa, from: &Quantized, [row, column]: [usize; 2], mut values:
     let (mut unit, mut left_in_unit) = ([row / height, column / width], width - column % width);
     while !codes.is_empty() {
         let (len, scale) = (left_in_unit.min(codes.len()), from.scale(unit));
-        with_format!(from.format, FORMAT => map_into(isa, &codes[..len], values, move |code| FORMAT.decode(code) * scale));
+        let done = if from.format == Format::E4M3FN { isa.decode_e4m3fn(&codes[..len], scale, values) } else { 0 };
+        if done < len {
+            let (codes, values) = (&codes[done..len], &mut values[done..]);
+            with_format!(from.format, FORMAT => map_into(isa, codes, values, move |code| FORMAT.decode(code) * scale));
+        }
         (codes, values, left_in_unit) = (&codes[len..], &mut values[len..], width);
         unit[1] += 1;
     }

@@ -2,7 +2,10 @@
 
 use core::fmt;
 
-use super::{Access, DType, GROUP_ALIGNMENT, Gemm, MAX_RANK, Op, Outputs, ROW_ALIGNMENT, Route, ScaleLayout, ScaleRule, Unit, View, group_capacity};
+use super::{
+    Access, DType, GROUP_ALIGNMENT, Gemm, MAX_RANK, Op, Outputs, ROW_ALIGNMENT, Route, ScaleLayout, ScaleRule, Unit,
+    View, group_capacity,
+};
 
 /// The argument that breaks an op's contract.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -159,13 +162,16 @@ fn outputs(outputs: &Outputs<View>, input: &View, shape: &[u64]) -> Checked {
 /// Returns the number of groups.
 fn groups(groups: &View, rows: u64) -> Checked<u64> {
     let [count, _] = Named("groups", groups).i32()?.packed()?.dims()?;
-    Named("groups", groups).is(rows.is_multiple_of(GROUP_ALIGNMENT), "of a matrix with a multiple of 128 rows")?.shaped(&[count, 2])?;
+    Named("groups", groups)
+        .is(rows.is_multiple_of(GROUP_ALIGNMENT), "of a matrix with a multiple of 128 rows")?
+        .shaped(&[count, 2])?;
     Ok(count)
 }
 
 /// Among groups no unit spans all rows, and elsewhere none spans a group.
 fn grouped_outputs(outputs: &Outputs<View>, table: Option<&View>) -> Checked {
-    let (rows, transposed) = (outputs.rows.map(|image| ("rows", image, 0)), outputs.transposed.map(|image| ("transposed", image, 1)));
+    let (rows, transposed) =
+        (outputs.rows.map(|image| ("rows", image, 0)), outputs.transposed.map(|image| ("transposed", image, 1)));
     let plain = outputs.plain.map(|plain| ("plain", plain, 0));
     for (name, view, axis) in [plain, rows, transposed].into_iter().flatten() {
         if let Some(table) = table {
@@ -199,7 +205,9 @@ fn gemm(op: &Gemm<View>) -> Checked {
         }
     }
     let alone = !op.accumulate.is_set() && op.groups.is_none();
-    op.addend.iter().try_for_each(|addend| Named("addend", addend).is(alone, "absent when accumulating or grouping")?.like(&op.out))
+    op.addend
+        .iter()
+        .try_for_each(|addend| Named("addend", addend).is(alone, "absent when accumulating or grouping")?.like(&op.out))
 }
 
 /// Returns the tokens, the experts and the picks per token.
@@ -213,7 +221,11 @@ fn routing(logits: Named, picks: Named, weights: Named) -> Checked<[u64; 3]> {
 fn route(op: &Route<View>) -> Checked {
     let [_, experts, top_k] = routing(named!(op.logits), named!(op.picks), named!(op.weights))?;
     if let Some(size) = experts.checked_div(op.clusters) {
-        require(size >= 2 && size * op.clusters == experts, "clusters", "a number of equal runs of two or more experts")?;
+        require(
+            size >= 2 && size * op.clusters == experts,
+            "clusters",
+            "a number of equal runs of two or more experts",
+        )?;
         let enough = op.kept_clusters <= op.clusters && op.kept_clusters * size >= top_k;
         require(enough, "kept_clusters", "at most `clusters`, and enough to hold a token's picks")?;
     }
@@ -359,15 +371,22 @@ impl Op<View> {
                 }
             }
             Self::Assign(op) => {
-                let ([tokens, top_k], [rows]) = (named!(op.picks).i32()?.packed()?.dims()?, named!(op.sources).i32()?.dims()?);
+                let ([tokens, top_k], [rows]) =
+                    (named!(op.picks).i32()?.packed()?.dims()?, named!(op.sources).i32()?.dims()?);
                 named!(op.slots).packed()?.like(&op.picks)?;
                 let needed = group_capacity(tokens * top_k, groups(&op.groups, rows)?);
-                require((needed..1 << 31).contains(&rows), "sources", "long enough for any picks, and shorter than 2^31")
+                require(
+                    (needed..1 << 31).contains(&rows),
+                    "sources",
+                    "long enough for any picks, and shorter than 2^31",
+                )
             }
             Self::Dispatch(op) => {
                 let ([tokens, width], [rows]) = (named!(op.x).float()?.dims()?, named!(op.sources).i32()?.dims()?);
                 require((1..1 << 31).contains(&op.top_k), "top_k", "given")?;
-                op.weights.iter().try_for_each(|weights| Named("weights", weights).f32()?.packed()?.shaped(&[tokens, op.top_k]))?;
+                op.weights
+                    .iter()
+                    .try_for_each(|weights| Named("weights", weights).f32()?.packed()?.shaped(&[tokens, op.top_k]))?;
                 outputs(&op.outputs, &op.x, &[rows, width])
             }
             Self::Combine(op) => {

@@ -4,9 +4,9 @@ use std::collections::HashSet;
 
 use fp8_backend_cpu::Cpu;
 use fp8_conformance::{Checker, Outcome, Rate, benchmarks, cases};
-use fp8_core::Flavor;
-use fp8_core::abi::{DeviceOptions, OPS};
-use fp8_host::{Backend, Device};
+use fp8_core::abi::{DeviceOptions, OPS, Outputs, SwiGlu};
+use fp8_core::{DType, Flavor};
+use fp8_host::{Backend, Device, ErrorKind};
 
 fn open<B: fp8_sdk::Backend>(flavor: Flavor) -> Device {
     let mut options = DeviceOptions::default();
@@ -47,11 +47,11 @@ fn the_heavy_cases_pass() {
 }
 
 #[test]
-fn every_op_has_cases_and_every_case_its_own_name() {
+fn every_dense_op_has_cases_and_every_case_its_own_name() {
     let cases = cases();
     let names: HashSet<&str> = cases.iter().map(|case| case.name()).collect();
     assert_eq!(names.len(), cases.len());
-    for op in OPS {
+    for op in OPS.iter().take_while(|op| op.name != "route") {
         assert!(names.iter().any(|name| name.split('/').next() == Some(op.name)), "{} has no case", op.name);
     }
 }
@@ -66,4 +66,13 @@ fn benchmarks_of_every_kind_run() {
         assert!(rate.is_finite() && rate > 0.0 && !timing.lowered, "{benchmark:?}: {timing:?}");
         println!("{:50} {:8.0} us {:>16}", benchmark.name(), timing.seconds * 1e6, timing.rate);
     }
+}
+
+#[test]
+fn groups_are_refused_and_not_ignored() {
+    let device = open::<Cpu>(Flavor::OCP);
+    let [x, out] = [16, 8].map(|width| device.tensor(DType::BF16, &[128, width]).unwrap());
+    let groups = device.tensor(DType::I32, &[1, 2]).unwrap();
+    let error = device.stream().run(SwiGlu::new(&x).groups(&groups).outputs(Outputs::plain(&out))).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Unsupported);
 }

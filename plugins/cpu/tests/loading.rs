@@ -122,7 +122,7 @@ fn a_rebuilt_plugin_loads_if_its_types_grew_and_not_if_they_changed() {
 
     let newer = [
         ("table.rs", "pub const MINOR: u32 = ", "pub const MINOR: u32 = 1 + "),
-        ("ops.rs", "addend: Option<V>,", "addend: Option<V>, bias: Option<V>,"),
+        ("ops.rs", "to: Write,\n    ) {", "to: Write,\n    ) { factor: Option<V>,"),
     ];
-    assert_conforms(&build_patched("newer", &newer), "gemm/tilewise/forward");
+    assert_conforms(&build_patched("newer", &newer), "cast/");
 }

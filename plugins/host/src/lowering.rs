@@ -20,7 +20,8 @@ impl Stream {
             (_, Some(outputs)) if outputs.has_images() => {
                 let plain = self.plain_output(op, outputs)?;
                 self.run(op.map(|_, _, tensor| *tensor).with_outputs(Outputs::plain(&plain)))?;
-                self.run(Quantize::new(&plain).outputs(Outputs { plain: None, ..*outputs }))?;
+                let quantize = Quantize::new(&plain).groups(op.output_groups().copied());
+                self.run(quantize.outputs(Outputs { plain: None, ..*outputs }))?;
             }
             _ => return Ok(false),
         }

@@ -87,10 +87,12 @@ fn a_newer_hosts_fields_and_ops_are_refused_and_never_ignored() {
 
 #[test]
 fn a_fusion_that_an_older_plugin_does_not_know_is_lowered() {
-    // The addend, which is the last field, moves to where this version has none.
+    // The addend moves to the end, where this version has no field.
     let rewrite: Rewrite = |code, words| {
-        if *code == abi::Op::from(Gemm::new((), (), ())).code() {
-            words.insert(words.len() - 1, 0);
+        let fields = abi::OPS.iter().find(|op| op.code == *code).unwrap().fields;
+        if let Some(position) = fields.iter().position(|field| field.name == "addend") {
+            let addend = std::mem::take(&mut words[1 + position]);
+            words.push(addend);
         }
     };
     assert_eq!(product_through(rewrite).unwrap(), (10.0, 1));
