@@ -14,22 +14,29 @@ pub struct Tolerance {
     absolute: f64,
     /// The share of the elements that may differ at all.
     inexact: f64,
+    /// No element's usual size is below this share of the whole result's.
+    floor: f64,
 }
 
 impl Tolerance {
-    pub const EXACT: Self = Self { relative: 0.0, absolute: 0.0, inexact: 0.0 };
+    pub const EXACT: Self = Self { relative: 0.0, absolute: 0.0, inexact: 0.0, floor: 0.25 };
 
     /// For f32 arithmetic in any order, rounded once to `dtype`: in BF16, one step.
     pub fn rounding(dtype: DType) -> Self {
         match dtype {
-            DType::BF16 => Self { relative: 1.0 / 128.0, absolute: 1e-3, inexact: 1.0 },
-            _ => Self { relative: 2e-5, absolute: 5e-5, inexact: 1.0 },
+            DType::BF16 => Self { relative: 1.0 / 128.0, absolute: 1e-3, inexact: 1.0, ..Self::EXACT },
+            _ => Self { relative: 2e-5, absolute: 5e-5, inexact: 1.0, ..Self::EXACT },
         }
     }
 
     /// For sums whose terms or partial results are rounded too.
     pub fn at_least(self, absolute: f64) -> Self {
         Self { absolute: self.absolute.max(absolute), ..self }
+    }
+
+    /// For differences of large terms, whose error does not shrink with the result.
+    pub fn cancelling(self) -> Self {
+        Self { floor: 1.0, ..self }
     }
 
     /// For results that differ only where the last bit of an f32 tips a rounding.
@@ -50,7 +57,7 @@ impl Observed {
     pub fn compare(&self, expected: &[f32]) -> Checked {
         let (Self { name, values, tolerance, .. }, count) = (self, expected.len());
         assert_eq!(values.len(), count, "a case expects one value per element");
-        let usual = usual_sizes(expected, self.shape.last().copied().unwrap_or(1));
+        let usual = usual_sizes(expected, self.shape.last().copied().unwrap_or(1), tolerance.floor);
         let allowed = |i: usize| tolerance.relative * f64::from(expected[i].abs()) + tolerance.absolute * usual(i);
         let error = |i: usize| match (values[i].is_finite(), expected[i].is_finite()) {
             (true, true) => (f64::from(values[i]) - f64::from(expected[i])).abs(),
@@ -85,8 +92,8 @@ impl Observed {
 }
 
 /// Estimates each element's size from the root mean squares of its row and its column, so that large rows neither fail
-/// for their rounding nor hide faults in small ones. Never below a quarter of the whole's.
-fn usual_sizes(values: &[f32], width: usize) -> impl Fn(usize) -> f64 + use<> {
+/// for their rounding nor hide faults in small ones. Never below `floor` times the whole's.
+fn usual_sizes(values: &[f32], width: usize, floor: f64) -> impl Fn(usize) -> f64 + use<> {
     let (mut rows, mut columns) = (vec![0.0; values.len() / width], vec![0.0; width]);
     for (row, values) in zip(&mut rows, values.chunks(width)) {
         for (column, &value) in zip(&mut columns, values).filter(|(_, value)| value.is_finite()) {
@@ -95,6 +102,6 @@ fn usual_sizes(values: &[f32], width: usize) -> impl Fn(usize) -> f64 + use<> {
         }
     }
     let total: f64 = rows.iter().sum();
-    let floor = total / values.len() as f64 / 16.0;
+    let floor = total / values.len() as f64 * floor * floor;
     move |i| (rows[i / width] * columns[i % width] / total).max(floor).sqrt()
 }

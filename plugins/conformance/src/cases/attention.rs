@@ -92,7 +92,8 @@ fn train(rig: &mut Rig, dtype: DType, shape: Shape, scale: f64, backward: bool) 
     let grad_out = rig.normal(dtype, &out.shape())?;
     let [grad_q, grad_k, grad_v] = shape.split(&rig.output(dtype, &[batch, tokens, shape.width()])?)?;
     rig.run(AttentionBackward::new(&q, &k, &v, &out, &log_sum_exp, &grad_out, &grad_q, &grad_k, &grad_v).scale(scale))?;
-    rig.compare("grad_q", &grad_q, tolerance(dtype))?;
+    // A query with few keys has a small gradient, but the rounding of `out` reaches it in full.
+    rig.compare("grad_q", &grad_q, tolerance(dtype).cancelling())?;
     rig.compare("grad_k", &grad_k, tolerance(dtype))?;
     rig.compare("grad_v", &grad_v, tolerance(dtype))
 }

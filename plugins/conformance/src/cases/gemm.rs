@@ -114,6 +114,8 @@ fn multiply(rig: &mut Rig, problem: Problem, product: Option<Product>, plain: DT
     let slack = match product {
         _ if fast || epilogue == Epilogue::Addend && dtype == DType::BF16 => 2e-2,
         Some(_) => 1e-2,
+        // So may a product that is added to BF16.
+        None if epilogue == Epilogue::Accumulate && dtype == DType::BF16 => 1e-2,
         None => 0.0,
     };
     rig.compare("out", &out, Tolerance::rounding(dtype).at_least(slack))
