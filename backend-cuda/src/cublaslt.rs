@@ -60,8 +60,10 @@ impl Owned<sys::cublasLtMatmulDescOpaque_t> {
 impl Owned<sys::cublasLtMatmulPreferenceOpaque_t> {
     fn set<T>(&self, attribute: sys::cublasLtMatmulPreferenceAttributes_t, value: T) -> Result<()> {
         // SAFETY: the library copies the value, and checks its size.
-        unsafe { sys::cublasLtMatmulPreferenceSetAttribute(self.0, attribute, ptr::from_ref(&value).cast(), size_of::<T>()) }
-            .check("take a preference")
+        unsafe {
+            sys::cublasLtMatmulPreferenceSetAttribute(self.0, attribute, ptr::from_ref(&value).cast(), size_of::<T>())
+        }
+        .check("take a preference")
     }
 }
 
@@ -126,8 +128,19 @@ impl CublasLt {
             }
             let [a, b, c, d] = layouts.each_ref().map(|layout| layout.0);
             let (mut choices, mut found) = (Vec::with_capacity(CHOICES), 0);
-            sys::cublasLtMatmulAlgoGetHeuristic(self.0.0, description.0, a, b, c, d, preference.0, CHOICES as i32, choices.as_mut_ptr(), &mut found)
-                .check("multiply these operands")?;
+            sys::cublasLtMatmulAlgoGetHeuristic(
+                self.0.0,
+                description.0,
+                a,
+                b,
+                c,
+                d,
+                preference.0,
+                CHOICES as i32,
+                choices.as_mut_ptr(),
+                &mut found,
+            )
+            .check("multiply these operands")?;
             choices.set_len(found as usize);
             choices
         };
@@ -147,7 +160,14 @@ impl CublasLt {
 
     /// # Safety
     /// `matmul` was prepared for this op, whose views and workspace are live device memory.
-    pub unsafe fn launch(&self, modules: &Modules, stream: Stream, matmul: &Matmul, op: &Gemm<View>, workspace: u64) -> Result<()> {
+    pub unsafe fn launch(
+        &self,
+        modules: &Modules,
+        stream: Stream,
+        matmul: &Matmul,
+        op: &Gemm<View>,
+        workspace: u64,
+    ) -> Result<()> {
         let description = matmul.problem.description.lock().unwrap_or_else(PoisonError::into_inner);
         let spreading = spreading(op, workspace, matmul.choice.workspaceSize);
         if let (Some(plan), Some(cast)) = (&matmul.spread, spreading) {
@@ -155,13 +175,19 @@ impl CublasLt {
             unsafe { plan.launch(modules, stream, &Op::Cast(cast), None) }?;
         }
         if op.a.dtype.is_fp8() {
-            for (attribute, view) in [(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, &op.b), (CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, &op.a)] {
+            for (attribute, view) in
+                [(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, &op.b), (CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, &op.a)]
+            {
                 let spread = spreading.filter(|_| view.scales.scaling.unit == Unit::TENSOR);
-                description.set(attribute, spread.map_or(view.scales.buffer.0 + view.scales.offset, |cast| address(&cast.to)))?;
+                description.set(
+                    attribute,
+                    spread.map_or(view.scales.buffer.0 + view.scales.offset, |cast| address(&cast.to)),
+                )?;
             }
         }
         let (alpha, beta) = (1f32, f32::from(op.accumulate.is_set() || op.addend.is_some()));
-        let [a, b, c, d] = [&op.b, &op.a, &op.addend.unwrap_or(op.out), &op.out].map(|view| address(view) as *mut std::ffi::c_void);
+        let [a, b, c, d] =
+            [&op.b, &op.a, &op.addend.unwrap_or(op.out), &op.out].map(|view| address(view) as *mut std::ffi::c_void);
         let [a_layout, b_layout, c_layout, d_layout] = matmul.problem.layouts.each_ref().map(|layout| layout.0);
         // SAFETY: the caller's promise; the layouts describe these views.
         unsafe {
@@ -215,7 +241,9 @@ fn scale_mode(view: &View, other: &View) -> Result<ScaleMode> {
         _ if scaling.rule.dtype() != DType::F32 => None,
         Unit::TENSOR if other.scales.scaling.unit != Unit::ROW => Some(CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F),
         Unit::TENSOR | Unit::ROW => Some(CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F),
-        Unit::BLOCK_1X128 if aligned && view.shape[0].is_multiple_of(4) => Some(CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F),
+        Unit::BLOCK_1X128 if aligned && view.shape[0].is_multiple_of(4) => {
+            Some(CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F)
+        }
         Unit::BLOCK_128X128 if aligned => Some(CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F),
         _ => None,
     }
@@ -233,7 +261,10 @@ fn spreading(op: &Gemm<View>, workspace: u64, library_bytes: usize) -> Option<Ca
     let rows = [single.shape[0].next_multiple_of(4)];
     let mut repeated = View::packed(single.scales.buffer, single.scales.offset, DType::F32, &rows);
     repeated.strides[0] = 0;
-    Some(Cast::new(repeated, View::packed(Buffer(workspace), library_bytes.next_multiple_of(256) as u64, DType::F32, &rows)))
+    Some(Cast::new(
+        repeated,
+        View::packed(Buffer(workspace), library_bytes.next_multiple_of(256) as u64, DType::F32, &rows),
+    ))
 }
 
 /// The view as it lies in memory, packed axis first. Quantized rows include their zeros, as `k` must be a multiple of 16.
@@ -252,6 +283,10 @@ fn layout(view: &View) -> Result<Owned<sys::cublasLtMatrixLayoutOpaque_t>> {
         return Err(Error::unsupported("cuBLASLt cannot read rows that overlap"));
     }
     // SAFETY: the call writes its result.
-    unsafe { returned("describe a matrix", |made| sys::cublasLtMatrixLayoutCreate(made, dtype, length, view.shape[outer], stride as i64)) }
-        .map(|made| Owned(made, sys::cublasLtMatrixLayoutDestroy))
+    unsafe {
+        returned("describe a matrix", |made| {
+            sys::cublasLtMatrixLayoutCreate(made, dtype, length, view.shape[outer], stride as i64)
+        })
+    }
+    .map(|made| Owned(made, sys::cublasLtMatrixLayoutDestroy))
 }

@@ -48,7 +48,9 @@ impl Backend for Cuda {
         let context = Context::new(ordinal)?;
         if context.capability != 90 {
             let (name, capability) = (context.name()?, context.capability);
-            return Err(Error::unsupported(format!("{name} is sm_{capability}, and this backend needs Hopper (sm_90)")));
+            return Err(Error::unsupported(format!(
+                "{name} is sm_{capability}, and this backend needs Hopper (sm_90)"
+            )));
         }
         context.enter()?;
         Ok(Self { dispatcher: Dispatcher::new(&context, options)?, context })
@@ -81,13 +83,17 @@ impl Backend for Cuda {
 
     unsafe fn upload(&self, stream: Stream, to: Buffer, offset: u64, from: &[u8]) -> Result<()> {
         // SAFETY: the caller's promise. The driver has read pageable memory by the time that it returns.
-        self.call("upload", || unsafe { sys::cuMemcpyHtoDAsync_v2(to.0 + offset, from.as_ptr().cast(), from.len(), raw(stream)) })
+        self.call("upload", || unsafe {
+            sys::cuMemcpyHtoDAsync_v2(to.0 + offset, from.as_ptr().cast(), from.len(), raw(stream))
+        })
     }
 
     unsafe fn download(&self, stream: Stream, from: Buffer, offset: u64, to: &mut [u8]) -> Result<()> {
         // SAFETY: the caller's promise, and the copy is over before `to` is given back.
         unsafe {
-            self.call("download", || sys::cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), from.0 + offset, to.len(), raw(stream)))?;
+            self.call("download", || {
+                sys::cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), from.0 + offset, to.len(), raw(stream))
+            })?;
             self.wait(stream)
         }
     }
@@ -96,7 +102,8 @@ impl Backend for Cuda {
         self.context.enter()?;
         let independent = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the call writes its result.
-        unsafe { returned("make a stream", |made| sys::cuStreamCreate(made, independent)) }.map(|made| Stream(made as u64))
+        unsafe { returned("make a stream", |made| sys::cuStreamCreate(made, independent)) }
+            .map(|made| Stream(made as u64))
     }
 
     unsafe fn destroy_stream(&self, stream: Stream) -> Result<()> {

@@ -50,7 +50,14 @@ impl Dispatcher {
             false => Some(Tuned { cublaslt: CublasLt::new()?, cudnn: Cudnn::new()? }),
         };
         let (card, multiprocessors) = (context.name()?, context.multiprocessors);
-        Ok(Self { modules, tuned, card, multiprocessors, deterministic: options.deterministic.is_set(), warned: Once::new() })
+        Ok(Self {
+            modules,
+            tuned,
+            card,
+            multiprocessors,
+            deterministic: options.deterministic.is_set(),
+            warned: Once::new(),
+        })
     }
 
     pub fn prepare(&self, op: &Op<View>) -> Result<(Plan, u64)> {
@@ -59,9 +66,7 @@ impl Dispatcher {
             (Op::Gemm(gemm), Some(_)) if gemm.a.scales.scaling.rule.dtype() == DType::E8M0 => {
                 return Err(Error::unsupported("this GPU's tensor cores do not apply MX scales"));
             }
-            (Op::Gemm(gemm), Some(tuned)) => {
-                self.prepare_gemm(tuned, gemm)
-            }
+            (Op::Gemm(gemm), Some(tuned)) => self.prepare_gemm(tuned, gemm),
             (Op::Attention(_) | Op::AttentionBackward(_), Some(tuned)) => {
                 tuned.cudnn.prepare(op, self.deterministic).map(|(fused, bytes)| (Plan(Path::Cudnn(fused)), bytes))
             }
@@ -71,7 +76,8 @@ impl Dispatcher {
             Err(refusal) if refusal.status() == Status::UNSUPPORTED => {
                 let portable = self.prepare_portable(op)?;
                 if multiplications(op) > NOTICEABLE_WORK {
-                    self.warned.call_once(|| eprintln!("warning: {} runs slowly, off the tensor cores: {refusal}", op.name()));
+                    self.warned
+                        .call_once(|| eprintln!("warning: {} runs slowly, off the tensor cores: {refusal}", op.name()));
                 }
                 Ok(portable)
             }
@@ -83,9 +89,22 @@ impl Dispatcher {
     /// scales, where it is usually the faster, and those that the library refuses.
     fn prepare_gemm(&self, tuned: &Tuned, op: &Gemm<View>) -> Result<(Plan, u64)> {
         let library = tuned.cublaslt.prepare(&self.modules, op);
-        let library = library.map(|all| all.into_iter().map(|(matmul, bytes)| (Plan(Path::CublasLt(matmul)), bytes)).collect());
-        let tunings: Vec<[u32; 2]> = std::env::var("FP8_TUNE").unwrap_or("1:16".into()).split(',').map(|t| { let (a, b) = t.split_once(':').unwrap(); [a.parse().unwrap(), b.parse().unwrap()] }).collect();
-        let own = tunings.iter().map(|&t| HopperGemm::new(&self.modules, self.multiprocessors, op, t).map(|own| (Plan(Path::Hopper(own)), 0))).collect::<Result<Vec<_>>>();
+        let library =
+            library.map(|all| all.into_iter().map(|(matmul, bytes)| (Plan(Path::CublasLt(matmul)), bytes)).collect());
+        let tunings: Vec<[u32; 2]> = std::env::var("FP8_TUNE")
+            .unwrap_or("1:16".into())
+            .split(',')
+            .map(|t| {
+                let (a, b) = t.split_once(':').unwrap();
+                [a.parse().unwrap(), b.parse().unwrap()]
+            })
+            .collect();
+        let own = tunings
+            .iter()
+            .map(|&t| {
+                HopperGemm::new(&self.modules, self.multiprocessors, op, t).map(|own| (Plan(Path::Hopper(own)), 0))
+            })
+            .collect::<Result<Vec<_>>>();
         let force = std::env::var("FP8_GEMM").unwrap_or_default();
         let own_first = force == "own" || force != "lt" && op.a.scales.scaling.unit.columns != 0;
         let mut candidates: Vec<(Plan, u64)> = match (own, library) {
@@ -96,7 +115,10 @@ impl Dispatcher {
             (Err(refusal), Err(_)) => return Err(refusal),
         };
         let op = Op::Gemm(*op);
-        let races = force.is_empty() && candidates.len() > 1 && !self.deterministic && multiplications(&op) > NOTICEABLE_WORK / 8;
+        let races = force.is_empty()
+            && candidates.len() > 1
+            && !self.deterministic
+            && multiplications(&op) > NOTICEABLE_WORK / 8;
         let winner = if races { self.fastest(&op, &candidates)? } else { 0 };
         Ok(candidates.swap_remove(winner))
     }
@@ -107,9 +129,29 @@ impl Dispatcher {
         let winner = compile_cached(&key, || {
             let workspace_bytes = candidates.iter().map(|candidate| candidate.1).max().unwrap_or(0);
             // SAFETY: each plan is for this op, and `race` provides the memory.
-            let launch = |index: usize, stream, op: &_, workspace: &_| unsafe { self.launch(stream, &candidates[index].0, op, Some(workspace)) };
+            let launch = |index: usize, stream, op: &_, workspace: &_| unsafe {
+                self.launch(stream, &candidates[index].0, op, Some(workspace))
+            };
             let mut times = tuning::race(op, workspace_bytes, candidates.len(), launch)?;
-            if let (Ok(_), Op::Gemm(g)) = (std::env::var("FP8_LOG"), op) { eprintln!("race {} {} {} {}: {}", g.a, g.b, g.accumulate.0, g.addend.is_some(), times.iter().zip(candidates).map(|(t, c)| format!("{}{:.0}", if matches!(c.0.0, Path::Hopper(_)) { "*" } else { "" }, multiplications(op) as f32 * 2e-12 / t)).collect::<Vec<_>>().join(" ")); }
+            if let (Ok(_), Op::Gemm(g)) = (std::env::var("FP8_LOG"), op) {
+                eprintln!(
+                    "race {} {} {} {}: {}",
+                    g.a,
+                    g.b,
+                    g.accumulate.0,
+                    g.addend.is_some(),
+                    times
+                        .iter()
+                        .zip(candidates)
+                        .map(|(t, c)| format!(
+                            "{}{:.0}",
+                            if matches!(c.0.0, Path::Hopper(_)) { "*" } else { "" },
+                            multiplications(op) as f32 * 2e-12 / t
+                        ))
+                        .collect::<Vec<_>>()
+                        .join(" ")
+                );
+            }
             times[0] *= 0.99; // The first stays unless it loses by more than noise.
             Ok(vec![(0..times.len()).min_by(|&a, &b| times[a].total_cmp(&times[b])).unwrap_or(0) as u8])
         });

@@ -58,11 +58,16 @@ pub(crate) fn device_count() -> Result<u32> {
     // SAFETY: the driver is loaded, and every version has these functions.
     let (version, count) = unsafe {
         sys::cuInit(0).check("start").map_err(remedy)?;
-        (returned("tell its version", |v| sys::cuDriverGetVersion(v))?, returned("count devices", |n| sys::cuDeviceGetCount(n))?)
+        (
+            returned("tell its version", |v| sys::cuDriverGetVersion(v))?,
+            returned("count devices", |n| sys::cuDeviceGetCount(n))?,
+        )
     };
     if version < OLDEST_DRIVER {
         let (major, minor) = (version / 1000, version % 1000 / 10);
-        return Err(Error::unavailable(format!("the NVIDIA driver is for CUDA {major}.{minor}; install version 570 or later")));
+        return Err(Error::unavailable(format!(
+            "the NVIDIA driver is for CUDA {major}.{minor}; install version 570 or later"
+        )));
     }
     Ok(count as u32)
 }

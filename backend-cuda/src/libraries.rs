@@ -21,15 +21,20 @@ pub(crate) const NVRTC: Library = Library {
     companion: Some("libnvrtc-builtins.so."),
     package: "nvidia-cuda-nvrtc",
 };
-pub(crate) const CUBLASLT: Library =
-    Library { title: "cuBLASLt", files: &["libcublasLt.so.13", "libcublasLt.so.12"], companion: None, package: "nvidia-cublas" };
+pub(crate) const CUBLASLT: Library = Library {
+    title: "cuBLASLt",
+    files: &["libcublasLt.so.13", "libcublasLt.so.12"],
+    companion: None,
+    package: "nvidia-cublas",
+};
 pub(crate) const CUDNN: Library =
     Library { title: "cuDNN", files: &["libcudnn.so.9"], companion: None, package: "nvidia-cudnn-cu13" };
 
 impl Library {
     /// Loads it for good. `cudarc` then finds it by name.
     pub fn open(&self) -> Result<()> {
-        let found = |file: &&str| keep_open(Path::new(file)) || folders().iter().any(|folder| self.open_in(folder, file));
+        let found =
+            |file: &&str| keep_open(Path::new(file)) || folders().iter().any(|folder| self.open_in(folder, file));
         if self.files.iter().any(found) {
             return Ok(());
         }
@@ -42,7 +47,9 @@ impl Library {
 
     pub fn unfit(&self, found: impl std::fmt::Display, needed: &str) -> Error {
         let (title, package) = (self.title, self.package);
-        Error::unavailable(format!("{title} is version {found}, and {needed} is needed; run `pip install -U {package}`"))
+        Error::unavailable(format!(
+            "{title} is version {found}, and {needed} is needed; run `pip install -U {package}`"
+        ))
     }
 
     fn open_in(&self, folder: &Path, file: &str) -> bool {
@@ -74,18 +81,28 @@ fn keep_open(path: &Path) -> bool {
 fn folders() -> Vec<PathBuf> {
     let variable = |name: &str| env::var_os(name).map(PathBuf::from);
     let path = env::var_os("PATH").unwrap_or_default();
-    let python = env::split_paths(&path).find(|bin| bin.join("python3").exists()).and_then(|bin| Some(bin.parent()?.to_owned()));
-    let prefixes = [variable("VIRTUAL_ENV"), variable("CONDA_PREFIX"), python, variable("HOME").map(|home| home.join(".local"))];
+    let python =
+        env::split_paths(&path).find(|bin| bin.join("python3").exists()).and_then(|bin| Some(bin.parent()?.to_owned()));
+    let prefixes =
+        [variable("VIRTUAL_ENV"), variable("CONDA_PREFIX"), python, variable("HOME").map(|home| home.join(".local"))];
     let wheels = prefixes.iter().flatten().flat_map(|prefix| entries(&prefix.join("lib"), "python"));
-    let wheels = wheels.flat_map(|python| entries(&python.join("site-packages/nvidia"), "")).map(|wheel| wheel.join("lib"));
+    let wheels =
+        wheels.flat_map(|python| entries(&python.join("site-packages/nvidia"), "")).map(|wheel| wheel.join("lib"));
     let toolkits = [variable("CUDA_HOME"), variable("CUDA_PATH"), Some("/usr/local/cuda".into())];
     let toolkits = toolkits.into_iter().flatten().map(|toolkit| toolkit.join("lib64"));
-    wheels.chain(variable("CONDA_PREFIX").map(|conda| conda.join("lib"))).chain(toolkits).filter(|folder| folder.is_absolute()).collect()
+    wheels
+        .chain(variable("CONDA_PREFIX").map(|conda| conda.join("lib")))
+        .chain(toolkits)
+        .filter(|folder| folder.is_absolute())
+        .collect()
 }
 
 fn entries(folder: &Path, starting: &str) -> Vec<PathBuf> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    let mut paths: Vec<_> = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(starting)).map(|entry| entry.path()).collect();
+    let mut paths: Vec<_> = entries
+        .filter(|entry| entry.file_name().to_string_lossy().starts_with(starting))
+        .map(|entry| entry.path())
+        .collect();
     paths.sort();
     paths
 }

@@ -33,8 +33,22 @@ impl Function {
     pub unsafe fn launch(&self, stream: Stream, blocks: u32, parameter: *const u8) -> Result<()> {
         let (mut parameters, Self { handle, threads, shared_bytes, .. }) = ([parameter.cast_mut().cast()], *self);
         // SAFETY: the caller's promise. The driver copies the parameter.
-        unsafe { sys::cuLaunchKernel(handle, blocks, 1, 1, threads, 1, 1, shared_bytes, raw(stream), parameters.as_mut_ptr(), ptr::null_mut()) }
-            .check("launch a kernel")
+        unsafe {
+            sys::cuLaunchKernel(
+                handle,
+                blocks,
+                1,
+                1,
+                threads,
+                1,
+                1,
+                shared_bytes,
+                raw(stream),
+                parameters.as_mut_ptr(),
+                ptr::null_mut(),
+            )
+        }
+        .check("launch a kernel")
     }
 }
 

@@ -25,7 +25,11 @@ pub(crate) fn open() -> Result<(i32, i32)> {
         let (mut major, mut minor) = (0, 0);
         // SAFETY: the library is loaded.
         unsafe { sys::nvrtcVersion(&mut major, &mut minor) }.check("tell its version")?;
-        if (major, minor) < (12, 9) { Err(NVRTC.unfit(format!("{major}.{minor}"), "12.9 or later")) } else { Ok((major, minor)) }
+        if (major, minor) < (12, 9) {
+            Err(NVRTC.unfit(format!("{major}.{minor}"), "12.9 or later"))
+        } else {
+            Ok((major, minor))
+        }
     };
     VERSION.get_or_init(open).clone()
 }
@@ -42,7 +46,9 @@ pub fn compile(source: &str, target: &str) -> Result<Vec<u8>> {
             let mut program = returned("read a kernel", |program| {
                 sys::nvrtcCreateProgram(program, source.as_ptr(), c"kernel.cu".as_ptr(), 0, ptr::null(), ptr::null())
             })?;
-            let cubin = match sys::nvrtcCompileProgram(program, options.len() as i32, options.as_ptr()).check("compile a kernel") {
+            let cubin = match sys::nvrtcCompileProgram(program, options.len() as i32, options.as_ptr())
+                .check("compile a kernel")
+            {
                 Ok(()) => fetch(program, sys::nvrtcGetCUBINSize, sys::nvrtcGetCUBIN),
                 Err(error) => fetch(program, sys::nvrtcGetProgramLogSize, sys::nvrtcGetProgramLog)
                     .and_then(|log| Err(Error::failed(format!("{error}\n{}", String::from_utf8_lossy(&log))))),

@@ -38,12 +38,14 @@ impl Scratch {
             sys::cuMemcpyHtoD_v2(view.buffer.0, block.as_ptr().cast(), block.len()).check("upload")?;
             let mut done = block.len() as u64;
             while done < bytes {
-                sys::cuMemcpyDtoD_v2(view.buffer.0 + done, view.buffer.0, done.min(bytes - done) as usize).check("copy")?;
+                sys::cuMemcpyDtoD_v2(view.buffer.0 + done, view.buffer.0, done.min(bytes - done) as usize)
+                    .check("copy")?;
                 done *= 2;
             }
             if view.dtype.is_fp8() {
                 view.scales.buffer = Buffer(self.allocate(view.scale_span())?);
-                sys::cuMemsetD32_v2(view.scales.buffer.0, 1f32.to_bits(), view.scale_span() as usize / 4).check("fill")?;
+                sys::cuMemsetD32_v2(view.scales.buffer.0, 1f32.to_bits(), view.scale_span() as usize / 4)
+                    .check("fill")?;
             }
         }
         Ok(view)

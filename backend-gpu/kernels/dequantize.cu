@@ -20,7 +20,7 @@ DEVICE void run(const Arguments& p, Shared&) {
   const Bytes bytes = *(const Bytes*)p.x.at(matrix, row, column);  // The row's padding makes all eight exist.
   const auto values = Eight<Element<OUT>>::from([&](int i) {
     const Element<X> byte = {(u8)(bytes.words[i / 4] >> i % 4 * 8)};
-    return byte * p.x.scale(matrix, row, X_ACROSS % 8 == 0 ? column : column + lesser(i, count - 1));
+    return byte * p.x.scale(matrix, row, X_ACROSS % 8 <= 0 ? column : column + lesser(i, count - 1));
   });
   store8(p.out[row] + matrix * p.out_matrix_stride + column, values, count);
 }

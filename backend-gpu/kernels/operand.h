@@ -7,8 +7,7 @@ template <int DTYPE, int DOWN, int ACROSS, int RULE> struct Operand {
   i64 down_stride, across_stride, scales_per_matrix;
 
   DEVICE float scale(i64 matrix, int row, int column) const {
-    const i64 down = DOWN ? row / greater(DOWN, 1) : 0, across = ACROSS ? column / greater(ACROSS, 1) : 0;
-    const i64 index = matrix * scales_per_matrix + down * down_stride + across * across_stride;
+    const i64 index = matrix * scales_per_matrix + unit_of<DOWN>(row) * down_stride + unit_of<ACROSS>(column) * across_stride;
     if constexpr (RULE == 0) return 1;
     else if constexpr (RULE >= MX_CEIL) return ((const e8m0*)scales)[index];
     else return ((const float*)scales)[index];
@@ -18,5 +17,5 @@ template <int DTYPE, int DOWN, int ACROSS, int RULE> struct Operand {
     return data + matrix * matrix_stride + row * row_stride + column * column_stride;
   }
 
-  DEVICE float operator()(int row, int column) const { return *at(0, row, column) * scale(0, row, column); }
+  DEVICE float operator()(i64 matrix, int row, int column) const { return *at(matrix, row, column) * scale(matrix, row, column); }
 };

@@ -21,6 +21,7 @@ using i64 = long long;
 // The numbers of the ABI.
 enum { F32 = 1, BF16, F16, I32, E4M3FN, E5M2, E4M3FNUZ, E5M2FNUZ };
 enum { ANY = 1, POWER_OF_TWO, MX_CEIL, MX_FLOOR };
+constexpr int GROUP = -1, GROUP_ALIGNMENT = 128;  // A unit's size if it spans a group, and the stretch that each of its scales covers.
 
 template <int FORMAT> struct Fp8 {
   static constexpr bool FNUZ = FORMAT >= E4M3FNUZ, E4M3 = FORMAT == E4M3FN || FORMAT == E4M3FNUZ;

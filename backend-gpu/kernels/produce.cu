@@ -1,7 +1,7 @@
 // Runs a producer over one tile, finds the amax of each scaling unit, and writes the result plain, quantized by rows,
 // and quantized and transposed, all from registers.
 //
-// Units that fit a tile need nothing else. For a whole row, column or matrix, a MEASURING pass comes first and leaves
+// Units that fit a tile need nothing else. For a whole row, column, group or matrix, a MEASURING pass comes first and leaves
 // each amax in memory. Units are described in the result's own rows and columns, for both images.
 
 struct Image {
@@ -19,6 +19,7 @@ struct Arguments {
   Image images[2];  // By rows, and transposed.
   const float* fixed_amax;
   u32* seen_amax;
+  Groups groups;
   int matrices, rows, columns;
 };
 
@@ -39,7 +40,7 @@ template <int INDEX_, int FORMAT_, int DOWN_, int ACROSS_, int RULE_> struct Sch
   static constexpr int INDEX = INDEX_, FORMAT = FORMAT_, DOWN = DOWN_, ACROSS = ACROSS_, RULE = RULE_;
   static constexpr bool PRESENT = FORMAT != 0, BY_ROW = DOWN == 1, BY_COLUMN = ACROSS == 1, SQUARE = !BY_ROW && !BY_COLUMN;
   static constexpr int LENGTH = BY_ROW ? ACROSS : DOWN, UNITS_PER_LINE = LENGTH == 32 ? 4 : 1;
-  static constexpr bool FIXED = FIXED_AMAX && SQUARE && LENGTH == 0, MEASURED = LENGTH == 0 && !FIXED;
+  static constexpr bool FIXED = FIXED_AMAX && SQUARE && LENGTH == 0, MEASURED = LENGTH <= 0 && !FIXED;
   // Whether this pass takes the amax from the tile.
   static constexpr bool REDUCES = PRESENT && MEASURED == MEASURING;
 };
@@ -107,7 +108,7 @@ template <class S> DEVICE void find_scales(const Arguments& p, const Patch& at, 
 
   UNROLLED for (int unit = 0; unit < S::UNITS_PER_LINE; ++unit) {
     const int row = at.top + (S::BY_ROW ? line : unit * 32), column = at.left + (S::BY_COLUMN ? line : unit * 32);
-    const int down = S::DOWN ? row / greater(+S::DOWN, 1) : 0, across = S::ACROSS ? column / greater(+S::ACROSS, 1) : 0;
+    const int down = unit_of<S::DOWN>(row), across = unit_of<S::ACROSS>(column);
     const bool inside = row < p.rows && column < p.columns;
 
     u32 amax = S::SQUARE ? tile_amax : 0;
@@ -118,7 +119,9 @@ template <class S> DEVICE void find_scales(const Arguments& p, const Patch& at, 
       }
     }
     if constexpr (S::MEASURED) {
-      u32* const slot = image.amaxes + (i64)at.matrix * (S::BY_ROW ? p.rows : S::BY_COLUMN ? p.columns : 1) + down + across;
+      // A group gathers its amax where its first scales are.
+      const i64 first = (i64)at.matrix * (S::BY_ROW ? p.rows : 1) + (S::DOWN == GROUP ? unit_of<GROUP>(at.group.start) : down);
+      u32* const slot = image.amaxes + first * (S::BY_COLUMN ? p.columns : 1) + across;
       if (MEASURING && inside && (!S::SQUARE || line == 0)) atomic_max(slot, amax);
       if (MEASURING) continue;
       amax = inside ? *slot : 0;
@@ -182,17 +185,19 @@ DEVICE Patch own_patch(const Arguments& p) {
   const u32 tile = MEASURING ? p.matrices * down * across - 1 - block_index() : block_index();
   Patch at;
   at.matrix = tile / across / down;
-  at.top = tile / across % down * TILE;
-  at.left = Producer::tile_at_turn(tile % across, across) * TILE;
+  at.top = (Producer::DOWN_FIRST ? tile : tile / across) % down * TILE;
+  at.left = Producer::tile_at_turn((Producer::DOWN_FIRST ? tile / down : tile) % across, across) * TILE;
   at.y = thread_index() / 16, at.x = thread_index() % 16;
   at.column = lesser(at.left + at.x * 8, (p.columns - 1) / 8 * 8);
   at.count = VECTORS ? 8 : p.columns - at.column;
   at.rows = p.rows, at.columns = p.columns;
+  at.group = p.groups.table ? group_around(p.groups, at.top, p.rows) : Group{0, 0, p.rows};
   return at;
 }
 
 DEVICE void run(const Arguments& p, Shared& s) {
   const Patch at = own_patch(p);
+  if (!at.group.holds(at.top)) return;
   const int first_row = at.top + at.y * 8;
   const bool column_exists = at.left + at.x * 8 < p.columns;
 

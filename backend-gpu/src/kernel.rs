@@ -11,7 +11,10 @@ pub(crate) struct File {
 
 macro_rules! kernel_file {
     ($name:literal) => {
-        $crate::kernel::File { name: $name, text: include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/", $name)) }
+        $crate::kernel::File {
+            name: $name,
+            text: include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/", $name)),
+        }
     };
 }
 pub(crate) use kernel_file;
@@ -58,7 +61,7 @@ impl Kernel {
     pub fn source(&self, platform: Platform) -> String {
         let mut source = format!("constexpr int THREADS = {};\n", self.threads);
         for ([stem, suffix], value) in &self.constants {
-            let _ = writeln!(source, "constexpr int {stem}{suffix} = {value};");
+            let _ = writeln!(source, "constexpr int {stem}{suffix} = {};", value.cast_signed());
         }
         let mut append = |name: &str, text: &str| source += &format!("#line 1 \"{name}\"\n{text}");
         let (prelude, clang) = (kernel_file!("prelude.h"), kernel_file!("platform/clang.h"));
@@ -75,7 +78,8 @@ impl Kernel {
             append(file.name, file.text);
         }
         for (field, offset, size) in &self.fields {
-            let layout = format!("OFFSET_OF(Arguments, {field}) == {offset} && sizeof(((Arguments*)0)->{field}) == {size}");
+            let layout =
+                format!("OFFSET_OF(Arguments, {field}) == {offset} && sizeof(((Arguments*)0)->{field}) == {size}");
             let _ = writeln!(source, "static_assert({layout}, \"the launch code disagrees about `{field}`\");");
         }
         let end = self.fields.last().map_or(0, |(_, offset, size)| (offset + size).next_multiple_of(8));

@@ -25,6 +25,11 @@ pub(crate) fn matrix(view: &View) -> [u64; 2] {
     [address(view), view.strides[view.rank as usize - 2]]
 }
 
+/// A kernel's `Groups`.
+pub(crate) fn groups(table: Option<&View>) -> [u64; 2] {
+    table.map_or([0; 2], |table| [address(table), table.shape[0]])
+}
+
 /// A size as kernels take it, with room to round it up.
 pub(crate) fn int(size: u64) -> Result<i32> {
     const LIMIT: u64 = (1 << 31) - (1 << 16);
@@ -38,7 +43,9 @@ pub(crate) fn int(size: u64) -> Result<i32> {
 pub(crate) fn require_bf16(view: &View) -> Result<()> {
     match view.dtype {
         DType::BF16 => Ok(()),
-        other => Err(Error::unsupported(format!("GPU kernels keep activations in bf16, not {other}; the CPU has both"))),
+        other => {
+            Err(Error::unsupported(format!("GPU kernels keep activations in bf16, not {other}; the CPU has both")))
+        }
     }
 }
 

@@ -12,4 +12,5 @@ mod plan;
 pub use cache::compile_cached;
 pub use kernel::{Kernel, Platform};
 pub use launch::address;
+pub use ops::Grouping;
 pub use plan::{Plan, Runtime};

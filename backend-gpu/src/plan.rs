@@ -34,7 +34,8 @@ impl<R: Runtime> Plan<R> {
     /// Compiles what a valid op needs. Also returns the bytes of its workspace.
     pub fn new(runtime: &R, op: &Op<View>) -> Result<(Self, u64)> {
         let sequence = Sequence::of(op, runtime.lanes(), 0)?;
-        let kernels = sequence.launches.iter().map(|launch| int(launch.blocks).and_then(|_| runtime.load(&launch.kernel)));
+        let kernels =
+            sequence.launches.iter().map(|launch| int(launch.blocks).and_then(|_| runtime.load(&launch.kernel)));
         Ok((Self { kernels: kernels.collect::<Result<_>>()? }, sequence.workspace_bytes))
     }
 

@@ -86,7 +86,12 @@ fn mask(g: &mut Graph, scores: Tensor) -> Result<Tensor> {
 }
 
 /// `weights^T values`, summed over the query heads that share a key and value head.
-fn sum_over_queries(g: &mut Graph, (field, view): (&'static str, &View), weights: Tensor, values: Tensor) -> Result<Tensor> {
+fn sum_over_queries(
+    g: &mut Graph,
+    (field, view): (&'static str, &View),
+    weights: Tensor,
+    values: Tensor,
+) -> Result<Tensor> {
     let (result, transposed) = (g.heads(field, view, identity)?, g.transpose(BF16, weights)?);
     if result.dims[1] == weights.dims[1] {
         return g.matmul_into(result, transposed, values);

@@ -79,9 +79,11 @@ impl Descriptor {
 
     pub fn set_all<T: Value>(self, attribute: Attribute, values: &[T]) -> Result<Self> {
         // SAFETY: the values have the stated type and count.
-        unsafe { sys::cudnnBackendSetAttribute(self.0, attribute, T::TYPE, values.len() as i64, values.as_ptr().cast()) }
-            .check("take an attribute")
-            .map(|()| self)
+        unsafe {
+            sys::cudnnBackendSetAttribute(self.0, attribute, T::TYPE, values.len() as i64, values.as_ptr().cast())
+        }
+        .check("take an attribute")
+        .map(|()| self)
     }
 
     pub fn finish(self) -> Result<Self> {
@@ -93,8 +95,12 @@ impl Descriptor {
     pub fn get<T: Value>(&self, attribute: Attribute, values: &mut [T]) -> Result<usize> {
         let (room, to) = (values.len() as i64, values.as_mut_ptr().cast());
         // SAFETY: there is room for the stated type and count.
-        unsafe { returned("read an attribute", |count| sys::cudnnBackendGetAttribute(self.0, attribute, T::TYPE, room, count, to)) }
-            .map(|count| count.clamp(0, room) as usize)
+        unsafe {
+            returned("read an attribute", |count| {
+                sys::cudnnBackendGetAttribute(self.0, attribute, T::TYPE, room, count, to)
+            })
+        }
+        .map(|count| count.clamp(0, room) as usize)
     }
 }
 

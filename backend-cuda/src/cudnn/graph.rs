@@ -129,7 +129,11 @@ impl Graph {
         let mut operation = Descriptor::new(CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR)?
             .set(CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR, self.keep(function)?)?
             .set(CUDNN_ATTR_OPERATION_POINTWISE_YDESC, result.link)?;
-        let slots = [CUDNN_ATTR_OPERATION_POINTWISE_XDESC, CUDNN_ATTR_OPERATION_POINTWISE_BDESC, CUDNN_ATTR_OPERATION_POINTWISE_TDESC];
+        let slots = [
+            CUDNN_ATTR_OPERATION_POINTWISE_XDESC,
+            CUDNN_ATTR_OPERATION_POINTWISE_BDESC,
+            CUDNN_ATTR_OPERATION_POINTWISE_TDESC,
+        ];
         for (slot, input) in slots.into_iter().zip(inputs) {
             operation = operation.set(slot, input.link)?;
         }
@@ -137,7 +141,8 @@ impl Graph {
     }
 
     pub fn matmul_into(&mut self, result: Tensor, a: Tensor, b: Tensor) -> Result<Tensor> {
-        let sums = Descriptor::new(CUDNN_BACKEND_MATMUL_DESCRIPTOR)?.set(CUDNN_ATTR_MATMUL_COMP_TYPE, CUDNN_DATA_FLOAT)?;
+        let sums =
+            Descriptor::new(CUDNN_BACKEND_MATMUL_DESCRIPTOR)?.set(CUDNN_ATTR_MATMUL_COMP_TYPE, CUDNN_DATA_FLOAT)?;
         let operation = Descriptor::new(CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR)?
             .set(CUDNN_ATTR_OPERATION_MATMUL_ADESC, a.link)?
             .set(CUDNN_ATTR_OPERATION_MATMUL_BDESC, b.link)?
@@ -185,7 +190,8 @@ impl Graph {
             .set(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, self.keep(graph)?)?
             .set(CUDNN_ATTR_ENGINEHEUR_MODE, sys::cudnnBackendHeurMode_t::CUDNN_HEUR_MODE_A)?
             .finish()?;
-        let engines = (0..16).map(|_| Descriptor::new(CUDNN_BACKEND_ENGINECFG_DESCRIPTOR)).collect::<Result<Vec<_>>>()?;
+        let engines =
+            (0..16).map(|_| Descriptor::new(CUDNN_BACKEND_ENGINECFG_DESCRIPTOR)).collect::<Result<Vec<_>>>()?;
         let mut links: Vec<_> = engines.iter().map(Descriptor::link).collect();
         let found = heuristic.get(CUDNN_ATTR_ENGINEHEUR_RESULTS, &mut links)?;
 

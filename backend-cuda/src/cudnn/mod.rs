@@ -46,10 +46,13 @@ impl Cudnn {
     pub fn prepare(&self, op: &Op<View>, deterministic: bool) -> Result<(Fused, u64)> {
         op.try_map(|field, _, view| {
             let sizes = view.steps().iter().take(3).chain([&view.shape[3]]);
-            let vectors = view.rank < 4 || view.dtype == DType::BF16 && sizes.copied().all(|size| size.is_multiple_of(8));
+            let vectors =
+                view.rank < 4 || view.dtype == DType::BF16 && sizes.copied().all(|size| size.is_multiple_of(8));
             match vectors && view.offset.is_multiple_of(16) {
                 true => Ok(()),
-                false => Err(Error::unsupported(format!("cuDNN needs the heads of `{field}` in bf16, in runs of 16 bytes"))),
+                false => {
+                    Err(Error::unsupported(format!("cuDNN needs the heads of `{field}` in bf16, in runs of 16 bytes")))
+                }
             }
         })?;
         let graph = match op {
@@ -72,7 +75,8 @@ impl Cudnn {
                 found
             }
         };
-        let (ids, pointers): (Vec<_>, Vec<_>) = fused.sources.iter().map(|(id, source)| (*id, Pointer(locate(source)))).unzip();
+        let (ids, pointers): (Vec<_>, Vec<_>) =
+            fused.sources.iter().map(|(id, source)| (*id, Pointer(locate(source)))).unzip();
         let pack = Descriptor::new(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR)?
             .set_all(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, &ids)?
             .set_all(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, &pointers)?

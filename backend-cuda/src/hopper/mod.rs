@@ -6,7 +6,7 @@ use std::fmt::Write;
 use std::ptr;
 
 use cudarc::driver::sys::CUtensorMap;
-use fp8_backend_gpu::address;
+use fp8_backend_gpu::{Grouping, address};
 use fp8_core::abi::{Gemm, Stream, View};
 use fp8_core::{DType, ScaleLayout, Unit};
 use fp8_sdk::{Error, Result};
@@ -16,13 +16,6 @@ use crate::modules::{Function, Modules};
 
 /// All that a multiprocessor can give one block.
 const SHARED_BYTES: u32 = 232_448;
-
-#[derive(Clone, Copy)]
-enum Grouping {
-    Dense,
-    Rows,
-    K,
-}
 
 #[repr(C)]
 struct Scales {
@@ -91,11 +84,7 @@ impl HopperGemm {
 
 /// The kernel's text for an op, or why it cannot take it.
 pub fn source(op: &Gemm<View>, tuning: [u32; 2]) -> Result<String> {
-    let grouping = match (op.groups, op.b.rank) {
-        (None, _) => Grouping::Dense,
-        (Some(_), 3) => Grouping::Rows,
-        (Some(_), _) => Grouping::K,
-    };
+    let grouping = Grouping::of(op);
     let whole_runs = (op.out.as_stack()[2] * op.out.dtype.bytes()).is_multiple_of(16);
     if !whole_runs || ![op.a, op.b, op.out].iter().chain(&op.addend).all(is_copyable) {
         return Err(Error::unsupported("Hopper's tensor cores need rows that are aligned to 16 bytes"));
@@ -107,7 +96,8 @@ pub fn source(op: &Gemm<View>, tuning: [u32; 2]) -> Result<String> {
     let (a_transposed, b_transposed) = (u32::from(!op.a.has_packed_rows()), u32::from(!op.b.has_packed_rows()));
     let promote = op.a.dtype.is_fp8() && (a_by_step || b_by_step || !op.fast_accumulation.is_set());
 
-    let (depth, tail) = if op.a.dtype.is_fp8() { (32, String::new()) } else { (16, format!(", {a_transposed}, {b_transposed}")) };
+    let (depth, tail) =
+        if op.a.dtype.is_fp8() { (32, String::new()) } else { (16, format!(", {a_transposed}, {b_transposed}")) };
     let (a, b) = (ptx_type(op.a.dtype)?, ptx_type(op.b.dtype)?);
     let mut source = format!("#define WGMMA_TYPES \"k{depth}.f32.{a}.{b}\"\n#define WGMMA_TAIL \"{tail}\"\n");
     for (name, value) in [
@@ -147,5 +137,5 @@ fn scale_kind(view: &View, grouping: Grouping) -> Result<[bool; 2]> {
     if view.dtype.is_fp8() && !(known && rule.dtype() == DType::F32 && view.scales.layout == ScaleLayout::ALIGNED) {
         return Err(Error::unsupported(format!("the Hopper kernel has no mode for {view}")));
     }
-    Ok([rows == 1, columns == 128 || columns == Unit::GROUP && !matches!(grouping, Grouping::K)])
+    Ok([rows == 1, columns == 128 || columns == Unit::GROUP && grouping != Grouping::K])
 }

@@ -14,10 +14,13 @@ struct Patch {
   int y, x;               // The thread's place among 16x16.
   int column, count;      // Where to read, and how many of the eight columns exist there.
   int rows, columns;      // Of the whole result.
+  Group group;            // That of the tile, or all rows.
 };
 
 struct ProducerBase {
   struct Shared {};
+  // Whether the tiles are taken strip by strip, and not row by row.
+  static constexpr bool DOWN_FIRST = false;
   // Which of the tiles across the result is taken at this turn.
   DEVICE static u32 tile_at_turn(u32 turn, u32 /* across */) { return turn; }
   // Runs in every thread once the results are written.

@@ -61,27 +61,32 @@ impl Sequence {
         let [grad_out, grad_q, grad_k, grad_v] = gradients;
         let by_head = |view: &View| [address(view), view.strides[0], view.strides[1], view.strides[2]];
         self.push(
-            Launch::new("attention", &[kernel_file!("attention.cu")], 128, vectors([&op.q, &op.k, &op.v, &op.out, grad_out]))
-                .constant("PASS", pass as u32)
-                .blocks(batch * if matches!(pass, Pass::KeyGradients) { kv_heads * keys } else { heads * queries })
-                .argument("q", by_head(&op.q))
-                .argument("k", by_head(&op.k))
-                .argument("v", by_head(&op.v))
-                .argument("out", by_head(&op.out))
-                .argument("grad_out", by_head(grad_out))
-                .argument("grad_q", by_head(grad_q))
-                .argument("grad_k", by_head(grad_k))
-                .argument("grad_v", by_head(grad_v))
-                .argument("log_sum_exp", address(&op.log_sum_exp))
-                .argument("deltas", deltas)
-                .argument("positions", address_or_null(&op.positions))
-                .argument("queries", int(queries)?)
-                .argument("keys", int(keys)?)
-                .argument("heads", int(heads)?)
-                .argument("kv_heads", int(kv_heads)?)
-                .argument("size", int(size)?)
-                .argument("value_size", int(value_size)?)
-                .argument("scale", op.score_scale()),
+            Launch::new(
+                "attention",
+                &[kernel_file!("attention.cu")],
+                128,
+                vectors([&op.q, &op.k, &op.v, &op.out, grad_out]),
+            )
+            .constant("PASS", pass as u32)
+            .blocks(batch * if matches!(pass, Pass::KeyGradients) { kv_heads * keys } else { heads * queries })
+            .argument("q", by_head(&op.q))
+            .argument("k", by_head(&op.k))
+            .argument("v", by_head(&op.v))
+            .argument("out", by_head(&op.out))
+            .argument("grad_out", by_head(grad_out))
+            .argument("grad_q", by_head(grad_q))
+            .argument("grad_k", by_head(grad_k))
+            .argument("grad_v", by_head(grad_v))
+            .argument("log_sum_exp", address(&op.log_sum_exp))
+            .argument("deltas", deltas)
+            .argument("positions", address_or_null(&op.positions))
+            .argument("queries", int(queries)?)
+            .argument("keys", int(keys)?)
+            .argument("heads", int(heads)?)
+            .argument("kv_heads", int(kv_heads)?)
+            .argument("size", int(size)?)
+            .argument("value_size", int(value_size)?)
+            .argument("scale", op.score_scale()),
         );
         Ok(())
     }

@@ -9,7 +9,8 @@ use crate::launch::{Launch, address, vectors};
 
 impl Sequence {
     pub(super) fn fill(&mut self, out: &View, value: f64) {
-        let value = if out.dtype == DType::I32 { f32::from_bits(value.round_ties_even() as i32 as u32) } else { value as f32 };
+        let value =
+            if out.dtype == DType::I32 { f32::from_bits(value.round_ties_even() as i32 as u32) } else { value as f32 };
         self.elementwise(out, &[], value);
     }
 
@@ -46,7 +47,10 @@ fn merge_axes<const N: usize>(views: [View; N]) -> [View; N] {
         (view.rank, view.shape, view.strides) = (0, [0; MAX_RANK], [0; MAX_RANK]);
     }
     for (axis, &length) in views[0].dims().iter().enumerate().filter(|&(_, &length)| length > 1) {
-        let continues = merged.iter().zip(&views).all(|(so_far, view)| so_far.steps().last() == Some(&(view.strides[axis] * length)));
+        let continues = merged
+            .iter()
+            .zip(&views)
+            .all(|(so_far, view)| so_far.steps().last() == Some(&(view.strides[axis] * length)));
         for (so_far, view) in merged.iter_mut().zip(&views) {
             so_far.rank += u32::from(!continues);
             let last = so_far.rank as usize - 1;

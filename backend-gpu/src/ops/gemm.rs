@@ -5,7 +5,29 @@ use fp8_sdk::Result;
 
 use super::Sequence;
 use crate::kernel::kernel_file;
-use crate::launch::{Launch, address, int, matrix, scales_address, vectors};
+use crate::launch::{Launch, address, groups, int, matrix, scales_address, vectors};
+
+/// What the groups of a product divide. Kernels know these as `DENSE`, `GROUPED_ROWS` and `GROUPED_K`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Grouping {
+    /// There are no groups.
+    Dense,
+    /// The rows of `a` and `out`.
+    Rows,
+    /// The axis that is summed.
+    K,
+}
+
+impl Grouping {
+    /// That of a valid op.
+    pub fn of(op: &Gemm<View>) -> Self {
+        match (op.groups, op.b.rank) {
+            (None, _) => Self::Dense,
+            (Some(_), 3) => Self::Rows,
+            (Some(_), _) => Self::K,
+        }
+    }
+}
 
 /// The stride from one matrix of a stack to the next.
 pub(super) fn matrix_stride(view: &View) -> u64 {
@@ -16,7 +38,16 @@ pub(super) fn matrix_stride(view: &View) -> u64 {
 fn operand(view: &View) -> [u64; 8] {
     let (grid, last) = (view.scale_grid(), view.rank as usize - 1);
     let (scales, strides) = (scales_address(&view.scales), view.strides);
-    [address(view), strides[last - 1], strides[last], matrix_stride(view), scales, grid.row_stride, grid.column_stride, grid.len]
+    [
+        address(view),
+        strides[last - 1],
+        strides[last],
+        matrix_stride(view),
+        scales,
+        grid.row_stride,
+        grid.column_stride,
+        grid.len,
+    ]
 }
 
 impl Sequence {
@@ -24,36 +55,49 @@ impl Sequence {
         let [matrices, rows, columns] = op.x.as_stack();
         let blocks_per_matrix = (int(rows * columns.div_ceil(8))? as u64).div_ceil(256);
         self.push(
-            Launch::new("dequantize", &[kernel_file!("operand.h"), kernel_file!("dequantize.cu")], 256, vectors([&op.out]))
-                .scheme("X", op.x.dtype, op.x.scales.scaling)
-                .dtype("OUT", &op.out)
-                .blocks(matrices * blocks_per_matrix)
-                .argument("x", operand(&op.x))
-                .argument("out", matrix(&op.out))
-                .argument("out_matrix_stride", matrix_stride(&op.out))
-                .argument("rows", int(rows)?)
-                .argument("columns", int(columns)?)
-                .argument("blocks_per_matrix", int(blocks_per_matrix)?),
+            Launch::new(
+                "dequantize",
+                &[kernel_file!("operand.h"), kernel_file!("dequantize.cu")],
+                256,
+                vectors([&op.out]),
+            )
+            .scheme("X", op.x.dtype, op.x.scales.scaling)
+            .dtype("OUT", &op.out)
+            .blocks(matrices * blocks_per_matrix)
+            .argument("x", operand(&op.x))
+            .argument("out", matrix(&op.out))
+            .argument("out_matrix_stride", matrix_stride(&op.out))
+            .argument("rows", int(rows)?)
+            .argument("columns", int(columns)?)
+            .argument("blocks_per_matrix", int(blocks_per_matrix)?),
         );
         Ok(())
     }
 
     pub(super) fn gemm(&mut self, op: &Gemm<View>) -> Result<()> {
-        let (m, n, k) = (op.a.shape[0], op.b.shape[0], op.a.shape[1]);
+        let ([matrices, m, n], k) = (op.out.as_stack(), op.a.shape[1]);
         let addend = if op.accumulate.is_set() { Some(op.out) } else { op.addend };
         self.push(
-            Launch::new("gemm", &[kernel_file!("operand.h"), kernel_file!("gemm.cu")], 256, false)
-                .scheme("A", op.a.dtype, op.a.scales.scaling)
-                .scheme("B", op.b.dtype, op.b.scales.scaling)
-                .dtype("OUT", &op.out)
-                .blocks(m.div_ceil(64) * n.div_ceil(64))
-                .argument("a", operand(&op.a))
-                .argument("b", operand(&op.b))
-                .argument("out", matrix(&op.out))
-                .argument("addend", addend.as_ref().map_or([0; 2], matrix))
-                .argument("m", int(m)?)
-                .argument("n", int(n)?)
-                .argument("k", int(k)?),
+            Launch::new(
+                "gemm",
+                &[kernel_file!("operand.h"), kernel_file!("groups.h"), kernel_file!("gemm.cu")],
+                256,
+                false,
+            )
+            .constant("GROUPING", Grouping::of(op) as u32)
+            .scheme("A", op.a.dtype, op.a.scales.scaling)
+            .scheme("B", op.b.dtype, op.b.scales.scaling)
+            .dtype("OUT", &op.out)
+            .blocks(matrices * m.div_ceil(64) * n.div_ceil(64))
+            .argument("a", operand(&op.a))
+            .argument("b", operand(&op.b))
+            .argument("out", matrix(&op.out))
+            .argument("addend", addend.as_ref().map_or([0; 2], matrix))
+            .argument("out_matrix_stride", matrix_stride(&op.out))
+            .argument("groups", groups(op.groups.as_ref()))
+            .argument("m", int(m)?)
+            .argument("n", int(n)?)
+            .argument("k", int(k)?),
         );
         Ok(())
     }

@@ -7,10 +7,32 @@ use fp8_sdk::{Error, Result};
 use super::Sequence;
 use super::gemm::matrix_stride;
 use super::producers::copy;
-use crate::launch::{Launch, address, address_or_null, int, matrix, scales_address};
+use crate::launch::{Launch, address, address_or_null, groups, int, matrix, scales_address};
 
 /// The units that the kernel knows, and their transposes.
-const UNITS: [Unit; 5] = [Unit::TENSOR, Unit::ROW, Unit::BLOCK_1X32, Unit::BLOCK_1X128, Unit::BLOCK_128X128];
+const UNITS: [Unit; 7] = [
+    Unit::TENSOR,
+    Unit::TENSOR.within_group(),
+    Unit::ROW,
+    Unit::COLUMN.within_group(),
+    Unit::BLOCK_1X32,
+    Unit::BLOCK_1X128,
+    Unit::BLOCK_128X128,
+];
+
+/// What a producer's result is made of.
+#[derive(Clone, Copy)]
+pub(super) struct Extent<'a> {
+    /// Matrices, rows and columns.
+    pub shape: [u64; 3],
+    pub groups: Option<&'a View>,
+}
+
+impl From<[u64; 3]> for Extent<'_> {
+    fn from(shape: [u64; 3]) -> Self {
+        Self { shape, groups: None }
+    }
+}
 
 /// An image, seen in the rows and columns of the result.
 #[derive(Clone, Copy)]
@@ -35,24 +57,25 @@ impl Image {
             _ => [grid.rows, grid.row_stride],
         };
         let oriented = |[rows, columns]: [u64; 2]| if self.transposed { [columns, rows] } else { [rows, columns] };
-        let ([down_stride, across_stride], [down, across]) = (oriented([grid.row_stride, grid.column_stride]), oriented(padded));
+        let ([down_stride, across_stride], [down, across]) =
+            (oriented([grid.row_stride, grid.column_stride]), oriented(padded));
         let ([data, stride], scales, amaxes) = (matrix(view), scales_address(&view.scales), self.amaxes.unwrap_or(0));
         [data, stride, matrix_stride(view), scales, amaxes, down_stride, across_stride, grid.len, down | across << 32]
     }
 }
 
 impl Sequence {
-    /// Completes a launch that has its producer, for a result of `[matrices, rows, columns]`.
-    pub(super) fn produce(&mut self, producer: Launch, shape: [u64; 3], outputs: &Outputs<View>) -> Result<()> {
+    /// Completes a launch that has its producer.
+    pub(super) fn produce(&mut self, producer: Launch, extent: Extent, outputs: &Outputs<View>) -> Result<()> {
         let images = self.clear_images(outputs)?;
         let measured = images.map(|image| image.filter(|image| image.amaxes.is_some()));
         if measured.iter().all(Option::is_none) {
-            return self.pass(producer, shape, outputs, images, false);
+            return self.pass(producer, extent, outputs, images, false);
         }
         // The plain result, if it is wanted, is cheaper to read again than the producer's inputs.
         let again = outputs.plain.as_ref().map_or_else(|| producer.clone(), copy);
-        self.pass(producer, shape, outputs, measured, true)?;
-        self.pass(again, shape, &Outputs { plain: None, seen_amax: None, ..*outputs }, images, false)
+        self.pass(producer, extent, outputs, measured, true)?;
+        self.pass(again, extent, &Outputs { plain: None, seen_amax: None, ..*outputs }, images, false)
     }
 
     /// Zeroes what the tiles will raise with atomic maxima: the amaxes of units that are larger than a tile, and scales
@@ -70,7 +93,7 @@ impl Sequence {
             }
             if fixed {
                 self.fill(&View::packed(scales.buffer, scales.offset, DType::F32, &[grid.len]), 0.0);
-            } else if unit.rows == 0 || unit.columns == 0 {
+            } else if [unit.rows, unit.columns].iter().any(|size| matches!(*size, 0 | Unit::GROUP)) {
                 image.amaxes = Some(amaxes * 4);
                 amaxes += image.view.as_stack()[0] * grid.rows * grid.columns;
             }
@@ -78,7 +101,11 @@ impl Sequence {
         if amaxes > 0 {
             let all = self.scratch(&[amaxes.next_multiple_of(8)]);
             self.fill(&all, 0.0);
-            images.iter_mut().flatten().filter_map(|image| image.amaxes.as_mut()).for_each(|start| *start += address(&all));
+            images
+                .iter_mut()
+                .flatten()
+                .filter_map(|image| image.amaxes.as_mut())
+                .for_each(|start| *start += address(&all));
         }
         Ok(images)
     }
@@ -86,7 +113,7 @@ impl Sequence {
     fn pass(
         &mut self,
         mut launch: Launch,
-        [matrices, rows, columns]: [u64; 3],
+        Extent { shape: [matrices, rows, columns], groups: table }: Extent,
         outputs: &Outputs<View>,
         images: [Option<Image>; 2],
         measuring: bool,
@@ -106,6 +133,7 @@ impl Sequence {
                 .argument("images", images.map(|image| image.map_or([0; 9], |image| image.argument())))
                 .argument("fixed_amax", address_or_null(&outputs.fixed_amax))
                 .argument("seen_amax", address_or_null(&outputs.seen_amax))
+                .argument("groups", groups(table))
                 .argument("matrices", int(matrices)?)
                 .argument("rows", int(rows)?)
                 .argument("columns", int(columns)?),

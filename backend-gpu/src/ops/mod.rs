@@ -5,6 +5,7 @@
 
 mod attention;
 mod elementwise;
+mod experts;
 mod gemm;
 mod images;
 mod optimizer;
@@ -15,6 +16,7 @@ use fp8_core::DType;
 use fp8_core::abi::{Buffer, Op, View};
 use fp8_sdk::{Error, Result};
 
+pub use self::gemm::Grouping;
 use crate::launch::Launch;
 
 /// The launches of one op.
@@ -48,6 +50,12 @@ impl Sequence {
             Op::AttentionBackward(op) => sequence.attention_backward(op)?,
             Op::SwiGlu(op) => sequence.swiglu(op)?,
             Op::SwiGluBackward(op) => sequence.swiglu_backward(op)?,
+            Op::Route(op) => sequence.route(op)?,
+            Op::RouteBackward(op) => sequence.route_backward(op)?,
+            Op::Assign(op) => sequence.assign(op)?,
+            Op::Dispatch(op) => sequence.dispatch(op)?,
+            Op::Combine(op) => sequence.combine(op)?,
+            Op::CombineBackward(op) => sequence.combine_backward(op)?,
             other => return Err(Error::unsupported(format!("there is no GPU kernel for {}", other.name()))),
         }
         Ok(sequence)
@@ -57,7 +65,7 @@ impl Sequence {
         self.launches.push(launch);
     }
 
-    /// Takes a packed f32 array from the workspace.
+    /// Takes a packed array of f32, or of as many integers, from the workspace.
     fn scratch(&mut self, shape: &[u64]) -> View {
         let view = View::packed(self.workspace, self.workspace_bytes, DType::F32, shape);
         self.workspace_bytes += view.span().next_multiple_of(256);

@@ -1,17 +1,28 @@
 //! The ops that can write their result as quantized images: what each puts into `produce.cu`.
 
-use fp8_core::abi::{Amax, Outputs, Quantize, RmsNorm, RmsNormBackward, SwiGlu, SwiGluBackward, View};
+use fp8_core::abi::{Amax, Dispatch, Outputs, Quantize, RmsNorm, RmsNormBackward, SwiGlu, SwiGluBackward, View};
 use fp8_sdk::Result;
 
 use super::Sequence;
 use super::gemm::matrix_stride;
+use super::images::Extent;
 use crate::kernel::kernel_file;
-use crate::launch::{Launch, address, int, matrix, require_bf16, vectors};
+use crate::launch::{Launch, address, address_or_null, int, matrix, require_bf16, vectors};
 
 /// Starts a launch of `produce.cu` with one of the producers.
 macro_rules! producer {
     ($name:literal, $file:tt, $vectors:expr) => {
-        Launch::new($name, &[kernel_file!("producers/tile.h"), kernel_file!($file), kernel_file!("produce.cu")], 256, $vectors)
+        Launch::new(
+            $name,
+            &[
+                kernel_file!("groups.h"),
+                kernel_file!("producers/tile.h"),
+                kernel_file!($file),
+                kernel_file!("produce.cu"),
+            ],
+            256,
+            $vectors,
+        )
     };
 }
 
@@ -25,11 +36,11 @@ pub(super) fn copy(x: &View) -> Launch {
 
 impl Sequence {
     pub(super) fn amax(&mut self, op: &Amax<View>) -> Result<()> {
-        self.produce(copy(&op.x), op.x.as_stack(), &Outputs { seen_amax: Some(op.amax), ..Outputs::default() })
+        self.produce(copy(&op.x), op.x.as_stack().into(), &Outputs { seen_amax: Some(op.amax), ..Outputs::default() })
     }
 
     pub(super) fn quantize(&mut self, op: &Quantize<View>) -> Result<()> {
-        self.produce(copy(&op.x), op.x.as_stack(), &op.outputs)
+        self.produce(copy(&op.x), Extent { shape: op.x.as_stack(), groups: op.groups.as_ref() }, &op.outputs)
     }
 
     pub(super) fn rms_norm(&mut self, op: &RmsNorm<View>) -> Result<()> {
@@ -41,7 +52,7 @@ impl Sequence {
             .argument("inputs.x", matrix(&op.x))
             .argument("inputs.weight", address(&op.weight))
             .argument("inputs.rstd", address(&op.rstd));
-        self.produce(producer, op.x.as_stack(), &op.outputs)
+        self.produce(producer, op.x.as_stack().into(), &op.outputs)
     }
 
     pub(super) fn rms_norm_backward(&mut self, op: &RmsNormBackward<View>) -> Result<()> {
@@ -60,11 +71,17 @@ impl Sequence {
             .argument("inputs.rstd", address(&op.rstd))
             .argument("inputs.means", address(&means))
             .argument("inputs.partials", address(&partials));
-        self.produce(producer, op.x.as_stack(), &op.outputs)?;
+        self.produce(producer, op.x.as_stack().into(), &op.outputs)?;
         self.add_partials(&partials, &op.grad_weight)
     }
 
-    fn row_statistic(&mut self, x: &View, backward: Option<&RmsNormBackward<View>>, out: &View, epsilon: f64) -> Result<()> {
+    fn row_statistic(
+        &mut self,
+        x: &View,
+        backward: Option<&RmsNormBackward<View>>,
+        out: &View,
+        epsilon: f64,
+    ) -> Result<()> {
         let [_, rows, columns] = x.as_stack();
         let [grad_out, weight, rstd] = backward.map_or([x; 3], |op| [&op.grad_out, &op.weight, &op.rstd]);
         self.push(
@@ -88,8 +105,9 @@ impl Sequence {
         require_bf16(&op.gate_up)?;
         let (tokens, hidden) = (op.gate_up.shape[0], op.gate_up.shape[1] / 2);
         let vectors = hidden.is_multiple_of(8) && vectors([&op.gate_up].into_iter().chain(&op.outputs.plain));
-        let producer = producer!("swiglu", "producers/swiglu.h", vectors).argument("inputs.gate_up", matrix(&op.gate_up));
-        self.produce(producer, [1, tokens, hidden], &op.outputs)
+        let producer =
+            producer!("swiglu", "producers/swiglu.h", vectors).argument("inputs.gate_up", matrix(&op.gate_up));
+        self.produce(producer, Extent { shape: [1, tokens, hidden], groups: op.groups.as_ref() }, &op.outputs)
     }
 
     pub(super) fn swiglu_backward(&mut self, op: &SwiGluBackward<View>) -> Result<()> {
@@ -98,6 +116,24 @@ impl Sequence {
         let producer = producer!("swiglu_backward", "producers/swiglu_backward.h", vectors)
             .argument("inputs.grad_out", matrix(&op.grad_out))
             .argument("inputs.gate_up", matrix(&op.gate_up));
-        self.produce(producer, op.gate_up.as_stack(), &op.outputs)
+        self.produce(producer, Extent { shape: op.gate_up.as_stack(), groups: op.groups.as_ref() }, &op.outputs)
+    }
+
+    pub(super) fn dispatch(&mut self, op: &Dispatch<View>) -> Result<()> {
+        require_bf16(&op.x)?;
+        let [_, tokens, width] = op.x.as_stack();
+        let producer =
+            producer!("dispatch", "producers/dispatch.h", vectors([&op.x].into_iter().chain(&op.outputs.plain)))
+                .constant("WEIGHTED", op.weights.is_some())
+                .argument("inputs.x", matrix(&op.x))
+                .argument("inputs.sources", address(&op.sources))
+                .argument("inputs.weights", address_or_null(&op.weights))
+                .argument("inputs.picks", int(tokens.saturating_mul(op.top_k))?)
+                .argument("inputs.top_k", int(op.top_k)?);
+        self.produce(
+            producer,
+            Extent { shape: [1, op.sources.elements(), width], groups: Some(&op.groups) },
+            &op.outputs,
+        )
     }
 }

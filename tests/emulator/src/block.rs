@@ -57,10 +57,18 @@ impl Scheduler {
 
     /// # Safety
     /// `arguments` and `shared` are what `entry` expects.
-    pub unsafe fn run(&mut self, entry: Entry, block: u32, threads: u32, arguments: *const u8, shared: *mut u8) -> Result<()> {
+    pub unsafe fn run(
+        &mut self,
+        entry: Entry,
+        block: u32,
+        threads: u32,
+        arguments: *const u8,
+        shared: *mut u8,
+    ) -> Result<()> {
         let mut fibers: Vec<Fiber> = (0..threads)
             .map(|thread| {
-                let stack = self.stacks.pop().unwrap_or_else(|| DefaultStack::new(64 << 10).expect("no room for a stack"));
+                let stack =
+                    self.stacks.pop().unwrap_or_else(|| DefaultStack::new(64 << 10).expect("no room for a stack"));
                 // SAFETY: the caller's promise.
                 Coroutine::with_stack(stack, move |yielder, _| unsafe {
                     entry(&Lane { thread, block, meet, yielder }, arguments, shared)
@@ -80,7 +88,8 @@ impl Scheduler {
         loop {
             let waves = self.order(fibers.len() / self.lanes).into_iter();
             let lanes = self.lanes;
-            let stops = waves.map(|wave| self.run_wave(&mut fibers[wave * lanes..][..lanes])).collect::<Result<Vec<_>>>()?;
+            let stops =
+                waves.map(|wave| self.run_wave(&mut fibers[wave * lanes..][..lanes])).collect::<Result<Vec<_>>>()?;
             if agreed(&stops)? == Stop::End {
                 return Ok(());
             }
@@ -89,7 +98,8 @@ impl Scheduler {
 
     /// Runs a wave to its next barrier, or to its end.
     fn run_wave(&mut self, wave: &mut [Fiber]) -> Result<Stop> {
-        let (mut stops, mut sent, mut received) = (vec![Stop::End; wave.len()], vec![0; wave.len()], vec![0; wave.len()]);
+        let (mut stops, mut sent, mut received) =
+            (vec![Stop::End; wave.len()], vec![0; wave.len()], vec![0; wave.len()]);
         let order = self.order(wave.len());
         loop {
             for &lane in &order {
@@ -109,6 +119,8 @@ impl Scheduler {
 fn agreed(stops: &[Stop]) -> Result<Stop> {
     match stops.iter().find(|&&stop| stop != stops[0]) {
         None => Ok(stops[0]),
-        Some(other) => Err(Error::failed(format!("threads diverged: some are at {:?} and some at {other:?}", stops[0]))),
+        Some(other) => {
+            Err(Error::failed(format!("threads diverged: some are at {:?} and some at {other:?}", stops[0])))
+        }
     }
 }

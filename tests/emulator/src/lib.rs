@@ -39,7 +39,13 @@ static LOADED: Mutex<Vec<(TypeId, Kernel)>> = Mutex::new(Vec::new());
 
 /// Every kernel that emulators of this chip have loaded in this process.
 pub fn loaded_kernels<C: Chip>() -> Vec<Kernel> {
-    LOADED.lock().unwrap().iter().filter(|loaded| loaded.0 == TypeId::of::<C>()).map(|loaded| loaded.1.clone()).collect()
+    LOADED
+        .lock()
+        .unwrap()
+        .iter()
+        .filter(|loaded| loaded.0 == TypeId::of::<C>())
+        .map(|loaded| loaded.1.clone())
+        .collect()
 }
 
 /// The backend. Work is done by the time that a call returns, so streams and events hold nothing.
@@ -126,7 +132,13 @@ impl<C: Chip> Backend for Emulator<C> {
         Plan::new(&self.0, op).map(|(plan, bytes)| (EmulatedPlan(plan), bytes))
     }
 
-    unsafe fn launch(&self, stream: Stream, plan: &EmulatedPlan, op: &Op<View>, workspace: Option<&View>) -> Result<()> {
+    unsafe fn launch(
+        &self,
+        stream: Stream,
+        plan: &EmulatedPlan,
+        op: &Op<View>,
+        workspace: Option<&View>,
+    ) -> Result<()> {
         // SAFETY: the caller makes the same promises.
         unsafe { plan.0.launch(&self.0, stream, op, workspace) }
     }

@@ -21,7 +21,8 @@ const OPTIONS: &str = "-x c++ -std=c++17 -O1 -march=native -ffp-contract=off -fn
 /// Runs Clang, which `FP8_CLANG` may name, on `source`, and returns the file that it writes.
 pub fn clang(source: &str, options: &str) -> Result<Vec<u8>> {
     let program = env::var("FP8_CLANG").unwrap_or("clang-22".into());
-    let failed = |error| Error::unavailable(format!("cannot run {program}: {error}; set FP8_CLANG to Clang 19 or later"));
+    let failed =
+        |error| Error::unavailable(format!("cannot run {program}: {error}; set FP8_CLANG to Clang 19 or later"));
     let folder = tempfile::tempdir().map_err(failed)?;
     let (input, output) = (folder.path().join("kernel"), folder.path().join("binary"));
     fs::write(&input, source).map_err(failed)?;
@@ -95,7 +96,13 @@ impl Runtime for Fibers {
             shared.fill(u128::MAX); // NaN in every type.
             // SAFETY: the caller vouches for the arguments, and `shared` has the kernel's size.
             unsafe {
-                scheduler.run(kernel.entry, block as u32, kernel.threads, arguments.as_ptr().cast(), shared.as_mut_ptr().cast())
+                scheduler.run(
+                    kernel.entry,
+                    block as u32,
+                    kernel.threads,
+                    arguments.as_ptr().cast(),
+                    shared.as_mut_ptr().cast(),
+                )
             }
         })
     }

@@ -75,7 +75,9 @@ fn planted_faults_are_caught() {
     chip!(NoBarrier, 32, OCP, ALIGNED, "barrier();\n    write_images" => "write_images");
     chip!(NarrowSum, 64, FNUZ, DENSE, "int mask = LANES / 2" => "int mask = 16");
     chip!(WrongLargest, 64, FNUZ, DENSE, "FNUZ ? 240 : 448" => "448");
-    let caught = |outcomes: &mut dyn Iterator<Item = (String, Outcome)>| outcomes.take(12).any(|(_, outcome)| outcome.is_failed());
+    let caught = |outcomes: &mut dyn Iterator<Item = (String, Outcome)>| {
+        outcomes.take(12).any(|(_, outcome)| outcome.is_failed())
+    };
     assert!(caught(&mut check::<NoBarrier>("quantize/tilewise")), "a dropped barrier");
     assert!(caught(&mut check::<NarrowSum>("sum_squares")), "a reduction over 32 of 64 lanes");
     assert!(caught(&mut check::<WrongLargest>("quantize/tensorwise")), "448 as the largest FNUZ value");

@@ -1,0 +1,50 @@
+// out[t] = addend[t] + sum(weights[t, k] * rows[slots[t, k]]), or going BACKWARD the gradient of the weights.
+
+using Value = Element<VALUES>;
+
+struct Arguments {
+  Matrix<Value> rows, out, addend;  // Going backward, `out` is its gradient. The addend may be null.
+  const int* slots;
+  float* weights;  // Null for ones. Going backward, their gradient.
+  int tokens, top_k, row_count, width;
+};
+struct Shared {};
+constexpr int RESIDENT_BLOCKS = 1;
+
+// A thread takes eight results.
+DEVICE void forward(const Arguments& p) {
+  const u32 index = block_index() * THREADS + thread_index(), runs = ceil_div(p.width, 8);
+  const int token = index / runs, column = index % runs * 8, count = p.width - column;
+  if (token >= p.tokens) return;
+
+  const auto addend = p.addend.data ? load8(p.addend[token] + column, count) : Eight<Value>{};
+  float sums[8] = {};
+  _Pragma("unroll 4") for (int pick = token * p.top_k; pick < (token + 1) * p.top_k; ++pick) {
+    const bool known = (u32)p.slots[pick] < (u32)p.row_count;
+    const float weight = !known ? not_a_number() : p.weights ? p.weights[pick] : 1;
+    const auto row = load8(p.rows[known ? p.slots[pick] : 0] + column, count);
+    UNROLLED for (int i = 0; i < 8; ++i) sums[i] = fused(weight, row[i], sums[i]);
+  }
+  store8(p.out[token] + column, Eight<Value>::from([&](int i) { return addend[i] + sums[i]; }), count);
+}
+
+// A wave takes a pick. Those of one token are neighbours, and share its gradient in the cache.
+DEVICE void backward(const Arguments& p) {
+  const int pick = block_index() * WAVES + thread_index() / LANES, lane = thread_index() % LANES;
+  if (pick >= p.tokens * p.top_k) return;
+  const bool known = (u32)p.slots[pick] < (u32)p.row_count;
+  const Value *const row = p.rows[known ? p.slots[pick] : 0], *const grad_out = p.out[pick / p.top_k];
+
+  float sum = 0;
+  _Pragma("unroll 4") for (int column = lane * 8; column < p.width; column += LANES * 8) {
+    const auto a = load8(row + column, p.width - column), b = load8(grad_out + column, p.width - column);
+    UNROLLED for (int i = 0; i < 8; ++i) sum = fused(a[i], b[i], sum);
+  }
+  sum = across_wave(sum, Sum());
+  if (lane == 0) p.weights[pick] = known ? sum : not_a_number();
+}
+
+DEVICE void run(const Arguments& p, Shared&) {
+  if (BACKWARD) backward(p);
+  else forward(p);
+}

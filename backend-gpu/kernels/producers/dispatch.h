@@ -1,0 +1,30 @@
+// Each row's token, times its pick's weight.
+
+struct Inputs {
+  Matrix<bf16> x;
+  const int* sources;
+  const float* weights;
+  int picks, top_k;
+};
+constexpr int RESIDENT_BLOCKS = 3;
+
+struct Producer : ProducerBase {
+  // A token is read once for each of its picks, and a strip of all tokens fits the cache.
+  static constexpr bool DOWN_FIRST = true;
+
+  const Inputs& in;
+  const Patch& at;
+  DEVICE Producer(const Inputs& in, const Patch& at) : in(in), at(at) {}
+
+  DEVICE Eight<bf16> row(int row, bool) {
+    const int source = in.sources[row];
+    const u32 pick = lesser((u32)source, (u32)in.picks - 1);
+    auto x = load8(in.x[pick / in.top_k] + at.column, at.count);
+    if constexpr (WEIGHTED) {
+      const float weight = in.weights[pick];
+      x = Eight<bf16>::from([&](int i) { return x[i] * weight; });
+    }
+    UNROLLED for (u32& pair : x.pairs) pair = source < 0 ? 0 : source < in.picks ? pair : 0x7FC07FC0;
+    return x;
+  }
+};

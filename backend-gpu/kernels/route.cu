@@ -1,0 +1,104 @@
+// Picks a token's experts, or takes the gradient of its logits. A block takes one token.
+
+struct Arguments {
+  Matrix<float> logits;
+  Matrix<Element<GRAD>> grad_logits;
+  int* picks;
+  float* weights;  // Going BACKWARD, their gradient.
+  const float* bias;
+  const int* groups;
+  int tokens, experts, top_k, clusters, kept_clusters, softmax, normalize;
+  float scale, balance;
+};
+struct Shared {
+  float p[MOST_EXPERTS], scores[MOST_EXPERTS], cluster_scores[MOST_EXPERTS / 2];
+  int kept[MOST_EXPERTS / 2], picks[MOST_EXPERTS];
+  float scratch[WAVES];
+};
+constexpr int RESIDENT_BLOCKS = 1;
+
+#define EACH(index, count) for (int index = thread_index(); index < (count); index += THREADS)
+
+// Reduces `term` over the experts. It is also a barrier.
+template <class Combine, class Term> DEVICE float over_experts(const Arguments& p, Shared& s, float value, Combine combine, Term term) {
+  EACH(e, p.experts) value = combine(value, term(e));
+  barrier();
+  return across_block(value, combine, s.scratch);
+}
+
+// Fills `s.p`, and returns its sum, which is NaN if a logit is.
+DEVICE float probabilities(const Arguments& p, Shared& s) {
+  const float* const logits = p.logits[block_index()];
+  if (!p.softmax) return over_experts(p, s, 0, Sum(), [&](int e) { return s.p[e] = 1 / (1 + fast_exp(-logits[e])); });
+  const float peak = over_experts(p, s, LOWEST, Max(), [&](int e) { return logits[e]; });
+  const float total = over_experts(p, s, 0, Sum(), [&](int e) { return fast_exp(logits[e] - peak); });
+  return over_experts(p, s, 0, Sum(), [&](int e) { return s.p[e] = fast_exp(logits[e] - peak) / total; });
+}
+
+// How many scores are better than one of them, counted up to `enough`. Of equals the first is better.
+DEVICE int rank(const float* scores, int count, int own, int enough) {
+  int better = 0;
+  for (int i = 0; i < count && better < enough; ++i) better += scores[i] > scores[own] || (scores[i] == scores[own] && i < own);
+  return better;
+}
+
+// Puts the experts outside the best clusters below all others.
+DEVICE void limit_to_clusters(const Arguments& p, Shared& s) {
+  const int size = p.experts / p.clusters;
+  EACH(cluster, p.clusters) {
+    float first = LOWEST, second = LOWEST;
+    for (int i = 0; i < size; ++i) {
+      const float score = s.scores[cluster * size + i];
+      second = maximum(second, lesser(first, score)), first = maximum(first, score);
+    }
+    s.cluster_scores[cluster] = maximum(first + second, LOWEST);
+  }
+  barrier();
+  EACH(cluster, p.clusters) s.kept[cluster] = rank(s.cluster_scores, p.clusters, cluster, p.kept_clusters) < p.kept_clusters;
+  barrier();
+  EACH(e, p.experts) s.scores[e] = s.kept[e / size] ? s.scores[e] : from_bits(0xFF800000);
+  barrier();
+}
+
+DEVICE void forward(const Arguments& p, Shared& s, int* picks, float* weights, float total) {
+  // `maximum` drops a NaN, so that the ranks are always distinct.
+  EACH(e, p.experts) s.scores[e] = maximum(s.p[e] + (p.bias ? p.bias[e] : 0), LOWEST);
+  barrier();
+  if (p.clusters > 0) limit_to_clusters(p, s);
+  EACH(e, p.experts) {
+    const int place = rank(s.scores, p.experts, e, p.top_k);
+    if (place < p.top_k) picks[place] = s.picks[place] = e;
+  }
+  barrier();
+  EACH(k, p.top_k) {
+    float sum = 0;
+    for (int i = 0; i < p.top_k; ++i) sum += s.p[s.picks[i]];
+    weights[k] = total != total ? total : s.p[s.picks[k]] / (p.normalize ? sum + 1e-20f : 1) * p.scale;
+  }
+}
+
+DEVICE void backward(const Arguments& p, Shared& s, const int* picks, const float* grad_weights, float total) {
+  float sum = 0, weighted = 0;
+  for (int k = 0; k < p.top_k; ++k) {
+    const float picked = (u32)picks[k] < (u32)p.experts ? s.p[picks[k]] : not_a_number();
+    sum += picked, weighted = fused(grad_weights[k], picked, weighted);
+  }
+  const float divisor = p.normalize ? sum + 1e-20f : 1, common = p.normalize || sum != sum ? weighted / divisor : 0;
+
+  auto load = [&](int e) { return p.groups ? p.groups[2 * e + 1] * ((float)p.experts / p.tokens / p.top_k) : 0; };
+  const float mean_load = over_experts(p, s, 0, Sum(), [&](int e) { return load(e) * s.p[e]; }) / total;
+  float* const grad_p = s.scores;
+  const float mean = over_experts(p, s, 0, Sum(), [&](int e) {
+    grad_p[e] = common != common ? common : p.balance != 0 ? p.balance / p.tokens * (load(e) - mean_load) / total : 0;
+    for (int k = 0; k < p.top_k; ++k) grad_p[e] += picks[k] == e ? p.scale * (grad_weights[k] - common) / divisor : 0;
+    return grad_p[e] * s.p[e];
+  });
+  EACH(e, p.experts) p.grad_logits[block_index()][e] = s.p[e] * (p.softmax ? grad_p[e] - mean : grad_p[e] * (1 - s.p[e]));
+}
+
+DEVICE void run(const Arguments& p, Shared& s) {
+  const i64 first = (i64)block_index() * p.top_k;
+  const float total = probabilities(p, s);
+  if (BACKWARD) backward(p, s, p.picks + first, p.weights + first, total);
+  else forward(p, s, p.picks + first, p.weights + first, total);
+}
