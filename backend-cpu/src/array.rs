@@ -1,9 +1,10 @@
 //! A view in host memory, with checked access to its elements. The kernels of both paths are safe code on top of this.
 
+use std::ops::Range;
 use std::slice;
 
 use fp8_core::abi::{Buffer, MAX_RANK, ROW_ALIGNMENT, View};
-use fp8_core::{DType, E8M0, Format, ScaleGrid, Scaling, round_to_bf16, widen_bf16};
+use fp8_core::{DType, E8M0, Format, ScaleGrid, Scaling, Unit, round_to_bf16, widen_bf16};
 use half::f16;
 
 /// A view that may be read and written for the length of one launch.
@@ -12,13 +13,15 @@ use half::f16;
 #[derive(Clone, Copy)]
 pub struct Array {
     view: View,
+    /// In a part of a quantized matrix, the scales of the whole.
+    whole: Option<ScaleGrid>,
 }
 
 impl Array {
     /// # Safety
     /// The view is well formed, and lies in live host memory for as long as the array and its copies are used.
     pub unsafe fn new(view: &View) -> Self {
-        Self { view: *view }
+        Self { view: *view, whole: None }
     }
 
     /// A packed BF16 matrix at the start of `memory`.
@@ -27,11 +30,16 @@ impl Array {
     /// `memory` is not otherwise used for as long as the array and its copies are.
     pub unsafe fn bf16_in(memory: &mut [f32], [rows, columns]: [usize; 2]) -> Self {
         assert!(rows * columns <= 2 * memory.len());
-        Self { view: View::packed(Buffer(memory.as_mut_ptr() as u64), 0, DType::BF16, &[rows as u64, columns as u64]) }
+        let view = View::packed(Buffer(memory.as_mut_ptr() as u64), 0, DType::BF16, &[rows as u64, columns as u64]);
+        Self { view, whole: None }
     }
 
     pub fn dtype(&self) -> DType {
         self.view.dtype
+    }
+
+    pub fn rank(&self) -> usize {
+        self.view.rank as usize
     }
 
     pub fn dims<const N: usize>(&self) -> [usize; N] {
@@ -59,7 +67,22 @@ impl Array {
         view.shape.copy_within(axis + 1.., axis);
         view.strides.copy_within(axis + 1.., axis);
         view.rank -= 1;
-        Self { view }
+        Self { view, ..*self }
+    }
+
+    /// The indices in `range` along `axis`. Of a quantized matrix, it starts where a stored scale does.
+    pub fn part(&self, axis: usize, range: Range<usize>) -> Self {
+        let (mut view, start) = (self.view, range.start as u64);
+        assert!(!range.is_empty() && range.end as u64 <= view.dims()[axis] && self.whole.is_none());
+        let whole = view.dtype.is_fp8().then(|| view.scale_grid());
+        if let Some(grid) = whole {
+            let Scaling { unit, rule } = view.scales.scaling;
+            let (row, column) = if axis == 0 { unit.containing(start, 0) } else { unit.containing(0, start) };
+            view.scales.offset += grid.index(row, column) * rule.dtype().bytes();
+        }
+        view.offset += start * view.strides[axis] * view.dtype.bytes();
+        view.shape[axis] = range.len() as u64;
+        Self { view, whole }
     }
 
     /// The transpose of a matrix that is not quantized.
@@ -68,14 +91,14 @@ impl Array {
         assert!(view.rank == 2 && !view.dtype.is_fp8());
         view.shape.swap(0, 1);
         view.strides.swap(0, 1);
-        Self { view }
+        Self { view, ..*self }
     }
 
     /// A packed array as a matrix of one row.
     pub fn flattened(&self) -> Self {
         let View { buffer, offset, dtype, .. } = self.view;
         assert!(self.is_packed() && !dtype.is_fp8());
-        Self { view: View::packed(buffer, offset, dtype, &[1, self.view.elements()]) }
+        Self { view: View::packed(buffer, offset, dtype, &[1, self.view.elements()]), whole: None }
     }
 
     /// The matrices that the last two axes span. A vector is one row.
@@ -85,7 +108,7 @@ impl Array {
             0 => vec![self.flattened()],
             1 => {
                 (view.rank, view.shape, view.strides) = (2, [1, view.shape[0], 0, 0], [0, view.strides[0], 0, 0]);
-                vec![Self { view }]
+                vec![Self { view, ..*self }]
             }
             2 => vec![*self],
             3..=4 => (0..view.shape[0] as usize).flat_map(|index| self.at(0, index).matrices()).collect(),
@@ -173,8 +196,11 @@ impl Array {
 
     /// The same matrix with access to its scales, if it is quantized.
     pub fn quantized(&self) -> Option<Quantized> {
-        let format = Format::from_dtype(self.dtype())?;
-        Some(Quantized { codes: *self, format, scaling: self.view.scales.scaling, grid: self.view.scale_grid() })
+        let (format, mut grid) = (Format::from_dtype(self.dtype())?, self.view.scale_grid());
+        if let Some(whole) = self.whole {
+            (grid.row_stride, grid.column_stride) = (whole.row_stride, whole.column_stride);
+        }
+        Some(Quantized { codes: *self, format, scaling: self.view.scales.scaling, grid })
     }
 
     /// The matrices of an array that an op's contract says is quantized.
@@ -200,10 +226,20 @@ pub struct Quantized {
 }
 
 impl Quantized {
-    /// The height and width of a whole unit.
+    /// The height and width of what each stored scale stands for.
     pub fn unit_size(&self) -> [usize; 2] {
-        let ([rows, columns], unit) = (self.codes.dims(), self.scaling.unit);
-        [(unit.rows, rows), (unit.columns, columns)].map(|(size, whole)| if size == 0 { whole } else { size as usize })
+        self.size_of(self.scaling.unit.stored())
+    }
+
+    /// The height and width of the values that share an amax. A quantizer sees one group at a time.
+    pub fn written_unit_size(&self) -> [usize; 2] {
+        self.size_of(self.scaling.unit)
+    }
+
+    fn size_of(&self, unit: Unit) -> [usize; 2] {
+        let [rows, columns] = self.codes.dims();
+        let along = |size, whole| if matches!(size, 0 | Unit::GROUP) { whole } else { size as usize };
+        [along(unit.rows, rows), along(unit.columns, columns)]
     }
 
     /// The stored scale of the unit in this row and column of the grid.
@@ -219,8 +255,22 @@ impl Quantized {
         }
     }
 
+    /// Sets the scale of a unit of [`Self::written_unit_size`], wherever it is stored.
     #[inline]
-    pub fn set_scale(&self, unit: [usize; 2], stored: f32) {
+    pub fn set_scale(&self, [row, column]: [usize; 2], stored: f32) {
+        match self.scaling.unit {
+            Unit { rows: Unit::GROUP, .. } => {
+                (0..self.grid.rows as usize).for_each(|row| self.store([row, column], stored))
+            }
+            Unit { columns: Unit::GROUP, .. } => {
+                (0..self.grid.columns as usize).for_each(|column| self.store([row, column], stored));
+            }
+            _ => self.store([row, column], stored),
+        }
+    }
+
+    #[inline]
+    fn store(&self, unit: [usize; 2], stored: f32) {
         let (scales, index) = self.scale_place(unit);
         // SAFETY: `scale_place` checked the unit.
         unsafe {
@@ -238,13 +288,15 @@ impl Quantized {
         ((scales.buffer.0 + scales.offset) as *mut u8, self.grid.index(row, column) as usize)
     }
 
-    /// Zeroes the padding of the rows, and all the scales with theirs.
+    /// Zeroes the padding of the rows and, unless this is a part of a matrix, all the scales with theirs.
     pub fn clear_padding(&self) {
         let [rows, columns] = self.codes.dims();
         let padding = columns.next_multiple_of(ROW_ALIGNMENT as usize) - columns;
         // SAFETY: a quantized view owns the padding of its rows, and the span of its scales.
         unsafe {
-            self.scale_place([0, 0]).0.write_bytes(0, self.codes.view.scale_span() as usize);
+            if self.codes.whole.is_none() {
+                self.scale_place([0, 0]).0.write_bytes(0, self.codes.view.scale_span() as usize);
+            }
             for row in (0..rows).filter(|_| padding > 0) {
                 self.codes.pointer::<u8, 2>([row, 0]).add(columns).write_bytes(0, padding);
             }

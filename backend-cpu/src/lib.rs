@@ -5,6 +5,7 @@
 //! and its results do not depend on the number of threads (`RAYON_NUM_THREADS`).
 
 mod array;
+mod groups;
 mod machine;
 mod reference;
 mod simd;
@@ -110,9 +111,6 @@ impl<const PORTABLE: bool> Backend for Cpu<PORTABLE> {
     }
 
     fn prepare(&self, op: &Op<View>) -> Result<((), u64)> {
-        if is_for_experts(op) {
-            return Err(Error::unsupported("the CPU backend has no ops for experts"));
-        }
         let (passes, values) = passes(op, Buffer(0), 0);
         let floats = passes.iter().flatten().filter(|_| self.isa.is_some()).map(simd::workspace_floats).max();
         Ok(((), values + 4 * floats.unwrap_or(0) as u64))
@@ -133,20 +131,15 @@ impl<const PORTABLE: bool> Backend for Cpu<PORTABLE> {
         for pass in passes.iter().flatten() {
             // SAFETY: the caller's promise; the op is valid, and the arrays end with this call.
             let pass = pass.map(|_, _, view| unsafe { Array::new(view) });
-            match self.isa {
-                Some(isa) => simd::run(isa, &pass, rest)?,
-                None => reference::run(&pass)?,
+            for dense in groups::split(pass) {
+                match self.isa {
+                    Some(isa) => simd::run(isa, &dense, rest)?,
+                    None => reference::run(&dense)?,
+                }
             }
         }
         Ok(())
     }
-}
-
-/// Whether the op routes tokens, or works on groups of them.
-fn is_for_experts(op: &Op<View>) -> bool {
-    let mut found = matches!(op, Op::Route(_) | Op::RouteBackward(_) | Op::Combine(_) | Op::CombineBackward(_));
-    op.map(|name, _, view| found |= name == "groups" || view.scales.scaling.unit != view.scales.scaling.unit.stored());
-    found
 }
 
 /// A producer with images runs in two passes: it writes its values, and they are quantized. If the caller does not want
@@ -157,11 +150,12 @@ fn passes(op: &Op<View>, workspace: Buffer, offset: u64) -> ([Option<Op<View>>; 
         Op::RmsNormBackward(op) => (op.outputs, op.x.dtype, [op.x.shape[0], op.x.shape[1]]),
         Op::SwiGlu(op) => (op.outputs, op.gate_up.dtype, [op.gate_up.shape[0], op.gate_up.shape[1] / 2]),
         Op::SwiGluBackward(op) => (op.outputs, op.gate_up.dtype, [op.gate_up.shape[0], op.gate_up.shape[1]]),
+        Op::Dispatch(op) => (op.outputs, op.x.dtype, [op.sources.shape[0], op.x.shape[1]]),
         _ => return ([Some(*op), None], 0),
     };
     let values = outputs.plain.unwrap_or_else(|| View::packed(workspace, offset, dtype, &shape));
-    let quantize =
-        outputs.has_images().then(|| Quantize::new(values).outputs(Outputs { plain: None, ..outputs }).into());
+    let quantize = Quantize::new(values).groups(op.output_groups().copied());
+    let quantize = outputs.has_images().then(|| quantize.outputs(Outputs { plain: None, ..outputs }).into());
     let bytes = if outputs.plain.is_some() { 0 } else { values.span().next_multiple_of(256) };
     ([Some(op.with_outputs(Outputs::plain(values))), quantize], bytes)
 }

@@ -1,6 +1,7 @@
 //! Each op as its formula, on one thread. Long sums are f64, so that this path is the more exact side of a comparison.
 
 mod attention;
+mod dispatch;
 mod elementwise;
 mod embedding;
 mod gemm;
@@ -9,8 +10,10 @@ mod norm;
 mod optimizer;
 mod quantize;
 mod rope;
+mod routing;
 mod swiglu;
 
+pub use dispatch::source;
 use fp8_core::abi::Op;
 use fp8_sdk::{Error, Result};
 pub use optimizer::Step;
@@ -38,6 +41,12 @@ pub fn run(op: &Op<Array>) -> Result<()> {
         Op::AttentionBackward(op) => attention::backward(op),
         Op::SwiGlu(op) => swiglu::forward(op),
         Op::SwiGluBackward(op) => swiglu::backward(op),
+        Op::Route(op) => routing::forward(op),
+        Op::RouteBackward(op) => routing::backward(op),
+        Op::Assign(op) => routing::assign(op),
+        Op::Dispatch(op) => dispatch::dispatch(op),
+        Op::Combine(op) => dispatch::combine(op),
+        Op::CombineBackward(op) => dispatch::combine_backward(op),
         other => return Err(Error::unsupported(format!("the CPU backend lacks `{}`", other.name()))),
     }
     Ok(())

@@ -40,7 +40,7 @@ pub fn value(x: &Quantized, [row, column]: [usize; 2]) -> f32 {
 }
 
 fn write_image(x: &Array, image: &Quantized, fixed_amax: Option<f32>) {
-    let ([rows, columns], [height, width]) = (x.dims(), image.unit_size());
+    let ([rows, columns], [height, width]) = (x.dims(), image.written_unit_size());
     image.clear_padding();
     for unit in cells([rows.div_ceil(height), columns.div_ceil(width)]) {
         let (top, left) = (unit[0] * height, unit[1] * width);

@@ -26,6 +26,6 @@ pub fn backward(op: &SwiGluBackward<Array>) {
     }
 }
 
-fn sigmoid(x: f32) -> f32 {
+pub fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + (-x).exp())
 }

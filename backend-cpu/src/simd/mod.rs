@@ -4,6 +4,7 @@
 //! tasks, they are cut by the shapes alone and added in order, so results do not depend on the number of threads.
 
 mod attention;
+mod dispatch;
 mod elementwise;
 mod embedding;
 mod gemm;
@@ -56,6 +57,10 @@ pub fn run(isa: Isa, op: &Op<Array>, workspace: &mut [f32]) -> Result<()> {
         Op::AttentionBackward(op) => attention::backward(isa, op, workspace),
         Op::SwiGlu(op) => swiglu::forward(isa, op),
         Op::SwiGluBackward(op) => swiglu::backward(isa, op),
+        Op::Dispatch(op) => dispatch::dispatch(isa, op),
+        Op::Combine(op) => dispatch::combine(isa, op),
+        Op::CombineBackward(op) => dispatch::combine_backward(isa, op),
+        // What is left handles a few numbers per token.
         other => return reference::run(other),
     }
     Ok(())

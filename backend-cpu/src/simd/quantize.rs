@@ -63,7 +63,7 @@ fn amax_of(isa: Isa, values: &[f32]) -> f32 {
 
 /// `whole_amax` is used if the image has one scale.
 fn write_image(isa: Isa, x: &Array, image: &Quantized, whole_amax: f32) {
-    let ([rows, columns], [height, width]) = (x.dims(), image.unit_size());
+    let ([rows, columns], [height, width]) = (x.dims(), image.written_unit_size());
     let scale_of = |amax| Scale::new(amax, image.format, image.scaling.rule);
     let write_row = |row, values: &[f32], multipliers: &[f32]| {
         image.codes.update_run([row, 0], columns, |codes: &mut [u8]| {

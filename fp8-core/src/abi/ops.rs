@@ -14,8 +14,8 @@
 //!
 //! The rows that this rounding adds are *padding*: they are zero in every input, and written as zero. The rows after the
 //! last group's padding are *spare*: they and their scales may hold anything, and are neither used nor written. In a
-//! transposed view, all this holds for columns. A table that breaks these rules gives unspecified results, but nothing
-//! outside the op's views is touched.
+//! transposed view, all this holds for columns. The zeros that pad a layout's lines of scales need not be written. A
+//! table that breaks these rules gives unspecified results, but nothing outside the op's views is touched.
 
 use super::declare::{Flag, Outputs, declare_ops};
 

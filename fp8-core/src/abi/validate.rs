@@ -197,6 +197,11 @@ fn gemm(op: &Gemm<View>) -> Checked {
         Some(table) => b.sized(&[n, k]).and(out.shaped(&[groups(table, k)?, m, n])),
     }?;
     if op.a.dtype.is_fp8() {
+        let [a_unit, b_unit] = [op.a, op.b].map(|operand| operand.scales.scaling.unit.stored());
+        let along_groups = if op.b.rank == 3 { [a_unit.rows, 0] } else { [a_unit.columns, b_unit.columns] };
+        for (name, size) in ["a", "b"].into_iter().zip(along_groups).filter(|_| op.groups.is_some()) {
+            require(size == 0 || GROUP_ALIGNMENT.is_multiple_of(size.into()), name, "scaled in units that divide 128")?;
+        }
         b.is(op.b.dtype.flavor() == op.a.dtype.flavor(), "quantized in the flavor of `a`")?;
     } else {
         for operand in [named!(op.a), b] {
@@ -229,6 +234,7 @@ fn route(op: &Route<View>) -> Checked {
         let enough = op.kept_clusters <= op.clusters && op.kept_clusters * size >= top_k;
         require(enough, "kept_clusters", "at most `clusters`, and enough to hold a token's picks")?;
     }
+    require(op.clusters > 0 || op.kept_clusters == 0, "kept_clusters", "absent without `clusters`")?;
     op.bias.iter().try_for_each(|bias| Named("bias", bias).f32()?.shaped(&[experts]))
 }
 

@@ -39,6 +39,11 @@ impl Tolerance {
         Self { floor: 1.0, ..self }
     }
 
+    /// For results whose zeros must be exact.
+    pub fn at_most(self, absolute: f64) -> Self {
+        Self { absolute: self.absolute.min(absolute), ..self }
+    }
+
     /// For results that differ only where the last bit of an f32 tips a rounding.
     pub fn nearly_all_exact(self) -> Self {
         Self { inexact: 0.01, ..self }

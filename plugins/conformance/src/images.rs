@@ -2,11 +2,12 @@
 
 use std::iter::zip;
 
-use fp8_core::abi::View;
+use fp8_core::abi::{GROUP_ALIGNMENT, View};
 use fp8_core::{DType, E8M0, Format, Quantization, Scale, Unit, larger_magnitude};
 use fp8_host::Tensor;
 
-use crate::rig::{Checked, Rig, Stop, as_bf16};
+use crate::groups::Groups;
+use crate::rig::{Checked, POISON, Rig, Stop, as_bf16};
 
 /// What a quantized tensor holds, padding included.
 pub struct Image {
@@ -29,13 +30,34 @@ fn format_of(view: &View) -> Format {
     Format::from_dtype(view.dtype).expect("an image is quantized")
 }
 
+/// The groups of a matrix, and the axis that they lie along.
+pub type Grouping = Option<(Groups, usize)>;
+
+/// For each element, the place among the scales of the first block of its unit, or `None` if it is spare.
+fn first_blocks(view: &View, grouping: Grouping) -> Vec<Option<usize>> {
+    let units = places(view).map(|(_, unit)| unit);
+    let Some((groups, axis)) = grouping else { return units.map(Some).collect() };
+    let (starts, grid, unit, columns) =
+        (groups.starts(), view.scale_grid(), view.scales.scaling.unit, view.shape[1] as usize);
+    let spans_group = [unit.rows, unit.columns][axis] == Unit::GROUP;
+    let stride = if spans_group { [grid.row_stride, grid.column_stride][axis] as usize } else { 0 };
+    let first_block = |(i, unit): (usize, usize)| {
+        let token = [i / columns, i % columns][axis];
+        Some(unit - (token - starts.get(token)?) / GROUP_ALIGNMENT as usize * stride)
+    };
+    units.enumerate().map(first_block).collect()
+}
+
 impl Image {
-    /// The one right image of `values`.
-    fn of(view: &View, values: &[f32], fixed_amax: Option<f32>) -> Self {
-        let (format, scaling) = (format_of(view), view.scales.scaling);
+    /// The one right image of `values`. What is spare holds poison.
+    fn of(view: &View, values: &[f32], fixed_amax: Option<f32>, grouping: Grouping) -> Self {
+        let (format, scaling, firsts) = (format_of(view), view.scales.scaling, first_blocks(view, grouping));
         let mut amaxes = vec![None; (view.as_stack()[0] * view.scale_grid().len) as usize];
-        for ((_, unit), &value) in zip(places(view), values) {
-            amaxes[unit] = Some(larger_magnitude(amaxes[unit].unwrap_or(0.0), as_bf16(value)));
+        for (first, &value) in zip(&firsts, values).filter_map(|(first, value)| Some(((*first)?, value))) {
+            amaxes[first] = Some(larger_magnitude(amaxes[first].unwrap_or(0.0), as_bf16(value)));
+        }
+        for ((_, unit), first) in zip(places(view), &firsts) {
+            amaxes[unit] = first.map_or(Some(f32::NAN), |first| amaxes[first]);
         }
         let scale = |amax: f32| {
             let fixed = fixed_amax.filter(|_| scaling.unit == Unit::TENSOR && amax.is_finite());
@@ -44,8 +66,11 @@ impl Image {
         let padding = Scale { multiplier: 0.0, stored: 0.0 };
         let scales: Vec<Scale> = amaxes.into_iter().map(|amax| amax.map_or(padding, scale)).collect();
         let mut codes = vec![0; view.span() as usize];
-        for ((code, unit), &value) in zip(places(view), values) {
-            codes[code] = format.encode(as_bf16(value) * scales[unit].multiplier);
+        for (((code, unit), &value), first) in zip(zip(places(view), values), firsts) {
+            codes[code] = first.map_or(POISON, |_| format.encode(as_bf16(value) * scales[unit].multiplier));
+        }
+        if let Some((groups, 0)) = grouping {
+            codes[groups.starts().len() * view.strides[0] as usize..].fill(POISON);
         }
         let stored = |scale: &Scale| match scaling.rule.dtype() {
             DType::E8M0 => E8M0::encode(scale.stored).decode(),
@@ -66,8 +91,18 @@ impl Rig {
 
     /// A quantized input that owes nothing to the device's quantizer.
     pub fn quantized(&mut self, shape: &[usize], quantization: Quantization, values: &[f32]) -> Checked<Tensor> {
+        self.quantized_in_groups(shape, quantization, values, None)
+    }
+
+    pub fn quantized_in_groups(
+        &mut self,
+        shape: &[usize],
+        quantization: Quantization,
+        values: &[f32],
+        grouping: Grouping,
+    ) -> Checked<Tensor> {
         let tensor = self.image(shape, quantization)?;
-        self.write_image(&tensor, &Image::of(tensor.view(), values, None))?;
+        self.write_image(&tensor, &Image::of(tensor.view(), values, None, grouping))?;
         Ok(tensor)
     }
 
@@ -97,13 +132,22 @@ impl Rig {
     }
 
     /// Checks that `tensor` is the image of `values`, with zeros for padding. A unit with a NaN scale may hold any codes.
-    pub fn expect_image(&self, name: &str, tensor: &Tensor, values: &[f32], fixed_amax: Option<f32>) -> Checked {
+    pub fn expect_image(
+        &self,
+        name: &str,
+        tensor: &Tensor,
+        values: &[f32],
+        fixed_amax: Option<f32>,
+        grouping: Grouping,
+    ) -> Checked {
         let (view, wrong) = (tensor.view(), |why: String| Err(Stop::Wrong(format!("{name}, {tensor:?}: {why}"))));
-        let (mut found, mut expected) = (self.read_image(tensor)?, Image::of(view, values, fixed_amax));
+        let (mut found, mut expected) = (self.read_image(tensor)?, Image::of(view, values, fixed_amax, grouping));
         let columns = view.as_stack()[2] as usize;
-        for (i, (code, unit)) in places(view).enumerate() {
+        for (i, ((code, unit), first)) in zip(places(view), first_blocks(view, grouping)).enumerate() {
             let (place, scales) = ([i / columns, i % columns], [found.scales[unit], expected.scales[unit]]);
-            if scales.iter().all(|scale| scale.is_nan()) {
+            if first.is_none() && (found.codes[code] != POISON || !scales[0].is_nan()) {
+                return wrong(format!("{place:?} is spare, and it or its scale was written"));
+            } else if scales.iter().all(|scale| scale.is_nan()) {
                 (found.codes[code], expected.codes[code]) = (0, 0);
             } else if scales[0].to_bits() != scales[1].to_bits() {
                 return wrong(format!("the scale of {place:?} is {:e}, not {:e}", scales[0], scales[1]));
@@ -113,7 +157,13 @@ impl Rig {
             }
         }
         if let Some(byte) = zip(&found.codes, &expected.codes).position(|(found, expected)| found != expected) {
-            return wrong(format!("byte {byte}, which pads a row, is {:02X}, not zero", found.codes[byte]));
+            return wrong(format!(
+                "byte {byte}, which pads a row, is {:02X}, not {:02X}",
+                found.codes[byte], expected.codes[byte]
+            ));
+        }
+        if grouping.is_some() {
+            return Ok(());
         }
         match zip(&found.scales, &expected.scales).position(|(found, expected)| found != expected && !expected.is_nan())
         {

@@ -17,6 +17,7 @@ mod benchmarks;
 mod cases;
 mod checker;
 mod compare;
+mod groups;
 mod images;
 mod rig;
 

@@ -16,7 +16,7 @@ use crate::compare::{Observed, Tolerance};
 const GUARD: usize = 1024;
 
 /// What outputs hold before an op: NaN as f32, BF16, E8M0 and OCP's FP8.
-const POISON: u8 = 0xFF;
+pub const POISON: u8 = 0xFF;
 
 /// Why a case ended early.
 pub enum Stop {
@@ -120,6 +120,11 @@ impl Rig {
         Ok(tensor)
     }
 
+    /// An i32 output. Poison would read as -1, which is a result.
+    pub fn stale_integers(&mut self, shape: &[usize]) -> Checked<Tensor> {
+        self.integers(shape, &vec![-7; shape.iter().product()])
+    }
+
     /// A matrix with `margin` columns of NaN on each side of its rows.
     pub fn matrix(
         &mut self,
@@ -183,6 +188,12 @@ impl Rig {
     pub fn compare(&mut self, name: &'static str, tensor: &Tensor, tolerance: Tolerance) -> Checked {
         self.observed.push(Observed { name, shape: tensor.shape(), values: self.read(tensor)?, tolerance });
         Ok(())
+    }
+
+    /// Checks that a packed tensor still holds its poison.
+    pub fn expect_untouched(&self, what: &str, tensor: &Tensor) -> Checked {
+        let untouched = self.stream.download::<u8>(&tensor.bytes())?.iter().all(|&byte| byte == POISON);
+        if untouched { Ok(()) } else { Err(Stop::Wrong(format!("{what} were written"))) }
     }
 
     /// Compares the tensor with a stated answer, repeated as often as it takes.

@@ -4,9 +4,9 @@ use std::collections::HashSet;
 
 use fp8_backend_cpu::Cpu;
 use fp8_conformance::{Checker, Outcome, Rate, benchmarks, cases};
-use fp8_core::abi::{DeviceOptions, OPS, Outputs, SwiGlu};
+use fp8_core::abi::{DeviceOptions, Fill, OPS, Outputs, SwiGlu};
 use fp8_core::{DType, Flavor};
-use fp8_host::{Backend, Device, ErrorKind};
+use fp8_host::{Backend, Device};
 
 fn open<B: fp8_sdk::Backend>(flavor: Flavor) -> Device {
     let mut options = DeviceOptions::default();
@@ -47,11 +47,11 @@ fn the_heavy_cases_pass() {
 }
 
 #[test]
-fn every_dense_op_has_cases_and_every_case_its_own_name() {
+fn every_op_has_cases_and_every_case_its_own_name() {
     let cases = cases();
     let names: HashSet<&str> = cases.iter().map(|case| case.name()).collect();
     assert_eq!(names.len(), cases.len());
-    for op in OPS.iter().take_while(|op| op.name != "route") {
+    for op in OPS {
         assert!(names.iter().any(|name| name.split('/').next() == Some(op.name)), "{} has no case", op.name);
     }
 }
@@ -59,7 +59,9 @@ fn every_dense_op_has_cases_and_every_case_its_own_name() {
 #[test]
 fn benchmarks_of_every_kind_run() {
     let device = open::<Cpu>(Flavor::OCP);
-    let skipped = |name: &str| name.starts_with("gemm/") && !name.ends_with("/out") || name.contains("wise");
+    let skipped = |name: &str| {
+        name.starts_with("gemm/") && !name.ends_with("/out") && !name.ends_with("small_down") || name.contains("wise")
+    };
     for benchmark in benchmarks(&device).iter().filter(|benchmark| !skipped(benchmark.name())) {
         let timing = benchmark.run(&device).unwrap();
         let (Rate::Bandwidth(rate) | Rate::Compute(rate)) = timing.rate;
@@ -69,10 +71,14 @@ fn benchmarks_of_every_kind_run() {
 }
 
 #[test]
-fn groups_are_refused_and_not_ignored() {
+fn a_broken_table_of_groups_stays_inside_the_views() {
     let device = open::<Cpu>(Flavor::OCP);
-    let [x, out] = [16, 8].map(|width| device.tensor(DType::BF16, &[128, width]).unwrap());
-    let groups = device.tensor(DType::I32, &[1, 2]).unwrap();
-    let error = device.stream().run(SwiGlu::new(&x).groups(&groups).outputs(Outputs::plain(&out))).unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::Unsupported);
+    let (stream, [x, all]) = (device.stream(), [16, 8].map(|width| device.tensor(DType::F32, &[384, width]).unwrap()));
+    let (x, out) = (x.slice(0, 128..256).unwrap(), all.slice(0, 128..256).unwrap());
+    stream.run(Fill::new(&all).value(7.0)).unwrap();
+    let groups = device.tensor(DType::I32, &[5, 2]).unwrap();
+    stream.upload(&groups, &[-128, 128, 0, i32::MAX, 100, 100, 128, 1, i32::MAX, -1]).unwrap();
+    stream.run(SwiGlu::new(&x).groups(&groups).outputs(Outputs::plain(&out))).unwrap();
+    let values = stream.download_f32(&all).unwrap();
+    assert!(values[..128 * 8].iter().chain(&values[256 * 8..]).all(|&value| value == 7.0));
 }

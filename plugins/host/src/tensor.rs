@@ -92,6 +92,16 @@ impl Tensor {
         Ok(self.viewed(view))
     }
 
+    /// The tensor with an axis of length 1 repeated `length` times, without a copy. It can only be read.
+    pub fn broadcast(&self, axis: usize, length: usize) -> Result<Self> {
+        let mut view = self.plain_view()?;
+        if length == 0 || view.dims().get(axis) != Some(&1) {
+            return Err(self.cannot(format_args!("be repeated {length} times along axis {axis}")));
+        }
+        (view.shape[axis], view.strides[axis]) = (length as u64, 0);
+        Ok(self.viewed(view))
+    }
+
     /// The same elements in another shape. A strided tensor can split any axis, and join those without gaps between.
     pub fn reshape(&self, shape: &[usize]) -> Result<Self> {
         let (old, mut view) = (self.plain_view()?, packed_view(self.dtype(), shape)?);

@@ -17,21 +17,24 @@ struct Shape {
     kv_heads: usize,
     size: usize,
     value_size: usize,
+    /// Laid out as latent attention has them.
+    latent: bool,
 }
 
 const fn shape(batch: usize, tokens: usize, [heads, kv_heads]: [usize; 2], size: usize) -> Shape {
-    Shape { batch, tokens, heads, kv_heads, size, value_size: size }
+    Shape { batch, tokens, heads, kv_heads, size, value_size: size, latent: false }
 }
 
 impl Shape {
     fn name(self) -> String {
-        let Self { batch, tokens, heads, kv_heads, size, value_size } = self;
+        let Self { batch, tokens, heads, kv_heads, size, value_size, .. } = self;
         let sizes = if size == value_size { size.to_string() } else { format!("{size}_and_{value_size}") };
         format!("{batch}x{tokens}/{heads}_on_{kv_heads}_heads_of_{sizes}")
     }
 
     fn width(self) -> usize {
-        self.heads * self.size + self.kv_heads * (self.size + self.value_size)
+        let unused = if self.latent { self.kv_heads * self.value_size } else { 0 };
+        self.heads * self.size + self.kv_heads * (self.size + self.value_size) + unused
     }
 
     /// The queries, keys and values in a `[batch, tokens, width]` projection.
@@ -41,7 +44,16 @@ impl Shape {
             start += heads * size;
             packed.slice(2, start - heads * size..start)?.reshape(&[self.batch, self.tokens, heads, size])
         };
-        Ok([next(self.heads, self.size)?, next(self.kv_heads, self.size)?, next(self.kv_heads, self.value_size)?])
+        let (q, k) = (next(self.heads, self.size)?, next(self.kv_heads, self.size)?);
+        if self.latent {
+            // Each head's values follow the unrotated part of its keys.
+            return Ok([
+                q,
+                k,
+                next(self.kv_heads, 2 * self.value_size)?.slice(3, self.value_size..2 * self.value_size)?,
+            ]);
+        }
+        Ok([q, k, next(self.kv_heads, self.value_size)?])
     }
 }
 
@@ -52,6 +64,7 @@ pub fn add(list: &mut List) {
         (shape(1, 130, [3, 1], 64), 0.0),
         (shape(1, 136, [2, 1], 128), 0.0),
         (Shape { value_size: 16, ..shape(1, 40, [2, 2], 24) }, 0.3),
+        (Shape { value_size: 128, latent: true, ..shape(2, 70, [2, 2], 192) }, 0.1),
     ];
     for dtype in FLOATS {
         for (shape, scale) in training {
@@ -60,10 +73,11 @@ pub fn add(list: &mut List) {
                 train(rig, dtype, shape, scale, true)
             });
         }
-        let decoding: [(&str, Shape, &[i32]); 4] = [
+        let decoding: [(&str, Shape, &[i32]); 5] = [
             ("one_query", shape(2, 160, [6, 2], 64), &[0, 130]),
             ("prompt", shape(1, 40, [4, 2], 16), &[20, 21, 22, 23, 24, 25, 26, 27, 28]),
             ("full_cache", shape(1, 300, [4, 1], 128), &[299]),
+            ("latent", Shape { value_size: 128, ..shape(1, 40, [2, 2], 192) }, &[30, 31]),
             ("out_of_range", shape(1, 40, [4, 2], 16), &[3, 40, -1, 0, i32::MAX, 7, 39, 1, i32::MIN]),
         ];
         for (variant, shape, positions) in decoding {
@@ -100,8 +114,9 @@ fn train(rig: &mut Rig, dtype: DType, shape: Shape, scale: f64, backward: bool) 
 
 /// `shape.tokens` is the length of a cache, which holds NaNs past each sequence's last position.
 fn decode(rig: &mut Rig, dtype: DType, shape: Shape, positions: &[i32]) -> Checked {
-    let (Shape { batch, tokens: keys, heads, kv_heads, size, .. }, queries) = (shape, positions.len() / shape.batch);
-    let mut cache = || {
+    let (Shape { batch, tokens: keys, heads, kv_heads, size, value_size, .. }, queries) =
+        (shape, positions.len() / shape.batch);
+    let mut cache = |size: usize| {
         let mut values = rig.normals(batch * keys * kv_heads * size);
         for (sequence, positions) in values.chunks_mut(keys * kv_heads * size).zip(positions.chunks(queries)) {
             let last = positions.iter().map(|&position| position as usize).filter(|&position| position < keys).max();
@@ -109,9 +124,10 @@ fn decode(rig: &mut Rig, dtype: DType, shape: Shape, positions: &[i32]) -> Check
         }
         rig.input(dtype, &[batch, keys, kv_heads, size], &values)
     };
-    let (k, v) = (cache()?, cache()?);
+    let (k, v) = (cache(size)?, cache(value_size)?);
     let q = rig.normal(dtype, &[batch, queries, heads + 2 * kv_heads, size])?.slice(2, 0..heads)?;
-    let (positions, out) = (rig.integers(&[batch, queries], positions)?, rig.output(dtype, &q.shape())?);
+    let (positions, out) =
+        (rig.integers(&[batch, queries], positions)?, rig.output(dtype, &[batch, queries, heads, value_size])?);
     let log_sum_exp = rig.output(DType::F32, &[batch, heads, queries])?;
     rig.run(Attention::new(&q, &k, &v, &out, &log_sum_exp).positions(&positions))?;
     rig.compare("out", &out, tolerance(dtype))?;

@@ -121,7 +121,7 @@ fn subnormal_scale(rig: &mut Rig) -> Checked {
 /// The answers are the scale's byte and the value, in each flavor.
 fn mx_rule(rig: &mut Rig, rule: ScaleRule, answers: [(u8, f32); 2]) -> Checked {
     let (x, mx) = (constant(rig, &[32, 32], 500.0)?, Some(e4m3(Unit::BLOCK_1X32, rule)));
-    let images = quantize(rig, &x, Images { rows: mx, transposed: mx, delayed: false })?;
+    let images = quantize(rig, &x, Images { rows: mx, transposed: mx, ..Images::default() })?;
     images.rows.iter().chain(&images.transposed).try_for_each(|image| {
         let meaning = |(code, scale)| (E8M0::encode(scale).0, format(rig).decode(code) * scale);
         all_equal("scale and value", rig.read_elements(image)?.into_iter().map(meaning), by_flavor(rig, answers))

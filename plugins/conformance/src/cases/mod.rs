@@ -4,14 +4,18 @@ mod attention;
 mod elementwise;
 mod faults;
 mod gemm;
+mod grouped_gemm;
+mod grouped_producers;
 mod optimizer;
 mod producers;
+mod routing;
 mod tokens;
 
 use std::fmt;
 
 use fp8_core::{DType, Quantization, Recipe};
 
+use crate::groups::{Groups, within_groups};
 use crate::rig::{Checked, Rig};
 
 const FLOATS: [DType; 2] = [DType::BF16, DType::F32];
@@ -31,7 +35,7 @@ impl Case {
         &self.name
     }
 
-    /// Whether it takes gigabytes or a thousand launches. All the others together take a few seconds on a CPU.
+    /// Whether it takes many tiles, gigabytes or a thousand launches. All the others together take a few seconds on a CPU.
     pub fn is_heavy(&self) -> bool {
         self.heavy
     }
@@ -50,7 +54,8 @@ impl fmt::Debug for Case {
 /// Every case, the heavy ones last.
 pub fn cases() -> Vec<Case> {
     let mut list = List(Vec::new());
-    for add in [elementwise::add, producers::add, gemm::add, optimizer::add, tokens::add, attention::add, faults::add] {
+    let dense = [elementwise::add, producers::add, gemm::add, optimizer::add, tokens::add, attention::add, faults::add];
+    for add in dense.into_iter().chain([routing::add, grouped_producers::add, grouped_gemm::add]) {
         add(&mut list);
     }
     list.0.sort_by_key(Case::is_heavy);
@@ -61,11 +66,20 @@ struct List(Vec<Case>);
 
 impl List {
     fn add(&mut self, name: impl Into<String>, script: impl Fn(&mut Rig) -> Checked + Send + Sync + 'static) {
-        self.0.push(Case { name: name.into(), heavy: false, script: Box::new(script) });
+        self.push(name, false, script);
     }
 
     fn add_heavy(&mut self, name: impl Into<String>, script: impl Fn(&mut Rig) -> Checked + Send + Sync + 'static) {
-        self.0.push(Case { name: name.into(), heavy: true, script: Box::new(script) });
+        self.push(name, true, script);
+    }
+
+    fn push(
+        &mut self,
+        name: impl Into<String>,
+        heavy: bool,
+        script: impl Fn(&mut Rig) -> Checked + Send + Sync + 'static,
+    ) {
+        self.0.push(Case { name: name.into(), heavy, script: Box::new(script) });
     }
 }
 
@@ -85,6 +99,23 @@ pub(crate) struct Images {
     pub transposed: Option<Quantization>,
     /// With `fixed_amax`.
     pub delayed: bool,
+    pub groups: Option<Groups>,
+}
+
+impl Images {
+    /// The same images of a matrix whose rows are in these groups, if any.
+    pub fn in_groups(self, groups: Option<Groups>) -> Self {
+        if groups.is_none() {
+            return self;
+        }
+        let rows = self.rows.map(|quantization| within_groups(quantization, false));
+        Self {
+            rows,
+            transposed: self.transposed.map(|quantization| within_groups(quantization, true)),
+            delayed: false,
+            groups,
+        }
+    }
 }
 
 /// The three matrices of a linear layer.
@@ -114,6 +145,6 @@ impl Matrix {
                 (all.input_gradient.map(|product| product.a), all.weight_gradient.map(|product| product.a))
             }
         };
-        Images { rows, transposed, delayed: recipe.is_delayed() }
+        Images { rows, transposed, delayed: recipe.is_delayed(), groups: None }
     }
 }

@@ -6,6 +6,7 @@ use fp8_host::Tensor;
 
 use super::{FLOATS, Images, List, Matrix, by, fp8_recipes};
 use crate::compare::Tolerance;
+use crate::groups::Groups;
 use crate::rig::{Checked, Rig, as_bf16, transposed};
 
 /// Below the data's amax, so that some values saturate.
@@ -84,7 +85,7 @@ pub fn add(list: &mut List) {
 }
 
 /// The images of these matrices in every recipe, each under the first name that has them.
-fn distinct_images(matrices: &[Matrix]) -> Vec<(String, Images)> {
+pub fn distinct_images(matrices: &[Matrix]) -> Vec<(String, Images)> {
     let mut found: Vec<(String, Images)> = Vec::new();
     for recipe in fp8_recipes() {
         for matrix in matrices {
@@ -102,6 +103,7 @@ pub struct Destinations {
     pub transposed: Option<Tensor>,
     fixed_amax: Option<Tensor>,
     seen_amax: Option<Tensor>,
+    groups: Option<Groups>,
 }
 
 impl Destinations {
@@ -113,6 +115,7 @@ impl Destinations {
             transposed: images.transposed.map(|quantization| rig.image(&swapped, quantization)).transpose()?,
             fixed_amax: images.delayed.then(|| rig.scalar(FIXED_AMAX)).transpose()?,
             seen_amax: images.delayed.then(|| rig.scalar(AMAX_SEEN_BEFORE)).transpose()?,
+            groups: images.groups,
         })
     }
 
@@ -126,10 +129,16 @@ impl Destinations {
         let (values, [_, rows, columns]) = (rig.read(plain)?, plain.view().as_stack().map(|length| length as usize));
         let fixed_amax = self.fixed_amax.as_ref().map(|_| FIXED_AMAX);
         if let Some(image) = &self.rows {
-            rig.expect_image("rows", image, &values, fixed_amax)?;
+            rig.expect_image("rows", image, &values, fixed_amax, self.groups.map(|groups| (groups, 0)))?;
         }
         if let Some(image) = &self.transposed {
-            rig.expect_image("transposed", image, &transposed(&values, [rows, columns]), fixed_amax)?;
+            rig.expect_image(
+                "transposed",
+                image,
+                &transposed(&values, [rows, columns]),
+                fixed_amax,
+                self.groups.map(|groups| (groups, 1)),
+            )?;
         }
         let amax = values.into_iter().map(as_bf16).fold(AMAX_SEEN_BEFORE, larger_magnitude);
         self.seen_amax.iter().try_for_each(|seen| rig.expect("seen_amax", seen, &[amax], Tolerance::EXACT))
@@ -139,7 +148,8 @@ impl Destinations {
 /// Quantizes `x` on the device, and checks the images.
 pub fn quantize(rig: &mut Rig, x: &Tensor, images: Images) -> Checked<Destinations> {
     let destinations = Destinations::new(rig, &x.shape(), images)?;
-    rig.run(Quantize::new(x).outputs(destinations.outputs(None)))?;
+    let groups = images.groups.map(|groups| groups.upload(rig)).transpose()?;
+    rig.run(Quantize::new(x).groups(groups.as_ref()).outputs(destinations.outputs(None)))?;
     destinations.expect(rig, x).map(|()| destinations)
 }
 

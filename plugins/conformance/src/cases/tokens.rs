@@ -1,7 +1,7 @@
 //! The ops that read indices from device memory: embeddings, RoPE and the loss.
 
 use fp8_core::DType;
-use fp8_core::abi::{CrossEntropy, Embedding, EmbeddingBackward, Rope};
+use fp8_core::abi::{Cast, CrossEntropy, Embedding, EmbeddingBackward, Rope};
 
 use super::{FLOATS, List, by};
 use crate::compare::Tolerance;
@@ -16,7 +16,7 @@ pub fn add(list: &mut List) {
 }
 
 /// Indices below `limit`, with its ends among them. If `stray`, also some outside.
-fn indices(rig: &mut Rig, count: usize, limit: usize, stray: bool) -> Vec<i32> {
+pub fn indices(rig: &mut Rig, count: usize, limit: usize, stray: bool) -> Vec<i32> {
     let mut indices = rig.indices(count, limit);
     (indices[0], indices[count - 1]) = (0, limit as i32 - 1);
     if stray {
@@ -25,7 +25,7 @@ fn indices(rig: &mut Rig, count: usize, limit: usize, stray: bool) -> Vec<i32> {
     indices
 }
 
-fn suffix(stray: bool) -> &'static str {
+pub fn suffix(stray: bool) -> &'static str {
     if stray { "/out_of_range" } else { "" }
 }
 
@@ -69,6 +69,17 @@ fn rotations(list: &mut List, dtype: DType) {
             });
         }
     }
+    // Latent attention rotates the end of each query, and copies its one rotated key to the end of every head.
+    list.add(format!("rope/{dtype}/latent"), move |rig| {
+        let (table, x) = (rig.normal(DType::F32, &[POSITIONS, 32, 2])?, rig.normal(dtype, &[7, 3 * 192 + 64])?);
+        let q = x.slice(1, 0..3 * 192)?.reshape(&[7, 3, 192])?.slice(2, 128..192)?;
+        let (key, keys) = (x.slice(1, 3 * 192..3 * 192 + 64)?.reshape(&[7, 1, 64])?, rig.output(dtype, &[7, 3, 192])?);
+        rig.run(Rope::new(&q, &table).interleaved(true))?;
+        rig.run(Rope::new(&key, &table).interleaved(true))?;
+        rig.run(Cast::new(&key.broadcast(1, 3)?, &keys.slice(2, 128..192)?))?;
+        rig.compare("x", &x, Tolerance::rounding(dtype))?;
+        rig.compare("keys", &keys, Tolerance::rounding(dtype))
+    });
 }
 
 fn losses(list: &mut List, dtype: DType) {

@@ -1,0 +1,146 @@
+//! The ops of Llama3-8B.
+
+use fp8_core::abi::{
+    AdamW, Attention, AttentionBackward, Cast, CrossEntropy, Fill, Gemm, Quantize, RmsNorm, RmsNormBackward, Rope,
+    SumSquares, SwiGlu, SwiGluBackward,
+};
+use fp8_core::{DType, Recipe};
+use fp8_host::{Result, Tensor};
+
+use super::{Bench, List};
+use crate::cases::{Matrix, by, fp8_recipes};
+
+#[derive(Clone, Copy)]
+struct Model {
+    tokens: usize,
+    width: usize,
+    hidden: usize,
+    heads: usize,
+    kv_heads: usize,
+    /// One chunk of logits.
+    logits: [usize; 2],
+}
+
+const LLAMA3_8B: Model =
+    Model { tokens: 8192, width: 4096, hidden: 14336, heads: 32, kv_heads: 8, logits: [2048, 128_256] };
+const SMALL: Model = Model { tokens: 512, width: 576, hidden: 1536, heads: 9, kv_heads: 3, logits: [64, 49_152] };
+
+pub fn add(list: &mut List, small: bool) {
+    for add in [producers, products, attention, loss_and_optimizer] {
+        add(list, if small { SMALL } else { LLAMA3_8B });
+    }
+}
+
+fn producers(list: &mut List, Model { tokens, width, hidden, .. }: Model) {
+    for recipe in [Recipe::Bf16].into_iter().chain(fp8_recipes()) {
+        let (inputs, gradients) = (Matrix::Input.images(recipe), Matrix::Gradient.images(recipe));
+        let quantized =
+            [(Matrix::Input, [tokens, width]), (Matrix::Gradient, [tokens, hidden]), (Matrix::Weight, [width, hidden])];
+        for (matrix, shape) in quantized.into_iter().filter(|_| recipe.is_fp8()) {
+            list.add(format!("quantize/{recipe}/{}/{}", matrix.name(), by(&shape)), move |bench| {
+                bench.produce(Quantize::new(&bench.random(DType::BF16, &shape)?), shape, matrix.images(recipe))
+            });
+        }
+        let shape = [tokens, width];
+        list.add(format!("rms_norm/{recipe}/{}", by(&shape)), move |bench| {
+            let (x, weight) = (bench.random(DType::BF16, &shape)?, bench.random(DType::BF16, &[width])?);
+            bench.produce(RmsNorm::new(&x, &weight, &bench.random(DType::F32, &[tokens])?).epsilon(1e-5), shape, inputs)
+        });
+        list.add(format!("rms_norm_backward/{recipe}/{}", by(&shape)), move |bench| {
+            let (matrix, vector) = (|| bench.random(DType::BF16, &shape), || bench.random(DType::BF16, &[width]));
+            let (grad_out, x, residual, weight, grad_weight) = (matrix()?, matrix()?, matrix()?, vector()?, vector()?);
+            let rstd = bench.random(DType::F32, &[tokens])?;
+            let op = RmsNormBackward::new(&grad_out, &x, &weight, &rstd, &grad_weight).grad_residual(&residual);
+            bench.produce(op, shape, gradients)
+        });
+        let (narrow, wide) = ([tokens, hidden], [tokens, 2 * hidden]);
+        list.add(format!("swiglu/{recipe}/{}", by(&narrow)), move |bench| {
+            bench.produce(SwiGlu::new(&bench.random(DType::BF16, &wide)?), narrow, inputs)
+        });
+        list.add(format!("swiglu_backward/{recipe}/{}", by(&narrow)), move |bench| {
+            let (grad_out, gate_up) = (bench.random(DType::BF16, &narrow)?, bench.random(DType::BF16, &wide)?);
+            bench.produce(SwiGluBackward::new(&grad_out, &gate_up), wide, gradients)
+        });
+    }
+}
+
+fn products(list: &mut List, Model { tokens, width, hidden, heads, kv_heads, .. }: Model) {
+    let qkv = width / heads * (heads + 2 * kv_heads);
+    let layers = [("qkv", qkv, width), ("out", width, width), ("gate_up", 2 * hidden, width), ("down", width, hidden)];
+    for recipe in [Recipe::Bf16].into_iter().chain(fp8_recipes()).filter(|recipe| !recipe.is_delayed()) {
+        for (layer, outputs, inputs) in layers {
+            let all = recipe.products();
+            let products = [
+                ("forward", all.forward, [tokens, outputs, inputs], [false, false]),
+                ("input_gradient", all.input_gradient, [tokens, inputs, outputs], [false, true]),
+                ("weight_gradient", all.weight_gradient, [outputs, inputs, tokens], [true, true]),
+            ];
+            for (name, product, [m, n, k], transposes) in products {
+                list.add(format!("gemm/{recipe}/{name}/{layer}"), move |bench| {
+                    let a = bench.operand(&[m, k], product.map(|product| product.a), transposes[0])?;
+                    let b = bench.operand(&[n, k], product.map(|product| product.b), transposes[1])?;
+                    let (out, fast) =
+                        (bench.random(DType::BF16, &[m, n])?, product.is_some_and(|p| p.fast_accumulation));
+                    let op = Gemm::new(&a, &b, &out).fast_accumulation(fast).accumulate(name == "weight_gradient");
+                    bench.compute(op, 2 * m * n * k)
+                });
+            }
+        }
+    }
+}
+
+fn attention(list: &mut List, Model { tokens, width, heads, kv_heads, .. }: Model) {
+    let (size, all_heads) = (width / heads, heads + 2 * kv_heads);
+    let projection = move |bench: &Bench| -> Result<[Tensor; 3]> {
+        let packed = bench.random(DType::BF16, &[1, tokens, all_heads, size])?;
+        let part = |start, count| packed.slice(2, start..start + count);
+        Ok([part(0, heads)?, part(heads, kv_heads)?, part(heads + kv_heads, kv_heads)?])
+    };
+    list.add(format!("rope/{}", by(&[tokens, heads + kv_heads, size])), move |bench| {
+        let x = bench.random(DType::BF16, &[tokens, all_heads, size])?.slice(1, 0..heads + kv_heads)?;
+        let table = bench.constant(&[tokens, size / 2, 2], std::f64::consts::FRAC_1_SQRT_2)?;
+        bench.bandwidth(Rope::new(&x, &table), &[&x])
+    });
+    for name in ["attention", "attention_backward"] {
+        list.add(format!("{name}/{}", by(&[tokens, heads, size])), move |bench| {
+            let ([q, k, v], flops) = (projection(bench)?, 2 * heads * tokens * tokens * size);
+            let (out, sums) = (bench.random(DType::BF16, &q.shape())?, bench.constant(&[1, heads, tokens], 0.0)?);
+            let forward = Attention::new(&q, &k, &v, &out, &sums);
+            if name == "attention" {
+                return bench.compute(forward, flops);
+            }
+            bench.stream.run(forward)?;
+            let (grad_out, [grad_q, grad_k, grad_v]) = (bench.random(DType::BF16, &q.shape())?, projection(bench)?);
+            bench.compute(
+                AttentionBackward::new(&q, &k, &v, &out, &sums, &grad_out, &grad_q, &grad_k, &grad_v),
+                flops * 5 / 2,
+            )
+        });
+    }
+}
+
+fn loss_and_optimizer(list: &mut List, Model { width, hidden, logits: shape, .. }: Model) {
+    list.add(format!("cross_entropy/{}", by(&shape)), move |bench| {
+        let (logits, targets) = (bench.random(DType::BF16, &shape)?, bench.device.tensor(DType::I32, &shape[..1])?);
+        bench.stream.run(Fill::new(&targets).value(7.0))?;
+        let (losses, scale) = (bench.constant(&shape[..1], 0.0)?, bench.constant(&[1], 1.0)?);
+        bench.bandwidth(CrossEntropy::new(&logits, &targets, &losses).gradient_scale(&scale), &[&logits])
+    });
+    let len = 2 * hidden * width;
+    for dtype in [DType::BF16, DType::F32] {
+        list.add(format!("cast/{dtype}_to_bf16/{len}"), move |bench| {
+            bench.bandwidth(Cast::new(&bench.random(dtype, &[len])?, &bench.device.tensor(DType::BF16, &[len])?), &[])
+        });
+        list.add(format!("sum_squares/{dtype}/{len}"), move |bench| {
+            bench.bandwidth(SumSquares::new(&bench.random(dtype, &[len])?, &bench.constant(&[1], 0.0)?), &[])
+        });
+        list.add(format!("adamw/{dtype}/{len}"), move |bench| {
+            let vector = || bench.random(dtype, &[len]);
+            let (weight, gradient, first, second) = (vector()?, vector()?, vector()?, vector()?);
+            bench.stream.run(Fill::new(&second).value(1.0))?;
+            let (step, total) = (bench.constant(&[4], 0.01)?, bench.constant(&[1], 1.0)?);
+            let op = AdamW::new(&weight, &gradient, &first, &second, &step, &total);
+            bench.bandwidth(op.beta1(0.9).beta2(0.95).epsilon(1e-8).decay(0.1).clip(1.0), &[&weight, &first, &second])
+        });
+    }
+}

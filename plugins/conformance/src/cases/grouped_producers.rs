@@ -1,0 +1,136 @@
+//! The producers whose rows are experts' groups.
+
+use fp8_core::abi::{Dequantize, Dispatch, Op, Outputs, SwiGlu, SwiGluBackward};
+use fp8_core::{DType, Recipe};
+use fp8_host::Tensor;
+
+use super::producers::{Destinations, distinct_images, quantize};
+use super::{Images, List, Matrix};
+use crate::compare::Tolerance;
+use crate::groups::{Groups, within_groups};
+use crate::rig::{Checked, Rig, transposed};
+
+#[derive(Clone, Copy)]
+struct Data {
+    dtype: DType,
+    groups: Groups,
+    /// Of the result.
+    width: usize,
+    /// A NaN in the first group, or an index out of range.
+    faulty: bool,
+}
+
+const UNEVEN: Data = Data { dtype: DType::BF16, groups: Groups::UNEVEN, width: 136, faulty: false };
+const FAULTY: Data = Data { width: 16, faulty: true, ..UNEVEN };
+const ONE_HAS_ALL: Data = Data { groups: Groups::ONE_HAS_ALL, width: 22, ..UNEVEN };
+const LARGE: Data = Data { groups: Groups::LARGE, width: 272, ..UNEVEN };
+
+impl Data {
+    fn name(self) -> String {
+        format!("{}/{}/{}{}", self.dtype, self.groups.name, self.width, if self.faulty { "/non_finite" } else { "" })
+    }
+
+    fn matrix(self, rig: &mut Rig, width: usize) -> Checked<Tensor> {
+        let mut values = self.groups.uneven(rig, width);
+        if self.faulty {
+            values[129 * width + 2] = f32::NAN;
+        }
+        rig.input(self.dtype, &[self.groups.rows(), width], &values)
+    }
+}
+
+type Producer = fn(&mut Rig, Data, Images) -> Checked;
+
+pub fn add(list: &mut List) {
+    let current = |matrices: &[Matrix]| distinct_images(matrices).into_iter().filter(|(_, images)| !images.delayed);
+    let columns = Images { rows: None, ..Matrix::Input.images(Recipe::Rowwise) };
+    for (variant, images) in current(&[Matrix::Input, Matrix::Gradient]).chain([("columns".into(), columns)]) {
+        for (data, heavy) in [(UNEVEN, false), (FAULTY, false), (ONE_HAS_ALL, false), (LARGE, true)] {
+            list.push(format!("quantize/grouped/{variant}/{}", data.name()), heavy, move |rig| {
+                let x = data.matrix(rig, data.width)?;
+                quantize(rig, &x, images.in_groups(Some(data.groups))).map(drop)
+            });
+        }
+    }
+    for recipe in [Recipe::Tensorwise, Recipe::Rowwise] {
+        list.add(format!("dequantize/grouped/{recipe}"), move |rig| dequantize(rig, recipe));
+    }
+
+    let fused: [(&str, Matrix, Producer); 4] = [
+        ("swiglu/grouped", Matrix::Input, swiglu),
+        ("swiglu_backward/grouped", Matrix::Gradient, swiglu_backward),
+        ("dispatch/unweighted", Matrix::Input, |rig, data, images| dispatch(rig, data, images, false)),
+        ("dispatch/weighted", Matrix::Gradient, |rig, data, images| dispatch(rig, data, images, true)),
+    ];
+    for (op, matrix, script) in fused {
+        let mut add = |variant: &str, data: Data, images: Images, heavy| {
+            list.push(format!("{op}/{variant}/{}", data.name()), heavy, move |rig| {
+                script(rig, data, images.in_groups(Some(data.groups)))
+            });
+        };
+        add("plain", Data { dtype: DType::F32, ..UNEVEN }, Images::default(), false);
+        for (variant, images) in current(&[matrix]) {
+            // One recipe with scales inside a tile, and one with scales across a group, stand for the others.
+            let usual = [Recipe::Tilewise, Recipe::Rowwise].iter().any(|&recipe| images == matrix.images(recipe));
+            for data in [UNEVEN, FAULTY, ONE_HAS_ALL].into_iter().filter(|_| usual) {
+                add(&variant, data, images, false);
+            }
+            add(&variant, LARGE, images, true);
+        }
+    }
+}
+
+/// A reader needs no groups, since a group's scale is stored for each block of its rows.
+fn dequantize(rig: &mut Rig, recipe: Recipe) -> Checked {
+    let (Data { groups, width, .. }, rows) = (UNEVEN, UNEVEN.groups.rows());
+    let Some(quantization) = Matrix::Input.images(recipe).transposed else { return Ok(()) };
+    let values = transposed(&groups.uneven(rig, width), [rows, width]);
+    let x = rig.quantized_in_groups(&[width, rows], within_groups(quantization, true), &values, Some((groups, 1)))?;
+    let out = rig.output(DType::BF16, &[width, rows])?;
+    rig.run(Dequantize::new(&x, &out))?;
+    rig.compare("out", &out, Tolerance::EXACT)
+}
+
+/// Runs a producer for its values, which must be near the reference's, and then for the outputs that a training step
+/// asks of it. The images must be exactly those of the values.
+fn produce<'a>(rig: &mut Rig, op: impl Into<Op<&'a Tensor>>, data: Data, images: Images) -> Checked {
+    let (op, shape) = (op.into(), [data.groups.rows(), data.width]);
+    let plain = rig.output(data.dtype, &shape)?;
+    rig.run(op.map(|_, _, tensor| *tensor).with_outputs(Outputs::plain(&plain)))?;
+    if images.rows.is_some() {
+        let destinations = Destinations::new(rig, &shape, images)?;
+        let outputs = destinations.outputs(images.transposed.is_none().then_some(&plain));
+        rig.run(op.map(|_, _, tensor| *tensor).with_outputs(outputs))?;
+        destinations.expect(rig, &plain)?;
+    }
+    rig.expect_untouched("the spare rows", &plain.slice(0, data.groups.starts().len()..shape[0])?)?;
+    rig.compare("plain", &plain, Tolerance::rounding(data.dtype))
+}
+
+fn swiglu(rig: &mut Rig, data: Data, images: Images) -> Checked {
+    let (gate_up, groups) = (data.matrix(rig, 2 * data.width)?, data.groups.upload(rig)?);
+    produce(rig, SwiGlu::new(&gate_up).groups(&groups), data, images)
+}
+
+fn swiglu_backward(rig: &mut Rig, data: Data, images: Images) -> Checked {
+    let (grad_out, gate_up) = (data.matrix(rig, data.width / 2)?, data.matrix(rig, data.width)?);
+    let groups = data.groups.upload(rig)?;
+    produce(rig, SwiGluBackward::new(&grad_out, &gate_up).groups(&groups), data, images)
+}
+
+fn dispatch(rig: &mut Rig, data: Data, images: Images, weighted: bool) -> Checked {
+    let (tokens, top_k) = (90, 3);
+    let mut sources = vec![-1; data.groups.rows()];
+    for rows in data.groups.ranges() {
+        sources[rows.clone()].copy_from_slice(&rig.indices(rows.len(), tokens * top_k));
+    }
+    if data.faulty {
+        sources[127..130].copy_from_slice(&[i32::MIN, (tokens * top_k) as i32, i32::MAX]);
+    }
+    let x = rig.uneven([tokens, data.width]);
+    let x = rig.matrix(data.dtype, [tokens, data.width], 8, &x)?;
+    let (sources, groups) = (rig.integers(&[sources.len()], &sources)?, data.groups.upload(rig)?);
+    let weights = rig.normal(DType::F32, &[tokens, top_k])?;
+    let op = Dispatch::new(&x, &sources, &groups).top_k(top_k as u64).weights(weighted.then_some(&weights));
+    produce(rig, op, data, images)
+}
