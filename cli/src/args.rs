@@ -10,6 +10,8 @@ use fp8_models::{Decay, Progress, Settings, Source, State};
 use crate::console::Console;
 use crate::failure::{Failure, Result};
 
+pub const DEFAULT_MODEL: &str = "tiny";
+
 /// FP8 training of large language models.
 #[derive(Parser)]
 #[command(name = "fp8", version)]
@@ -57,7 +59,7 @@ pub struct TrainArgs {
     /// Data to validate on
     #[arg(long, value_name = "PATH", num_args = 1.., help_heading = "Run")]
     pub val: Vec<PathBuf>,
-    /// The folder for config.toml, metrics.jsonl and the model [default: nothing is written]
+    /// The folder for the config, the metrics, checkpoints and the model [default: nothing is written]
     #[arg(long, value_name = "DIR", help_heading = "Run")]
     pub out: Option<PathBuf>,
     /// The length of the run in steps
@@ -84,6 +86,18 @@ pub struct TrainArgs {
     /// Take windows in the order of the files
     #[arg(long, help_heading = "Run")]
     pub no_shuffle: bool,
+    /// Save a checkpoint after every N steps, and after the last [default: every half hour]
+    #[arg(long, value_name = "N", help_heading = "Checkpoints")]
+    pub save_every: Option<u64>,
+    /// The number of checkpoints to keep [default: 2]
+    #[arg(long, value_name = "N", help_heading = "Checkpoints")]
+    pub keep: Option<usize>,
+    /// Save a checkpoint after this step and stop, without changing the schedule
+    #[arg(long, value_name = "STEP", help_heading = "Checkpoints")]
+    pub stop_at: Option<u64>,
+    /// Go on with the run in --out from its newest whole checkpoint, or start it if there is none
+    #[arg(long, help_heading = "Checkpoints")]
+    pub resume: bool,
 }
 
 #[derive(Args)]
@@ -112,7 +126,7 @@ pub struct StepArgs {
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
     /// A preset or config.json (random weights), or a Hugging Face folder or hub name
-    #[arg(long, default_value = "tiny")]
+    #[arg(long, default_value = DEFAULT_MODEL)]
     pub model: String,
     /// A tokenizer.json, or a folder or hub name that has one [default: the model's own, else bytes]
     #[arg(long)]

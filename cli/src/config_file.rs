@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Command, CommandFactory, Parser};
+use fp8_models::RunFolder;
 use toml::{Spanned, Value};
 
 use crate::args::Cli;
@@ -28,21 +29,33 @@ const OTHER_NAMES: [(&str, &str); 7] = [
     ("gradient_accumulation_steps", "grad_accum"),
 ];
 
-/// The process's arguments, over those of the file that they name. Bad flags and `--help` end the process.
+/// The process's arguments, over those of the file that they name, over those of the run that they resume. Bad flags and
+/// `--help` end the process.
 pub fn parse_command_line(console: &mut Console) -> Result<Cli> {
     let mut arguments: Vec<OsString> = std::env::args_os().collect();
     let mut root = Cli::command();
     root.build();
-    let matches = root.clone().get_matches_from(&arguments);
-    let (mut command, mut matches) = (&root, &matches);
-    while let Some((name, inner)) = matches.subcommand() {
-        (command, matches) = (command.find_subcommand(name).unwrap_or(command), inner);
-    }
-    if let Ok(Some(path)) = matches.try_get_one::<PathBuf>("config") {
-        let run = root.find_subcommand("train").unwrap_or(command);
-        arguments.extend(file_flags(path, command, run, matches, console)?.into_iter().map(OsString::from));
+    for file in [named_config, resumed_config] {
+        let matches = root.clone().get_matches_from(&arguments);
+        let (mut command, mut matches) = (&root, &matches);
+        while let Some((name, inner)) = matches.subcommand() {
+            (command, matches) = (command.find_subcommand(name).unwrap_or(command), inner);
+        }
+        if let Some(path) = file(matches) {
+            let run = root.find_subcommand("train").unwrap_or(command);
+            arguments.extend(file_flags(&path, command, run, matches, console)?.into_iter().map(OsString::from));
+        }
     }
     Ok(Cli::parse_from(arguments))
+}
+
+fn named_config(flags: &ArgMatches) -> Option<PathBuf> {
+    flags.try_get_one("config").ok()?.cloned()
+}
+
+fn resumed_config(flags: &ArgMatches) -> Option<PathBuf> {
+    let (&resume, out) = (flags.try_get_one("resume").ok()??, flags.try_get_one::<PathBuf>("out").ok()??);
+    Some(RunFolder::config(out)).filter(|config| resume && config.exists())
 }
 
 /// The flags of `command` that the file sets and the command line does not. A file describes a `run`; a benchmark takes
@@ -73,7 +86,7 @@ fn file_flags(
             let reason = error.source().map_or_else(|| error.kind().to_string(), ToString::to_string);
             return Err(bad(format!("`{key}` cannot be {value}: {reason}")));
         }
-        if !std::ptr::eq(command, run) && arg.get_help_heading() == Some("Run") {
+        if !std::ptr::eq(command, run) && matches!(arg.get_help_heading(), Some("Run" | "Checkpoints")) {
             ignored.push(key);
         } else if !ids.into_iter().any(is_given) {
             flags.extend(own);
@@ -90,7 +103,7 @@ fn file_flags(
 }
 
 /// Each key with its line and its value, in the order of the file.
-fn read(path: &Path) -> Result<Vec<(usize, String, Value)>> {
+pub fn read(path: &Path) -> Result<Vec<(usize, String, Value)>> {
     let bad = |problem: String| Failure::input(format!("{}{problem}", path.display()));
     if fs::metadata(path).is_ok_and(|file| file.len() > MAX_BYTES) {
         return Err(bad(format!(": is larger than the limit of {MAX_BYTES} bytes for a config")));

@@ -9,6 +9,7 @@ use indicatif::{FormattedDuration, HumanBytes, HumanCount, MultiProgress, Progre
 use serde_json::Value;
 
 use crate::failure::{Failure, Result};
+use crate::signals::Signals;
 
 /// Without a terminal, a job prints a line this often, and a run also at each tenth of its steps.
 const LINE_INTERVAL: Duration = Duration::from_secs(30);
@@ -16,6 +17,7 @@ const LINE_INTERVAL: Duration = Duration::from_secs(30);
 #[derive(Default)]
 pub struct Console {
     pub json: bool,
+    pub signals: Signals,
     /// Draws nothing unless standard error is a terminal.
     bars: MultiProgress,
     run: Option<Job>,
@@ -27,6 +29,8 @@ pub struct Console {
 
 struct Job {
     bar: ProgressBar,
+    /// The parts that were done before this process began.
+    before: u64,
     total: u64,
     start: Instant,
     last_line: Instant,
@@ -36,7 +40,7 @@ impl Job {
     fn new(bars: &MultiProgress, total: u64, template: &str) -> Self {
         let style = ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
         let bar = bars.add(ProgressBar::new(total).with_style(style.progress_chars("=> ")));
-        Self { bar, total, start: Instant::now(), last_line: Instant::now() }
+        Self { bar, before: 0, total, start: Instant::now(), last_line: Instant::now() }
     }
 
     /// Moves the bar, and says whether a plain line should take its place now.
@@ -91,8 +95,12 @@ impl Console {
         }
     }
 
-    pub fn start_run(&mut self, steps: u64) {
-        self.run = Some(Job::new(&self.bars, steps, "[{bar:20}] {pos}/{len}  {wide_msg}"));
+    pub fn start_run(&mut self, done: u64, steps: u64) {
+        self.run.insert(Job::new(&self.bars, steps, "[{bar:20}] {pos}/{len}  {wide_msg}")).before = done;
+    }
+
+    pub fn end_run(&mut self) {
+        self.run = None;
     }
 
     /// The progress of a task that has so many parts.
@@ -134,11 +142,11 @@ impl Progress for Console {
         let &StepMetrics { step, loss, .. } = metrics;
         if let Some(run) = &mut self.run {
             let (steps, speed) = (run.total, speed(metrics.tokens_per_s, metrics.peak_share));
-            let left =
-                Duration::try_from_secs_f64(run.start.elapsed().as_secs_f64() / step as f64 * (steps - step) as f64);
+            let each = run.start.elapsed().as_secs_f64() / (step - run.before) as f64;
+            let left = Duration::try_from_secs_f64(each * (steps - step) as f64);
             let status = format!("loss {loss:.4}  {speed}  {} left", FormattedDuration(left.unwrap_or_default()));
             run.bar.set_message(status.clone());
-            if run.advance(step, step == 1 || step == steps || step.is_multiple_of(steps.div_ceil(10))) {
+            if run.advance(step, step == run.before + 1 || step == steps || step.is_multiple_of(steps.div_ceil(10))) {
                 self.say(&format!("step {step}/{steps}  {status}"));
             }
             if step == steps {
@@ -154,6 +162,14 @@ impl Progress for Console {
         if self.json {
             self.result("", serde_json::json!(metrics));
         }
+    }
+
+    fn should_stop(&mut self) -> bool {
+        let stop = self.signals.received();
+        if stop {
+            self.note("saving a checkpoint, as a signal has asked; SIGQUIT (Ctrl-\\) exits without one");
+        }
+        stop
     }
 }
 

@@ -10,6 +10,9 @@ pub struct Failure {
 }
 
 impl Failure {
+    /// The status of a run that a signal has stopped, and that can resume.
+    pub const STOPPED: u8 = 3;
+
     /// The input was sound, and the run failed.
     pub fn run(message: impl Into<String>) -> Self {
         Self { status: 1, message: message.into() }

@@ -6,6 +6,8 @@ mod config_file;
 mod console;
 mod device;
 mod failure;
+mod run_config;
+mod signals;
 
 use std::process::ExitCode;
 
@@ -14,14 +16,15 @@ use {fp8_backend_cpu as _, fp8_backend_cuda as _};
 
 use crate::args::{Bench, Cli, Command};
 use crate::console::Console;
-use crate::failure::Result;
+use crate::failure::{Failure, Result};
 
 fn main() -> ExitCode {
     let mut console = Console::default();
     match run(&mut console).and_then(|()| console.finish()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => {
-            console.say(&format!("error: {}", failure.message));
+            let kind = if failure.status == Failure::STOPPED { "note" } else { "error" };
+            console.say(&format!("{kind}: {}", failure.message));
             ExitCode::from(failure.status)
         }
     }

@@ -6,7 +6,7 @@ use fp8_core::AmaxHistory;
 use fp8_host::Tensor;
 
 use crate::error::Result;
-use crate::layout::Parameter;
+use crate::layout::{Layout, Parameter};
 use crate::operand::Identity;
 
 /// One history for each operand of each linear layer; none under other recipes.
@@ -33,6 +33,16 @@ impl Histories {
 
     pub fn len(&self) -> usize {
         self.histories.len()
+    }
+
+    /// Each history, with its name in a checkpoint: that of the layer's first weight, and the operand's.
+    pub fn named(&mut self, layout: &Layout) -> impl Iterator<Item = (String, &mut AmaxHistory)> {
+        let mut names = vec![String::new(); self.len()];
+        for (identity, &slot) in &self.slots {
+            let (weight, operand) = identity.parts();
+            names[slot] = format!("{}.{operand}_amaxes", layout.names(weight).next().unwrap_or_default());
+        }
+        names.into_iter().zip(&mut self.histories)
     }
 
     /// The contents of [`Amaxes::fixed`] for the next step.

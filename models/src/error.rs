@@ -26,6 +26,10 @@ impl Error {
         Self::Input(format!("{}: {problem}", path.display()))
     }
 
+    pub(crate) fn at_line(path: &Path, line: u64, problem: impl Display) -> Self {
+        Self::Input(format!("{}:{line}: {problem}", path.display()))
+    }
+
     pub(crate) fn reading(path: &Path, cause: std::io::Error) -> Self {
         match cause.kind() {
             std::io::ErrorKind::NotFound => Self::in_file(path, "no such file; check the path"),

@@ -82,6 +82,11 @@ impl Layout {
         Ok(flat.slice(0, start..start + entry.shape.iter().product::<usize>())?.reshape(&entry.shape)?)
     }
 
+    /// The names of the tensors that are stacked in `parameter`.
+    pub fn names(&self, parameter: Parameter) -> impl Iterator<Item = &str> {
+        self.entries[parameter.0].parts.iter().map(|(name, _)| &name[..])
+    }
+
     pub fn parts(&self) -> Vec<Part<'_>> {
         let mut parts = Vec::new();
         for entry in &self.entries {

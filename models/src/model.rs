@@ -1,13 +1,13 @@
 //! A model on a device.
 
-use std::fs;
 use std::path::Path;
 
 use fp8_core::{DType, Recipe};
 use fp8_host::{Stream, Tensor};
 
 use crate::data::{Batch, Corpus};
-use crate::error::{Error, Result, refuse};
+use crate::error::{Result, refuse};
+use crate::files::output::Output;
 use crate::layers::attention::Sequences;
 use crate::layers::head::Targets;
 use crate::layout::Layout;
@@ -138,15 +138,15 @@ impl<'a> Model<'a> {
 
     /// Writes a Hugging Face folder at `folder`, which must not exist. It appears whole or not at all.
     pub fn save(&self, folder: &Path, progress: &mut dyn Progress) -> Result<()> {
-        let writing = |cause| Error::writing(folder, cause);
-        let parent = folder.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        let scratch = tempfile::Builder::new().prefix(".saving").tempdir_in(parent).map_err(writing)?;
-        // A temporary folder is private to its owner, which the model should not be.
-        let partial = scratch.path().join("model");
-        fs::create_dir(&partial).map_err(writing)?;
+        let mut output = Output::new(folder, Output::SMALL_BACKLOG)?;
+        self.write(&mut output, progress)?;
+        output.commit()
+    }
+
+    /// Writes the files of a Hugging Face folder. A checkpoint holds these, and a run resumes by loading them.
+    pub(crate) fn write(&self, output: &mut Output, progress: &mut dyn Progress) -> Result<()> {
         let dtype = if self.weights.dtype() == DType::BF16 { "bfloat16" } else { "float32" };
-        self.source.save_description(&partial, dtype, self.context)?;
-        self.flat_weights().save(&partial, progress)?;
-        fs::rename(partial, folder).map_err(writing)
+        self.source.save_description(output, dtype, self.context)?;
+        self.flat_weights().save(output, progress)
     }
 }

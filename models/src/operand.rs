@@ -27,6 +27,17 @@ pub(crate) enum Identity {
     Gradient(Parameter),
 }
 
+impl Identity {
+    /// The layer's weight, and the word for this operand in checkpoints and reports.
+    pub fn parts(self) -> (Parameter, &'static str) {
+        match self {
+            Self::Input(weight) => (weight, "input"),
+            Self::Weight(weight) => (weight, "weight"),
+            Self::Gradient(weight) => (weight, "gradient"),
+        }
+    }
+}
+
 impl Forms {
     pub const PLAIN: Self = Self { plain: true, rows: None, transposed: None, identity: None };
 

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use crate::config::{ModelConfig, token_ids};
 use crate::error::{Error, Result, refuse};
 use crate::files::hub::{self, Snapshot};
+use crate::files::output::Output;
 use crate::files::reader::Checkpoint;
 use crate::files::{self, CONFIG, GENERATION_CONFIG};
 use crate::presets;
@@ -58,7 +59,7 @@ impl Source {
         Ok(source)
     }
 
-    fn in_folder(folder: &Path) -> Result<Self> {
+    pub(crate) fn in_folder(folder: &Path) -> Result<Self> {
         if !folder.join(CONFIG).exists() {
             let inner = folder.join("model");
             let remedy = match inner.join(CONFIG).exists() {
@@ -131,12 +132,10 @@ impl Source {
     }
 
     /// Writes all of a Hugging Face folder but its weights, which have PyTorch's type `dtype`.
-    pub(crate) fn save_description(&self, folder: &Path, dtype: &str, context: usize) -> Result<()> {
-        files::write_json(&folder.join(CONFIG), &self.config.to_json(dtype, context))?;
-        if let Some(path) = self.generation_config() {
-            files::copy(&path, &folder.join(GENERATION_CONFIG))?;
-        }
-        self.tokenizer.save(folder)
+    pub(crate) fn save_description(&self, output: &mut Output, dtype: &str, context: usize) -> Result<()> {
+        output.json(CONFIG, &self.config.to_json(dtype, context))?;
+        self.checkpoint.as_ref().map_or(Ok(()), |checkpoint| checkpoint.companions.save(output))?;
+        self.tokenizer.save(output)
     }
 }
 

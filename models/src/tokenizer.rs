@@ -6,7 +6,8 @@ use serde_json::Value;
 
 use crate::error::{Error, Result, refuse};
 use crate::files::hub::Snapshot;
-use crate::files::{self, read_json, read_json_bytes};
+use crate::files::output::Output;
+use crate::files::{Companions, read_json, read_json_bytes};
 use crate::progress::Progress;
 
 const DEFINITION: &str = "tokenizer.json";
@@ -23,6 +24,7 @@ struct Trained {
     tokenizer: tokenizers::Tokenizer,
     path: PathBuf,
     end: Option<u32>,
+    files: Companions,
 }
 
 impl Tokenizer {
@@ -56,7 +58,10 @@ impl Tokenizer {
         // Some files ask for both, which would cut a corpus to one context in silence.
         tokenizer.with_truncation(None).map_err(invalid)?.with_padding(None);
         let end = end_token(&tokenizer, path)?;
-        Ok(Self(Some(Trained { tokenizer, path: path.to_owned(), end })))
+        let mut files = Companions::default();
+        files.take(DEFINITION, path)?;
+        COMPANIONS.iter().try_for_each(|name| files.take(name, &path.with_file_name(name)))?;
+        Ok(Self(Some(Trained { tokenizer, path: path.to_owned(), end, files })))
     }
 
     pub fn is_bytes(&self) -> bool {
@@ -95,13 +100,8 @@ impl Tokenizer {
     }
 
     /// Copies the tokenizer's files into a model's folder.
-    pub fn save(&self, folder: &Path) -> Result<()> {
-        let Some(Trained { path, .. }) = &self.0 else {
-            return Ok(());
-        };
-        files::copy(path, &folder.join(DEFINITION))?;
-        let mut present = COMPANIONS.iter().filter(|name| path.with_file_name(name).exists());
-        present.try_for_each(|name| files::copy(&path.with_file_name(name), &folder.join(name)))
+    pub fn save(&self, output: &mut Output) -> Result<()> {
+        self.0.as_ref().map_or(Ok(()), |trained| trained.files.save(output))
     }
 }
 

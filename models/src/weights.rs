@@ -2,7 +2,6 @@
 
 use std::collections::HashSet;
 use std::ops::Range;
-use std::path::Path;
 
 use fp8_core::DType;
 use fp8_core::abi::Fill;
@@ -13,6 +12,7 @@ use rand_distr::StandardNormal;
 use rayon::prelude::*;
 
 use crate::error::{Error, Result};
+use crate::files::output::Output;
 use crate::files::reader::Checkpoint;
 use crate::files::writer::{SHARD_BYTES, write_checkpoint};
 use crate::layout::{Layout, Part};
@@ -84,14 +84,14 @@ impl Weights<'_> {
         Ok(self.stream.upload(to, &values.par_iter().map(|&value| bf16::from_f32(value)).collect::<Vec<_>>())?)
     }
 
-    pub fn save(&self, folder: &Path, progress: &mut dyn Progress) -> Result<()> {
+    pub fn save(&self, output: &mut Output, progress: &mut dyn Progress) -> Result<()> {
         let parts = self.layout.parts();
         let mut meter = self.meter("saving weights", &parts, progress);
         let tensors: Vec<_> = parts.iter().map(|part| (part.name, &part.shape[..])).collect();
         let dtype = if self.flat.dtype() == DType::BF16 { safetensors::Dtype::BF16 } else { safetensors::Dtype::F32 };
-        write_checkpoint(folder, dtype, &tensors, SHARD_BYTES, |index, sink| {
+        write_checkpoint(output, dtype, &tensors, SHARD_BYTES, |index, sink| {
             pieces(&parts[index]).try_for_each(|piece| {
-                sink(&self.stream.download(&self.flat.slice(0, piece.clone())?.bytes())?)?;
+                sink(self.stream.download(&self.flat.slice(0, piece.clone())?.bytes())?)?;
                 meter(piece.len());
                 Ok(())
             })

@@ -1,5 +1,8 @@
 //! Runs the built `fp8` command as a user would, each test in a folder of its own.
 
+mod running;
+
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -8,6 +11,8 @@ use std::{env, fs};
 
 use serde_json::Value;
 use tempfile::TempDir;
+
+pub use crate::running::Running;
 
 struct Built {
     command: PathBuf,
@@ -104,6 +109,27 @@ impl Sandbox {
         json_lines(&String::from_utf8_lossy(&self.read(&format!("{run}/metrics.jsonl"))))
     }
 
+    /// Those lines without what depends on the clock.
+    pub fn untimed_metrics(&self, run: &str) -> Vec<Value> {
+        let mut lines = self.metrics(run);
+        lines.iter_mut().for_each(|line| (line["tokens_per_s"], line["peak_share"]) = (Value::Null, Value::Null));
+        lines
+    }
+
+    /// The contents of every file below a folder, by its path within it.
+    pub fn files(&self, folder: &str) -> BTreeMap<String, Vec<u8>> {
+        let mut files = BTreeMap::new();
+        for name in self.list(folder) {
+            let path = format!("{folder}/{name}");
+            if self.path(&path).is_dir() {
+                files.extend(self.files(&path).into_iter().map(|(inner, bytes)| (format!("{name}/{inner}"), bytes)));
+            } else {
+                files.insert(name, self.read(&path));
+            }
+        }
+        files
+    }
+
     /// The sorted names in a folder.
     pub fn list(&self, folder: &str) -> Vec<String> {
         let entries = fs::read_dir(self.path(folder)).expect(folder).flatten();
@@ -155,6 +181,20 @@ impl Fp8 {
     pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
         self.0.env(name, value);
         self
+    }
+
+    /// Has another command run it, as `nice` would.
+    pub fn through(self, wrapper: &[&str]) -> Self {
+        let mut outer = Command::new(wrapper[0]);
+        outer.args(&wrapper[1..]).arg(self.0.get_program()).args(self.0.get_args());
+        outer.envs(self.0.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        outer.current_dir(self.0.get_current_dir().expect("a sandbox"));
+        Self(outer)
+    }
+
+    /// Starts it, and does not wait.
+    pub fn start(self) -> Running {
+        Running::start(self.0)
     }
 
     /// Runs it, and checks its exit status and that it did not panic.

@@ -1,16 +1,16 @@
 //! `fp8 train`
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use fp8_core::Recipe;
-use fp8_models::{Corpus, Course, Model, RunFolder, Sampling, Schedule, Settings, Source, State, Trainer};
+use fp8_models::{Corpus, Course, Model, RunFolder, Sampling, Schedule, Settings, Source, Summary, Trainer};
 use indicatif::HumanCount;
 use serde_json::json;
 
 use crate::args::TrainArgs;
 use crate::console::{Console, gib, speed};
-use crate::device::is_plugin;
 use crate::failure::{Failure, Result};
+use crate::run_config::{self, RunConfig};
 
 /// The pages of the project's manual.
 const MANUAL: &[&str] = include!(concat!(env!("OUT_DIR"), "/manual.rs"));
@@ -19,8 +19,14 @@ const MANUAL_STEPS: u64 = 500;
 const SAMPLE_PROMPT: &str = "The";
 
 pub fn run(args: &TrainArgs, console: &mut Console) -> Result<()> {
-    args.out.as_deref().map_or(Ok(()), RunFolder::check)?;
-    let source = args.step.source(console)?;
+    let resumed = earlier_run(args, console)?;
+    if let Some(folder) = &resumed
+        && let Some(summary) = folder.outcome()?
+    {
+        return finished_before(args, folder, &summary, console);
+    }
+    let saved = resumed.as_ref().map(RunFolder::source).transpose()?.flatten();
+    let source = saved.map_or_else(|| args.step.source(console), Ok)?;
     let settings = args.step.settings(&source, console)?;
     let mut read = |paths: &[PathBuf]| match paths {
         [] => Ok(None),
@@ -32,36 +38,78 @@ pub fn run(args: &TrainArgs, console: &mut Console) -> Result<()> {
         None => Corpus::from_documents("the built-in manual", MANUAL, &source, settings.seq_len, console)?,
     };
     let course = course(args, &source, &settings, &data)?;
+    resumed.as_ref().map_or(Ok(()), |folder| folder.admit(&settings, &data, &course))?;
 
     let stream = args.step.device.open(Some(settings.recipe), console)?;
     let mut trainer = Trainer::new(&stream, &source, settings, validation.as_ref(), console)?;
-    let create =
-        |out| Ok::<_, Failure>(RunFolder::create(out, &config_text(args, &settings, trainer.state(), &course)?)?);
-    let mut folder = args.out.as_deref().map(create).transpose()?;
+    let done = resumed.as_ref().map_or(0, RunFolder::step);
+    let mut folder = None;
+    if let Some(out) = &args.out {
+        folder = Some(RunConfig::new(args, &settings, trainer.state(), &course)?.write(out, resumed, console)?);
+    }
     announce(args, &source, &settings, &trainer, &data, &course, console);
+    if done > 0 {
+        console.say(&format!("resuming after step {done}"));
+    }
 
-    console.start_run(course.schedule.steps);
-    let summary = trainer.train(&data, course, folder.as_mut(), console)?;
+    console.start_run(done, course.schedule.steps);
+    console.signals.defer();
+    let summary = trainer.train(&data, course, folder.as_mut(), console);
+    console.end_run();
+    let summary = summary?;
 
     let speed = speed(summary.tokens_per_s, summary.peak_share);
-    let mut text =
-        format!("trained {} steps in {:.1} s at {speed}: loss {:.4}", summary.steps, summary.seconds, summary.loss);
+    let (steps, seconds) = (summary.steps - done, summary.seconds);
+    let mut text = format!("trained {steps} steps in {seconds:.1} s at {speed}: loss {:.4}", summary.loss);
     text.extend(summary.val_loss.map(|loss| format!(", validation loss {loss:.4}")));
     let mut json = json!(summary);
     json["recipe"] = settings.recipe.name().into();
     json["state"] = trainer.state().name().into();
     json["peak_gib"] = gib(stream.device().memory().peak).into();
     json["predicted_peak_gib"] = gib(trainer.predicted_peak()).into();
-    if let Some(model) = folder.map(|folder| folder.model()) {
+    if let Some(out) = args.out.as_ref().filter(|_| !summary.finished) {
+        text +=
+            &format!("\nstopped after step {}; to go on: fp8 train --resume --out {}", summary.steps, out.display());
+    } else if let Some(model) = folder.map(|folder| folder.model()) {
         text += &format!("\nsaved the model in {}", model.display());
         json["model"] = model.to_string_lossy().into();
     }
-    if args.data.is_empty() {
+    if args.data.is_empty() && summary.finished {
         let sample = sample(trainer.into_model(), &settings)?;
         text += &format!("\n\nA sample of what it writes now:\n\n{sample}");
         json["sample"] = sample.into();
     }
     console.result(&text, json);
+    if !summary.finished && console.signals.received() {
+        return Err(Failure { status: Failure::STOPPED, message: "a signal stopped the run".into() });
+    }
+    Ok(())
+}
+
+/// The run to resume, if there is one. Otherwise `--out` is free for a new one.
+fn earlier_run(args: &TrainArgs, console: &mut Console) -> Result<Option<RunFolder>> {
+    let Some(out) = &args.out else {
+        return if args.resume { Err(Failure::input("--resume needs the run's folder; give --out")) } else { Ok(None) };
+    };
+    console.signals.catch()?;
+    let resumed = args.resume.then(|| RunFolder::resume(out, console)).transpose()?.flatten();
+    match resumed {
+        Some(_) => run_config::check_model(args, out)?,
+        None => RunFolder::check(out)?,
+    }
+    Ok(resumed)
+}
+
+/// A job that is queued again after its end must not fail, and one that asks for more must not seem to succeed.
+fn finished_before(args: &TrainArgs, folder: &RunFolder, summary: &Summary, console: &Console) -> Result<()> {
+    let (steps, model) = (summary.steps, folder.model());
+    let further = format!("to train further, move {} away and resume, or give it as --model", model.display());
+    if args.steps.is_some_and(|asked| asked != steps) {
+        return Err(Failure::input(format!("the run has finished, after {steps} steps; {further}")));
+    }
+    let mut json = json!(summary);
+    json["model"] = model.to_string_lossy().into();
+    console.result(&format!("nothing to do: the run has finished, after {steps} steps; {further}"), json);
     Ok(())
 }
 
@@ -83,6 +131,8 @@ fn course(args: &TrainArgs, source: &Source, settings: &Settings, data: &Corpus)
     schedule.decay = args.schedule.unwrap_or(schedule.decay);
     let mut course = Course::new(schedule);
     (course.shuffle, course.eval_every) = (!args.no_shuffle, args.eval_every);
+    (course.save_every, course.stop_at) = (args.save_every, args.stop_at);
+    course.keep = args.keep.unwrap_or(course.keep);
     course.check()?;
     Ok(course)
 }
@@ -97,7 +147,11 @@ fn announce(
     console: &Console,
 ) {
     let (model, weights) = (&args.step.model, HumanCount(source.config().parameters()));
-    let origin = if source.is_pretrained() { "pretrained" } else { "random" };
+    let origin = match source.is_pretrained() {
+        true if args.resume => "saved",
+        true => "pretrained",
+        false => "random",
+    };
     let (recipe, state, peak) = (settings.recipe, trainer.state().name(), gib(trainer.predicted_peak()));
     console.say(&format!(
         "training {model} ({weights} {origin} weights) in {recipe}, with {state} state, in {peak:.2} GiB"
@@ -121,56 +175,4 @@ fn sample(model: Model, settings: &Settings) -> Result<String> {
     model.generate(SAMPLE_PROMPT, sampling, |piece| text += piece)?;
     // A model that has barely trained writes bytes that a terminal would act on.
     Ok(text.replace(|c: char| c.is_control() && !matches!(c, '\n' | '\t'), "\u{FFFD}"))
-}
-
-/// The config that repeats the run from any folder: every default is spelled out, and every path is absolute.
-fn config_text(args: &TrainArgs, settings: &Settings, state: State, course: &Course) -> Result<String> {
-    let absolute = |path: &Path| match std::path::absolute(path).ok().and_then(|path| path.to_str().map(str::to_owned))
-    {
-        Some(path) => Ok(path),
-        None => {
-            Err(Failure::input(format!("{} is not UTF-8, so config.toml cannot hold it; rename it", path.display())))
-        }
-    };
-    let name_or_path =
-        |name: &str, is_path: bool| if is_path { absolute(Path::new(name)) } else { Ok(name.to_owned()) };
-    let paths = |paths: &[PathBuf]| match paths {
-        [] => Ok(None),
-        _ => paths.iter().map(|path| absolute(path)).collect::<Result<Vec<_>>>().map(Some),
-    };
-    let (step, device, schedule) = (&args.step, &args.step.device.device, course.schedule);
-    let keys = json!({
-        "model": name_or_path(&step.model, !Source::is_preset(&step.model) && Path::new(&step.model).exists())?,
-        "tokenizer": step.tokenizer.as_ref().map(|name| name_or_path(name, Path::new(name).exists())).transpose()?,
-        "data": paths(&args.data)?,
-        "val": paths(&args.val)?,
-        "recipe": settings.recipe.name(),
-        "state": state.name(),
-        "seq_len": settings.seq_len,
-        "batch": settings.batch,
-        "grad_accum": settings.grad_accum,
-        "steps": schedule.steps,
-        "lr": schedule.lr,
-        "min_lr": schedule.min_lr,
-        "warmup": schedule.warmup,
-        "schedule": schedule.decay.name(),
-        "weight_decay": settings.weight_decay,
-        "betas": settings.betas,
-        "clip": settings.clip,
-        "seed": settings.seed,
-        "eval_every": course.eval_every,
-        "no_shuffle": !course.shuffle,
-        "backend": name_or_path(&device.backend, is_plugin(&device.backend))?,
-        "flavor": device.flavor.map(|flavor| flavor.to_string()),
-        "deterministic": device.deterministic,
-        "plain": device.plain,
-        "no_fuse": step.device.no_fuse,
-    });
-    let mut text = String::from("# To repeat this run: fp8 train --config THIS_FILE --out NEW_FOLDER\n");
-    for (key, value) in keys.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
-        let value = toml::Value::try_from(value)
-            .map_err(|cause| Failure::input(format!("`{key}` cannot be {value}: {cause}")))?;
-        text += &format!("{key} = {value}\n");
-    }
-    Ok(text)
 }

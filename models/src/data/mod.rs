@@ -8,6 +8,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
 
 pub(crate) use self::batch::Batch;
 pub(crate) use self::order::Order;
@@ -33,6 +34,15 @@ const NOT_TEXT: [(&[u8], &str); 7] = [
 pub struct Corpus {
     tokens: Vec<u32>,
     seq_len: usize,
+}
+
+/// Tells one corpus from another, whatever files hold its tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Fingerprint {
+    pub tokens: u64,
+    /// Of all the ids, held out or not, each as four bytes, little-endian.
+    pub crc32c: u32,
+    pub held_out_documents: u64,
 }
 
 impl Corpus {
@@ -85,6 +95,11 @@ impl Corpus {
     /// The number of whole windows, which is at least 1.
     pub fn windows(&self) -> usize {
         (self.tokens.len() - 1) / self.seq_len
+    }
+
+    pub(crate) fn fingerprint(&self) -> Fingerprint {
+        let crc32c = self.tokens.iter().fold(0, |crc, id| crc32c::crc32c_append(crc, &id.to_le_bytes()));
+        Fingerprint { tokens: self.tokens.len() as u64, crc32c, held_out_documents: 0 }
     }
 
     pub(crate) fn seq_len(&self) -> usize {

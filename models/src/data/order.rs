@@ -1,33 +1,40 @@
-//! The order in which training takes windows.
+//! The order in which training takes windows. Checkpoints hold only a position in it, so it must never change.
 
-use rand::seq::SliceRandom;
+use crate::random::{Purpose, key, mix};
 
-use crate::random::{Purpose, generator};
+/// The rounds of the cipher that shuffles. Four would do for long blocks, and a short corpus has short ones.
+const ROUNDS: u64 = 8;
 
 /// Every window once in each epoch. The order depends on the seed and the position alone, not on the batch size.
+#[derive(Clone, Copy)]
 pub(crate) struct Order {
+    windows: u64,
     /// `None` keeps the order of the files.
     seed: Option<u64>,
-    epoch: Option<u64>,
-    windows: Vec<usize>,
 }
 
 impl Order {
     pub fn new(windows: usize, seed: Option<u64>) -> Self {
-        Self { seed, epoch: None, windows: (0..windows).collect() }
+        Self { windows: windows as u64, seed }
     }
 
     /// The window that comes after `position` others.
-    pub fn window(&mut self, position: u64) -> usize {
-        let count = self.windows.len() as u64;
-        let epoch = position / count;
-        if let Some(seed) = self.seed
-            && self.epoch.replace(epoch) != Some(epoch)
-        {
-            self.windows.sort_unstable();
-            self.windows.shuffle(&mut generator(seed, Purpose::Shuffle, epoch));
+    ///
+    /// A table would grow with the corpus. A Feistel cipher needs none: it permutes the numbers below a power of four,
+    /// and applied again until its result is a window, it permutes the windows.
+    pub fn window(&self, position: u64) -> usize {
+        let (epoch, mut index) = (position / self.windows, position % self.windows);
+        let Some(key) = self.seed.map(|seed| key(seed, Purpose::Shuffle, epoch)) else { return index as usize };
+        let half = (self.windows.ilog2() / 2 + 1).max(3);
+        let mask = (1 << half) - 1;
+        loop {
+            let round = |(left, right), round| (right, left ^ mix(mix(key ^ round) ^ right) & mask);
+            let (left, right) = (0..ROUNDS).fold((index >> half, index & mask), round);
+            index = left << half | right;
+            if index < self.windows {
+                return index as usize;
+            }
         }
-        self.windows[(position % count) as usize]
     }
 }
 
@@ -35,18 +42,26 @@ impl Order {
 mod tests {
     use super::*;
 
-    fn epoch(order: &mut Order, number: u64) -> Vec<usize> {
-        (number * 20..number * 20 + 20).map(|position| order.window(position)).collect()
+    fn epoch(windows: u64, seed: Option<u64>, number: u64) -> Vec<usize> {
+        let order = Order::new(windows as usize, seed);
+        (number * windows..(number + 1) * windows).map(|position| order.window(position)).collect()
     }
 
     #[test]
-    fn each_epoch_is_a_new_permutation_that_depends_on_the_seed_alone() {
-        let mut order = Order::new(20, Some(1));
-        let (first, mut second) = (epoch(&mut order, 0), epoch(&mut order, 1));
-        assert_ne!(first, second);
-        assert_ne!(first, epoch(&mut Order::new(20, Some(2)), 0));
-        assert_eq!(second, epoch(&mut Order::new(20, Some(1)), 1));
-        second.sort_unstable();
-        assert_eq!(second, epoch(&mut Order::new(20, None), 3));
+    fn each_epoch_is_a_new_permutation() {
+        assert!(epoch(20, Some(1), 0) != epoch(20, Some(1), 1) && epoch(20, Some(1), 0) != epoch(20, Some(2), 0));
+        for windows in (1..70).chain([255, 256, 257, 1023, 1024, 5000]) {
+            let mut shuffled = epoch(windows, Some(windows), 1);
+            shuffled.sort_unstable();
+            assert_eq!(shuffled, epoch(windows, None, 3));
+        }
+    }
+
+    #[test]
+    fn neighbours_in_the_order_come_from_all_over_the_corpus() {
+        let (order, mut pairs) = (Order::new(10_000_000_000, Some(0)), [[0; 10]; 10]);
+        let tenth = |position| order.window(position) / 1_000_000_000;
+        (0..10_000).for_each(|position| pairs[tenth(position)][tenth(position + 1)] += 1);
+        assert!(pairs.as_flattened().iter().all(|count| (60..140).contains(count)), "{pairs:?}");
     }
 }

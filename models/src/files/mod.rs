@@ -1,6 +1,9 @@
 //! Hugging Face's files: where they come from, and how they are read and written.
 
+pub(crate) mod checksum;
 pub(crate) mod hub;
+pub(crate) mod output;
+pub(crate) mod partial;
 pub(crate) mod reader;
 pub(crate) mod writer;
 
@@ -9,6 +12,7 @@ use std::path::Path;
 
 use serde_json::{Map, Value};
 
+use self::output::Output;
 use crate::error::{Error, Result};
 
 pub(crate) const CONFIG: &str = "config.json";
@@ -36,17 +40,25 @@ pub(crate) fn read_json(path: &Path) -> Result<Map<String, Value>> {
         .map_err(|cause| Error::in_file(path, format_args!("is not a JSON object: {cause}")))
 }
 
-pub(crate) fn write_json(path: &Path, value: &Value) -> Result<()> {
-    fs::write(path, format!("{value:#}\n")).map_err(|cause| Error::writing(path, cause))
-}
+/// Small files that go with a model wherever it is saved. They are held in memory, as their folder may not last.
+#[derive(Default)]
+pub(crate) struct Companions(Vec<(&'static str, Vec<u8>)>);
 
-/// Copies the contents alone: a source in a read-only cache must not make a read-only result.
-pub(crate) fn copy(from: &Path, to: &Path) -> Result<()> {
-    let bytes = fs::read(from).map_err(|cause| Error::reading(from, cause))?;
-    fs::write(to, bytes).map_err(|cause| Error::writing(to, cause))
+impl Companions {
+    /// Takes the file at `path`, if there is one, to be saved as `name`.
+    pub fn take(&mut self, name: &'static str, path: &Path) -> Result<()> {
+        if path.exists() {
+            self.0.push((name, read_json_bytes(path)?));
+        }
+        Ok(())
+    }
+
+    pub fn save(&self, output: &mut Output) -> Result<()> {
+        self.0.iter().try_for_each(|(name, contents)| output.file(name, &contents[..]))
+    }
 }
 
 /// Whether joining `name` to a folder gives a file directly inside that folder, on any system.
-fn is_plain_name(name: &str) -> bool {
+pub(crate) fn is_plain_name(name: &str) -> bool {
     !matches!(name, "" | "." | "..") && !name.contains(['/', '\\', ':', '\0'])
 }

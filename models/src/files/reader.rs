@@ -11,13 +11,15 @@ use rayon::prelude::*;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
-use super::{MAX_JSON_BYTES, WEIGHTS, WEIGHTS_INDEX, is_plain_name, read_json};
+use super::{Companions, GENERATION_CONFIG, MAX_JSON_BYTES, WEIGHTS, WEIGHTS_INDEX, is_plain_name, read_json};
 use crate::error::{Error, Result};
 
 /// The checked headers of a checkpoint. No tensor is held in memory.
 pub(crate) struct Checkpoint {
     folder: PathBuf,
     tensors: BTreeMap<String, StoredTensor>,
+    /// The model's `generation_config.json`, if it has one.
+    pub companions: Companions,
 }
 
 pub(crate) struct StoredTensor {
@@ -51,7 +53,9 @@ impl Checkpoint {
                 }
             }
         }
-        Ok(Self { folder: folder.to_owned(), tensors })
+        let mut companions = Companions::default();
+        companions.take(GENERATION_CONFIG, &folder.join(GENERATION_CONFIG))?;
+        Ok(Self { folder: folder.to_owned(), tensors, companions })
     }
 
     pub fn folder(&self) -> &Path {
@@ -60,6 +64,13 @@ impl Checkpoint {
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.tensors.keys().map(String::as_str)
+    }
+
+    /// All of the tensor `name`, which has one dimension of any length.
+    pub fn vector(&self, name: &str) -> Result<Vec<f32>> {
+        let length = self.tensors.get(name).map_or(0, |tensor| tensor.info.shape.iter().product());
+        let (tensor, mut values) = (self.tensor(name, &[length])?, vec![0.0; length]);
+        tensor.read(0, &mut values).map(|()| values)
     }
 
     /// The tensor `name`, which must hold floats in the given shape.

@@ -1,27 +1,25 @@
 //! Writes a folder of safetensors, one tensor at a time.
 
 use std::collections::HashMap;
-use std::fs::File;
-use std::io::Write;
 use std::ops::Range;
-use std::path::Path;
 
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use serde_json::{Map, json};
 
-use super::{WEIGHTS, WEIGHTS_INDEX, write_json};
+use super::output::Output;
+use super::{WEIGHTS, WEIGHTS_INDEX};
 use crate::error::{Error, Result};
 
 /// The size past which a checkpoint is split. A tensor is never split.
 pub(crate) const SHARD_BYTES: usize = 5_000_000_000;
 
 /// Takes the next bytes of the tensor that is being written.
-pub(crate) type Sink<'a> = dyn FnMut(&[u8]) -> Result<()> + 'a;
+pub(crate) type Sink<'a> = dyn FnMut(Vec<u8>) -> Result<()> + 'a;
 
 /// Writes tensors with the given names and shapes. `contents(i, sink)` gives the bytes of the `i`th.
 pub(crate) fn write_checkpoint(
-    folder: &Path,
+    output: &mut Output,
     dtype: Dtype,
     tensors: &[(&str, &[usize])],
     shard_bytes: usize,
@@ -36,20 +34,16 @@ pub(crate) fn write_checkpoint(
             1 => WEIGHTS.to_owned(),
             count => format!("model-{:05}-of-{count:05}.safetensors", number + 1),
         };
-        let path = folder.join(&file_name);
-        let writing = |cause| Error::writing(&path, cause);
-        let header = header(dtype, &tensors[shard.clone()], &sizes[shard.clone()]).map_err(writing)?;
-        let mut file = File::create(&path).map_err(writing)?;
-        file.write_all(&header).map_err(writing)?;
+        let header = header(dtype, &tensors[shard.clone()], &sizes[shard.clone()]);
+        output.file(&file_name, header.map_err(|cause| Error::writing(file_name.as_ref(), cause))?)?;
         for index in shard.clone() {
-            contents(index, &mut |bytes| file.write_all(bytes).map_err(writing))?;
+            contents(index, &mut |bytes| output.append(bytes))?;
             weight_map.insert(tensors[index].0.to_owned(), file_name.clone().into());
         }
-        file.sync_all().map_err(writing)?;
     }
     if shards.len() > 1 {
         let index = json!({"metadata": {"total_size": sizes.iter().sum::<usize>()}, "weight_map": weight_map});
-        write_json(&folder.join(WEIGHTS_INDEX), &index)?;
+        output.json(WEIGHTS_INDEX, &index)?;
     }
     Ok(())
 }
@@ -90,10 +84,12 @@ mod tests {
         let values = |index: usize| vec![index as f32 + 0.5; tensors[index].1.iter().product()];
         for (shard_bytes, files) in [(SHARD_BYTES, 1), (12, 3)] {
             let folder = tempfile::tempdir().unwrap();
-            write_checkpoint(folder.path(), Dtype::F32, &tensors, shard_bytes, |index, sink| {
-                values(index).iter().try_for_each(|value| sink(&value.to_le_bytes()))
+            let mut output = Output::new(folder.path(), 0).unwrap();
+            write_checkpoint(&mut output, Dtype::F32, &tensors, shard_bytes, |index, sink| {
+                values(index).iter().try_for_each(|value| sink(value.to_le_bytes().into()))
             })
             .unwrap();
+            output.commit().unwrap();
             assert_eq!(folder.path().read_dir().unwrap().count(), files);
             let checkpoint = Checkpoint::open(folder.path()).unwrap();
             for (index, (name, shape)) in tensors.iter().enumerate() {

@@ -1,45 +1,93 @@
 //! The folder in which a run leaves its results.
 
-use std::fs::{self, File};
-use std::io::Write;
+use std::fs::{self, TryLockError};
 use std::path::{Path, PathBuf};
 
-use super::run::StepMetrics;
+use super::checkpoint::Checkpoint;
+use super::course::Course;
+use super::journal::{self, Journal};
+use super::manifest::Identity;
+use super::run::{StepMetrics, Summary};
+use super::saver::Saver;
+use super::settings::Settings;
+use super::shelf::{Shelf, unused};
+use crate::data::Corpus;
 use crate::error::{Error, Result, refuse};
+use crate::files::partial;
+use crate::progress::Progress;
+use crate::source::Source;
 
 const CONFIG: &str = "config.toml";
 const METRICS: &str = "metrics.jsonl";
+const CHECKPOINTS: &str = "checkpoints";
 const MODEL: &str = "model";
 
-/// A folder that belongs to one run: its `config.toml`, its `metrics.jsonl`, and at the end its `model`.
+/// A folder that belongs to one run, and while this value lives, to one process.
 pub struct RunFolder {
     path: PathBuf,
-    metrics: File,
+    /// Holds the lock, which the system lets go however the process ends.
+    metrics: Journal,
+    shelf: Shelf,
+    /// Where the run goes on from.
+    checkpoint: Option<Checkpoint>,
 }
 
 impl RunFolder {
-    /// Refuses a place where a run would overwrite something. Worth asking before a long preparation.
+    /// Refuses a place where a new run would overwrite something. Worth asking before a long preparation.
     pub fn check(path: &Path) -> Result<()> {
         if path.exists() && !path.is_dir() {
             refuse!("{} is a file; give --out a folder", path.display());
         }
-        if let Some(name) = [METRICS, MODEL, CONFIG].into_iter().find(|name| path.join(name).symlink_metadata().is_ok())
-        {
-            refuse!("{} already has a {name}, which is never overwritten; choose another --out", path.display());
+        if let Some(name) = [METRICS, MODEL, CONFIG, CHECKPOINTS].into_iter().find(|name| has(path, name)) {
+            let remedy = if has(path, METRICS) { "add --resume, or choose" } else { "choose" };
+            refuse!("{} already has `{name}`, which is never overwritten; {remedy} another --out", path.display());
         }
         Ok(())
     }
 
-    /// Makes the folder, and writes `config`, the text that repeats the run.
-    pub fn create(path: &Path, config: &str) -> Result<Self> {
+    /// Makes the folder of a new run, and writes `config`, the text that repeats it.
+    pub fn create(path: &Path, config: &str, progress: &mut dyn Progress) -> Result<Self> {
         Self::check(path)?;
-        let create = || {
-            fs::create_dir_all(path)?;
-            File::create_new(path.join(CONFIG))?.write_all(config.as_bytes())?;
-            File::create_new(path.join(METRICS))
-        };
-        let unusable = |cause| Error::in_file(path, format_args!("cannot be written: {cause}; choose another --out"));
-        Ok(Self { metrics: create().map_err(unusable)?, path: path.to_owned() })
+        // Of two runs that start at once, only one can make this file.
+        let claim = fs::create_dir_all(path).and_then(|()| fs::File::create_new(path.join(METRICS)));
+        claim.map_err(|cause| unusable(path, cause))?;
+        let folder = Self::lock(path, progress)?;
+        folder.set_config(config).map(|()| folder)
+    }
+
+    /// Takes up the run in `path`, if there is one, at its newest whole checkpoint. Nothing changes until it trains.
+    pub fn resume(path: &Path, progress: &mut dyn Progress) -> Result<Option<Self>> {
+        let barely_begun = fs::metadata(path.join(METRICS)).is_ok_and(|metrics| metrics.len() == 0);
+        if !(has(path, CONFIG) || barely_begun) {
+            if has(path, METRICS) || has(path, CHECKPOINTS) {
+                refuse!("{} has no {CONFIG}, so its run cannot resume; restore that, or change --out", path.display());
+            }
+            return Ok(None);
+        }
+        let mut folder = Self::lock(path, progress)?;
+        if !has(path, MODEL) {
+            folder.checkpoint = folder.shelf.newest_whole(progress)?;
+        }
+        Ok(Some(folder))
+    }
+
+    fn lock(path: &Path, progress: &mut dyn Progress) -> Result<Self> {
+        let metrics = Journal::open(&path.join(METRICS)).map_err(|cause| unusable(path, cause))?;
+        match metrics.file.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::WouldBlock) => {
+                refuse!("{} is in use by a live run; stop that one, or choose another --out", path.display())
+            }
+            Err(TryLockError::Error(cause)) => {
+                progress.note(&format!("{} cannot be locked ({cause}), so start no other run in it", path.display()));
+            }
+        }
+        Ok(Self { path: path.to_owned(), metrics, shelf: Shelf(path.join(CHECKPOINTS)), checkpoint: None })
+    }
+
+    /// Where a run in `path` keeps the text that repeats it.
+    pub fn config(path: &Path) -> PathBuf {
+        path.join(CONFIG)
     }
 
     /// Where the trained model is saved.
@@ -47,9 +95,76 @@ impl RunFolder {
         self.path.join(MODEL)
     }
 
-    pub(super) fn record(&mut self, metrics: &StepMetrics) -> Result<()> {
-        // One write for a line, so that a reader never sees half of one.
-        let mut write = || self.metrics.write_all((serde_json::to_string(metrics)? + "\n").as_bytes());
-        write().map_err(|cause| Error::writing(&self.path.join(METRICS), cause))
+    /// The step of the checkpoint that the run goes on from, or 0.
+    pub fn step(&self) -> u64 {
+        self.checkpoint.as_ref().map_or(0, |checkpoint| checkpoint.manifest.step)
     }
+
+    /// The model in that checkpoint, from which the trainer must be made.
+    pub fn source(&self) -> Result<Option<Source>> {
+        self.checkpoint.as_ref().map(|checkpoint| Source::in_folder(&checkpoint.model())).transpose()
+    }
+
+    /// How the run ended, if it has saved its model.
+    pub fn outcome(&self) -> Result<Option<Summary>> {
+        let mut summary = Summary { finished: true, ..Summary::default() };
+        let read = || journal::read(&self.path.join(METRICS), u64::MAX, |line| summary.recall(&line));
+        Ok(has(&self.path, MODEL).then(read).transpose()?.map(|_| summary))
+    }
+
+    /// Refuses a run that cannot go on from here. Worth asking before a long preparation.
+    pub fn admit(&self, settings: &Settings, data: &Corpus, course: &Course) -> Result<()> {
+        if has(&self.path, MODEL) {
+            refuse!("the run in {} has finished; choose another --out", self.path.display());
+        }
+        let Some(Checkpoint { folder, manifest }) = &self.checkpoint else { return Ok(()) };
+        if manifest.step > course.schedule.steps {
+            refuse!("{} is past the end of a run of {} steps; raise --steps", folder.display(), course.schedule.steps);
+        }
+        manifest.run.check(&Identity::of(settings, data, course)).map_err(|problem| Error::in_file(folder, problem))
+    }
+
+    /// Writes the text that repeats the run. A different one from before is kept, with the step at which it ended.
+    pub fn set_config(&self, config: &str) -> Result<()> {
+        let path = Self::config(&self.path);
+        let kept = match fs::read(&path) {
+            Ok(old) if old == config.as_bytes() => return Ok(()),
+            Ok(old) => partial::replace(&unused(&self.path.join(format!("config-until-{}.toml", self.step()))), &old),
+            Err(_) => Ok(()),
+        };
+        kept.and_then(|()| partial::replace(&path, config.as_bytes())).map_err(|cause| Error::writing(&path, cause))
+    }
+
+    pub(super) fn checkpoint(&self) -> Option<&Checkpoint> {
+        self.checkpoint.as_ref()
+    }
+
+    /// Clears away all that came after the checkpoint, and sums up what came before.
+    pub(super) fn rewind(&mut self) -> Result<Summary> {
+        let (step, mut summary) = (self.step(), Summary::default());
+        self.metrics.trim(step, |line| summary.recall(&line))?;
+        for folder in [&self.path, &self.shelf.0].into_iter().filter(|folder| folder.exists()) {
+            partial::sweep(folder).map_err(|cause| Error::writing(folder, cause))?;
+        }
+        let mut passed_over = self.shelf.steps()?.into_iter().filter(|&other| other > step);
+        passed_over.try_for_each(|other| self.shelf.set_aside(other, "damaged"))?;
+        Ok(Summary { steps: step, ..summary })
+    }
+
+    pub(super) fn saver(&self, run: Identity, course: Course) -> Result<Saver> {
+        let metrics = self.metrics.file.try_clone().map_err(|cause| Error::writing(&self.path, cause))?;
+        Ok(Saver::new(self.shelf.clone(), metrics, run, course))
+    }
+
+    pub(super) fn record(&mut self, metrics: &StepMetrics) -> Result<()> {
+        self.metrics.append(metrics)
+    }
+}
+
+fn has(folder: &Path, name: &str) -> bool {
+    folder.join(name).symlink_metadata().is_ok()
+}
+
+fn unusable(folder: &Path, cause: std::io::Error) -> Error {
+    Error::in_file(folder, format_args!("cannot be written: {cause}; choose another --out"))
 }

@@ -1,20 +1,27 @@
 //! Training: one step, what is decided before the first, and the runs that are made of them.
 
 mod benchmark;
+mod checkpoint;
+mod course;
 mod folder;
+mod journal;
+mod manifest;
 mod optimizer;
 mod plan;
 mod run;
+mod saver;
 mod schedule;
 mod settings;
+mod shelf;
 #[cfg(test)]
 mod tests;
 mod trainer;
 
 pub use benchmark::Benchmark;
+pub use course::Course;
 pub use folder::RunFolder;
 pub(crate) use plan::{gib, room};
-pub use run::{Course, StepMetrics, Summary};
+pub use run::{StepMetrics, Summary};
 pub use schedule::{Decay, Schedule};
 pub use settings::{Settings, State};
 pub use trainer::Trainer;

@@ -13,8 +13,8 @@ const EPSILON: f64 = 1e-8;
 
 pub(super) struct Optimizer {
     pub gradients: Tensor,
-    first_moments: Tensor,
-    second_moments: Tensor,
+    pub first_moments: Tensor,
+    pub second_moments: Tensor,
     /// The updates so far. A skipped step makes none.
     pub updates: u64,
 }

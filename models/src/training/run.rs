@@ -3,54 +3,19 @@
 use std::time::Instant;
 
 use serde::Serialize;
+use serde_json::Value;
 
+use super::course::Course;
 use super::folder::RunFolder;
-use super::schedule::Schedule;
-use super::settings::not_negative;
-use super::trainer::Trainer;
+use super::manifest::Identity;
+use super::saver::Saver;
+use super::trainer::{Outcome, Trainer};
 use crate::data::{Batch, Corpus, Order};
 use crate::error::{Error, Result, refuse};
 use crate::progress::Progress;
 
 /// So many skipped steps in a row end a run: its weights no longer change, so it will not recover.
 const MAX_SKIPPED_IN_A_ROW: u64 = 10;
-const MAX_STEPS: u64 = 1 << 32;
-
-/// How a run goes through its data.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Course {
-    /// The number of steps, and the rate of each.
-    pub schedule: Schedule,
-    /// Whether each epoch has a new random order, or that of the files.
-    pub shuffle: bool,
-    /// Validates after every so many steps, as well as after the last.
-    pub eval_every: Option<u64>,
-}
-
-impl Course {
-    /// A shuffled run that validates at its end.
-    pub fn new(schedule: Schedule) -> Self {
-        Self { schedule, shuffle: true, eval_every: None }
-    }
-
-    /// Refuses values that mean nothing.
-    pub fn check(&self) -> Result<()> {
-        let Schedule { steps, lr, min_lr, .. } = self.schedule;
-        if !(1..=MAX_STEPS).contains(&steps) {
-            refuse!("a run must have from 1 to {MAX_STEPS} steps, not {steps}; change --steps or --epochs");
-        }
-        not_negative("--lr", lr)?;
-        not_negative("--min-lr", min_lr)?;
-        if min_lr > lr {
-            refuse!("--min-lr ({min_lr}) must not be above --lr ({lr})");
-        }
-        if self.eval_every == Some(0) {
-            refuse!("--eval-every must be at least 1");
-        }
-        Ok(())
-    }
-}
 
 /// One line of `metrics.jsonl`, where a number that is not finite is null.
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -84,7 +49,7 @@ pub struct StepMetrics {
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct Summary {
-    /// The number of steps.
+    /// The number of steps, those before a resumption included.
     pub steps: u64,
     /// Those of them whose gradient was not finite.
     pub skipped_steps: u64,
@@ -98,12 +63,26 @@ pub struct Summary {
     pub tokens_per_s: f64,
     /// The share of the device's dense peak that the speed amounts to, if the peak is known.
     pub peak_share: Option<f64>,
-    /// From the first step to the end of the last validation.
+    /// From the first step of this sitting to the end of its last validation.
     pub seconds: f64,
+    /// Whether the schedule has run to its end.
+    pub finished: bool,
+}
+
+impl Summary {
+    /// Takes account of a line of `metrics.jsonl` from an earlier sitting.
+    pub(super) fn recall(&mut self, line: &Value) {
+        let (count, number) = (|key| line[key].as_u64().unwrap_or(0), |key| line[key].as_f64());
+        (self.steps, self.tokens) = (count("step"), count("tokens"));
+        self.skipped_steps += u64::from(line["skipped"] == true);
+        (self.loss, self.val_loss) = (number("loss").unwrap_or(f64::NAN), number("val_loss"));
+        (self.tokens_per_s, self.peak_share) = (number("tokens_per_s").unwrap_or(0.0), number("peak_share"));
+    }
 }
 
 impl Trainer<'_> {
-    /// Trains on `data`. With a `folder`, it writes each step's metrics there, and at the end the model.
+    /// Trains on `data`. With a `folder`, it goes on from that folder's checkpoint, and writes there each step's
+    /// metrics, further checkpoints, and at the end the model.
     pub fn train(
         &mut self,
         data: &Corpus,
@@ -115,51 +94,81 @@ impl Trainer<'_> {
         if data.seq_len() != self.settings.seq_len {
             refuse!("the data has windows of {} tokens, and the trainer of {}", data.seq_len(), self.settings.seq_len);
         }
-        let (steps, windows, tokens) =
-            (course.schedule.steps, self.settings.windows() as u64, self.settings.tokens() as u64);
-        let mut order = Order::new(data.windows(), course.shuffle.then_some(self.settings.seed));
+        let (mut summary, mut saver) = (Summary::default(), None);
+        if let Some(folder) = &mut folder {
+            folder.admit(&self.settings, data, &course)?;
+            folder.checkpoint().map_or(Ok(()), |checkpoint| checkpoint.restore(self, progress))?;
+            summary = folder.rewind()?;
+            saver = Some(folder.saver(Identity::of(&self.settings, data, &course), course)?);
+        }
+        let (steps, windows) = (course.schedule.steps, self.settings.windows() as u64);
+        let (first, last) = (summary.steps + 1, course.stop_at.unwrap_or(steps).min(steps));
+        let order = Order::new(data.windows(), course.shuffle.then_some(self.settings.seed));
         let (start, mut stepping_seconds, mut skipped_in_a_row) = (Instant::now(), 0.0, 0);
-        let mut summary = Summary { steps, tokens: steps * tokens, ..Summary::default() };
-        for step in 1..=steps {
+        for step in first..=last {
             let batch =
                 Batch::of(((step - 1) * windows..step * windows).map(|position| data.window(order.window(position))));
-            let lr = course.schedule.rate(step);
-            let outcome = self.step(&batch, lr)?;
-            let validates = step == steps || course.eval_every.is_some_and(|every| step.is_multiple_of(every));
-            let validation = self.validation.filter(|_| validates);
-            let validation =
-                validation.map(|corpus| self.model.evaluate(corpus, self.settings.batch, progress)).transpose()?;
-            let tokens_per_s = tokens as f64 / outcome.seconds;
-            let metrics = StepMetrics {
-                step,
-                loss: outcome.loss,
-                grad_norm: outcome.grad_norm,
-                lr,
-                tokens_per_s,
-                tokens: step * tokens,
-                epoch: (step * windows) as f64 / data.windows() as f64,
-                skipped: outcome.was_skipped(),
-                peak_share: self.peak_share(tokens_per_s),
-                val_loss: validation.map(|evaluation| evaluation.loss),
-            };
+            let outcome = self.step(&batch, course.schedule.rate(step))?;
+            // Whoever asks for a stop may not wait long, so no validation begins then.
+            let due = course.eval_every.is_some_and(|every| step.is_multiple_of(every)) && !progress.should_stop();
+            let validation = self.validation.filter(|_| due || step == steps);
+            let validation = validation.map(|corpus| self.model.evaluate(corpus, self.settings.batch, progress));
+            let val_loss = validation.transpose()?.map(|evaluation| evaluation.loss);
+            let metrics = StepMetrics { val_loss, ..self.metrics(step, &outcome, data, &course) };
             folder.as_deref_mut().map_or(Ok(()), |folder| folder.record(&metrics))?;
             progress.stepped(&metrics);
 
             stepping_seconds += outcome.seconds;
-            (summary.loss, summary.val_loss) = (metrics.loss, metrics.val_loss);
-            summary.skipped_steps += u64::from(metrics.skipped);
+            let tokens_per_s = (step + 1 - first) as f64 * self.settings.tokens() as f64 / stepping_seconds;
+            summary = Summary {
+                steps: step,
+                skipped_steps: step - self.optimizer.updates,
+                tokens: metrics.tokens,
+                loss: metrics.loss,
+                val_loss,
+                tokens_per_s,
+                peak_share: self.peak_share(tokens_per_s),
+                seconds: start.elapsed().as_secs_f64(),
+                finished: false,
+            };
             skipped_in_a_row = if metrics.skipped { skipped_in_a_row + 1 } else { 0 };
             if skipped_in_a_row == MAX_SKIPPED_IN_A_ROW.min(steps) {
-                return Err(Error::Run(format!(
-                    "the gradient was not finite in every step from {} to {step}; lower --lr, or check the weights",
-                    step + 1 - skipped_in_a_row
-                )));
+                return Err(diverged(step + 1 - skipped_in_a_row, step, saver.map_or(Ok(None), Saver::retreat)?));
+            }
+            let stops = step < steps && (step == last || progress.should_stop());
+            saver.as_mut().map_or(Ok(()), |saver| saver.stepped(self, &metrics, stops, progress))?;
+            if stops {
+                break;
             }
         }
-        summary.seconds = start.elapsed().as_secs_f64();
-        summary.tokens_per_s = summary.tokens as f64 / stepping_seconds;
-        summary.peak_share = self.peak_share(summary.tokens_per_s);
-        folder.map_or(Ok(()), |folder| self.model.save(&folder.model(), progress))?;
+        summary.finished = summary.steps == steps;
+        saver.map_or(Ok(()), |saver| saver.finish(summary.finished))?;
+        folder.filter(|_| summary.finished).map_or(Ok(()), |folder| self.model.save(&folder.model(), progress))?;
         Ok(summary)
     }
+
+    fn metrics(&self, step: u64, outcome: &Outcome, data: &Corpus, course: &Course) -> StepMetrics {
+        let tokens_per_s = self.settings.tokens() as f64 / outcome.seconds;
+        StepMetrics {
+            step,
+            loss: outcome.loss,
+            grad_norm: outcome.grad_norm,
+            lr: course.schedule.rate(step),
+            tokens_per_s,
+            tokens: step * self.settings.tokens() as u64,
+            epoch: (step * self.settings.windows() as u64) as f64 / data.windows() as f64,
+            skipped: outcome.was_skipped(),
+            peak_share: self.peak_share(tokens_per_s),
+            val_loss: None,
+        }
+    }
+}
+
+/// The error that ends a run whose steps from `first` to `last` were all skipped.
+fn diverged(first: u64, last: u64, good_checkpoint: Option<u64>) -> Error {
+    let remedy = match good_checkpoint {
+        Some(step) => format!("--resume goes back to step {step}, and takes a lower --lr or another --recipe"),
+        None => "lower --lr, or check the weights".to_owned(),
+    };
+    Error::Run(format!("the gradient was not finite in every step from {first} to {last}; {remedy}"))
 }

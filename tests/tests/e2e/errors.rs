@@ -121,6 +121,9 @@ fn numbers_that_mean_nothing() {
         "--clip -1",
         "--weight-decay nan",
         "--eval-every 5",
+        "--save-every 0",
+        "--keep 0",
+        "--stop-at 0",
     ] {
         sandbox.fp8(&format!("train {flags}")).is_refused(&[flags.split(' ').next().unwrap()]);
     }

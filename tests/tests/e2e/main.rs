@@ -1,10 +1,12 @@
 //! End-to-end tests of the `fp8` command.
 
+mod accidents;
 mod commands;
 mod config;
 mod errors;
 mod hub;
 mod outside;
 mod reference;
+mod resume;
 mod text;
 mod training;

@@ -1,0 +1,119 @@
+//! The `config.toml` of a run's folder, which repeats the run and resumes it.
+
+use std::path::{Path, PathBuf};
+
+use fp8_models::{Course, Progress, RunFolder, Settings, Source, State};
+use serde_json::json;
+use toml::Value;
+
+use crate::args::{DEFAULT_MODEL, TrainArgs};
+use crate::config_file;
+use crate::console::Console;
+use crate::device::is_plugin;
+use crate::failure::{Failure, Result};
+
+/// Every default is spelled out and every path is absolute, so that it means the same from any folder.
+pub struct RunConfig(Vec<(String, Value)>);
+
+impl RunConfig {
+    pub fn new(args: &TrainArgs, settings: &Settings, state: State, course: &Course) -> Result<Self> {
+        let (step, device, schedule) = (&args.step, &args.step.device.device, course.schedule);
+        let keys = json!({
+            "model": name_or_path(&step.model, !Source::is_preset(&step.model) && Path::new(&step.model).exists())?,
+            "tokenizer": step.tokenizer.as_ref().map(|name| name_or_path(name, Path::new(name).exists())).transpose()?,
+            "data": paths(&args.data)?,
+            "val": paths(&args.val)?,
+            "recipe": settings.recipe.name(),
+            "state": state.name(),
+            "seq_len": settings.seq_len,
+            "batch": settings.batch,
+            "grad_accum": settings.grad_accum,
+            "steps": schedule.steps,
+            "lr": schedule.lr,
+            "min_lr": schedule.min_lr,
+            "warmup": schedule.warmup,
+            "schedule": schedule.decay.name(),
+            "weight_decay": settings.weight_decay,
+            "betas": settings.betas,
+            "clip": settings.clip,
+            "seed": settings.seed,
+            "eval_every": course.eval_every,
+            "no_shuffle": !course.shuffle,
+            "save_every": course.save_every,
+            "keep": course.keep,
+            "backend": name_or_path(&device.backend, is_plugin(&device.backend))?,
+            "flavor": device.flavor.map(|flavor| flavor.to_string()),
+            "deterministic": device.deterministic,
+            "plain": device.plain,
+            "no_fuse": step.device.no_fuse,
+        });
+        let entry = |(key, value): (&String, &serde_json::Value)| match Value::try_from(value) {
+            Ok(value) => Ok((key.clone(), value)),
+            Err(cause) => Err(Failure::input(format!("`{key}` cannot be {value}: {cause}"))),
+        };
+        let given = keys.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
+        given.map(entry).collect::<Result<_>>().map(Self)
+    }
+
+    /// What the run in `out` has, if it got as far as writing it.
+    fn saved(out: &Path) -> Result<Option<Self>> {
+        let path = RunFolder::config(out);
+        let entries = path.exists().then(|| config_file::read(&path)).transpose()?;
+        Ok(entries.map(|entries| Self(entries.into_iter().map(|(_, key, value)| (key, value)).collect())))
+    }
+
+    fn get(&self, key: &str) -> Option<&Value> {
+        self.0.iter().find(|(name, _)| name == key).map(|(_, value)| value)
+    }
+
+    /// Starts a new folder with it, or writes it into the one that is `resumed` and says what has changed.
+    pub fn write(&self, out: &Path, resumed: Option<RunFolder>, console: &mut Console) -> Result<RunFolder> {
+        let mut text = String::from("# To repeat this run: fp8 train --config THIS_FILE --out NEW_FOLDER\n");
+        text.extend(self.0.iter().map(|(key, value)| format!("{key} = {value}\n")));
+        let Some(folder) = resumed else { return Ok(RunFolder::create(out, &text, console)?) };
+        if folder.step() == 0 {
+            console.note(&format!("the run in {} has no checkpoint, so it starts again", out.display()));
+        }
+        if let Some(saved) = Self::saved(out)? {
+            for (key, new) in self.0.iter().filter(|(key, new)| saved.get(key) != Some(new)) {
+                let old = saved.get(key).map_or("not set".into(), Value::to_string);
+                console.note(&format!("`{key}` was {old}, and is {new} from step {}", folder.step() + 1));
+            }
+        }
+        folder.set_config(&text)?;
+        Ok(folder)
+    }
+}
+
+/// A run resumes with the model in its checkpoint, so flags that name another would be ignored in silence.
+pub fn check_model(args: &TrainArgs, out: &Path) -> Result<()> {
+    let Some(saved) = RunConfig::saved(out)? else { return Ok(()) };
+    for (key, given) in [("model", Some(&args.step.model)), ("tokenizer", args.step.tokenizer.as_ref())] {
+        let old = saved.get(key).and_then(Value::as_str).or((key == "model").then_some(DEFAULT_MODEL));
+        // The original may be gone by now, so nothing tells a name from a path.
+        let as_path = given.map(|name| absolute(Path::new(name))).transpose()?;
+        if old != given.map(String::as_str) && old != as_path.as_deref() {
+            let (out, old) = (out.display(), old.unwrap_or("none"));
+            return Err(Failure::input(format!(
+                "the run in {out} has another --{key} ({old}); leave that flag out to resume it, or change --out"
+            )));
+        }
+    }
+    Ok(())
+}
+
+fn name_or_path(name: &str, is_path: bool) -> Result<String> {
+    if is_path { absolute(Path::new(name)) } else { Ok(name.to_owned()) }
+}
+
+fn paths(paths: &[PathBuf]) -> Result<Option<Vec<String>>> {
+    (!paths.is_empty()).then(|| paths.iter().map(|path| absolute(path)).collect()).transpose()
+}
+
+fn absolute(path: &Path) -> Result<String> {
+    // Its components leave out a final slash, so that `data` and `data/` are one.
+    let absolute = std::path::absolute(path).map(|path| path.components().collect::<PathBuf>());
+    absolute.ok().and_then(|path| path.to_str().map(str::to_owned)).ok_or_else(|| {
+        Failure::input(format!("{} is not UTF-8, so config.toml cannot hold it; rename it", path.display()))
+    })
+}

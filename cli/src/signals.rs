@@ -1,0 +1,41 @@
+//! SIGINT, SIGTERM and SIGUSR1 ask a run to save a checkpoint and exit.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use signal_hook::{consts, flag};
+
+use crate::failure::{Failure, Result};
+
+#[cfg(unix)]
+const SIGNALS: [i32; 3] = [consts::SIGINT, consts::SIGTERM, consts::SIGUSR1];
+#[cfg(not(unix))]
+const SIGNALS: [i32; 2] = [consts::SIGINT, consts::SIGTERM];
+
+/// By default, signals are left to the system.
+#[derive(Default)]
+pub struct Signals {
+    nothing_to_save: Arc<AtomicBool>,
+    received: Arc<AtomicBool>,
+}
+
+impl Signals {
+    /// From now on a signal ends the process at once, with the status of a stopped run.
+    pub fn catch(&self) -> Result<()> {
+        self.nothing_to_save.store(true, Ordering::SeqCst);
+        let catch = |signal| {
+            flag::register_conditional_shutdown(signal, Failure::STOPPED.into(), self.nothing_to_save.clone())?;
+            flag::register(signal, self.received.clone()).map(drop)
+        };
+        SIGNALS.into_iter().try_for_each(catch).map_err(|cause| Failure::run(format!("cannot catch signals: {cause}")))
+    }
+
+    /// From now on a signal is only noted. So is a second one, since launchers often pass on what we have had already.
+    pub fn defer(&self) {
+        self.nothing_to_save.store(false, Ordering::SeqCst);
+    }
+
+    pub fn received(&self) -> bool {
+        self.received.load(Ordering::SeqCst)
+    }
+}

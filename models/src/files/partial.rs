@@ -1,0 +1,88 @@
+//! Files and folders that appear whole or not at all, even after a crash or a loss of power.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use tempfile::TempDir;
+
+/// The start of the name of anything that is not whole, or no longer.
+const PREFIX: &str = ".partial";
+
+/// A folder that is being filled out of sight. Dropping it removes it.
+pub(crate) struct Partial {
+    scratch: TempDir,
+    destination: PathBuf,
+}
+
+impl Partial {
+    pub fn new(destination: &Path) -> io::Result<Self> {
+        let partial = Self { scratch: scratch_beside(destination)?, destination: destination.to_owned() };
+        fs::create_dir(partial.path()).map(|()| partial)
+    }
+
+    /// Within the temporary folder, which is private to its owner as the result should not be.
+    pub fn path(&self) -> PathBuf {
+        self.scratch.path().join("contents")
+    }
+
+    /// Puts the contents on the disk, and then gives them their name.
+    pub fn commit(self) -> io::Result<()> {
+        sync_tree(&self.path())?;
+        fs::rename(self.path(), &self.destination)?;
+        sync_folder(parent(&self.destination))
+    }
+}
+
+/// Writes a small file, in place of any that has its name.
+pub(crate) fn replace(path: &Path, contents: &[u8]) -> io::Result<()> {
+    let scratch = scratch_beside(path)?;
+    let mut file = File::create(scratch.path().join("contents"))?;
+    file.write_all(contents).and_then(|()| file.sync_all())?;
+    fs::rename(scratch.path().join("contents"), path)?;
+    sync_folder(parent(path))
+}
+
+/// Removes a folder, which loses its name before it loses any file.
+pub(crate) fn remove(folder: &Path) -> io::Result<()> {
+    let scratch = scratch_beside(folder)?;
+    fs::rename(folder, scratch.path().join("contents"))?;
+    scratch.close()
+}
+
+/// Removes what a killed process left unfinished in `folder`, to which nobody else may be writing.
+pub(crate) fn sweep(folder: &Path) -> io::Result<()> {
+    for entry in fs::read_dir(folder)? {
+        let entry = entry?;
+        if entry.file_name().to_string_lossy().starts_with(PREFIX) && entry.file_type()?.is_dir() {
+            fs::remove_dir_all(entry.path())?;
+        }
+    }
+    Ok(())
+}
+
+fn parent(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+fn scratch_beside(path: &Path) -> io::Result<TempDir> {
+    tempfile::Builder::new().prefix(PREFIX).tempdir_in(parent(path))
+}
+
+fn sync_tree(folder: &Path) -> io::Result<()> {
+    for entry in fs::read_dir(folder)? {
+        let path = entry?.path();
+        if path.is_dir() { sync_tree(&path) } else { File::options().append(true).open(path)?.sync_all() }?;
+    }
+    sync_folder(folder)
+}
+
+/// Only Unix can open a folder, and some network file systems cannot sync one.
+fn sync_folder(folder: &Path) -> io::Result<()> {
+    match cfg!(unix).then(|| File::open(folder)?.sync_all()) {
+        Some(Err(cause)) if !matches!(cause.kind(), io::ErrorKind::InvalidInput | io::ErrorKind::Unsupported) => {
+            Err(cause)
+        }
+        _ => Ok(()),
+    }
+}

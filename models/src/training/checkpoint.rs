@@ -1,0 +1,86 @@
+//! All the state of a run after one step, in a folder.
+//!
+//! Each kind of state has a subfolder of safetensors under Hugging Face's names, so nothing in it depends on the
+//! backend, the flavor or the way in which weights are packed.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use safetensors::Dtype;
+
+use super::manifest::{self, Identity, Manifest};
+use super::trainer::Trainer;
+use crate::error::{Error, Result};
+use crate::files::output::{Job, Output};
+use crate::files::reader::Checkpoint as Tensors;
+use crate::files::writer::{SHARD_BYTES, write_checkpoint};
+use crate::progress::Progress;
+use crate::weights::Weights;
+
+const MODEL: &str = "model";
+const AMAXES: &str = "amaxes";
+
+/// A checkpoint that has been found whole.
+pub(super) struct Checkpoint {
+    pub folder: PathBuf,
+    pub manifest: Manifest,
+}
+
+impl Checkpoint {
+    /// Hands the state after `step` to `output`. The job puts `metrics` on the disk before the checkpoint appears.
+    pub fn save(
+        trainer: &mut Trainer,
+        (run, step): (Identity, u64),
+        mut output: Output,
+        metrics: File,
+        progress: &mut dyn Progress,
+    ) -> Result<Job> {
+        trainer.model.write(output.enter(MODEL), progress)?;
+        moments(trainer).iter().try_for_each(|(name, moments)| moments.save(output.enter(name), progress))?;
+        save_histories(trainer, output.enter(AMAXES))?;
+        let updates = trainer.optimizer.updates;
+        output.commit_later(move |folder, files| {
+            metrics.sync_data()?;
+            Manifest { version: manifest::VERSION, step, updates, run, files }.write(folder)
+        })
+    }
+
+    /// A Hugging Face folder like any other.
+    pub fn model(&self) -> PathBuf {
+        self.folder.join(MODEL)
+    }
+
+    /// Loads the rest of the state into a trainer that was made from [`Checkpoint::model`].
+    pub fn restore(&self, trainer: &mut Trainer, progress: &mut dyn Progress) -> Result<()> {
+        if trainer.model.source.checkpoint.as_ref().is_none_or(|weights| weights.folder() != self.model()) {
+            return Err(Error::in_file(&self.folder, "resumes only in a trainer made from `RunFolder::source`"));
+        }
+        for (name, moments) in moments(trainer) {
+            moments.load(&Tensors::open(&self.folder.join(name))?, progress)?;
+        }
+        trainer.optimizer.updates = self.manifest.updates;
+        // A run that changes its recipe to delayed scaling begins without a history.
+        if self.manifest.files.keys().any(|name| Path::new(name).starts_with(AMAXES)) {
+            let saved = Tensors::open(&self.folder.join(AMAXES))?;
+            for (name, history) in trainer.histories.named(&trainer.model.layout) {
+                *history = saved.vector(&name)?.into_iter().collect();
+            }
+        }
+        Ok(())
+    }
+}
+
+fn moments<'a>(Trainer { model, optimizer, .. }: &'a Trainer) -> [(&'static str, Weights<'a>); 2] {
+    [("first_moments", &optimizer.first_moments), ("second_moments", &optimizer.second_moments)]
+        .map(|(name, flat)| (name, Weights { stream: &model.stream, layout: &model.layout, flat }))
+}
+
+/// Each history is a vector, oldest first. A recipe without any writes no file.
+fn save_histories(trainer: &mut Trainer, output: &mut Output) -> Result<()> {
+    let histories = trainer.histories.named(&trainer.model.layout);
+    let histories: Vec<_> = histories.map(|(name, history)| (name, [history.iter().len()], &*history)).collect();
+    let tensors: Vec<_> = histories.iter().map(|(name, shape, _)| (&name[..], &shape[..])).collect();
+    write_checkpoint(output, Dtype::F32, &tensors, SHARD_BYTES, |index, sink| {
+        sink(histories[index].2.iter().flat_map(f32::to_le_bytes).collect())
+    })
+}

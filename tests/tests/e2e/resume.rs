@@ -1,0 +1,118 @@
+//! A run that is stopped and resumed is the run that was not.
+
+use std::fs;
+
+use fp8_core::Recipe;
+use fp8_tests::{Sandbox, backends, number, package_file};
+
+/// Steps of three windows out of ten, so that the ends of the data fall inside steps 4 and 7.
+const TRAIN: &str = "train --data tokens.npy --seq-len 96 --batch 1 --grad-accum 3 --steps 9 --lr 1e-2 --deterministic";
+
+fn nine_steps_equal_three_times_three(model: &str) {
+    let sandbox = Sandbox::default();
+    for (index, recipe) in Recipe::ALL.iter().enumerate() {
+        let state = ["fp32", "bf16"][index % 2];
+        let flags = format!("--model {model} --recipe {recipe} --state {state} --val tokens.npy --eval-every 6");
+        let (whole, parts) = (format!("{recipe}-whole"), format!("{recipe}-parts"));
+        let expected = sandbox.fp8(&format!("{TRAIN} {flags} --save-every 9 --out {whole}")).result();
+        let sitting = |line: &str, threads| {
+            sandbox.fp8(&format!("{line} --resume --out {parts}")).env("RAYON_NUM_THREADS", threads).result()
+        };
+        let first = sitting(&format!("{TRAIN} {flags} --save-every 9 --stop-at 3"), "1");
+        assert!(first["steps"] == 3 && first["finished"] == false && first.get("model").is_none(), "{first}");
+        sitting("train --stop-at 6", "3");
+        let last = sitting("train", "2");
+
+        for key in ["steps", "tokens", "loss", "val_loss", "finished"] {
+            assert_eq!(last[key], expected[key], "{recipe}: {key}");
+        }
+        assert_eq!(sandbox.untimed_metrics(&parts), sandbox.untimed_metrics(&whole), "{recipe}");
+        for folder in ["model", "checkpoints/step-00000009"] {
+            let [parts, whole] = [&parts, &whole].map(|run| sandbox.files(&format!("{run}/{folder}")));
+            assert!(parts == whole, "{recipe}: {folder}");
+        }
+    }
+}
+
+#[test]
+fn nine_steps_of_llama_equal_three_times_three_in_every_recipe() {
+    nine_steps_equal_three_times_three("llama");
+}
+
+#[test]
+fn a_checkpoint_resumes_on_another_backend_in_another_flavor_and_without_its_source() {
+    let sandbox = Sandbox::default();
+    crate::text::write_tokenizer(&sandbox, "llama");
+    sandbox.write("llama/generation_config.json", "{}");
+    let line = format!("{TRAIN} --model llama --recipe delayed");
+    let expected = number(&sandbox.fp8(&format!("{line} --out whole")).result(), "loss");
+    sandbox.fp8(&format!("{line} --stop-at 3 --keep 1 --out run")).exits(0);
+    fs::remove_dir_all(sandbox.path("llama")).unwrap();
+    let resume = sandbox.fp8(&format!("{line} --resume --out run --flavor fnuz --save-every 2"));
+    let loss = number(&resume.flag("--backend", backends()[1]).result(), "loss");
+    assert!(loss != expected && (loss - expected).abs() < 0.05 * expected, "{loss} against {expected}");
+    assert_eq!(sandbox.list("run/model"), sandbox.list("whole/model"));
+    assert_eq!(sandbox.list("run/checkpoints"), ["step-00000009"]);
+    sandbox.fp8("eval --model run/checkpoints/step-00000009/model --data tokens.npy --seq-len 96").exits(0);
+}
+
+#[test]
+fn what_decides_the_data_cannot_change_and_the_rest_changes_aloud() {
+    let sandbox = Sandbox::default();
+    sandbox.fp8(&format!("{TRAIN} --model llama --stop-at 3 --out run")).exits(0);
+    let mut other = sandbox.read("tokens.npy");
+    other[500] ^= 1;
+    sandbox.write("other.npy", other);
+    sandbox.write("moved.npy", sandbox.read("tokens.npy"));
+    let before = sandbox.files("run");
+    for (flags, words) in [
+        ("--data other.npy", "other data"),
+        ("--seq-len 48", "--seq-len at 96, not 48"),
+        ("--batch 2", "--grad-accum at 3, not 6"),
+        ("--seed 1", "--seed"),
+        ("--no-shuffle", "--no-shuffle"),
+        ("--steps 2", "past the end"),
+        ("--model tiny", "another --model"),
+    ] {
+        sandbox.fp8(&format!("train --resume --out run {flags}")).is_refused(&[words]);
+    }
+    sandbox.fp8("train --resume").is_refused(&["--out"]);
+    assert!(sandbox.files("run") == before);
+
+    let flags = "--data moved.npy --batch 3 --grad-accum 1 --recipe delayed --lr 5e-3 --steps 7 --stop-at 5";
+    let notes = sandbox.fp8(&format!("train --resume --out run {flags}")).exits(0).stderr;
+    assert!(notes.contains("`lr` was 0.01, and is 0.005 from step 4") && notes.contains("`recipe` was"), "{notes}");
+    assert_eq!(sandbox.read("run/config-until-3.toml"), before["config.toml"]);
+    let summary = sandbox.fp8("train --resume --out run").result();
+    assert!(summary["steps"] == 7 && summary["recipe"] == "delayed");
+}
+
+#[test]
+fn a_job_that_is_queued_again_after_its_end_changes_nothing() {
+    let sandbox = Sandbox::default();
+    let line = format!("{TRAIN} --model llama --save-every 2 --keep 3 --resume --out run");
+    let (first, files) = (sandbox.fp8(&line).result(), sandbox.files("run"));
+    assert_eq!(sandbox.list("run/checkpoints"), ["step-00000006", "step-00000008", "step-00000009"]);
+    let again = sandbox.fp8(&line).result();
+    assert!(["steps", "tokens", "loss", "finished", "model"].iter().all(|key| again[key] == first[key]), "{again}");
+    sandbox.fp8("train --resume --out run --steps 12").is_refused(&["has finished", "move run/model away"]);
+    assert!(sandbox.files("run") == files);
+
+    fs::rename(sandbox.path("run/model"), sandbox.path("nine")).unwrap();
+    assert_eq!(sandbox.fp8("train --resume --out run --steps 12").result()["steps"], 12);
+}
+
+/// The fixture stays as it is: a new format adds another beside it.
+#[test]
+fn a_checkpoint_of_format_version_1_resumes() {
+    let sandbox = Sandbox::default();
+    for (name, contents) in sandbox.files(package_file("fixtures/checkpoint-v1").to_str().unwrap()) {
+        sandbox.write(&name, contents);
+    }
+    sandbox.fp8("train --resume --out run").exits(0);
+    let (metrics, expected) = (sandbox.metrics("run"), sandbox.metrics("expected"));
+    assert_eq!(metrics.len(), expected.len());
+    for (line, expected) in metrics.iter().zip(&expected) {
+        assert!((number(line, "loss") - number(expected, "loss")).abs() < 2e-3, "{line} against {expected}");
+    }
+}
