@@ -20,6 +20,8 @@ DEVICE bool elect_one() {
 }
 // The shuffle proves a value uniform, which keeps what follows from it in the uniform registers that wgmma reads.
 DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
+// A uniform value that the compiler cannot see through, and so does not compute again on the critical path.
+DEVICE u32 kept(u32 value) { return uniform(value + threadIdx.x % 32); }
 DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 DEVICE void publish_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 template <int N> DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(N)); }

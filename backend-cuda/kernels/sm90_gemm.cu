@@ -13,6 +13,7 @@ constexpr int TILE_M = 128, TILE_N = 256, TILE_K = 128 / BYTES, STAGES = 4, MATH
 constexpr bool SCALED = BYTES == 1, CONSTANT_SCALES = SCALED && !(A_BY_STEP && B_BY_STEP);
 constexpr bool COLUMN_SCALES_BY_STEP = B_BY_STEP && B_BY_ROW;  // These take the room of an output slot.
 constexpr int OUT_SLOTS = COLUMN_SCALES_BY_STEP ? 1 : 2;
+constexpr int MATH_REGISTERS = 232;  // Each warpgroup starts with 168, and the loader's gives up the difference.
 static_assert(PROMOTE || !(A_BY_STEP || B_BY_STEP), "a scale that changes needs the sums taken out at each step");
 
 // The scale of a row at a step is at data + matrix * matrix_stride + step * step_stride, plus the row if each has its
@@ -169,6 +170,10 @@ struct Multiplier {
   Shared& s;
   const int warp, lane;
   Ring ring;
+  Accumulator sum[2];
+  // Where `sum` belongs once it is finished. At first that is nowhere.
+  struct { int matrix, row, column; } place = {0, p.m, 0};
+  const u32 first_a = kept(descriptor(s.a[0][warp / 4 * 64])), first_b = kept(descriptor(s.b[0]));
 
   DEVICE void wait(const Ring& at) const { barrier_wait(s.full[at.stage], at.parity); }
 
@@ -178,62 +183,57 @@ struct Multiplier {
     if (lane < 2) barrier_arrive_in_block(s.empty[stage], lane);
   }
 
-  // The descriptors of the i-th 32 bytes of K in a stage.
-  DEVICE u32 a(u32 stage, int i) const { return descriptor(s.a[stage][warp / 4 * 64]) + i * (A_TRANSPOSED ? 128 : 2); }
-  DEVICE u32 b(u32 stage, int part, int i) const { return descriptor(s.b[stage][part * 128]) + i * (B_TRANSPOSED ? 128 : 2); }
+  // The descriptors of the i-th 32 bytes of K in a stage. They count in units of 16 bytes.
+  DEVICE u32 a(u32 stage, int i) const { return first_a + stage * TILE_M * 8 + i * (A_TRANSPOSED ? 128 : 2); }
+  DEVICE u32 b(u32 stage, int part, int i) const { return first_b + (stage * TILE_N + part * 128) * 8 + i * (B_TRANSPOSED ? 128 : 2); }
 
   DEVICE float row_scale(const float* scales, int lower) const { return scales[A_BY_ROW ? warp * 16 + lane / 4 + 8 * lower : 0]; }
 
-  // What a step's sums are multiplied by, in this thread's two rows and the tile's two parts.
-  struct Factors { float at[2][2]; };
-  DEVICE Factors factors(u32 stage) const {
-    Factors f;
+  // What a step's sums are multiplied by, in the tile's two parts and this thread's two rows.
+  struct Factors { float at[2][2]; } next;
+  DEVICE void read_factors() {
     UNROLLED for (int i = 0; i < 4; ++i) {
-      const float row = A_BY_STEP ? row_scale(s.a_scales[stage], i % 2) : 1;
-      f.at[i / 2][i % 2] = B_BY_STEP && !B_BY_ROW ? row * s.b_scales[stage][i / 2] : row;
+      const float row = A_BY_STEP ? row_scale(s.a_scales[ring.stage], i % 2) : 1;
+      next.at[i / 2][i % 2] = B_BY_STEP && !B_BY_ROW ? row * s.b_scales[ring.stage][i / 2] : row;
     }
-    return f;
   }
 
-  // The tensor cores sum each step from zero, and the result is scaled and added in f32. While one warpgroup does
-  // that, the other has the tensor cores.
-  template <int PARTS> DEVICE void multiply_and_promote(Accumulator (&sum)[2], int steps) {
-    Factors next = factors(ring.stage);
-    ROLLED for (; steps > 0; --steps) {
-      const u32 stage = ring.stage;
-      const Factors now = next;
-      ring.advance();
-      UNROLLED for (int j = 0; j < PARTS; ++j) {
-        Accumulator part;
-        pin(part);
-        wgmma_fence();
-        UNROLLED for (int i = 0; i < 4; ++i) wgmma(part, a(stage, i), b(stage, j, i), i > 0);
-        wgmma_commit();
+  // The tensor cores sum one step from zero, and the result is scaled and added in f32. While one warpgroup does that,
+  // the other has the tensor cores. All else happens while a warpgroup waits for them, even, in a tile's FIRST step,
+  // the storing of the tile before.
+  template <int PARTS, bool FIRST> DEVICE void multiply_and_promote() {
+    const u32 stage = ring.stage;
+    const Factors now = next;
+    ring.advance();
+    UNROLLED for (int j = 0; j < PARTS; ++j) {
+      Accumulator part;
+      pin(part);
+      wgmma_fence();
+      UNROLLED for (int i = 0; i < 4; ++i) wgmma(part, a(stage, i), b(stage, j, i), i > 0);
+      wgmma_commit();
 
-        // Reading ahead is free while the tensor cores work. Of 32 column scales, only half have registers to wait in.
-        const float2* const column_scales = (const float2*)&s.b_scales[stage][COLUMN_SCALES_BY_STEP ? j * 128 : 0] + lane % 4;
-        float2 columns[16];
-        UNROLLED for (int i = 0; i < 8 * COLUMN_SCALES_BY_STEP; ++i) columns[i] = column_scales[4 * i];
-        const bool last = j == PARTS - 1;
-        if (AHEAD == 1 && last && steps > 1) wait(ring), next = factors(ring.stage);
+      if (FIRST) store(j);
+      // Of 32 column scales, only half have registers to wait in.
+      const float2* const column_scales = (const float2*)&s.b_scales[stage][COLUMN_SCALES_BY_STEP ? j * 128 : 0] + lane % 4;
+      float2 columns[16];
+      UNROLLED for (int i = 0; i < 8 * COLUMN_SCALES_BY_STEP; ++i) columns[i] = column_scales[4 * i];
+      const bool last = j == PARTS - 1;
+      if (last) wait(ring), read_factors();  // There is always a next stage, if only the end's.
 
-        wgmma_wait<0>();
-        pin(part);
-        if (last && !COLUMN_SCALES_BY_STEP) release(stage);
-        if (AHEAD == 2 && last && steps > 1) wait(ring), next = factors(ring.stage);
-        UNROLLED for (int x = 0; x < 64; ++x) {
-          if (COLUMN_SCALES_BY_STEP && x >= 32 && x % 4 == 0) columns[x / 4] = column_scales[x];
-          const float value = !COLUMN_SCALES_BY_STEP ? part[x] : part[x] * (x % 2 ? columns[x / 4].y : columns[x / 4].x);
-          sum[j][x] = fmaf(value, now.at[j][x / 2 % 2], sum[j][x]);
-        }
-        if (last && COLUMN_SCALES_BY_STEP) release(stage);
-        if (AHEAD == 0 && last && steps > 1) wait(ring), next = factors(ring.stage);
+      wgmma_wait<0>();
+      pin(part);
+      if (last && !COLUMN_SCALES_BY_STEP) release(stage);
+      UNROLLED for (int x = 0; x < 64; ++x) {
+        if (COLUMN_SCALES_BY_STEP && x >= 32 && x % 4 == 0) columns[x / 4] = column_scales[x];
+        const float value = !COLUMN_SCALES_BY_STEP ? part[x] : part[x] * (x % 2 ? columns[x / 4].y : columns[x / 4].x);
+        sum[j][x] = FIRST ? value * now.at[j][x / 2 % 2] : fmaf(value, now.at[j][x / 2 % 2], sum[j][x]);
       }
+      if (last && COLUMN_SCALES_BY_STEP) release(stage);
     }
   }
 
   // The sums stay in the tensor cores, and one step is always in flight.
-  template <int PARTS> DEVICE void multiply_in_place(Accumulator (&sum)[2], int steps) {
+  template <int PARTS> DEVICE void multiply_in_place(int steps) {
     u32 previous = 0;
     pin(sum[0]), pin(sum[1]);
     ROLLED for (int step = 0; step < steps; ++step, previous = ring.stage, ring.advance()) {
@@ -252,13 +252,13 @@ struct Multiplier {
     release(previous);
   }
 
-  template <int PARTS> DEVICE void multiply(Accumulator (&sum)[2], int steps) {
-    if constexpr (PROMOTE) multiply_and_promote<PARTS>(sum, steps);
-    else multiply_in_place<PARTS>(sum, steps);
+  template <int PARTS> DEVICE void multiply(int steps) {
+    if constexpr (!PROMOTE) multiply_in_place<PARTS>(steps);
+    else ROLLED for (; steps > 0; --steps) multiply_and_promote<PARTS, false>();
   }
 
   // Applies the constant scales and the addend.
-  DEVICE void finish(Accumulator (&sum)[2]) {
+  DEVICE void finish() {
     UNROLLED for (int part = 0; part < (ADDEND ? 2 : CONSTANT_SCALES); ++part, ring.advance()) {
       wait(ring);
       if (CONSTANT_SCALES && part == 0) {
@@ -280,51 +280,65 @@ struct Multiplier {
     }
   }
 
-  // Each warp stores its own 16 rows, 128 bytes of them at a time, so warps never wait for one another.
-  DEVICE void store(const Accumulator (&sum)[2], int matrix, int row, int column) {
-    constexpr int WIDTH = OUT_F32 ? 32 : 64;
-    UNROLLED for (int piece = 0; piece < TILE_N / WIDTH; ++piece) {
-      BoxRow* const slot = s.out[warp][piece % OUT_SLOTS];
-      const float* const values = &sum[piece * WIDTH / 128][piece * WIDTH % 128 / 2];
-      tma_wait_read<OUT_SLOTS - 1>();
-      __syncwarp();
-      if constexpr (OUT_F32) {
-        UNROLLED for (int x = 0; x < 16; x += 2) {
-          u8* const run = swizzled(slot, lane / 4 + x / 2 % 2 * 8, x / 4 * 2 + lane % 4 / 2);
-          ((float2*)run)[lane % 2] = {values[x], values[x + 1]};
-        }
-      } else {
-        UNROLLED for (int x = 0; x < 4; ++x) store_16x16(swizzled(slot, lane % 16, 2 * x + lane / 16), values + x * 8);
+  // 128 bytes of each of the warp's 16 rows.
+  DEVICE void fill_slot(BoxRow* slot, const float* values) const {
+    if constexpr (OUT_F32) {
+      UNROLLED for (int x = 0; x < 16; x += 2) {
+        u8* const run = swizzled(slot, lane / 4 + x / 2 % 2 * 8, x / 4 * 2 + lane % 4 / 2);
+        ((float2*)run)[lane % 2] = {values[x], values[x + 1]};
       }
+    } else {
+      UNROLLED for (int x = 0; x < 4; ++x) store_16x16(swizzled(slot, lane % 16, 2 * x + lane / 16), values + x * 8);
+    }
+  }
+
+  // Each warp stores its own rows, so warps never wait for one another.
+  DEVICE void store(int part) {
+    constexpr int WIDTH = OUT_F32 ? 32 : 64;
+    UNROLLED for (int first = 0; first < 128; first += OUT_SLOTS * WIDTH) {
+      tma_wait_read<0>();
+      __syncwarp();
+      UNROLLED for (int i = 0; i < OUT_SLOTS; ++i) fill_slot(s.out[warp][i], &sum[part][(first + i * WIDTH) / 2]);
       publish_to_tma();
       __syncwarp();
-      if (elect_one()) {
-        const bool inside = row < p.m && column + piece * WIDTH < p.n;
-        if (inside && p.accumulate) tma_add(slot, p.out, matrix, row, column + piece * WIDTH);
-        if (inside && !p.accumulate) tma_store(slot, p.out, matrix, row, column + piece * WIDTH);
+      if (place.row < p.m && elect_one()) {
+        UNROLLED for (int i = 0; i < OUT_SLOTS; ++i) {
+          const int column = place.column + part * 128 + first + i * WIDTH;
+          if (column >= p.n) break;
+          if (p.accumulate) tma_add(s.out[warp][i], p.out, place.matrix, place.row, column);
+          else tma_store(s.out[warp][i], p.out, place.matrix, place.row, column);
+        }
         tma_commit();
       }
     }
   }
 
   DEVICE void run() {
-    for (wait(ring); uniform(s.tiles[ring.stage].rows) >= 0; wait(ring)) {
+    for (;;) {
+      wait(ring);
+      read_factors();
       const Tile t = s.tiles[ring.stage];
-      const int steps = uniform(t.steps), column = uniform(t.column);
+      const int rows = uniform(t.rows), steps = uniform(t.steps), column = uniform(t.column);
       // A half of the tile that is all padding, or past the edge, stays zero and costs nothing.
-      const bool idle = uniform(t.rows) <= warp / 4 * 64 || column >= p.n || steps == 0;
-      Accumulator sum[2] = {};
+      const bool idle = rows <= warp / 4 * 64 || column >= p.n || steps == 0, narrow = column + 128 >= p.n;
+      const bool overlaps = AHEAD && PROMOTE && !idle && !narrow;
+      if (overlaps) {
+        multiply_and_promote<2, true>();
+      } else {
+        store(0), store(1);
+        if (rows < 0) return tma_wait_read<0>();
+        UNROLLED for (int x = 0; x < 128; ++x) sum[x / 64][x % 64] = 0;
+      }
       if (idle) {
         ROLLED for (int step = 0; step < max(steps, 1); ++step, ring.advance()) wait(ring), release(ring.stage);
-      } else if (column + 128 >= p.n) {
-        multiply<1>(sum, steps);
+      } else if (narrow) {
+        multiply<1>(steps);
       } else {
-        multiply<2>(sum, steps);
+        multiply<2>(steps - overlaps);
       }
-      if (steps > 0) finish(sum);
-      store(sum, GROUPING == GROUPED_K ? t.group : 0, t.row + warp * 16, column);
+      if (steps > 0) finish();
+      place = {GROUPING == GROUPED_K ? t.group : 0, t.row + warp * 16, column};
     }
-    tma_wait_read<0>();
   }
 };
 
@@ -339,10 +353,10 @@ extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1) s
   }
   cluster_sync();
   if (warp < MATH_WARPS) {
-    grow_registers<232>();  // 2 * 232 + 40 = 3 * 168, the launch's share.
+    grow_registers<MATH_REGISTERS>();
     Multiplier{p, s, warp, (int)(threadIdx.x % 32)}.run();
   } else {
-    shrink_registers<40>();
+    shrink_registers<3 * 168 - 2 * MATH_REGISTERS>();
     if (warp == MATH_WARPS && elect_one()) Loader{p, s}.run();
   }
   cluster_sync();  // No block may leave while the other can still signal its barriers.
