@@ -44,7 +44,7 @@ pub(crate) struct Dispatcher {
 
 impl Dispatcher {
     pub fn new(context: &Context, options: &DeviceOptions) -> Result<Self> {
-        let modules = Modules::new(context.capability)?;
+        let modules = Modules::new(context.capability, context.multiprocessors)?;
         let tuned = match options.plain.is_set() {
             true => None,
             false => Some(Tuned { cublaslt: CublasLt::new()?, cudnn: Cudnn::new()? }),

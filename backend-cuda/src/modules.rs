@@ -6,7 +6,7 @@ use std::ptr;
 use std::sync::{Mutex, PoisonError};
 
 use cudarc::driver::sys::{self, CUfunction_attribute};
-use fp8_backend_gpu::{Kernel, Platform, Runtime};
+use fp8_backend_gpu::{Geometry, Kernel, Platform, Runtime};
 use fp8_core::abi::Stream;
 use fp8_sdk::Result;
 
@@ -54,15 +54,16 @@ impl Function {
 
 pub(crate) struct Modules {
     target: String,
+    multiprocessors: u32,
     by_source: Mutex<HashMap<String, Function>>,
 }
 
 impl Modules {
-    pub fn new(capability: u32) -> Result<Self> {
+    pub fn new(capability: u32, multiprocessors: u32) -> Result<Self> {
         nvrtc::open()?;
         // The `a` adds Hopper's own instructions.
         let target = if capability == 90 { "sm_90a".into() } else { format!("sm_{capability}") };
-        Ok(Self { target, by_source: Mutex::default() })
+        Ok(Self { target, multiprocessors, by_source: Mutex::default() })
     }
 
     /// `shared_bytes` is the dynamic shared memory of a block.
@@ -88,8 +89,8 @@ impl Modules {
 impl Runtime for Modules {
     type Loaded = Function;
 
-    fn lanes(&self) -> u32 {
-        32
+    fn geometry(&self) -> Geometry {
+        Geometry { lanes: 32, multiprocessors: self.multiprocessors }
     }
 
     fn load(&self, kernel: &Kernel) -> Result<Function> {

@@ -25,7 +25,7 @@ DEVICE void run(const Arguments& p, Shared& s) {
     s.matches[thread_index()] = 0;
     barrier();
     for (int i = thread_index(); i < length; i += THREADS) {
-      if (p.tokens[start + i] == token) atomic_or(&s.matches[i / 32], 1u << i % 32);
+      if (p.tokens[start + i] == token) atomic_add(&s.matches[i / 32], 1u << i % 32);
     }
     barrier();
     for (int word = 0; word * 32 < length; ++word) {

@@ -1,14 +1,17 @@
 // Runs a producer over one tile, finds the amax of each scaling unit, and writes the result plain, quantized by rows,
 // and quantized and transposed, all from registers.
 //
-// Units that fit a tile need nothing else. For a whole row, column, group or matrix, a MEASURING pass comes first and leaves
-// each amax in memory. Units are described in the result's own rows and columns, for both images.
+// Units that fit a tile need only the WRITING pass. For a whole row, column, group or matrix, a MEASURING pass comes first
+// and raises each amax in memory. If those units lie within short strips of tiles, one MEETING pass does both: the blocks
+// of a strip wait for each other in between. Units are described in the result's own rows and columns, for both images.
+
+enum { WRITING, MEASURING, MEETING };
 
 struct Image {
   u8* data;
   i64 stride, matrix_stride;
   void* scales;
-  u32* amaxes;  // From the MEASURING pass.
+  u32* amaxes;  // Of units that are larger than a tile.
   i64 down_stride, across_stride, scales_per_matrix;
   int padded_down, padded_across;  // The grid of scales with its padding.
 };
@@ -18,7 +21,7 @@ struct Arguments {
   Matrix<bf16> plain;
   Image images[2];  // By rows, and transposed.
   const float* fixed_amax;
-  u32* seen_amax;
+  u32 *seen_amax, *arrivals;
   Groups groups;
   int matrices, rows, columns;
 };
@@ -32,6 +35,7 @@ struct Shared {
   alignas(16) float multipliers[2][4][TILE];
   Bytes exchange[8][16][16 + 1];
   float scratch[WAVES];
+  bool met;
   Producer::Shared producer;
 };
 
@@ -42,33 +46,11 @@ template <int INDEX_, int FORMAT_, int DOWN_, int ACROSS_, int RULE_> struct Sch
   static constexpr int LENGTH = BY_ROW ? ACROSS : DOWN, UNITS_PER_LINE = LENGTH == 32 ? 4 : 1;
   static constexpr bool FIXED = FIXED_AMAX && SQUARE && LENGTH == 0, MEASURED = LENGTH <= 0 && !FIXED;
   // Whether this pass takes the amax from the tile.
-  static constexpr bool REDUCES = PRESENT && MEASURED == MEASURING;
+  static constexpr bool REDUCES = PRESENT && (PASS == MEETING || MEASURED == (PASS == MEASURING));
 };
 using Rows = Scheme<0, ROWS, ROWS_DOWN, ROWS_ACROSS, ROWS_RULE>;
 using Transposed = Scheme<1, TRANSPOSED, TRANSPOSED_DOWN, TRANSPOSED_ACROSS, TRANSPOSED_RULE>;
-
-// An amax is carried as the bits of an f32, which order like the magnitudes and put NaN on top.
-constexpr u32 INFINITE = 0x7F800000;
-
-struct Scale {
-  float multiplier;
-  u32 stored;  // The bits of an f32, or an E8M0 byte.
-};
-
-template <class S> DEVICE Scale scale_for(u32 amax) {
-  constexpr float LARGEST = Fp8<S::FORMAT>::LARGEST;
-  constexpr bool MX = S::RULE >= MX_CEIL;
-  if (amax >= INFINITE) return {0, MX ? 255 : to_bits(not_a_number())};  // A zero multiplier keeps the padding zero.
-  if constexpr (MX) {
-    const bool above = S::RULE == MX_CEIL && (amax & 0x7FFFFF) > (to_bits(LARGEST) & 0x7FFFFF);
-    const u32 byte = greater(127 + (int)(amax >> 23) - (int)(to_bits(LARGEST) >> 23) + above, 0);
-    return {from_bits((254 - byte) << 23), byte};
-  } else {
-    const float exact = LARGEST / maximum(from_bits(amax), 1e-12f);
-    const float multiplier = S::RULE == POWER_OF_TWO ? from_bits(to_bits(exact) & INFINITE) : exact;
-    return {multiplier, to_bits(1 / multiplier)};
-  }
-}
+constexpr bool MEET_DOWN = Rows::PRESENT && Rows::MEASURED ? Rows::BY_COLUMN : Transposed::BY_COLUMN;
 
 // Leaves each patch's amax per row and per column in shared memory, and returns the tile's.
 DEVICE u32 reduce(const Eight<bf16> (&values)[8], const Patch& at, Shared& s) {
@@ -97,8 +79,8 @@ DEVICE u32 reduce(const Eight<bf16> (&values)[8], const Patch& at, Shared& s) {
   }
 }
 
-// One thread per line, so that each IEEE division happens once.
-template <class S> DEVICE void find_scales(const Arguments& p, const Patch& at, Shared& s, int line, u32 tile_amax) {
+// One thread per line, so that each IEEE division happens once. RAISING stops at the amaxes in memory.
+template <class S, bool RAISING> DEVICE void find_scales(const Arguments& p, const Patch& at, Shared& s, int line, u32 tile_amax) {
   const Image& image = p.images[S::INDEX];
   auto write = [&](i64 down, i64 across, u32 stored) {
     const i64 index = at.matrix * image.scales_per_matrix + down * image.down_stride + across * image.across_stride;
@@ -122,13 +104,13 @@ template <class S> DEVICE void find_scales(const Arguments& p, const Patch& at, 
       // A group gathers its amax where its first scales are.
       const i64 first = (i64)at.matrix * (S::BY_ROW ? p.rows : 1) + (S::DOWN == GROUP ? unit_of<GROUP>(at.group.start) : down);
       u32* const slot = image.amaxes + first * (S::BY_COLUMN ? p.columns : 1) + across;
-      if (MEASURING && inside && (!S::SQUARE || line == 0)) atomic_max(slot, amax);
-      if (MEASURING) continue;
-      amax = inside ? *slot : 0;
+      if (RAISING && inside && (!S::SQUARE || line == 0)) atomic_max(slot, amax);
+      if (!RAISING) amax = !inside ? 0 : PASS == MEETING ? load_fresh(slot) : *slot;
     }
+    if (RAISING) continue;
     if (S::FIXED && amax < INFINITE) amax = to_bits(*p.fixed_amax);
 
-    const Scale scale = scale_for<S>(amax);
+    const Scale scale = scale_for<S::FORMAT, S::RULE>(amax);
     s.multipliers[S::INDEX][unit][line] = scale.multiplier;
     const bool first_tile_of_unit = (S::DOWN || at.top == 0) && (S::ACROSS || at.left == 0);
     if constexpr (S::FIXED) {
@@ -179,33 +161,57 @@ template <class R, class T> DEVICE void write_images(const Arguments& p, const E
   }
 }
 
-DEVICE Patch own_patch(const Arguments& p) {
-  const u32 down = ceil_div(p.rows, TILE), across = ceil_div(p.columns, TILE);
-  // Measuring goes backwards, so that the next pass starts on what is still cached.
-  const u32 tile = MEASURING ? p.matrices * down * across - 1 - block_index() : block_index();
-  Patch at;
-  at.matrix = tile / across / down;
-  at.top = (Producer::DOWN_FIRST ? tile : tile / across) % down * TILE;
-  at.left = Producer::tile_at_turn((Producer::DOWN_FIRST ? tile / down : tile) % across, across) * TILE;
-  at.y = thread_index() / 16, at.x = thread_index() % 16;
-  at.column = lesser(at.left + at.x * 8, (p.columns - 1) / 8 * 8);
-  at.count = VECTORS ? 8 : p.columns - at.column;
-  at.rows = p.rows, at.columns = p.columns;
-  at.group = p.groups.table ? group_around(p.groups, at.top, p.rows) : Group{0, 0, p.rows};
-  return at;
+DEVICE Patch patch_in(const Arguments& p, int matrix, int top, int left, const Group& group) {
+  const int x = thread_index() % 16, column = lesser(left + x * 8, (p.columns - 1) / 8 * 8);
+  return {matrix, top, left, thread_index() / 16, x, column, VECTORS ? 8 : p.columns - column, p.rows, p.columns, group};
 }
 
-DEVICE void run(const Arguments& p, Shared& s) {
-  const Patch at = own_patch(p);
-  if (!at.group.holds(at.top)) return;
+DEVICE Patch own_patch(const Arguments& p) {
+  constexpr bool DOWN_FIRST = PASS == MEETING ? MEET_DOWN : Producer::DOWN_FIRST;
+  const u32 down = ceil_div(p.rows, TILE), across = ceil_div(p.columns, TILE);
+  // Measuring goes backwards, so that the next pass starts on what is still cached.
+  const u32 tile = PASS == MEASURING ? p.matrices * down * across - 1 - block_index() : block_index();
+  const int top = (DOWN_FIRST ? tile : tile / across) % down * TILE;
+  const int left = Producer::tile_at_turn((DOWN_FIRST ? tile / down : tile) % across, across) * TILE;
+  return patch_in(p, tile / across / down, top, left, p.groups.table ? group_around(p.groups, top, p.rows) : Group{0, 0, p.rows});
+}
+
+// The tiles that share the units of one.
+struct Strip {
+  const Arguments& p;
+  const Patch& own;
+  DEVICE int length() const { return ceil_div(MEET_DOWN ? own.group.length : p.columns, TILE); }
+
+  // The tile so many further on, going round.
+  DEVICE Patch after(int turns) const {
+    const int first = MEET_DOWN ? own.group.start : 0;
+    const int place = first + (((MEET_DOWN ? own.top : own.left) - first) / TILE + turns) % length() * TILE;
+    return patch_in(p, own.matrix, MEET_DOWN ? place : own.top, MEET_DOWN ? own.left : place, own.group);
+  }
+
+  // Whether all have raised the amaxes. They run side by side if the GPU starts blocks in order and has room, but
+  // nothing promises that, so the wait is bounded.
+  DEVICE bool has_met(Shared& s) const {
+    const i64 down = (i64)own.matrix * ceil_div(p.rows, TILE) + (MEET_DOWN ? own.group.start : own.top) / TILE;
+    u32* const arrivals = p.arrivals + down * ceil_div(p.columns, TILE) + (MEET_DOWN ? own.left / TILE : 0);
+    barrier();
+    if (thread_index() == 0) {
+      fence();
+      atomic_add(arrivals, 1);
+      int patience = 1000;
+      while (patience > 0 && load_fresh(arrivals) < length()) --patience;
+      s.met = patience > 0;
+    }
+    barrier();
+    return s.met;
+  }
+};
+
+// Whatever lies past the edge is zero.
+DEVICE void compute(const Arguments& p, const Patch& at, Producer& producer, Eight<bf16> (&values)[8], bool plain) {
   const int first_row = at.top + at.y * 8;
   const bool column_exists = at.left + at.x * 8 < p.columns;
-
-  Producer producer(p.inputs, at);
-  Eight<bf16> values[8];
   UNROLLED for (int i = 0; i < 8; ++i) values[i] = producer.row(lesser(first_row + i, p.rows - 1), first_row + i < p.rows);
-
-  // Whatever lies past the edge is zero from here on.
   if (at.top + TILE > p.rows || at.left + TILE > p.columns) {
     UNROLLED for (int i = 0; i < 8; ++i) {
       const int count = column_exists && first_row + i < p.rows ? at.count : 0;
@@ -213,16 +219,39 @@ DEVICE void run(const Arguments& p, Shared& s) {
     }
   }
   UNROLLED for (int i = 0; i < 8; ++i) {
-    if (PLAIN && column_exists && first_row + i < p.rows) store8(p.plain[first_row + i] + at.column, values[i], at.count);
+    if (plain && column_exists && first_row + i < p.rows) store8(p.plain[first_row + i] + at.column, values[i], at.count);
   }
+}
 
-  const u32 tile_amax = reduce(values, at, s);
-  if (SEEN_AMAX && thread_index() == 0) atomic_max(p.seen_amax, tile_amax);
-  if (Rows::PRESENT && thread_index() < TILE) find_scales<Rows>(p, at, s, thread_index(), tile_amax);
-  if (Transposed::PRESENT && thread_index() >= TILE) find_scales<Transposed>(p, at, s, thread_index() - TILE, tile_amax);
-  if constexpr (!MEASURING && (Rows::PRESENT || Transposed::PRESENT)) {
-    barrier();
-    write_images<Rows, Transposed>(p, values, at, s);
+template <bool RAISING> DEVICE void scale_lines(const Arguments& p, const Patch& at, Shared& s, u32 tile_amax) {
+  const int line = thread_index() % TILE;
+  if (Rows::PRESENT && thread_index() < TILE) find_scales<Rows, RAISING>(p, at, s, line, tile_amax);
+  if (Transposed::PRESENT && thread_index() >= TILE) find_scales<Transposed, RAISING>(p, at, s, line, tile_amax);
+}
+
+DEVICE void run(const Arguments& p, Shared& s) {
+  const Patch own = own_patch(p);
+  if (!own.group.holds(own.top)) return;
+  const Strip strip = {p, own};
+
+  // Only a block that waits in vain for its strip takes more turns: it measures all those tiles itself, its own last.
+  for (int turn = 0;; ++turn) {
+    const Patch at = turn == 0 ? own : strip.after(turn);
+    Producer producer(p.inputs, at);
+    Eight<bf16> values[8];
+    compute(p, at, producer, values, PLAIN && turn == 0);
+    const u32 tile_amax = reduce(values, at, s);
+    if (SEEN_AMAX && thread_index() == 0) atomic_max(p.seen_amax, tile_amax);
+    if constexpr (PASS != WRITING) scale_lines<true>(p, at, s, tile_amax);
+    if constexpr (PASS == MEETING) {
+      if (turn > 0) barrier();
+      if (turn == 0 ? !strip.has_met(s) : turn < strip.length()) continue;
+    }
+    if constexpr (PASS != MEASURING && (Rows::PRESENT || Transposed::PRESENT)) {
+      scale_lines<false>(p, at, s, tile_amax);
+      barrier();
+      write_images<Rows, Transposed>(p, values, at, s);
+    }
+    return producer.finish(s.producer);
   }
-  producer.finish(s.producer);
 }

@@ -13,4 +13,4 @@ pub use cache::compile_cached;
 pub use kernel::{Kernel, Platform};
 pub use launch::address;
 pub use ops::Grouping;
-pub use plan::{Plan, Runtime};
+pub use plan::{Geometry, Plan, Runtime};

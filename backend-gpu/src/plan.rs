@@ -7,13 +7,22 @@ use crate::Kernel;
 use crate::launch::{address, int};
 use crate::ops::Sequence;
 
+/// What launches are fitted to.
+#[derive(Clone, Copy, Debug)]
+pub struct Geometry {
+    /// The lanes in a wave.
+    pub lanes: u32,
+    /// The multiprocessors, which AMD calls compute units.
+    pub multiprocessors: u32,
+}
+
 /// What the portable kernels need of a vendor. It exists so that CUDA, ROCm and the test emulator share all launch code.
 pub trait Runtime {
     /// A kernel that is ready to launch.
     type Loaded;
 
-    /// The lanes in a wave.
-    fn lanes(&self) -> u32;
+    /// The shape of its GPU.
+    fn geometry(&self) -> Geometry;
 
     /// Compiles and loads a kernel, or finds it loaded.
     fn load(&self, kernel: &Kernel) -> Result<Self::Loaded>;
@@ -33,7 +42,7 @@ pub struct Plan<R: Runtime> {
 impl<R: Runtime> Plan<R> {
     /// Compiles what a valid op needs. Also returns the bytes of its workspace.
     pub fn new(runtime: &R, op: &Op<View>) -> Result<(Self, u64)> {
-        let sequence = Sequence::of(op, runtime.lanes(), 0)?;
+        let sequence = Sequence::of(op, runtime.geometry(), 0)?;
         let kernels =
             sequence.launches.iter().map(|launch| int(launch.blocks).and_then(|_| runtime.load(&launch.kernel)));
         Ok((Self { kernels: kernels.collect::<Result<_>>()? }, sequence.workspace_bytes))
@@ -44,7 +53,7 @@ impl<R: Runtime> Plan<R> {
     /// # Safety
     /// `op` has the signature that the plan was made for, and its views and the workspace are live device memory.
     pub unsafe fn launch(&self, runtime: &R, stream: Stream, op: &Op<View>, workspace: Option<&View>) -> Result<()> {
-        let sequence = Sequence::of(op, runtime.lanes(), workspace.map_or(0, address))?;
+        let sequence = Sequence::of(op, runtime.geometry(), workspace.map_or(0, address))?;
         self.kernels.iter().zip(&sequence.launches).try_for_each(|(kernel, launch)| {
             // SAFETY: the arguments describe the caller's views and workspace.
             unsafe { runtime.launch(stream, kernel, launch.blocks as u32, &launch.arguments) }

@@ -19,7 +19,9 @@ DEVICE u32 shuffle_xor(u32 value, int mask) {
   return __builtin_amdgcn_ds_bpermute((thread_index() % LANES ^ mask) * 4, value);
 }
 DEVICE void atomic_max(u32* at, u32 value) { __atomic_fetch_max(at, value, __ATOMIC_RELAXED); }
-DEVICE void atomic_or(u32* at, u32 value) { __atomic_fetch_or(at, value, __ATOMIC_RELAXED); }
+DEVICE void atomic_add(u32* at, u32 value) { __atomic_fetch_add(at, value, __ATOMIC_RELAXED); }
+DEVICE void fence() { __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "agent"); }
+DEVICE u32 load_fresh(const u32* at) { return __atomic_load_n(at, __ATOMIC_ACQUIRE); }
 
 DEVICE float fast_exp(float x) { return __builtin_amdgcn_exp2f(x * 1.4426950409f); }
 DEVICE float fast_divide(float a, float b) { return a * __builtin_amdgcn_rcpf(b); }

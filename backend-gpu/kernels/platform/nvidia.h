@@ -14,7 +14,13 @@ DEVICE u32 block_index() { return blockIdx.x; }
 DEVICE void barrier() { __syncthreads(); }
 DEVICE u32 shuffle_xor(u32 value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
 DEVICE void atomic_max(u32* at, u32 value) { atomicMax(at, value); }
-DEVICE void atomic_or(u32* at, u32 value) { atomicOr(at, value); }
+DEVICE void atomic_add(u32* at, u32 value) { atomicAdd(at, value); }
+DEVICE void fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+DEVICE u32 load_fresh(const u32* at) {
+  u32 value;
+  asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(value) : "l"(at) : "memory");
+  return value;
+}
 
 DEVICE u32 to_bits(float x) { return __float_as_uint(x); }
 DEVICE float from_bits(u32 x) { return __uint_as_float(x); }

@@ -80,7 +80,8 @@ impl Sequence {
 
     fn combining(&mut self, op: &Combine<View>, backward: bool) -> Result<()> {
         let ([_, tokens, width], picks) = (op.out.as_stack(), int(op.slots.elements())? as u64);
-        let threads = if backward { picks * u64::from(self.lanes) } else { int(tokens * width.div_ceil(8))? as u64 };
+        let threads =
+            if backward { picks * u64::from(self.geometry.lanes) } else { int(tokens * width.div_ceil(8))? as u64 };
         let vectors = vectors([&op.rows, &op.out].into_iter().chain(&op.addend));
         self.push(
             Launch::new("combine", &[kernel_file!("combine.cu")], 256, vectors)

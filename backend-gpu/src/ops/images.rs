@@ -28,10 +28,23 @@ pub(super) struct Extent<'a> {
     pub groups: Option<&'a View>,
 }
 
+impl Extent<'_> {
+    fn tiles(&self) -> [u64; 3] {
+        [self.shape[0], self.shape[1].div_ceil(128), self.shape[2].div_ceil(128)]
+    }
+}
+
 impl From<[u64; 3]> for Extent<'_> {
     fn from(shape: [u64; 3]) -> Self {
         Self { shape, groups: None }
     }
+}
+
+/// The kernel's `PASS`.
+enum Pass {
+    Writing,
+    Measuring,
+    Meeting { arrivals: u64 },
 }
 
 /// An image, seen in the rows and columns of the result.
@@ -67,20 +80,29 @@ impl Image {
 impl Sequence {
     /// Completes a launch that has its producer.
     pub(super) fn produce(&mut self, producer: Launch, extent: Extent, outputs: &Outputs<View>) -> Result<()> {
-        let images = self.clear_images(outputs)?;
+        let [matrices, down, across] = extent.tiles();
+        let (images, arrivals) = self.clear_images(outputs, matrices * down * across)?;
         let measured = images.map(|image| image.filter(|image| image.amaxes.is_some()));
-        if measured.iter().all(Option::is_none) {
-            return self.pass(producer, extent, outputs, images, false);
+        let units = || measured.iter().flatten().map(|image| image.scaling().unit);
+        // Every producer has room for two blocks on a multiprocessor.
+        let room = 2 * u64::from(self.geometry.multiprocessors);
+        if units().count() == 0 {
+            self.pass(producer, extent, outputs, images, Pass::Writing)
+        } else if units().all(|unit| unit.rows == 1) && across <= room
+            || units().all(|unit| unit.columns == 1) && down <= room
+        {
+            self.pass(producer, extent, outputs, images, Pass::Meeting { arrivals })
+        } else {
+            // The plain result, if it is wanted, is cheaper to read again than the producer's inputs.
+            let again = outputs.plain.as_ref().map_or_else(|| producer.clone(), copy);
+            self.pass(producer, extent, outputs, measured, Pass::Measuring)?;
+            self.pass(again, extent, &Outputs { plain: None, seen_amax: None, ..*outputs }, images, Pass::Writing)
         }
-        // The plain result, if it is wanted, is cheaper to read again than the producer's inputs.
-        let again = outputs.plain.as_ref().map_or_else(|| producer.clone(), copy);
-        self.pass(producer, extent, outputs, measured, true)?;
-        self.pass(again, extent, &Outputs { plain: None, seen_amax: None, ..*outputs }, images, false)
     }
 
-    /// Zeroes what the tiles will raise with atomic maxima: the amaxes of units that are larger than a tile, and scales
-    /// that come from a fixed amax.
-    fn clear_images(&mut self, outputs: &Outputs<View>) -> Result<[Option<Image>; 2]> {
+    /// Zeroes what the tiles will raise atomically: scales that come from a fixed amax, the amaxes of units that are
+    /// larger than a tile, and with those a count of arrivals for each tile, whose address is returned.
+    fn clear_images(&mut self, outputs: &Outputs<View>, tiles: u64) -> Result<([Option<Image>; 2], u64)> {
         let mut images = [(outputs.rows, false), (outputs.transposed, true)]
             .map(|(view, transposed)| view.map(|view| Image { view, transposed, amaxes: None }));
         let mut amaxes = 0;
@@ -98,42 +120,48 @@ impl Sequence {
                 amaxes += image.view.as_stack()[0] * grid.rows * grid.columns;
             }
         }
-        if amaxes > 0 {
-            let all = self.scratch(&[amaxes.next_multiple_of(8)]);
-            self.fill(&all, 0.0);
-            images
-                .iter_mut()
-                .flatten()
-                .filter_map(|image| image.amaxes.as_mut())
-                .for_each(|start| *start += address(&all));
+        if amaxes == 0 {
+            return Ok((images, 0));
         }
-        Ok(images)
+        let all = self.scratch(&[(amaxes + tiles).next_multiple_of(8)]);
+        self.fill(&all, 0.0);
+        for start in images.iter_mut().flatten().filter_map(|image| image.amaxes.as_mut()) {
+            *start += address(&all);
+        }
+        Ok((images, address(&all) + amaxes * 4))
     }
 
     fn pass(
         &mut self,
         mut launch: Launch,
-        Extent { shape: [matrices, rows, columns], groups: table }: Extent,
+        extent: Extent,
         outputs: &Outputs<View>,
         images: [Option<Image>; 2],
-        measuring: bool,
+        pass: Pass,
     ) -> Result<()> {
+        let [matrices, rows, columns] = extent.shape;
+        let (pass, arrivals) = match pass {
+            Pass::Writing => (0u32, 0),
+            Pass::Measuring => (1, 0),
+            Pass::Meeting { arrivals } => (2, arrivals),
+        };
         for (name, image) in ["ROWS", "TRANSPOSED"].into_iter().zip(&images) {
             let (dtype, scaling) = image.map(|image| (image.view.dtype, image.scaling())).unwrap_or_default();
             launch = launch.scheme(name, dtype, scaling);
         }
         self.push(
             launch
-                .constant("MEASURING", measuring)
+                .constant("PASS", pass)
                 .constant("PLAIN", outputs.plain.is_some())
                 .constant("FIXED_AMAX", outputs.fixed_amax.is_some())
                 .constant("SEEN_AMAX", outputs.seen_amax.is_some())
-                .blocks(matrices * rows.div_ceil(128) * columns.div_ceil(128))
+                .blocks(extent.tiles().iter().product())
                 .argument("plain", outputs.plain.as_ref().map_or([0; 2], matrix))
                 .argument("images", images.map(|image| image.map_or([0; 9], |image| image.argument())))
                 .argument("fixed_amax", address_or_null(&outputs.fixed_amax))
                 .argument("seen_amax", address_or_null(&outputs.seen_amax))
-                .argument("groups", groups(table))
+                .argument("arrivals", arrivals)
+                .argument("groups", groups(extent.groups))
                 .argument("matrices", int(matrices)?)
                 .argument("rows", int(rows)?)
                 .argument("columns", int(columns)?),

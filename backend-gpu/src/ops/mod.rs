@@ -17,6 +17,7 @@ use fp8_core::abi::{Buffer, Op, View};
 use fp8_sdk::{Error, Result};
 
 pub use self::gemm::Grouping;
+use crate::Geometry;
 use crate::launch::Launch;
 
 /// The launches of one op.
@@ -24,12 +25,12 @@ pub(crate) struct Sequence {
     pub launches: Vec<Launch>,
     pub workspace_bytes: u64,
     workspace: Buffer,
-    lanes: u32,
+    geometry: Geometry,
 }
 
 impl Sequence {
-    pub fn of(op: &Op<View>, lanes: u32, workspace: u64) -> Result<Self> {
-        let mut sequence = Self { launches: Vec::new(), workspace_bytes: 0, workspace: Buffer(workspace), lanes };
+    pub fn of(op: &Op<View>, geometry: Geometry, workspace: u64) -> Result<Self> {
+        let mut sequence = Self { launches: Vec::new(), workspace_bytes: 0, workspace: Buffer(workspace), geometry };
         match op {
             Op::Fill(op) => sequence.fill(&op.out, op.value),
             Op::Cast(op) => sequence.elementwise(&op.to, &[op.from], 0.0),

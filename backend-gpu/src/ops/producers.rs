@@ -18,6 +18,7 @@ macro_rules! producer {
                 kernel_file!("groups.h"),
                 kernel_file!("producers/tile.h"),
                 kernel_file!($file),
+                kernel_file!("scale.h"),
                 kernel_file!("produce.cu"),
             ],
             256,
@@ -88,7 +89,7 @@ impl Sequence {
             Launch::new("row_statistic", &[kernel_file!("row_statistic.cu")], 256, vectors([x, grad_out, weight]))
                 .constant("BACKWARD", backward.is_some())
                 .dtype("WEIGHT", weight)
-                .threads_in_all(rows * u64::from(self.lanes))
+                .threads_in_all(rows * u64::from(self.geometry.lanes))
                 .argument("x", matrix(x))
                 .argument("grad_out", matrix(grad_out))
                 .argument("weight", address(weight))

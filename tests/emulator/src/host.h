@@ -26,7 +26,9 @@ DEVICE void barrier() { shuffle_xor(0, 0); }
 DEVICE int thread_index() { return current->thread; }
 DEVICE u32 block_index() { return current->block; }
 DEVICE void atomic_max(u32* at, u32 value) { *at = *at < value ? value : *at; }
-DEVICE void atomic_or(u32* at, u32 value) { *at |= value; }
+DEVICE void atomic_add(u32* at, u32 value) { *at += value; }
+DEVICE void fence() {}
+DEVICE u32 load_fresh(const u32* at) { return *at; }
 
 DEVICE float fast_exp(float x) { return __builtin_expf(x); }
 DEVICE float fast_divide(float a, float b) { return a / b; }

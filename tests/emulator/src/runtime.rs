@@ -6,7 +6,7 @@ use std::process::Command;
 use std::sync::Mutex;
 use std::{env, fs};
 
-use fp8_backend_gpu::{Kernel, Platform, Runtime, compile_cached};
+use fp8_backend_gpu::{Geometry, Kernel, Platform, Runtime, compile_cached};
 use fp8_core::abi::Stream;
 use fp8_sdk::{Error, Result};
 use libloading::Library;
@@ -75,8 +75,9 @@ impl Fibers {
 impl Runtime for Fibers {
     type Loaded = Loaded;
 
-    fn lanes(&self) -> u32 {
-        self.lanes
+    fn geometry(&self) -> Geometry {
+        // So few that small cases fall on both sides of what is decided by it.
+        Geometry { lanes: self.lanes, multiprocessors: 2 }
     }
 
     fn load(&self, kernel: &Kernel) -> Result<Loaded> {

@@ -26,12 +26,12 @@ macro_rules! chip {
 chip!(Hopper, 32, OCP, ALIGNED);
 chip!(Mi300, 64, FNUZ, DENSE);
 
-/// The name and outcome of each light case whose name contains `filter`.
+/// The name and outcome of each light case whose name contains one of the words of `filter`.
 fn check<C: Chip>(filter: &str) -> impl Iterator<Item = (String, Outcome)> {
     // SAFETY: the SDK made the table.
     let backend = unsafe { Backend::from_table(&fp8_sdk::table::<Emulator<C>>()) }.unwrap();
     let checker = Checker::new(&backend.open(0, &DeviceOptions::default()).unwrap()).unwrap();
-    let selected = cases().into_iter().filter(move |case| !case.is_heavy() && case.name().contains(filter));
+    let selected = cases().into_iter().filter(move |case| !case.is_heavy() && filter.split(' ').any(|word| case.name().contains(word)));
     selected.map(move |case| (case.name().to_owned(), checker.run(&case)))
 }
 
@@ -72,7 +72,7 @@ fn pass_at_64_lanes_and_compile_for_gfx942() {
 #[test]
 #[ignore = "needs Clang"]
 fn planted_faults_are_caught() {
-    chip!(NoBarrier, 32, OCP, ALIGNED, "barrier();\n    write_images" => "write_images");
+    chip!(NoBarrier, 32, OCP, ALIGNED, "barrier();\n      write_images" => "write_images");
     chip!(NarrowSum, 64, FNUZ, DENSE, "int mask = LANES / 2" => "int mask = 16");
     chip!(WrongLargest, 64, FNUZ, DENSE, "FNUZ ? 240 : 448" => "448");
     let caught = |outcomes: &mut dyn Iterator<Item = (String, Outcome)>| {

@@ -11,7 +11,7 @@ use super::{Rate, Timing};
 use crate::cases::Images;
 
 /// About how long each benchmark is repeated for.
-const SECONDS: f64 = 0.05;
+const SECONDS: f64 = 0.15;
 
 pub struct Bench {
     pub device: Device,
@@ -131,7 +131,7 @@ impl Bench {
         };
         let before = self.stream.detours();
         let estimate = times(2)?[1];
-        let mut times = times(((SECONDS / estimate) as usize).clamp(3, 101))?;
+        let mut times = times(((SECONDS / estimate) as usize).clamp(3, 1001))?;
         times.sort_by(f64::total_cmp);
         let seconds = times[times.len() / 2];
         Ok(Timing { seconds, rate: rate(seconds), lowered: self.stream.detours() != before })
