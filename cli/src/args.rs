@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 use fp8_core::{Flavor, Recipe};
 use fp8_host::Stream;
-use fp8_models::{Decay, Progress, Settings, Source, State};
+use fp8_models::{Corpus, Decay, Progress, Settings, Source, State};
 
 use crate::console::Console;
 use crate::failure::{Failure, Result};
@@ -31,6 +31,8 @@ pub enum Command {
     Eval(EvalArgs),
     /// Continue a text
     Generate(GenerateArgs),
+    /// Turn text into a corpus of token ids, which runs open at once
+    Tokenize(TokenizeArgs),
     /// List the devices, and say why a backend has none
     Devices(DevicesArgs),
     /// Check every op of a backend against the CPU's reference
@@ -53,12 +55,17 @@ pub enum Bench {
 pub struct TrainArgs {
     #[command(flatten)]
     pub step: StepArgs,
-    /// UTF-8 text, or .npy files of token ids [default: this program's manual]
+    /// Files or folders: text, JSON Lines, Parquet, token ids, or a tokenized corpus [default: this program's manual]
     #[arg(long, value_name = "PATH", num_args = 1.., help_heading = "Run")]
     pub data: Vec<PathBuf>,
     /// Data to validate on
     #[arg(long, value_name = "PATH", num_args = 1.., help_heading = "Run")]
     pub val: Vec<PathBuf>,
+    /// Hold out this share of the data's documents to validate on
+    #[arg(long, value_name = "X", conflicts_with = "val", help_heading = "Run")]
+    pub val_fraction: Option<f64>,
+    #[command(flatten, next_help_heading = "Run")]
+    pub records: RecordArgs,
     /// The folder for the config, the metrics, checkpoints and the model [default: nothing is written]
     #[arg(long, value_name = "DIR", help_heading = "Run")]
     pub out: Option<PathBuf>,
@@ -189,9 +196,11 @@ pub struct InferenceArgs {
 pub struct EvalArgs {
     #[command(flatten)]
     pub inference: InferenceArgs,
-    /// UTF-8 text, or .npy files of token ids
+    /// Files or folders: text, JSON Lines, Parquet, token ids, or a tokenized corpus
     #[arg(long, value_name = "PATH", num_args = 1.., required = true)]
     pub data: Vec<PathBuf>,
+    #[command(flatten)]
+    pub records: RecordArgs,
     #[command(flatten)]
     pub windows: WindowArgs,
 }
@@ -210,6 +219,28 @@ pub struct GenerateArgs {
     /// Divides the logits; 0 always takes the likeliest token [default: 0.7]
     #[arg(long, value_name = "X")]
     pub temperature: Option<f64>,
+}
+
+#[derive(Args)]
+pub struct TokenizeArgs {
+    /// Files or folders of text, JSON Lines or Parquet, perhaps compressed with gzip or zstd
+    #[arg(long, value_name = "PATH", num_args = 1.., required = true)]
+    pub data: Vec<PathBuf>,
+    #[command(flatten)]
+    pub records: RecordArgs,
+    /// A tokenizer.json, or a folder or hub name that has one [default: bytes]
+    #[arg(long, alias = "model")]
+    pub tokenizer: Option<String>,
+    /// The folder to make
+    #[arg(long, value_name = "DIR")]
+    pub out: PathBuf,
+}
+
+#[derive(Args)]
+pub struct RecordArgs {
+    /// The field of JSON Lines, or the column of Parquet, that holds the text
+    #[arg(long, value_name = "NAME", default_value = Corpus::FIELD)]
+    pub field: String,
 }
 
 #[derive(Args)]

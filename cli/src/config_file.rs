@@ -18,6 +18,8 @@ use crate::console::Console;
 use crate::failure::{Failure, Result};
 
 const MAX_BYTES: u64 = 1 << 24;
+/// Keys that set the same thing, and so count as one.
+const ALTERNATIVES: [[&str; 2]; 2] = [["steps", "epochs"], ["val", "val_fraction"]];
 /// Other trainers' names for our keys, for the error that suggests ours.
 const OTHER_NAMES: [(&str, &str); 7] = [
     ("learning_rate", "lr"),
@@ -75,8 +77,7 @@ fn file_flags(
         let Some(arg) = keys(run).find(|arg| arg.get_id() == &id) else {
             return Err(bad(format!("unknown key `{key}`; {}", suggestion(&id, run))));
         };
-        // Either of these sets the length of the run, so they count as one.
-        let ids = if id == "steps" || id == "epochs" { vec!["steps", "epochs"] } else { vec![&id[..]] };
+        let ids = ALTERNATIVES.iter().find(|ids| ids.contains(&&id[..])).map_or(vec![&id[..]], |ids| ids.to_vec());
         if let Some((_, earlier)) = seen.iter().find(|(other, _): &&(String, _)| ids.contains(&&other[..])) {
             return Err(bad(format!("`{key}` sets what `{earlier}` has set; keep one")));
         }
@@ -109,7 +110,9 @@ pub fn read(path: &Path) -> Result<Vec<(usize, String, Value)>> {
         return Err(bad(format!(": is larger than the limit of {MAX_BYTES} bytes for a config")));
     }
     let bytes = fs::read(path).map_err(|cause| bad(format!(": cannot be read: {cause}; check the path")))?;
-    let text = String::from_utf8(bytes).map_err(|_| bad(": is not UTF-8; save it as UTF-8, not UTF-16".into()))?;
+    // UTF-16 without a byte-order mark is valid UTF-8, with a zero in every letter.
+    let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
+    let text = text.ok_or_else(|| bad(": is not UTF-8; save it as UTF-8, not UTF-16".into()))?;
     let text = text.trim_start_matches('\u{FEFF}');
     let line = |offset: usize| 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
     let table: BTreeMap<Spanned<String>, Value> = toml::from_str(text)
@@ -153,5 +156,49 @@ fn suggestion(key: &str, command: &Command) -> String {
     match scored.max_by(|a, b| a.0.total_cmp(&b.0)) {
         Some((likeness, ours)) if likeness >= 0.6 => format!("did you mean `{ours}`?"),
         _ => "the keys are the flags of `fp8 train --help`, without tables".into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn flags(contents: &[u8]) -> std::result::Result<Vec<String>, String> {
+        let (folder, root) = (tempfile::tempdir().unwrap(), Cli::command());
+        let (path, mut train) = (folder.path().join("run.toml"), root.find_subcommand("train").unwrap().clone());
+        fs::write(&path, contents).unwrap();
+        let given = train.try_get_matches_from_mut(["train"]).unwrap();
+        file_flags(&path, &train, &train, &given, &mut Console::default()).map_err(|failure| failure.message)
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            cases: 64,
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..Default::default()
+        })]
+
+        #[test]
+        fn a_count_is_read_as_meant_or_refused_with_its_line(digit in 1..10u128, exponent in 0..30u32) {
+            let count = digit * 10u128.pow(exponent);
+            match flags(format!("\n\nsteps = {digit}e{exponent}").as_bytes()) {
+                Ok(flags) => prop_assert_eq!(flags, [format!("--steps={count}")]),
+                Err(error) => prop_assert!(count > u64::MAX.into() && error.contains("run.toml:3: `steps`"), "{error}"),
+            }
+        }
+
+        #[test]
+        fn a_damaged_file_loses_no_key_in_silence(at: prop::sample::Index, byte in any::<u8>().prop_filter("a comment", |&b| b != b'#')) {
+            let mut file = b"lr = 1\r\ndata = ['a']\nbetas = [0.9, 0.99]\nresume = true".to_vec();
+            *at.get_mut(&mut file) = byte;
+            match flags(&file) {
+                Ok(flags) => prop_assert_eq!(flags.len(), 4),
+                Err(error) => prop_assert!(error.contains("run.toml:"), "{error}"),
+            }
+        }
     }
 }

@@ -37,6 +37,7 @@ fn run(console: &mut Console) -> Result<()> {
         Command::Train(args) => commands::train::run(&args, console),
         Command::Eval(args) => commands::eval::run(&args, console),
         Command::Generate(args) => commands::generate::run(&args, console),
+        Command::Tokenize(args) => commands::tokenize::run(&args, console),
         Command::Devices(args) => commands::devices::run(&args, console),
         Command::Check(args) => commands::check::run(&args, console),
         Command::Bench(Bench::Train(args)) => commands::bench_train::run(&args, console),

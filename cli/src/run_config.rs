@@ -23,6 +23,8 @@ impl RunConfig {
             "tokenizer": step.tokenizer.as_ref().map(|name| name_or_path(name, Path::new(name).exists())).transpose()?,
             "data": paths(&args.data)?,
             "val": paths(&args.val)?,
+            "val_fraction": args.val_fraction,
+            "field": args.records.field,
             "recipe": settings.recipe.name(),
             "state": state.name(),
             "seq_len": settings.seq_len,

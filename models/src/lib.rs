@@ -27,7 +27,7 @@ mod training;
 mod weights;
 
 pub use config::ModelConfig;
-pub use data::Corpus;
+pub use data::{Corpus, Prepared, prepare};
 pub use error::{Error, Result};
 pub use generate::Sampling;
 pub use model::{Evaluation, Model};

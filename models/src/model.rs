@@ -5,7 +5,7 @@ use std::path::Path;
 use fp8_core::{DType, Recipe};
 use fp8_host::{Stream, Tensor};
 
-use crate::data::{Batch, Corpus};
+use crate::data::Corpus;
 use crate::error::{Result, refuse};
 use crate::files::output::Output;
 use crate::layers::attention::Sequences;
@@ -118,7 +118,7 @@ impl<'a> Model<'a> {
         let (mut sum, mut counted) = (0.0, 0);
         for first in (0..windows).step_by(batch) {
             let count = batch.min(windows - first);
-            let batch = Batch::of((first..first + count).map(|index| corpus.window(index)));
+            let batch = corpus.batch(first..first + count)?;
             let tokens = batch.inputs.len();
             let (ids, losses) = (step.tensor(DType::I32, &[2 * tokens])?, step.tensor(DType::F32, &[tokens])?);
             self.stream.upload(&ids, &batch.joined())?;

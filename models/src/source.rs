@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use crate::config::{ModelConfig, token_ids};
+use crate::data::is_prepared;
 use crate::error::{Error, Result, refuse};
 use crate::files::hub::{self, Snapshot};
 use crate::files::output::Output;
@@ -53,9 +54,7 @@ impl Source {
                 );
             }
         }
-        if source.config.end_tokens.is_empty() {
-            source.config.end_tokens.extend(source.tokenizer.end());
-        }
+        source.settle_end_tokens();
         Ok(source)
     }
 
@@ -88,6 +87,24 @@ impl Source {
     /// Whether there are weights to load.
     pub fn is_pretrained(&self) -> bool {
         self.checkpoint.is_some()
+    }
+
+    /// Gives random weights without a tokenizer the one that `data` was prepared with, so that the result has it.
+    pub fn adopt_tokenizer(&mut self, data: &[PathBuf]) -> Result<()> {
+        if let Some(folder) = data.iter().find(|path| is_prepared(path))
+            && self.tokenizer.is_bytes()
+            && !self.is_pretrained()
+        {
+            self.tokenizer = Tokenizer::of_model(folder)?;
+            self.settle_end_tokens();
+        }
+        Ok(())
+    }
+
+    fn settle_end_tokens(&mut self) {
+        if self.config.end_tokens.is_empty() {
+            self.config.end_tokens.extend(self.tokenizer.end());
+        }
     }
 
     /// Says so if a model with more tokens than there are bytes is about to read text as bytes.
@@ -134,8 +151,8 @@ impl Source {
     /// Writes all of a Hugging Face folder but its weights, which have PyTorch's type `dtype`.
     pub(crate) fn save_description(&self, output: &mut Output, dtype: &str, context: usize) -> Result<()> {
         output.json(CONFIG, &self.config.to_json(dtype, context))?;
-        self.checkpoint.as_ref().map_or(Ok(()), |checkpoint| checkpoint.companions.save(output))?;
-        self.tokenizer.save(output)
+        let own = self.checkpoint.iter().flat_map(|checkpoint| checkpoint.companions.iter());
+        own.chain(self.tokenizer.files()).try_for_each(|(name, contents)| output.file(name, contents))
     }
 }
 

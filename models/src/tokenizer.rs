@@ -2,11 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use sha2::{Digest, Sha256};
+use tokenizers::{Encoding, Token};
 
 use crate::error::{Error, Result, refuse};
 use crate::files::hub::Snapshot;
-use crate::files::output::Output;
 use crate::files::{Companions, read_json, read_json_bytes};
 use crate::progress::Progress;
 
@@ -23,8 +25,16 @@ pub(crate) struct Tokenizer(Option<Trained>);
 struct Trained {
     tokenizer: tokenizers::Tokenizer,
     path: PathBuf,
-    end: Option<u32>,
+    hash: TokenizerHash,
     files: Companions,
+}
+
+/// All that decides the ids of a document.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct TokenizerHash {
+    /// Of `tokenizer.json`.
+    sha256: String,
+    end_token: Option<u32>,
 }
 
 impl Tokenizer {
@@ -54,14 +64,18 @@ impl Tokenizer {
 
     fn read(path: &Path) -> Result<Self> {
         let invalid = |cause| Error::in_file(path, format_args!("is not a Hugging Face tokenizer.json: {cause}"));
-        let mut tokenizer = tokenizers::Tokenizer::from_bytes(read_json_bytes(path)?).map_err(invalid)?;
+        let definition = read_json_bytes(path)?;
+        let mut tokenizer = tokenizers::Tokenizer::from_bytes(&definition).map_err(invalid)?;
         // Some files ask for both, which would cut a corpus to one context in silence.
         tokenizer.with_truncation(None).map_err(invalid)?.with_padding(None);
-        let end = end_token(&tokenizer, path)?;
+        let hash = TokenizerHash {
+            sha256: format!("{:x}", Sha256::digest(&definition)),
+            end_token: end_token(&tokenizer, path)?,
+        };
         let mut files = Companions::default();
         files.take(DEFINITION, path)?;
         COMPANIONS.iter().try_for_each(|name| files.take(name, &path.with_file_name(name)))?;
-        Ok(Self(Some(Trained { tokenizer, path: path.to_owned(), end, files })))
+        Ok(Self(Some(Trained { tokenizer, path: path.to_owned(), hash, files })))
     }
 
     pub fn is_bytes(&self) -> bool {
@@ -76,15 +90,43 @@ impl Tokenizer {
 
     /// The token that ends a document.
     pub fn end(&self) -> Option<u32> {
-        self.0.as_ref()?.end
+        self.hash()?.end_token
+    }
+
+    /// `None` for bytes.
+    pub fn hash(&self) -> Option<&TokenizerHash> {
+        self.0.as_ref().map(|trained| &trained.hash)
     }
 
     /// The ids of the start of a document, with whatever the tokenizer puts before one.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        self.ids(text, true)
+    }
+
+    /// The ids of `text` alone.
+    pub fn encode_bare(&self, text: &str) -> Result<Vec<u32>> {
+        self.ids(text, false)
+    }
+
+    /// The ids that go before a whole document, and those that go after it.
+    pub fn frame(&self) -> Result<[Vec<u32>; 2]> {
+        const TEXT: u32 = u32::MAX;
+        let Some(Trained { tokenizer, path, .. }) = &self.0 else { return Ok(Default::default()) };
+        let text = Encoding::from_tokens(vec![Token::new(TEXT, "text".into(), (0, 4))], 0);
+        let framed = tokenizer.post_process(text, None, true).map_err(|cause| Error::in_file(path, cause))?;
+        let [before, after] = framed.get_ids().split(|&id| id == TEXT).collect::<Vec<_>>()[..] else {
+            return Err(Error::in_file(path, "has a `post_processor` that drops or repeats the text"));
+        };
+        // Some tokenizers add the end token themselves.
+        let end = self.end().filter(|end| after.last() != Some(end));
+        Ok([before.to_vec(), after.iter().copied().chain(end).collect()])
+    }
+
+    fn ids(&self, text: &str, framed: bool) -> Result<Vec<u32>> {
         let Some(trained) = &self.0 else {
             return Ok(text.bytes().map(u32::from).collect());
         };
-        match trained.tokenizer.encode_fast(text, true) {
+        match trained.tokenizer.encode_fast(text, framed) {
             Ok(encoding) => Ok(encoding.get_ids().to_vec()),
             Err(cause) => refuse!("{} cannot encode the text: {cause}", trained.path.display()),
         }
@@ -99,9 +141,9 @@ impl Tokenizer {
         trained.tokenizer.decode(ids, true).map_err(|cause| Error::Run(format!("cannot decode tokens: {cause}")))
     }
 
-    /// Copies the tokenizer's files into a model's folder.
-    pub fn save(&self, output: &mut Output) -> Result<()> {
-        self.0.as_ref().map_or(Ok(()), |trained| trained.files.save(output))
+    /// The names and contents of its files, to be saved with a model or a corpus.
+    pub fn files(&self) -> impl Iterator<Item = (&'static str, &[u8])> {
+        self.0.iter().flat_map(|trained| trained.files.iter())
     }
 }
 

@@ -30,6 +30,13 @@ impl Running {
         assert!(Command::new("sh").args(["-c", &line]).status().expect("sh runs").success());
     }
 
+    /// The most bytes of memory that it has held, as Linux tells.
+    pub fn peak_memory(&self) -> u64 {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).expect("Linux");
+        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB")?.trim().parse().ok());
+        peak.map(|kibibytes: u64| kibibytes << 10).expect("a peak")
+    }
+
     /// Waits for its end, checks its status, and returns its remaining lines of JSON.
     #[track_caller]
     pub fn exits(mut self, status: i32) -> Vec<Value> {

@@ -8,10 +8,10 @@ use crate::args::EvalArgs;
 use crate::console::Console;
 use crate::failure::{Failure, Result};
 
-pub fn run(EvalArgs { inference, data, windows }: &EvalArgs, console: &mut Console) -> Result<()> {
+pub fn run(EvalArgs { inference, data, records, windows }: &EvalArgs, console: &mut Console) -> Result<()> {
     let (source, recipe) = (inference.source(console)?, inference.recipe);
     let settings = windows.settings(&source, console)?;
-    let corpus = Corpus::read(data, &source, settings.seq_len, console)?;
+    let corpus = Corpus::read_field(data, &records.field, &source, settings.seq_len, console)?;
     let stream = inference.device.open(Some(recipe), console)?;
     let model = Model::load(&stream, &source, recipe, inference.seed, console)?;
     let Evaluation { loss, tokens, .. } = model.evaluate(&corpus, settings.batch, console)?;

@@ -6,4 +6,5 @@ pub mod check;
 pub mod devices;
 pub mod eval;
 pub mod generate;
+pub mod tokenize;
 pub mod train;

@@ -26,17 +26,10 @@ pub fn run(args: &TrainArgs, console: &mut Console) -> Result<()> {
         return finished_before(args, folder, &summary, console);
     }
     let saved = resumed.as_ref().map(RunFolder::source).transpose()?.flatten();
-    let source = saved.map_or_else(|| args.step.source(console), Ok)?;
+    let mut source = saved.map_or_else(|| args.step.source(console), Ok)?;
+    source.adopt_tokenizer(&args.data)?;
     let settings = args.step.settings(&source, console)?;
-    let mut read = |paths: &[PathBuf]| match paths {
-        [] => Ok(None),
-        _ => Corpus::read(paths, &source, settings.seq_len, console).map(Some),
-    };
-    let (data, validation) = (read(&args.data)?, read(&args.val)?);
-    let data = match data {
-        Some(data) => data,
-        None => Corpus::from_documents("the built-in manual", MANUAL, &source, settings.seq_len, console)?,
-    };
+    let (data, validation) = corpora(args, &source, settings.seq_len, console)?;
     let course = course(args, &source, &settings, &data)?;
     resumed.as_ref().map_or(Ok(()), |folder| folder.admit(&settings, &data, &course))?;
 
@@ -113,9 +106,29 @@ fn finished_before(args: &TrainArgs, folder: &RunFolder, summary: &Summary, cons
     Ok(())
 }
 
+/// The data to train on, and that to validate on.
+fn corpora(
+    args: &TrainArgs,
+    source: &Source,
+    seq_len: usize,
+    console: &mut Console,
+) -> Result<(Corpus, Option<Corpus>)> {
+    let mut read = |paths: &[PathBuf]| match paths {
+        [] => Ok(None),
+        _ => Corpus::read_field(paths, &args.records.field, source, seq_len, console).map(Some),
+    };
+    let (data, validation) = (read(&args.data)?, read(&args.val)?);
+    let data =
+        data.map_or_else(|| Corpus::from_documents("the built-in manual", MANUAL, source, seq_len, console), Ok)?;
+    let Some(fraction) = args.val_fraction else { return Ok((data, validation)) };
+    let (data, validation) = data.hold_out(fraction)?;
+    console.say(&format!("held out {} tokens to validate on", HumanCount(validation.tokens() as u64)));
+    Ok((data, Some(validation)))
+}
+
 fn course(args: &TrainArgs, source: &Source, settings: &Settings, data: &Corpus) -> Result<Course> {
-    if args.eval_every.is_some() && args.val.is_empty() {
-        return Err(Failure::input("--eval-every has nothing to validate on; give --val"));
+    if args.eval_every.is_some() && args.val.is_empty() && args.val_fraction.is_none() {
+        return Err(Failure::input("--eval-every has nothing to validate on; give --val or --val-fraction"));
     }
     if args.epochs.is_some_and(|epochs| !(epochs > 0.0 && epochs.is_finite())) {
         return Err(Failure::input("--epochs must be a number above 0"));

@@ -5,6 +5,8 @@ pub(crate) mod hub;
 pub(crate) mod output;
 pub(crate) mod partial;
 pub(crate) mod reader;
+#[cfg(test)]
+mod tests;
 pub(crate) mod writer;
 
 use std::fs;
@@ -12,7 +14,6 @@ use std::path::Path;
 
 use serde_json::{Map, Value};
 
-use self::output::Output;
 use crate::error::{Error, Result};
 
 pub(crate) const CONFIG: &str = "config.json";
@@ -25,6 +26,15 @@ const MAX_JSON_BYTES: u64 = 100_000_000;
 
 pub(crate) const BYTE_ORDER_MARK: &[u8] = b"\xEF\xBB\xBF";
 
+/// The name of the encoding, if a text that starts so is UTF-16 or UTF-32, with a byte-order mark or without.
+pub(crate) fn wide_encoding(start: &[u8]) -> Option<&'static str> {
+    match start {
+        [0xFF, 0xFE, 0, 0, ..] | [0, 0, 0xFE, 0xFF, ..] | [(1..), 0, 0, 0, (1..), 0, 0, 0, ..] => Some("UTF-32"),
+        [0xFF, 0xFE, ..] | [0xFE, 0xFF, ..] | [(1..), 0, (1..), 0, ..] | [0, (1..), 0, (1..), ..] => Some("UTF-16"),
+        _ => None,
+    }
+}
+
 /// The bytes of a JSON file, without a byte-order mark.
 pub(crate) fn read_json_bytes(path: &Path) -> Result<Vec<u8>> {
     let reading = |cause| Error::reading(path, cause);
@@ -32,6 +42,9 @@ pub(crate) fn read_json_bytes(path: &Path) -> Result<Vec<u8>> {
         return Err(Error::in_file(path, format_args!("is larger than the limit of {MAX_JSON_BYTES} bytes for JSON")));
     }
     let bytes = fs::read(path).map_err(reading)?;
+    if let Some(name) = wide_encoding(&bytes) {
+        return Err(Error::in_file(path, format_args!("is {name}; save it as UTF-8")));
+    }
     Ok(bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&bytes).to_vec())
 }
 
@@ -53,12 +66,19 @@ impl Companions {
         Ok(())
     }
 
-    pub fn save(&self, output: &mut Output) -> Result<()> {
-        self.0.iter().try_for_each(|(name, contents)| output.file(name, &contents[..]))
+    pub fn iter(&self) -> impl Iterator<Item = (&'static str, &[u8])> {
+        self.0.iter().map(|(name, contents)| (*name, &contents[..]))
     }
 }
 
 /// Whether joining `name` to a folder gives a file directly inside that folder, on any system.
 pub(crate) fn is_plain_name(name: &str) -> bool {
     !matches!(name, "" | "." | "..") && !name.contains(['/', '\\', ':', '\0'])
+}
+
+/// For property tests that try the same cases in every run.
+#[cfg(test)]
+pub(crate) fn seeded() -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config { rng_seed, failure_persistence: None, ..Default::default() }
 }

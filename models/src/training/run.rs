@@ -10,7 +10,7 @@ use super::folder::RunFolder;
 use super::manifest::Identity;
 use super::saver::Saver;
 use super::trainer::{Outcome, Trainer};
-use crate::data::{Batch, Corpus, Order};
+use crate::data::{Corpus, Order};
 use crate::error::{Error, Result, refuse};
 use crate::progress::Progress;
 
@@ -104,11 +104,10 @@ impl Trainer<'_> {
         let (steps, windows) = (course.schedule.steps, self.settings.windows() as u64);
         let (first, last) = (summary.steps + 1, course.stop_at.unwrap_or(steps).min(steps));
         let order = Order::new(data.windows(), course.shuffle.then_some(self.settings.seed));
+        let mut next_batch = data.batches(order, windows, summary.steps);
         let (start, mut stepping_seconds, mut skipped_in_a_row) = (Instant::now(), 0.0, 0);
         for step in first..=last {
-            let batch =
-                Batch::of(((step - 1) * windows..step * windows).map(|position| data.window(order.window(position))));
-            let outcome = self.step(&batch, course.schedule.rate(step))?;
+            let outcome = self.step(&next_batch()?, course.schedule.rate(step))?;
             // Whoever asks for a stop may not wait long, so no validation begins then.
             let due = course.eval_every.is_some_and(|every| step.is_multiple_of(every)) && !progress.should_stop();
             let validation = self.validation.filter(|_| due || step == steps);

@@ -58,7 +58,7 @@ fn trainer<'a>(stream: &Stream, source: &'a Source, settings: Settings) -> Train
 
 fn first_batch(trainer: &Trainer) -> Batch {
     let corpus = corpus(trainer.model.source, trainer.settings.seq_len);
-    Batch::of((0..trainer.settings.windows()).map(|index| corpus.window(index % corpus.windows())))
+    corpus.batch((0..trainer.settings.windows()).map(|index| index % corpus.windows())).unwrap()
 }
 
 fn read(trainer: &Trainer, flat: &Tensor) -> Vec<f32> {
@@ -289,7 +289,7 @@ fn random_weights_depend_on_the_seed_and_not_on_the_threads() {
 fn the_cache_gives_the_logits_of_the_whole_sequence() {
     let source = reference();
     let (model, corpus) = (Model::load(&cpu(), &source, Recipe::Fp32, 0, &mut ()).unwrap(), corpus(&source, 24));
-    let (text, mut reader) = (corpus.window(0), Reader::new(&model, 24).unwrap());
+    let (text, mut reader) = (&corpus.window(0).unwrap(), Reader::new(&model, 24).unwrap());
     let loss = |logits: Vec<f32>, target: u32| {
         logits.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln() - f64::from(logits[target as usize])
     };

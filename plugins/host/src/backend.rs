@@ -11,6 +11,7 @@ use crate::{Device, Error, ErrorKind, Result};
 
 /// The size of the table in version 1.0, which every later table starts with.
 const FIRST_TABLE_SIZE: usize = std::mem::offset_of!(abi::Backend, launch) + size_of::<usize>();
+const MAX_DEVICES: u32 = 1024;
 
 /// Calls a function of a backend's table, and turns its status into a `Result`.
 macro_rules! call {
@@ -119,7 +120,12 @@ impl Backend {
     pub fn device_count(&self) -> Result<u32> {
         let mut count = 0;
         // SAFETY: `count` is a place for the result.
-        unsafe { call!(self, device_count(&mut count)) }.map(|()| count)
+        unsafe { call!(self, device_count(&mut count)) }?;
+        if count > MAX_DEVICES {
+            let message = format!("{} claims {count} devices, and the limit is {MAX_DEVICES}", self.name);
+            return Err(Error::new(ErrorKind::BadPlugin, message));
+        }
+        Ok(count)
     }
 
     /// Opens one of its devices.

@@ -8,7 +8,9 @@ use fp8_core::abi::{self, Buffer, DeviceInfo, DeviceOptions, Op, View};
 use crate::backend::call;
 use crate::error::describe;
 use crate::plans::{Plans, Prepared};
-use crate::{Backend, Error, Result, lock};
+use crate::{Backend, Error, ErrorKind, Result, lock};
+
+const MAX_WORKSPACE: u64 = 1 << 38;
 
 pub(crate) struct Driver {
     pub backend: Backend,
@@ -114,6 +116,11 @@ impl Driver {
                     unsafe { call!(self.backend, prepare(self.device, code, arguments, plan, workspace)) }
                 })
                 .map_err(|error| error.context(format_args!("{} cannot run {}", self.backend.name(), describe(op))))?;
+            if prepared.workspace > MAX_WORKSPACE {
+                let (name, bytes) = (self.backend.name(), prepared.workspace);
+                let message = format!("{name} asks for a workspace of {bytes} bytes, and the limit is {MAX_WORKSPACE}");
+                return Err(Error::new(ErrorKind::BadPlugin, message).context(describe(op)));
+            }
             Ok(prepared)
         })
     }

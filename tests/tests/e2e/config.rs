@@ -40,6 +40,27 @@ fn flags_override_a_file_as_people_save_it() {
 }
 
 #[test]
+fn a_config_gives_the_same_run_however_it_is_saved() {
+    let sandbox = Sandbox::default();
+    let plain =
+        "model = 'llama'\ndata = 'tokens.npy'\nseq_len = 8\nsteps = 1000\nlr = 1.0\nrecipe = 'rowwise_with_gw_hp'\n";
+    let forms = [
+        plain.to_owned(),
+        format!("\u{FEFF}{plain}"),
+        plain.replace('\n', "\r\n"),
+        format!("\n{}", plain.replace('\n', "\n \n\n")),
+        plain.trim_end().to_owned(),
+        plain.replace("1000", "1e3").replace("1.0", "1").replace("rowwise_with_gw_hp", "ROWWISE-with-GW-hp"),
+    ];
+    for (run, form) in forms.iter().enumerate() {
+        sandbox.write("run.toml", form);
+        sandbox.fp8(&format!("train --config run.toml --deterministic --stop-at 1 --out {run}")).exits(0);
+        let saved = |run| (sandbox.read(&format!("{run}/config.toml")), sandbox.files(&format!("{run}/checkpoints")));
+        assert!(saved(run) == saved(0), "{form:?}");
+    }
+}
+
+#[test]
 fn a_bad_line_is_reported_with_its_number() {
     let sandbox = Sandbox::default();
     for (line, words) in [
@@ -54,6 +75,10 @@ fn a_bad_line_is_reported_with_its_number() {
     ] {
         sandbox.write("run.toml", format!("# A run\nsteps = 1\n{line}\n"));
         sandbox.fp8("train --config run.toml").is_refused(&["run.toml:3: ", words]);
+    }
+    for mark in [&b"\xFF\xFE"[..], b""] {
+        sandbox.write("wide.toml", [mark, b"l\0r\0=\x001\0"].concat());
+        sandbox.fp8("train --config wide.toml").is_refused(&["wide.toml", "UTF-16"]);
     }
     sandbox.fp8("train --config absent.toml").is_refused(&["absent.toml", "check the path"]);
 }

@@ -45,7 +45,7 @@ fn missing_short_or_unreadable_data() {
         refused("empty.txt", &["empty.txt", "0 tokens"]);
         refused("wide.txt", &["wide.txt", "UTF-16", "UTF-8"]);
         refused("cut.npy", &["cut.npy", "961 values", "again"]);
-        refused("llama", &["llama", "folder"]);
+        refused("llama", &["llama/config.json:1", "JSON Lines"]);
     }
     assert!(!sandbox.path("run").exists());
 }

@@ -3,8 +3,10 @@
 mod accidents;
 mod commands;
 mod config;
+mod data;
 mod errors;
 mod hub;
+mod large;
 mod outside;
 mod reference;
 mod resume;

@@ -1,0 +1,117 @@
+//! A vector of integers that stays on the disk, and is read a piece at a time.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+
+use tempfile::SpooledTempFile;
+
+use super::header::{self, Element, Header};
+use crate::error::{Error, Result};
+
+pub(super) struct Array {
+    /// What errors call it.
+    pub path: PathBuf,
+    header: Header,
+    /// Without this, `path` is opened for each read: a corpus may have more shards than a process may hold open.
+    spool: Option<Mutex<SpooledTempFile>>,
+}
+
+impl Array {
+    /// A `.npy` file, or a `.bin` of llm.c.
+    pub fn open(path: &Path) -> Result<Self> {
+        let mut start = Vec::new();
+        let mut read = || {
+            let file = File::open(path)?;
+            (&file).take(header::MAX_BYTES).read_to_end(&mut start)?;
+            Ok(file.metadata()?.len())
+        };
+        let size = read().map_err(|cause| Error::reading(path, cause))?;
+        let header = Header::parse(&start, size, path.extension().is_some_and(|extension| extension == "npy"));
+        Ok(Self {
+            header: header.map_err(|problem| Error::in_file(path, problem))?,
+            path: path.to_owned(),
+            spool: None,
+        })
+    }
+
+    /// An array that this process has written for itself.
+    pub fn spooled(name: &Path, (file, header): (SpooledTempFile, Header)) -> Self {
+        Self { path: name.to_owned(), header, spool: Some(Mutex::new(file)) }
+    }
+
+    pub fn len(&self) -> u64 {
+        self.header.length
+    }
+
+    /// The bytes of one element.
+    pub fn width(&self) -> u64 {
+        self.header.element.width as u64
+    }
+
+    pub fn get(&self, index: u64) -> Result<i128> {
+        Ok(self.header.element.decode(&self.bytes(index..index + 1)?))
+    }
+
+    /// Token ids, each of which must be below `vocab`.
+    pub fn ids(&self, range: Range<u64>, vocab: usize) -> Result<Vec<u32>> {
+        let ids = self.header.element.decode_ids(&self.bytes(range.clone())?);
+        let Some(index) = ids.iter().position(|&id| id as usize >= vocab) else { return Ok(ids) };
+        let position = range.start + index as u64;
+        Err(Error::in_file(&self.path, super::outside_vocabulary(self.get(position)?, Some(position), vocab)))
+    }
+
+    fn bytes(&self, range: Range<u64>) -> Result<Vec<u8>> {
+        let Header { element: Element { width, .. }, offset, length } = self.header;
+        let mut bytes = vec![0; (range.end - range.start) as usize * width];
+        let start = SeekFrom::Start(offset + range.start * width as u64);
+        let mut read = || match &self.spool {
+            Some(spool) => {
+                let mut file = spool.lock().unwrap_or_else(PoisonError::into_inner);
+                file.seek(start).and_then(|_| file.read_exact(&mut bytes))
+            }
+            None => {
+                let mut file = File::open(&self.path)?;
+                if file.metadata()?.len() != offset + length * width as u64 {
+                    return Err(io::Error::other("it has changed since the run began"));
+                }
+                file.seek(start).and_then(|_| file.read_exact(&mut bytes))
+            }
+        };
+        read().map_err(|cause| Error::reading(&self.path, cause))?;
+        Ok(bytes)
+    }
+}
+
+/// Writes a `.npy` of unsigned integers, whose number is known only at the end.
+pub(super) struct ArrayWriter<F: Write> {
+    file: BufWriter<F>,
+    header: Header,
+}
+
+impl<F: Write + Seek> ArrayWriter<F> {
+    /// For values up to `highest`.
+    pub fn new(file: F, highest: u64) -> io::Result<Self> {
+        let mut writer = Self { file: BufWriter::with_capacity(1 << 20, file), header: Header::npy(highest) };
+        writer.file.write_all(&writer.header.to_npy())?;
+        Ok(writer)
+    }
+
+    pub fn len(&self) -> u64 {
+        self.header.length
+    }
+
+    pub fn extend<T: Copy + Into<u64>>(&mut self, values: &[T]) -> io::Result<()> {
+        self.header.length += values.len() as u64;
+        self.file.write_all(&self.header.element.encode(values))
+    }
+
+    pub fn finish(self) -> io::Result<(F, Header)> {
+        let mut file = self.file.into_inner().map_err(io::IntoInnerError::into_error)?;
+        file.rewind()?;
+        file.write_all(&self.header.to_npy())?;
+        Ok((file, self.header))
+    }
+}

@@ -1,0 +1,197 @@
+//! A stream of token ids that stays on the disk, and its windows.
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, mpsc};
+use std::thread;
+
+use serde::{Deserialize, Serialize};
+
+use super::encoder::Documents;
+use super::inputs::{self, Kind};
+use super::shard::{Contents, Shard};
+use super::{Batch, Order, holdout, prepared};
+use crate::error::{Error, Result, refuse};
+use crate::progress::Progress;
+use crate::source::Source;
+
+/// A stream of token ids, each within the vocabulary, cut into windows. Its memory does not grow with its length.
+///
+/// Window `i` is the tokens `i * seq_len ..= i * seq_len + seq_len`: its inputs, and one more for the last target.
+#[derive(Clone)]
+pub struct Corpus {
+    shards: Arc<[Shard]>,
+    spans: Arc<[Span]>,
+    seq_len: usize,
+    vocab: usize,
+    fingerprint: Fingerprint,
+}
+
+/// Consecutive tokens of one shard.
+struct Span {
+    shard: usize,
+    /// Of the first token, in the shard.
+    offset: u64,
+    /// In the corpus.
+    positions: Range<u64>,
+}
+
+/// Tells one corpus from another, whatever files hold its tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Fingerprint {
+    pub tokens: u64,
+    /// Of all the ids, held out or not.
+    pub crc32c: u32,
+    pub held_out_documents: u64,
+}
+
+impl Corpus {
+    /// The field of JSON Lines, or the column of Parquet, that holds the text unless another is named.
+    pub const FIELD: &str = "text";
+
+    /// Joins files and folders in order: text, JSON Lines, Parquet, token ids, and what [`prepare`](crate::prepare) wrote.
+    pub fn read(paths: &[PathBuf], source: &Source, seq_len: usize, progress: &mut dyn Progress) -> Result<Self> {
+        Self::read_field(paths, Self::FIELD, source, seq_len, progress)
+    }
+
+    /// [`read`](Self::read), for records whose text is in `field`.
+    pub fn read_field(
+        paths: &[PathBuf],
+        field: &str,
+        source: &Source,
+        seq_len: usize,
+        progress: &mut dyn Progress,
+    ) -> Result<Self> {
+        let (inputs, name) = (inputs::expand(paths, progress)?, super::name(paths));
+        let groups = inputs.chunk_by(|a, b| a.kind == Kind::Documents && b.kind == Kind::Documents);
+        let shards = groups.map(|group| match group[0].kind {
+            Kind::Documents => Shard::of_text(&name, Documents::Files(group, field), source, progress),
+            Kind::Ids => Shard::of_ids(&group[0].path, source, progress),
+            Kind::Prepared => prepared::open(&group[0].path, source),
+        });
+        Self::whole(&name, shards.collect::<Result<_>>()?, source, seq_len)
+    }
+
+    /// Joins documents that are already in memory. Errors call them `name`.
+    pub fn from_documents(
+        name: &str,
+        documents: &[&str],
+        source: &Source,
+        seq_len: usize,
+        progress: &mut dyn Progress,
+    ) -> Result<Self> {
+        let shard = Shard::of_text(name.as_ref(), Documents::Texts(documents), source, progress)?;
+        Self::whole(name.as_ref(), [shard].into(), source, seq_len)
+    }
+
+    fn whole(name: &Path, shards: Arc<[Shard]>, source: &Source, seq_len: usize) -> Result<Self> {
+        if seq_len == 0 {
+            refuse!("--seq-len must be at least 1");
+        }
+        let Contents { tokens, crc32c, .. } =
+            shards.iter().map(|shard| shard.contents).fold(Contents::default(), Contents::then);
+        let parts: Vec<_> = shards.iter().map(|shard| 0..shard.contents.tokens).enumerate().collect();
+        let fingerprint = Fingerprint { tokens, crc32c, held_out_documents: 0 };
+        Self { shards, spans: [].into(), seq_len, vocab: source.config.vocab, fingerprint }
+            .with(&name.display().to_string(), parts)
+    }
+
+    /// The corpus of just these tokens of these shards.
+    fn with(&self, name: &str, parts: Vec<(usize, Range<u64>)>) -> Result<Self> {
+        let (mut tokens, seq_len) = (0, self.seq_len);
+        let span = |(shard, range): (usize, Range<u64>)| {
+            let start = tokens;
+            tokens += range.end - range.start;
+            Span { shard, offset: range.start, positions: start..tokens }
+        };
+        let spans = parts.into_iter().filter(|(_, range)| !range.is_empty()).map(span).collect();
+        if tokens <= seq_len as u64 {
+            refuse!(
+                "{name} is too short: it has {tokens} tokens, and one window of --seq-len {seq_len} takes {}; give \
+                 more data or a smaller --seq-len",
+                seq_len + 1
+            );
+        }
+        Ok(Self { spans, fingerprint: Fingerprint { tokens, ..self.fingerprint }, ..self.clone() })
+    }
+
+    /// Parts the documents into those to train on, and about `fraction` of them to validate on.
+    pub fn hold_out(self, fraction: f64) -> Result<(Self, Self)> {
+        if !(fraction > 0.0 && fraction < 1.0) || self.fingerprint.held_out_documents > 0 {
+            refuse!("--val-fraction must be given once, and be above 0 and below 1, not {fraction}");
+        }
+        let documents: u64 = self.shards.iter().map(|shard| shard.contents.documents).sum();
+        if documents < 2 {
+            refuse!(
+                "--val-fraction holds out whole documents, and the data is one, as a file of text or of ids is; give \
+                 --val, several files, or JSON Lines"
+            );
+        }
+        let held = ((fraction * documents as f64).round() as u64).clamp(1, documents - 1);
+        let (mut training, mut validation) = (Vec::new(), Vec::new());
+        for [kept, held] in holdout::stretches(documents, held) {
+            training.extend(self.locate(kept)?);
+            validation.extend(self.locate(held)?);
+        }
+        let all = Self { fingerprint: Fingerprint { held_out_documents: held, ..self.fingerprint }, ..self };
+        Ok((all.with("what --val-fraction leaves", training)?, all.with("what --val-fraction holds out", validation)?))
+    }
+
+    /// The tokens of some consecutive documents, by shard.
+    fn locate(&self, documents: Range<u64>) -> Result<Vec<(usize, Range<u64>)>> {
+        let (mut parts, mut first) = (Vec::new(), 0);
+        for (index, shard) in self.shards.iter().enumerate() {
+            let Contents { tokens, documents: count, .. } = shard.contents;
+            let [start, end] =
+                [documents.start, documents.end].map(|document| document.saturating_sub(first).min(count));
+            if start < end {
+                parts.push((index, shard.start(start)?..if end == count { tokens } else { shard.start(end)? }));
+            }
+            first += count;
+        }
+        Ok(parts)
+    }
+
+    /// The number of tokens.
+    pub fn tokens(&self) -> usize {
+        self.fingerprint.tokens as usize
+    }
+
+    /// The number of whole windows, which is at least 1.
+    pub fn windows(&self) -> usize {
+        (self.tokens() - 1) / self.seq_len
+    }
+
+    pub(crate) fn seq_len(&self) -> usize {
+        self.seq_len
+    }
+
+    pub(crate) fn fingerprint(&self) -> Fingerprint {
+        self.fingerprint
+    }
+
+    pub(crate) fn window(&self, index: usize) -> Result<Vec<u32>> {
+        let start = index as u64 * self.seq_len as u64;
+        let (end, mut ids) = (start + self.seq_len as u64 + 1, Vec::new());
+        let spans = &self.spans[self.spans.partition_point(|span| span.positions.end <= start)..];
+        for Span { shard, offset, positions } in spans.iter().take_while(|span| span.positions.start < end) {
+            let within = |position: u64| offset + position.clamp(positions.start, positions.end) - positions.start;
+            ids.extend(self.shards[*shard].ids.ids(within(start)..within(end), self.vocab)?);
+        }
+        Ok(ids)
+    }
+
+    pub(crate) fn batch(&self, windows: impl Iterator<Item = usize>) -> Result<Batch> {
+        let windows = windows.map(|index| self.window(index)).collect::<Result<Vec<_>>>()?;
+        Ok(Batch::of(windows.iter().map(Vec::as_slice)))
+    }
+
+    /// A function that gives one batch of `size` windows after another, from the one that follows `taken` others.
+    /// A thread reads each while the one before is trained on.
+    pub(crate) fn batches(&self, order: Order, size: u64, taken: u64) -> impl FnMut() -> Result<Batch> + use<> {
+        let (corpus, (sender, batches)) = (self.clone(), mpsc::sync_channel(1));
+        let batch = move |number: u64| corpus.batch((number * size..(number + 1) * size).map(|at| order.window(at)));
+        thread::spawn(move || (taken..).try_for_each(|number| sender.send(batch(number))).is_ok());
+        move || batches.recv().unwrap_or_else(|_| Err(Error::Run("the thread that reads the data has crashed".into())))
+    }
+}

@@ -1,0 +1,125 @@
+//! Tokenizes documents on all threads, in order, in a fixed amount of memory.
+
+use std::io::{self, Seek, Write};
+use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::mpsc;
+use std::thread;
+
+use rayon::prelude::*;
+
+use super::array::ArrayWriter;
+use super::documents;
+use super::header::Header;
+use super::inputs::Input;
+use super::pieces::{Cutter, Piece};
+use super::shard::{Contents, crc32c_of};
+use crate::error::{Error, Result, refuse};
+use crate::progress::Progress;
+use crate::tokenizer::Tokenizer;
+
+/// Where documents come from.
+#[derive(Clone, Copy)]
+pub(super) enum Documents<'a> {
+    /// With the field that holds the text of a record.
+    Files(&'a [Input], &'a str),
+    Texts(&'a [&'a str]),
+}
+
+/// Two `.npy` files: the ids, and the position at which each document starts.
+pub(super) struct Encoded<F> {
+    pub ids: (F, Header),
+    pub starts: (F, Header),
+    pub contents: Contents,
+}
+
+/// Fills the two `files`, which errors call `destination`.
+pub(super) fn encode<F: Write + Seek>(
+    documents: Documents,
+    tokenizer: &Tokenizer,
+    files: [F; 2],
+    destination: &Path,
+    progress: &mut dyn Progress,
+) -> Result<Encoded<F>> {
+    let writing = |cause| Error::writing(destination, cause);
+    let (frame, highest) = (tokenizer.frame()?, tokenizer.len().saturating_sub(1) as u32);
+    let mut output = Output::new(files, frame.iter().flatten().fold(highest, |a, &b| a.max(b))).map_err(writing)?;
+    let (done, total) = (&AtomicU64::new(0), documents.bytes());
+    thread::scope(|scope| {
+        // One batch is read while another is tokenized.
+        let (sender, batches) = mpsc::sync_channel(0);
+        let reader = scope.spawn(move || documents.read(Cutter::new(tokenizer, sender), done));
+        for batch in batches {
+            let tokens = batch.par_iter().map(|piece| Tokens::of(piece, tokenizer, &frame));
+            tokens.collect::<Result<Vec<_>>>()?.iter().try_for_each(|tokens| output.add(tokens)).map_err(writing)?;
+            progress.transfer("tokenizing", done.load(Ordering::Relaxed).min(total.saturating_sub(1)), total);
+        }
+        progress.transfer("tokenizing", total, total);
+        reader.join().unwrap_or_else(|_| refuse!("a file of the data is so damaged that its reader has crashed"))
+    })?;
+    output.finish().map_err(writing)
+}
+
+impl Documents<'_> {
+    fn bytes(self) -> u64 {
+        match self {
+            Self::Files(inputs, _) => inputs.iter().map(|input| input.bytes).sum(),
+            Self::Texts(_) => 0,
+        }
+    }
+
+    fn read(self, mut cutter: Cutter, done: &AtomicU64) -> Result<()> {
+        match self {
+            Self::Files(inputs, field) => {
+                inputs.iter().try_for_each(|input| documents::read(&input.path, field, &mut cutter, done))
+            }
+            Self::Texts(texts) => {
+                texts.iter().try_for_each(|text| cutter.push(text).and_then(|()| cutter.end_document()))
+            }
+        }?;
+        cutter.flush()
+    }
+}
+
+/// The ids of a piece, with those that go around a document.
+struct Tokens {
+    ids: Vec<u32>,
+    starts_document: bool,
+    highest: u32,
+}
+
+impl Tokens {
+    fn of(piece: &Piece, tokenizer: &Tokenizer, [before, after]: &[Vec<u32>; 2]) -> Result<Self> {
+        let before = if piece.continues { &[] } else { &before[..] };
+        let ids = [before, &piece.ids(tokenizer)?, if piece.ends { after } else { &[] }].concat();
+        let highest = ids.iter().fold(0, |a, &b| a.max(b));
+        Ok(Self { starts_document: !piece.continues, highest, ids })
+    }
+}
+
+struct Output<F: Write> {
+    ids: ArrayWriter<F>,
+    starts: ArrayWriter<F>,
+    contents: Contents,
+}
+
+impl<F: Write + Seek> Output<F> {
+    fn new([ids, starts]: [F; 2], highest: u32) -> io::Result<Self> {
+        let (ids, starts) = (ArrayWriter::new(ids, highest.into())?, ArrayWriter::new(starts, u64::MAX)?);
+        Ok(Self { ids, starts, contents: Contents::default() })
+    }
+
+    fn add(&mut self, tokens: &Tokens) -> io::Result<()> {
+        if tokens.starts_document {
+            self.starts.extend(&[self.ids.len()])?;
+        }
+        self.contents.highest_id = self.contents.highest_id.max(tokens.highest);
+        self.contents.crc32c = crc32c_of(self.contents.crc32c, &tokens.ids);
+        self.ids.extend(&tokens.ids)
+    }
+
+    fn finish(self) -> io::Result<Encoded<F>> {
+        let contents = Contents { tokens: self.ids.len(), documents: self.starts.len(), ..self.contents };
+        Ok(Encoded { ids: self.ids.finish()?, starts: self.starts.finish()?, contents })
+    }
+}

@@ -1,0 +1,100 @@
+//! A stretch of token ids on the disk, and the documents in it.
+
+use std::env;
+use std::path::Path;
+
+use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
+use tempfile::SpooledTempFile;
+
+use super::array::Array;
+use super::encoder::{Documents, Encoded, encode};
+use crate::error::{Error, Result};
+use crate::progress::Progress;
+use crate::source::Source;
+
+/// Text that has no more bytes of ids than this is kept in memory, and the rest in a file without a name.
+const SPOOL_BYTES: usize = 1 << 23;
+/// The ids that a thread checks at once.
+const SCAN: u64 = 1 << 20;
+
+pub(super) struct Shard {
+    pub ids: Array,
+    /// The position of each document. Boundaries are never guessed from ids, so without this the shard is one.
+    pub starts: Option<Array>,
+    pub contents: Contents,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Contents {
+    pub tokens: u64,
+    pub documents: u64,
+    pub highest_id: u32,
+    /// See [`crc32c_of`].
+    pub crc32c: u32,
+}
+
+impl Shard {
+    /// Tokenizes documents for this process alone.
+    pub fn of_text(name: &Path, documents: Documents, source: &Source, progress: &mut dyn Progress) -> Result<Self> {
+        source.note_missing_tokenizer(progress);
+        let files = [(); 2].map(|()| SpooledTempFile::new(SPOOL_BYTES));
+        let Encoded { ids, starts, contents } =
+            encode(documents, &source.tokenizer, files, &env::temp_dir(), progress)?;
+        Self { ids: Array::spooled(name, ids), starts: Some(Array::spooled(name, starts)), contents }.fitting(source)
+    }
+
+    /// Reads a file of ids once through, so that a bad one is found now and not days into a run.
+    pub fn of_ids(path: &Path, source: &Source, progress: &mut dyn Progress) -> Result<Self> {
+        let (ids, mut contents) = (Array::open(path)?, Contents { documents: 1, ..Contents::default() });
+        let (length, what) = (ids.len(), format!("checking {}", path.display()));
+        while contents.tokens < length {
+            let starts: Vec<_> =
+                (contents.tokens..length).step_by(SCAN as usize).take(rayon::current_num_threads()).collect();
+            let scan = |&start: &u64| Ok(Contents::of(&ids.ids(start..length.min(start + SCAN), source.config.vocab)?));
+            for part in starts.par_iter().map(scan).collect::<Vec<Result<_>>>() {
+                contents = contents.then(part?);
+            }
+            progress.transfer(&what, contents.tokens * ids.width(), length * ids.width());
+        }
+        Ok(Self { ids, starts: None, contents })
+    }
+
+    /// Refuses ids that the model lacks.
+    pub fn fitting(self, source: &Source) -> Result<Self> {
+        let (highest, vocab) = (self.contents.highest_id, source.config.vocab);
+        if highest as usize >= vocab {
+            return Err(Error::in_file(&self.ids.path, super::outside_vocabulary(highest.into(), None, vocab)));
+        }
+        Ok(self)
+    }
+
+    /// The position of one of its documents.
+    pub fn start(&self, document: u64) -> Result<u64> {
+        let Some(starts) = &self.starts else { return Ok(0) };
+        let start = u64::try_from(starts.get(document)?).ok().filter(|&start| start <= self.contents.tokens);
+        start.ok_or_else(|| Error::in_file(&starts.path, "is damaged; prepare the data again"))
+    }
+}
+
+impl Contents {
+    fn of(ids: &[u32]) -> Self {
+        let highest_id = ids.iter().fold(0, |a, &b| a.max(b));
+        Self { tokens: ids.len() as u64, documents: 0, highest_id, crc32c: crc32c_of(0, ids) }
+    }
+
+    /// Those of both, one after the other.
+    pub fn then(self, next: Self) -> Self {
+        Self {
+            tokens: self.tokens + next.tokens,
+            documents: self.documents + next.documents,
+            highest_id: self.highest_id.max(next.highest_id),
+            crc32c: crc32c::crc32c_combine(self.crc32c, next.crc32c, 4 * next.tokens as usize),
+        }
+    }
+}
+
+/// Extends a checksum of ids, each taken as four bytes, little-endian. So it is the same in any files of any type.
+pub(super) fn crc32c_of(before: u32, ids: &[u32]) -> u32 {
+    crc32c::crc32c_append(before, ids.iter().map(|id| id.to_le_bytes()).collect::<Vec<_>>().as_flattened())
+}

@@ -1,0 +1,135 @@
+//! Which ids a corpus holds. The end-to-end tests have the kinds of files.
+
+use std::fs;
+use std::path::Path;
+
+use proptest::prelude::*;
+use rand::seq::IndexedRandom;
+use serde_json::{Map, Value, json};
+
+use super::Corpus;
+use crate::Source;
+use crate::random::{Purpose, generator};
+
+fn bytes() -> Source {
+    Source::open("tiny", None, &mut ()).unwrap()
+}
+
+fn ids(corpus: &Corpus) -> Vec<u32> {
+    let windows = (0..corpus.windows()).map(|index| corpus.window(index).unwrap());
+    windows.enumerate().flat_map(|(index, window)| window.into_iter().skip(index.min(1))).collect()
+}
+
+fn text(corpus: &Corpus) -> String {
+    ids(corpus).into_iter().filter_map(char::from_u32).collect()
+}
+
+/// The ids of files, to the last.
+fn read(folder: &Path, files: &[(&str, &[u8])], source: &Source) -> crate::Result<Corpus> {
+    files.iter().for_each(|(name, contents)| fs::write(folder.join(name), contents).unwrap());
+    Corpus::read(&files.iter().map(|(name, _)| folder.join(name)).collect::<Vec<_>>(), source, 1, &mut ())
+}
+
+#[test]
+fn windows_share_their_ends_and_a_short_rest_is_dropped() {
+    let corpus = |texts: &[&str]| Corpus::from_documents("data", texts, &bytes(), 3, &mut ());
+    let nine = corpus(&["\0\x01", "", "\x02\x03\x04\x05\x06\x07\x08"]).unwrap();
+    assert_eq!((nine.windows(), nine.window(1).unwrap()), (2, vec![3, 4, 5, 6]));
+    assert!(corpus(&["0123456789"]).unwrap().windows() == 3 && corpus(&["012"]).is_err());
+}
+
+#[test]
+fn whole_documents_are_held_out_across_shards_and_the_fingerprint_ignores_the_files() {
+    let folder = tempfile::tempdir().unwrap();
+    let lines = |texts: &[&str]| texts.iter().map(|text| format!("{}\n", json!({"text": text}))).collect::<String>();
+    let header = super::header::Header { length: 3, ..super::header::Header::npy(255) };
+    let npy = [&header.to_npy()[..], b"ddd"].concat();
+    let (before, after) = (lines(&["a", "bb", "cc"]), lines(&["e", "ffff"]));
+    let files = [("a.jsonl", before.as_bytes()), ("b.npy", &npy), ("c.jsonl", after.as_bytes())];
+    let corpus = read(folder.path(), &files, &bytes()).unwrap();
+    let as_text = read(folder.path(), &[("all.txt", b"abbccdddeffff")], &bytes()).unwrap();
+    assert_eq!((text(&corpus), corpus.fingerprint()), (text(&as_text), as_text.fingerprint()));
+    for (fraction, expected) in
+        [(0.01, ["abbccddde", "ffff"]), (0.3, ["abbddde", "ccffff"]), (0.5, ["acce", "bbdddffff"])]
+    {
+        let (training, validation) = corpus.clone().hold_out(fraction).unwrap();
+        assert_eq!([text(&training), text(&validation)], expected);
+        assert_ne!(training.fingerprint(), corpus.fingerprint());
+    }
+    assert!(as_text.hold_out(0.5).err().unwrap().to_string().contains("whole documents"));
+}
+
+/// A BPE tokenizer that merges across spaces and line ends, begins with a special token, and has `keys` too.
+fn merging(folder: &Path, keys: Value) -> Source {
+    let merges = [["a", "b"], ["▁", "ab"], ["b", "b"], ["ab", "ab"], ["\n", "\n"], [".", "\n"], ["▁", "▁"], ["é", "▁"]];
+    let letters = ["<s>", "a", "b", "é", ".", "\n", " ", "▁"].map(String::from);
+    let tokens = letters.into_iter().chain(merges.map(|pair| pair.concat()));
+    let vocab: Map<_, _> = tokens.zip((0..).map(Value::from)).collect();
+    let template = json!([{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]);
+    let mut definition = json!({
+        "model": {"type": "BPE", "vocab": vocab, "merges": merges},
+        "post_processor": {
+            "type": "TemplateProcessing", "single": template, "pair": template,
+            "special_tokens": {"<s>": {"id": "<s>", "ids": [0], "tokens": ["<s>"]}},
+        },
+    });
+    definition.as_object_mut().unwrap().extend(keys.as_object().unwrap().clone());
+    fs::write(folder.join("tokenizer.json"), definition.to_string()).unwrap();
+    Source::open("tiny", folder.to_str(), &mut ()).unwrap()
+}
+
+#[test]
+fn a_long_document_has_the_ids_that_it_would_have_in_one_piece() {
+    let folder = tempfile::tempdir().unwrap();
+    let replace = json!({"type": "Replace", "pattern": {"String": " "}, "content": "▁"});
+    let split =
+        json!({"type": "Split", "pattern": {"Regex": r" ?\p{L}+|\.\n*|\s+"}, "behavior": "Isolated", "invert": false});
+    for (seed, keys) in (0..).zip([
+        json!({"normalizer": {"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, replace]}}),
+        json!({"pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": true}}),
+        json!({"pre_tokenizer": split}),
+    ]) {
+        let (source, mut random) = (merging(folder.path(), keys), generator(seed, Purpose::Sampling, 0));
+        // The second half has no white space to cut at.
+        let letters = ["a", "b", "ab", "é", ".", "\n", " ", " "];
+        let text: String =
+            (0..300_000).map(|at| *letters[..8 - at / 150_000 * 3].choose(&mut random).unwrap()).collect();
+        let corpus = read(folder.path(), &[("long.txt", text.as_bytes())], &source).unwrap();
+        let whole = source.tokenizer.encode(&text).unwrap();
+        assert_eq!((corpus.tokens(), corpus.fingerprint().crc32c), (whole.len(), super::shard::crc32c_of(0, &whole)));
+    }
+}
+
+#[test]
+fn a_bad_byte_far_into_a_text_is_reported_with_its_line() {
+    let folder = tempfile::tempdir().unwrap();
+    for end in [&b"\xE9 au lait"[..], b"\xC3"] {
+        let text = [&"é\n".repeat(50_000).into_bytes()[..], b"caf", end].concat();
+        let error = read(folder.path(), &[("long.txt", &text)], &bytes()).err().unwrap().to_string();
+        assert!(error.contains("long.txt:50001: is not UTF-8"), "{error}");
+    }
+}
+
+proptest! {
+    #![proptest_config(crate::files::seeded())]
+
+    #[test]
+    fn json_lines_give_every_text_or_an_error_with_a_line(
+        texts in prop::collection::vec("(?s).{2,9}", 1..5),
+        ends in prop::collection::vec("\r?\n( ?\r?\n)?", 5),
+        at: prop::sample::Index,
+        byte: u8,
+    ) {
+        let (folder, source) = (tempfile::tempdir().unwrap(), bytes());
+        let file: String = texts.iter().zip(ends).map(|(text, end)| json!({"text": text}).to_string() + &end).collect();
+        let corpus = read(folder.path(), &[("a.jsonl", file.as_bytes())], &source).unwrap();
+        prop_assert!(ids(&corpus).into_iter().eq(texts.concat().bytes().map(u32::from)));
+
+        let mut damaged = file.into_bytes();
+        *at.get_mut(&mut damaged) = byte;
+        match read(folder.path(), &[("a.jsonl", &damaged)], &source) {
+            Ok(other) => prop_assert!(other.tokens().abs_diff(corpus.tokens()) <= 6),
+            Err(error) => prop_assert!(error.to_string().contains("a.jsonl"), "{error}"),
+        }
+    }
+}

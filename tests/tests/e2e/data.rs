@@ -1,0 +1,172 @@
+//! Data as people have it.
+
+use std::io::Write;
+
+use flate2::write::GzEncoder;
+use fp8_tests::{Sandbox, number, package_file};
+use serde_json::{Value, json};
+
+use crate::text::write_tokenizer;
+
+const TRAIN: &str = "train --model llama --seq-len 32 --steps 3 --recipe bf16 --deterministic";
+
+fn documents() -> Vec<String> {
+    (0..40).map(|n| format!("Document {n} says \"café\"\non {} lines.", n % 7 + 1)).collect()
+}
+
+fn json_lines(field: &str) -> String {
+    documents().iter().enumerate().map(|(id, text)| format!("{}\n", json!({"id": id, field: text}))).collect()
+}
+
+fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut encoder = GzEncoder::new(Vec::new(), Default::default());
+    encoder.write_all(bytes).and_then(|()| encoder.finish()).unwrap()
+}
+
+fn zstd(bytes: &[u8]) -> Vec<u8> {
+    zstd::encode_all(bytes, 0).unwrap()
+}
+
+fn npy(kind: &str, length: usize, data: &[u8]) -> Vec<u8> {
+    let header = format!("{{'descr': '{kind}', 'fortran_order': False, 'shape': ({length},), }}\n");
+    [b"\x93NUMPY\x01\0", &[header.len() as u8, 0][..], header.as_bytes(), data].concat()
+}
+
+/// The loss of a short run, and the checksum of its data.
+fn run(sandbox: &Sandbox, flags: &str) -> [Value; 2] {
+    let out = format!("run{}", sandbox.list("").len());
+    let loss = sandbox.fp8(&format!("{TRAIN} {flags} --save-every 3 --out {out}")).result()["loss"].clone();
+    [loss, sandbox.json(&format!("{out}/checkpoints/step-00000003/manifest.json"))["run"]["data"].clone()]
+}
+
+#[test]
+fn json_lines_give_the_same_run_however_they_are_saved() {
+    let (sandbox, plain) = (Sandbox::default(), json_lines("text"));
+    sandbox.write("plain.jsonl", &plain);
+    let expected = run(&sandbox, "--data plain.jsonl --val-fraction 0.1");
+    let (head, tail) = plain.as_bytes().split_at(1000);
+    for (name, contents) in [
+        ("mark.jsonl", format!("\u{FEFF}{plain}").into_bytes()),
+        ("crlf.jsonl", plain.replace('\n', "\r\n").into()),
+        ("blank.jsonl", format!("\n \t\n{}", plain.replace('\n', "\n\r\n")).into()),
+        ("unended.JSONL", plain.trim_end().into()),
+        ("escaped.ndjson", plain.replace('é', "\\u00e9").into()),
+        ("unnamed", plain.clone().into()),
+        ("members.json.gz", [gzip(head), gzip(tail)].concat()),
+        ("frames.jsonl.zst", [zstd(head), zstd(tail)].concat()),
+    ] {
+        sandbox.write(name, contents);
+        assert_eq!(run(&sandbox, &format!("--data {name} --val-fraction 0.1")), expected, "{name}");
+    }
+    sandbox.write("content.jsonl", json_lines("content"));
+    assert_eq!(run(&sandbox, "--data content.jsonl --field content --val-fraction 0.1"), expected);
+}
+
+#[test]
+fn parquet_folders_and_prepared_corpora_hold_the_same_documents() {
+    let sandbox = Sandbox::default();
+    sandbox.write("plain.jsonl", json_lines("text"));
+    let expected = run(&sandbox, "--data plain.jsonl --val-fraction 0.2");
+    assert_eq!(expected[1]["held_out_documents"], 8);
+    for (number, text) in documents().iter().enumerate() {
+        let name = format!("texts/{}/{number:02}.txt", number / 10);
+        if number % 2 == 0 { sandbox.write(&name, text) } else { sandbox.write(&(name + ".gz"), gzip(text.as_bytes())) }
+    }
+    for codec in ["snappy", "zstd", "gzip", "lz4"] {
+        let file = package_file(&format!("fixtures/data/{codec}.parquet"));
+        sandbox.write(&format!("{codec}/data/train.parquet"), std::fs::read(file).unwrap());
+    }
+    ["texts/.DS_Store", "snappy/README.md"].iter().for_each(|name| sandbox.write(name, "not data"));
+    let prepared = sandbox.fp8("tokenize --data texts --out corpora/prepared").result();
+    assert!(prepared["documents"] == 40 && prepared["tokens"] == documents().concat().len());
+    for data in ["texts", "snappy", "zstd", "gzip", "lz4", "corpora/prepared", "corpora"] {
+        assert_eq!(run(&sandbox, &format!("--data {data} --val-fraction 0.2")), expected, "{data}");
+    }
+    let notes = sandbox.fp8("eval --model llama --seq-len 32 --data texts snappy").exits(0).stderr;
+    assert!(notes.contains("left out .DS_Store in texts") && notes.contains("left out README.md in snappy"), "{notes}");
+}
+
+#[test]
+fn token_ids_are_the_same_in_any_type_and_any_shards() {
+    let (sandbox, text) = (Sandbox::default(), documents().concat().into_bytes());
+    sandbox.write("all.txt", &text);
+    let widen = |ids: &[u8], width: usize, at: usize| -> Vec<u8> {
+        ids.iter().flat_map(|&id| (0..width).map(move |byte| if byte == at { id } else { 0 })).collect()
+    };
+    let llm_c = |[magic, version]: [u32; 2], ids: &[u8], width| {
+        let header = [magic, version, ids.len() as u32].map(u32::to_le_bytes);
+        [header.as_flattened(), &[0; 1012], &widen(ids, width, 0)].concat()
+    };
+    sandbox.write("shards/0.bin", llm_c([20_240_520, 1], &text[..100], 2));
+    sandbox.write("shards/1.bin", llm_c([20_240_801, 7], &text[100..105], 4));
+    sandbox.write("shards/2.npy", npy(">i8", 395, &widen(&text[105..500], 8, 7)));
+    sandbox.write("shards/3.npy", npy("<i2", 0, &[]));
+    sandbox.write("shards/4.npy", npy("<u4", text.len() - 500, &widen(&text[500..], 4, 0)));
+    assert_eq!(run(&sandbox, "--data shards"), run(&sandbox, "--data all.txt"));
+}
+
+#[test]
+fn a_prepared_corpus_knows_its_documents_and_its_tokenizer() {
+    let sandbox = Sandbox::default();
+    write_tokenizer(&sandbox, "words");
+    sandbox.write("count.jsonl", "{\"text\": \"one two </s> three\"}\n{\"text\": \"\"}\n{\"text\": \"four\"}");
+    sandbox.fp8("tokenize --data count.jsonl --tokenizer words --out corpus").exits(0);
+    assert_eq!(sandbox.read("corpus/tokens.npy")[128..], [1, 3, 4, 2, 5, 2, 1, 2, 1, 6, 2]);
+    assert_eq!(sandbox.read("corpus/documents.npy")[128..], *[0u64, 6, 8].map(u64::to_le_bytes).as_flattened());
+    sandbox.fp8("tokenize --data count.jsonl --out corpus").is_refused(&["never overwritten"]);
+    sandbox.fp8("tokenize --data tokens.npy --out again").is_refused(&["tokens.npy", "ids already"]);
+
+    // Random weights take the corpus's tokenizer, and others must have it.
+    let train = "train --data corpus --seq-len 2 --steps 2 --val-fraction 0.3";
+    sandbox.fp8(&format!("{train} --stop-at 1 --out run")).exits(0);
+    assert!(number(&sandbox.fp8("train --resume --out run").result(), "val_loss") > 0.0);
+    assert_eq!(sandbox.read("run/model/tokenizer.json"), sandbox.read("words/tokenizer.json"));
+    sandbox.fp8(&format!("{train} --model llama")).is_refused(&["another tokenizer", "--tokenizer corpus"]);
+    sandbox.fp8(&format!("{train} --model llama --tokenizer corpus")).exits(0);
+    sandbox.write("words/tokenizer_config.json", r#"{"eos_token": "<s>"}"#);
+    sandbox.fp8(&format!("{train} --tokenizer words")).is_refused(&["another tokenizer"]);
+
+    sandbox.write("corpus/tokens.npy", npy("|u1", 3, &[1, 2, 3]));
+    sandbox.fp8(train).is_refused(&["corpus", "damaged"]);
+}
+
+#[test]
+fn a_bad_file_is_named_with_its_line_and_leaves_no_corpus() {
+    let (sandbox, good) = (Sandbox::default(), json_lines("text").into_bytes());
+    let parquet = std::fs::read(package_file("fixtures/data/snappy.parquet")).unwrap();
+    let after = |line: &[u8]| [&good[..], b"\n", line].concat();
+    let utf16 = |mark: &[u8]| [mark, &good.iter().flat_map(|&byte| [byte, 0]).collect::<Vec<_>>()].concat();
+    let cut = |bytes: Vec<u8>| bytes[..bytes.len() - 9].to_vec();
+    for (name, contents, words) in [
+        ("cut.jsonl", after(b"{\"text\": \"unend"), "cut.jsonl:42: is not JSON"),
+        ("key.jsonl", after(b"{\"body\": \"a\"}"), "key.jsonl:42: has no `text`, only [\"body\"]; --field"),
+        ("null.jsonl.gz", gzip(&after(b"{\"text\": null}")), "null.jsonl.gz:42: its `text` is null"),
+        ("latin.jsonl", after(b"{\"text\": \"caf\xE9\"}"), "latin.jsonl:42: is not UTF-8"),
+        ("array.json", b"[\n{\"text\": \"a\"}\n]".to_vec(), "one whole object on each line"),
+        ("marked.jsonl", utf16(b"\xFF\xFE"), "UTF-16"),
+        ("unmarked.jsonl", utf16(b""), "UTF-16"),
+        ("cut.jsonl.gz", cut(gzip(&good)), "cannot be read"),
+        ("cut.jsonl.zst", cut(zstd(&good)), "cannot be read"),
+        ("cut.parquet", cut(parquet.clone()), "cannot be read as Parquet"),
+        ("ids.npy.gz", gzip(&sandbox.read("tokens.npy")), "token ids"),
+        ("texts.tar.gz", gzip(&[&[b'a'; 257][..], b"ustar\0"].concat()), "tar archive"),
+    ] {
+        sandbox.write(name, contents);
+        sandbox.fp8(&format!("tokenize --data {name} --out corpora/bad")).is_refused(&[name, words]);
+    }
+    assert!(sandbox.list("corpora").is_empty());
+
+    sandbox.write("table.parquet", parquet);
+    sandbox.write("bare.bin", [7; 2000]);
+    for (flags, words) in [
+        ("table.parquet --field gaps", "row 31 is null"),
+        ("table.parquet --field id", "`id` is not text"),
+        ("table.parquet --field body", "only [\"id\", \"text\", \"gaps\"]"),
+        ("table.parquet --val-fraction 1", "below 1"),
+        ("tokens.npy --val-fraction 0.1", "whole documents"),
+        ("bare.bin", "llm.c's header"),
+        ("corpora", "folder without data"),
+    ] {
+        sandbox.fp8(&format!("{TRAIN} --data {flags}")).is_refused(&[words]);
+    }
+}
