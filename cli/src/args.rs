@@ -157,6 +157,12 @@ pub struct StepArgs {
     /// The largest norm of the gradients; 0 for no clipping [default: 1]
     #[arg(long, value_name = "X")]
     pub clip: Option<f64>,
+    /// Leave the routers' balancing biases as they are
+    #[arg(long)]
+    pub no_balance: bool,
+    /// The factor on an auxiliary loss that evens out the experts' load [default: 0]
+    #[arg(long, value_name = "X")]
+    pub aux_loss: Option<f64>,
     /// Draws random weights, the order of the data, and rounding [default: 0]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(..=i64::MAX as u64))]
     pub seed: Option<u64>,
@@ -316,6 +322,7 @@ impl StepArgs {
         settings.weight_decay = self.weight_decay.unwrap_or(settings.weight_decay);
         settings.betas = self.betas.unwrap_or(settings.betas);
         settings.clip = self.clip.unwrap_or(settings.clip);
+        (settings.balance, settings.aux_loss) = (!self.no_balance, self.aux_loss.unwrap_or(settings.aux_loss));
         settings.seed = self.seed.unwrap_or(settings.seed);
         settings.check()?;
         Ok(settings)

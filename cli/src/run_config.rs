@@ -38,6 +38,8 @@ impl RunConfig {
             "weight_decay": settings.weight_decay,
             "betas": settings.betas,
             "clip": settings.clip,
+            "no_balance": !settings.balance,
+            "aux_loss": settings.aux_loss,
             "seed": settings.seed,
             "eval_every": course.eval_every,
             "no_shuffle": !course.shuffle,

@@ -6,7 +6,7 @@ use rand::Rng;
 
 use crate::data::within_vocabulary;
 use crate::error::{Error, Result, refuse};
-use crate::layers::attention::{Past, Sequences};
+use crate::layers::mixing::{Past, Sequences};
 use crate::model::Model;
 use crate::random::{Purpose, generator};
 use crate::step::Step;
@@ -86,7 +86,7 @@ pub(crate) struct Reader<'a> {
     model: &'a Model<'a>,
     step: Step<'a>,
     rope: Tensor,
-    caches: Vec<Tensor>,
+    caches: Vec<[Tensor; 2]>,
     capacity: usize,
     /// The caches hold the tokens `start..end` of the text.
     start: usize,
@@ -96,8 +96,10 @@ pub(crate) struct Reader<'a> {
 impl<'a> Reader<'a> {
     pub fn new(model: &'a Model, capacity: usize) -> Result<Self> {
         let step = model.step();
-        let caches =
-            model.llama.blocks.iter().map(|block| block.attention.cache(&step, capacity)).collect::<Result<_>>()?;
+        let config = &model.source.config;
+        let cache = |size| step.activation(&[1, capacity, config.kv_heads, size]);
+        let [keys, values] = config.head_sizes();
+        let caches = (0..config.layers).map(|_| Ok([cache(keys)?, cache(values)?])).collect::<Result<_>>()?;
         Ok(Self { model, step, rope: model.rope_table(capacity)?, caches, capacity, start: 0, end: 0 })
     }
 
@@ -121,7 +123,7 @@ impl<'a> Reader<'a> {
         let both = self.step.tensor(DType::I32, &[2 * count])?;
         self.model.stream.upload(&both, &numbers)?;
         let (ids, positions) = (both.slice(0, 0..count)?, both.slice(0, count..2 * count)?);
-        let logits = self.model.llama.predict(&mut self.step, &ids, |block| Sequences {
+        let logits = self.model.decoder.predict(&mut self.step, &ids, |block| Sequences {
             count: 1,
             rope: &self.rope,
             past: Some(Past { cache: &self.caches[block], length, positions: &positions }),

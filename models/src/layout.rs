@@ -27,7 +27,7 @@ struct Entry {
     /// From the start of its group.
     offset: usize,
     shape: Vec<usize>,
-    /// The name and the length along the first axis of each tensor that is stacked in it.
+    /// The name and the rows of each tensor that is stacked in it.
     parts: Vec<(String, usize)>,
 }
 
@@ -44,6 +44,12 @@ impl Layout {
     pub fn matrix(&mut self, parts: Vec<(String, usize)>, columns: usize) -> Parameter {
         let rows = parts.iter().map(|(_, rows)| rows).sum();
         self.add(vec![rows, columns], parts)
+    }
+
+    /// Adds `count` such matrices, one after another. `parts` are those of them all.
+    pub fn stack(&mut self, count: usize, parts: Vec<(String, usize)>, columns: usize) -> Parameter {
+        let rows = parts.iter().map(|(_, rows)| rows).sum::<usize>() / count;
+        self.add(vec![count, rows, columns], parts)
     }
 
     pub fn vector(&mut self, name: String, length: usize) -> Parameter {
@@ -92,7 +98,7 @@ impl Layout {
         for entry in &self.entries {
             let mut start = self.start(entry);
             for (name, rows) in &entry.parts {
-                let shape = [&[*rows], &entry.shape[1..]].concat();
+                let shape: Vec<_> = [rows].into_iter().chain(entry.shape[1..].last()).copied().collect();
                 let end = start + shape.iter().product::<usize>();
                 parts.push(Part { name, shape, range: start..end });
                 start = end;

@@ -1,12 +1,15 @@
-//! Llama3, its optimizer, data, checkpoints and trainer, on any fp8 backend.
+//! Llama3 and DeepSeek-V3, their optimizer, data, checkpoints and trainer, on any fp8 backend.
 //!
 //! A [`Source`] is a model on disk and a [`Corpus`] is its data. A [`Trainer`] puts the model on a device, and either
 //! [trains](Trainer::train) it or [times](Trainer::benchmark) its step. A [`Model`] evaluates, generates and saves.
 
 #![forbid(unsafe_code)]
 
+mod balance;
 mod config;
 mod data;
+mod decoder;
+mod deepseek;
 mod delayed;
 mod error;
 mod files;

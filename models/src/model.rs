@@ -5,13 +5,14 @@ use std::path::Path;
 use fp8_core::{DType, Recipe};
 use fp8_host::{Stream, Tensor};
 
+use crate::balance::Biases;
 use crate::data::Corpus;
+use crate::decoder::Decoder;
 use crate::error::{Result, refuse};
 use crate::files::output::Output;
-use crate::layers::attention::Sequences;
 use crate::layers::head::Targets;
+use crate::layers::mixing::Sequences;
 use crate::layout::Layout;
-use crate::llama::Llama;
 use crate::progress::Progress;
 use crate::source::Source;
 use crate::step::Step;
@@ -24,8 +25,9 @@ pub struct Model<'a> {
     pub(crate) stream: Stream,
     pub(crate) recipe: Recipe,
     pub(crate) layout: Layout,
-    pub(crate) llama: Llama,
+    pub(crate) decoder: Decoder,
     pub(crate) weights: Tensor,
+    pub(crate) biases: Biases,
     /// The longest sequence that the model knows.
     pub(crate) context: usize,
 }
@@ -50,12 +52,12 @@ impl<'a> Model<'a> {
         progress: &mut dyn Progress,
     ) -> Result<Self> {
         let device = stream.device();
-        let (needed, free) = (source.config.parameters() * recipe.activations().bytes(), room(device)?);
+        let (needed, free) = (source.config.parameters().saturating_mul(recipe.activations().bytes()), room(device)?);
         if needed > free {
             let (needed, free) = (gib(needed), gib(free));
             refuse!("the weights take {needed} and {device} has {free} free; use a smaller model or a larger device");
         }
-        let model = Self::empty(stream, source, recipe, recipe.activations())?;
+        let mut model = Self::empty(stream, source, recipe, recipe.activations())?;
         model.fill(seed, progress)?;
         Ok(model)
     }
@@ -63,15 +65,17 @@ impl<'a> Model<'a> {
     /// A model whose weights are not yet written.
     pub(crate) fn empty(stream: &Stream, source: &'a Source, recipe: Recipe, dtype: DType) -> Result<Self> {
         let mut layout = Layout::default();
-        let llama = Llama::new(&mut layout, &source.config);
+        let decoder = Decoder::new(&mut layout, &source.config);
         let weights = stream.device().tensor(dtype, &[layout.elements()])?;
-        Ok(Self { source, stream: stream.clone(), recipe, layout, llama, weights, context: source.config.context })
+        let (biases, context) = (Biases::zeros(stream, &source.config)?, source.config.context);
+        Ok(Self { source, stream: stream.clone(), recipe, layout, decoder, weights, biases, context })
     }
 
-    pub(crate) fn fill(&self, seed: u64, progress: &mut dyn Progress) -> Result<()> {
+    pub(crate) fn fill(&mut self, seed: u64, progress: &mut dyn Progress) -> Result<()> {
         match &self.source.checkpoint {
             Some(checkpoint) => {
-                weights::check(checkpoint, &self.layout)?;
+                weights::check(checkpoint, self, progress)?;
+                self.biases.load(&self.stream, checkpoint)?;
                 self.flat_weights().load(checkpoint, progress)
             }
             None => self.flat_weights().randomize(seed, self.source.config.init_deviation, progress),
@@ -89,7 +93,7 @@ impl<'a> Model<'a> {
     }
 
     pub(crate) fn step(&self) -> Step<'_> {
-        Step::new(&self.stream, self.recipe, &self.layout, &self.weights)
+        Step::new(self, None)
     }
 
     pub(crate) fn rope_table(&self, positions: usize) -> Result<Tensor> {
@@ -123,7 +127,7 @@ impl<'a> Model<'a> {
             let (ids, losses) = (step.tensor(DType::I32, &[2 * tokens])?, step.tensor(DType::F32, &[tokens])?);
             self.stream.upload(&ids, &batch.joined())?;
             let targets = Targets { ids: &ids.slice(0, tokens..2 * tokens)?, losses: &losses };
-            self.llama.score(
+            self.decoder.score(
                 &mut step,
                 &ids.slice(0, 0..tokens)?,
                 Sequences { count, rope: &rope, past: None },
@@ -147,6 +151,6 @@ impl<'a> Model<'a> {
     pub(crate) fn write(&self, output: &mut Output, progress: &mut dyn Progress) -> Result<()> {
         let dtype = if self.weights.dtype() == DType::BF16 { "bfloat16" } else { "float32" };
         self.source.save_description(output, dtype, self.context)?;
-        self.flat_weights().save(output, progress)
+        self.flat_weights().save_with(&self.biases.named(), output, progress)
     }
 }

@@ -50,7 +50,7 @@ impl Forms {
     }
 }
 
-/// A matrix `[m, n]` in the [`Forms`] that were asked for.
+/// A matrix `[m, n]`, or a stack of them, in the [`Forms`] that were asked for.
 #[derive(Clone, Default)]
 pub(crate) struct Operand {
     pub plain: Option<Tensor>,
@@ -58,6 +58,8 @@ pub(crate) struct Operand {
     pub rows: Option<Tensor>,
     /// Quantized, `[n, m]`.
     pub transposed: Option<Tensor>,
+    /// The experts' groups of its rows, if it has them.
+    pub groups: Option<Tensor>,
 }
 
 impl Operand {
@@ -74,12 +76,20 @@ impl Operand {
     pub fn by_columns(&self) -> Result<Tensor> {
         match &self.transposed {
             Some(image) => Ok(image.clone()),
-            None => Ok(self.values()?.transpose(0, 1)?),
+            None => {
+                let (values, last) = (self.values()?, self.values()?.shape().len() - 1);
+                Ok(values.transpose(last - 1, last)?)
+            }
         }
     }
 
     /// Frees all but what [`by_columns`](Self::by_columns) needs.
     pub fn keep_columns(self) -> Self {
-        Self { plain: self.plain.filter(|_| self.transposed.is_none()), rows: None, transposed: self.transposed }
+        Self { plain: self.plain.filter(|_| self.transposed.is_none()), rows: None, ..self }
+    }
+
+    /// Frees all but what [`by_rows`](Self::by_rows) needs.
+    pub fn keep_rows(self) -> Self {
+        Self { plain: self.plain.filter(|_| self.rows.is_none()), transposed: None, ..self }
     }
 }

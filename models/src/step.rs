@@ -1,74 +1,137 @@
 //! What layers are given to work with: buffers, weights, gradients and a queue of ops.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
-use fp8_core::abi::{Cast, Op, Outputs, Quantize};
+use fp8_core::abi::{Cast, Fill, Gemm, Op, Outputs, Quantize};
 use fp8_core::{DType, Quantization, Recipe};
 use fp8_host::{Stream, Tensor};
 
 use crate::delayed::Amaxes;
 use crate::error::{Error, Result};
-use crate::layout::{Layout, Parameter};
+use crate::layout::Parameter;
+use crate::model::Model;
 use crate::operand::{Forms, Operand};
+
+/// Tensor cores want rows that start at multiples of this many bytes.
+const ROW_ALIGNMENT: usize = 16;
 
 /// A stretch of work in which the weights do not change: a training step, an evaluation, or a generation.
 pub(crate) struct Step<'a> {
-    stream: &'a Stream,
-    recipe: Recipe,
-    layout: &'a Layout,
-    weights: &'a Tensor,
-    gradients: Option<&'a Tensor>,
-    amaxes: Option<Amaxes<'a>>,
+    model: &'a Model<'a>,
+    training: Option<Training<'a>>,
     /// Weights in the forms that products read, made at their first use.
     prepared: HashMap<Parameter, Operand>,
+    /// The matrices whose gradients have their first term. The others still hold those of the last step.
+    started: HashSet<Parameter>,
+}
+
+/// What a step with a backward pass has besides.
+pub(crate) struct Training<'a> {
+    /// The flat buffer of gradients. Those of vectors are zero at the start.
+    pub gradients: &'a Tensor,
+    pub amaxes: Option<Amaxes<'a>>,
+    /// The factor on each router's auxiliary loss in one micro-batch.
+    pub auxiliary_loss: f64,
+    /// i32: 0, 1, 2 and so on, once for each head of a micro-batch. Only latent attention has it.
+    pub counting: Option<&'a Tensor>,
+    /// i32, `[routers, experts]`: receives the experts' tokens in this micro-batch.
+    pub loads: Option<Tensor>,
 }
 
 impl<'a> Step<'a> {
-    /// A step without a backward pass.
-    pub fn new(stream: &'a Stream, recipe: Recipe, layout: &'a Layout, weights: &'a Tensor) -> Self {
-        Self { stream, recipe, layout, weights, gradients: None, amaxes: None, prepared: HashMap::new() }
+    pub fn new(model: &'a Model<'a>, training: Option<Training<'a>>) -> Self {
+        Self { model, training, prepared: HashMap::new(), started: HashSet::new() }
     }
 
-    /// The same step with a backward pass, which adds to the flat buffer `gradients`.
-    pub fn training(self, gradients: &'a Tensor, amaxes: Option<Amaxes<'a>>) -> Self {
-        Self { gradients: Some(gradients), amaxes, ..self }
+    /// Says where the [loads](Training::loads) of the next micro-batch go.
+    pub fn start_micro_batch(&mut self, loads: Option<Tensor>) {
+        if let Some(training) = &mut self.training {
+            training.loads = loads;
+        }
     }
 
     pub fn is_training(&self) -> bool {
-        self.gradients.is_some()
+        self.training.is_some()
     }
 
     pub fn recipe(&self) -> Recipe {
-        self.recipe
+        self.model.recipe
     }
 
     pub fn stream(&self) -> &'a Stream {
-        self.stream
+        &self.model.stream
     }
 
     pub fn run<'t>(&self, op: impl Into<Op<&'t Tensor>>) -> Result<()> {
-        Ok(self.stream.run(op)?)
+        Ok(self.stream().run(op)?)
     }
 
     /// A new tensor, whose contents are unspecified.
     pub fn tensor(&self, dtype: DType, shape: &[usize]) -> Result<Tensor> {
-        Ok(self.stream.device().tensor(dtype, shape)?)
+        Ok(self.stream().device().tensor(dtype, shape)?)
     }
 
     /// A new tensor of the type that values have between ops.
     pub fn activation(&self, shape: &[usize]) -> Result<Tensor> {
-        self.tensor(self.recipe.activations(), shape)
+        self.tensor(self.recipe().activations(), shape)
+    }
+
+    /// A new matrix whose rows are aligned for products, whatever its width.
+    pub fn aligned_matrix(&self, dtype: DType, [rows, columns]: [usize; 2]) -> Result<Tensor> {
+        let padded = columns.next_multiple_of(ROW_ALIGNMENT / dtype.bytes() as usize);
+        Ok(self.tensor(dtype, &[rows, padded])?.slice(1, 0..columns)?)
     }
 
     /// A parameter, in the precision of the state.
     pub fn weight(&self, parameter: Parameter) -> Result<Tensor> {
-        self.layout.view(self.weights, parameter)
+        self.model.layout.view(&self.model.weights, parameter)
     }
 
-    /// Where a parameter's gradient is summed.
+    /// A router's balancing bias, if the model has them.
+    pub fn bias(&self, router: usize) -> Result<Option<Tensor>> {
+        Ok(self.model.biases.on_device.as_ref().map(|all| all.slice(0, router..router + 1)?.flatten()).transpose()?)
+    }
+
+    /// Passes the tokens of a router's experts, `[experts, 1]`, on to the step's one read.
+    pub fn report_loads(&self, router: usize, loads: &Tensor) -> Result<()> {
+        let Some(all) = self.training.as_ref().and_then(|training| training.loads.as_ref()) else { return Ok(()) };
+        self.run(Cast::new(&loads.flatten()?, &all.slice(0, router..router + 1)?.flatten()?))
+    }
+
+    pub fn auxiliary_loss(&self) -> f64 {
+        self.training.as_ref().map_or(0.0, |training| training.auxiliary_loss)
+    }
+
+    /// i32: each element's own index.
+    pub fn counting(&self, shape: [usize; 2]) -> Result<Tensor> {
+        Ok(self
+            .training
+            .as_ref()
+            .and_then(|training| training.counting)
+            .ok_or_else(outside_training)?
+            .reshape(&shape)?)
+    }
+
+    /// Where a parameter's gradient is summed. That of a matrix must be [started](Self::start_gradient) first.
     pub fn gradient(&self, parameter: Parameter) -> Result<Tensor> {
-        let gradients = self.gradients.ok_or_else(|| Error::Run("a backward pass ran outside training".into()))?;
-        self.layout.view(gradients, parameter)
+        self.model.layout.view(self.training.as_ref().ok_or_else(outside_training)?.gradients, parameter)
+    }
+
+    /// Zeroes a matrix's gradient, unless it has a term of this step.
+    pub fn start_gradient(&mut self, parameter: Parameter) -> Result<()> {
+        if self.started.insert(parameter) { self.run(Fill::new(&self.gradient(parameter)?)) } else { Ok(()) }
+    }
+
+    /// Adds `a bᵀ` to a matrix's gradient. The first term overwrites it, which saves a pass to zero it.
+    pub fn add_to_gradient(
+        &mut self,
+        parameter: Parameter,
+        a: &Tensor,
+        b: &Tensor,
+        groups: Option<&Tensor>,
+    ) -> Result<()> {
+        let first = self.started.insert(parameter);
+        self.run(Gemm::new(a, b, &self.gradient(parameter)?).groups(groups).accumulate(!first))
     }
 
     /// A matrix of weights, ready for products. It is prepared once, however many micro-batches use it.
@@ -77,7 +140,7 @@ impl<'a> Step<'a> {
             return Ok(operand.clone());
         }
         let mut weight = self.weight(parameter)?;
-        if forms.plain && weight.dtype() != self.recipe.activations() {
+        if forms.plain && weight.dtype() != self.recipe().activations() {
             let cast = self.activation(&weight.shape())?;
             self.run(Cast::new(&weight, &cast))?;
             weight = cast;
@@ -90,29 +153,31 @@ impl<'a> Step<'a> {
     /// A matrix that exists already, in `forms`.
     pub fn operand(&self, values: &Tensor, forms: Forms) -> Result<Operand> {
         let images = match forms.has_images() {
-            true => self.produce(Quantize::new(values), values.dims()?, Forms { plain: false, ..forms })?,
+            true => self.produce(Quantize::new(values), &values.shape(), Forms { plain: false, ..forms })?,
             false => Operand::default(),
         };
         Ok(Operand { plain: forms.plain.then(|| values.clone()), ..images })
     }
 
-    /// Runs an op whose result is a matrix of `shape`, and has it write that result straight to `forms`.
-    pub fn produce<'t>(&self, op: impl Into<Op<&'t Tensor>>, [m, n]: [usize; 2], forms: Forms) -> Result<Operand> {
-        let device = self.stream.device();
-        let image = |how: Quantization, shape: [usize; 2]| {
-            device.quantized(how.role.format(device.info().flavor), &shape, how.scaling)
-        };
+    /// Runs an op whose result has this `shape`, and has it write that result straight to `forms`.
+    pub fn produce<'t>(&self, op: impl Into<Op<&'t Tensor>>, shape: &[usize], forms: Forms) -> Result<Operand> {
+        let (op, device, mut swapped) = (op.into(), self.stream().device(), shape.to_vec());
+        swapped.swap(shape.len() - 2, shape.len() - 1);
+        let image =
+            |how: Quantization, shape| device.quantized(how.role.format(device.info().flavor), shape, how.scaling);
         // What the backward pass keeps comes first, so that it leaves no hole below itself.
         let result = Operand {
-            transposed: forms.transposed.map(|how| image(how, [n, m])).transpose()?,
-            rows: forms.rows.map(|how| image(how, [m, n])).transpose()?,
-            plain: forms.plain.then(|| self.activation(&[m, n])).transpose()?,
+            transposed: forms.transposed.map(|how| image(how, &swapped)).transpose()?,
+            rows: forms.rows.map(|how| image(how, shape)).transpose()?,
+            plain: forms.plain.then(|| self.activation(shape)).transpose()?,
+            groups: op.output_groups().map(|&groups| groups.clone()),
         };
-        let (fixed_amax, seen_amax) = match (&self.amaxes, forms.identity) {
-            (Some(amaxes), Some(identity)) => amaxes.of(identity)?,
-            _ => (None, None),
-        };
-        self.run(op.into().with_outputs(Outputs {
+        let (fixed_amax, seen_amax) =
+            match (self.training.as_ref().and_then(|training| training.amaxes.as_ref()), forms.identity) {
+                (Some(amaxes), Some(identity)) => amaxes.of(identity)?,
+                _ => (None, None),
+            };
+        self.run(op.with_outputs(Outputs {
             plain: result.plain.as_ref(),
             rows: result.rows.as_ref(),
             transposed: result.transposed.as_ref(),
@@ -121,4 +186,8 @@ impl<'a> Step<'a> {
         }))?;
         Ok(result)
     }
+}
+
+fn outside_training() -> Error {
+    Error::Run("a backward pass ran outside training".into())
 }

@@ -10,13 +10,16 @@ use half::bf16;
 use rand::Rng;
 use rand_distr::StandardNormal;
 use rayon::prelude::*;
+use safetensors::Dtype;
 
+use crate::decoder::HEAD_WEIGHT;
+use crate::deepseek::is_of_further_prediction;
 use crate::error::{Error, Result};
 use crate::files::output::Output;
 use crate::files::reader::Checkpoint;
 use crate::files::writer::{SHARD_BYTES, write_checkpoint};
 use crate::layout::{Layout, Part};
-use crate::llama::HEAD_WEIGHT;
+use crate::model::Model;
 use crate::progress::Progress;
 use crate::random::{Purpose, generator};
 
@@ -85,11 +88,27 @@ impl Weights<'_> {
     }
 
     pub fn save(&self, output: &mut Output, progress: &mut dyn Progress) -> Result<()> {
+        self.save_with(&[], output, progress)
+    }
+
+    /// Saves some named f32 vectors after the weights.
+    pub fn save_with(
+        &self,
+        vectors: &[(&str, &[f32])],
+        output: &mut Output,
+        progress: &mut dyn Progress,
+    ) -> Result<()> {
         let parts = self.layout.parts();
         let mut meter = self.meter("saving weights", &parts, progress);
-        let tensors: Vec<_> = parts.iter().map(|part| (part.name, &part.shape[..])).collect();
-        let dtype = if self.flat.dtype() == DType::BF16 { safetensors::Dtype::BF16 } else { safetensors::Dtype::F32 };
+        let lengths: Vec<_> = vectors.iter().map(|(name, values)| (*name, [values.len()])).collect();
+        let tensors = parts.iter().map(|part| (part.name, &part.shape[..]));
+        let tensors: Vec<_> = tensors.chain(lengths.iter().map(|(name, length)| (*name, &length[..]))).collect();
+        let dtype =
+            |index| if index < parts.len() && self.flat.dtype() == DType::BF16 { Dtype::BF16 } else { Dtype::F32 };
         write_checkpoint(output, dtype, &tensors, SHARD_BYTES, |index, sink| {
+            if let Some(vector) = index.checked_sub(parts.len()) {
+                return sink(vectors[vector].1.iter().flat_map(|value| value.to_le_bytes()).collect());
+            }
             pieces(&parts[index]).try_for_each(|piece| {
                 sink(self.stream.download(&self.flat.slice(0, piece.clone())?.bytes())?)?;
                 meter(piece.len());
@@ -115,18 +134,35 @@ fn pieces(part: &Part) -> impl Iterator<Item = Range<usize>> {
 }
 
 /// Checks that a checkpoint has the model's tensors, and none whose effect would be lost.
-pub(crate) fn check(checkpoint: &Checkpoint, layout: &Layout) -> Result<()> {
-    let parts = layout.parts();
+pub(crate) fn check(checkpoint: &Checkpoint, model: &Model, progress: &mut dyn Progress) -> Result<()> {
+    let (parts, config, mut skipped) = (model.layout.parts(), &model.source.config, 0);
     parts.iter().try_for_each(|part| checkpoint.tensor(part.name, &part.shape).map(drop))?;
-    let used: HashSet<_> = parts.iter().map(|part| part.name).collect();
+    let biases = model.biases.named().into_iter().map(|(name, _)| name);
+    let used: HashSet<_> = parts.iter().map(|part| part.name).chain(biases).collect();
     // Old checkpoints store RoPE's frequencies.
     for name in checkpoint.names().filter(|name| !used.contains(name) && !name.ends_with("rotary_emb.inv_freq")) {
         let problem = match name {
+            _ if is_of_further_prediction(config, name) => {
+                skipped += 1;
+                continue;
+            }
+            // transformers gives a model without shared experts some of no width.
+            _ if [[0, config.hidden], [config.hidden, 0]]
+                .iter()
+                .any(|empty| checkpoint.tensor(name, empty).is_ok()) =>
+            {
+                continue;
+            }
             HEAD_WEIGHT if repeats(checkpoint, name, &parts[0])? => continue,
             HEAD_WEIGHT => format!("its `{name}` differs from the embedding; set `tie_word_embeddings` to false"),
             _ => format!("has `{name}`, for which its config.json has no place"),
         };
         return Err(Error::in_file(checkpoint.folder(), problem));
+    }
+    if skipped > 0 {
+        progress.note(&format!(
+            "skipped {skipped} tensors for multi-token prediction, which are neither trained nor saved"
+        ));
     }
     Ok(())
 }

@@ -65,18 +65,21 @@ pub fn number(object: &Value, key: &str) -> f64 {
     object[key].as_f64().unwrap_or_else(|| panic!("no number `{key}` in {object}"))
 }
 
-/// A temporary folder to run the command in. It holds the reference model as `llama`, and its `tokens.npy`.
+/// A temporary folder to run the command in. It holds the reference models as `llama` and `deepseek`, and the
+/// first one's `tokens.npy`.
 pub struct Sandbox(TempDir);
 
 impl Default for Sandbox {
     fn default() -> Self {
         let sandbox = Self(tempfile::tempdir().expect("a temporary folder"));
         for (from, to) in [
-            ("model/config.json", "llama/config.json"),
-            ("model/model.safetensors", "llama/model.safetensors"),
-            ("tokens.npy", "tokens.npy"),
+            ("llama/model/config.json", "llama/config.json"),
+            ("llama/model/model.safetensors", "llama/model.safetensors"),
+            ("deepseek/model/config.json", "deepseek/config.json"),
+            ("deepseek/model/model.safetensors", "deepseek/model.safetensors"),
+            ("llama/tokens.npy", "tokens.npy"),
         ] {
-            sandbox.write(to, fs::read(package_file("fixtures/llama").join(from)).expect(from));
+            sandbox.write(to, fs::read(package_file("fixtures").join(from)).expect(from));
         }
         sandbox
     }

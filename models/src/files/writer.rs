@@ -17,16 +17,18 @@ pub(crate) const SHARD_BYTES: usize = 5_000_000_000;
 /// Takes the next bytes of the tensor that is being written.
 pub(crate) type Sink<'a> = dyn FnMut(Vec<u8>) -> Result<()> + 'a;
 
-/// Writes tensors with the given names and shapes. `contents(i, sink)` gives the bytes of the `i`th.
+/// Writes tensors with the given names and shapes. `dtype(i)` gives the type of the `i`th, and `contents(i, sink)` its
+/// bytes.
 pub(crate) fn write_checkpoint(
     output: &mut Output,
-    dtype: Dtype,
+    dtype: impl Fn(usize) -> Dtype,
     tensors: &[(&str, &[usize])],
     shard_bytes: usize,
     mut contents: impl FnMut(usize, &mut Sink) -> Result<()>,
 ) -> Result<()> {
-    let sizes: Vec<_> =
-        tensors.iter().map(|(_, shape)| shape.iter().product::<usize>() * dtype.bitsize() / 8).collect();
+    let dtypes: Vec<_> = (0..tensors.len()).map(dtype).collect();
+    let size = |index: usize| tensors[index].1.iter().product::<usize>() * dtypes[index].bitsize() / 8;
+    let sizes: Vec<_> = (0..tensors.len()).map(size).collect();
     let shards = split(&sizes, shard_bytes);
     let mut weight_map = Map::new();
     for (number, shard) in shards.iter().enumerate() {
@@ -34,7 +36,7 @@ pub(crate) fn write_checkpoint(
             1 => WEIGHTS.to_owned(),
             count => format!("model-{:05}-of-{count:05}.safetensors", number + 1),
         };
-        let header = header(dtype, &tensors[shard.clone()], &sizes[shard.clone()]);
+        let header = header(&dtypes[shard.clone()], &tensors[shard.clone()], &sizes[shard.clone()]);
         output.file(&file_name, header.map_err(|cause| Error::writing(file_name.as_ref(), cause))?)?;
         for index in shard.clone() {
             contents(index, &mut |bytes| output.append(bytes))?;
@@ -60,9 +62,9 @@ fn split(sizes: &[usize], limit: usize) -> Vec<Range<usize>> {
     shards
 }
 
-fn header(dtype: Dtype, tensors: &[(&str, &[usize])], sizes: &[usize]) -> std::io::Result<Vec<u8>> {
+fn header(dtypes: &[Dtype], tensors: &[(&str, &[usize])], sizes: &[usize]) -> std::io::Result<Vec<u8>> {
     let mut end = 0;
-    let infos = tensors.iter().zip(sizes).map(|(&(name, shape), size)| {
+    let infos = tensors.iter().zip(sizes).zip(dtypes).map(|((&(name, shape), size), &dtype)| {
         end += size;
         (name.to_owned(), TensorInfo { dtype, shape: shape.to_vec(), data_offsets: (end - size, end) })
     });
@@ -85,9 +87,13 @@ mod tests {
         for (shard_bytes, files) in [(SHARD_BYTES, 1), (12, 3)] {
             let folder = tempfile::tempdir().unwrap();
             let mut output = Output::new(folder.path(), 0).unwrap();
-            write_checkpoint(&mut output, Dtype::F32, &tensors, shard_bytes, |index, sink| {
-                values(index).iter().try_for_each(|value| sink(value.to_le_bytes().into()))
-            })
+            write_checkpoint(
+                &mut output,
+                |_| Dtype::F32,
+                &tensors,
+                shard_bytes,
+                |index, sink| values(index).iter().try_for_each(|value| sink(value.to_le_bytes().into())),
+            )
             .unwrap();
             output.commit().unwrap();
             assert_eq!(folder.path().read_dir().unwrap().count(), files);

@@ -21,7 +21,8 @@ impl Embedding {
         Ok(y)
     }
 
-    pub fn backward(&self, step: &Step, tokens: &Tensor, grad_y: &Tensor) -> Result<()> {
+    pub fn backward(&self, step: &mut Step, tokens: &Tensor, grad_y: &Tensor) -> Result<()> {
+        step.start_gradient(self.table)?;
         step.run(EmbeddingBackward::new(tokens, grad_y, &step.gradient(self.table)?))
     }
 }

@@ -3,15 +3,17 @@
 use fp8_core::abi::{SwiGlu, SwiGluBackward};
 use fp8_host::Tensor;
 
+use super::block::{Backward, Branch};
 use super::linear::{self, Linear};
+use super::mixing::Sequences;
 use crate::error::Result;
 use crate::layout::Layout;
-use crate::operand::Operand;
+use crate::operand::{Forms, Operand};
 use crate::step::Step;
 
 pub(crate) struct FeedForward {
-    pub gate_up: Linear,
-    pub down: Linear,
+    gate_up: Linear,
+    down: Linear,
 }
 
 pub(crate) struct Saved {
@@ -28,19 +30,56 @@ impl FeedForward {
         }
     }
 
-    pub fn forward(&self, step: &mut Step, x: Operand, residual: &Tensor) -> Result<(Tensor, Saved)> {
+    /// One for each of `count` experts, whose rows come in groups.
+    pub fn stack(layout: &mut Layout, module: &str, count: usize, width: usize, hidden: usize) -> Self {
+        Self {
+            gate_up: Linear::stack(layout, module, count, &[("gate_proj", hidden), ("up_proj", hidden)], width),
+            down: Linear::stack(layout, module, count, &[("down_proj", width)], hidden),
+        }
+    }
+
+    pub fn forward(&self, step: &mut Step, x: Operand, residual: Option<&Tensor>) -> Result<(Tensor, Saved)> {
+        let groups = x.groups.clone();
         let (gate_up, x) = self.gate_up.forward(step, x, None)?;
-        let [tokens, both] = gate_up.dims()?;
-        let hidden = step.produce(SwiGlu::new(&gate_up), [tokens, both / 2], self.down.input_forms(step))?;
-        let (y, hidden) = self.down.forward(step, hidden, Some(residual))?;
+        let [rows, both] = gate_up.dims()?;
+        let op = SwiGlu::new(&gate_up).groups(groups.as_ref());
+        let hidden = step.produce(op, &[rows, both / 2], self.down.input_forms(step))?;
+        let (y, hidden) = self.down.forward(step, hidden, residual)?;
         Ok((y, Saved { x, gate_up, hidden }))
     }
 
-    pub fn backward(&self, step: &mut Step, Saved { x, gate_up, hidden }: Saved, grad_y: Operand) -> Result<Tensor> {
-        let grad_hidden = self.down.backward(step, hidden, grad_y)?;
-        let op = SwiGluBackward::new(&grad_hidden, &gate_up);
-        let grad_gate_up = step.produce(op, gate_up.dims()?, self.gate_up.gradient_forms(step))?;
+    /// The gradient of `x`, plus `addend`.
+    pub fn backward(&self, step: &mut Step, saved: Saved, grad_y: Operand, addend: Option<&Tensor>) -> Result<Tensor> {
+        let (Saved { x, gate_up, hidden }, groups) = (saved, grad_y.groups.clone());
+        let grad_hidden = self.down.backward(step, hidden, grad_y, None)?;
+        let op = SwiGluBackward::new(&grad_hidden, &gate_up).groups(groups.as_ref());
+        let grad_gate_up = step.produce(op, &gate_up.shape(), self.gate_up.gradient_forms(step))?;
         drop((grad_hidden, gate_up));
-        self.gate_up.backward(step, x, grad_gate_up)
+        self.gate_up.backward(step, x, grad_gate_up, addend)
+    }
+}
+
+impl Branch for FeedForward {
+    fn linears(&self) -> Vec<&Linear> {
+        vec![&self.gate_up, &self.down]
+    }
+
+    fn input_forms(&self, step: &Step) -> Forms {
+        self.gate_up.input_forms(step)
+    }
+
+    fn gradient_forms(&self, step: &Step) -> Forms {
+        self.down.gradient_forms(step)
+    }
+
+    fn apply<'a>(
+        &'a self,
+        step: &mut Step,
+        x: Operand,
+        residual: &Tensor,
+        _: Sequences<'a>,
+    ) -> Result<(Tensor, Backward<'a>)> {
+        let (y, saved) = self.forward(step, x, Some(residual))?;
+        Ok((y, Box::new(move |step, grad_y| self.backward(step, saved, grad_y, None))))
     }
 }

@@ -13,8 +13,6 @@ use crate::step::Step;
 const CHUNK_TOKENS: usize = 4096;
 /// A CPU is at full speed with far fewer, and shares its memory.
 const HOST_CHUNK_BYTES: usize = 128 << 20;
-/// Rows of logits start at multiples of this many elements, as tensor cores want.
-const ROW_ALIGNMENT: usize = 8;
 
 pub(crate) struct Head {
     /// `[vocab, width]`: the embedding's own table, if they are tied.
@@ -54,7 +52,7 @@ impl Head {
         let weight = step.weight_operand(self.weight, Forms::PLAIN)?.by_rows()?;
         let ([tokens, _], [vocab, _]) = (x.dims()?, weight.dims()?);
         let chunk = chunk_tokens(step, vocab).min(tokens);
-        let buffer = step.activation(&[chunk, vocab.next_multiple_of(ROW_ALIGNMENT)])?.slice(1, 0..vocab)?;
+        let buffer = step.aligned_matrix(x.dtype(), [chunk, vocab])?;
         for start in (0..tokens).step_by(chunk) {
             let end = tokens.min(start + chunk);
             let part = |tensor: &Tensor| tensor.slice(0, start..end);
@@ -63,9 +61,8 @@ impl Head {
             let scale = backward.map(|backward| backward.scale);
             step.run(CrossEntropy::new(&logits, &part(targets.ids)?, &part(targets.losses)?).gradient_scale(scale))?;
             if let Some(Backward { grad_x, .. }) = backward {
-                let grad_weight = step.gradient(self.weight)?;
                 step.run(Gemm::new(&logits, &weight.transpose(0, 1)?, &part(grad_x)?))?;
-                step.run(Gemm::new(&logits.transpose(0, 1)?, &x.transpose(0, 1)?, &grad_weight).accumulate(true))?;
+                step.add_to_gradient(self.weight, &logits.transpose(0, 1)?, &x.transpose(0, 1)?, None)?;
             }
         }
         Ok(())

@@ -1,7 +1,7 @@
 //! `Y = X Wᵀ`: the only layer that knows recipes.
 
 use fp8_core::abi::Gemm;
-use fp8_core::{Product, Quantization};
+use fp8_core::{Product, Products, Quantization, Scaling, Unit};
 use fp8_host::Tensor;
 
 use crate::error::Result;
@@ -10,61 +10,97 @@ use crate::operand::{Forms, Identity, Operand};
 use crate::step::Step;
 
 pub(crate) struct Linear {
-    /// `[outputs, inputs]`.
+    /// `[outputs, inputs]`, or a stack of them.
     pub weight: Parameter,
+    /// It has a matrix for each expert, and its rows come in their groups.
+    pub stacked: bool,
 }
 
-/// The input, in the one form that the weight gradient reads.
-pub(crate) struct Saved(Operand);
+/// The operands, each in the one form that the backward pass reads.
+pub(crate) struct Saved {
+    x: Operand,
+    weight: Operand,
+}
 
 impl Linear {
     /// Packs the modules `prefix.name`, each with its number of outputs, into one.
     pub fn new(layout: &mut Layout, prefix: &str, modules: &[(&str, usize)], inputs: usize) -> Self {
-        let parts = modules.iter().map(|&(name, outputs)| (format!("{prefix}.{name}.weight"), outputs));
-        Self { weight: layout.matrix(parts.collect(), inputs) }
+        Self { weight: layout.matrix(parts(prefix, modules), inputs), stacked: false }
+    }
+
+    /// The same for each of `count` experts, whose modules are `prefix.number.name`.
+    pub fn stack(layout: &mut Layout, prefix: &str, count: usize, modules: &[(&str, usize)], inputs: usize) -> Self {
+        let parts = (0..count).flat_map(|expert| parts(&format!("{prefix}.{expert}"), modules));
+        Self { weight: layout.stack(count, parts.collect(), inputs), stacked: true }
     }
 
     pub fn input_forms(&self, step: &Step) -> Forms {
-        let products = step.recipe().products();
-        forms(step, Identity::Input(self.weight), left(products.forward), right(products.weight_gradient))
+        let Products { forward, weight_gradient, .. } = self.products(step);
+        self.token_forms(step, Identity::Input(self.weight), left(forward), right(weight_gradient))
     }
 
     pub fn gradient_forms(&self, step: &Step) -> Forms {
-        let products = step.recipe().products();
-        forms(step, Identity::Gradient(self.weight), left(products.input_gradient), left(products.weight_gradient))
-    }
-
-    fn weight_operand(&self, step: &mut Step) -> Result<Operand> {
-        let products = step.recipe().products();
-        let forms = forms(step, Identity::Weight(self.weight), right(products.forward), right(products.input_gradient));
-        step.weight_operand(self.weight, forms)
+        let Products { input_gradient, weight_gradient, .. } = self.products(step);
+        self.token_forms(step, Identity::Gradient(self.weight), left(input_gradient), left(weight_gradient))
     }
 
     /// `x Wᵀ + residual`
     pub fn forward(&self, step: &mut Step, x: Operand, residual: Option<&Tensor>) -> Result<(Tensor, Saved)> {
-        let (rows, weight) = (x.by_rows()?, self.weight_operand(step)?.by_rows()?);
-        let fast = step.recipe().products().forward.is_some_and(|product| product.fast_accumulation);
-        let y = product_of(step, &rows, &weight)?;
-        step.run(Gemm::new(&rows, &weight, &y).addend(residual).fast_accumulation(fast))?;
-        Ok((y, Saved(x.keep_columns())))
+        let Products { forward, input_gradient, .. } = self.products(step);
+        let forms = forms(step, Identity::Weight(self.weight), right(forward), right(input_gradient));
+        let weight = step.weight_operand(self.weight, forms)?;
+        let fast = forward.is_some_and(|product| product.fast_accumulation);
+        let y = multiply(step, &x, &weight.by_rows()?, residual, fast)?;
+        Ok((y, Saved { x: x.keep_columns(), weight: weight.keep_columns() }))
     }
 
-    /// Adds `Gᵀ X` to the weight's gradient, and returns `G W`.
-    pub fn backward(&self, step: &mut Step, Saved(x): Saved, grad_y: Operand) -> Result<Tensor> {
-        let grad_weight = step.gradient(self.weight)?;
-        step.run(Gemm::new(&grad_y.by_columns()?, &x.by_columns()?, &grad_weight).accumulate(true))?;
+    /// Adds `Gᵀ X` to the weight's gradient, and returns `G W + addend`.
+    pub fn backward(
+        &self,
+        step: &mut Step,
+        Saved { x, weight }: Saved,
+        grad_y: Operand,
+        addend: Option<&Tensor>,
+    ) -> Result<Tensor> {
+        step.add_to_gradient(self.weight, &grad_y.by_columns()?, &x.by_columns()?, grad_y.groups.as_ref())?;
         drop(x);
-        let (grad_y, weight) = (grad_y.by_rows()?, self.weight_operand(step)?.by_columns()?);
-        let grad_x = product_of(step, &grad_y, &weight)?;
-        step.run(Gemm::new(&grad_y, &weight, &grad_x))?;
-        Ok(grad_x)
+        multiply(step, &grad_y.keep_rows(), &weight.by_columns()?, addend, false)
+    }
+
+    fn products(&self, step: &Step) -> Products {
+        step.recipe().products()
+    }
+
+    /// The forms of a matrix with a row for each token. No scale spans two experts' tokens.
+    fn token_forms(
+        &self,
+        step: &Step,
+        identity: Identity,
+        rows: Option<Quantization>,
+        columns: Option<Quantization>,
+    ) -> Forms {
+        if !self.stacked {
+            return forms(step, identity, rows, columns);
+        }
+        let with_unit =
+            |how: Quantization, unit: Unit| Quantization { scaling: Scaling { unit, ..how.scaling }, ..how };
+        let rows = rows.map(|how| with_unit(how, how.scaling.unit.within_group()));
+        let columns = columns.map(|how| with_unit(how, how.scaling.unit.transposed().within_group().transposed()));
+        forms(step, identity, rows, columns)
     }
 }
 
-/// Room for `a bᵀ`.
-fn product_of(step: &Step, a: &Tensor, b: &Tensor) -> Result<Tensor> {
-    let ([m, _], [n, _]) = (a.dims()?, b.dims()?);
-    step.activation(&[m, n])
+fn parts(prefix: &str, modules: &[(&str, usize)]) -> Vec<(String, usize)> {
+    modules.iter().map(|&(name, outputs)| (format!("{prefix}.{name}.weight"), outputs)).collect()
+}
+
+/// `tokens weightᵀ + addend`
+fn multiply(step: &Step, tokens: &Operand, weight: &Tensor, addend: Option<&Tensor>, fast: bool) -> Result<Tensor> {
+    let rows = tokens.by_rows()?;
+    let ([m, _], [_, n, _]) = (rows.dims()?, weight.view().as_stack());
+    let out = step.activation(&[m, n as usize])?;
+    step.run(Gemm::new(&rows, weight, &out).groups(tokens.groups.as_ref()).addend(addend).fast_accumulation(fast))?;
+    Ok(out)
 }
 
 fn left(product: Option<Product>) -> Option<Quantization> {

@@ -8,7 +8,11 @@
 pub(crate) mod attention;
 pub(crate) mod block;
 pub(crate) mod embedding;
+pub(crate) mod experts;
 pub(crate) mod feed_forward;
 pub(crate) mod head;
+pub(crate) mod latent_attention;
 pub(crate) mod linear;
+pub(crate) mod mixing;
 pub(crate) mod norm;
+pub(crate) mod router;

@@ -1,7 +1,7 @@
 //! `weight * x / sqrt(mean(x²) + epsilon)`
 
 use fp8_core::DType;
-use fp8_core::abi::{RmsNorm, RmsNormBackward};
+use fp8_core::abi::{Outputs, RmsNorm, RmsNormBackward};
 use fp8_host::Tensor;
 
 use crate::error::Result;
@@ -27,7 +27,7 @@ impl Norm {
     pub fn forward(&self, step: &Step, x: &Tensor, forms: Forms) -> Result<(Operand, Saved)> {
         let [tokens, width] = x.dims()?;
         let (weight, rstd) = (step.weight(self.weight)?, step.tensor(DType::F32, &[tokens])?);
-        let y = step.produce(RmsNorm::new(x, &weight, &rstd).epsilon(self.epsilon), [tokens, width], forms)?;
+        let y = step.produce(RmsNorm::new(x, &weight, &rstd).epsilon(self.epsilon), &[tokens, width], forms)?;
         Ok((y, Saved { x: x.clone(), rstd }))
     }
 
@@ -42,6 +42,12 @@ impl Norm {
     ) -> Result<Operand> {
         let (weight, grad_weight) = (step.weight(self.weight)?, step.gradient(self.weight)?);
         let op = RmsNormBackward::new(&grad_y, &x, &weight, &rstd, &grad_weight).grad_residual(grad_residual.as_ref());
-        step.produce(op, x.dims()?, forms)
+        step.produce(op, &x.shape(), forms)
+    }
+
+    /// Writes the gradient of `x` to `grad_x`, which is part of a wider matrix.
+    pub fn backward_into(&self, step: &Step, Saved { x, rstd }: Saved, grad_y: &Tensor, grad_x: &Tensor) -> Result<()> {
+        let (weight, grad_weight) = (step.weight(self.weight)?, step.gradient(self.weight)?);
+        step.run(RmsNormBackward::new(grad_y, &x, &weight, &rstd, &grad_weight).outputs(Outputs::plain(grad_x)))
     }
 }

@@ -80,7 +80,11 @@ fn save_histories(trainer: &mut Trainer, output: &mut Output) -> Result<()> {
     let histories = trainer.histories.named(&trainer.model.layout);
     let histories: Vec<_> = histories.map(|(name, history)| (name, [history.iter().len()], &*history)).collect();
     let tensors: Vec<_> = histories.iter().map(|(name, shape, _)| (&name[..], &shape[..])).collect();
-    write_checkpoint(output, Dtype::F32, &tensors, SHARD_BYTES, |index, sink| {
-        sink(histories[index].2.iter().flat_map(f32::to_le_bytes).collect())
-    })
+    write_checkpoint(
+        output,
+        |_| Dtype::F32,
+        &tensors,
+        SHARD_BYTES,
+        |index, sink| sink(histories[index].2.iter().flat_map(f32::to_le_bytes).collect()),
+    )
 }

@@ -3,6 +3,8 @@
 mod benchmark;
 mod checkpoint;
 mod course;
+#[cfg(test)]
+mod expert_tests;
 mod folder;
 mod journal;
 mod manifest;

@@ -40,6 +40,12 @@ pub struct StepMetrics {
     /// The share of the device's dense peak that the speed amounts to, if the peak is known.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub peak_share: Option<f64>,
+    /// The fewest tokens that an expert of any layer had, over the mean, if the model has experts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub min_expert_load: Option<f64>,
+    /// The most.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_expert_load: Option<f64>,
     /// The validation loss after the update, if it was measured.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub val_loss: Option<f64>,
@@ -158,6 +164,8 @@ impl Trainer<'_> {
             epoch: (step * self.settings.windows() as u64) as f64 / data.windows() as f64,
             skipped: outcome.was_skipped(),
             peak_share: self.peak_share(tokens_per_s),
+            min_expert_load: outcome.expert_loads.map(|[least, _]| least),
+            max_expert_load: outcome.expert_loads.map(|[_, most]| most),
             val_loss: None,
         }
     }

@@ -58,6 +58,10 @@ pub struct Settings {
     pub weight_decay: f64,
     /// The largest norm of the gradients; 0 for no clipping.
     pub clip: f64,
+    /// Whether each step moves the routers' biases toward an even load.
+    pub balance: bool,
+    /// The factor on each router's auxiliary loss; 0 for none.
+    pub aux_loss: f64,
     /// Draws random weights, the order of windows and stochastic rounding.
     pub seed: u64,
 }
@@ -75,6 +79,8 @@ impl Settings {
             betas: [0.9, 0.95],
             weight_decay: 0.1,
             clip: 1.0,
+            balance: true,
+            aux_loss: 0.0,
             seed: 0,
         }
     }
@@ -102,6 +108,7 @@ impl Settings {
             refuse!("--betas must be at least 0 and below 1, not {},{}", self.betas[0], self.betas[1]);
         }
         not_negative("--weight-decay", self.weight_decay)?;
+        not_negative("--aux-loss", self.aux_loss)?;
         not_negative("--clip", self.clip)
     }
 }

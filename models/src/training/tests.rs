@@ -25,16 +25,20 @@ fn cpu_in(flavor: Flavor) -> Stream {
     Backend::named("cpu").unwrap().open(0, &options).unwrap().stream()
 }
 
-fn cpu() -> Stream {
+pub(super) fn cpu() -> Stream {
     cpu_in(Flavor::OCP)
 }
 
 fn reference() -> Source {
-    Source::open(fixture("model").to_str().unwrap(), None, &mut ()).unwrap()
+    reference_of("llama")
+}
+
+pub(super) fn reference_of(family: &str) -> Source {
+    Source::open(fixture(&format!("../{family}/model")).to_str().unwrap(), None, &mut ()).unwrap()
 }
 
 /// No size is a multiple of 16, nor the vocabulary of 8.
-fn awkward(extra: Value) -> Source {
+pub(super) fn awkward(extra: Value) -> Source {
     let mut keys = json!({
         "model_type": "llama", "hidden_size": 36, "intermediate_size": 50, "num_attention_heads": 3,
         "num_key_value_heads": 1, "head_dim": 10, "num_hidden_layers": 2, "vocab_size": 259, "initializer_range": 0.1,
@@ -44,68 +48,81 @@ fn awkward(extra: Value) -> Source {
     Source { config: crate::ModelConfig::parse(keys.clone()).unwrap(), tokenizer: Default::default(), checkpoint: None }
 }
 
-fn corpus(source: &Source, seq_len: usize) -> Corpus {
-    Corpus::read(&[fixture("tokens.npy")], source, seq_len, &mut ()).unwrap()
+pub(super) fn corpus(source: &Source, seq_len: usize) -> Corpus {
+    let tokens = if source.config.deepseek.is_some() { "../deepseek/tokens.npy" } else { "tokens.npy" };
+    Corpus::read(&[fixture(tokens)], source, seq_len, &mut ()).unwrap()
 }
 
-fn settings(recipe: Recipe, [seq_len, batch, grad_accum]: [usize; 3]) -> Settings {
+pub(super) fn settings(recipe: Recipe, [seq_len, batch, grad_accum]: [usize; 3]) -> Settings {
     Settings { recipe, batch, grad_accum, ..Settings::new(&reference().config, Some(seq_len)) }
 }
 
-fn trainer<'a>(stream: &Stream, source: &'a Source, settings: Settings) -> Trainer<'a> {
+pub(super) fn trainer<'a>(stream: &Stream, source: &'a Source, settings: Settings) -> Trainer<'a> {
     Trainer::new(stream, source, settings, None, &mut ()).unwrap()
 }
 
-fn first_batch(trainer: &Trainer) -> Batch {
+pub(super) fn first_batch(trainer: &Trainer) -> Batch {
     let corpus = corpus(trainer.model.source, trainer.settings.seq_len);
     corpus.batch((0..trainer.settings.windows()).map(|index| index % corpus.windows())).unwrap()
 }
 
-fn read(trainer: &Trainer, flat: &Tensor) -> Vec<f32> {
+pub(super) fn read(trainer: &Trainer, flat: &Tensor) -> Vec<f32> {
     trainer.model.stream.download_f32(flat).unwrap()
 }
 
 /// The loss and the flat gradients of a step that changes no weight.
-fn gradients(trainer: &mut Trainer, batch: &Batch) -> (f64, Vec<f32>) {
+pub(super) fn gradients(trainer: &mut Trainer, batch: &Batch) -> (f64, Vec<f32>) {
     (trainer.step(batch, 0.0).unwrap().loss, read(trainer, &trainer.optimizer.gradients))
 }
 
 /// The norm of the difference, as a share of the norm of `expected`.
-fn distance(actual: &[f32], expected: &[f32]) -> f64 {
+pub(super) fn distance(actual: &[f32], expected: &[f32]) -> f64 {
     assert_eq!(actual.len(), expected.len());
     let error: f64 = actual.iter().zip(expected).map(|(a, b)| f64::from(a - b).powi(2)).sum();
-    (error / expected.iter().map(|&b| f64::from(b).powi(2)).sum::<f64>()).sqrt()
+    (error / expected.iter().map(|&b| f64::from(b).powi(2)).sum::<f64>().max(f64::MIN_POSITIVE)).sqrt()
 }
 
-fn assert_gradients_match_transformers(stream: &Stream, recipe: Recipe, tolerance: f64) {
-    let (source, file) = (reference(), fs::read(fixture("gradients.safetensors")).unwrap());
+fn assert_gradients_match_transformers(family: &str, stream: &Stream, recipe: Recipe, tolerance: f64) {
+    let (source, file) =
+        (reference_of(family), fs::read(fixture(&format!("../{family}/gradients.safetensors"))).unwrap());
     let expected = SafeTensors::deserialize(&file).unwrap();
     let mut trainer = trainer(stream, &source, settings(recipe, [48, 4, 1]));
     let batch = first_batch(&trainer);
     let (_, flat) = gradients(&mut trainer, &batch);
     let parts = trainer.model.layout.parts();
     assert_eq!(parts.len(), expected.len());
+    let mut experts = [Vec::new(), Vec::new()];
     for part in parts {
         let bytes = expected.tensor(part.name).unwrap().data();
         let values: Vec<_> = bytes.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect();
+        // Rounding sends some tokens to other experts, of which one has no token at all. So they count together.
+        if recipe != Recipe::Fp32 && part.name.contains(".experts.") {
+            experts[0].extend(&flat[part.range]);
+            experts[1].extend(values);
+            continue;
+        }
         let distance = distance(&flat[part.range], &values);
         assert!(distance < tolerance, "{recipe}, {}: {distance}", part.name);
     }
+    assert!(distance(&experts[0], &experts[1]) < tolerance, "{recipe}");
 }
 
 #[test]
 fn each_gradient_matches_transformers() {
-    assert_gradients_match_transformers(&cpu(), Recipe::Fp32, 1e-4);
-    assert_gradients_match_transformers(&cpu().with_fusion(false), Recipe::Fp32, 1e-4);
+    for family in ["llama", "deepseek"] {
+        assert_gradients_match_transformers(family, &cpu(), Recipe::Fp32, 1e-4);
+        assert_gradients_match_transformers(family, &cpu().with_fusion(false), Recipe::Fp32, 1e-4);
+    }
 }
 
 /// The norm of all gradients would hide a small tensor that is wholly wrong, which is 1 or more away.
 #[test]
 fn each_gradient_is_near_that_of_transformers_in_every_recipe() {
-    assert_gradients_match_transformers(&cpu(), Recipe::Bf16, 0.03);
+    assert_gradients_match_transformers("llama", &cpu(), Recipe::Bf16, 0.03);
     for flavor in [Flavor::OCP, Flavor::FNUZ] {
         for &recipe in Recipe::ALL.iter().filter(|recipe| recipe.is_fp8()) {
-            assert_gradients_match_transformers(&cpu_in(flavor), recipe, 0.35);
+            assert_gradients_match_transformers("llama", &cpu_in(flavor), recipe, 0.35);
+            assert_gradients_match_transformers("deepseek", &cpu_in(flavor), recipe, 0.7);
         }
     }
 }
@@ -237,10 +254,10 @@ fn a_dry_run_predicts_the_peak_and_a_real_run_allocates_nothing() {
     }
 }
 
-fn recorded_step(recipe: Recipe, grad_accum: usize) -> Vec<Call> {
-    let (source, settings) = (reference(), settings(recipe, [16, 2, grad_accum]));
-    let (plan, recorder) = (trainer(&cpu(), &source, settings).plan, cpu().dry_run());
-    let mut trainer = Trainer::empty(&recorder, &source, settings, None, plan).unwrap();
+pub(super) fn recorded_step(source: &Source, recipe: Recipe, grad_accum: usize) -> Vec<Call> {
+    let settings = settings(recipe, [16, 2, grad_accum]);
+    let (plan, recorder) = (trainer(&cpu(), source, settings).plan, cpu().dry_run());
+    let mut trainer = Trainer::empty(&recorder, source, settings, None, plan).unwrap();
     recorder.device().take_calls();
     trainer.step(&first_batch(&trainer), 1e-3).unwrap();
     recorder.device().take_calls()
@@ -249,7 +266,7 @@ fn recorded_step(recipe: Recipe, grad_accum: usize) -> Vec<Call> {
 #[test]
 fn a_step_uploads_at_its_start_and_waits_once_at_its_end() {
     for &recipe in Recipe::ALL {
-        let calls = recorded_step(recipe, 3);
+        let calls = recorded_step(&reference(), recipe, 3);
         let [Call::Upload, Call::Upload, between @ .., Call::Download] = &calls[..] else { panic!("{calls:?}") };
         assert!(between.iter().all(|call| matches!(call, Call::Launch(_))), "{calls:?}");
     }
@@ -258,7 +275,7 @@ fn a_step_uploads_at_its_start_and_waits_once_at_its_end() {
 #[test]
 fn weights_are_quantized_once_in_a_step_and_producers_quantize_their_own_results() {
     for grad_accum in [1, 3] {
-        let calls = recorded_step(Recipe::Tilewise, grad_accum);
+        let calls = recorded_step(&reference(), Recipe::Tilewise, grad_accum);
         let count = |name| calls.iter().filter(|&&call| call == Call::Launch(name)).count();
         // In each of two blocks: four weights, and for each micro-batch attention's result and gradient.
         assert_eq!(
@@ -287,7 +304,10 @@ fn random_weights_depend_on_the_seed_and_not_on_the_threads() {
 
 #[test]
 fn the_cache_gives_the_logits_of_the_whole_sequence() {
-    let source = reference();
+    ["llama", "deepseek"].map(reference_of).into_iter().for_each(assert_cache_is_faithful);
+}
+
+fn assert_cache_is_faithful(source: Source) {
     let (model, corpus) = (Model::load(&cpu(), &source, Recipe::Fp32, 0, &mut ()).unwrap(), corpus(&source, 24));
     let (text, mut reader) = (&corpus.window(0).unwrap(), Reader::new(&model, 24).unwrap());
     let loss = |logits: Vec<f32>, target: u32| {

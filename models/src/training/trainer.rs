@@ -9,14 +9,16 @@ use fp8_host::{Stream, Tensor};
 use super::optimizer::Optimizer;
 use super::plan::{self, Plan};
 use super::settings::{Settings, State};
+use crate::balance::Loads;
 use crate::data::{Batch, Corpus};
 use crate::delayed::{Amaxes, Histories};
-use crate::error::Result;
-use crate::layers::attention::Sequences;
+use crate::error::{Result, refuse};
 use crate::layers::head::Targets;
+use crate::layers::mixing::Sequences;
 use crate::model::Model;
 use crate::progress::Progress;
 use crate::source::Source;
+use crate::step::{Step, Training};
 
 /// A model with everything that training it needs, on a device.
 pub struct Trainer<'a> {
@@ -27,11 +29,13 @@ pub struct Trainer<'a> {
     pub(super) optimizer: Optimizer,
     pub(super) histories: Histories,
     rope: Tensor,
+    /// See [`Training::counting`].
+    counting: Option<Tensor>,
     /// i32: the step's inputs, then its targets.
     ids: Tensor,
     /// f32: the optimizer's scalars, the weight of a token's loss, and the fixed amaxes.
     scalars: Tensor,
-    /// f32: each token's loss, the gradients' sum of squares, and the seen amaxes.
+    /// f32: each token's loss, the gradients' sum of squares, the bits of the experts' loads, and the seen amaxes.
     results: Tensor,
 }
 
@@ -40,6 +44,8 @@ pub(super) struct Outcome {
     pub loss: f64,
     /// Before clipping.
     pub grad_norm: f64,
+    /// The least and the greatest, over the mean.
+    pub expert_loads: Option<[f64; 2]>,
     pub seconds: f64,
 }
 
@@ -61,9 +67,10 @@ impl<'a> Trainer<'a> {
         progress: &mut dyn Progress,
     ) -> Result<Self> {
         settings.check()?;
+        note_balancing(source, &settings, progress);
         let plan = plan::choose(stream, source, settings, validation, progress)?;
         stream.device().reserve(plan.peak_bytes)?;
-        let trainer = Self::empty(stream, source, settings, validation, plan)?;
+        let mut trainer = Self::empty(stream, source, settings, validation, plan)?;
         trainer.model.fill(settings.seed, progress)?;
         Ok(trainer)
     }
@@ -79,14 +86,18 @@ impl<'a> Trainer<'a> {
         let device = stream.device();
         let mut model = Model::empty(stream, source, settings.recipe, plan.state.dtype())?;
         model.context = model.context.max(settings.seq_len);
-        let linears = model.llama.blocks.iter().flat_map(|block| block.linears());
-        let histories = Histories::new(linears.filter(|_| settings.recipe.is_delayed()).map(|linear| linear.weight));
+        // An expert's tokens change too much from step to step for a history, so experts use their current amaxes.
+        let remembering = model.decoder.linears().filter(|linear| settings.recipe.is_delayed() && !linear.stacked);
+        let histories = Histories::new(remembering.map(|linear| linear.weight));
+        let loads = source.config.routers().map_or(0, |[routers, experts]| settings.grad_accum * routers * experts);
+        let heads = source.config.deepseek.map(|_| settings.batch * settings.seq_len * source.config.heads);
         Ok(Self {
             optimizer: Optimizer::new(&model)?,
             rope: model.rope_table(settings.seq_len)?,
+            counting: heads.map(|length| counting(stream, length)).transpose()?,
             ids: device.tensor(DType::I32, &[2 * settings.tokens()])?,
             scalars: device.tensor(DType::F32, &[Optimizer::SCALARS + 1 + histories.len()])?,
-            results: device.tensor(DType::F32, &[settings.tokens() + 1 + histories.len()])?,
+            results: device.tensor(DType::F32, &[settings.tokens() + 1 + loads + histories.len()])?,
             model,
             settings,
             plan,
@@ -121,42 +132,63 @@ impl<'a> Trainer<'a> {
         stream.upload(&self.scalars, &scalars)?;
 
         stream.run(Fill::new(&self.results))?;
-        stream.run(Fill::new(&self.optimizer.gradients))?;
+        stream.run(Fill::new(&self.optimizer.gradients.slice(0, self.model.layout.undecayed())?))?;
         self.sum_gradients()?;
         let (scalars, sum_squares) =
             (self.scalars.slice(0, 0..Optimizer::SCALARS)?, self.results.slice(0, tokens..tokens + 1)?);
         self.optimizer.update(&self.model, &self.settings, &scalars, &sum_squares)?;
 
         let results = stream.download::<f32>(&self.results)?;
+        let (loads, amaxes) = results[tokens + 1..].split_at(results.len() - tokens - 1 - self.histories.len());
+        let loads = self.model.source.config.routers().map(|shape| Loads::new(loads, shape));
         let outcome = Outcome {
             loss: results[..tokens].iter().copied().map(f64::from).sum::<f64>() * token_weight,
             grad_norm: f64::from(results[tokens]).sqrt(),
+            expert_loads: loads.as_ref().map(Loads::extremes),
             seconds: start.elapsed().as_secs_f64(),
         };
         if !outcome.was_skipped() {
             self.optimizer.updates += 1;
-            self.histories.record(&results[tokens + 1..]);
+            self.histories.record(amaxes);
+            loads
+                .filter(|_| self.settings.balance)
+                .map_or(Ok(()), |loads| self.model.biases.balance(stream, &loads))?;
         }
         Ok(outcome)
     }
 
     fn sum_gradients(&self) -> Result<()> {
-        let Settings { seq_len, batch, .. } = self.settings;
+        let Settings { seq_len, batch, grad_accum, aux_loss, .. } = self.settings;
         let (tokens, slots) = (self.settings.tokens(), self.histories.len());
         let last = |tensor: &Tensor| tensor.slice(0, tensor.elements() - slots..tensor.elements());
         let amaxes = match slots {
             0 => None,
             _ => Some(Amaxes { histories: &self.histories, fixed: last(&self.scalars)?, seen: last(&self.results)? }),
         };
-        let mut step = self.model.step().training(&self.optimizer.gradients, amaxes);
+        let training = Training {
+            gradients: &self.optimizer.gradients,
+            amaxes,
+            auxiliary_loss: aux_loss / grad_accum as f64,
+            counting: self.counting.as_ref(),
+            loads: None,
+        };
+        let mut step = Step::new(&self.model, Some(training));
         let token_weight = self.scalars.slice(0, Optimizer::SCALARS..Optimizer::SCALARS + 1)?;
         let sequences = Sequences { count: batch, rope: &self.rope, past: None };
-        for start in (0..tokens).step_by(batch * seq_len) {
+        for (number, start) in (0..tokens).step_by(batch * seq_len).enumerate() {
+            step.start_micro_batch(self.loads(number)?);
             let from = |tensor: &Tensor, start| tensor.slice(0, start..start + batch * seq_len);
             let targets = Targets { ids: &from(&self.ids, tokens + start)?, losses: &from(&self.results, start)? };
-            self.model.llama.train(&mut step, &from(&self.ids, start)?, sequences, targets, &token_weight)?;
+            self.model.decoder.train(&mut step, &from(&self.ids, start)?, sequences, targets, &token_weight)?;
         }
         Ok(())
+    }
+
+    /// Where a micro-batch leaves the [loads](Training::loads) of its experts, if there are any.
+    fn loads(&self, micro_batch: usize) -> Result<Option<Tensor>> {
+        let Some(shape @ [routers, experts]) = self.model.source.config.routers() else { return Ok(None) };
+        let start = self.settings.tokens() + 1 + micro_batch * routers * experts;
+        Ok(Some(self.results.slice(0, start..start + routers * experts)?.reinterpret(DType::I32, &shape)?))
     }
 
     /// The share of the device's dense peak that a speed amounts to: of its FP8 peak if products run in FP8.
@@ -165,5 +197,25 @@ impl<'a> Trainer<'a> {
         let in_fp8 = self.settings.recipe.is_fp8() && info.native_fp8.is_set() && self.plan.detours.emulated == 0;
         let peak = if in_fp8 { info.peak_fp8 } else { info.peak_bf16 };
         (peak > 0.0).then(|| tokens_per_s * self.model.source.config.flops_per_token(self.settings.seq_len) / peak)
+    }
+}
+
+fn counting(stream: &Stream, length: usize) -> Result<Tensor> {
+    let Ok(end) = i32::try_from(length) else {
+        refuse!("a micro-batch has {length} heads of latent attention, and the limit is 2^31; lower --batch");
+    };
+    let tensor = stream.device().tensor(DType::I32, &[length])?;
+    stream.upload(&tensor, &(0..end).collect::<Vec<_>>())?;
+    Ok(tensor)
+}
+
+fn note_balancing(source: &Source, settings: &Settings, progress: &mut dyn Progress) {
+    let experts = source.config.deepseek.map(|deepseek| deepseek.experts).filter(|_| source.config.routers().is_some());
+    match experts {
+        None if settings.aux_loss > 0.0 => progress.note("the model has no experts, so --aux-loss has no effect"),
+        Some(experts) if !experts.has_bias() && settings.balance && settings.aux_loss == 0.0 => {
+            progress.note("a deepseek_v2 model has no balancing bias; --aux-loss evens out its experts' load");
+        }
+        _ => {}
     }
 }

@@ -5,6 +5,7 @@ mod commands;
 mod config;
 mod data;
 mod errors;
+mod experts;
 mod hub;
 mod large;
 mod outside;

@@ -42,7 +42,28 @@ fn transformers_loads_what_we_train_and_gets_our_loss() {
         "low_freq_factor": 1.0, "high_freq_factor": 2.0, "original_max_position_embeddings": 16}
     }"#;
     sandbox.write("tied.json", old_spelling);
-    for (out, model) in [("a", "llama"), ("b", "tied.json --state bf16"), ("c", "tiny")] {
+    let softmax = r#"{
+        "model_type": "deepseek_v2", "hidden_size": 36, "intermediate_size": 50, "num_attention_heads": 3,
+        "num_hidden_layers": 2, "vocab_size": 259, "initializer_range": 0.2, "q_lora_rank": null, "kv_lora_rank": 12,
+        "qk_nope_head_dim": 6, "qk_rope_head_dim": 8, "v_head_dim": 10, "n_routed_experts": 8,
+        "num_experts_per_tok": 3, "moe_intermediate_size": 12, "rope_scaling": {"type": "yarn", "factor": 8.0,
+        "original_max_position_embeddings": 256, "mscale": 0.707, "mscale_all_dim": 1.3}
+    }"#;
+    sandbox.write("softmax.json", softmax);
+    let mut halves = sandbox.json("deepseek/config.json");
+    (halves["rope_interleave"], halves["norm_topk_prob"]) = (false.into(), false.into());
+    (halves["rope_parameters"]["mscale"], halves["initializer_range"]) = (0.into(), 0.2.into());
+    sandbox.write("halves.json", halves.to_string());
+    let models = [
+        "llama",
+        "tied.json --state bf16",
+        "tiny",
+        "deepseek --state bf16",
+        "softmax.json --aux-loss 0.01",
+        "halves.json",
+        "tiny-moe",
+    ];
+    for (out, model) in models.into_iter().enumerate() {
         sandbox.fp8(&format!("train --model {model} --data tokens.npy --seq-len 48 --lr 3e-3 --out {out}")).exits(0);
         let ours =
             sandbox.fp8(&format!("eval --model {out}/model --data tokens.npy --seq-len 48 --recipe fp32")).result();

@@ -40,6 +40,11 @@ fn nine_steps_of_llama_equal_three_times_three_in_every_recipe() {
 }
 
 #[test]
+fn nine_steps_of_deepseek_equal_three_times_three_in_every_recipe() {
+    nine_steps_equal_three_times_three("deepseek");
+}
+
+#[test]
 fn a_checkpoint_resumes_on_another_backend_in_another_flavor_and_without_its_source() {
     let sandbox = Sandbox::default();
     crate::text::write_tokenizer(&sandbox, "llama");

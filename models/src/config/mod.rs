@@ -1,12 +1,18 @@
 //! A model's shape, read from and written to Hugging Face's `config.json`.
 
+mod deepseek;
+mod keys;
+mod rope;
+
 use std::path::Path;
 
+pub(crate) use deepseek::{DeepSeekConfig, ExpertsConfig, LatentConfig};
+use keys::Keys;
 use serde_json::{Map, Value, json};
 
 use crate::error::{Error, Result, refuse};
 use crate::files::read_json;
-use crate::rope::{Llama3Scaling, RopeConfig};
+use crate::rope::RopeConfig;
 
 const MAX_LAYERS: usize = 1 << 10;
 const MAX_HEADS: usize = 1 << 10;
@@ -15,13 +21,14 @@ const MAX_WIDTH: usize = 1 << 20;
 const MAX_VOCAB: usize = 1 << 24;
 const MAX_CONTEXT: usize = 1 << 24;
 
-/// The checked shape of a Llama model.
+/// The checked shape of a Llama or DeepSeek model.
 #[derive(Clone, Debug)]
 pub struct ModelConfig {
     pub(crate) layers: usize,
     pub(crate) hidden: usize,
     pub(crate) heads: usize,
     pub(crate) kv_heads: usize,
+    /// The part of a head that is rotated: all of it, but for latent attention.
     pub(crate) head_dim: usize,
     pub(crate) intermediate: usize,
     pub(crate) vocab: usize,
@@ -31,6 +38,7 @@ pub struct ModelConfig {
     pub(crate) init_deviation: f32,
     pub(crate) rope: RopeConfig,
     pub(crate) end_tokens: Vec<u32>,
+    pub(crate) deepseek: Option<DeepSeekConfig>,
     /// Every key as it was read, so that an export loses none.
     source: Map<String, Value>,
 }
@@ -40,19 +48,37 @@ impl ModelConfig {
         Self::parse(read_json(path)?).map_err(|problem| Error::in_file(path, problem))
     }
 
-    /// Absent keys take the defaults of transformers' `LlamaConfig`, except for the sizes, which must be given.
+    /// Absent keys take the defaults of transformers, except for the sizes, which must be given.
     pub(crate) fn parse(source: Map<String, Value>) -> Result<Self> {
         let keys = Keys(&source);
+        let deepseek = match keys.get("model_type") {
+            None => refuse!("`model_type` is missing; this must be the config.json of a Hugging Face model"),
+            Some(kind) if kind == "llama" => None,
+            Some(kind) if kind == "deepseek_v2" || kind == "deepseek_v3" => {
+                Some(DeepSeekConfig::parse(keys, kind == "deepseek_v2")?)
+            }
+            Some(kind) => refuse!(
+                "`model_type` {kind} is not supported; use a \"llama\", \"deepseek_v3\" or \"deepseek_v2\" model"
+            ),
+        };
         refuse_what_we_lack(keys)?;
         let hidden = keys.size("hidden_size", None, MAX_WIDTH)?;
         let heads = keys.size("num_attention_heads", None, MAX_HEADS)?;
         let kv_heads = keys.size("num_key_value_heads", Some(heads), MAX_HEADS)?;
-        let head_dim = keys.size("head_dim", Some(hidden / heads), MAX_HEAD_DIM)?;
+        let (head_key, head_dim) = match deepseek {
+            Some(deepseek) => ("qk_rope_head_dim", deepseek.latent.rotated),
+            None => ("head_dim", keys.size("head_dim", Some(hidden / heads), MAX_HEAD_DIM)?),
+        };
+        if deepseek.is_some() && kv_heads != heads {
+            refuse!(
+                "`num_key_value_heads` ({kv_heads}) must equal `num_attention_heads` ({heads}) in latent attention"
+            );
+        }
         if !heads.is_multiple_of(kv_heads) {
             refuse!("`num_attention_heads` ({heads}) must be a multiple of `num_key_value_heads` ({kv_heads})");
         }
         if !head_dim.is_multiple_of(2) {
-            refuse!("`head_dim` is {head_dim}, and RoPE needs it even");
+            refuse!("`{head_key}` is {head_dim}, and RoPE needs it even");
         }
         Ok(Self {
             layers: keys.size("num_hidden_layers", None, MAX_LAYERS)?,
@@ -66,8 +92,9 @@ impl ModelConfig {
             tied: keys.flag("tie_word_embeddings")?,
             norm_epsilon: keys.positive("rms_norm_eps", Some(1e-6))? as f32,
             init_deviation: keys.positive("initializer_range", Some(0.02))? as f32,
-            rope: rope(keys)?,
+            rope: rope::parse(keys)?,
             end_tokens: token_ids(&source, "eos_token_id")?,
+            deepseek,
             source,
         })
     }
@@ -95,22 +122,40 @@ impl ModelConfig {
     /// The number of weights.
     pub fn parameters(&self) -> u64 {
         let embeddings = if self.tied { 1 } else { 2 } * self.vocab as u64 * self.hidden as u64;
-        let norms = (2 * self.layers as u64 + 1) * self.hidden as u64;
-        self.block_weights() + embeddings + norms
+        let [products, norms] = self.block_weights(|experts| experts.count);
+        products + norms + embeddings + self.hidden as u64
     }
 
     /// The arithmetic of training on one token, forward and backward: six operations for each weight of a matrix
-    /// product, and the causal half of attention.
+    /// product that it meets, and the causal half of attention.
     pub fn flops_per_token(&self, seq_len: usize) -> f64 {
-        let products = self.block_weights() as f64 + self.vocab as f64 * self.hidden as f64;
-        let attention = (self.layers * self.heads * self.head_dim) as f64 * seq_len as f64;
-        6.0 * (products + attention)
+        let products = self.block_weights(|experts| experts.top_k)[0] as f64 + self.vocab as f64 * self.hidden as f64;
+        let attention = (self.layers * self.heads * self.head_sizes().iter().sum::<usize>()) as f64 * seq_len as f64;
+        6.0 * (products + attention / 2.0)
     }
 
-    /// The weights of the linear layers of all blocks.
-    fn block_weights(&self) -> u64 {
-        let outputs = 2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.intermediate;
-        self.layers as u64 * self.hidden as u64 * outputs as u64
+    /// The weights of the blocks' products, with so many `routed` experts in a layer, and those of their norms.
+    fn block_weights(&self, routed: impl Fn(ExpertsConfig) -> usize) -> [u64; 2] {
+        let [attention, inner_norms] = match self.deepseek {
+            Some(deepseek) => deepseek.latent.weights(self.hidden, self.heads),
+            None => [2 * (self.heads + self.kv_heads) as u64 * self.head_dim as u64 * self.hidden as u64, 0],
+        };
+        let experts =
+            self.deepseek.map_or(0, |deepseek| deepseek.experts.weights(self.hidden, routed(deepseek.experts)));
+        let (layers, sparse) = (self.layers as u64, self.routers().map_or(0, |[routers, _]| routers as u64));
+        let dense = (layers - sparse) * 3 * self.intermediate as u64 * self.hidden as u64;
+        [layers * attention + dense + sparse * experts, layers * (2 * self.hidden as u64 + inner_norms)]
+    }
+
+    /// The number of blocks with experts, and of the experts in each, if there are any.
+    pub(crate) fn routers(&self) -> Option<[usize; 2]> {
+        let deepseek = self.deepseek.filter(|deepseek| deepseek.dense_layers < self.layers)?;
+        Some([self.layers - deepseek.dense_layers, deepseek.experts.count])
+    }
+
+    /// The size of a head's keys, and that of its values.
+    pub(crate) fn head_sizes(&self) -> [usize; 2] {
+        self.deepseek.map_or([self.head_dim; 2], |DeepSeekConfig { latent, .. }| [latent.key_size(), latent.value_size])
     }
 
     pub(crate) fn set_layers(&mut self, layers: usize) -> Result<()> {
@@ -125,7 +170,19 @@ impl ModelConfig {
     pub(crate) fn to_json(&self, dtype: &str, context: usize) -> Value {
         let mut keys = self.source.clone();
         keys.shift_remove("transformers_version");
-        keys.entry("architectures").or_insert(json!(["LlamaForCausalLM"]));
+        let architecture = match self.deepseek {
+            None => "LlamaForCausalLM",
+            Some(deepseek) if deepseek.experts.softmax => "DeepseekV2ForCausalLM",
+            Some(_) => "DeepseekV3ForCausalLM",
+        };
+        keys.entry("architectures").or_insert(json!([architecture]));
+        if self.deepseek.is_some() {
+            // transformers would take 128, whatever the number of heads.
+            keys.insert("num_key_value_heads".into(), self.kv_heads.into());
+            keys.insert("num_nextn_predict_layers".into(), 0.into());
+            // It names Python files that are not copied.
+            keys.shift_remove("auto_map");
+        }
         keys.insert("num_hidden_layers".into(), self.layers.into());
         keys.insert("max_position_embeddings".into(), context.into());
         // transformers 4 reads the first spelling, and 5 the second.
@@ -145,11 +202,6 @@ impl ModelConfig {
 
 /// Refuses, by its key, any setting that would make us compute another model than transformers does.
 fn refuse_what_we_lack(keys: Keys) -> Result<()> {
-    match keys.get("model_type") {
-        None => refuse!("`model_type` is missing; this must be the config.json of a Hugging Face model"),
-        Some(kind) if kind != "llama" => refuse!("`model_type` {kind} is not supported; use a \"llama\" model"),
-        Some(_) => {}
-    }
     if let Some(activation) = keys.get("hidden_act").filter(|name| *name != "silu" && *name != "swish") {
         refuse!("`hidden_act` {activation} is not supported; only \"silu\" is");
     }
@@ -170,37 +222,6 @@ fn refuse_what_we_lack(keys: Keys) -> Result<()> {
     Ok(())
 }
 
-/// Newer configs hold everything in `rope_parameters`; older ones have `rope_theta` beside `rope_scaling`.
-fn rope(keys: Keys) -> Result<RopeConfig> {
-    let empty = Map::new();
-    let inner = match ["rope_scaling", "rope_parameters"].into_iter().find_map(|key| Some((key, keys.get(key)?))) {
-        None => Keys(&empty),
-        Some((_, Value::Object(inner))) => Keys(inner),
-        Some((key, other)) => refuse!("`{key}` must be an object, not {other}"),
-    };
-    for place in [keys, inner] {
-        if place.positive("partial_rotary_factor", Some(1.0))? != 1.0 {
-            refuse!("`partial_rotary_factor` is not supported; use a model that rotates whole heads");
-        }
-    }
-    let theta = inner.positive("rope_theta", Some(keys.positive("rope_theta", Some(1e4))?))?;
-    let scaling = match inner.get("rope_type").or(inner.get("type")) {
-        None => None,
-        Some(kind) if kind == "default" => None,
-        Some(kind) if kind == "llama3" => Some(Llama3Scaling {
-            factor: inner.positive("factor", None)?,
-            low_frequency_factor: inner.positive("low_freq_factor", None)?,
-            high_frequency_factor: inner.positive("high_freq_factor", None)?,
-            original_context: inner.positive("original_max_position_embeddings", None)?,
-        }),
-        Some(kind) => refuse!("`rope_type` {kind} is not supported; only \"default\" and \"llama3\" are"),
-    };
-    if scaling.is_some_and(|scaling| scaling.high_frequency_factor <= scaling.low_frequency_factor) {
-        refuse!("`high_freq_factor` must be greater than `low_freq_factor`");
-    }
-    Ok(RopeConfig { theta, scaling })
-}
-
 /// The ids under `key`, which may hold nothing, a number or a list.
 pub(crate) fn token_ids(keys: &Map<String, Value>, key: &str) -> Result<Vec<u32>> {
     let ids = match Keys(keys).get(key) {
@@ -215,49 +236,10 @@ pub(crate) fn token_ids(keys: &Map<String, Value>, key: &str) -> Result<Vec<u32>
     ids.iter().map(id).collect()
 }
 
-/// Typed access to a JSON object, in which null means absent.
-#[derive(Clone, Copy)]
-struct Keys<'a>(&'a Map<String, Value>);
-
-impl<'a> Keys<'a> {
-    fn get(self, key: &str) -> Option<&'a Value> {
-        self.0.get(key).filter(|value| !value.is_null())
-    }
-
-    fn or_default(self, key: &str, default: Option<impl Into<Value>>) -> Result<Value> {
-        match self.get(key).cloned().or(default.map(Into::into)) {
-            Some(value) => Ok(value),
-            None => refuse!("`{key}` is missing"),
-        }
-    }
-
-    fn size(self, key: &str, default: Option<usize>, limit: usize) -> Result<usize> {
-        let value = self.or_default(key, default)?;
-        match value.as_u64() {
-            Some(size) if (1..=limit as u64).contains(&size) => Ok(size as usize),
-            _ => refuse!("`{key}` must be a whole number from 1 to {limit}, not {value}"),
-        }
-    }
-
-    fn positive(self, key: &str, default: Option<f64>) -> Result<f64> {
-        let value = self.or_default(key, default)?;
-        match value.as_f64() {
-            Some(number) if number > 0.0 && number <= f64::from(f32::MAX) => Ok(number),
-            _ => refuse!("`{key}` must be a positive number, not {value}"),
-        }
-    }
-
-    fn flag(self, key: &str) -> Result<bool> {
-        match self.or_default(key, Some(false))? {
-            Value::Bool(flag) => Ok(flag),
-            other => refuse!("`{key}` must be true or false, not {other}"),
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::rope::RopeScaling;
 
     fn parse(extra: Value) -> Result<ModelConfig> {
         let mut keys = json!({
@@ -280,7 +262,7 @@ mod tests {
         };
         let new = parse(json!({"rope_parameters": scaling(json!({"rope_type": "llama3", "rope_theta": 5e5}))}));
         let new = new.unwrap().rope;
-        assert_eq!((new.theta, new.scaling.unwrap().factor), (5e5, 8.0));
+        assert!(new.theta == 5e5 && matches!(new.scaling, Some(RopeScaling::Llama3(scaling)) if scaling.factor == 8.0));
         for key in ["rope_type", "type"] {
             let old = parse(json!({"rope_theta": 500000, "rope_scaling": scaling(json!({key: "llama3"}))}));
             assert_eq!(old.unwrap().rope, new);
@@ -315,6 +297,36 @@ mod tests {
             (json!({"num_hidden_layers": "two"}), "num_hidden_layers"),
         ] {
             let message = parse(extra).unwrap_err().to_string();
+            assert!(message.contains(name), "{message}");
+        }
+    }
+
+    #[test]
+    fn experts_that_we_cannot_route_as_transformers_does_are_refused_by_name() {
+        let deepseek = |extra: Value| {
+            let mut keys = json!({
+                "model_type": "deepseek_v3", "n_routed_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 8,
+            });
+            keys.as_object_mut().unwrap().extend(extra.as_object().unwrap().clone());
+            parse(keys)
+        };
+        let ranks = [json!({}), json!({"q_lora_rank": null})]
+            .map(|keys| deepseek(keys).unwrap().deepseek.unwrap().latent.query_rank);
+        assert_eq!(ranks, [Some(1536), None]);
+        for (extra, name) in [
+            (json!({"n_group": 3, "topk_group": 1}), "n_group"),
+            (json!({"n_group": 16}), "n_group"),
+            (json!({"topk_group": 1}), "topk_group"),
+            (json!({"num_experts_per_tok": 17}), "num_experts_per_tok"),
+            (json!({"n_routed_experts": 1 << 20}), "n_routed_experts"),
+            (json!({"scoring_func": "softmax"}), "scoring_func"),
+            (json!({"moe_layer_freq": 2}), "moe_layer_freq"),
+            (json!({"qk_rope_head_dim": 7}), "qk_rope_head_dim"),
+            (json!({"num_key_value_heads": 2}), "num_key_value_heads"),
+            (json!({"model_type": "deepseek_v2", "topk_method": "group_limited_greedy"}), "topk_method"),
+            (json!({"model_type": "deepseek_v2", "norm_topk_prob": true}), "norm_topk_prob"),
+        ] {
+            let message = deepseek(extra).unwrap_err().to_string();
             assert!(message.contains(name), "{message}");
         }
     }

@@ -1,0 +1,82 @@
+//! The biases that steer tokens to idle experts. They have no gradient: the host moves them after each step.
+
+use fp8_core::DType;
+use fp8_host::{Stream, Tensor};
+
+use crate::config::ModelConfig;
+use crate::deepseek;
+use crate::error::Result;
+use crate::files::reader::Checkpoint;
+
+/// How far a bias moves in a step.
+const RATE: f32 = 1e-3;
+
+/// One bias for each expert of each router. They are f32 in every state, since BF16 would lose their steps.
+pub(crate) struct Biases {
+    names: Vec<String>,
+    values: Vec<f32>,
+    /// `[routers, experts]`. Absent if the model has no biases.
+    pub on_device: Option<Tensor>,
+}
+
+impl Biases {
+    pub fn zeros(stream: &Stream, config: &ModelConfig) -> Result<Self> {
+        let names = deepseek::bias_names(config);
+        let shape = config.routers().filter(|_| !names.is_empty());
+        let on_device = shape.map(|shape| stream.device().tensor(DType::F32, &shape)).transpose()?;
+        let biases = Self { names, values: vec![0.0; on_device.as_ref().map_or(0, Tensor::elements)], on_device };
+        biases.upload(stream).map(|()| biases)
+    }
+
+    /// Each router's biases, with their name in a checkpoint.
+    pub fn named(&self) -> Vec<(&str, &[f32])> {
+        self.names.iter().map(String::as_str).zip(self.values.chunks(self.experts())).collect()
+    }
+
+    pub fn load(&mut self, stream: &Stream, checkpoint: &Checkpoint) -> Result<()> {
+        let experts = self.experts();
+        for (name, values) in self.names.iter().zip(self.values.chunks_mut(experts)) {
+            checkpoint.tensor(name, &[experts])?.read(0, values)?;
+        }
+        self.upload(stream)
+    }
+
+    /// Raises the bias of each expert that had fewer tokens than the mean, and lowers that of each that had more.
+    pub fn balance(&mut self, stream: &Stream, loads: &Loads) -> Result<()> {
+        for (bias, share) in self.values.iter_mut().zip(&loads.0) {
+            *bias += RATE * f32::from(i8::from(*share < 1.0) - i8::from(*share > 1.0));
+        }
+        self.upload(stream)
+    }
+
+    fn experts(&self) -> usize {
+        self.values.len().checked_div(self.names.len()).unwrap_or(1)
+    }
+
+    fn upload(&self, stream: &Stream) -> Result<()> {
+        Ok(self.on_device.iter().try_for_each(|tensor| stream.upload(tensor, &self.values))?)
+    }
+}
+
+/// The tokens that each expert of each router had in a step, over the mean of that router's experts.
+pub(crate) struct Loads(Vec<f64>);
+
+impl Loads {
+    /// `counts` are the bits of i32, `[micro-batches, routers, experts]`.
+    pub fn new(counts: &[f32], [routers, experts]: [usize; 2]) -> Self {
+        let mut loads = vec![0.0; routers * experts];
+        for (index, count) in counts.iter().enumerate() {
+            loads[index % (routers * experts)] += f64::from(count.to_bits());
+        }
+        for router in loads.chunks_mut(experts) {
+            let total = router.iter().sum::<f64>().max(1.0);
+            router.iter_mut().for_each(|load| *load = *load * experts as f64 / total);
+        }
+        Self(loads)
+    }
+
+    /// The least and the greatest.
+    pub fn extremes(&self) -> [f64; 2] {
+        self.0.iter().fold([f64::INFINITY, 0.0], |[least, most], &load| [least.min(load), most.max(load)])
+    }
+}

@@ -1,0 +1,64 @@
+//! Reads the keys of a `config.json`, and names the one that is wrong.
+
+use serde_json::{Map, Value};
+
+use crate::error::{Result, refuse};
+
+/// Typed access to a JSON object, in which null means absent.
+#[derive(Clone, Copy)]
+pub(super) struct Keys<'a>(pub &'a Map<String, Value>);
+
+impl<'a> Keys<'a> {
+    pub fn get(self, key: &str) -> Option<&'a Value> {
+        self.0.get(key).filter(|value| !value.is_null())
+    }
+
+    fn or_default(self, key: &str, default: Option<impl Into<Value>>) -> Result<Value> {
+        match self.get(key).cloned().or(default.map(Into::into)) {
+            Some(value) => Ok(value),
+            None => refuse!("`{key}` is missing"),
+        }
+    }
+
+    /// For the few keys whose null means "none", and not "the default".
+    pub fn is_null(self, key: &str) -> bool {
+        self.0.get(key).is_some_and(Value::is_null)
+    }
+
+    pub fn size(self, key: &str, default: Option<usize>, limit: usize) -> Result<usize> {
+        self.whole(key, default, 1, limit)
+    }
+
+    /// A size that may be 0.
+    pub fn count(self, key: &str, default: Option<usize>, limit: usize) -> Result<usize> {
+        self.whole(key, default, 0, limit)
+    }
+
+    fn whole(self, key: &str, default: Option<usize>, least: u64, limit: usize) -> Result<usize> {
+        let value = self.or_default(key, default)?;
+        match value.as_u64() {
+            Some(size) if (least..=limit as u64).contains(&size) => Ok(size as usize),
+            _ => refuse!("`{key}` must be a whole number from {least} to {limit}, not {value}"),
+        }
+    }
+
+    pub fn positive(self, key: &str, default: Option<f64>) -> Result<f64> {
+        let value = self.or_default(key, default)?;
+        match value.as_f64() {
+            Some(number) if number > 0.0 && number <= f64::from(f32::MAX) => Ok(number),
+            _ => refuse!("`{key}` must be a positive number, not {value}"),
+        }
+    }
+
+    pub fn flag(self, key: &str) -> Result<bool> {
+        self.flag_or(key, false)
+    }
+
+    /// Null is false, as it is in Python.
+    pub fn flag_or(self, key: &str, default: bool) -> Result<bool> {
+        match self.or_default(key, Some(default && !self.is_null(key)))? {
+            Value::Bool(flag) => Ok(flag),
+            other => refuse!("`{key}` must be true or false, not {other}"),
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! The keys of rotary positions.
+
+use serde_json::{Map, Value};
+
+use super::keys::Keys;
+use crate::error::{Result, refuse};
+use crate::rope::{Llama3Scaling, RopeConfig, RopeScaling, Yarn};
+
+/// Newer configs hold everything in `rope_parameters`; older ones have `rope_theta` beside `rope_scaling`.
+pub(super) fn parse(keys: Keys) -> Result<RopeConfig> {
+    let empty = Map::new();
+    let inner = match ["rope_scaling", "rope_parameters"].into_iter().find_map(|key| Some((key, keys.get(key)?))) {
+        None => Keys(&empty),
+        Some((_, Value::Object(inner))) => Keys(inner),
+        Some((key, other)) => refuse!("`{key}` must be an object, not {other}"),
+    };
+    for place in [keys, inner] {
+        if place.positive("partial_rotary_factor", Some(1.0))? != 1.0 {
+            refuse!("`partial_rotary_factor` is not supported; use a model that rotates whole heads");
+        }
+    }
+    let theta = inner.positive("rope_theta", Some(keys.positive("rope_theta", Some(1e4))?))?;
+    let scaling = match inner.get("rope_type").or(inner.get("type")) {
+        None => None,
+        Some(kind) if kind == "default" => None,
+        Some(kind) if kind == "llama3" => Some(RopeScaling::Llama3(llama3(inner)?)),
+        Some(kind) if kind == "yarn" => Some(RopeScaling::Yarn(yarn(inner, theta)?)),
+        Some(kind) => refuse!("`rope_type` {kind} is not supported; only \"default\", \"llama3\" and \"yarn\" are"),
+    };
+    Ok(RopeConfig { theta, scaling })
+}
+
+fn llama3(keys: Keys) -> Result<Llama3Scaling> {
+    let scaling = Llama3Scaling {
+        factor: keys.positive("factor", None)?,
+        low_frequency_factor: keys.positive("low_freq_factor", None)?,
+        high_frequency_factor: keys.positive("high_freq_factor", None)?,
+        original_context: keys.positive("original_max_position_embeddings", None)?,
+    };
+    if scaling.high_frequency_factor <= scaling.low_frequency_factor {
+        refuse!("`high_freq_factor` must be greater than `low_freq_factor`");
+    }
+    Ok(scaling)
+}
+
+fn yarn(keys: Keys, theta: f64) -> Result<Yarn> {
+    if theta <= 1.0 {
+        refuse!("`rope_theta` must be above 1 with YaRN, not {theta}");
+    }
+    // transformers takes a zero for an absent key.
+    let given =
+        |key| keys.get(key).filter(|value| value.as_f64() != Some(0.0)).map(|_| keys.positive(key, None)).transpose();
+    let factor = keys.positive("factor", None)?;
+    let magnitude = |strength: f64| 0.1 * strength * factor.max(1.0).ln() + 1.0;
+    let (rotated, whole) = (given("mscale")?.map(magnitude), given("mscale_all_dim")?.map(magnitude));
+    let amplitude = rotated.zip(whole).map_or(magnitude(1.0), |(rotated, whole)| rotated / whole);
+    Ok(Yarn {
+        factor,
+        original_context: keys.positive("original_max_position_embeddings", None)?,
+        turns: [given("beta_fast")?.unwrap_or(32.0), given("beta_slow")?.unwrap_or(1.0)],
+        truncate: keys.flag_or("truncate", true)?,
+        amplitude: keys.positive("attention_factor", Some(amplitude))?,
+        score_factor: whole.unwrap_or(1.0).powi(2),
+    })
+}

@@ -1,0 +1,111 @@
+//! An embedding, blocks, a norm and the head. Models differ only in their blocks.
+
+use fp8_host::Tensor;
+
+use crate::config::ModelConfig;
+use crate::error::Result;
+use crate::layers::block::Block;
+use crate::layers::embedding::Embedding;
+use crate::layers::head::{Backward, Head, Targets};
+use crate::layers::linear::Linear;
+use crate::layers::mixing::Sequences;
+use crate::layers::norm::Norm;
+use crate::layout::Layout;
+use crate::operand::Forms;
+use crate::step::Step;
+use crate::{deepseek, llama};
+
+pub(crate) const HEAD_WEIGHT: &str = "lm_head.weight";
+
+pub(crate) struct Decoder {
+    embedding: Embedding,
+    pub blocks: Vec<Block>,
+    norm: Norm,
+    head: Head,
+}
+
+impl Decoder {
+    pub fn new(layout: &mut Layout, config: &ModelConfig) -> Self {
+        let &ModelConfig { hidden, vocab, norm_epsilon, .. } = config;
+        let table = layout.matrix(vec![("model.embed_tokens.weight".into(), vocab)], hidden);
+        let block = |index| match &config.deepseek {
+            Some(deepseek) => deepseek::block(layout, config, deepseek, index),
+            None => llama::block(layout, config, index),
+        };
+        Self {
+            embedding: Embedding { table },
+            blocks: (0..config.layers).map(block).collect(),
+            norm: Norm::new(layout, "model.norm", hidden, norm_epsilon),
+            head: Head {
+                weight: if config.tied { table } else { layout.matrix(vec![(HEAD_WEIGHT.into(), vocab)], hidden) },
+            },
+        }
+    }
+
+    /// The linear layers of all blocks.
+    pub fn linears(&self) -> impl Iterator<Item = &Linear> {
+        self.blocks.iter().flat_map(Block::linears)
+    }
+
+    /// Writes each token's loss, and adds the gradient of `scale` times their sum to the step's gradients.
+    pub fn train(
+        &self,
+        step: &mut Step,
+        tokens: &Tensor,
+        sequences: Sequences,
+        targets: Targets,
+        scale: &Tensor,
+    ) -> Result<()> {
+        let mut x = self.embedding.forward(step, tokens)?;
+        let mut saved = Vec::with_capacity(self.blocks.len());
+        for block in &self.blocks {
+            let (y, kept) = block.forward(step, &x, sequences)?;
+            saved.push(kept);
+            x = y;
+        }
+        let (normed, norm_saved) = self.norm.forward(step, &x, Forms::PLAIN)?;
+        let grad_normed = step.activation(&x.shape())?;
+        self.head.loss(step, normed.values()?, targets, Some(Backward { scale, grad_x: &grad_normed }))?;
+        drop((x, normed));
+
+        let forms_below =
+            |step: &Step, index| self.blocks[..index].last().map_or(Forms::PLAIN, |block| block.gradient_forms(step));
+        let mut grad = self.norm.backward(step, norm_saved, grad_normed, None, forms_below(step, self.blocks.len()))?;
+        for (index, (block, saved)) in self.blocks.iter().zip(saved).enumerate().rev() {
+            grad = block.backward(step, saved, grad, forms_below(step, index))?;
+        }
+        self.embedding.backward(step, tokens, grad.values()?)
+    }
+
+    /// Writes each token's loss.
+    pub fn score(&self, step: &mut Step, tokens: &Tensor, sequences: Sequences, targets: Targets) -> Result<()> {
+        let normed = self.features(step, tokens, |_| sequences)?;
+        self.head.loss(step, &normed, targets, None)
+    }
+
+    /// The logits that follow the last token, `[1, vocab]`. `sequences` gives each block its own past.
+    pub fn predict<'a>(
+        &self,
+        step: &mut Step,
+        tokens: &Tensor,
+        sequences: impl Fn(usize) -> Sequences<'a>,
+    ) -> Result<Tensor> {
+        let [count] = tokens.dims()?;
+        let last = self.features(step, tokens, sequences)?.slice(0, count - 1..count)?;
+        self.head.logits(step, &last)
+    }
+
+    /// The head's input, with nothing kept for a backward pass.
+    fn features<'a>(
+        &self,
+        step: &mut Step,
+        tokens: &Tensor,
+        sequences: impl Fn(usize) -> Sequences<'a>,
+    ) -> Result<Tensor> {
+        let mut x = self.embedding.forward(step, tokens)?;
+        for (index, block) in self.blocks.iter().enumerate() {
+            (x, _) = block.forward(step, &x, sequences(index))?;
+        }
+        self.norm.forward(step, &x, Forms::PLAIN)?.0.by_rows()
+    }
+}

@@ -1,0 +1,107 @@
+//! `shared(x) + sum(weight * expert(x))` over the experts that each token picks. No token is dropped.
+
+use fp8_core::abi::{Combine, CombineBackward, Dispatch};
+use fp8_host::Tensor;
+
+use super::block::{Backward, Branch};
+use super::feed_forward::{self, FeedForward};
+use super::linear::Linear;
+use super::mixing::Sequences;
+use super::router::{self, Router, Routing};
+use crate::config::ExpertsConfig;
+use crate::error::Result;
+use crate::layout::Layout;
+use crate::operand::{Forms, Operand};
+use crate::step::Step;
+
+pub(crate) struct Experts {
+    router: Router,
+    routed: FeedForward,
+    shared: Option<FeedForward>,
+}
+
+struct Saved {
+    router: router::Saved,
+    routing: Routing,
+    routed: feed_forward::Saved,
+    /// Each pick's result, before its weight.
+    rows: Tensor,
+    shared: Option<feed_forward::Saved>,
+}
+
+impl Experts {
+    /// `number` is its place among the model's layers of experts.
+    pub fn new(layout: &mut Layout, module: &str, width: usize, config: ExpertsConfig, number: usize) -> Self {
+        let ExpertsConfig { count, hidden, shared, .. } = config;
+        Self {
+            router: Router::new(layout, &format!("{module}.gate"), width, config, number),
+            routed: FeedForward::stack(layout, &format!("{module}.experts"), count, width, hidden),
+            shared: (shared > 0)
+                .then(|| FeedForward::new(layout, &format!("{module}.shared_experts"), width, shared * hidden)),
+        }
+    }
+
+    fn forward(&self, step: &mut Step, x: Operand, residual: &Tensor) -> Result<(Tensor, Saved)> {
+        let (routing, router) = self.router.forward(step, x.values()?)?;
+        let dispatched = dispatch(step, x.values()?, &routing, None, self.routed.input_forms(step))?;
+        let (rows, routed) = self.routed.forward(step, dispatched, None)?;
+        let (rest, shared) =
+            self.shared.as_ref().map(|layer| layer.forward(step, x, Some(residual))).transpose()?.unzip();
+
+        let y = step.activation(&residual.shape())?;
+        step.run(
+            Combine::new(&rows, &routing.slots, &y).weights(&routing.weights).addend(rest.as_ref().unwrap_or(residual)),
+        )?;
+        Ok((y, Saved { router, routing, routed, rows, shared }))
+    }
+
+    fn backward(&self, step: &mut Step, saved: Saved, grad_y: Operand) -> Result<Tensor> {
+        let Saved { router, routing, routed, rows, shared } = saved;
+        let grad_weights = step.tensor(routing.weights.dtype(), &routing.weights.shape())?;
+        step.run(CombineBackward::new(grad_y.values()?, &rows, &routing.slots, &grad_weights))?;
+        drop(rows);
+        let grad_rows =
+            dispatch(step, grad_y.values()?, &routing, Some(&routing.weights), self.routed.gradient_forms(step))?;
+        let grad_dispatched = self.routed.backward(step, routed, grad_rows, None)?;
+
+        let mut rest = self.router.backward(step, router, &routing.groups, &grad_weights)?;
+        if let Some((layer, saved)) = self.shared.as_ref().zip(shared) {
+            rest = layer.backward(step, saved, grad_y, Some(&rest))?;
+        }
+        let grad_x = step.activation(&rest.shape())?;
+        step.run(Combine::new(&grad_dispatched, &routing.slots, &grad_x).addend(&rest))?;
+        Ok(grad_x)
+    }
+}
+
+/// Gathers the rows of `x` by expert, straight into `forms`.
+fn dispatch(step: &Step, x: &Tensor, routing: &Routing, weights: Option<&Tensor>, forms: Forms) -> Result<Operand> {
+    let ([rows], [_, top_k], [_, width]) = (routing.sources.dims()?, routing.slots.dims()?, x.dims()?);
+    let op = Dispatch::new(x, &routing.sources, &routing.groups).top_k(top_k as u64).weights(weights);
+    step.produce(op, &[rows, width], forms)
+}
+
+impl Branch for Experts {
+    fn linears(&self) -> Vec<&Linear> {
+        [&self.routed].into_iter().chain(&self.shared).flat_map(Branch::linears).collect()
+    }
+
+    fn input_forms(&self, step: &Step) -> Forms {
+        self.shared.as_ref().map_or(Forms::PLAIN, |shared| shared.input_forms(step).and_plain())
+    }
+
+    fn gradient_forms(&self, step: &Step) -> Forms {
+        self.shared.as_ref().map_or(Forms::PLAIN, |shared| shared.gradient_forms(step))
+    }
+
+    fn apply<'a>(
+        &'a self,
+        step: &mut Step,
+        x: Operand,
+        residual: &Tensor,
+        _: Sequences<'a>,
+    ) -> Result<(Tensor, Backward<'a>)> {
+        let (y, saved) = self.forward(step, x, residual)?;
+        Ok((y, Box::new(move |step, grad_y| self.backward(step, saved, grad_y))))
+    }
+}

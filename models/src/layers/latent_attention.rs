@@ -1,0 +1,195 @@
+//! Attention whose keys and values, and perhaps its queries, are expanded from narrow latents.
+//!
+//! A head of a query or a key is `[unrotated | rotated]`, and all heads share the rotated part of the key. One product
+//! gives `[queries or their latent | the latent of keys and values | the rotated key]`.
+
+use fp8_core::abi::{Cast, Combine, Rope};
+use fp8_host::Tensor;
+
+use super::block::{Backward, Branch};
+use super::linear::{self, Linear};
+use super::mixing::{self, Mixing, Sequences};
+use super::norm::{self, Norm};
+use crate::config::{LatentConfig, ModelConfig};
+use crate::error::Result;
+use crate::layout::Layout;
+use crate::operand::{Forms, Operand};
+use crate::step::Step;
+
+/// That of the latents' norms, whatever the model's other norms have.
+const EPSILON: f32 = 1e-6;
+
+pub(crate) struct LatentAttention {
+    compress: Linear,
+    queries: Option<Expansion>,
+    /// Gives `[unrotated key | value]` for each head.
+    keys_and_values: Expansion,
+    mixing: Mixing,
+    heads: usize,
+    shape: LatentConfig,
+}
+
+struct Saved {
+    compress: linear::Saved,
+    queries: Option<Expanded>,
+    keys_and_values: Expanded,
+    mixing: mixing::Saved,
+}
+
+impl LatentAttention {
+    pub fn new(layout: &mut Layout, module: &str, config: &ModelConfig, shape: LatentConfig) -> Self {
+        let (&ModelConfig { hidden, heads, .. }, rank) = (config, shape.key_value_rank);
+        let (queries, keys_and_values) = (heads * shape.key_size(), heads * (shape.unrotated + shape.value_size));
+        let first = shape.query_rank.map_or(("q_proj", queries), |rank| ("q_a_proj", rank));
+        Self {
+            compress: Linear::new(layout, module, &[first, ("kv_a_proj_with_mqa", rank + shape.rotated)], hidden),
+            queries: shape.query_rank.map(|rank| Expansion::new(layout, module, "q", rank, queries)),
+            keys_and_values: Expansion::new(layout, module, "kv", rank, keys_and_values),
+            mixing: Mixing {
+                out: Linear::new(layout, module, &[("o_proj", hidden)], heads * shape.value_size),
+                scale: config.rope.score_factor() / (shape.key_size() as f64).sqrt(),
+            },
+            heads,
+            shape,
+        }
+    }
+
+    fn forward(&self, step: &mut Step, x: Operand, residual: &Tensor, sequences: Sequences) -> Result<(Tensor, Saved)> {
+        let (compressed, compress) = self.compress.forward(step, x, None)?;
+        let [q, latent, shared_key] = self.split(&compressed)?;
+        let (expanded, queries) = self.queries.as_ref().map(|layer| layer.forward(step, &q)).transpose()?.unzip();
+        let q = expanded.unwrap_or(q);
+        let (kv, keys_and_values) = self.keys_and_values.forward(step, &latent)?;
+
+        let [tokens, rotated] = shared_key.dims()?;
+        let shared_key = shared_key.reshape(&[tokens, 1, rotated])?;
+        self.rotate(step, [&self.parts(&q)?[1], &shared_key], sequences, false)?;
+        // Attention reads a head's key as one run, so the keys are the one thing that is copied.
+        let k = step.activation(&[tokens, self.heads * self.shape.key_size()])?;
+        let ([own_key, v], [k_unrotated, k_rotated]) = (self.parts(&kv)?, self.parts(&k)?);
+        step.run(Cast::new(&own_key, &k_unrotated))?;
+        step.run(Cast::new(&shared_key.broadcast(1, self.heads)?, &k_rotated))?;
+
+        let (y, mixing) = self.mixing.forward(step, [self.by_head(&q)?, self.by_head(&k)?, v], residual, sequences)?;
+        Ok((y, Saved { compress, queries, keys_and_values, mixing }))
+    }
+
+    fn backward(&self, step: &mut Step, saved: Saved, grad_y: Operand, sequences: Sequences) -> Result<Tensor> {
+        let ([tokens, _], heads, shape) = (grad_y.values()?.dims()?, self.heads, self.shape);
+        let grad_compressed = step.activation(&[tokens, self.widths().iter().sum()])?;
+        let [grad_first, grad_latent, grad_shared_key] = self.split(&grad_compressed)?;
+        let heads_of = |size| step.activation(&[tokens, heads * size]);
+        let grad_q = if self.queries.is_some() { heads_of(shape.key_size())? } else { grad_first.clone() };
+        let (grad_k, grad_kv) = (heads_of(shape.key_size())?, heads_of(shape.unrotated + shape.value_size)?);
+        let ([grad_own_key, grad_v], [grad_unrotated, grad_rotated]) = (self.parts(&grad_kv)?, self.parts(&grad_k)?);
+        self.mixing.backward(step, saved.mixing, grad_y, [self.by_head(&grad_q)?, self.by_head(&grad_k)?, grad_v])?;
+
+        step.run(Cast::new(&grad_unrotated, &grad_own_key))?;
+        let (rows, slots) = (grad_rotated.reshape(&[tokens * heads, shape.rotated])?, step.counting([tokens, heads])?);
+        step.run(Combine::new(&rows, &slots, &grad_shared_key))?;
+        drop((grad_k, grad_unrotated, grad_rotated, grad_own_key, rows));
+        let grad_shared_key = grad_shared_key.reshape(&[tokens, 1, shape.rotated])?;
+        self.rotate(step, [&self.parts(&grad_q)?[1], &grad_shared_key], sequences, true)?;
+
+        self.keys_and_values.backward(step, saved.keys_and_values, grad_kv, &grad_latent)?;
+        if let Some((layer, saved)) = self.queries.as_ref().zip(saved.queries) {
+            layer.backward(step, saved, grad_q, &grad_first)?;
+        }
+        let operand = step.operand(&grad_compressed, self.compress.gradient_forms(step))?;
+        self.compress.backward(step, saved.compress, operand, None)
+    }
+
+    fn rotate(&self, step: &Step, heads: [&Tensor; 2], sequences: Sequences, inverse: bool) -> Result<()> {
+        heads.into_iter().try_for_each(|heads| {
+            let op = Rope::new(heads, sequences.rope).positions(sequences.positions());
+            step.run(op.interleaved(self.shape.interleaved).inverse(inverse))
+        })
+    }
+
+    /// Of the three results of the first product.
+    fn widths(&self) -> [usize; 3] {
+        let shape = self.shape;
+        [shape.query_rank.unwrap_or(self.heads * shape.key_size()), shape.key_value_rank, shape.rotated]
+    }
+
+    fn split(&self, compressed: &Tensor) -> Result<[Tensor; 3]> {
+        let [first, latent, key] = self.widths();
+        let columns = |start, width| compressed.slice(1, start..start + width);
+        Ok([columns(0, first)?, columns(first, latent)?, columns(first + latent, key)?])
+    }
+
+    /// `[tokens, heads * size]` as `[tokens, heads, size]`.
+    fn by_head(&self, x: &Tensor) -> Result<Tensor> {
+        let [tokens, width] = x.dims()?;
+        Ok(x.reshape(&[tokens, self.heads, width / self.heads])?)
+    }
+
+    /// The unrotated part of each head, and what follows it.
+    fn parts(&self, x: &Tensor) -> Result<[Tensor; 2]> {
+        let (heads, unrotated) = (self.by_head(x)?, self.shape.unrotated);
+        let [.., size] = heads.dims::<3>()?;
+        Ok([heads.slice(2, 0..unrotated)?, heads.slice(2, unrotated..size)?])
+    }
+}
+
+impl Branch for LatentAttention {
+    fn linears(&self) -> Vec<&Linear> {
+        let expansions = self.queries.iter().chain([&self.keys_and_values]).map(|expansion| &expansion.linear);
+        [&self.compress].into_iter().chain(expansions).chain([&self.mixing.out]).collect()
+    }
+
+    fn input_forms(&self, step: &Step) -> Forms {
+        self.compress.input_forms(step)
+    }
+
+    fn gradient_forms(&self, step: &Step) -> Forms {
+        self.mixing.out.gradient_forms(step)
+    }
+
+    fn apply<'a>(
+        &'a self,
+        step: &mut Step,
+        x: Operand,
+        residual: &Tensor,
+        sequences: Sequences<'a>,
+    ) -> Result<(Tensor, Backward<'a>)> {
+        let (y, saved) = self.forward(step, x, residual, sequences)?;
+        Ok((y, Box::new(move |step, grad_y| self.backward(step, saved, grad_y, sequences))))
+    }
+}
+
+/// `linear(norm(latent))`
+struct Expansion {
+    norm: Norm,
+    linear: Linear,
+}
+
+struct Expanded(norm::Saved, linear::Saved);
+
+impl Expansion {
+    fn new(layout: &mut Layout, module: &str, name: &str, rank: usize, outputs: usize) -> Self {
+        Self {
+            norm: Norm::new(layout, &format!("{module}.{name}_a_layernorm"), rank, EPSILON),
+            linear: Linear::new(layout, module, &[(&format!("{name}_b_proj"), outputs)], rank),
+        }
+    }
+
+    fn forward(&self, step: &mut Step, latent: &Tensor) -> Result<(Tensor, Expanded)> {
+        let (normed, norm) = self.norm.forward(step, latent, self.linear.input_forms(step))?;
+        let (y, linear) = self.linear.forward(step, normed, None)?;
+        Ok((y, Expanded(norm, linear)))
+    }
+
+    fn backward(
+        &self,
+        step: &mut Step,
+        Expanded(norm, linear): Expanded,
+        grad_y: Tensor,
+        grad_latent: &Tensor,
+    ) -> Result<()> {
+        let operand = step.operand(&grad_y, self.linear.gradient_forms(step))?;
+        drop(grad_y);
+        let grad_normed = self.linear.backward(step, linear, operand, None)?;
+        self.norm.backward_into(step, norm, &grad_normed, grad_latent)
+    }
+}

@@ -1,0 +1,59 @@
+//! Models with experts, as a user meets them.
+
+use fp8_tests::{Sandbox, backends, number, package_file};
+use serde_json::{Value, json};
+
+const TRAIN: &str = "train --model deepseek --data tokens.npy --seq-len 48 --steps 3";
+
+/// The header of a safetensors file, and the bytes after it.
+fn split(file: &[u8]) -> (Value, &[u8]) {
+    let (length, rest) = file.split_first_chunk().unwrap();
+    let (header, data) = rest.split_at(u64::from_le_bytes(*length) as usize);
+    (serde_json::from_slice(header).unwrap(), data)
+}
+
+#[test]
+fn tiny_moe_learns_real_text_with_its_load_in_the_metrics_and_then_writes() {
+    let sandbox = Sandbox::default();
+    sandbox.write("manual.txt", std::fs::read(package_file("../docs/training.md")).unwrap());
+    let train = sandbox.fp8("train --model tiny-moe --data manual.txt --steps 16 --batch 2 --out run");
+    train.flag("--backend", backends()[1]).exits(0);
+    let metrics = sandbox.metrics("run");
+    assert!(number(&metrics[0], "loss") > 5.0 && number(&metrics[15], "loss") < 4.0, "{metrics:?}");
+    assert!(metrics.iter().all(|line| number(line, "min_expert_load") < 1.0 && number(line, "max_expert_load") > 1.0));
+    assert_eq!(sandbox.fp8("generate --model run/model --prompt The --tokens 5").result()["tokens"], 5);
+}
+
+#[test]
+fn biases_are_saved_in_f32_and_move_only_with_balancing() {
+    let sandbox = Sandbox::default();
+    let biases = |out: &str, flags: &str| {
+        sandbox.fp8(&format!("{TRAIN} --state bf16 {flags} --out {out}")).exits(0);
+        let file = sandbox.read(&format!("{out}/model/model.safetensors"));
+        let (header, data) = split(&file);
+        let (bias, router) =
+            (&header["model.layers.1.mlp.gate.e_score_correction_bias"], &header["model.layers.1.mlp.gate.weight"]);
+        assert!(bias["dtype"] == "F32" && router["dtype"] == "BF16");
+        let [start, end] = [0, 1].map(|side| bias["data_offsets"][side].as_u64().unwrap() as usize);
+        data[start..end].as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect::<Vec<_>>()
+    };
+    let (still, moved) = (biases("a", "--no-balance"), biases("b", ""));
+    assert_eq!(still, biases("c", "--no-balance --aux-loss 0.1"));
+    assert!(still != moved && still.iter().zip(&moved).all(|(still, moved)| (still - moved).abs() < 3.1e-3));
+    assert!(sandbox.read("a/model/model.safetensors") != sandbox.read("c/model/model.safetensors"));
+}
+
+#[test]
+fn the_layers_that_predict_further_tokens_are_skipped_aloud_and_no_others_are() {
+    let sandbox = Sandbox::default();
+    let mut config = sandbox.json("deepseek/config.json");
+    config["num_hidden_layers"] = json!(1);
+    sandbox.write("deepseek/config.json", config.to_string());
+    let notes = sandbox.fp8(&format!("{TRAIN} --out run")).exits(0).stderr;
+    assert!(notes.contains("skipped 50 tensors for multi-token prediction"), "{notes}");
+    assert_eq!(sandbox.json("run/model/config.json")["num_nextn_predict_layers"], 0);
+
+    config["num_nextn_predict_layers"] = json!(0);
+    sandbox.write("deepseek/config.json", config.to_string());
+    sandbox.fp8(TRAIN).is_refused(&["model.layers.1.", "no place"]);
+}
