@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use fp8_core::abi::{Fill, GROUP_ALIGNMENT, Gemm, Op, Outputs};
+use fp8_core::abi::{Fill, GROUP_ALIGNMENT, Gemm, Inspect, Op, Outputs};
 
 use crate::array::Array;
 
@@ -10,6 +10,17 @@ use crate::array::Array;
 pub fn split(op: Op<Array>) -> Vec<Op<Array>> {
     match (op, op.output_groups(), op.outputs()) {
         (Op::Gemm(gemm @ Gemm { groups: Some(table), .. }), ..) => products(&gemm, &table),
+        (Op::Inspect(whole @ Inspect { groups: Some(table), .. }), ..) => {
+            let of_rows = |rows: Range<usize>| {
+                let image = whole.image.map(|image| image.part(whole.transposed.is_set().into(), rows.clone()));
+                Inspect::new(whole.x.part(0, rows), whole.amax, whole.sums).image(image).transposed(whole.transposed)
+            };
+            padded_rows(&table, whole.x.dims::<2>()[0])
+                .filter(|rows| !rows.is_empty())
+                .map(of_rows)
+                .map(Op::from)
+                .collect()
+        }
         (_, Some(table), Some(outputs)) => {
             let heights = [(outputs.plain, 0), (outputs.rows, 0), (outputs.transposed, 1)];
             let height = heights.iter().find_map(|(output, axis)| Some(output.as_ref()?.dims::<2>()[*axis]));

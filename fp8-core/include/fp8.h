@@ -746,6 +746,28 @@ typedef struct Fp8CombineBackward {
 } Fp8CombineBackward;
 #define FP8_OP_COMBINE_BACKWARD 25
 
+// Measures what quantizing has done to `x`, which is rounded to BF16 as it is read. `q` is what the image's byte for
+// a value stands for.
+typedef struct Fp8Inspect {
+  uint64_t size;
+  // Float, `[m, n]` or `[matrices, m, n]`.
+  const Fp8View *x;
+  // One f32, not negative, which is raised to the largest magnitude. Once it is not finite it stays so.
+  const Fp8View *amax; // Written.
+  // Five f32, to which it adds in an order that does not change from run to run: the number of values that are
+  // not zero; of those that are saturated, whose byte is the format's largest or its negative while
+  // `|x| > |q| (1 + 2^-7)`; of those that are flushed, where `q` is zero and `x` is not; the sum of `x^2`; and
+  // that of `(x - q)^2`. They are unspecified if `x` is not finite, and unchanged without an image.
+  const Fp8View *sums; // Written.
+  // Quantized, of the shape of `x`.
+  const Fp8View *image; // Or null.
+  // The image has the last two axes swapped.
+  Fp8Flag transposed;
+  // The groups of the rows of a matrix `x`.
+  const Fp8View *groups; // Or null.
+} Fp8Inspect;
+#define FP8_OP_INSPECT 26
+
 // What a plugin exports.
 const Fp8Backend *fp8_backend(void);
 

@@ -5,6 +5,7 @@ mod dispatch;
 mod elementwise;
 mod embedding;
 mod gemm;
+mod inspect;
 mod loss;
 mod norm;
 mod optimizer;
@@ -16,6 +17,7 @@ mod swiglu;
 pub use dispatch::source;
 use fp8_core::abi::Op;
 use fp8_sdk::{Error, Result};
+pub use inspect::{BEYOND, add_sums};
 pub use optimizer::Step;
 
 use crate::array::Array;
@@ -28,6 +30,7 @@ pub fn run(op: &Op<Array>) -> Result<()> {
         Op::Amax(op) => quantize::amax(op),
         Op::Quantize(op) => quantize::quantize(op),
         Op::Dequantize(op) => quantize::dequantize(op),
+        Op::Inspect(op) => inspect::inspect(op),
         Op::Gemm(op) => gemm::gemm(op),
         Op::SumSquares(op) => optimizer::sum_squares(op),
         Op::AdamW(op) => optimizer::adamw(op),

@@ -60,6 +60,6 @@ fn raise(amax: &Array, x: &Array) {
     amax.set_scalar(cells(x.dims()).map(|cell| as_bf16(x, cell)).fold(amax.scalar(), larger_magnitude));
 }
 
-fn as_bf16(x: &Array, cell: [usize; 2]) -> f32 {
+pub fn as_bf16(x: &Array, cell: [usize; 2]) -> f32 {
     widen_bf16(round_to_bf16(x.get(cell)))
 }

@@ -8,6 +8,7 @@ mod dispatch;
 mod elementwise;
 mod embedding;
 mod gemm;
+mod inspect;
 mod isa;
 mod loss;
 mod math;
@@ -44,6 +45,7 @@ pub fn run(isa: Isa, op: &Op<Array>, workspace: &mut [f32]) -> Result<()> {
         Op::Amax(op) => quantize::amax(isa, op),
         Op::Quantize(op) => quantize::quantize(isa, op, workspace),
         Op::Dequantize(op) => elementwise::dequantize(isa, op),
+        Op::Inspect(op) => inspect::inspect(isa, op),
         Op::Gemm(op) => gemm::gemm(isa, op),
         Op::SumSquares(op) => optimizer::sum_squares(isa, op),
         Op::AdamW(op) => optimizer::adamw(isa, op),

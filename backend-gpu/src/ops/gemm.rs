@@ -35,7 +35,7 @@ pub(super) fn matrix_stride(view: &View) -> u64 {
 }
 
 /// A kernel's `Operand`.
-fn operand(view: &View) -> [u64; 8] {
+pub(super) fn operand(view: &View) -> [u64; 8] {
     let (grid, last) = (view.scale_grid(), view.rank as usize - 1);
     let (scales, strides) = (scales_address(&view.scales), view.strides);
     [

@@ -8,6 +8,7 @@ mod elementwise;
 mod experts;
 mod gemm;
 mod images;
+mod inspect;
 mod optimizer;
 mod producers;
 mod tokens;
@@ -38,6 +39,7 @@ impl Sequence {
             Op::Amax(op) => sequence.amax(op)?,
             Op::Quantize(op) => sequence.quantize(op)?,
             Op::Dequantize(op) => sequence.dequantize(op)?,
+            Op::Inspect(op) => sequence.inspect(op)?,
             Op::Gemm(op) => sequence.gemm(op)?,
             Op::SumSquares(op) => sequence.sum_squares(op)?,
             Op::AdamW(op) => sequence.adamw(op),

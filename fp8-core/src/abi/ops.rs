@@ -406,6 +406,27 @@ declare_ops! {
         /// f32, packed, `[tokens, top_k]`. Overwritten.
         grad_weights: Write,
     ) {}
+
+    /// Measures what quantizing has done to `x`, which is rounded to BF16 as it is read. `q` is what the image's byte for
+    /// a value stands for.
+    Inspect = 26, "inspect" (
+        /// Float, `[m, n]` or `[matrices, m, n]`.
+        x: Read,
+        /// One f32, not negative, which is raised to the largest magnitude. Once it is not finite it stays so.
+        amax: Write,
+        /// Five f32, to which it adds in an order that does not change from run to run: the number of values that are
+        /// not zero; of those that are saturated, whose byte is the format's largest or its negative while
+        /// `|x| > |q| (1 + 2^-7)`; of those that are flushed, where `q` is zero and `x` is not; the sum of `x^2`; and
+        /// that of `(x - q)^2`. They are unspecified if `x` is not finite, and unchanged without an image.
+        sums: Write,
+    ) {
+        /// Quantized, of the shape of `x`.
+        image: Option<V>,
+        /// The image has the last two axes swapped.
+        transposed: Flag,
+        /// The groups of the rows of a matrix `x`.
+        groups: Option<V>,
+    }
 }
 
 impl<V> Op<V> {

@@ -3,8 +3,8 @@
 use core::fmt;
 
 use super::{
-    Access, DType, GROUP_ALIGNMENT, Gemm, MAX_RANK, Op, Outputs, ROW_ALIGNMENT, Route, ScaleLayout, ScaleRule, Unit,
-    View, group_capacity,
+    Access, DType, GROUP_ALIGNMENT, Gemm, Inspect, MAX_RANK, Op, Outputs, ROW_ALIGNMENT, Route, ScaleLayout, ScaleRule,
+    Unit, View, group_capacity,
 };
 
 /// The argument that breaks an op's contract.
@@ -188,6 +188,23 @@ fn grouped_outputs(outputs: &Outputs<View>, table: Option<&View>) -> Checked {
     Ok(())
 }
 
+fn inspect(op: &Inspect<View>) -> Checked {
+    let x = named!(op.x).float()?.packed_rows()?.is(matches!(op.x.rank, 2 | 3), "a matrix or a stack of matrices")?;
+    named!(op.amax).one_f32()?;
+    named!(op.sums).f32()?.shaped(&[5])?;
+    if let Some(table) = &op.groups {
+        groups(table, x.axes::<2>()?[0])?;
+    }
+    let Some(image) = &op.image else { return Ok(()) };
+    let (mut shape, rank, mut images) = (op.x.shape, op.x.rank as usize, Outputs::default());
+    if op.transposed.is_set() {
+        shape.swap(rank - 2, rank - 1);
+    }
+    Named("image", image).quantized()?.shaped(&shape[..rank])?;
+    *(if op.transposed.is_set() { &mut images.transposed } else { &mut images.rows }) = op.image;
+    grouped_outputs(&images, op.groups.as_ref()).map_err(|invalid| Invalid { field: "image", ..invalid })
+}
+
 fn gemm(op: &Gemm<View>) -> Checked {
     let ([m, k], [_, n, _]) = (named!(op.a).axes()?, op.b.as_stack());
     let (b, out) = (named!(op.b), named!(op.out).float()?);
@@ -292,6 +309,7 @@ impl Op<View> {
                 named!(op.x).quantized()?;
                 named!(op.out).float()?.shaped(op.x.dims())
             }
+            Self::Inspect(op) => inspect(op),
             Self::Gemm(op) => gemm(op),
             Self::SumSquares(op) => {
                 named!(op.x).float()?.dims::<1>()?;

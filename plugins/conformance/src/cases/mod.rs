@@ -6,6 +6,7 @@ mod faults;
 mod gemm;
 mod grouped_gemm;
 mod grouped_producers;
+mod inspect;
 mod optimizer;
 mod producers;
 mod routing;
@@ -55,7 +56,7 @@ impl fmt::Debug for Case {
 pub fn cases() -> Vec<Case> {
     let mut list = List(Vec::new());
     let dense = [elementwise::add, producers::add, gemm::add, optimizer::add, tokens::add, attention::add, faults::add];
-    for add in dense.into_iter().chain([routing::add, grouped_producers::add, grouped_gemm::add]) {
+    for add in dense.into_iter().chain([routing::add, grouped_producers::add, grouped_gemm::add, inspect::add]) {
         add(&mut list);
     }
     list.0.sort_by_key(Case::is_heavy);
