@@ -10,7 +10,8 @@ use crate::error::describe;
 use crate::plans::{Plans, Prepared};
 use crate::{Backend, Error, ErrorKind, Result, lock};
 
-const MAX_WORKSPACE: u64 = 1 << 38;
+/// What a workspace may take beyond four times the bytes of its op's views.
+const SPARE_WORKSPACE: u64 = 1 << 38;
 
 pub(crate) struct Driver {
     pub backend: Backend,
@@ -116,9 +117,11 @@ impl Driver {
                     unsafe { call!(self.backend, prepare(self.device, code, arguments, plan, workspace)) }
                 })
                 .map_err(|error| error.context(format_args!("{} cannot run {}", self.backend.name(), describe(op))))?;
-            if prepared.workspace > MAX_WORKSPACE {
+            let mut limit = SPARE_WORKSPACE;
+            op.map(|_, _, view| limit += 4 * view.span());
+            if prepared.workspace > limit {
                 let (name, bytes) = (self.backend.name(), prepared.workspace);
-                let message = format!("{name} asks for a workspace of {bytes} bytes, and the limit is {MAX_WORKSPACE}");
+                let message = format!("{name} asks for a workspace of {bytes} bytes, and the limit is {limit}");
                 return Err(Error::new(ErrorKind::BadPlugin, message).context(describe(op)));
             }
             Ok(prepared)

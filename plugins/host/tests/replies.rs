@@ -53,7 +53,7 @@ proptest! {
 
     #[test]
     fn an_absurd_workspace_is_refused_without_allocating(bytes: u64, shift in 0..26u32) {
-        let device = replying((bytes >> shift).max((1 << 38) + 1)).open(0, &Default::default()).unwrap();
+        let device = replying((bytes >> shift).max((1 << 38) + 65)).open(0, &Default::default()).unwrap();
         let tensor = device.tensor(DType::F32, &[4]).unwrap();
         let before = device.memory().allocations;
         let error = device.stream().run(Fill::new(&tensor)).unwrap_err();
