@@ -166,6 +166,9 @@ pub struct StepArgs {
     /// Draws random weights, the order of the data, and rounding [default: 0]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(..=i64::MAX as u64))]
     pub seed: Option<u64>,
+    /// Measure what FP8 does to each layer in the first step and every N; 0 for never [default: 100]
+    #[arg(long, value_name = "N")]
+    pub health_every: Option<u64>,
     #[command(flatten)]
     pub device: StreamArgs,
 }
@@ -324,6 +327,7 @@ impl StepArgs {
         settings.clip = self.clip.unwrap_or(settings.clip);
         (settings.balance, settings.aux_loss) = (!self.no_balance, self.aux_loss.unwrap_or(settings.aux_loss));
         settings.seed = self.seed.unwrap_or(settings.seed);
+        settings.health_every = self.health_every.unwrap_or(settings.health_every);
         settings.check()?;
         Ok(settings)
     }

@@ -129,6 +129,10 @@ impl Progress for Console {
         }
     }
 
+    fn warn(&mut self, message: &str) {
+        self.say(&format!("warning: {message}"));
+    }
+
     fn transfer(&mut self, what: &str, done: u64, total: u64) {
         let template = "[{bar:20}] {msg}  {bytes}/{total_bytes}  {eta} left";
         self.advance_task(template, what, done, total, |bytes| HumanBytes(bytes).to_string());
@@ -152,9 +156,6 @@ impl Progress for Console {
             if step == steps {
                 self.run = None;
             }
-        }
-        if metrics.skipped {
-            self.say(&format!("warning: the gradient of step {step} is not finite, so the step was skipped"));
         }
         if let Some(loss) = metrics.val_loss {
             self.say(&format!("step {step}: validation loss {loss:.4}"));

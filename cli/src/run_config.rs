@@ -43,6 +43,7 @@ impl RunConfig {
             "seed": settings.seed,
             "eval_every": course.eval_every,
             "no_shuffle": !course.shuffle,
+            "health_every": settings.health_every,
             "save_every": course.save_every,
             "keep": course.keep,
             "backend": name_or_path(&device.backend, is_plugin(&device.backend))?,

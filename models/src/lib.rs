@@ -20,6 +20,7 @@ mod llama;
 mod model;
 mod operand;
 mod presets;
+mod probe;
 mod progress;
 mod random;
 mod rope;
@@ -34,6 +35,10 @@ pub use data::{Corpus, Prepared, prepare};
 pub use error::{Error, Result};
 pub use generate::Sampling;
 pub use model::{Evaluation, Model};
+pub use probe::{Loss, Reading};
 pub use progress::Progress;
 pub use source::Source;
-pub use training::{Benchmark, Course, Decay, RunFolder, Schedule, Settings, State, StepMetrics, Summary, Trainer};
+pub use training::{
+    Benchmark, Course, Decay, Health, RunFolder, Schedule, Settings, State, StepMetrics, Summary, Trainer, read_health,
+    read_metrics,
+};

@@ -7,6 +7,11 @@ pub trait Progress {
     /// Something that the user should know, said once.
     fn note(&mut self, _message: &str) {}
 
+    /// Something that may be harming the result.
+    fn warn(&mut self, message: &str) {
+        self.note(message);
+    }
+
     /// `done` bytes out of `total` of a download, a load or a save. The last call has `done == total`.
     fn transfer(&mut self, _what: &str, _done: u64, _total: u64) {}
 

@@ -11,6 +11,7 @@ use crate::error::{Error, Result};
 use crate::layout::Parameter;
 use crate::model::Model;
 use crate::operand::{Forms, Operand};
+use crate::probe::Probe;
 
 /// Tensor cores want rows that start at multiples of this many bytes.
 const ROW_ALIGNMENT: usize = 16;
@@ -36,6 +37,8 @@ pub(crate) struct Training<'a> {
     pub counting: Option<&'a Tensor>,
     /// i32, `[routers, experts]`: receives the experts' tokens in this micro-batch.
     pub loads: Option<Tensor>,
+    /// Present in a step that measures its operands.
+    pub probe: Option<&'a Probe>,
 }
 
 impl<'a> Step<'a> {
@@ -153,15 +156,28 @@ impl<'a> Step<'a> {
     /// A matrix that exists already, in `forms`.
     pub fn operand(&self, values: &Tensor, forms: Forms) -> Result<Operand> {
         let images = match forms.has_images() {
-            true => self.produce(Quantize::new(values), &values.shape(), Forms { plain: false, ..forms })?,
+            true => self.write(Quantize::new(values).into(), &values.shape(), Forms { plain: false, ..forms })?,
             false => Operand::default(),
         };
+        self.probe(forms).map_or(Ok(()), |probe| probe.measure(self.stream(), values, &images, forms))?;
         Ok(Operand { plain: forms.plain.then(|| values.clone()), ..images })
     }
 
     /// Runs an op whose result has this `shape`, and has it write that result straight to `forms`.
     pub fn produce<'t>(&self, op: impl Into<Op<&'t Tensor>>, shape: &[usize], forms: Forms) -> Result<Operand> {
-        let (op, device, mut swapped) = (op.into(), self.stream().device(), shape.to_vec());
+        let Some(probe) = self.probe(forms) else { return self.write(op.into(), shape, forms) };
+        let result = self.write(op.into(), shape, forms.and_plain())?;
+        probe.measure(self.stream(), result.values()?, &result, forms)?;
+        Ok(Operand { plain: result.plain.filter(|_| forms.plain), ..result })
+    }
+
+    /// What measures an operand in `forms`, if this step does.
+    fn probe(&self, forms: Forms) -> Option<&'a Probe> {
+        forms.identity.and(self.training.as_ref()?.probe)
+    }
+
+    fn write(&self, op: Op<&Tensor>, shape: &[usize], forms: Forms) -> Result<Operand> {
+        let (device, mut swapped) = (self.stream().device(), shape.to_vec());
         swapped.swap(shape.len() - 2, shape.len() - 1);
         let image =
             |how: Quantization, shape| device.quantized(how.role.format(device.info().flavor), shape, how.scaling);

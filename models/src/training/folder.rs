@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 
 use super::checkpoint::Checkpoint;
 use super::course::Course;
-use super::journal::{self, Journal};
+use super::journal::Journal;
+use super::logs::{EVENTS, HEALTH, Logs, METRICS, read_metrics};
 use super::manifest::Identity;
-use super::run::{StepMetrics, Summary};
+use super::run::Summary;
 use super::saver::Saver;
 use super::settings::Settings;
 use super::shelf::{Shelf, unused};
@@ -18,7 +19,6 @@ use crate::progress::Progress;
 use crate::source::Source;
 
 const CONFIG: &str = "config.toml";
-const METRICS: &str = "metrics.jsonl";
 const CHECKPOINTS: &str = "checkpoints";
 const MODEL: &str = "model";
 
@@ -38,7 +38,9 @@ impl RunFolder {
         if path.exists() && !path.is_dir() {
             refuse!("{} is a file; give --out a folder", path.display());
         }
-        if let Some(name) = [METRICS, MODEL, CONFIG, CHECKPOINTS].into_iter().find(|name| has(path, name)) {
+        if let Some(name) =
+            [METRICS, MODEL, CONFIG, CHECKPOINTS, HEALTH, EVENTS].into_iter().find(|name| has(path, name))
+        {
             let remedy = if has(path, METRICS) { "add --resume, or choose" } else { "choose" };
             refuse!("{} already has `{name}`, which is never overwritten; {remedy} another --out", path.display());
         }
@@ -108,7 +110,7 @@ impl RunFolder {
     /// How the run ended, if it has saved its model.
     pub fn outcome(&self) -> Result<Option<Summary>> {
         let mut summary = Summary { finished: true, ..Summary::default() };
-        let read = || journal::read(&self.path.join(METRICS), u64::MAX, |line| summary.recall(&line));
+        let read = || read_metrics(&self.path, |line| summary.recall(&line));
         Ok(has(&self.path, MODEL).then(read).transpose()?.map(|_| summary))
     }
 
@@ -140,24 +142,19 @@ impl RunFolder {
     }
 
     /// Clears away all that came after the checkpoint, and sums up what came before.
-    pub(super) fn rewind(&mut self) -> Result<Summary> {
+    pub(super) fn rewind(&self) -> Result<(Summary, Logs)> {
         let (step, mut summary) = (self.step(), Summary::default());
-        self.metrics.trim(step, |line| summary.recall(&line))?;
         for folder in [&self.path, &self.shelf.0].into_iter().filter(|folder| folder.exists()) {
             partial::sweep(folder).map_err(|cause| Error::writing(folder, cause))?;
         }
         let mut passed_over = self.shelf.steps()?.into_iter().filter(|&other| other > step);
         passed_over.try_for_each(|other| self.shelf.set_aside(other, "damaged"))?;
-        Ok(Summary { steps: step, ..summary })
+        let logs = Logs::open(&self.path, self.metrics.try_clone()?, step, |line| summary.recall(&line))?;
+        Ok((Summary { steps: step, ..summary }, logs))
     }
 
     pub(super) fn saver(&self, run: Identity, course: Course) -> Result<Saver> {
-        let metrics = self.metrics.file.try_clone().map_err(|cause| Error::writing(&self.path, cause))?;
-        Ok(Saver::new(self.shelf.clone(), metrics, run, course))
-    }
-
-    pub(super) fn record(&mut self, metrics: &StepMetrics) -> Result<()> {
-        self.metrics.append(metrics)
+        Ok(Saver::new(self.shelf.clone(), self.metrics.try_clone()?.file, run, course))
     }
 }
 

@@ -20,6 +20,14 @@ impl Journal {
         Ok(Self { file: File::options().create(true).read(true).append(true).open(path)?, path: path.to_owned() })
     }
 
+    /// Another handle, which shares any lock.
+    pub fn try_clone(&self) -> Result<Self> {
+        Ok(Self {
+            file: self.file.try_clone().map_err(|cause| Error::writing(&self.path, cause))?,
+            path: self.path.clone(),
+        })
+    }
+
     pub fn append(&mut self, line: &impl Serialize) -> Result<()> {
         // One write for a line, so that a reader never sees half of one.
         let mut write = || self.file.write_all((serde_json::to_string(line)? + "\n").as_bytes());
@@ -35,7 +43,7 @@ impl Journal {
 
 /// Shows `visit` the lines up to that of `last_step`, and gives their length. A last line without its end, as a kill or
 /// a full disk leaves it, does not count.
-pub(crate) fn read(path: &Path, last_step: u64, mut visit: impl FnMut(Value)) -> Result<u64> {
+pub(super) fn read(path: &Path, last_step: u64, mut visit: impl FnMut(Value)) -> Result<u64> {
     let reading = |cause| Error::reading(path, cause);
     let (mut file, mut line) = (BufReader::new(File::open(path).map_err(reading)?), Vec::new());
     let (mut length, mut reached) = (0, 0);

@@ -6,7 +6,9 @@ mod course;
 #[cfg(test)]
 mod expert_tests;
 mod folder;
+mod health;
 mod journal;
+mod logs;
 mod manifest;
 mod optimizer;
 mod plan;
@@ -15,6 +17,7 @@ mod saver;
 mod schedule;
 mod settings;
 mod shelf;
+mod tensorboard;
 #[cfg(test)]
 mod tests;
 mod trainer;
@@ -22,6 +25,8 @@ mod trainer;
 pub use benchmark::Benchmark;
 pub use course::Course;
 pub use folder::RunFolder;
+pub use health::Health;
+pub use logs::{read_health, read_metrics};
 pub(crate) use plan::{gib, room};
 pub use run::{StepMetrics, Summary};
 pub use schedule::{Decay, Schedule};

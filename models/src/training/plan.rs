@@ -3,6 +3,7 @@
 use fp8_core::Recipe;
 use fp8_host::{Detours, Device, Stream};
 
+use super::health::Sampler;
 use super::settings::{Settings, State};
 use super::trainer::Trainer;
 use crate::data::{Batch, Corpus};
@@ -72,7 +73,9 @@ fn rehearse(
     let batch = Batch { inputs: vec![0; settings.tokens()], targets: vec![0; settings.tokens()] };
     // Delayed scaling's first step has no history, and so other ops than the rest.
     for _ in 0..1 + usize::from(settings.recipe.is_delayed()) {
-        trainer.step(&batch, 0.0)?;
+        // A step that measures its operands, and one that does not.
+        trainer.sampler = Sampler::after(0, settings.health_every);
+        (0..1 + usize::from(settings.health_every > 0)).try_for_each(|_| trainer.step(&batch, 0.0).map(drop))?;
     }
     let detours = recorder.detours();
     if let Some(corpus) = validation {

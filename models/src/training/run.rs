@@ -1,5 +1,6 @@
 //! The loop of a training run.
 
+use std::ops::RangeInclusive;
 use std::time::Instant;
 
 use serde::Serialize;
@@ -7,6 +8,7 @@ use serde_json::Value;
 
 use super::course::Course;
 use super::folder::RunFolder;
+use super::health::{Health, Sampler, Watch};
 use super::manifest::Identity;
 use super::saver::Saver;
 use super::trainer::{Outcome, Trainer};
@@ -93,35 +95,44 @@ impl Trainer<'_> {
         &mut self,
         data: &Corpus,
         course: Course,
-        mut folder: Option<&mut RunFolder>,
+        folder: Option<&mut RunFolder>,
         progress: &mut dyn Progress,
     ) -> Result<Summary> {
         course.check()?;
         if data.seq_len() != self.settings.seq_len {
             refuse!("the data has windows of {} tokens, and the trainer of {}", data.seq_len(), self.settings.seq_len);
         }
-        let (mut summary, mut saver) = (Summary::default(), None);
-        if let Some(folder) = &mut folder {
+        let (mut summary, mut logs, mut saver) = (Summary::default(), None, None);
+        if let Some(folder) = &folder {
             folder.admit(&self.settings, data, &course)?;
             folder.checkpoint().map_or(Ok(()), |checkpoint| checkpoint.restore(self, progress))?;
-            summary = folder.rewind()?;
+            (summary, logs) = folder.rewind().map(|(summary, logs)| (summary, Some(logs)))?;
             saver = Some(folder.saver(Identity::of(&self.settings, data, &course), course)?);
         }
         let (steps, windows) = (course.schedule.steps, self.settings.windows() as u64);
         let (first, last) = (summary.steps + 1, course.stop_at.unwrap_or(steps).min(steps));
         let order = Order::new(data.windows(), course.shuffle.then_some(self.settings.seed));
         let mut next_batch = data.batches(order, windows, summary.steps);
+        self.sampler = Sampler::after(summary.steps, self.settings.health_every);
+        let mut watch = Watch::default();
         let (start, mut stepping_seconds, mut skipped_in_a_row) = (Instant::now(), 0.0, 0);
         for step in first..=last {
-            let outcome = self.step(&next_batch()?, course.schedule.rate(step))?;
+            let mut outcome = self.step(&next_batch()?, course.schedule.rate(step))?;
+            let health = self.health(step, &mut outcome)?;
             // Whoever asks for a stop may not wait long, so no validation begins then.
             let due = course.eval_every.is_some_and(|every| step.is_multiple_of(every)) && !progress.should_stop();
             let validation = self.validation.filter(|_| due || step == steps);
             let validation = validation.map(|corpus| self.model.evaluate(corpus, self.settings.batch, progress));
             let val_loss = validation.transpose()?.map(|evaluation| evaluation.loss);
             let metrics = StepMetrics { val_loss, ..self.metrics(step, &outcome, data, &course) };
-            folder.as_deref_mut().map_or(Ok(()), |folder| folder.record(&metrics))?;
+            logs.as_mut().map_or(Ok(()), |logs| logs.record(&metrics, health.as_ref()))?;
             progress.stepped(&metrics);
+            let origin = health.as_ref().map(|health| format!(", {}", health.origin())).unwrap_or_default();
+            if metrics.skipped {
+                progress.warn(&format!("step {step} was skipped: its gradient was not finite{origin}"));
+            } else if let Some(health) = &health {
+                watch.warn(health, self.settings.recipe, progress);
+            }
 
             stepping_seconds += outcome.seconds;
             let tokens_per_s = (step + 1 - first) as f64 * self.settings.tokens() as f64 / stepping_seconds;
@@ -138,7 +149,11 @@ impl Trainer<'_> {
             };
             skipped_in_a_row = if metrics.skipped { skipped_in_a_row + 1 } else { 0 };
             if skipped_in_a_row == MAX_SKIPPED_IN_A_ROW.min(steps) {
-                return Err(diverged(step + 1 - skipped_in_a_row, step, saver.map_or(Ok(None), Saver::retreat)?));
+                return Err(diverged(
+                    step + 1 - skipped_in_a_row..=step,
+                    &origin,
+                    saver.map_or(Ok(None), Saver::retreat)?,
+                ));
             }
             let stops = step < steps && (step == last || progress.should_stop());
             saver.as_mut().map_or(Ok(()), |saver| saver.stepped(self, &metrics, stops, progress))?;
@@ -150,6 +165,13 @@ impl Trainer<'_> {
         saver.map_or(Ok(()), |saver| saver.finish(summary.finished))?;
         folder.filter(|_| summary.finished).map_or(Ok(()), |folder| self.model.save(&folder.model(), progress))?;
         Ok(summary)
+    }
+
+    /// What the step has measured. One that was skipped is measured now, to find where it went wrong.
+    fn health(&self, step: u64, outcome: &mut Outcome) -> Result<Option<Health>> {
+        let replays = outcome.was_skipped() && self.settings.health_every > 0;
+        let operands = outcome.readings.take().map(Ok).or_else(|| replays.then(|| self.replay())).transpose()?;
+        Ok(operands.map(|operands| Health { step, operands }))
     }
 
     fn metrics(&self, step: u64, outcome: &Outcome, data: &Corpus, course: &Course) -> StepMetrics {
@@ -171,11 +193,12 @@ impl Trainer<'_> {
     }
 }
 
-/// The error that ends a run whose steps from `first` to `last` were all skipped.
-fn diverged(first: u64, last: u64, good_checkpoint: Option<u64>) -> Error {
+/// The error that ends a run whose last `steps` were all skipped.
+fn diverged(steps: RangeInclusive<u64>, origin: &str, good_checkpoint: Option<u64>) -> Error {
     let remedy = match good_checkpoint {
         Some(step) => format!("--resume goes back to step {step}, and takes a lower --lr or another --recipe"),
         None => "lower --lr, or check the weights".to_owned(),
     };
-    Error::Run(format!("the gradient was not finite in every step from {first} to {last}; {remedy}"))
+    let (first, last) = steps.into_inner();
+    Error::Run(format!("the gradient was not finite in every step from {first} to {last}{origin}; {remedy}"))
 }

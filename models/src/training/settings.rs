@@ -64,6 +64,8 @@ pub struct Settings {
     pub aux_loss: f64,
     /// Draws random weights, the order of windows and stochastic rounding.
     pub seed: u64,
+    /// Measures the operands of linear layers in the first step and after every so many; 0 for never.
+    pub health_every: u64,
 }
 
 impl Settings {
@@ -82,6 +84,7 @@ impl Settings {
             balance: true,
             aux_loss: 0.0,
             seed: 0,
+            health_every: 100,
         }
     }
 

@@ -6,6 +6,7 @@ use fp8_core::DType;
 use fp8_core::abi::Fill;
 use fp8_host::{Stream, Tensor};
 
+use super::health::Sampler;
 use super::optimizer::Optimizer;
 use super::plan::{self, Plan};
 use super::settings::{Settings, State};
@@ -16,6 +17,7 @@ use crate::error::{Result, refuse};
 use crate::layers::head::Targets;
 use crate::layers::mixing::Sequences;
 use crate::model::Model;
+use crate::probe::{Probe, Reading};
 use crate::progress::Progress;
 use crate::source::Source;
 use crate::step::{Step, Training};
@@ -28,6 +30,7 @@ pub struct Trainer<'a> {
     pub(super) validation: Option<&'a Corpus>,
     pub(super) optimizer: Optimizer,
     pub(super) histories: Histories,
+    pub(super) sampler: Sampler,
     rope: Tensor,
     /// See [`Training::counting`].
     counting: Option<Tensor>,
@@ -37,15 +40,19 @@ pub struct Trainer<'a> {
     scalars: Tensor,
     /// f32: each token's loss, the gradients' sum of squares, the bits of the experts' loads, and the seen amaxes.
     results: Tensor,
+    /// f32: the step's one read, which is `results` and then the slots of a [`Probe`].
+    read: Tensor,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Outcome {
     pub loss: f64,
     /// Before clipping.
     pub grad_norm: f64,
     /// The least and the greatest, over the mean.
     pub expert_loads: Option<[f64; 2]>,
+    /// Present if the step measured its operands.
+    pub readings: Option<Vec<Reading>>,
     pub seconds: f64,
 }
 
@@ -91,13 +98,17 @@ impl<'a> Trainer<'a> {
         let histories = Histories::new(remembering.map(|linear| linear.weight));
         let loads = source.config.routers().map_or(0, |[routers, experts]| settings.grad_accum * routers * experts);
         let heads = source.config.deepseek.map(|_| settings.batch * settings.seq_len * source.config.heads);
+        let results = settings.tokens() + 1 + loads + histories.len();
+        let read = device.tensor(DType::F32, &[results + Probe::len(model.decoder.linears().count())])?;
         Ok(Self {
+            sampler: Sampler::after(0, settings.health_every),
             optimizer: Optimizer::new(&model)?,
             rope: model.rope_table(settings.seq_len)?,
             counting: heads.map(|length| counting(stream, length)).transpose()?,
             ids: device.tensor(DType::I32, &[2 * settings.tokens()])?,
             scalars: device.tensor(DType::F32, &[Optimizer::SCALARS + 1 + histories.len()])?,
-            results: device.tensor(DType::F32, &[settings.tokens() + 1 + loads + histories.len()])?,
+            results: read.slice(0, 0..results)?,
+            read,
             model,
             settings,
             plan,
@@ -131,20 +142,23 @@ impl<'a> Trainer<'a> {
         stream.upload(&self.ids, &batch.joined())?;
         stream.upload(&self.scalars, &scalars)?;
 
-        stream.run(Fill::new(&self.results))?;
+        let probe = self.sampler.next().then(|| self.probe()).transpose()?;
+        stream.run(Fill::new(&self.read))?;
         stream.run(Fill::new(&self.optimizer.gradients.slice(0, self.model.layout.undecayed())?))?;
-        self.sum_gradients()?;
+        self.sum_gradients(probe.as_ref())?;
         let (scalars, sum_squares) =
             (self.scalars.slice(0, 0..Optimizer::SCALARS)?, self.results.slice(0, tokens..tokens + 1)?);
         self.optimizer.update(&self.model, &self.settings, &scalars, &sum_squares)?;
 
-        let results = stream.download::<f32>(&self.results)?;
+        let read = stream.download::<f32>(&self.read)?;
+        let (results, slots) = read.split_at(self.results.elements());
         let (loads, amaxes) = results[tokens + 1..].split_at(results.len() - tokens - 1 - self.histories.len());
         let loads = self.model.source.config.routers().map(|shape| Loads::new(loads, shape));
         let outcome = Outcome {
             loss: results[..tokens].iter().copied().map(f64::from).sum::<f64>() * token_weight,
             grad_norm: f64::from(results[tokens]).sqrt(),
             expert_loads: loads.as_ref().map(Loads::extremes),
+            readings: probe.map(|probe| probe.readings(&self.model.layout, slots)),
             seconds: start.elapsed().as_secs_f64(),
         };
         if !outcome.was_skipped() {
@@ -157,7 +171,19 @@ impl<'a> Trainer<'a> {
         Ok(outcome)
     }
 
-    fn sum_gradients(&self) -> Result<()> {
+    /// Computes the gradients of the last step again, which must have been skipped, to measure its operands.
+    pub(super) fn replay(&self) -> Result<Vec<Reading>> {
+        let (stream, probe) = (&self.model.stream, self.probe()?);
+        stream.run(Fill::new(&self.read))?;
+        self.sum_gradients(Some(&probe))?;
+        Ok(probe.readings(&self.model.layout, &stream.download::<f32>(&self.read)?[self.results.elements()..]))
+    }
+
+    fn probe(&self) -> Result<Probe> {
+        Ok(Probe::new(self.read.slice(0, self.results.elements()..self.read.elements())?))
+    }
+
+    fn sum_gradients(&self, probe: Option<&Probe>) -> Result<()> {
         let Settings { seq_len, batch, grad_accum, aux_loss, .. } = self.settings;
         let (tokens, slots) = (self.settings.tokens(), self.histories.len());
         let last = |tensor: &Tensor| tensor.slice(0, tensor.elements() - slots..tensor.elements());
@@ -171,6 +197,7 @@ impl<'a> Trainer<'a> {
             auxiliary_loss: aux_loss / grad_accum as f64,
             counting: self.counting.as_ref(),
             loads: None,
+            probe,
         };
         let mut step = Step::new(&self.model, Some(training));
         let token_weight = self.scalars.slice(0, Optimizer::SCALARS..Optimizer::SCALARS + 1)?;

@@ -6,6 +6,7 @@ mod config;
 mod data;
 mod errors;
 mod experts;
+mod health;
 mod hub;
 mod large;
 mod outside;

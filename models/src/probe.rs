@@ -1,0 +1,126 @@
+//! Measures the operands of linear layers on the device, as a step produces them.
+
+use std::cell::RefCell;
+use std::iter::zip;
+
+use fp8_core::Quantization;
+use fp8_core::abi::Inspect;
+use fp8_host::{Stream, Tensor};
+use serde::{Deserialize, Serialize};
+
+use crate::error::Result;
+use crate::layout::{Layout, Parameter};
+use crate::operand::{Forms, Identity, Operand};
+
+/// The f32 for one image: its amax, the five sums of [`Inspect`], and padding.
+const IMAGE: usize = 8;
+/// Those for one operand: by rows, and transposed.
+const SLOT: usize = 2 * IMAGE;
+
+/// The measuring of one step.
+pub(crate) struct Probe {
+    /// Zero before the step, and part of its one read.
+    slots: Tensor,
+    /// Whose each slot is, in the order in which the step came to them.
+    owners: RefCell<Vec<Identity>>,
+}
+
+/// One operand over one step. Of its two images, each figure is that of the worse.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Reading {
+    /// The linear layer's name. Modules that share a product are joined, as in `mlp.gate_proj+up_proj`.
+    pub layer: String,
+    /// `input`, `weight`, or the `gradient` of the output.
+    pub operand: String,
+    /// The largest magnitude, or `None` if a value was not finite.
+    pub amax: Option<f32>,
+    /// What quantizing did, if the operand is finite, not all zero, and quantized.
+    #[serde(flatten)]
+    pub loss: Option<Loss>,
+}
+
+/// What an operand lost by being quantized.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Loss {
+    /// The share of its non-zero values that were beyond the format's largest.
+    pub saturated: f32,
+    /// The share of them that became zero.
+    pub flushed: f32,
+    /// The energy of the values over that of their errors, in decibels.
+    pub snr_db: f32,
+}
+
+impl Probe {
+    /// The f32 that a model of so many linear layers needs.
+    pub fn len(linears: usize) -> usize {
+        3 * linears * SLOT
+    }
+
+    pub fn new(slots: Tensor) -> Self {
+        Self { slots, owners: RefCell::default() }
+    }
+
+    /// Queues the comparison of `values` with their `images`, which are in `forms`.
+    pub fn measure(&self, stream: &Stream, values: &Tensor, images: &Operand, forms: Forms) -> Result<()> {
+        let Some(identity) = forms.identity else { return Ok(()) };
+        let mut owners = self.owners.borrow_mut();
+        let slot = owners.iter().position(|&owner| owner == identity).unwrap_or_else(|| {
+            owners.push(identity);
+            owners.len() - 1
+        });
+        let inspect = |image: Option<&Tensor>, transposed: bool| {
+            let start = slot * SLOT + usize::from(transposed) * IMAGE;
+            let (amax, sums) = (self.slots.slice(0, start..start + 1)?, self.slots.slice(0, start + 1..start + 6)?);
+            let op = Inspect::new(values, &amax, &sums).image(image).transposed(transposed);
+            stream.run(op.groups(images.groups.as_ref()))
+        };
+        inspect(images.rows.as_ref(), false)?;
+        // Square units give both images the same values.
+        let differs = |how: &Quantization| {
+            forms.rows.is_none_or(|rows| rows != *how || how.scaling.unit != how.scaling.unit.transposed())
+        };
+        Ok(forms.transposed.filter(differs).map_or(Ok(()), |_| inspect(images.transposed.as_ref(), true))?)
+    }
+
+    /// What the downloaded `slots` say, in the order of the step: forward, and then backward.
+    pub fn readings(self, layout: &Layout, slots: &[f32]) -> Vec<Reading> {
+        let reading = |(owner, slot): (Identity, &[f32])| {
+            let ((weight, operand), amax) = (owner.parts(), Some(slot[0]).filter(|amax| amax.is_finite()));
+            let loss = amax.and_then(|_| slot.chunks(IMAGE).filter_map(Loss::of).reduce(Loss::worst));
+            Reading { layer: layer_name(layout, weight), operand: operand.to_owned(), amax, loss }
+        };
+        zip(self.owners.into_inner(), slots.chunks(SLOT)).map(reading).collect()
+    }
+}
+
+impl Loss {
+    /// Where the errors have no energy that an f32 can hold, as when every value is exact.
+    const BEST_DB: f32 = 100.0;
+
+    fn of(image: &[f32]) -> Option<Self> {
+        let &[_, nonzero, saturated, flushed, signal, noise, ..] = image else { return None };
+        let snr_db = (10.0 * (signal / noise).log10()).min(Self::BEST_DB);
+        (nonzero > 0.0).then(|| Self { saturated: saturated / nonzero, flushed: flushed / nonzero, snr_db })
+    }
+
+    /// The worse of each figure.
+    #[must_use]
+    pub fn worst(self, other: Self) -> Self {
+        Self {
+            saturated: self.saturated.max(other.saturated),
+            flushed: self.flushed.max(other.flushed),
+            snr_db: self.snr_db.min(other.snr_db),
+        }
+    }
+}
+
+/// The modules that `weight` packs. A stack is named after those of its first expert, without the number.
+fn layer_name(layout: &Layout, weight: Parameter) -> String {
+    let modules: Vec<_> =
+        layout.names(weight).filter_map(|name| name.strip_suffix(".weight")?.rsplit_once('.')).collect();
+    let parent = modules.first().map_or("", |(parent, _)| parent);
+    let leaves: Vec<_> = modules.iter().filter(|(other, _)| *other == parent).map(|(_, leaf)| *leaf).collect();
+    format!("{}.{}", parent.strip_suffix(".0").unwrap_or(parent), leaves.join("+"))
+}

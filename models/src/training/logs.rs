@@ -1,0 +1,67 @@
+//! What a run writes of its steps, and how it is read back.
+
+use std::path::Path;
+
+use serde_json::Value;
+
+use super::health::Health;
+use super::journal::{self, Journal};
+use super::run::StepMetrics;
+use super::tensorboard::Events;
+use crate::error::{Error, Result};
+use crate::probe::Loss;
+
+pub(super) const METRICS: &str = "metrics.jsonl";
+pub(super) const HEALTH: &str = "health.jsonl";
+pub(super) const EVENTS: &str = "tensorboard";
+
+/// The logs of a run that is training.
+pub(super) struct Logs {
+    metrics: Journal,
+    health: Journal,
+    events: Events,
+}
+
+impl Logs {
+    /// Cuts the logs in `folder` back to `step`, and shows `visit` the metrics that stay.
+    pub fn open(folder: &Path, mut metrics: Journal, step: u64, visit: impl FnMut(Value)) -> Result<Self> {
+        let mut health = Journal::open(&folder.join(HEALTH)).map_err(|cause| Error::writing(folder, cause))?;
+        metrics.trim(step, visit)?;
+        health.trim(step, drop)?;
+        Ok(Self { metrics, health, events: Events::create(&folder.join(EVENTS), step + 1)? })
+    }
+
+    pub fn record(&mut self, metrics: &StepMetrics, health: Option<&Health>) -> Result<()> {
+        self.metrics.append(metrics)?;
+        health.map_or(Ok(()), |health| self.health.append(health))?;
+        let line = serde_json::json!(metrics);
+        let of_step = line.as_object().into_iter().flatten().filter(|(key, _)| *key != "step").map(|(key, value)| {
+            let number = value.as_f64().or(value.as_bool().map(f64::from)).unwrap_or(f64::NAN);
+            (key.strip_prefix("val_").map_or_else(|| format!("train/{key}"), |key| format!("val/{key}")), number)
+        });
+        let of_health = health.and_then(Health::worst).into_iter().flat_map(|Loss { saturated, flushed, snr_db }| {
+            [("max_saturated", saturated), ("max_flushed", flushed), ("min_snr_db", snr_db)]
+                .map(|(name, value)| (format!("fp8/{name}"), value.into()))
+        });
+        self.events.scalars(metrics.step, of_step.chain(of_health))
+    }
+}
+
+/// Shows `visit` each line of the `metrics.jsonl` of the run in `folder`, which may be live.
+pub fn read_metrics(folder: &Path, visit: impl FnMut(Value)) -> Result<()> {
+    journal::read(&folder.join(METRICS), u64::MAX, visit).map(drop)
+}
+
+/// The same for its `health.jsonl`, if it has one.
+pub fn read_health(folder: &Path, mut visit: impl FnMut(Health)) -> Result<()> {
+    let (path, mut damage) = (folder.join(HEALTH), None);
+    let mut parse = |line: Value| {
+        let step = line["step"].clone();
+        match serde_json::from_value(line) {
+            Ok(health) => visit(health),
+            Err(cause) => _ = damage.get_or_insert(format!("the line of step {step} is damaged: {cause}")),
+        }
+    };
+    path.exists().then(|| journal::read(&path, u64::MAX, &mut parse)).transpose()?;
+    damage.map_or(Ok(()), |problem| Err(Error::in_file(&path, problem)))
+}
