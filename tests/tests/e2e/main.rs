@@ -9,6 +9,7 @@ mod experts;
 mod health;
 mod hub;
 mod large;
+mod nvidia;
 mod outside;
 mod reference;
 mod resume;
