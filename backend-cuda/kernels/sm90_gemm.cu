@@ -44,7 +44,8 @@ struct alignas(1024) Shared {  // The swizzle repeats every 1,024 bytes of the a
   DEVICE float* last_a_scales(u32 stage) { return (float*)a[stage]; }
   DEVICE float* last_b_scales(u32 stage) { return (float*)a[stage] + TILE_M; }
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES);
+static_assert(sizeof(Shared) <= 232448, "more than a multiprocessor can give one block");
+extern "C" { __device__ u32 shared_bytes = sizeof(Shared); }
 
 // Runs on across tiles, so that the next tile loads while this one is stored.
 struct Ring {
@@ -73,11 +74,11 @@ struct Loader {
   }
 
   // 128 rows of an operand. A transposed one comes as two boxes of 64.
-  template <bool TRANSPOSED> DEVICE void load_rows(BoxRow* to, const TensorMap& map, int matrix, int row, int step, bool for_pair) {
+  template <bool TRANSPOSED> DEVICE void load_rows(BoxRow* to, const TensorMap& map, int matrix, int row, int step, bool for_pair, u64 policy) {
     UNROLLED for (int i = 0; i < 128; i += TRANSPOSED ? 64 : 128) {
       const int down = TRANSPOSED ? step * TILE_K : row, across = TRANSPOSED ? row + i : step * TILE_K;
-      if (for_pair) tma_load_for_pair(to + i, map, matrix, down, across, s.full[ring.stage]);
-      else tma_load(to + i, map, matrix, down, across, s.full[ring.stage]);
+      if (for_pair) tma_load_for_pair(to + i, map, matrix, down, across, s.full[ring.stage], policy);
+      else tma_load(to + i, map, matrix, down, across, s.full[ring.stage], policy);
     }
   }
 
@@ -106,9 +107,9 @@ struct Loader {
     ROLLED for (int step = first_step; step < first_step + t.steps; ++step) {
       acquire();
       const u32 stage = ring.stage;
-      load_rows<A_TRANSPOSED>(s.a[stage], p.a, 0, t.row, step, false);
-      load_rows<B_TRANSPOSED>(s.b[stage] + half, p.b, expert, t.column + half, step, same_b);
-      if (!same_b) load_rows<B_TRANSPOSED>(s.b[stage] + (half ^ 128), p.b, expert, t.column + (half ^ 128), step, false);
+      load_rows<A_TRANSPOSED>(s.a[stage], p.a, 0, t.row, step, false, cache_policy<(AHEAD & 4) != 0>());
+      load_rows<B_TRANSPOSED>(s.b[stage] + half, p.b, expert, t.column + half, step, same_b, cache_policy<(AHEAD & 2) != 0>());
+      if (!same_b) load_rows<B_TRANSPOSED>(s.b[stage] + (half ^ 128), p.b, expert, t.column + (half ^ 128), step, false, cache_policy<(AHEAD & 2) != 0>());
       u32 bytes = sizeof s.a[0] + sizeof s.b[0];
       if (A_BY_STEP) bytes += load_scales<A_BY_ROW, TILE_M>(s.a_scales[stage], p.a_scales, 0, t.row, p.m, step);
       if (B_BY_STEP) bytes += load_scales<B_BY_ROW, TILE_N>(s.b_scales[stage], p.b_scales, expert, t.column, p.n, step);
@@ -120,7 +121,7 @@ struct Loader {
       const u32 stage = ring.stage;
       u32 bytes = ADDEND ? sizeof s.b[0] : 0;
       UNROLLED for (int i = 0; i < 2 * ADDEND; ++i) {
-        tma_load(s.b[stage] + i * TILE_M, p.addend, 0, t.row, t.column + part * 128 + i * 64, full);
+        tma_load(s.b[stage] + i * TILE_M, p.addend, 0, t.row, t.column + part * 128 + i * 64, full, cache_policy<false>());
       }
       if (SCALED && !A_BY_STEP && part == 0) {
         bytes += load_scales<A_BY_ROW, TILE_M>(s.last_a_scales(stage), p.a_scales, 0, t.row, p.m, first_step);
@@ -226,8 +227,9 @@ struct Multiplier {
       UNROLLED for (int x = 0; x < 64; ++x) {
         if (COLUMN_SCALES_BY_STEP && x >= 32 && x % 4 == 0) columns[x / 4] = column_scales[x];
         const float value = !COLUMN_SCALES_BY_STEP ? part[x] : part[x] * (x % 2 ? columns[x / 4].y : columns[x / 4].x);
-        sum[j][x] = FIRST ? value * now.at[j][x / 2 % 2] : fmaf(value, now.at[j][x / 2 % 2], sum[j][x]);
+        sum[j][x] = fmaf(value, now.at[j][x / 2 % 2], FIRST ? 0 : sum[j][x]);
       }
+      pin(sum[j]);  // Or the compiler may put this off, and need registers for two parts.
       if (last && COLUMN_SCALES_BY_STEP) release(stage);
     }
   }
@@ -305,8 +307,8 @@ struct Multiplier {
         UNROLLED for (int i = 0; i < OUT_SLOTS; ++i) {
           const int column = place.column + part * 128 + first + i * WIDTH;
           if (column >= p.n) break;
-          if (p.accumulate) tma_add(s.out[warp][i], p.out, place.matrix, place.row, column);
-          else tma_store(s.out[warp][i], p.out, place.matrix, place.row, column);
+          if (p.accumulate) tma_add(s.out[warp][i], p.out, place.matrix, place.row, column, cache_policy<(AHEAD & 1) != 0>());
+          else tma_store(s.out[warp][i], p.out, place.matrix, place.row, column, cache_policy<(AHEAD & 1) != 0>());
         }
         tma_commit();
       }
@@ -321,7 +323,7 @@ struct Multiplier {
       const int rows = uniform(t.rows), steps = uniform(t.steps), column = uniform(t.column);
       // A half of the tile that is all padding, or past the edge, stays zero and costs nothing.
       const bool idle = rows <= warp / 4 * 64 || column >= p.n || steps == 0, narrow = column + 128 >= p.n;
-      const bool overlaps = AHEAD && PROMOTE && !idle && !narrow;
+      const bool overlaps = PROMOTE && !idle && !narrow;
       if (overlaps) {
         multiply_and_promote<2, true>();
       } else {

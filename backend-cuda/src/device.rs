@@ -146,7 +146,7 @@ impl Backend for Cuda {
 
     fn prepare(&self, op: &Op<View>) -> Result<(Plan, u64)> {
         self.context.enter()?;
-        self.dispatcher.prepare(op)
+        self.dispatcher.prepare(self, op)
     }
 
     unsafe fn launch(&self, stream: Stream, plan: &Plan, op: &Op<View>, workspace: Option<&View>) -> Result<()> {

@@ -2,19 +2,17 @@
 
 use std::sync::Once;
 
-use fp8_backend_gpu::{address, compile_cached};
-use fp8_core::DType;
+use fp8_backend_gpu::{BlasLt, Matmul, address, fastest, multiplications};
 use fp8_core::abi::{DeviceOptions, Gemm, Op, Status, Stream, View};
 use fp8_sdk::{Error, Result};
 
-use crate::cublaslt::{CublasLt, Matmul};
 use crate::cudnn::{Cudnn, Fused};
 use crate::driver::Context;
 use crate::hopper::HopperGemm;
 use crate::modules::Modules;
-use crate::tuning;
+use crate::{Cuda, cublaslt};
 
-/// Above this many multiplications, missing the tensor cores costs enough to tell the user.
+/// Above this many multiplications, missing the tuned kernels costs enough to tell the user.
 const NOTICEABLE_WORK: u64 = 1 << 32;
 
 /// A prepared op.
@@ -23,61 +21,51 @@ pub struct Plan(Path);
 enum Path {
     Portable(fp8_backend_gpu::Plan<Modules>),
     Hopper(HopperGemm),
-    CublasLt(Matmul),
+    CublasLt(Matmul<Modules>),
     Cudnn(Fused),
 }
 
 struct Tuned {
-    cublaslt: CublasLt,
-    cudnn: Cudnn,
+    cublaslt: BlasLt,
+    /// Or why it is missing.
+    cudnn: Result<Cudnn>,
+    /// The card and the library's version.
+    machine: String,
 }
 
 pub(crate) struct Dispatcher {
     modules: Modules,
     /// Absent on a device that was opened `plain`.
     tuned: Option<Tuned>,
-    card: String,
-    multiprocessors: u32,
     deterministic: bool,
     warned: Once,
 }
 
 impl Dispatcher {
     pub fn new(context: &Context, options: &DeviceOptions) -> Result<Self> {
-        let modules = Modules::new(context.capability, context.multiprocessors)?;
-        let tuned = match options.plain.is_set() {
-            true => None,
-            false => Some(Tuned { cublaslt: CublasLt::new()?, cudnn: Cudnn::new()? }),
+        let modules = Modules::new(context)?;
+        let start = || -> Result<_> {
+            let (cublaslt, version) = cublaslt::start()?;
+            Ok(Tuned { cublaslt, cudnn: Cudnn::new(), machine: format!("{} with cuBLASLt {version}", context.name()?) })
         };
-        let (card, multiprocessors) = (context.name()?, context.multiprocessors);
-        Ok(Self {
-            modules,
-            tuned,
-            card,
-            multiprocessors,
-            deterministic: options.deterministic.is_set(),
-            warned: Once::new(),
-        })
+        let tuned = (!options.plain.is_set()).then(start).transpose()?;
+        Ok(Self { modules, tuned, deterministic: options.deterministic.is_set(), warned: Once::new() })
     }
 
-    pub fn prepare(&self, op: &Op<View>) -> Result<(Plan, u64)> {
+    pub fn prepare(&self, device: &Cuda, op: &Op<View>) -> Result<(Plan, u64)> {
         let tuned = match (op, &self.tuned) {
-            // The host's way, through BF16, is exact and far faster than the portable kernel.
-            (Op::Gemm(gemm), Some(_)) if gemm.a.scales.scaling.rule.dtype() == DType::E8M0 => {
-                return Err(Error::unsupported("this GPU's tensor cores do not apply MX scales"));
-            }
-            (Op::Gemm(gemm), Some(tuned)) => self.prepare_gemm(tuned, gemm),
-            (Op::Attention(_) | Op::AttentionBackward(_), Some(tuned)) => {
-                tuned.cudnn.prepare(op, self.deterministic).map(|(fused, bytes)| (Plan(Path::Cudnn(fused)), bytes))
-            }
+            (Op::Gemm(gemm), Some(tuned)) => self.prepare_gemm(device, tuned, gemm),
+            (Op::Attention(_) | Op::AttentionBackward(_), Some(Tuned { cudnn, .. })) => match cudnn {
+                Ok(cudnn) => cudnn.prepare(op, self.deterministic).map(|(fused, bytes)| (Plan(Path::Cudnn(fused)), bytes)),
+                Err(missing) => Err(Error::unsupported(missing.to_string())),
+            },
             _ => return self.prepare_portable(op),
         };
         match tuned {
             Err(refusal) if refusal.status() == Status::UNSUPPORTED => {
                 let portable = self.prepare_portable(op)?;
                 if multiplications(op) > NOTICEABLE_WORK {
-                    self.warned
-                        .call_once(|| eprintln!("warning: {} runs slowly, off the tensor cores: {refusal}", op.name()));
+                    self.warned.call_once(|| eprintln!("warning: {} runs on a slower kernel: {refusal}", op.name()));
                 }
                 Ok(portable)
             }
@@ -87,78 +75,27 @@ impl Dispatcher {
 
     /// Our own kernel and cuBLASLt's race for a large product, once per machine. Otherwise ours takes those with block
     /// scales, where it is usually the faster, and those that the library refuses.
-    fn prepare_gemm(&self, tuned: &Tuned, op: &Gemm<View>) -> Result<(Plan, u64)> {
+    fn prepare_gemm(&self, device: &Cuda, tuned: &Tuned, op: &Gemm<View>) -> Result<(Plan, u64)> {
         let library = tuned.cublaslt.prepare(&self.modules, op);
         let library =
             library.map(|all| all.into_iter().map(|(matmul, bytes)| (Plan(Path::CublasLt(matmul)), bytes)).collect());
-        let tunings: Vec<[u32; 2]> = std::env::var("FP8_TUNE")
-            .unwrap_or("1:16".into())
-            .split(',')
-            .map(|t| {
-                let (a, b) = t.split_once(':').unwrap();
-                [a.parse().unwrap(), b.parse().unwrap()]
-            })
-            .collect();
-        let own = tunings
-            .iter()
-            .map(|&t| {
-                HopperGemm::new(&self.modules, self.multiprocessors, op, t).map(|own| (Plan(Path::Hopper(own)), 0))
-            })
-            .collect::<Result<Vec<_>>>();
+        let tuning: Vec<u32> = std::env::var("FP8_TUNE").unwrap_or("0:16".into()).split(':').map(|t| t.parse().unwrap()).collect();
+        let own = HopperGemm::new(&self.modules, op, [tuning[0], tuning[1]]).map(|own| vec![(Plan(Path::Hopper(own)), 0)]);
         let force = std::env::var("FP8_GEMM").unwrap_or_default();
         let own_first = force == "own" || force != "lt" && op.a.scales.scaling.unit.columns != 0;
-        let mut candidates: Vec<(Plan, u64)> = match (own, library) {
+        let mut plans: Vec<(Plan, u64)> = match (own, library) {
             (Err(error), _) | (_, Err(error)) if error.status() != Status::UNSUPPORTED => return Err(error),
             (Ok(own), Ok(library)) if own_first => own.into_iter().chain(library).collect(),
             (Ok(own), Ok(library)) => library.into_iter().chain(own).collect(),
             (Ok(only), Err(_)) | (Err(_), Ok(only)) => only,
             (Err(refusal), Err(_)) => return Err(refusal),
         };
-        let op = Op::Gemm(*op);
-        let races = force.is_empty()
-            && candidates.len() > 1
-            && !self.deterministic
-            && multiplications(&op) > NOTICEABLE_WORK / 8;
-        let winner = if races { self.fastest(&op, &candidates)? } else { 0 };
-        Ok(candidates.swap_remove(winner))
-    }
-
-    fn fastest(&self, op: &Op<View>, candidates: &[(Plan, u64)]) -> Result<usize> {
-        let (version, signature) = (env!("CARGO_PKG_VERSION"), op.map(|_, _, view| view.signature()));
-        let key = format!("race {version} {} {} {} {signature:?}", self.card, CublasLt::version(), candidates.len());
-        let winner = compile_cached(&key, || {
-            let workspace_bytes = candidates.iter().map(|candidate| candidate.1).max().unwrap_or(0);
-            // SAFETY: each plan is for this op, and `race` provides the memory.
-            let launch = |index: usize, stream, op: &_, workspace: &_| unsafe {
-                self.launch(stream, &candidates[index].0, op, Some(workspace))
-            };
-            let mut times = tuning::race(op, workspace_bytes, candidates.len(), launch)?;
-            if let (Ok(_), Op::Gemm(g)) = (std::env::var("FP8_LOG"), op) {
-                eprintln!(
-                    "race {} {} {} {}: {}",
-                    g.a,
-                    g.b,
-                    g.accumulate.0,
-                    g.addend.is_some(),
-                    times
-                        .iter()
-                        .zip(candidates)
-                        .map(|(t, c)| format!(
-                            "{}{:.0}",
-                            if matches!(c.0.0, Path::Hopper(_)) { "*" } else { "" },
-                            multiplications(op) as f32 * 2e-12 / t
-                        ))
-                        .collect::<Vec<_>>()
-                        .join(" ")
-                );
-            }
-            times[0] *= 0.99; // The first stays unless it loses by more than noise.
-            Ok(vec![(0..times.len()).min_by(|&a, &b| times[a].total_cmp(&times[b])).unwrap_or(0) as u8])
-        });
-        match winner {
-            Err(error) if error.status() == Status::OUT_OF_MEMORY => Ok(0),
-            winner => Ok(winner?.first().map_or(0, |&index| usize::from(index)).min(candidates.len() - 1)),
-        }
+        let winner = match self.deterministic || !force.is_empty() {
+            true => 0,
+            // SAFETY: the plans are for this op. A grouped one, which reads indices, has only one plan.
+            false => unsafe { fastest(device, &tuned.machine, &Op::Gemm(*op), &plans) }?,
+        };
+        Ok(plans.swap_remove(winner))
     }
 
     fn prepare_portable(&self, op: &Op<View>) -> Result<(Plan, u64)> {
@@ -175,20 +112,11 @@ impl Dispatcher {
                 (Path::Portable(plan), ..) => plan.launch(&self.modules, stream, op, workspace),
                 (Path::Hopper(own), Op::Gemm(gemm), _) => own.launch(stream, gemm),
                 (Path::CublasLt(matmul), Op::Gemm(gemm), Some(tuned)) => {
-                    tuned.cublaslt.launch(&self.modules, stream, matmul, gemm, scratch)
+                    tuned.cublaslt.launch(&self.modules, stream, matmul, gemm, workspace)
                 }
-                (Path::Cudnn(fused), _, Some(tuned)) => tuned.cudnn.launch(stream, fused, op, scratch),
+                (Path::Cudnn(fused), _, Some(Tuned { cudnn: Ok(cudnn), .. })) => cudnn.launch(stream, fused, op, scratch),
                 _ => Err(Error::new(Status::INVALID, "the plan was prepared for another op")),
             }
         }
-    }
-}
-
-fn multiplications(op: &Op<View>) -> u64 {
-    match op {
-        Op::Gemm(op) => op.a.elements().saturating_mul(op.b.as_stack()[1]),
-        Op::Attention(op) => op.q.elements().saturating_mul(op.k.shape[1]),
-        Op::AttentionBackward(op) => op.q.elements().saturating_mul(op.k.shape[1]),
-        _ => 0,
     }
 }

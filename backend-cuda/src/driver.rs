@@ -78,6 +78,8 @@ pub(crate) struct Context {
     /// 90 for compute capability 9.0.
     pub capability: u32,
     pub multiprocessors: u32,
+    /// The most shared memory that a block can have.
+    pub shared_bytes: u32,
 }
 
 // SAFETY: a context may be current on any number of threads.
@@ -95,8 +97,9 @@ impl Context {
             let major = read(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
             let capability = (major * 10 + read(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?) as u32;
             let multiprocessors = read(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as u32;
+            let shared_bytes = read(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as u32;
             let handle = returned("open the device", |handle| sys::cuDevicePrimaryCtxRetain(handle, device))?;
-            Ok(Self { device, handle, capability, multiprocessors })
+            Ok(Self { device, handle, capability, multiprocessors, shared_bytes })
         }
     }
 

@@ -12,10 +12,9 @@ mod hopper;
 mod libraries;
 mod modules;
 mod nvrtc;
-mod tuning;
 
 pub use device::Cuda;
 #[doc(hidden)]
-pub use {hopper::source as hopper_gemm_source, nvrtc::compile};
+pub use nvrtc::{compile, resources};
 
 fp8_sdk::register!(Cuda);

@@ -1,7 +1,7 @@
 //! Finds NVIDIA's libraries before `cudarc` looks for them, which would panic, and in the places where pip puts them.
 
 use std::path::{Path, PathBuf};
-use std::{env, fs, mem};
+use std::{env, fs};
 
 use fp8_sdk::{Error, Result};
 
@@ -32,11 +32,10 @@ pub(crate) const CUDNN: Library =
 
 impl Library {
     /// Loads it for good. `cudarc` then finds it by name.
-    pub fn open(&self) -> Result<()> {
-        let found =
-            |file: &&str| keep_open(Path::new(file)) || folders().iter().any(|folder| self.open_in(folder, file));
-        if self.files.iter().any(found) {
-            return Ok(());
+    pub fn open(&self) -> Result<&'static libloading::Library> {
+        let in_folders = |file| folders().iter().find_map(|folder| self.open_in(folder, file));
+        if let Some(library) = self.files.iter().find_map(|file| keep_open(Path::new(file)).or_else(|| in_folders(file))) {
+            return Ok(library);
         }
         let (title, file, package) = (self.title, self.files[0], self.package);
         Err(Error::unavailable(format!(
@@ -52,29 +51,27 @@ impl Library {
         ))
     }
 
-    fn open_in(&self, folder: &Path, file: &str) -> bool {
-        if !keep_open(&folder.join(file)) {
-            return false;
-        }
+    fn open_in(&self, folder: &Path, file: &str) -> Option<&'static libloading::Library> {
+        let library = keep_open(&folder.join(file))?;
         for companion in self.companion.iter().flat_map(|start| entries(folder, start)) {
             keep_open(&companion);
         }
-        true
+        Some(library)
     }
 }
 
 pub(crate) fn open_driver() -> Result<()> {
     match keep_open(Path::new("libcuda.so.1")) {
-        true => Ok(()),
-        false => Err(Error::unavailable(
+        Some(_) => Ok(()),
+        None => Err(Error::unavailable(
             "the NVIDIA driver (libcuda.so.1) was not found; install it, or in a container pass the GPU in (--gpus all)",
         )),
     }
 }
 
-fn keep_open(path: &Path) -> bool {
+fn keep_open(path: &Path) -> Option<&'static libloading::Library> {
     // SAFETY: these are NVIDIA's libraries by name, from the loader's path or a toolkit that the user set up.
-    unsafe { libloading::Library::new(path) }.map(mem::forget).is_ok()
+    unsafe { libloading::Library::new(path) }.ok().map(|library| &*Box::leak(Box::new(library)))
 }
 
 /// The library folders of the active Python environments, then of the CUDA toolkit.

@@ -10,7 +10,7 @@ use fp8_backend_gpu::{Geometry, Kernel, Platform, Runtime};
 use fp8_core::abi::Stream;
 use fp8_sdk::Result;
 
-use crate::driver::{Check, raw, returned};
+use crate::driver::{Check, Context, raw, returned};
 use crate::nvrtc;
 
 /// A kernel in the device's memory. It lives as long as its [`Modules`].
@@ -54,20 +54,22 @@ impl Function {
 
 pub(crate) struct Modules {
     target: String,
-    multiprocessors: u32,
+    geometry: Geometry,
     by_source: Mutex<HashMap<String, Function>>,
 }
 
 impl Modules {
-    pub fn new(capability: u32, multiprocessors: u32) -> Result<Self> {
+    pub fn new(context: &Context) -> Result<Self> {
         nvrtc::open()?;
+        let Context { capability, multiprocessors, shared_bytes, .. } = *context;
+        let geometry = Geometry { lanes: 32, multiprocessors, shared_bytes, mx: false };
         // The `a` adds Hopper's own instructions.
         let target = if capability == 90 { "sm_90a".into() } else { format!("sm_{capability}") };
-        Ok(Self { target, multiprocessors, by_source: Mutex::default() })
+        Ok(Self { target, geometry, by_source: Mutex::default() })
     }
 
-    /// `shared_bytes` is the dynamic shared memory of a block.
-    pub fn function(&self, name: &str, source: String, threads: u32, shared_bytes: u32) -> Result<Function> {
+    /// The source has a global `shared_bytes`, which is the dynamic shared memory of a block.
+    pub fn function(&self, name: &str, source: String, threads: u32) -> Result<Function> {
         let mut loaded = self.by_source.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(function) = loaded.get(&source) {
             return Ok(*function);
@@ -77,6 +79,9 @@ impl Modules {
         let function = unsafe {
             let module = returned("load a kernel", |module| sys::cuModuleLoadData(module, cubin.as_ptr().cast()))?;
             let handle = returned("find a kernel", |handle| sys::cuModuleGetFunction(handle, module, name.as_ptr()))?;
+            let global = |at| sys::cuModuleGetGlobal_v2(at, ptr::null_mut(), module, c"shared_bytes".as_ptr());
+            let global = returned("find a kernel's size", global)?;
+            let shared_bytes = returned("read a kernel's size", |to: *mut u32| sys::cuMemcpyDtoH_v2(to.cast(), global, 4))?;
             let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
             sys::cuFuncSetAttribute(handle, limit, shared_bytes as i32).check("give a kernel its shared memory")?;
             Function { module, handle, threads, shared_bytes }
@@ -90,11 +95,11 @@ impl Runtime for Modules {
     type Loaded = Function;
 
     fn geometry(&self) -> Geometry {
-        Geometry { lanes: 32, multiprocessors: self.multiprocessors }
+        self.geometry
     }
 
     fn load(&self, kernel: &Kernel) -> Result<Function> {
-        self.function(kernel.name(), kernel.source(Platform::Nvidia), kernel.threads(), 0)
+        self.function(kernel.name(), kernel.source(Platform::Nvidia), kernel.threads())
     }
 
     unsafe fn launch(&self, stream: Stream, kernel: &Function, blocks: u32, arguments: &[u8]) -> Result<()> {

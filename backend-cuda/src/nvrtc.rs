@@ -36,27 +36,37 @@ pub(crate) fn open() -> Result<(i32, i32)> {
 
 /// The cubin of `source` for a target such as `sm_90a`, from the disk cache if it is there.
 pub fn compile(source: &str, target: &str) -> Result<Vec<u8>> {
-    let (version, options) = (open()?, [&format!("-arch={target}"), "-std=c++17", "--fmad=false"]);
-    compile_cached(&format!("NVRTC {version:?} {options:?}\n{source}"), || {
-        let text = |text: &str| CString::new(text).map_err(|_| Error::failed("a kernel's source has a zero byte"));
-        let (source, options) = (text(source)?, options.iter().map(|option| text(option)).collect::<Result<Vec<_>>>()?);
-        let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
-        // SAFETY: the strings outlive the calls, and the program is destroyed once, last.
-        unsafe {
-            let mut program = returned("read a kernel", |program| {
-                sys::nvrtcCreateProgram(program, source.as_ptr(), c"kernel.cu".as_ptr(), 0, ptr::null(), ptr::null())
-            })?;
-            let cubin = match sys::nvrtcCompileProgram(program, options.len() as i32, options.as_ptr())
-                .check("compile a kernel")
-            {
-                Ok(()) => fetch(program, sys::nvrtcGetCUBINSize, sys::nvrtcGetCUBIN),
-                Err(error) => fetch(program, sys::nvrtcGetProgramLogSize, sys::nvrtcGetProgramLog)
-                    .and_then(|log| Err(Error::failed(format!("{error}\n{}", String::from_utf8_lossy(&log))))),
-            };
-            sys::nvrtcDestroyProgram(&mut program);
-            cubin
-        }
-    })
+    let (version, options) = (open()?, options(target));
+    compile_cached(&format!("NVRTC {version:?} {options:?}\n{source}"), || build(source, &options).map(|built| built.0))
+}
+
+/// Compiles afresh, and returns the assembler's report of registers, spills and lost speed.
+pub fn resources(source: &str, target: &str) -> Result<String> {
+    open()?;
+    build(source, &[&options(target)[..], &["--ptxas-options=-v".into()]].concat()).map(|built| built.1)
+}
+
+fn options(target: &str) -> [String; 3] {
+    [format!("-arch={target}"), "-std=c++17".into(), "--fmad=false".into()]
+}
+
+/// The cubin and the log.
+fn build(source: &str, options: &[String]) -> Result<(Vec<u8>, String)> {
+    let text = |text: &str| CString::new(text).map_err(|_| Error::failed("a kernel's source has a zero byte"));
+    let (source, options) = (text(source)?, options.iter().map(|option| text(option)).collect::<Result<Vec<_>>>()?);
+    let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
+    // SAFETY: the strings outlive the calls, and the program is destroyed once, last.
+    unsafe {
+        let mut program = returned("read a kernel", |program| {
+            sys::nvrtcCreateProgram(program, source.as_ptr(), c"kernel.cu".as_ptr(), 0, ptr::null(), ptr::null())
+        })?;
+        let compiled = sys::nvrtcCompileProgram(program, options.len() as i32, options.as_ptr());
+        let log = fetch(program, sys::nvrtcGetProgramLogSize, sys::nvrtcGetProgramLog).unwrap_or_default();
+        let log = String::from_utf8_lossy(&log).into_owned();
+        let cubin = compiled.check("compile a kernel").and_then(|()| fetch(program, sys::nvrtcGetCUBINSize, sys::nvrtcGetCUBIN));
+        sys::nvrtcDestroyProgram(&mut program);
+        Ok((cubin.map_err(|error| Error::failed(format!("{error}\n{log}")))?, log))
+    }
 }
 
 unsafe fn fetch(

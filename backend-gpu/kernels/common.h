@@ -1,7 +1,5 @@
 // Element types, access to eight values at once, and reductions, for all kernels.
 
-#define UNROLLED _Pragma("unroll")
-
 DEVICE float not_a_number() { return from_bits(0x7FC00000); }
 constexpr float LOWEST = -3.4028235e38f;
 
@@ -68,10 +66,12 @@ template <class T> struct alignas(16) Eight {
   }
 };
 
+DEVICE float bf16_in(const u32 (&pairs)[4], int i) { return from_bits(i % 2 ? pairs[i / 2] & 0xFFFF0000 : pairs[i / 2] << 16); }
+
 // Two to a register, and rounded two at a time.
 template <> struct alignas(16) Eight<bf16> {
   u32 pairs[4];
-  DEVICE float operator[](int i) const { return from_bits(i % 2 ? pairs[i / 2] & 0xFFFF0000 : pairs[i / 2] << 16); }
+  DEVICE float operator[](int i) const { return bf16_in(pairs, i); }
   DEVICE bf16 raw(int i) const { return {(u16)(pairs[i / 2] >> i % 2 * 16)}; }
   template <class F> DEVICE static Eight from(F value) {
     Eight eight;

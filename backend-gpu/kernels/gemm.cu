@@ -1,9 +1,18 @@
-// out = a b^T + addend on the ordinary cores, for any types, scales, strides and sizes. It serves the shapes that a
-// vendor's matrix kernels refuse. A block takes 64x64 results, and a thread 4x4 of them.
+// out = a b^T + addend on matrix instructions, dense or grouped, in BF16 or in FP8 with any recipe's scales.
+//
+// A block takes 128x128 results, and each of its eight waves 64x32 of them. A *step* is 128 bytes of K. While one step is
+// multiplied out of one half of shared memory, the next comes through registers into the other.
 
 enum { DENSE, GROUPED_ROWS, GROUPED_K };
-constexpr int TILE = 64, DEPTH = 32;
-static_assert(THREADS == 256);
+constexpr int TILE = 128, DOWN = 4, ACROSS = 2;  // The last two count a wave's tiles of 16x16.
+constexpr bool FP8 = A >= E4M3FN, MX = A_RULE >= MX_CEIL;
+constexpr int DEPTH = FP8 ? 128 : 64;
+static_assert(WAVES == 8);
+
+// Whether a scale changes from step to step, and so needs each step's sums apart from the others'.
+constexpr bool A_BY_STEP = A_ACROSS == DEPTH || (A_ACROSS == GROUP && GROUPING != GROUPED_K);
+constexpr bool B_BY_STEP = B_ACROSS == DEPTH || (B_ACROSS == GROUP && GROUPING != GROUPED_K);
+constexpr bool PROMOTE = FP8 && !MX && (A_BY_STEP || B_BY_STEP || !(PRECISE_FP8_SUMS || FAST));
 
 struct Arguments {
   Operand<A, A_DOWN, A_ACROSS, A_RULE> a;
@@ -11,49 +20,150 @@ struct Arguments {
   Matrix<Element<OUT>> out, addend;  // The addend is null, or perhaps `out` itself.
   i64 out_matrix_stride;
   Groups groups;
-  int m, n, k;
+  int matrices, m, n, k;
 };
-struct Shared { float a[DEPTH][TILE + 1], b[DEPTH][TILE + 1]; };
-constexpr int RESIDENT_BLOCKS = 2;
+struct Shared { Line a[2][TILE], b[2][TILE]; };
+constexpr int RESIDENT_BLOCKS = 1;
 
-template <class Source>
-DEVICE void stage(float (&to)[DEPTH][TILE + 1], const Source& from, int matrix, int top, int rows, int first, int k) {
-  for (int i = thread_index(); i < TILE * DEPTH; i += THREADS) {
-    // Neighbouring threads read neighbouring values, whichever axis is packed.
-    const bool along_k = from.column_stride == 1;
-    const int row = along_k ? i / DEPTH : i % TILE, depth = along_k ? i % DEPTH : i / TILE;
-    to[depth][row] = top + row < rows && first + depth < k ? from(matrix, top + row, first + depth) : 0;
+// Brings 128 lines of an operand. Lines past the edge repeat the last, and their results are dropped.
+template <class T, bool TRANSPOSED> struct Stager {
+  static constexpr int CHUNKS = TRANSPOSED ? 4 : TILE * 8 / THREADS, PER_CHUNK = 16 / sizeof(T);
+  const int thread;  // Transposing takes only 256 threads.
+  const T* from[TRANSPOSED ? 1 : CHUNKS];
+  i64 stride;
+  int lines;
+  Chunk held[CHUNKS];
+
+  template <class Source> DEVICE Stager(const Source& source, int matrix, int top, int end, int thread) : thread(thread) {
+    stride = source.column_stride, lines = end - top - thread / 16 * 8;
+    if constexpr (TRANSPOSED) from[0] = source.at(matrix, top + thread / 16 * 8, thread % 16 * 4);
+    UNROLLED for (int i = 0; i < CHUNKS * !TRANSPOSED; ++i) {
+      from[i] = source.at(matrix, lesser(top + (thread + i * THREADS) / 8, end - 1), 0) + thread % 8 * PER_CHUNK;
+    }
   }
+
+  DEVICE void fetch(int first, int end) {
+    UNROLLED for (int i = 0; i < CHUNKS; ++i) {
+      if constexpr (!TRANSPOSED) held[i] = load_chunk(from[i] + first, end - first - thread % 8 * PER_CHUNK);
+      else if (thread < 256) held[i] = load_chunk(from[0] + (first + i) * stride, first + thread % 16 * 4 + i < end ? lines : 0);
+    }
+  }
+
+  DEVICE void put(Line* to) const {
+    if constexpr (!TRANSPOSED) {
+      UNROLLED for (int i = 0; i < CHUNKS; ++i) in_line<Chunk>(to, i * THREADS / 8, thread / 8, thread % 8) = held[i];
+    } else if (thread < 256) {
+      store_transposed(to, thread / 16 * 8, thread % 16 / 2, thread % 2, held);
+    }
+  }
+};
+
+struct Place { int matrix, top, left; };
+
+// Each die takes 32 tiles in a row, which in a band eight tiles high share most of their operands in its cache.
+DEVICE Place own_place(const Arguments& p) {
+  constexpr u32 RUN = 32, ROUND = DIES * RUN, BAND = 8;
+  const u32 down = ceil_div(p.m, TILE), across = ceil_div(p.n, TILE), id = block_index();
+  const u32 tile = id / ROUND == p.matrices * down * across / ROUND ? id : id - id % ROUND + id % DIES * RUN + id / DIES % RUN;
+  const u32 band = tile % (down * across) / (BAND * across) * BAND, height = lesser(down - band, BAND);
+  const u32 place = tile % (down * across) - band * across;
+  return {(int)(tile / (down * across)), (int)(band + place % height) * TILE, (int)(place / height) * TILE};
 }
 
-DEVICE void run(const Arguments& p, Shared& s) {
-  const u32 down = ceil_div(p.m, TILE), across = ceil_div(p.n, TILE);
-  const int matrix = block_index() / across / down, top = block_index() / across % down * TILE, left = block_index() % across * TILE;
-  const Group rows = GROUPING == GROUPED_ROWS ? group_around(p.groups, top, p.m) : Group{0, 0, p.m};
-  const Group depth = GROUPING == GROUPED_K ? group_number(p.groups, matrix, p.k) : Group{0, 0, p.k};
-  if (!rows.holds(top)) return;
-  const int m = rows.start + rows.length, k = depth.start + depth.length;
-  const int y = thread_index() / 16, x = thread_index() % 16;
+// The sums of one wave.
+struct Patch {
+  const Arguments& p;
+  const Place at;
+  const int expert, first_row = wave() / 4 * 64, first_column = wave() % 4 * 32;
+  Sums sums[DOWN][ACROSS] = {};
 
-  float sums[4][4] = {};
-  for (int first = depth.start; first < k; first += DEPTH) {
-    stage(s.a, p.a, 0, top, m, first, k);
-    stage(s.b, p.b, rows.index, left, p.n, first, k);
-    barrier();
-    for (int d = 0; d < DEPTH; ++d) {
-      UNROLLED for (int i = 0; i < 4; ++i) {
-        UNROLLED for (int j = 0; j < 4; ++j) sums[i][j] = fused(s.a[d][y + 16 * i], s.b[d][x + 16 * j], sums[i][j]);
+  DEVICE int row(int i, int line) const { return at.top + first_row + i * 16 + a_line(lane(), line); }
+  DEVICE int column(int j) const { return at.left + first_column + j * 16 + quarter() * 4; }
+
+  // The scales at one place along K: those that change BY_STEP, or else the others.
+  struct Scales { float rows[DOWN][LINES], columns[ACROSS][4]; };
+  template <bool BY_STEP> DEVICE Scales scales(int k) const {
+    Scales s;
+    UNROLLED for (int i = 0; i < DOWN * LINES; ++i) {
+      const int own = A_DOWN == 1 ? lesser(row(i / LINES, i % LINES), p.m - 1) : at.top;
+      s.rows[i / LINES][i % LINES] = A_BY_STEP == BY_STEP && !MX ? p.a.scale(0, own, k) : 1;
+    }
+    UNROLLED for (int j = 0; j < ACROSS * 4; ++j) {
+      const int own = B_DOWN == 1 ? lesser(column(j / 4) + j % 4, p.n - 1) : at.left;
+      s.columns[j / 4][j % 4] = B_BY_STEP == BY_STEP && !MX ? p.b.scale(expert, own, k) : 1;
+    }
+    return s;
+  }
+
+  // The E8M0 bytes that this lane gives the hardware.
+  template <class Source, class LineOf> DEVICE void mx_scales(int (&bytes)[LINES], const Source& source, int matrix, int lines, int k, int end, LineOf line) const {
+    UNROLLED for (int i = 0; i < LINES; ++i) {
+      const int block = k + quarter() * 32;
+      bytes[i] = block < end ? ((const u8*)source.scales)[source.scale_index(matrix, lesser(line(i), lines - 1), block)] : 127;
+    }
+  }
+
+  template <int FIRST = A> DEVICE void multiply(Line* a_lines, Line* b_lines, int k, int end) {
+    const Scales s = scales<true>(k);
+    Fragment b[ACROSS][2];
+    int b_scales[ACROSS][LINES];
+    UNROLLED for (int j = 0; j < ACROSS; ++j) {
+      const int first = first_column + j * 16;
+      UNROLLED for (int half = 0; half < 2; ++half) load_fragment<false>(b[j][half], b_lines + first_column, j * 16, half);
+      if (MX) mx_scales(b_scales[j], p.b, expert, p.n, k, end, [&](int line) { return at.left + first + b_line(lane(), line); });
+    }
+    UNROLLED for (int i = 0; i < DOWN; ++i) {
+      Fragment a[2];
+      int a_scales[LINES];
+      UNROLLED for (int half = 0; half < 2; ++half) load_fragment<true>(a[half], a_lines + first_row, i * 16, half);
+      if (MX) mx_scales(a_scales, p.a, 0, p.m, k, end, [&](int line) { return row(i, line); });
+      UNROLLED for (int j = 0; j < ACROSS; ++j) {
+        Sums step = {};
+        Sums& into = PROMOTE ? step : sums[i][j];
+        if constexpr (FIRST == BF16) multiply_bf16(into, a[0], b[j][0]), multiply_bf16(into, a[1], b[j][1]);
+        else if constexpr (MX) multiply_mx<FIRST, B>(into, a, b[j], a_scales, b_scales[j]);
+        else multiply_fp8<FIRST, B>(into, a, b[j]);
+        UNROLLED for (int x = 0; x < LINES * 4 * PROMOTE; ++x) {
+          float& sum = sums[i][j][x / 4][x % 4];
+          sum = fused(step[x / 4][x % 4], s.rows[i][x / 4] * s.columns[j][x % 4], sum);
+        }
       }
     }
-    barrier();
   }
 
-  UNROLLED for (int i = 0; i < 4; ++i) {
-    UNROLLED for (int j = 0; j < 4; ++j) {
-      const int row = top + y + 16 * i, column = left + x + 16 * j;
-      if (row >= p.m || column >= p.n) continue;
-      const i64 at = matrix * p.out_matrix_stride + column;
-      p.out[row][at] = (row < m ? sums[i][j] : 0.f) + (p.addend.data ? (float)p.addend[row][at] : 0.f);
+  // Rows from `used` on are padding. Without a step of K there may be no scales either.
+  DEVICE void store(int used, int k, int end) const {
+    const Scales s = k < end ? scales<false>(k) : Scales{};
+    UNROLLED for (int x = 0; x < DOWN * LINES * ACROSS; ++x) {
+      const int i = x / ACROSS / LINES, line = x / ACROSS % LINES, j = x % ACROSS, own = row(i, line), count = p.n - column(j);
+      if (own >= p.m || count <= 0) continue;
+      const i64 offset = at.matrix * p.out_matrix_stride + column(j);
+      const auto addend = p.addend.data ? load4(p.addend[own] + offset, count) : Four<Element<OUT>>{};
+      float values[4];
+      UNROLLED for (int c = 0; c < 4; ++c) {
+        values[c] = (own < used ? sums[i][j][line][c] * (s.rows[i][line] * s.columns[j][c]) : 0) + addend.values[c];
+      }
+      store4(p.out[own] + offset, values, count);
     }
   }
+};
+
+DEVICE void run(const Arguments& p, Shared& s) {
+  const Place at = own_place(p);
+  const Group rows = GROUPING == GROUPED_ROWS ? group_around(p.groups, at.top, p.m) : Group{0, 0, p.m};
+  const Group depth = GROUPING == GROUPED_K ? group_number(p.groups, at.matrix, p.k) : Group{0, 0, p.k};
+  if (!rows.holds(at.top)) return;
+
+  Stager<Element<A>, A_TRANSPOSED> a(p.a, 0, at.top, p.m, thread_index());
+  Stager<Element<B>, B_TRANSPOSED> b(p.b, rows.index, at.left, p.n, B_TRANSPOSED ? (thread_index() + 256) % THREADS : thread_index());
+  Patch patch = {p, at, rows.index};
+  const int end = depth.start + depth.length;
+  a.fetch(depth.start, end), b.fetch(depth.start, end);
+  for (int k = depth.start, buffer = 0; k < end; k += DEPTH, buffer ^= 1) {
+    a.put(s.a[buffer]), b.put(s.b[buffer]);
+    a.fetch(k + DEPTH, end), b.fetch(k + DEPTH, end);
+    barrier();
+    patch.multiply(s.a[buffer], s.b[buffer], k, end);
+  }
+  patch.store(rows.start + rows.length, depth.start, end);
 }

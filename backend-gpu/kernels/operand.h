@@ -1,4 +1,4 @@
-// A matrix of any type and strides, read one value at a time with its scale applied.
+// A matrix of any type and strides, with its scales.
 
 template <int DTYPE, int DOWN, int ACROSS, int RULE> struct Operand {
   const Element<DTYPE>* data;
@@ -6,8 +6,12 @@ template <int DTYPE, int DOWN, int ACROSS, int RULE> struct Operand {
   const void* scales;
   i64 down_stride, across_stride, scales_per_matrix;
 
+  DEVICE i64 scale_index(i64 matrix, int row, int column) const {
+    return matrix * scales_per_matrix + unit_of<DOWN>(row) * down_stride + unit_of<ACROSS>(column) * across_stride;
+  }
+
   DEVICE float scale(i64 matrix, int row, int column) const {
-    const i64 index = matrix * scales_per_matrix + unit_of<DOWN>(row) * down_stride + unit_of<ACROSS>(column) * across_stride;
+    const i64 index = scale_index(matrix, row, column);
     if constexpr (RULE == 0) return 1;
     else if constexpr (RULE >= MX_CEIL) return ((const e8m0*)scales)[index];
     else return ((const float*)scales)[index];
@@ -16,6 +20,4 @@ template <int DTYPE, int DOWN, int ACROSS, int RULE> struct Operand {
   DEVICE const Element<DTYPE>* at(i64 matrix, int row, int column) const {
     return data + matrix * matrix_stride + row * row_stride + column * column_stride;
   }
-
-  DEVICE float operator()(i64 matrix, int row, int column) const { return *at(matrix, row, column) * scale(matrix, row, column); }
 };

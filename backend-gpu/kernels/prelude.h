@@ -1,4 +1,4 @@
-// What every platform header builds on. A kernel is compiled as: its constants, this file, one header of platform/,
+// What every platform header builds on. A kernel is compiled as: its constants, this file, some headers of platform/,
 // common.h, its own files, and the platform's ENTRY.
 //
 // A kernel defines `struct Arguments`, `struct Shared`, `RESIDENT_BLOCKS` (how many blocks should fit a multiprocessor)
@@ -9,7 +9,8 @@
 //   thread_index(), block_index(), barrier(), shuffle_xor(value, mask), atomic_max(at, value), atomic_add(at, value)
 //   fence() to order a thread's accesses for other blocks, and load_fresh(at) to read what they wrote
 //   to_bits(x), from_bits(x), fused(a, b, c), maximum(a, b), square_root(x), logarithm(x), fast_exp(x), fast_divide(a, b)
-//   max_u16x2(a, b), pack_bf16(low, high), to_f16(x), from_f16(x), pack_fp8<FORMAT>(four)
+//   the matrix tiles that tiles.h describes
+//   max_u16x2(a, b), same_halves(a, b, high), pack_bf16(low, high), to_f16(x), from_f16(x), pack_fp8<FORMAT>(four)
 //
 // Products are never contracted into sums unless the source says `fused`, so two variants of a kernel round alike.
 
@@ -18,6 +19,10 @@ using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
 using i64 = long long;
+
+#define UNROLLED _Pragma("unroll")
+
+struct alignas(16) Chunk { u32 words[4]; };
 
 // The numbers of the ABI.
 enum { F32 = 1, BF16, F16, I32, E4M3FN, E5M2, E4M3FNUZ, E5M2FNUZ };

@@ -23,11 +23,12 @@ pub(crate) use kernel_file;
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Platform<'a> {
-    /// CUDA C++ for NVRTC, with `--fmad=false`.
+    /// CUDA C++ for NVRTC, with `--fmad=false`. A block needs as much dynamic shared memory as the module's global
+    /// `shared_bytes` says.
     Nvidia,
     /// HIP for gfx942 or gfx950, with `-ffp-contract=off`.
     Amd,
-    /// C++ for Clang, with this platform header of the caller's own.
+    /// C++ for Clang, with a header of the caller's own in place of NVIDIA's.
     Host(&'a str),
 }
 
@@ -56,6 +57,11 @@ impl Kernel {
         self.threads
     }
 
+    /// The size of its one parameter.
+    pub fn argument_bytes(&self) -> usize {
+        self.fields.last().map_or(0, |(_, offset, size)| (offset + size).next_multiple_of(8))
+    }
+
     /// A translation unit that includes nothing. It does not compile unless `Arguments` is laid out as the launch code
     /// writes it.
     pub fn source(&self, platform: Platform) -> String {
@@ -65,13 +71,14 @@ impl Kernel {
         }
         let mut append = |name: &str, text: &str| source += &format!("#line 1 \"{name}\"\n{text}");
         let (prelude, clang) = (kernel_file!("prelude.h"), kernel_file!("platform/clang.h"));
+        let mma_sync = kernel_file!("platform/mma_sync.h");
         append(prelude.name, prelude.text);
         let headers: &[File] = match platform {
-            Platform::Nvidia => &[kernel_file!("platform/nvidia.h")],
-            Platform::Amd => &[kernel_file!("platform/amd.h"), clang],
+            Platform::Nvidia => &[kernel_file!("platform/nvidia.h"), mma_sync],
+            Platform::Amd => &[kernel_file!("platform/amd.h"), clang, kernel_file!("platform/mfma.h")],
             Platform::Host(header) => {
                 append("host.h", header);
-                &[clang]
+                &[clang, mma_sync]
             }
         };
         for file in headers.iter().chain([&kernel_file!("common.h")]).chain(self.files) {
@@ -82,7 +89,7 @@ impl Kernel {
                 format!("OFFSET_OF(Arguments, {field}) == {offset} && sizeof(((Arguments*)0)->{field}) == {size}");
             let _ = writeln!(source, "static_assert({layout}, \"the launch code disagrees about `{field}`\");");
         }
-        let end = self.fields.last().map_or(0, |(_, offset, size)| (offset + size).next_multiple_of(8));
+        let end = self.argument_bytes();
         let _ = writeln!(source, "static_assert(sizeof(Arguments) == {end}, \"the launch code omits an argument\");");
         source + &format!("ENTRY({})\n", self.name)
     }

@@ -3,12 +3,19 @@
 //! A vendor implements [`Runtime`], which compiles source text and launches the result. [`Plan`] then serves every op.
 //! The kernels are in `kernels/`; `kernels/prelude.h` says what they expect of a platform.
 
+mod blaslt;
 mod cache;
 mod kernel;
 mod launch;
 mod ops;
 mod plan;
+mod race;
+mod scratch;
+mod self_check;
 
+pub use blaslt::{BlasLt, Dialect, Matmul, ScaleMode};
+pub use race::{fastest, multiplications};
+pub use self_check::self_check;
 pub use cache::compile_cached;
 pub use kernel::{Kernel, Platform};
 pub use launch::address;

@@ -14,6 +14,10 @@ pub struct Geometry {
     pub lanes: u32,
     /// The multiprocessors, which AMD calls compute units.
     pub multiprocessors: u32,
+    /// The most shared memory that a block can have. The kernels need 64 KiB.
+    pub shared_bytes: u32,
+    /// Whether its matrix instructions apply MX scales.
+    pub mx: bool,
 }
 
 /// What the portable kernels need of a vendor. It exists so that CUDA, ROCm and the test emulator share all launch code.
@@ -37,15 +41,25 @@ pub trait Runtime {
 /// The loaded kernels of one op, in the order in which they run.
 pub struct Plan<R: Runtime> {
     kernels: Vec<R::Loaded>,
+    flash: bool,
 }
 
 impl<R: Runtime> Plan<R> {
     /// Compiles what a valid op needs. Also returns the bytes of its workspace.
     pub fn new(runtime: &R, op: &Op<View>) -> Result<(Self, u64)> {
-        let sequence = Sequence::of(op, runtime.geometry(), 0)?;
+        Self::with(runtime, op, true)
+    }
+
+    /// The same, but attention keeps off the matrix instructions, and is many times slower.
+    pub fn without_flash(runtime: &R, op: &Op<View>) -> Result<(Self, u64)> {
+        Self::with(runtime, op, false)
+    }
+
+    fn with(runtime: &R, op: &Op<View>, flash: bool) -> Result<(Self, u64)> {
+        let sequence = Sequence::of(op, runtime.geometry(), flash, 0)?;
         let kernels =
             sequence.launches.iter().map(|launch| int(launch.blocks).and_then(|_| runtime.load(&launch.kernel)));
-        Ok((Self { kernels: kernels.collect::<Result<_>>()? }, sequence.workspace_bytes))
+        Ok((Self { kernels: kernels.collect::<Result<_>>()?, flash }, sequence.workspace_bytes))
     }
 
     /// Queues the op.
@@ -53,7 +67,7 @@ impl<R: Runtime> Plan<R> {
     /// # Safety
     /// `op` has the signature that the plan was made for, and its views and the workspace are live device memory.
     pub unsafe fn launch(&self, runtime: &R, stream: Stream, op: &Op<View>, workspace: Option<&View>) -> Result<()> {
-        let sequence = Sequence::of(op, runtime.geometry(), workspace.map_or(0, address))?;
+        let sequence = Sequence::of(op, runtime.geometry(), self.flash, workspace.map_or(0, address))?;
         self.kernels.iter().zip(&sequence.launches).try_for_each(|(kernel, launch)| {
             // SAFETY: the arguments describe the caller's views and workspace.
             unsafe { runtime.launch(stream, kernel, launch.blocks as u32, &launch.arguments) }

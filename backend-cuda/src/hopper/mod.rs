@@ -6,16 +6,13 @@ use std::fmt::Write;
 use std::ptr;
 
 use cudarc::driver::sys::CUtensorMap;
-use fp8_backend_gpu::{Grouping, address};
+use fp8_backend_gpu::{Grouping, Runtime, address};
 use fp8_core::abi::{Gemm, Stream, View};
 use fp8_core::{DType, ScaleLayout, Unit};
 use fp8_sdk::{Error, Result};
 use tensor_map::{is_copyable, tensor_map};
 
 use crate::modules::{Function, Modules};
-
-/// All that a multiprocessor can give one block.
-const SHARED_BYTES: u32 = 232_448;
 
 #[repr(C)]
 struct Scales {
@@ -55,9 +52,9 @@ pub(crate) struct HopperGemm {
 }
 
 impl HopperGemm {
-    pub fn new(modules: &Modules, multiprocessors: u32, op: &Gemm<View>, tuning: [u32; 2]) -> Result<Self> {
-        let function = modules.function("sm90_gemm", source(op, tuning)?, 384, SHARED_BYTES)?;
-        Ok(Self { function, blocks: multiprocessors / 2 * 2 })
+    pub fn new(modules: &Modules, op: &Gemm<View>, tuning: [u32; 2]) -> Result<Self> {
+        let function = modules.function("sm90_gemm", source(op, tuning)?, 384)?;
+        Ok(Self { function, blocks: modules.geometry().multiprocessors / 2 * 2 })
     }
 
     /// # Safety
@@ -83,7 +80,7 @@ impl HopperGemm {
 }
 
 /// The kernel's text for an op, or why it cannot take it.
-pub fn source(op: &Gemm<View>, tuning: [u32; 2]) -> Result<String> {
+fn source(op: &Gemm<View>, tuning: [u32; 2]) -> Result<String> {
     let grouping = Grouping::of(op);
     let whole_runs = (op.out.as_stack()[2] * op.out.dtype.bytes()).is_multiple_of(16);
     if !whole_runs || ![op.a, op.b, op.out].iter().chain(&op.addend).all(is_copyable) {
@@ -101,7 +98,6 @@ pub fn source(op: &Gemm<View>, tuning: [u32; 2]) -> Result<String> {
     let (a, b) = (ptx_type(op.a.dtype)?, ptx_type(op.b.dtype)?);
     let mut source = format!("#define WGMMA_TYPES \"k{depth}.f32.{a}.{b}\"\n#define WGMMA_TAIL \"{tail}\"\n");
     for (name, value) in [
-        ("SHARED_BYTES", SHARED_BYTES),
         ("BYTES", op.a.dtype.bytes() as u32),
         ("GROUPING", grouping as u32),
         ("A_TRANSPOSED", a_transposed),

@@ -16,7 +16,14 @@ DEVICE u32 max_u16x2(u32 a, u32 b) {
   return __builtin_bit_cast(u32, __builtin_elementwise_max(__builtin_bit_cast(Pair, a), __builtin_bit_cast(Pair, b)));
 }
 
+DEVICE u32 same_halves(u32 a, u32 b, bool high) { return high ? a >> 16 | (b & 0xFFFF0000) : (a & 0xFFFF) | b << 16; }
+
 DEVICE u32 pack_bf16(float low, float high) {
+#if defined(__gfx950__) && defined(__AMDGPU__)
+  typedef __bf16 Pair __attribute__((ext_vector_type(2)));
+  return __builtin_bit_cast(u32, (Pair{(__bf16)low, (__bf16)high}));
+#else
   auto round = [](float x) { return x != x ? 0x7FFF : (to_bits(x) + 0x7FFF + (to_bits(x) >> 16 & 1)) >> 16; };
   return round(low) | round(high) << 16;
+#endif
 }

@@ -4,9 +4,10 @@ constexpr int LANES = 32;
 #define DEVICE __device__ __forceinline__
 #define OFFSET_OF(type, field) __INTADDR__(&((type*)0)->field)
 #define ENTRY(name) \
+  extern "C" { __device__ u32 shared_bytes = sizeof(Shared); } \
   extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) name(const __grid_constant__ Arguments a) { \
-    __shared__ Shared s; \
-    run(a, s); \
+    extern __shared__ __align__(16) Shared s[]; \
+    run(a, s[0]); \
   }
 
 DEVICE int thread_index() { return threadIdx.x; }
@@ -39,6 +40,8 @@ DEVICE float fast_divide(float a, float b) {
 
 DEVICE u32 max_u16x2(u32 a, u32 b) { return __vmaxu2(a, b); }
 
+DEVICE u32 same_halves(u32 a, u32 b, bool high) { return __byte_perm(a, b, high ? 0x7632 : 0x5410); }
+
 DEVICE u32 pack_bf16(float low, float high) {
   u32 pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -67,4 +70,19 @@ template <int FORMAT> DEVICE u32 pack_fp8(const float* v) {
   else CONVERT("e5m2x2");
 #undef CONVERT
   return bytes;
+}
+
+// 16x8 sums over 32 bytes. With g = lane / 4 and t = lane % 4, a lane has columns 2t and 2t + 1 of rows g and g + 8. It
+// gives words t and t + 4 of column g of b, and of those two rows of a, the rows taking turns.
+template <int FIRST, int SECOND> DEVICE void mma_16x8(float* upper, float* lower, const u32* a, const u32* b) {
+#define MMA(depth, types) \
+  asm("mma.sync.aligned.m16n8k" #depth ".row.col.f32." types ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1]) \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (FIRST == BF16) MMA(16, "bf16.bf16");
+  else if constexpr (FIRST == E4M3FN && SECOND == E4M3FN) MMA(32, "e4m3.e4m3");
+  else if constexpr (FIRST == E4M3FN) MMA(32, "e4m3.e5m2");
+  else if constexpr (SECOND == E4M3FN) MMA(32, "e5m2.e4m3");
+  else MMA(32, "e5m2.e5m2");
+#undef MMA
 }

@@ -4,17 +4,22 @@ use fp8_core::abi::{Attention, AttentionBackward, Rope, View};
 use fp8_sdk::{Error, Result};
 
 use super::Sequence;
-use crate::kernel::kernel_file;
+use crate::kernel::{File, kernel_file};
 use crate::launch::{Launch, address, address_or_null, int, require_bf16, vectors};
 
-/// The kernel's `MAX_SIZE`.
+/// The row kernel's `MAX_SIZE`.
 const MAX_HEAD_SIZE: u64 = 256;
+/// The largest heads of queries and of values whose tiles fit 64 KiB of shared memory.
+const FLASH_SIZES: [u64; 2] = [192, 128];
+/// The flash kernel's `OWNED`.
+const FLASH_TOKENS: u64 = 128;
 
 #[derive(Clone, Copy)]
 enum Pass {
     Forward,
     QueryGradient,
-    KeyGradients,
+    KeyGradient,
+    ValueGradient,
 }
 
 impl Sequence {
@@ -47,9 +52,17 @@ impl Sequence {
     pub(super) fn attention_backward(&mut self, op: &AttentionBackward<View>) -> Result<()> {
         let forward = Attention::new(op.q, op.k, op.v, op.out, op.log_sum_exp).scale(op.scale);
         let gradients = [&op.grad_out, &op.grad_q, &op.grad_k, &op.grad_v];
-        let deltas = address(&self.scratch(op.log_sum_exp.dims()));
-        self.attention_pass(Pass::QueryGradient, &forward, gradients, deltas)?;
-        self.attention_pass(Pass::KeyGradients, &forward, gradients, deltas)
+        let [batch, queries, heads, _] = op.q.shape;
+        let deltas = address(&self.scratch(&[batch, heads, 2, queries.next_multiple_of(FLASH_TOKENS)]));
+        // Without flash, the pass for the keys also gives the values' gradient.
+        let passes = if self.flashes(&forward, gradients) { 3 } else { 2 };
+        let all = [Pass::QueryGradient, Pass::KeyGradient, Pass::ValueGradient];
+        all[..passes].iter().try_for_each(|&pass| self.attention_pass(pass, &forward, gradients, deltas))
+    }
+
+    fn flashes(&self, op: &Attention<View>, gradients: [&View; 4]) -> bool {
+        let fits = op.q.shape[3] <= FLASH_SIZES[0] && op.v.shape[3] <= FLASH_SIZES[1];
+        self.flash && fits && op.positions.is_none() && vectors([&op.q, &op.k, &op.v, &op.out].into_iter().chain(gradients))
     }
 
     fn attention_pass(&mut self, pass: Pass, op: &Attention<View>, gradients: [&View; 4], deltas: u64) -> Result<()> {
@@ -59,16 +72,26 @@ impl Sequence {
             return Err(Error::unsupported(format!("GPU attention takes heads of up to {MAX_HEAD_SIZE} values")));
         }
         let [grad_out, grad_q, grad_k, grad_v] = gradients;
+        let (owned_heads, owned_tokens) = match pass {
+            Pass::Forward | Pass::QueryGradient => (heads, queries),
+            Pass::KeyGradient | Pass::ValueGradient => (kv_heads, keys),
+        };
+        let launch = if self.flashes(op, gradients) {
+            const FILES: &[File] = &[kernel_file!("tiles.h"), kernel_file!("attention.h"), kernel_file!("flash_attention.cu")];
+            Launch::new("flash_attention", FILES, 256, true)
+                .constant("SIZE", size.next_multiple_of(64) as u32)
+                .constant("VALUE_SIZE", value_size.next_multiple_of(64) as u32)
+                .constant("SHARED_BYTES", self.geometry.shared_bytes)
+                .blocks(batch * owned_heads * owned_tokens.div_ceil(FLASH_TOKENS))
+        } else {
+            const FILES: &[File] = &[kernel_file!("attention.h"), kernel_file!("row_attention.cu")];
+            let vectors = vectors([&op.q, &op.k, &op.v, &op.out, grad_out]);
+            Launch::new("row_attention", FILES, 128, vectors).blocks(batch * owned_heads * owned_tokens)
+        };
         let by_head = |view: &View| [address(view), view.strides[0], view.strides[1], view.strides[2]];
         self.push(
-            Launch::new(
-                "attention",
-                &[kernel_file!("attention.cu")],
-                128,
-                vectors([&op.q, &op.k, &op.v, &op.out, grad_out]),
-            )
+            launch
             .constant("PASS", pass as u32)
-            .blocks(batch * if matches!(pass, Pass::KeyGradients) { kv_heads * keys } else { heads * queries })
             .argument("q", by_head(&op.q))
             .argument("k", by_head(&op.k))
             .argument("v", by_head(&op.v))
@@ -80,6 +103,7 @@ impl Sequence {
             .argument("log_sum_exp", address(&op.log_sum_exp))
             .argument("deltas", deltas)
             .argument("positions", address_or_null(&op.positions))
+            .argument("batch", int(batch)?)
             .argument("queries", int(queries)?)
             .argument("keys", int(keys)?)
             .argument("heads", int(heads)?)

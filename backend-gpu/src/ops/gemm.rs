@@ -1,11 +1,12 @@
 //! The ops that read quantized views: dequantize and GEMM.
 
 use fp8_core::abi::{Dequantize, Gemm, View};
-use fp8_sdk::Result;
+use fp8_core::{DType, Scaling, Unit};
+use fp8_sdk::{Error, Result};
 
 use super::Sequence;
-use crate::kernel::kernel_file;
-use crate::launch::{Launch, address, groups, int, matrix, scales_address, vectors};
+use crate::kernel::{File, kernel_file};
+use crate::launch::{Launch, address, groups, int, matrix, require_bf16, scales_address, vectors};
 
 /// What the groups of a product divide. Kernels know these as `DENSE`, `GROUPED_ROWS` and `GROUPED_K`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,29 +77,59 @@ impl Sequence {
 
     pub(super) fn gemm(&mut self, op: &Gemm<View>) -> Result<()> {
         let ([matrices, m, n], k) = (op.out.as_stack(), op.a.shape[1]);
+        self.require_tiles(op)?;
         let addend = if op.accumulate.is_set() { Some(op.out) } else { op.addend };
+        let floats = [op.a, op.b, op.out].into_iter().chain(addend).filter(|view| !view.dtype.is_fp8());
+        let floats: Vec<_> = floats.map(packed_axis_last).collect();
+        const FILES: &[File] =
+            &[kernel_file!("operand.h"), kernel_file!("groups.h"), kernel_file!("tiles.h"), kernel_file!("gemm.cu")];
         self.push(
-            Launch::new(
-                "gemm",
-                &[kernel_file!("operand.h"), kernel_file!("groups.h"), kernel_file!("gemm.cu")],
-                256,
-                false,
-            )
-            .constant("GROUPING", Grouping::of(op) as u32)
-            .scheme("A", op.a.dtype, op.a.scales.scaling)
-            .scheme("B", op.b.dtype, op.b.scales.scaling)
-            .dtype("OUT", &op.out)
-            .blocks(matrices * m.div_ceil(64) * n.div_ceil(64))
-            .argument("a", operand(&op.a))
-            .argument("b", operand(&op.b))
-            .argument("out", matrix(&op.out))
-            .argument("addend", addend.as_ref().map_or([0; 2], matrix))
-            .argument("out_matrix_stride", matrix_stride(&op.out))
-            .argument("groups", groups(op.groups.as_ref()))
-            .argument("m", int(m)?)
-            .argument("n", int(n)?)
-            .argument("k", int(k)?),
+            Launch::new("gemm", FILES, 8 * self.geometry.lanes, vectors(&floats))
+                .constant("GROUPING", Grouping::of(op) as u32)
+                .scheme("A", op.a.dtype, op.a.scales.scaling)
+                .scheme("B", op.b.dtype, op.b.scales.scaling)
+                .constant("A_TRANSPOSED", !op.a.has_packed_rows())
+                .constant("B_TRANSPOSED", !op.b.has_packed_rows())
+                .constant("FAST", op.fast_accumulation.is_set())
+                .dtype("OUT", &op.out)
+                .blocks(matrices * m.div_ceil(128) * n.div_ceil(128))
+                .argument("a", operand(&op.a))
+                .argument("b", operand(&op.b))
+                .argument("out", matrix(&op.out))
+                .argument("addend", addend.as_ref().map_or([0; 2], matrix))
+                .argument("out_matrix_stride", matrix_stride(&op.out))
+                .argument("groups", groups(op.groups.as_ref()))
+                .argument("matrices", int(matrices)?)
+                .argument("m", int(m)?)
+                .argument("n", int(n)?)
+                .argument("k", int(k)?),
         );
         Ok(())
     }
+
+    /// Refuses what the matrix instructions cannot take. The host then runs an FP8 product in BF16.
+    fn require_tiles(&self, op: &Gemm<View>) -> Result<()> {
+        if !op.a.dtype.is_fp8() {
+            return require_bf16(&op.a);
+        }
+        let scalings = [op.a, op.b].map(|view| view.scales.scaling);
+        let by_steps = |Scaling { unit, rule }: &Scaling| {
+            let known = matches!(unit.rows, 0 | 1 | 128 | Unit::GROUP) && matches!(unit.columns, 0 | 128 | Unit::GROUP);
+            known && rule.dtype() == DType::F32
+        };
+        let mx = |Scaling { unit, rule }: &Scaling| *unit == Unit::BLOCK_1X32 && rule.dtype() == DType::E8M0;
+        match scalings.iter().all(by_steps) || self.geometry.mx && scalings.iter().all(mx) {
+            true => Ok(()),
+            false => Err(Error::unsupported(format!("this GPU's matrix units cannot scale {} by {}", op.a, op.b))),
+        }
+    }
+}
+
+fn packed_axis_last(mut view: View) -> View {
+    if !view.has_packed_rows() {
+        let last = view.rank as usize - 1;
+        view.shape.swap(last - 1, last);
+        view.strides.swap(last - 1, last);
+    }
+    view
 }

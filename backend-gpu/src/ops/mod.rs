@@ -27,11 +27,13 @@ pub(crate) struct Sequence {
     pub workspace_bytes: u64,
     workspace: Buffer,
     geometry: Geometry,
+    /// Whether attention may use the matrix instructions.
+    flash: bool,
 }
 
 impl Sequence {
-    pub fn of(op: &Op<View>, geometry: Geometry, workspace: u64) -> Result<Self> {
-        let mut sequence = Self { launches: Vec::new(), workspace_bytes: 0, workspace: Buffer(workspace), geometry };
+    pub fn of(op: &Op<View>, geometry: Geometry, flash: bool, workspace: u64) -> Result<Self> {
+        let mut sequence = Self { launches: Vec::new(), workspace_bytes: 0, workspace: Buffer(workspace), geometry, flash };
         match op {
             Op::Fill(op) => sequence.fill(&op.out, op.value),
             Op::Cast(op) => sequence.elementwise(&op.to, &[op.from], 0.0),

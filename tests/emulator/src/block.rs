@@ -13,29 +13,30 @@ use rand_pcg::Pcg32;
 /// A compiled kernel's `entry`.
 pub(crate) type Entry = unsafe extern "C" fn(lane: *const Lane, arguments: *const u8, shared: *mut u8);
 
-/// What a kernel knows of its thread. `host.h` declares the first three fields.
+/// What a kernel knows of its thread. `fiber.h` declares the first three fields.
 #[repr(C)]
 pub(crate) struct Lane {
     thread: u32,
     block: u32,
-    meet: unsafe extern "C" fn(*const Lane, u32, u32) -> u32,
-    yielder: *const Yielder<u32, (Stop, u32)>,
+    meet: unsafe extern "C" fn(*const Lane, bool),
+    yielder: *const Yielder<(), Stop>,
 }
 
 /// Where a lane has stopped.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Stop {
     Barrier,
-    Shuffle(u32),
+    /// At an instruction that the wave runs together.
+    Exchange,
     End,
 }
 
-unsafe extern "C" fn meet(lane: *const Lane, mask: u32, value: u32) -> u32 {
+unsafe extern "C" fn meet(lane: *const Lane, whole_block: bool) {
     // SAFETY: the kernel passes the lane that its fiber made, and that fiber is running.
-    unsafe { (*(*lane).yielder).suspend((if mask == 0 { Stop::Barrier } else { Stop::Shuffle(mask) }, value)) }
+    unsafe { (*(*lane).yielder).suspend(if whole_block { Stop::Barrier } else { Stop::Exchange }) }
 }
 
-type Fiber = Coroutine<u32, (Stop, u32), (), DefaultStack>;
+type Fiber = Coroutine<(), Stop, (), DefaultStack>;
 
 pub(crate) struct Scheduler {
     lanes: usize,
@@ -43,9 +44,16 @@ pub(crate) struct Scheduler {
     random: Pcg32,
 }
 
+impl Default for Scheduler {
+    fn default() -> Self {
+        Self { lanes: 1, stacks: Vec::new(), random: Pcg32::seed_from_u64(0) }
+    }
+}
+
 impl Scheduler {
-    pub fn new(lanes: u32) -> Self {
-        Self { lanes: lanes as usize, stacks: Vec::new(), random: Pcg32::seed_from_u64(0) }
+    /// Begins a launch. Its orders do not depend on what ran before.
+    pub fn start(&mut self, lanes: usize) {
+        (self.lanes, self.random) = (lanes, Pcg32::seed_from_u64(0));
     }
 
     /// The numbers below `count`, shuffled.
@@ -98,18 +106,17 @@ impl Scheduler {
 
     /// Runs a wave to its next barrier, or to its end.
     fn run_wave(&mut self, wave: &mut [Fiber]) -> Result<Stop> {
-        let (mut stops, mut sent, mut received) =
-            (vec![Stop::End; wave.len()], vec![0; wave.len()], vec![0; wave.len()]);
+        let mut stops = vec![Stop::End; wave.len()];
         let order = self.order(wave.len());
         loop {
             for &lane in &order {
-                (stops[lane], sent[lane]) = match wave[lane].resume(received[lane]) {
+                stops[lane] = match wave[lane].resume(()) {
                     CoroutineResult::Yield(stop) => stop,
-                    CoroutineResult::Return(()) => (Stop::End, 0),
+                    CoroutineResult::Return(()) => Stop::End,
                 };
             }
             match agreed(&stops)? {
-                Stop::Shuffle(mask) => (0..wave.len()).for_each(|lane| received[lane] = sent[lane ^ mask as usize]),
+                Stop::Exchange => {}
                 stop => return Ok(stop),
             }
         }

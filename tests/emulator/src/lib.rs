@@ -4,12 +4,12 @@
 //! says nothing about a GPU's own compiler or instructions.
 
 mod block;
+mod program;
 mod runtime;
 
 use std::alloc::{self, Layout};
 use std::any::TypeId;
 use std::ffi::CStr;
-use std::marker::PhantomData;
 use std::ptr;
 use std::sync::Mutex;
 
@@ -17,15 +17,13 @@ use fp8_backend_gpu::{Kernel, Plan};
 use fp8_core::abi::{Buffer, DeviceInfo, DeviceOptions, Event, Name, Op, Stream, View};
 use fp8_core::{Flavor, ScaleLayout};
 use fp8_sdk::{Backend, Error, Result};
+pub use program::{Program, Target, clang};
 use runtime::Fibers;
-pub use runtime::clang;
 
 /// The GPU that an [`Emulator`] stands for.
 pub trait Chip: Send + Sync + 'static {
-    /// The lanes in a wave.
-    const LANES: u32;
-    /// The formats that it computes in.
-    const FLAVOR: Flavor;
+    /// Its instructions.
+    const TARGET: Target;
     /// The order of its scales.
     const SCALE_LAYOUT: ScaleLayout;
 
@@ -49,7 +47,7 @@ pub fn loaded_kernels<C: Chip>() -> Vec<Kernel> {
 }
 
 /// The backend. Work is done by the time that a call returns, so streams and events hold nothing.
-pub struct Emulator<C>(Fibers, PhantomData<C>);
+pub struct Emulator<C>(Fibers<C>);
 
 fn layout(bytes: u64) -> Result<Layout> {
     Layout::from_size_align(bytes.max(1) as usize, 256).map_err(|error| Error::failed(error.to_string()))
@@ -58,21 +56,22 @@ fn layout(bytes: u64) -> Result<Layout> {
 impl<C: Chip> Backend for Emulator<C> {
     const NAME: &'static CStr = c"emulator";
     const PRIORITY: i64 = -1;
-    type Plan = EmulatedPlan;
+    type Plan = EmulatedPlan<C>;
 
     fn device_count() -> Result<u32> {
         Ok(1)
     }
 
     fn open(_: u32, _: &DeviceOptions) -> Result<Self> {
-        Ok(Self(Fibers::new::<C>(), PhantomData))
+        Ok(Self(Fibers::default()))
     }
 
     /// It does not own up to host memory, or the CPU backend would run the ops that it lacks.
     fn info(&self) -> Result<DeviceInfo> {
         let mut info = DeviceInfo::default();
-        info.name = Name::new(&format!("an emulated GPU of {} lanes", C::LANES));
-        (info.flavor, info.scale_layout) = (C::FLAVOR, C::SCALE_LAYOUT);
+        info.name = Name::new(&format!("an emulated {:?}", C::TARGET));
+        info.flavor = if C::TARGET == Target::Gfx942 { Flavor::FNUZ } else { Flavor::OCP };
+        info.scale_layout = C::SCALE_LAYOUT;
         (info.total_memory, info.free_memory) = (1 << 32, 1 << 32);
         Ok(info)
     }
@@ -128,14 +127,14 @@ impl<C: Chip> Backend for Emulator<C> {
         Err(Error::unsupported("the emulator's times would mean nothing"))
     }
 
-    fn prepare(&self, op: &Op<View>) -> Result<(EmulatedPlan, u64)> {
+    fn prepare(&self, op: &Op<View>) -> Result<(Self::Plan, u64)> {
         Plan::new(&self.0, op).map(|(plan, bytes)| (EmulatedPlan(plan), bytes))
     }
 
     unsafe fn launch(
         &self,
         stream: Stream,
-        plan: &EmulatedPlan,
+        plan: &Self::Plan,
         op: &Op<View>,
         workspace: Option<&View>,
     ) -> Result<()> {
@@ -145,4 +144,4 @@ impl<C: Chip> Backend for Emulator<C> {
 }
 
 /// A prepared op.
-pub struct EmulatedPlan(Plan<Fibers>);
+pub struct EmulatedPlan<C: Chip>(Plan<Fibers<C>>);

@@ -1,5 +1,5 @@
-// Causal attention on the ordinary cores, without a score matrix. It serves decoding, and the shapes that a vendor's
-// library refuses.
+// Causal attention on the ordinary cores, without a score matrix. It serves decoding, and the heads that
+// `flash_attention.cu` cannot take.
 //
 // A block owns one row of a result, and meets the rows that it depends on THREADS at a time. First each thread works
 // out the weight of one of them. Then each thread adds up one column of them all.
@@ -7,22 +7,6 @@
 enum { FORWARD, QUERY_GRADIENT, KEY_GRADIENTS };
 constexpr int MAX_SIZE = 256, PER_THREAD = MAX_SIZE / THREADS;
 
-struct Heads {
-  bf16* data;
-  i64 batch_stride, token_stride, head_stride;
-  DEVICE bf16* at(int batch, int token, int head) const {
-    return data + batch * batch_stride + token * token_stride + head * head_stride;
-  }
-};
-
-struct Arguments {
-  Heads q, k, v, out, grad_out, grad_q, grad_k, grad_v;
-  float* log_sum_exp;
-  float* deltas;         // grad_out . out of each query: from QUERY_GRADIENT to KEY_GRADIENTS.
-  const int* positions;  // May be null.
-  int queries, keys, heads, kv_heads, size, value_size;
-  float scale;
-};
 struct Shared { float probabilities[THREADS], grad_scores[THREADS], peaks[WAVES], sums[WAVES]; };
 constexpr int RESIDENT_BLOCKS = 1;
 

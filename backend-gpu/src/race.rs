@@ -1,0 +1,98 @@
+//! Times several ways to run one op, and remembers the fastest.
+
+use fp8_core::DType;
+use fp8_core::abi::{Buffer, Cast, Op, Status, View};
+use fp8_sdk::{Backend, Result};
+
+use crate::compile_cached;
+use crate::scratch::Scratch;
+
+const ROUNDS: usize = 5;
+/// Smaller ops are not worth the time that a race takes.
+const LEAST_MULTIPLICATIONS: u64 = 1 << 29;
+
+/// The multiplications of a product or of attention, roughly. Other ops have none.
+pub fn multiplications(op: &Op<View>) -> u64 {
+    match op {
+        Op::Gemm(op) => op.a.elements().saturating_mul(op.b.as_stack()[1]),
+        Op::Attention(op) => op.q.elements().saturating_mul(op.k.shape[1]),
+        Op::AttentionBackward(op) => op.q.elements().saturating_mul(op.k.shape[1]),
+        _ => 0,
+    }
+}
+
+/// Which of the plans for an op is the fastest. They are timed once for each `machine`, a text that names the card and the
+/// libraries' versions. The first wins if the op is small, or if there is no room to time it.
+///
+/// # Safety
+/// The device prepared each plan for this op, with that many bytes of workspace, and the op reads no indices.
+pub unsafe fn fastest<B: Backend>(device: &B, machine: &str, op: &Op<View>, plans: &[(B::Plan, u64)]) -> Result<usize> {
+    if plans.len() < 2 || multiplications(op) < LEAST_MULTIPLICATIONS {
+        return Ok(0);
+    }
+    let (version, signature) = (env!("CARGO_PKG_VERSION"), op.map(|_, _, view| view.signature()));
+    let winner = compile_cached(&format!("race {version} {machine} {} {signature:?}", plans.len()), || {
+        // SAFETY: the caller's promise.
+        let mut times = unsafe { race(device, op, plans) }?;
+        if let (Ok(_), Op::Gemm(g)) = (std::env::var("FP8_LOG"), op) { eprintln!("race {} {} {}: {}", g.a, g.b, g.accumulate.0, times.iter().map(|t| format!("{:.0}", multiplications(op) as f64 * 2e-12 / t)).collect::<Vec<_>>().join(" ")); }
+        times[0] *= 0.99; // The first stays unless it loses by more than noise.
+        Ok(vec![(0..times.len()).min_by(|&a, &b| times[a].total_cmp(&times[b])).unwrap_or(0) as u8])
+    });
+    match winner {
+        Err(error) if error.status() == Status::OUT_OF_MEMORY => Ok(0),
+        winner => Ok(winner?.first().map_or(0, |&index| usize::from(index)).min(plans.len() - 1)),
+    }
+}
+
+/// The median seconds of each plan. They take turns, so that all meet the same clock speeds.
+unsafe fn race<B: Backend>(device: &B, op: &Op<View>, plans: &[(B::Plan, u64)]) -> Result<Vec<f64>> {
+    let mut scratch = Scratch::new(device)?;
+    let op = op.try_map(|_, _, view| stand_in(&mut scratch, view))?;
+    let workspace = scratch.workspace(plans.iter().map(|plan| plan.1).max().unwrap_or(0))?;
+    let mut events = Vec::new();
+    // SAFETY: the caller's promise; the op now lies in the scratch memory, and each event is destroyed once, last.
+    unsafe {
+        let mut take_turns = || {
+            for (plan, _) in plans.iter().cycle().take((1 + ROUNDS) * plans.len()) {
+                device.launch(scratch.stream, plan, &op, Some(&workspace))?;
+                events.push(device.record_event(scratch.stream)?);
+            }
+            let after_warming = events[plans.len() - 1..].windows(2);
+            after_warming.map(|pair| device.elapsed(pair[0], pair[1])).collect::<Result<Vec<_>>>()
+        };
+        let times = take_turns();
+        events.iter().for_each(|&event| _ = device.destroy_event(event));
+        let times = times?;
+        let median = |index: usize| {
+            let mut own: Vec<f64> = times.iter().copied().skip(index).step_by(plans.len()).collect();
+            *own.select_nth_unstable_by(ROUNDS / 2, f64::total_cmp).1
+        };
+        Ok((0..plans.len()).map(median).collect())
+    }
+}
+
+/// The view on memory of its own, with scales of one. The values are scrambled, as speed depends on them.
+fn stand_in<B: Backend>(scratch: &mut Scratch<B>, view: &View) -> Result<View> {
+    // Without its second bit from the top, a byte is part of a number below 2 in every type.
+    let scrambled = |index: u64| (index.wrapping_mul(index).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 56) as u8 & 0xBF;
+    let without_nan: Vec<u8> = (0..8 * 8191 * 4).map(scrambled).map(|byte| byte + u8::from(byte == 0x80)).collect();
+    let mut view = view.signature();
+    view.buffer = repeated(scratch, &without_nan, view.offset + view.span())?;
+    if view.dtype.is_fp8() {
+        let one = if view.scales.scaling.rule.dtype() == DType::F32 { 1f32.to_le_bytes() } else { [127; 4] };
+        view.scales.buffer = repeated(scratch, &one.repeat(8), view.scale_span())?;
+    }
+    Ok(view)
+}
+
+/// At least `bytes` of this pattern of 32-bit words.
+fn repeated<B: Backend>(scratch: &mut Scratch<B>, pattern: &[u8], bytes: u64) -> Result<Buffer> {
+    let length = pattern.len() as u64;
+    let shape = [bytes.div_ceil(length), length / 4];
+    let mut from = View::packed(scratch.allocate(length, pattern)?, 0, DType::I32, &shape);
+    from.strides[0] = 0;
+    let to = View::packed(scratch.allocate(shape[0] * length, &[])?, 0, DType::I32, &shape);
+    let copy = Cast::new(from, to).into();
+    // SAFETY: both views lie in the buffers above.
+    unsafe { scratch.run(&scratch.device.prepare(&copy)?, &copy) }.map(|()| to.buffer)
+}

@@ -1,0 +1,71 @@
+// The builtins of gfx942 and gfx950, so that the very source that is compiled for them runs on the host.
+
+#ifdef __gfx942__
+constexpr bool HOST_FNUZ = true;
+#else
+constexpr bool HOST_FNUZ = false;
+#endif
+
+#define amdgpu_flat_work_group_size(...) unused
+#define __bf16 short  // Only its bits are passed on.
+
+inline unsigned __builtin_amdgcn_workitem_id_x() { return current->thread; }
+inline unsigned __builtin_amdgcn_workgroup_id_x() { return current->block; }
+inline void __builtin_amdgcn_fence(int, const char*) {}
+inline void __builtin_amdgcn_s_barrier() { meet(true); }
+inline int __builtin_amdgcn_ds_bpermute(int byte, int value) { return gather(value)[byte / 4 % 64]; }
+inline float __builtin_amdgcn_exp2f(float x) { return __builtin_exp2f(x); }
+inline float __builtin_amdgcn_rcpf(float x) { return 1 / x; }
+inline float __builtin_amdgcn_fmed3f(float x, float low, float high) { return __builtin_fminf(__builtin_fmaxf(x, low), high); }
+
+// The conversions do not saturate.
+inline int convert_pair(bool e4m3, float x, float y, unsigned old, bool high) {
+  const unsigned pair = Encoding{e4m3, HOST_FNUZ}.encode(x, false) | Encoding{e4m3, HOST_FNUZ}.encode(y, false) << 8;
+  return high ? (old & 0xFFFF) | pair << 16 : (old & 0xFFFF0000) | pair;
+}
+#define __builtin_amdgcn_cvt_pk_fp8_f32(...) convert_pair(true, __VA_ARGS__)
+#define __builtin_amdgcn_cvt_pk_bf8_f32(...) convert_pair(false, __VA_ARGS__)
+
+// ---- MFMA. Lane l has a part of row l % 16 of A and of that column of B, and rows 4 * (l / 16) on of that column of D. ----
+
+typedef float Results __attribute__((ext_vector_type(4)));
+
+template <int N> __attribute__((noinline)) Results mfma(const Share<N>& a, const Share<N>& b, Results c, int a_scale = 127, int b_scale = 127) {
+  struct Operands { Share<N> a, b; double a_scale, b_scale; };
+  auto e8m0 = [](int byte) { return byte == 255 ? __builtin_nan("") : __builtin_bit_cast(double, (1023ll - 127 + byte) << 52); };
+  const Operands* const all = gather(Operands{a, b, e8m0(a_scale), e8m0(b_scale)});
+  for (int r = 0; r < 4; ++r) {
+    const int row = own_lane() / 16 * 4 + r, column = own_lane() % 16;
+    double sum = c[r];
+    // With 32 values to a lane, quarter q has k = 16q and 64 + 16q onwards, and the scale for k = 32q onwards.
+    for (int x = 0; x < 8; ++x) {
+      const int quarter = x % 4 * 16, block = x / 2 * 16;
+      const double part = all[quarter + row].a.dot(all[quarter + column].b, x / 4 * N / 2, N / 2);
+      sum += part * all[block + row].a_scale * all[block + column].b_scale;
+    }
+    c[r] = sum;
+  }
+  return c;
+}
+
+template <class T> Results mfma_bf16(T a, T b, Results c, int, int, int) {
+  return mfma(Share<sizeof(T) / 2>::of_bf16(&a), Share<sizeof(T) / 2>::of_bf16(&b), c);
+}
+template <bool A_E4M3, bool B_E4M3> Results mfma_fp8(long a, long b, Results c, int, int, int) {
+  return mfma(Share<8>::of_fp8(&a, {A_E4M3, HOST_FNUZ}), Share<8>::of_fp8(&b, {B_E4M3, HOST_FNUZ}), c);
+}
+#define __builtin_amdgcn_mfma_f32_16x16x16bf16_1k mfma_bf16
+#define __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8 mfma_fp8<true, true>
+#define __builtin_amdgcn_mfma_f32_16x16x32_fp8_bf8 mfma_fp8<true, false>
+#define __builtin_amdgcn_mfma_f32_16x16x32_bf8_fp8 mfma_fp8<false, true>
+#define __builtin_amdgcn_mfma_f32_16x16x32_bf8_bf8 mfma_fp8<false, false>
+
+#ifdef __gfx950__
+#define __builtin_amdgcn_mfma_f32_16x16x32_bf16 mfma_bf16
+template <class T>
+Results __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(T a, T b, Results c, int a_format, int b_format, int a_byte, int a_scales,
+                                                         int b_byte, int b_scales) {
+  return mfma(Share<32>::of_fp8(&a, {a_format == 0, false}), Share<32>::of_fp8(&b, {b_format == 0, false}), c,
+              a_scales >> 8 * a_byte & 0xFF, b_scales >> 8 * b_byte & 0xFF);
+}
+#endif

@@ -1,0 +1,40 @@
+// Stands in for the platform header of NVIDIA, whose own is assembly.
+
+constexpr int LANES = HOST_LANES;
+#define DEVICE inline
+#define ENTRY(name)
+
+DEVICE int thread_index() { return current->thread; }
+DEVICE u32 block_index() { return current->block; }
+DEVICE void barrier() { meet(true); }
+DEVICE u32 shuffle_xor(u32 value, int mask) { return gather(value)[own_lane() ^ mask]; }
+DEVICE void atomic_max(u32* at, u32 value) { *at = *at < value ? value : *at; }
+DEVICE void atomic_add(u32* at, u32 value) { *at += value; }
+DEVICE void fence() {}
+DEVICE u32 load_fresh(const u32* at) { return *at; }
+
+DEVICE float fast_exp(float x) { return __builtin_expf(x); }
+DEVICE float fast_divide(float a, float b) { return a / b; }
+
+template <int FORMAT> DEVICE u32 pack_fp8(const float* v) {
+  u32 bytes = 0;
+  for (int i = 0; i < 4; ++i) bytes |= Encoding{FORMAT == E4M3FN, false}.encode(v[i], true) << 8 * i;
+  return bytes;
+}
+
+template <int FIRST, int SECOND> __attribute__((noinline)) void mma_16x8(float* upper, float* lower, const u32* a, const u32* b) {
+  using Words = Share<FIRST == BF16 ? 4 : 8>;
+  auto share = [](int dtype, u32 first, u32 second) {
+    const u32 words[2] = {first, second};
+    if constexpr (FIRST == BF16) return Words::of_bf16(words);
+    else return Words::of_fp8(words, {dtype == E4M3FN, false});
+  };
+  struct Operands { Words rows[2], column; };
+  const Operands* const all = gather(Operands{{share(FIRST, a[0], a[2]), share(FIRST, a[1], a[3])}, share(SECOND, b[0], b[1])});
+  for (int x = 0; x < 4; ++x) {
+    const int row = own_lane() / 4, column = own_lane() % 4 * 2 + x % 2;
+    double sum = 0;
+    for (int t = 0; t < 4; ++t) sum += all[4 * row + t].rows[x / 2].dot(all[4 * column + t].column);
+    (x / 2 ? lower : upper)[x % 2] += sum;
+  }
+}

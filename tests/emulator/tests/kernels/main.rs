@@ -1,0 +1,53 @@
+//! The portable kernels pass the conformance cases in the emulator, and compile for real GPUs.
+
+/// A chip, with texts of the kernels' source that are replaced.
+macro_rules! chip {
+    ($name:ident, $target:ident, $layout:ident $(, $from:expr => $to:expr)*) => {
+        struct $name;
+        impl fp8_emulator::Chip for $name {
+            const TARGET: fp8_emulator::Target = fp8_emulator::Target::$target;
+            const SCALE_LAYOUT: fp8_core::ScaleLayout = fp8_core::ScaleLayout::$layout;
+            fn edit(source: String) -> String {
+                source$(.replace($from, $to))*
+            }
+        }
+    };
+}
+
+mod amd;
+mod faults;
+mod nvidia;
+
+use fp8_conformance::{Checker, Outcome, cases};
+use fp8_core::abi::DeviceOptions;
+use fp8_emulator::{Chip, Emulator, Target};
+use fp8_host::{Backend, Device};
+
+fn open<C: Chip>() -> Device {
+    // SAFETY: the SDK made the table.
+    let backend = unsafe { Backend::from_table(&fp8_sdk::table::<Emulator<C>>()) }.unwrap();
+    backend.open(0, &DeviceOptions::default()).unwrap()
+}
+
+/// The name and outcome of each light case whose name contains one of the words of `filter`.
+fn check<C: Chip>(filter: &str) -> impl Iterator<Item = (String, Outcome)> {
+    let checker = Checker::new(&open::<C>()).unwrap();
+    let wanted = move |name: &str| filter.split(' ').any(|word| name.contains(word));
+    let selected = cases().into_iter().filter(move |case| !case.is_heavy() && wanted(case.name()));
+    selected.map(move |case| (case.name().to_owned(), checker.run(&case)))
+}
+
+/// `FP8_CASES` narrows the cases down, for work on one kernel.
+fn assert_conforms<C: Chip>() {
+    let (mut passed, mut faults) = (0, Vec::new());
+    for (name, outcome) in check::<C>(&std::env::var("FP8_CASES").unwrap_or_default()) {
+        let lacks_mx = C::TARGET != Target::Gfx950 && name.contains("mxfp8");
+        match outcome {
+            Outcome::Passed { lowered: false, emulated } if !emulated || lacks_mx => passed += 1,
+            Outcome::Unsupported(reason) if reason.contains("activations in bf16") => {}
+            other => faults.push(format!("{name}: {other}")),
+        }
+    }
+    println!("{passed} cases passed as {:?}", C::TARGET);
+    assert!(passed > 0 && faults.is_empty(), "{} cases did not pass:\n{}", faults.len(), faults.join("\n"));
+}
