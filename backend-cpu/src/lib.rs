@@ -15,7 +15,7 @@ use std::time::Instant;
 use std::{ptr, slice};
 
 use fp8_core::abi::{Buffer, DeviceInfo, DeviceOptions, Event, Name, Op, Outputs, Quantize, Stream, View};
-use fp8_core::{Flavor, ScaleLayout};
+use fp8_core::{DType, Flavor, ScaleLayout};
 use fp8_sdk::{Backend, Error, Result};
 
 use crate::array::Array;
@@ -148,8 +148,9 @@ fn passes(op: &Op<View>, workspace: Buffer, offset: u64) -> ([Option<Op<View>>; 
     let (outputs, dtype, shape) = match op {
         Op::RmsNorm(op) => (op.outputs, op.x.dtype, [op.x.shape[0], op.x.shape[1]]),
         Op::RmsNormBackward(op) => (op.outputs, op.x.dtype, [op.x.shape[0], op.x.shape[1]]),
-        Op::SwiGlu(op) => (op.outputs, op.gate_up.dtype, [op.gate_up.shape[0], op.gate_up.shape[1] / 2]),
-        Op::SwiGluBackward(op) => (op.outputs, op.gate_up.dtype, [op.gate_up.shape[0], op.gate_up.shape[1]]),
+        // Images are made of values rounded to BF16 anyway.
+        Op::SwiGlu(op) => (op.outputs, DType::BF16, [op.gate_up.shape[0], op.gate_up.shape[1] / 2]),
+        Op::SwiGluBackward(op) => (op.outputs, op.grad_out.dtype, [op.gate_up.shape[0], op.gate_up.shape[1]]),
         Op::Dispatch(op) => (op.outputs, op.x.dtype, [op.sources.shape[0], op.x.shape[1]]),
         _ => return ([Some(*op), None], 0),
     };

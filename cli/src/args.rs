@@ -7,6 +7,7 @@ use fp8_core::{Flavor, Recipe};
 use fp8_host::Stream;
 use fp8_models::{Corpus, Decay, Progress, Settings, Source, State};
 
+use crate::cards::Card;
 use crate::console::Console;
 use crate::failure::{Failure, Result};
 
@@ -33,6 +34,8 @@ pub enum Command {
     Generate(GenerateArgs),
     /// Turn text into a corpus of token ids, which runs open at once
     Tokenize(TokenizeArgs),
+    /// Show where the memory of a run would go, and what it would make again to fit
+    Plan(Box<PlanArgs>),
     /// List the devices, and say why a backend has none
     Devices(DevicesArgs),
     /// Check every op of a backend against the CPU's reference
@@ -126,6 +129,19 @@ pub struct BenchTrainArgs {
     pub profile: bool,
 }
 
+#[derive(Args)]
+#[command(allow_negative_numbers = true)]
+pub struct PlanArgs {
+    #[command(flatten)]
+    pub step: StepArgs,
+    /// Plan for a GPU that need not be there: a100, l40s, h100, h200, b200, mi300x, mi325x or mi355x [default: --backend]
+    #[arg(long, value_parser = card)]
+    pub card: Option<Card>,
+    /// Give the model this many layers
+    #[arg(long, value_name = "N")]
+    pub layers: Option<usize>,
+}
+
 /// Everything that decides the work of a training step.
 #[derive(Args)]
 pub struct StepArgs {
@@ -163,6 +179,12 @@ pub struct StepArgs {
     /// The factor on an auxiliary loss that evens out the experts' load [default: 0]
     #[arg(long, value_name = "X")]
     pub aux_loss: Option<f64>,
+    /// Keep SwiGLU's input in FP8 for the backward pass, which halves it and changes the gradients a little
+    #[arg(long)]
+    pub fp8_swiglu_input: bool,
+    /// Take at most so many GiB of the device's memory [default: all that is free]
+    #[arg(long, value_name = "GIB", value_parser = positive)]
+    pub memory: Option<f64>,
     /// Draws random weights, the order of the data, and rounding [default: 0]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(..=i64::MAX as u64))]
     pub seed: Option<u64>,
@@ -326,6 +348,8 @@ impl StepArgs {
         settings.betas = self.betas.unwrap_or(settings.betas);
         settings.clip = self.clip.unwrap_or(settings.clip);
         (settings.balance, settings.aux_loss) = (!self.no_balance, self.aux_loss.unwrap_or(settings.aux_loss));
+        settings.fp8_swiglu_input = self.fp8_swiglu_input;
+        settings.memory = self.memory.map(|gib| (gib * f64::from(1 << 30)) as u64);
         settings.seed = self.seed.unwrap_or(settings.seed);
         settings.health_every = self.health_every.unwrap_or(settings.health_every);
         settings.check()?;
@@ -397,6 +421,17 @@ fn decay(text: &str) -> Parsed<Decay> {
 
 fn state(text: &str) -> Parsed<State> {
     one_of(text, State::ALL, |state| state.name().into())
+}
+
+fn card(text: &str) -> Parsed<Card> {
+    one_of(text, Card::ALL, |card| card.name.into())
+}
+
+fn positive(text: &str) -> Parsed<f64> {
+    text.parse()
+        .ok()
+        .filter(|number: &f64| *number > 0.0 && number.is_finite())
+        .ok_or_else(|| "give a number above 0".into())
 }
 
 fn flavor(text: &str) -> Parsed<Flavor> {

@@ -1,6 +1,7 @@
 //! The `fp8` command: it parses, links the backends in, and prints.
 
 mod args;
+mod cards;
 mod commands;
 mod config_file;
 mod console;
@@ -38,6 +39,7 @@ fn run(console: &mut Console) -> Result<()> {
         Command::Eval(args) => commands::eval::run(&args, console),
         Command::Generate(args) => commands::generate::run(&args, console),
         Command::Tokenize(args) => commands::tokenize::run(&args, console),
+        Command::Plan(args) => commands::plan::run(&args, console),
         Command::Devices(args) => commands::devices::run(&args, console),
         Command::Check(args) => commands::check::run(&args, console),
         Command::Bench(Bench::Train(args)) => commands::bench_train::run(&args, console),

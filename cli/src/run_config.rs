@@ -40,6 +40,8 @@ impl RunConfig {
             "clip": settings.clip,
             "no_balance": !settings.balance,
             "aux_loss": settings.aux_loss,
+            "fp8_swiglu_input": settings.fp8_swiglu_input,
+            "memory": step.memory,
             "seed": settings.seed,
             "eval_every": course.eval_every,
             "no_shuffle": !course.shuffle,

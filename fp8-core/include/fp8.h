@@ -604,7 +604,8 @@ typedef struct Fp8AttentionBackward {
 // Produces `silu(gate) * up`.
 typedef struct Fp8Swiglu {
   uint64_t size;
-  // Float, `[tokens, 2 * hidden]`: in each row the gate, then up.
+  // Float or quantized, `[tokens, 2 * hidden]`: in each row the gate, then up. If it is quantized, a plain result
+  // is of either float type.
   const Fp8View *gate_up;
   // The result, `[tokens, hidden]`.
   Fp8Outputs outputs;
@@ -618,7 +619,7 @@ typedef struct Fp8SwigluBackward {
   uint64_t size;
   // Float, `[tokens, hidden]`.
   const Fp8View *grad_out;
-  // The forward pass's input.
+  // The forward pass's input, which may be quantized.
   const Fp8View *gate_up;
   // The result, `[tokens, 2 * hidden]`.
   Fp8Outputs outputs;

@@ -11,6 +11,7 @@ use crate::layers::linear::Linear;
 use crate::layers::mixing::Sequences;
 use crate::layers::norm::Norm;
 use crate::layout::Layout;
+use crate::memory::{self, Trace};
 use crate::operand::Forms;
 use crate::step::Step;
 use crate::{deepseek, llama};
@@ -58,8 +59,8 @@ impl Decoder {
     ) -> Result<()> {
         let mut x = self.embedding.forward(step, tokens)?;
         let mut saved = Vec::with_capacity(self.blocks.len());
-        for block in &self.blocks {
-            let (y, kept) = block.forward(step, &x, sequences)?;
+        for (index, block) in self.blocks.iter().enumerate() {
+            let (y, kept) = memory::forward(step, index, block, x, sequences)?;
             saved.push(kept);
             x = y;
         }
@@ -71,10 +72,26 @@ impl Decoder {
         let forms_below =
             |step: &Step, index| self.blocks[..index].last().map_or(Forms::PLAIN, |block| block.gradient_forms(step));
         let mut grad = self.norm.backward(step, norm_saved, grad_normed, None, forms_below(step, self.blocks.len()))?;
-        for (index, (block, saved)) in self.blocks.iter().zip(saved).enumerate().rev() {
+        for (index, (block, kept)) in self.blocks.iter().zip(saved).enumerate().rev() {
+            let saved = memory::recall(step, index, block, kept, sequences)?;
             grad = block.backward(step, saved, grad, forms_below(step, index))?;
         }
         self.embedding.backward(step, tokens, grad.values()?)
+    }
+
+    /// What each block does with an input of this shape.
+    pub fn traces(&self, step: &mut Step, shape: [usize; 2], sequences: Sequences) -> Result<Vec<Trace>> {
+        let (x, grad) = (step.activation(&shape)?, step.activation(&shape)?);
+        let trace = |block: &Block| {
+            step.trace(
+                |step| block.forward(step, &x, sequences),
+                |step, saved| {
+                    let grad = step.operand(&grad, block.gradient_forms(step))?;
+                    block.backward(step, saved, grad, Forms::PLAIN).map(drop)
+                },
+            )
+        };
+        self.blocks.iter().map(trace).collect()
     }
 
     /// Writes each token's loss.

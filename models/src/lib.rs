@@ -17,6 +17,7 @@ mod generate;
 mod layers;
 mod layout;
 mod llama;
+mod memory;
 mod model;
 mod operand;
 mod presets;
@@ -39,6 +40,6 @@ pub use probe::{Loss, Reading};
 pub use progress::Progress;
 pub use source::Source;
 pub use training::{
-    Benchmark, Course, Decay, Health, RunFolder, Schedule, Settings, State, StepMetrics, Summary, Trainer, read_health,
-    read_metrics,
+    Benchmark, Course, Decay, Health, MemoryPlan, PlannedValue, RunFolder, Schedule, Settings, State, StepMetrics,
+    Summary, Trainer, read_health, read_metrics,
 };

@@ -28,6 +28,8 @@ pub struct Model<'a> {
     pub(crate) decoder: Decoder,
     pub(crate) weights: Tensor,
     pub(crate) biases: Biases,
+    /// Whether an evaluation prepares each weight once. One within a run that is short of memory may not.
+    pub(crate) caches_weights: bool,
     /// The longest sequence that the model knows.
     pub(crate) context: usize,
 }
@@ -68,7 +70,17 @@ impl<'a> Model<'a> {
         let decoder = Decoder::new(&mut layout, &source.config);
         let weights = stream.device().tensor(dtype, &[layout.elements()])?;
         let (biases, context) = (Biases::zeros(stream, &source.config)?, source.config.context);
-        Ok(Self { source, stream: stream.clone(), recipe, layout, decoder, weights, biases, context })
+        Ok(Self {
+            source,
+            stream: stream.clone(),
+            recipe,
+            layout,
+            decoder,
+            weights,
+            biases,
+            caches_weights: true,
+            context,
+        })
     }
 
     pub(crate) fn fill(&mut self, seed: u64, progress: &mut dyn Progress) -> Result<()> {

@@ -45,6 +45,16 @@ impl Forms {
         Self { plain: true, ..self }
     }
 
+    /// Only what a product that sums along the rows reads.
+    pub fn only_rows(self) -> Self {
+        Self { plain: self.rows.is_none(), transposed: None, ..self }
+    }
+
+    /// Only what a product that sums along the columns reads.
+    pub fn only_columns(self) -> Self {
+        Self { plain: self.transposed.is_none(), rows: None, ..self }
+    }
+
     pub fn has_images(&self) -> bool {
         self.rows.is_some() || self.transposed.is_some()
     }

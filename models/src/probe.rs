@@ -117,7 +117,7 @@ impl Loss {
 }
 
 /// The modules that `weight` packs. A stack is named after those of its first expert, without the number.
-fn layer_name(layout: &Layout, weight: Parameter) -> String {
+pub(crate) fn layer_name(layout: &Layout, weight: Parameter) -> String {
     let modules: Vec<_> =
         layout.names(weight).filter_map(|name| name.strip_suffix(".weight")?.rsplit_once('.')).collect();
     let parent = modules.first().map_or("", |(parent, _)| parent);

@@ -1,16 +1,18 @@
 //! What layers are given to work with: buffers, weights, gradients and a queue of ops.
 
+use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
 
 use fp8_core::abi::{Cast, Fill, Gemm, Op, Outputs, Quantize};
 use fp8_core::{DType, Quantization, Recipe};
-use fp8_host::{Stream, Tensor};
+use fp8_host::{Device, Stream, Tensor};
 
 use crate::delayed::Amaxes;
 use crate::error::{Error, Result};
 use crate::layout::Parameter;
+use crate::memory::{Choices, Pass, Run, Store, Trace, Tracer};
 use crate::model::Model;
-use crate::operand::{Forms, Operand};
+use crate::operand::{Forms, Identity, Operand};
 use crate::probe::Probe;
 
 /// Tensor cores want rows that start at multiples of this many bytes.
@@ -24,6 +26,18 @@ pub(crate) struct Step<'a> {
     prepared: HashMap<Parameter, Operand>,
     /// The matrices whose gradients have their first term. The others still hold those of the last step.
     started: HashSet<Parameter>,
+    mode: RefCell<Mode<'a>>,
+    /// What the blocks that do not keep everything keep of their weights.
+    stores: HashMap<usize, Store>,
+}
+
+/// What becomes of allocations and ops.
+#[derive(Default)]
+enum Mode<'a> {
+    #[default]
+    Direct,
+    Tracing(Tracer),
+    Following(Box<Pass<'a>>),
 }
 
 /// What a step with a backward pass has besides.
@@ -31,6 +45,9 @@ pub(crate) struct Training<'a> {
     /// The flat buffer of gradients. Those of vectors are zero at the start.
     pub gradients: &'a Tensor,
     pub amaxes: Option<Amaxes<'a>>,
+    pub choices: &'a Choices,
+    /// Whether SwiGLU's input is kept in FP8.
+    pub fp8_swiglu_input: bool,
     /// The factor on each router's auxiliary loss in one micro-batch.
     pub auxiliary_loss: f64,
     /// i32: 0, 1, 2 and so on, once for each head of a micro-batch. Only latent attention has it.
@@ -43,7 +60,55 @@ pub(crate) struct Training<'a> {
 
 impl<'a> Step<'a> {
     pub fn new(model: &'a Model<'a>, training: Option<Training<'a>>) -> Self {
-        Self { model, training, prepared: HashMap::new(), started: HashSet::new() }
+        Self {
+            model,
+            training,
+            prepared: HashMap::new(),
+            started: HashSet::new(),
+            mode: RefCell::default(),
+            stores: HashMap::new(),
+        }
+    }
+
+    /// Runs the `forward` pass of a block as the plan has it. Unless the block keeps everything, this also gives what
+    /// it does keep, which a second run takes as `earlier`.
+    pub fn in_pass<R>(
+        &mut self,
+        block: usize,
+        earlier: Option<Store>,
+        forward: impl FnOnce(&mut Self) -> Result<R>,
+    ) -> Result<(R, Option<Store>)> {
+        let Some(choice) = self.training.as_ref().and_then(|training| training.choices.of(block)) else {
+            return Ok((forward(self)?, None));
+        };
+        let run = match earlier {
+            Some(kept) => Run::Second(kept),
+            None if self.training.as_ref().is_some_and(|training| training.probe.is_some()) => Run::Whole,
+            None => Run::First,
+        };
+        let weights = self.stores.remove(&block).unwrap_or_default();
+        self.mode.replace(Mode::Following(Pass::new(self.stream().device(), choice, run, weights)?.into()));
+        let result = forward(self)?;
+        let Mode::Following(pass) = self.mode.take() else { unreachable!("passes do not nest") };
+        let [activations, weights] = pass.finish();
+        self.stores.insert(block, weights);
+        Ok((result, Some(activations)))
+    }
+
+    /// Watches a block's passes without running them. `forward` gives its result, and what `backward` takes.
+    pub fn trace<S>(
+        &mut self,
+        forward: impl FnOnce(&mut Self) -> Result<(Tensor, S)>,
+        backward: impl FnOnce(&mut Self, S) -> Result<()>,
+    ) -> Result<Trace> {
+        self.mode.replace(Mode::Tracing(Tracer::default()));
+        let (result, saved) = forward(self)?;
+        if let Mode::Tracing(tracer) = self.mode.get_mut() {
+            tracer.turn(&result);
+        }
+        backward(self, saved)?;
+        let Mode::Tracing(tracer) = self.mode.take() else { unreachable!("passes do not nest") };
+        Ok(tracer.finish())
     }
 
     /// Says where the [loads](Training::loads) of the next micro-batch go.
@@ -66,12 +131,31 @@ impl<'a> Step<'a> {
     }
 
     pub fn run<'t>(&self, op: impl Into<Op<&'t Tensor>>) -> Result<()> {
-        Ok(self.stream().run(op)?)
+        match &mut *self.mode.borrow_mut() {
+            Mode::Direct => self.stream().run(op)?,
+            Mode::Tracing(tracer) => tracer.ran(&op.into()),
+            Mode::Following(pass) => pass.run(self.stream(), op.into())?,
+        }
+        Ok(())
+    }
+
+    /// A new value, which may be one of a linear layer's operands.
+    fn allocate(
+        &self,
+        identity: Option<Identity>,
+        make: impl FnOnce(&Device) -> fp8_host::Result<Tensor>,
+    ) -> Result<Tensor> {
+        let device = self.stream().device();
+        match &mut *self.mode.borrow_mut() {
+            Mode::Direct => Ok(make(device)?),
+            Mode::Tracing(tracer) => Ok(make(device).inspect(|tensor| tracer.allocated(tensor, identity))?),
+            Mode::Following(pass) => pass.allocate(device),
+        }
     }
 
     /// A new tensor, whose contents are unspecified.
     pub fn tensor(&self, dtype: DType, shape: &[usize]) -> Result<Tensor> {
-        Ok(self.stream().device().tensor(dtype, shape)?)
+        self.allocate(None, |device| device.tensor(dtype, shape))
     }
 
     /// A new tensor of the type that values have between ops.
@@ -99,6 +183,10 @@ impl<'a> Step<'a> {
     pub fn report_loads(&self, router: usize, loads: &Tensor) -> Result<()> {
         let Some(all) = self.training.as_ref().and_then(|training| training.loads.as_ref()) else { return Ok(()) };
         self.run(Cast::new(&loads.flatten()?, &all.slice(0, router..router + 1)?.flatten()?))
+    }
+
+    pub fn keeps_swiglu_input_in_fp8(&self) -> bool {
+        self.training.as_ref().is_some_and(|training| training.fp8_swiglu_input)
     }
 
     pub fn auxiliary_loss(&self) -> f64 {
@@ -137,26 +225,36 @@ impl<'a> Step<'a> {
         self.run(Gemm::new(a, b, &self.gradient(parameter)?).groups(groups).accumulate(!first))
     }
 
-    /// A matrix of weights, ready for products. It is prepared once, however many micro-batches use it.
+    /// A matrix of weights, ready for products. Unless memory is short it is prepared once, however many
+    /// micro-batches use it.
     pub fn weight_operand(&mut self, parameter: Parameter, forms: Forms) -> Result<Operand> {
-        if let Some(operand) = self.prepared.get(&parameter) {
+        let caches = match self.mode.get_mut() {
+            Mode::Direct => self.training.is_some() || self.model.caches_weights,
+            Mode::Tracing(tracer) => {
+                tracer.weight = Some(parameter);
+                false
+            }
+            Mode::Following(_) => false,
+        };
+        if let Some(operand) = self.prepared.get(&parameter).filter(|_| caches) {
             return Ok(operand.clone());
         }
         let mut weight = self.weight(parameter)?;
         if forms.plain && weight.dtype() != self.recipe().activations() {
-            let cast = self.activation(&weight.shape())?;
+            let (dtype, shape) = (self.recipe().activations(), weight.shape());
+            let cast = self.allocate(Some(Identity::Weight(parameter)), |device| device.tensor(dtype, &shape))?;
             self.run(Cast::new(&weight, &cast))?;
             weight = cast;
         }
         let operand = self.operand(&weight, forms)?;
-        self.prepared.insert(parameter, operand.clone());
+        self.prepared.extend(caches.then(|| (parameter, operand.clone())));
         Ok(operand)
     }
 
     /// A matrix that exists already, in `forms`.
     pub fn operand(&self, values: &Tensor, forms: Forms) -> Result<Operand> {
         let images = match forms.has_images() {
-            true => self.write(Quantize::new(values).into(), &values.shape(), Forms { plain: false, ..forms })?,
+            true => self.write(Quantize::new(values).into(), &values.shape(), Forms { plain: false, ..forms }, None)?,
             false => Operand::default(),
         };
         self.probe(forms).map_or(Ok(()), |probe| probe.measure(self.stream(), values, &images, forms))?;
@@ -165,27 +263,38 @@ impl<'a> Step<'a> {
 
     /// Runs an op whose result has this `shape`, and has it write that result straight to `forms`.
     pub fn produce<'t>(&self, op: impl Into<Op<&'t Tensor>>, shape: &[usize], forms: Forms) -> Result<Operand> {
-        let Some(probe) = self.probe(forms) else { return self.write(op.into(), shape, forms) };
-        let result = self.write(op.into(), shape, forms.and_plain())?;
-        probe.measure(self.stream(), result.values()?, &result, forms)?;
-        Ok(Operand { plain: result.plain.filter(|_| forms.plain), ..result })
+        let Some(probe) = self.probe(forms) else { return self.write(op.into(), shape, forms, None) };
+        // The values that only the probe reads are no part of a block's trace.
+        let spare =
+            (!forms.plain).then(|| self.stream().device().tensor(self.recipe().activations(), shape)).transpose()?;
+        let result = self.write(op.into(), shape, forms, spare.as_ref())?;
+        probe.measure(self.stream(), spare.as_ref().map_or_else(|| result.values(), Ok)?, &result, forms)?;
+        Ok(result)
     }
 
-    /// What measures an operand in `forms`, if this step does.
+    /// What measures an operand in `forms`, if this step does. What is made again has been measured already.
     fn probe(&self, forms: Forms) -> Option<&'a Probe> {
-        forms.identity.and(self.training.as_ref()?.probe)
+        let again = matches!(&*self.mode.borrow(), Mode::Following(pass) if pass.is_second());
+        forms.identity.and(self.training.as_ref()?.probe).filter(|_| !again)
     }
 
-    fn write(&self, op: Op<&Tensor>, shape: &[usize], forms: Forms) -> Result<Operand> {
-        let (device, mut swapped) = (self.stream().device(), shape.to_vec());
+    /// The values also go to `spare`, if `forms` has no place for them.
+    fn write(&self, op: Op<&Tensor>, shape: &[usize], forms: Forms, spare: Option<&Tensor>) -> Result<Operand> {
+        let (dtype, mut swapped) = (self.recipe().activations(), shape.to_vec());
         swapped.swap(shape.len() - 2, shape.len() - 1);
-        let image =
-            |how: Quantization, shape| device.quantized(how.role.format(device.info().flavor), shape, how.scaling);
+        let image = |how: Quantization, shape| {
+            self.allocate(forms.identity, |device| {
+                device.quantized(how.role.format(device.info().flavor), shape, how.scaling)
+            })
+        };
         // What the backward pass keeps comes first, so that it leaves no hole below itself.
         let result = Operand {
             transposed: forms.transposed.map(|how| image(how, &swapped)).transpose()?,
             rows: forms.rows.map(|how| image(how, shape)).transpose()?,
-            plain: forms.plain.then(|| self.activation(shape)).transpose()?,
+            plain: forms
+                .plain
+                .then(|| self.allocate(forms.identity, |device| device.tensor(dtype, shape)))
+                .transpose()?,
             groups: op.output_groups().map(|&groups| groups.clone()),
         };
         let (fixed_amax, seen_amax) =
@@ -194,7 +303,7 @@ impl<'a> Step<'a> {
                 _ => (None, None),
             };
         self.run(op.with_outputs(Outputs {
-            plain: result.plain.as_ref(),
+            plain: result.plain.as_ref().or(spare),
             rows: result.rows.as_ref(),
             transposed: result.transposed.as_ref(),
             fixed_amax: fixed_amax.as_ref(),

@@ -33,6 +33,11 @@ pub fn dequantize(op: &Dequantize<Array>) {
     }
 }
 
+/// An element of a matrix that may be quantized.
+pub fn element(x: &Array, cell: [usize; 2]) -> f32 {
+    x.quantized().map_or_else(|| x.get(cell), |x| value(&x, cell))
+}
+
 /// What an element of a quantized matrix stands for.
 pub fn value(x: &Quantized, [row, column]: [usize; 2]) -> f32 {
     let [height, width] = x.unit_size();

@@ -3,6 +3,7 @@
 use fp8_core::abi::{SwiGlu, SwiGluBackward};
 
 use super::cells;
+use super::quantize::element;
 use crate::array::Array;
 use crate::plain;
 
@@ -11,7 +12,7 @@ pub fn forward(op: &SwiGlu<Array>) {
     let out = plain(&op.outputs);
     let [tokens, hidden] = out.dims();
     for [t, i] in cells([tokens, hidden]) {
-        let (gate, up) = (op.gate_up.get([t, i]), op.gate_up.get([t, hidden + i]));
+        let (gate, up) = (element(&op.gate_up, [t, i]), element(&op.gate_up, [t, hidden + i]));
         out.set([t, i], gate * sigmoid(gate) * up);
     }
 }
@@ -19,7 +20,8 @@ pub fn forward(op: &SwiGlu<Array>) {
 pub fn backward(op: &SwiGluBackward<Array>) {
     let ([tokens, hidden], grad_gate_up) = (op.grad_out.dims(), plain(&op.outputs));
     for [t, i] in cells([tokens, hidden]) {
-        let (gate, up, grad) = (op.gate_up.get([t, i]), op.gate_up.get([t, hidden + i]), op.grad_out.get([t, i]));
+        let (gate, up, grad) =
+            (element(&op.gate_up, [t, i]), element(&op.gate_up, [t, hidden + i]), op.grad_out.get([t, i]));
         let s = sigmoid(gate);
         grad_gate_up.set([t, i], grad * up * s * (1.0 + gate * (1.0 - s)));
         grad_gate_up.set([t, hidden + i], grad * gate * s);

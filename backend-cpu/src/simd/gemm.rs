@@ -129,7 +129,7 @@ impl Operand {
     }
 
     /// Reads along the axis that is packed.
-    fn load(&self, isa: Isa, row: usize, step: usize, values: &mut [f32]) {
+    pub fn load(&self, isa: Isa, row: usize, step: usize, values: &mut [f32]) {
         match self {
             Self::Quantized(matrix) => decode(isa, matrix, [row, step], values),
             Self::Plain(matrix) => load(isa, matrix, [row, step], values),

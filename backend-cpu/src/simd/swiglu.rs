@@ -4,6 +4,7 @@ use std::iter::zip;
 
 use fp8_core::abi::{SwiGlu, SwiGluBackward};
 
+use super::gemm::Operand;
 use super::isa::{Isa, vectorized};
 use super::math::sigmoid;
 use super::runs::{load, store};
@@ -13,10 +14,11 @@ use crate::plain;
 
 pub fn forward(isa: Isa, op: &SwiGlu<Array>) {
     let ([tokens, width], out) = (op.gate_up.dims(), plain(&op.outputs));
+    let gate_up = Operand::new(&op.gate_up);
     for_bands([tokens, width], |band| {
         with_scratch([width], |[row]| {
             for t in band {
-                load(isa, &op.gate_up, [t, 0], row);
+                gate_up.load(isa, t, 0, row);
                 let (gate, up) = row.split_at_mut(width / 2);
                 vectorized!(isa, {
                     for (gate, up) in zip(&*gate, &mut *up) {
@@ -31,10 +33,11 @@ pub fn forward(isa: Isa, op: &SwiGlu<Array>) {
 
 pub fn backward(isa: Isa, op: &SwiGluBackward<Array>) {
     let ([tokens, width], grad_gate_up) = (op.gate_up.dims(), plain(&op.outputs));
+    let gate_up = Operand::new(&op.gate_up);
     for_bands([tokens, width], |band| {
         with_scratch([width, width / 2], |[row, grad]| {
             for t in band {
-                load(isa, &op.gate_up, [t, 0], row);
+                gate_up.load(isa, t, 0, row);
                 load(isa, &op.grad_out, [t, 0], grad);
                 let (gate, up) = row.split_at_mut(width / 2);
                 vectorized!(isa, {

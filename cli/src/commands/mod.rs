@@ -6,5 +6,6 @@ pub mod check;
 pub mod devices;
 pub mod eval;
 pub mod generate;
+pub mod plan;
 pub mod tokenize;
 pub mod train;

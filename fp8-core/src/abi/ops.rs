@@ -274,7 +274,8 @@ declare_ops! {
 
     /// Produces `silu(gate) * up`.
     SwiGlu = 18, "swiglu" (
-        /// Float, `[tokens, 2 * hidden]`: in each row the gate, then up.
+        /// Float or quantized, `[tokens, 2 * hidden]`: in each row the gate, then up. If it is quantized, a plain result
+        /// is of either float type.
         gate_up: Read,
     ) {
         /// The result, `[tokens, hidden]`.
@@ -287,7 +288,7 @@ declare_ops! {
     SwiGluBackward = 19, "swiglu_backward" (
         /// Float, `[tokens, hidden]`.
         grad_out: Read,
-        /// The forward pass's input.
+        /// The forward pass's input, which may be quantized.
         gate_up: Read,
     ) {
         /// The result, `[tokens, 2 * hidden]`.

@@ -4,7 +4,7 @@ use core::fmt;
 
 use super::{
     Access, DType, GROUP_ALIGNMENT, Gemm, Inspect, MAX_RANK, Op, Outputs, ROW_ALIGNMENT, Route, ScaleLayout, ScaleRule,
-    Unit, View, group_capacity,
+    SwiGlu, SwiGluBackward, Unit, View, group_capacity,
 };
 
 /// The argument that breaks an op's contract.
@@ -205,6 +205,11 @@ fn inspect(op: &Inspect<View>) -> Checked {
     grouped_outputs(&images, op.groups.as_ref()).map_err(|invalid| Invalid { field: "image", ..invalid })
 }
 
+/// `size` is that of a quantized input's units along the groups.
+fn aligned_to_groups(name: &'static str, size: u32) -> Checked {
+    require(size == 0 || GROUP_ALIGNMENT.is_multiple_of(size.into()), name, "scaled in units that divide 128")
+}
+
 fn gemm(op: &Gemm<View>) -> Checked {
     let ([m, k], [_, n, _]) = (named!(op.a).axes()?, op.b.as_stack());
     let (b, out) = (named!(op.b), named!(op.out).float()?);
@@ -217,7 +222,7 @@ fn gemm(op: &Gemm<View>) -> Checked {
         let [a_unit, b_unit] = [op.a, op.b].map(|operand| operand.scales.scaling.unit.stored());
         let along_groups = if op.b.rank == 3 { [a_unit.rows, 0] } else { [a_unit.columns, b_unit.columns] };
         for (name, size) in ["a", "b"].into_iter().zip(along_groups).filter(|_| op.groups.is_some()) {
-            require(size == 0 || GROUP_ALIGNMENT.is_multiple_of(size.into()), name, "scaled in units that divide 128")?;
+            aligned_to_groups(name, size)?;
         }
         b.is(op.b.dtype.flavor() == op.a.dtype.flavor(), "quantized in the flavor of `a`")?;
     } else {
@@ -279,6 +284,11 @@ impl Op<View> {
     /// apart from one another, is for the host to know.
     pub fn validate(&self) -> Result<(), Invalid> {
         self.try_map(|name, access, view| Named(name, view).well_formed(access))?;
+        if let Self::SwiGlu(SwiGlu { gate_up, groups: Some(_), .. })
+        | Self::SwiGluBackward(SwiGluBackward { gate_up, groups: Some(_), .. }) = self
+        {
+            aligned_to_groups("gate_up", gate_up.scales.scaling.unit.stored().rows)?;
+        }
         self.outputs().into_iter().try_for_each(|outputs| grouped_outputs(outputs, self.output_groups()))?;
         match self {
             Self::Fill(op) => match op.out.dtype {
@@ -376,14 +386,21 @@ impl Op<View> {
                 named!(op.grad_v).like(&op.v)
             }
             Self::SwiGlu(op) => {
-                let [tokens, width] = named!(op.gate_up).float()?.dims()?;
+                let ([tokens, width], quantized) = (named!(op.gate_up).dims()?, op.gate_up.dtype.is_fp8());
+                let typical = if quantized { op.outputs.plain.as_ref() } else { Some(&op.gate_up) };
+                typical
+                    .into_iter()
+                    .try_for_each(|view| Named(if quantized { "plain" } else { "gate_up" }, view).float().map(drop))?;
                 named!(op.gate_up).is(width.is_multiple_of(2), "of an even width")?;
-                outputs(&op.outputs, &op.gate_up, &[tokens, width / 2])
+                outputs(&op.outputs, typical.unwrap_or(&op.gate_up), &[tokens, width / 2])
             }
             Self::SwiGluBackward(op) => {
                 let [tokens, hidden] = named!(op.grad_out).float()?.dims()?;
-                named!(op.gate_up).typed_as(&op.grad_out)?.shaped(&[tokens, 2 * hidden])?;
-                outputs(&op.outputs, &op.gate_up, &[tokens, 2 * hidden])
+                let fits = op.gate_up.dtype.is_fp8() || op.gate_up.dtype == op.grad_out.dtype;
+                named!(op.gate_up)
+                    .is(fits, "quantized, or of the type of `grad_out`")?
+                    .shaped(&[tokens, 2 * hidden])?;
+                outputs(&op.outputs, &op.grad_out, &[tokens, 2 * hidden])
             }
             Self::Route(op) => route(op),
             Self::RouteBackward(op) => {

@@ -1,6 +1,7 @@
 //! `down(silu(gate(x)) * up(x))`
 
-use fp8_core::abi::{SwiGlu, SwiGluBackward};
+use fp8_core::abi::{Quantize, SwiGlu, SwiGluBackward};
+use fp8_core::{Quantization, Role, ScaleRule, Scaling, Unit};
 use fp8_host::Tensor;
 
 use super::block::{Backward, Branch};
@@ -10,6 +11,10 @@ use crate::error::Result;
 use crate::layout::Layout;
 use crate::operand::{Forms, Operand};
 use crate::step::Step;
+
+/// How SwiGLU's input is kept, where it is kept in FP8.
+const KEPT_INPUT: Quantization =
+    Quantization { role: Role::E4M3, scaling: Scaling { unit: Unit::BLOCK_1X128, rule: ScaleRule::POWER_OF_TWO } };
 
 pub(crate) struct FeedForward {
     gate_up: Linear,
@@ -41,22 +46,37 @@ impl FeedForward {
     pub fn forward(&self, step: &mut Step, x: Operand, residual: Option<&Tensor>) -> Result<(Tensor, Saved)> {
         let groups = x.groups.clone();
         let (gate_up, x) = self.gate_up.forward(step, x, None)?;
-        let [rows, both] = gate_up.dims()?;
-        let op = SwiGlu::new(&gate_up).groups(groups.as_ref());
-        let hidden = step.produce(op, &[rows, both / 2], self.down.input_forms(step))?;
+        let (forms, in_fp8) = (self.down.input_forms(step), step.keeps_swiglu_input_in_fp8());
+        let hidden = swiglu(step, &gate_up, groups.as_ref(), if in_fp8 { forms.only_rows() } else { forms })?;
         let (y, hidden) = self.down.forward(step, hidden, residual)?;
-        Ok((y, Saved { x, gate_up, hidden }))
+        if !in_fp8 {
+            return Ok((y, Saved { x, gate_up, hidden }));
+        }
+        // As DeepSeek-V3 does: the forward pass is exact, and the backward pass sees only this image.
+        let forms = Forms { rows: Some(KEPT_INPUT), ..Forms::default() };
+        let gate_up =
+            step.produce(Quantize::new(&gate_up).groups(groups.as_ref()), &gate_up.shape(), forms)?.by_rows()?;
+        Ok((y, Saved { x, gate_up, hidden: hidden.with_input(Operand::default()) }))
     }
 
     /// The gradient of `x`, plus `addend`.
     pub fn backward(&self, step: &mut Step, saved: Saved, grad_y: Operand, addend: Option<&Tensor>) -> Result<Tensor> {
-        let (Saved { x, gate_up, hidden }, groups) = (saved, grad_y.groups.clone());
+        let (Saved { x, gate_up, mut hidden }, groups) = (saved, grad_y.groups.clone());
+        if gate_up.dtype().is_fp8() {
+            hidden =
+                hidden.with_input(swiglu(step, &gate_up, groups.as_ref(), self.down.input_forms(step).only_columns())?);
+        }
         let grad_hidden = self.down.backward(step, hidden, grad_y, None)?;
         let op = SwiGluBackward::new(&grad_hidden, &gate_up).groups(groups.as_ref());
         let grad_gate_up = step.produce(op, &gate_up.shape(), self.gate_up.gradient_forms(step))?;
         drop((grad_hidden, gate_up));
         self.gate_up.backward(step, x, grad_gate_up, addend)
     }
+}
+
+fn swiglu(step: &Step, gate_up: &Tensor, groups: Option<&Tensor>, forms: Forms) -> Result<Operand> {
+    let [rows, both] = gate_up.dims()?;
+    step.produce(SwiGlu::new(gate_up).groups(groups), &[rows, both / 2], forms)
 }
 
 impl Branch for FeedForward {

@@ -22,6 +22,13 @@ pub(crate) struct Saved {
     weight: Operand,
 }
 
+impl Saved {
+    /// The same with another input, for a layer that makes it anew.
+    pub fn with_input(self, x: Operand) -> Self {
+        Self { x, ..self }
+    }
+}
+
 impl Linear {
     /// Packs the modules `prefix.name`, each with its number of outputs, into one.
     pub fn new(layout: &mut Layout, prefix: &str, modules: &[(&str, usize)], inputs: usize) -> Self {

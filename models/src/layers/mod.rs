@@ -4,6 +4,9 @@
 //! moves on, and adds to the gradients of its weights. A layer that begins with a matrix product says in which
 //! [`Forms`](crate::operand::Forms) it wants its input, and one that ends with a product does the same for the gradient
 //! of its output.
+//!
+//! So that [`memory`](crate::memory) can run it again, `forward` allocates and runs only through its `Step`, always in the
+//! same order, and no op reads elements that a later one changes in place.
 
 pub(crate) mod attention;
 pub(crate) mod block;

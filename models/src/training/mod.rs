@@ -10,6 +10,9 @@ mod health;
 mod journal;
 mod logs;
 mod manifest;
+mod memory_plan;
+#[cfg(test)]
+mod memory_tests;
 mod optimizer;
 mod plan;
 mod run;
@@ -27,6 +30,7 @@ pub use course::Course;
 pub use folder::RunFolder;
 pub use health::Health;
 pub use logs::{read_health, read_metrics};
+pub use memory_plan::{MemoryPlan, PlannedValue};
 pub(crate) use plan::{gib, room};
 pub use run::{StepMetrics, Summary};
 pub use schedule::{Decay, Schedule};

@@ -8,82 +8,211 @@ use super::settings::{Settings, State};
 use super::trainer::Trainer;
 use crate::data::{Batch, Corpus};
 use crate::error::{Error, Result};
+use crate::memory::{Choices, Ladder};
 use crate::progress::Progress;
 use crate::source::Source;
 
 /// Below this width, quantizing the operands costs more than FP8 products save.
-const NARROWEST_GAIN: usize = 1024;
+pub(super) const NARROWEST_GAIN: usize = 1024;
 /// What a GPU's libraries may still allocate for themselves once their kernels run.
 const GPU_HEADROOM: u64 = 512 << 20;
+/// How often the planner tries to spend the memory that is left over.
+const REFILLS: usize = 4;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Plan {
     pub state: State,
+    pub choices: Choices,
     pub peak_bytes: u64,
     /// The ops of a step that the device refuses as they are written.
     pub detours: Detours,
 }
 
-/// The plan with the state that was asked for, or else with the most precise one that fits.
-pub(super) fn choose(
-    stream: &Stream,
-    source: &Source,
-    settings: Settings,
-    validation: Option<&Corpus>,
-    progress: &mut dyn Progress,
-) -> Result<Plan> {
-    let device = stream.device();
-    let rehearse = |state| rehearse(stream, source, settings, validation, state);
-    let first = rehearse(settings.state.unwrap_or(State::Fp32))?;
-    // Asked after the rehearsal, which has loaded the device's libraries.
-    let room = room(device)?;
-    let plan = if first.peak_bytes <= room {
-        first
-    } else {
-        let small = if first.state == State::Bf16 { first } else { rehearse(State::Bf16)? };
-        if settings.state.is_some() || small.peak_bytes > room {
-            let refused = if settings.state.is_some() { first } else { small };
-            return Err(too_large(device, room, source, refused, small));
-        }
-        let (needed, room) = (gib(first.peak_bytes), gib(room));
-        progress.note(&format!("using --state bf16: fp32 would need {needed}, and {device} has {room} free"));
-        small
-    };
-    if plan.detours.on_cpu > 0 {
-        progress.note(&format!("{device} lacks some ops, which the CPU backend runs; `fp8 check` shows which"));
+impl Plan {
+    /// One that has not been rehearsed.
+    pub fn new(state: State, choices: Choices) -> Self {
+        Self { state, choices, peak_bytes: 0, detours: Detours::default() }
     }
-    let (native, emulated) = (device.info().native_fp8.is_set(), plan.detours.emulated > 0);
-    if let Some(note) = slowness(settings.recipe, &device.to_string(), native, emulated, source.config.hidden) {
-        progress.note(&note);
-    }
-    Ok(plan)
 }
 
-/// Allocates and frees exactly as the run will, so that the same allocator reaches the same height.
-fn rehearse(
-    stream: &Stream,
-    source: &Source,
-    settings: Settings,
-    validation: Option<&Corpus>,
-    state: State,
-) -> Result<Plan> {
-    let recorder = stream.dry_run();
-    let plan = Plan { state, peak_bytes: 0, detours: Detours::default() };
-    let mut trainer = Trainer::empty(&recorder, source, settings, validation, plan)?;
-    let batch = Batch { inputs: vec![0; settings.tokens()], targets: vec![0; settings.tokens()] };
-    // Delayed scaling's first step has no history, and so other ops than the rest.
-    for _ in 0..1 + usize::from(settings.recipe.is_delayed()) {
-        // A step that measures its operands, and one that does not.
-        trainer.sampler = Sampler::after(0, settings.health_every);
-        (0..1 + usize::from(settings.health_every > 0)).try_for_each(|_| trainer.step(&batch, 0.0).map(drop))?;
+/// A run to plan.
+#[derive(Clone, Copy)]
+pub(super) struct Job<'s, 'a> {
+    pub stream: &'s Stream,
+    pub source: &'a Source,
+    pub settings: Settings,
+    pub validation: Option<&'a Corpus>,
+}
+
+/// The fastest plan that fits, or else the least memory that is needed.
+type Fit = std::result::Result<Plan, u64>;
+
+impl Job<'_, '_> {
+    /// The fastest plan with the state that was asked for, or else with the most precise one that fits.
+    pub fn plan(self, progress: &mut dyn Progress) -> Result<Plan> {
+        self.settings.check()?;
+        let (device, asked) = (self.stream.device(), self.settings.state);
+        let plan = match (self.fit(asked.unwrap_or(State::Fp32))?, asked) {
+            (Ok(plan), _) => plan,
+            (Err(needed), Some(state)) => return Err(self.refusal(state, needed)?),
+            (Err(needed), None) => {
+                let plan = match self.fit(State::Bf16)? {
+                    Ok(plan) => plan,
+                    Err(needed) => return Err(self.refusal(State::Bf16, needed)?),
+                };
+                progress.note(&format!(
+                    "using --state bf16: fp32 would need at least {}, and {}",
+                    gib(needed),
+                    self.limit()?
+                ));
+                plan
+            }
+        };
+        if plan.detours.on_cpu > 0 {
+            progress.note(&format!("{device} lacks some ops, which the CPU backend runs; `fp8 check` shows which"));
+        }
+        let (native, emulated) = (device.info().native_fp8.is_set(), plan.detours.emulated > 0);
+        let width = self.source.config.hidden;
+        if let Some(note) = slowness(self.settings.recipe, &device.to_string(), native, emulated, width) {
+            progress.note(&note);
+        }
+        Ok(plan)
     }
-    let detours = recorder.detours();
-    if let Some(corpus) = validation {
-        // The first batch prepares the weights, the second is like every later one, and the last may be short.
-        let windows = corpus.windows().min(2 * settings.batch + corpus.windows() % settings.batch);
-        trainer.model.evaluate_first(windows, corpus, settings.batch, &mut ())?;
+
+    fn fit(self, state: State) -> Result<Fit> {
+        // Rehearsing compiles kernels, which is not worth it for a run that is hopeless.
+        if self.state_bytes(state) > self.room()? {
+            return Ok(Err(self.state_bytes(state)));
+        }
+        let whole = self.rehearse(state, Choices::default())?;
+        // Asked after a rehearsal, which has loaded the device's libraries.
+        let room = self.room()?;
+        if whole.peak_bytes <= room {
+            return Ok(Ok(whole));
+        }
+        let ladder = self.ladder(state)?;
+        let (mut too_few, mut enough) = (0, ladder.rungs.len());
+        let mut best = self.rehearse(state, ladder.without(enough))?;
+        if best.peak_bytes > room {
+            return Ok(Err(best.peak_bytes.min(whole.peak_bytes)));
+        }
+        while enough - too_few > 1 {
+            let middle = too_few.midpoint(enough);
+            match self.rehearse(state, ladder.without(middle))? {
+                plan if plan.peak_bytes <= room => (best, enough) = (plan, middle),
+                _ => too_few = middle,
+            }
+        }
+        // The last rung may have freed more than was needed, so smaller values come back, the dearest first.
+        let mut spare = room - best.peak_bytes;
+        for _ in 0..REFILLS {
+            let (mut choices, mut left) = (best.choices.clone(), spare);
+            for &rung in ladder.rungs[..too_few].iter().rev() {
+                if let Some(rest) = left.checked_sub(rung.bytes) {
+                    choices.set(rung, true);
+                    left = rest;
+                }
+            }
+            match self.rehearse(state, choices)? {
+                plan if plan.peak_bytes <= room => return Ok(Ok(plan)),
+                _ => spare /= 2,
+            }
+        }
+        Ok(Ok(best))
     }
-    Ok(Plan { state, peak_bytes: recorder.device().memory().peak, detours })
+
+    pub fn ladder(self, state: State) -> Result<Ladder> {
+        let trainer =
+            Trainer::empty(Job { stream: &self.stream.dry_run(), ..self }, Plan::new(state, Choices::default()))?;
+        Ok(Ladder::new(Choices::everything(trainer.traces()?), self.settings.grad_accum))
+    }
+
+    /// Allocates and frees exactly as the run will, so that the same allocator reaches the same height.
+    pub fn rehearse(self, state: State, choices: Choices) -> Result<Plan> {
+        let (recorder, settings) = (self.stream.dry_run(), self.settings);
+        let mut trainer = Trainer::empty(Job { stream: &recorder, ..self }, Plan::new(state, choices))?;
+        let batch = Batch { inputs: vec![0; settings.tokens()], targets: vec![0; settings.tokens()] };
+        // Delayed scaling's first step has no history, and so other ops than the rest.
+        for _ in 0..1 + usize::from(settings.recipe.is_delayed()) {
+            // A step that measures its operands, and one that does not.
+            trainer.sampler = Sampler::after(0, settings.health_every);
+            for _ in 0..1 + usize::from(settings.health_every > 0) {
+                // The first micro-batch prepares the weights, and the second is like every later one.
+                trainer.step_over(&batch, 0.0, settings.grad_accum.min(2))?;
+            }
+        }
+        let detours = recorder.detours();
+        if let Some(corpus) = self.validation {
+            // The same holds here, and the last batch may be short.
+            let windows = corpus.windows().min(2 * settings.batch + corpus.windows() % settings.batch);
+            trainer.model.evaluate_first(windows, corpus, settings.batch, &mut ())?;
+        }
+        Ok(Plan { peak_bytes: recorder.device().memory().peak, detours, ..trainer.plan })
+    }
+
+    /// Of weights, gradients and both moments.
+    pub fn state_bytes(self, state: State) -> u64 {
+        self.source.config.parameters().saturating_mul(4 * state.dtype().bytes())
+    }
+
+    pub fn room(self) -> Result<u64> {
+        Ok(room(self.stream.device())?.min(self.settings.memory.unwrap_or(u64::MAX)))
+    }
+
+    /// What sets the [room](Self::room), in words.
+    fn limit(self) -> Result<String> {
+        let (device, room) = (self.stream.device(), self.room()?);
+        Ok(match self.settings.memory == Some(room) {
+            true => format!("--memory allows {}", gib(room)),
+            false => format!("{device} has {} free", gib(room)),
+        })
+    }
+
+    fn refusal(self, state: State, needed: u64) -> Result<Error> {
+        let least_state = self.state_bytes(State::Bf16);
+        let remedy = match self.nearest_fit(state, needed)? {
+            Some((flags, plan)) => format!("{flags} fits ({})", gib(plan.peak_bytes)),
+            None => format!(
+                "weights, gradients and moments alone take {} in bf16, so use a smaller model",
+                gib(least_state)
+            ),
+        };
+        let (needed, state, limit) = (gib(needed), state.name(), self.limit()?);
+        Ok(Error::Input(format!("the run needs at least {needed} with --state {state}, and {limit}; {remedy}")))
+    }
+
+    /// The flags that change the run least and make it fit. The step keeps its tokens.
+    fn nearest_fit(self, state: State, needed: u64) -> Result<Option<(String, Plan)>> {
+        let Settings { seq_len, batch, .. } = self.settings;
+        let smaller_batches =
+            (1..=batch).rev().filter(|smaller| batch.is_multiple_of(*smaller)).map(|batch| (seq_len, batch));
+        let shorter_windows = (1..=seq_len.ilog2()).map(|halvings| (seq_len >> halvings, 1));
+        let shapes: Vec<_> = smaller_batches.chain(shorter_windows).collect();
+        // Whatever is not state shrinks at best in proportion to the micro-batch, which rules shapes out unrehearsed.
+        let per_token = needed.saturating_sub(self.state_bytes(state)) as f64 / (seq_len * batch) as f64;
+        // Smaller micro-batches change no result, a smaller state does, and shorter windows change the task.
+        let with_state =
+            |state, shapes: &[(usize, usize)]| shapes.iter().map(|&shape| (state, shape)).collect::<Vec<_>>();
+        let whole_windows = shapes.partition_point(|shape| shape.0 == seq_len);
+        let mut candidates = with_state(state, &shapes[1..whole_windows]);
+        candidates.extend(with_state(State::Bf16, &shapes[if state == State::Bf16 { whole_windows } else { 0 }..]));
+        for (other, (seq_len, batch)) in candidates {
+            if self.state_bytes(other) as f64 + per_token * (seq_len * batch) as f64 > self.room()? as f64 {
+                continue;
+            }
+            let grad_accum = self.settings.tokens() / (seq_len * batch);
+            let job =
+                Self { settings: Settings { seq_len, batch, grad_accum, ..self.settings }, validation: None, ..self };
+            let Ok(plan) = job.fit(other)? else { continue };
+            let flags = [
+                (other != state).then(|| format!("--state {}", other.name())),
+                (seq_len != self.settings.seq_len).then(|| format!("--seq-len {seq_len}")),
+                (grad_accum != self.settings.grad_accum).then(|| format!("--batch {batch} --grad-accum {grad_accum}")),
+            ];
+            return Ok(Some((flags.into_iter().flatten().collect::<Vec<_>>().join(" "), plan)));
+        }
+        Ok(None)
+    }
 }
 
 /// The bytes that a run may reserve. A device that does not know its memory sets no limit here.
@@ -91,20 +220,6 @@ pub(crate) fn room(device: &Device) -> Result<u64> {
     let info = device.info();
     let headroom = if info.host_memory.is_set() { 0 } else { GPU_HEADROOM };
     Ok(if info.total_memory == 0 { u64::MAX } else { device.free_memory()?.saturating_sub(headroom) })
-}
-
-fn too_large(device: &Device, room: u64, source: &Source, refused: Plan, small: Plan) -> Error {
-    let least_state = 4 * State::Bf16.dtype().bytes() * source.config.parameters();
-    let remedy = if small.peak_bytes <= room {
-        format!("--state bf16 fits ({})", gib(small.peak_bytes))
-    } else if least_state < room {
-        let state = if refused.state == State::Bf16 { "" } else { "use --state bf16, and " };
-        format!("{state}lower --batch or --seq-len, raising --grad-accum to keep the step's size")
-    } else {
-        format!("weights, gradients and moments alone take {} in bf16, so use a smaller model", gib(least_state))
-    };
-    let (needed, state, room) = (gib(refused.peak_bytes), refused.state.name(), gib(room));
-    Error::Input(format!("the run needs {needed} with --state {state}, and {device} has {room} free; {remedy}"))
 }
 
 /// Why `recipe` will be no faster than BF16, if it will not.
@@ -124,7 +239,8 @@ fn slowness(recipe: Recipe, device: &str, native_fp8: bool, emulated: bool, widt
 }
 
 pub(crate) fn gib(bytes: u64) -> String {
-    format!("{:.1} GiB", bytes as f64 / f64::from(1 << 30))
+    let mib = bytes as f64 / f64::from(1 << 20);
+    if mib < 1024.0 { format!("{mib:.1} MiB") } else { format!("{:.1} GiB", mib / 1024.0) }
 }
 
 #[cfg(test)]

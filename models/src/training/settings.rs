@@ -62,6 +62,10 @@ pub struct Settings {
     pub balance: bool,
     /// The factor on each router's auxiliary loss; 0 for none.
     pub aux_loss: f64,
+    /// Whether SwiGLU's input is kept in FP8 for the backward pass, which halves it and changes the gradients a little.
+    pub fp8_swiglu_input: bool,
+    /// The most bytes that the run may take, if that is less than the device has. It changes no result.
+    pub memory: Option<u64>,
     /// Draws random weights, the order of windows and stochastic rounding.
     pub seed: u64,
     /// Measures the operands of linear layers in the first step and after every so many; 0 for never.
@@ -83,6 +87,8 @@ impl Settings {
             clip: 1.0,
             balance: true,
             aux_loss: 0.0,
+            fp8_swiglu_input: false,
+            memory: None,
             seed: 0,
             health_every: 100,
         }

@@ -10,6 +10,7 @@ use fp8_host::{Backend, Call, Stream, Tensor};
 use safetensors::SafeTensors;
 use serde_json::{Value, json};
 
+use super::plan::Job;
 use super::{Settings, State, Trainer};
 use crate::data::{Batch, Corpus};
 use crate::generate::Reader;
@@ -257,7 +258,7 @@ fn a_dry_run_predicts_the_peak_and_a_real_run_allocates_nothing() {
 pub(super) fn recorded_step(source: &Source, recipe: Recipe, grad_accum: usize) -> Vec<Call> {
     let settings = settings(recipe, [16, 2, grad_accum]);
     let (plan, recorder) = (trainer(&cpu(), source, settings).plan, cpu().dry_run());
-    let mut trainer = Trainer::empty(&recorder, source, settings, None, plan).unwrap();
+    let mut trainer = Trainer::empty(Job { stream: &recorder, source, settings, validation: None }, plan).unwrap();
     recorder.device().take_calls();
     trainer.step(&first_batch(&trainer), 1e-3).unwrap();
     recorder.device().take_calls()

@@ -8,7 +8,7 @@ use fp8_host::{Stream, Tensor};
 
 use super::health::Sampler;
 use super::optimizer::Optimizer;
-use super::plan::{self, Plan};
+use super::plan::{Job, Plan};
 use super::settings::{Settings, State};
 use crate::balance::Loads;
 use crate::data::{Batch, Corpus};
@@ -16,6 +16,7 @@ use crate::delayed::{Amaxes, Histories};
 use crate::error::{Result, refuse};
 use crate::layers::head::Targets;
 use crate::layers::mixing::Sequences;
+use crate::memory::Trace;
 use crate::model::Model;
 use crate::probe::{Probe, Reading};
 use crate::progress::Progress;
@@ -65,7 +66,8 @@ impl Outcome {
 
 impl<'a> Trainer<'a> {
     /// Rehearses a step and a validation without running them, which compiles every op and finds how much memory they
-    /// take. Then it reserves that memory and loads the weights, or refuses a run that cannot fit.
+    /// take, and what must be made again to fit. Then it reserves that memory and loads the weights, or refuses a run
+    /// that cannot fit.
     pub fn new(
         stream: &Stream,
         source: &'a Source,
@@ -73,25 +75,23 @@ impl<'a> Trainer<'a> {
         validation: Option<&'a Corpus>,
         progress: &mut dyn Progress,
     ) -> Result<Self> {
-        settings.check()?;
+        let job = Job { stream, source, settings, validation };
+        let plan = job.plan(progress)?;
         note_balancing(source, &settings, progress);
-        let plan = plan::choose(stream, source, settings, validation, progress)?;
+        if plan.choices.values().any(|(.., kept)| !kept) {
+            progress.note("to fit in memory, some values are made again and not kept; `fp8 plan` shows which");
+        }
         stream.device().reserve(plan.peak_bytes)?;
-        let mut trainer = Self::empty(stream, source, settings, validation, plan)?;
+        let mut trainer = Self::empty(job, plan)?;
         trainer.model.fill(settings.seed, progress)?;
         Ok(trainer)
     }
 
     /// A trainer whose weights are not yet written.
-    pub(super) fn empty(
-        stream: &Stream,
-        source: &'a Source,
-        settings: Settings,
-        validation: Option<&'a Corpus>,
-        plan: Plan,
-    ) -> Result<Self> {
+    pub(super) fn empty(Job { stream, source, settings, validation }: Job<'_, 'a>, plan: Plan) -> Result<Self> {
         let device = stream.device();
         let mut model = Model::empty(stream, source, settings.recipe, plan.state.dtype())?;
+        model.caches_weights = plan.choices.values().all(|(_, value, kept)| kept || !value.of_weights);
         model.context = model.context.max(settings.seq_len);
         // An expert's tokens change too much from step to step for a history, so experts use their current amaxes.
         let remembering = model.decoder.linears().filter(|linear| settings.recipe.is_delayed() && !linear.stacked);
@@ -133,6 +133,11 @@ impl<'a> Trainer<'a> {
     }
 
     pub(super) fn step(&mut self, batch: &Batch, rate: f64) -> Result<Outcome> {
+        self.step_over(batch, rate, self.settings.grad_accum)
+    }
+
+    /// A rehearsal needs only the first few of the `micro_batches`.
+    pub(super) fn step_over(&mut self, batch: &Batch, rate: f64, micro_batches: usize) -> Result<Outcome> {
         let start = Instant::now();
         let (stream, tokens) = (&self.model.stream, self.settings.tokens());
         // The loss is the mean over the step's targets, however they fall among its micro-batches.
@@ -145,7 +150,7 @@ impl<'a> Trainer<'a> {
         let probe = self.sampler.next().then(|| self.probe()).transpose()?;
         stream.run(Fill::new(&self.read))?;
         stream.run(Fill::new(&self.optimizer.gradients.slice(0, self.model.layout.undecayed())?))?;
-        self.sum_gradients(probe.as_ref())?;
+        self.sum_gradients(micro_batches, probe.as_ref())?;
         let (scalars, sum_squares) =
             (self.scalars.slice(0, 0..Optimizer::SCALARS)?, self.results.slice(0, tokens..tokens + 1)?);
         self.optimizer.update(&self.model, &self.settings, &scalars, &sum_squares)?;
@@ -175,7 +180,7 @@ impl<'a> Trainer<'a> {
     pub(super) fn replay(&self) -> Result<Vec<Reading>> {
         let (stream, probe) = (&self.model.stream, self.probe()?);
         stream.run(Fill::new(&self.read))?;
-        self.sum_gradients(Some(&probe))?;
+        self.sum_gradients(self.settings.grad_accum, Some(&probe))?;
         Ok(probe.readings(&self.model.layout, &stream.download::<f32>(&self.read)?[self.results.elements()..]))
     }
 
@@ -183,9 +188,8 @@ impl<'a> Trainer<'a> {
         Ok(Probe::new(self.read.slice(0, self.results.elements()..self.read.elements())?))
     }
 
-    fn sum_gradients(&self, probe: Option<&Probe>) -> Result<()> {
-        let Settings { seq_len, batch, grad_accum, aux_loss, .. } = self.settings;
-        let (tokens, slots) = (self.settings.tokens(), self.histories.len());
+    fn training_step<'s>(&'s self, probe: Option<&'s Probe>) -> Result<Step<'s>> {
+        let (Settings { grad_accum, aux_loss, fp8_swiglu_input, .. }, slots) = (self.settings, self.histories.len());
         let last = |tensor: &Tensor| tensor.slice(0, tensor.elements() - slots..tensor.elements());
         let amaxes = match slots {
             0 => None,
@@ -194,15 +198,31 @@ impl<'a> Trainer<'a> {
         let training = Training {
             gradients: &self.optimizer.gradients,
             amaxes,
+            choices: &self.plan.choices,
+            fp8_swiglu_input,
             auxiliary_loss: aux_loss / grad_accum as f64,
             counting: self.counting.as_ref(),
-            loads: None,
+            loads: self.loads(0)?,
             probe,
         };
-        let mut step = Step::new(&self.model, Some(training));
+        Ok(Step::new(&self.model, Some(training)))
+    }
+
+    fn sequences(&self) -> Sequences<'_> {
+        Sequences { count: self.settings.batch, rope: &self.rope, past: None }
+    }
+
+    /// What each block does with a micro-batch.
+    pub(super) fn traces(&self) -> Result<Vec<Trace>> {
+        let shape = [self.settings.batch * self.settings.seq_len, self.model.source.config.hidden];
+        self.model.decoder.traces(&mut self.training_step(None)?, shape, self.sequences())
+    }
+
+    pub(super) fn sum_gradients(&self, micro_batches: usize, probe: Option<&Probe>) -> Result<()> {
+        let (Settings { seq_len, batch, .. }, tokens) = (self.settings, self.settings.tokens());
+        let (mut step, sequences) = (self.training_step(probe)?, self.sequences());
         let token_weight = self.scalars.slice(0, Optimizer::SCALARS..Optimizer::SCALARS + 1)?;
-        let sequences = Sequences { count: batch, rope: &self.rope, past: None };
-        for (number, start) in (0..tokens).step_by(batch * seq_len).enumerate() {
+        for (number, start) in (0..tokens).step_by(batch * seq_len).take(micro_batches).enumerate() {
             step.start_micro_batch(self.loads(number)?);
             let from = |tensor: &Tensor, start| tensor.slice(0, start..start + batch * seq_len);
             let targets = Targets { ids: &from(&self.ids, tokens + start)?, losses: &from(&self.results, start)? };

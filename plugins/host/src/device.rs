@@ -3,14 +3,16 @@
 use std::fmt;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use fp8_core::abi::{DeviceInfo, DeviceOptions};
-use fp8_core::{DType, Format, Scaling};
+use fp8_core::abi::{DeviceInfo, DeviceOptions, Op, View};
+use fp8_core::{Architecture, DType, Format, Scaling};
 
 use crate::driver::Driver;
+use crate::error::describe;
 use crate::memory::Pool;
+use crate::plans::Prepared;
 use crate::stream::Journal;
 use crate::tensor::{packed_view, quantized_view};
-use crate::{Backend, Error, MemoryUse, Result, Stream, Tensor, lock};
+use crate::{Backend, Error, ErrorKind, MemoryUse, Result, Stream, Tensor, lock};
 
 /// What a dry run was asked to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +37,8 @@ pub(crate) struct Shared {
     pub pool: Arc<Pool>,
     pub journal: Mutex<Journal>,
     pub dry: bool,
+    /// It stands for a device that is not there, and `info` is all that is known of it.
+    absent: bool,
     ordinal: u32,
     options: DeviceOptions,
     info: DeviceInfo,
@@ -45,7 +49,17 @@ impl Device {
     pub(crate) fn open(backend: Backend, ordinal: u32, options: &DeviceOptions) -> Result<Self> {
         let driver = Arc::new(Driver::open(backend, ordinal, options)?);
         let (info, pool, journal, cpu) = (driver.info()?, Pool::new(driver.clone()), Mutex::default(), OnceLock::new());
-        Ok(Self(Arc::new(Shared { driver, pool, journal, dry: false, ordinal, options: *options, info, cpu })))
+        Ok(Self(Arc::new(Shared {
+            driver,
+            pool,
+            journal,
+            dry: false,
+            absent: false,
+            ordinal,
+            options: *options,
+            info,
+            cpu,
+        })))
     }
 
     /// A stand-in for this device that has endless memory, and only prepares and records what it is asked to run.
@@ -54,9 +68,19 @@ impl Device {
     /// [reserved](Self::reserve) the stand-in's [peak](MemoryUse::peak) has taken nothing more. Plans are shared, so
     /// nothing is compiled twice.
     pub fn dry_run(&self) -> Self {
-        let Shared { ref driver, ordinal, options, info, .. } = *self.0;
+        self.stand_in(self.0.info, self.0.absent)
+    }
+
+    /// A [dry run](Self::dry_run) of a GPU that is not there, and that `info` describes. It takes every valid op, but for
+    /// products with MX scales where the architecture lacks them, and its workspaces are estimates.
+    pub fn dry_run_as(&self, info: DeviceInfo) -> Self {
+        self.stand_in(info, true)
+    }
+
+    fn stand_in(&self, info: DeviceInfo, absent: bool) -> Self {
+        let Shared { ref driver, ordinal, options, .. } = *self.0;
         let (driver, pool, journal, cpu) = (driver.clone(), Pool::imaginary(), Mutex::default(), OnceLock::new());
-        Self(Arc::new(Shared { driver, pool, journal, dry: true, ordinal, options, info, cpu }))
+        Self(Arc::new(Shared { driver, pool, journal, dry: true, absent, ordinal, options, info, cpu }))
     }
 
     /// Whether this is a [dry run](Self::dry_run).
@@ -86,7 +110,7 @@ impl Device {
 
     /// The bytes that the backend could allocate now.
     pub fn free_memory(&self) -> Result<u64> {
-        Ok(self.0.driver.info()?.free_memory)
+        Ok(if self.0.absent { self.0.info } else { self.0.driver.info()? }.free_memory)
     }
 
     /// A handle to the device's queue of work.
@@ -141,6 +165,24 @@ impl Device {
         self.0.pool.usage()
     }
 
+    /// What the device answers to `prepare`.
+    pub(crate) fn plan(&self, op: &Op<View>) -> Result<Prepared> {
+        if !self.0.absent {
+            return self.0.driver.plan(op);
+        }
+        op.validate().map_err(|invalid| Error::invalid(invalid.to_string()).context(describe(op)))?;
+        let has_mx = Architecture::find(self.info().architecture.as_str()).is_some_and(|architecture| architecture.mx);
+        let workspace = match op {
+            Op::Gemm(op) if op.a.scales.scaling.rule.dtype() == DType::E8M0 && !has_mx => {
+                return Err(Error::new(ErrorKind::Unsupported, format!("{self} does not apply MX scales")));
+            }
+            // Fused kernels sum the queries' gradient in f32.
+            Op::AttentionBackward(op) => op.q.elements() * DType::F32.bytes(),
+            _ => 0,
+        };
+        Ok(Prepared { workspace, ..Prepared::default() })
+    }
+
     pub(crate) fn check_owns(&self, tensor: &Tensor) -> Result<()> {
         if tensor.is_in(&self.0.pool) {
             return Ok(());
@@ -159,9 +201,12 @@ impl Device {
     }
 }
 
-/// As in `cuda:0`.
+/// As in `cuda:0`, or the name of a device that is not there.
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.0.absent {
+            return f.pad(self.info().name.as_str());
+        }
         f.pad(&format!("{}:{}", self.backend().name(), self.0.ordinal))
     }
 }

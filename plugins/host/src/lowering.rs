@@ -2,19 +2,31 @@
 //!
 //! Each rule gets a valid op, and says whether it applied. What it queues may be lowered in turn.
 
-use fp8_core::abi::{Add, Dequantize, Op, Outputs, Quantize};
+use fp8_core::abi::{Add, Dequantize, Op, Outputs, Quantize, SwiGlu, SwiGluBackward};
 use fp8_core::{DType, Unit};
 
 use crate::{Result, Stream, Tensor, lock};
 
 impl Stream {
-    /// A producer writes its values and then quantizes them; a product is followed by its addition.
+    /// A producer writes its values and then quantizes them; a product is followed by its addition; SwiGLU reads
+    /// a dequantized copy.
     pub(crate) fn unfuse(&self, op: &Op<&Tensor>) -> Result<bool> {
         match (op, op.outputs()) {
             (Op::Gemm(gemm), _) => {
                 let Some(addend) = gemm.addend else { return Ok(false) };
                 self.run(gemm.addend(None))?;
                 self.run(Add::new(gemm.out, addend, gemm.out))?;
+            }
+            (Op::SwiGlu(SwiGlu { gate_up, .. }) | Op::SwiGluBackward(SwiGluBackward { gate_up, .. }), _)
+                if gate_up.dtype().is_fp8() =>
+            {
+                let mut dtype = DType::BF16;
+                op.map(|name, _, tensor| {
+                    dtype = if matches!(name, "grad_out" | "plain") { tensor.dtype() } else { dtype }
+                });
+                let values = self.device().tensor(dtype, &gate_up.shape())?;
+                self.run(Dequantize::new(*gate_up, &values))?;
+                self.run(op.map(|name, _, tensor| if name == "gate_up" { &values } else { *tensor }))?;
             }
             (Op::Quantize(_), _) => return Ok(false),
             (_, Some(outputs)) if outputs.has_images() => {
@@ -59,7 +71,7 @@ impl Stream {
     pub(crate) fn emulate(&self, op: &Op<&Tensor>) -> Result<bool> {
         let Op::Gemm(gemm) = op else { return Ok(false) };
         let bare = Op::from(gemm.addend(None)).map(|_, _, tensor| *tensor.view());
-        if !gemm.a.dtype().is_fp8() || self.device().0.driver.plan(&bare).is_ok() {
+        if !gemm.a.dtype().is_fp8() || self.device().plan(&bare).is_ok() {
             return Ok(false);
         }
         let widen = |operand: &Tensor| -> Result<Tensor> {

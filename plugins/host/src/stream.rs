@@ -100,7 +100,7 @@ impl Stream {
             return Ok(());
         }
         let driver = &*self.device.0.driver;
-        let refusal = match driver.plan(&views) {
+        let refusal = match self.device.plan(&views) {
             Ok(prepared) => return self.launch(driver, prepared, &views),
             Err(error) if error.kind() == ErrorKind::Unsupported => error,
             Err(error) => return Err(error),

@@ -9,6 +9,7 @@ mod experts;
 mod health;
 mod hub;
 mod large;
+mod memory;
 mod nvidia;
 mod outside;
 mod reference;

@@ -1,10 +1,10 @@
 //! The producers whose rows are experts' groups.
 
 use fp8_core::abi::{Dequantize, Dispatch, Op, Outputs, SwiGlu, SwiGluBackward};
-use fp8_core::{DType, Recipe};
+use fp8_core::{DType, Recipe, ScaleRule, Unit};
 use fp8_host::Tensor;
 
-use super::producers::{Destinations, distinct_images, quantize};
+use super::producers::{Destinations, distinct_images, e4m3, quantize};
 use super::{Images, List, Matrix};
 use crate::compare::Tolerance;
 use crate::groups::{Groups, within_groups};
@@ -56,6 +56,12 @@ pub fn add(list: &mut List) {
         list.add(format!("dequantize/grouped/{recipe}"), move |rig| dequantize(rig, recipe));
     }
 
+    for (op, grouped) in ["swiglu", "swiglu_backward"].into_iter().flat_map(|op| [(op, false), (op, true)]) {
+        list.add_heavy(format!("{op}/from_fp8{}", if grouped { "/grouped" } else { "" }), move |rig| {
+            from_fp8(rig, op != "swiglu", grouped)
+        });
+    }
+
     let fused: [(&str, Matrix, Producer); 4] = [
         ("swiglu/grouped", Matrix::Input, swiglu),
         ("swiglu_backward/grouped", Matrix::Gradient, swiglu_backward),
@@ -78,6 +84,26 @@ pub fn add(list: &mut List) {
             add(&variant, LARGE, images, true);
         }
     }
+}
+
+/// Both passes of SwiGLU read an input that was kept in FP8. Without `grouped`, the spare rows are rows of NaN.
+fn from_fp8(rig: &mut Rig, backward: bool, grouped: bool) -> Checked {
+    let (data, groups, strips) = (UNEVEN, UNEVEN.groups, e4m3(Unit::BLOCK_1X128, ScaleRule::POWER_OF_TWO));
+    let (rows, values, table) = (groups.rows(), groups.uneven(rig, 2 * data.width), groups.upload(rig)?);
+    let gate_up = rig.quantized_in_groups(&[rows, 2 * data.width], strips, &values, Some((groups, 0)))?;
+    let (grad_out, table) = (data.matrix(rig, data.width)?, grouped.then_some(&table));
+    let (op, shape, matrix): (Op<_>, _, _) = match backward {
+        true => {
+            (SwiGluBackward::new(&grad_out, &gate_up).groups(table).into(), [rows, 2 * data.width], Matrix::Gradient)
+        }
+        false => (SwiGlu::new(&gate_up).groups(table).into(), [rows, data.width], Matrix::Input),
+    };
+    let plain = rig.output(data.dtype, &shape)?;
+    let images = Destinations::new(rig, &shape, matrix.images(Recipe::Tilewise).in_groups(grouped.then_some(groups)))?;
+    rig.run(op.with_outputs(Outputs::plain(&plain)))?;
+    rig.run(op.with_outputs(images.outputs(None)))?;
+    images.expect(rig, &plain)?;
+    rig.compare("plain", &plain, Tolerance::rounding(data.dtype))
 }
 
 /// A reader needs no groups, since a group's scale is stored for each block of its rows.

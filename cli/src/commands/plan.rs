@@ -1,0 +1,85 @@
+//! `fp8 plan`
+
+use fp8_models::{MemoryPlan, PlannedValue};
+use serde_json::json;
+
+use crate::args::PlanArgs;
+use crate::console::{Console, gib};
+use crate::failure::Result;
+
+/// Smaller values are left out of the text, where they would only be noise.
+const NOTABLE_SHARE: u64 = 50;
+
+pub fn run(args: &PlanArgs, console: &mut Console) -> Result<()> {
+    let mut source = args.step.source(console)?;
+    if let Some(layers) = args.layers {
+        source = source.with_layers(layers)?;
+    }
+    let settings = args.step.settings(&source, console)?;
+    let stream = match args.card {
+        Some(card) => card.stand_in()?.stream().with_fusion(!args.step.device.no_fuse),
+        None => args.step.device.open(Some(settings.recipe), console)?,
+    };
+    let plan = MemoryPlan::new(&stream, &source, settings, console)?;
+
+    let (model, device, recipe, state) = (&args.step.model, stream.device(), settings.recipe, plan.state.name());
+    let work = format!("{} x {} x {}", settings.seq_len, settings.batch, settings.grad_accum);
+    let kinds = [
+        ("weights", plan.weights),
+        ("gradients", plan.gradients),
+        ("moments", plan.moments),
+        ("cached weights", plan.cached_weights),
+        ("activations", plan.activations),
+        ("working", plan.working),
+        ("peak", plan.peak),
+        ("room", plan.room),
+    ];
+    let mut text =
+        format!("{model}, {} layers, {work}, {recipe}, {state} state, on {device}\n\n", source.config().layers());
+    text.extend(kinds.map(|(kind, bytes)| format!("{kind:<16}{:>9.2} GiB\n", gib(bytes))));
+    text += &table(&plan.values);
+    text += &match plan.values.iter().all(|value| value.remade_in.is_empty()) {
+        true => "\nnothing is made again".to_owned(),
+        false => format!(
+            "\nwhat is made again takes about {:.0}% of the time of a forward pass",
+            100.0 * plan.recomputed_share
+        ),
+    };
+
+    let mut json = json!({
+        "card": device.info().name.as_str(),
+        "model": model,
+        "layers": source.config().layers(),
+        "recipe": recipe.name(),
+        "state": state,
+        "recomputed_share": plan.recomputed_share,
+    });
+    for (kind, bytes) in kinds {
+        json[format!("{}_gib", kind.replace(' ', "_"))] = gib(bytes).into();
+    }
+    json["values"] = json!(plan.values);
+    console.result(&text, json);
+    Ok(())
+}
+
+fn table(values: &[PlannedValue]) -> String {
+    let largest = values.iter().filter(|value| !value.of_weights).map(|value| value.bytes).max().unwrap_or(0);
+    let notable: Vec<_> = values.iter().filter(|value| value.bytes >= largest / NOTABLE_SHARE).collect();
+    let width = notable.iter().map(|value| value.name.len()).max().unwrap_or(0);
+    let mut text = format!("\n{:<width$} {:>9}  {:<16} made again in\n", "value", "MiB each", "kept in layers");
+    for value in notable {
+        let (name, mib, kept) = (&value.name, value.bytes as f64 / f64::from(1 << 20), ranges(&value.kept_in));
+        text += &format!("{name:<width$} {mib:>9.1}  {kept:<16} {}\n", ranges(&value.remade_in));
+    }
+    text
+}
+
+/// As in `0-13,15`.
+fn ranges(numbers: &[usize]) -> String {
+    let range = |run: &[usize]| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    };
+    let ranges: Vec<_> = numbers.chunk_by(|a, b| a + 1 == *b).map(range).collect();
+    if ranges.is_empty() { "-".into() } else { ranges.join(",") }
+}

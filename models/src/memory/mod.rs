@@ -1,0 +1,54 @@
+//! Trades memory for time, without the layers knowing.
+//!
+//! A block's forward pass is [traced](Trace) once: the values that it allocates, the ops that write them, and those of
+//! them that its backward pass reads. The [`Ladder`] orders those values by the time that it takes to make each again,
+//! per byte. A block that drops some runs `forward` twice, and a [`Pass`] skips whatever each run does not need.
+//!
+//! Images of weights are values like any other, except that one which is kept serves the whole step.
+
+mod ladder;
+mod pass;
+mod trace;
+
+use fp8_host::Tensor;
+pub(crate) use ladder::{Choices, Ladder};
+pub(crate) use pass::{Pass, Run, Store};
+pub(crate) use trace::{Origin, Trace, Tracer};
+
+use crate::error::Result;
+use crate::layers::block::{Block, Saved};
+use crate::layers::mixing::Sequences;
+use crate::step::Step;
+
+/// What a block leaves for its backward pass.
+pub(crate) enum Kept<'a> {
+    Everything(Box<Saved<'a>>),
+    /// Its input, and the values that the plan keeps.
+    Some(Tensor, Store),
+}
+
+/// Runs the forward pass of the block with this `index`.
+pub(crate) fn forward<'a>(
+    step: &mut Step,
+    index: usize,
+    block: &'a Block,
+    x: Tensor,
+    sequences: Sequences<'a>,
+) -> Result<(Tensor, Kept<'a>)> {
+    let ((y, saved), store) = step.in_pass(index, None, |step| block.forward(step, &x, sequences))?;
+    Ok((y, store.map_or(Kept::Everything(saved.into()), |store| Kept::Some(x, store))))
+}
+
+/// All that the block's backward pass reads, made again where it was not kept.
+pub(crate) fn recall<'a>(
+    step: &mut Step,
+    index: usize,
+    block: &'a Block,
+    kept: Kept<'a>,
+    sequences: Sequences<'a>,
+) -> Result<Saved<'a>> {
+    match kept {
+        Kept::Everything(saved) => Ok(*saved),
+        Kept::Some(x, store) => Ok(step.in_pass(index, Some(store), |step| block.forward(step, &x, sequences))?.0.1),
+    }
+}

@@ -1,0 +1,222 @@
+//! What a block's forward pass allocates and runs, and which of its ops a given end needs.
+
+use fp8_core::abi::{Access, Op};
+use fp8_core::{DType, Format, Scaling};
+use fp8_host::{Device, Tensor};
+
+use crate::layout::Parameter;
+use crate::operand::Identity;
+
+/// An H100's rates, in FLOP/s and bytes/s. Only their ratios decide a plan, so it is the same on every run.
+const FP8_PRODUCTS: f64 = 1250e12;
+const BF16_PRODUCTS: f64 = 680e12;
+const ATTENTION: f64 = 610e12;
+const BANDWIDTH: f64 = 2700e9;
+const LAUNCH_SECONDS: f64 = 3e-6;
+
+/// Values and ops are numbered in the order in which the forward pass comes to them.
+#[derive(Debug, Default)]
+pub(crate) struct Trace {
+    pub values: Vec<Value>,
+    ops: Vec<Node>,
+    /// The block's output.
+    pub(super) result: usize,
+}
+
+/// One allocation.
+#[derive(Debug)]
+pub(crate) struct Value {
+    pub bytes: u64,
+    /// It is a form of a weight, and so the same in every micro-batch.
+    pub of_weights: bool,
+    /// The backward pass reads it.
+    pub saved: bool,
+    pub origin: Origin,
+    dtype: DType,
+    shape: Vec<usize>,
+    quantization: Option<(Format, Scaling)>,
+}
+
+impl Value {
+    /// Room for it.
+    pub(super) fn allocate(&self, device: &Device) -> fp8_host::Result<Tensor> {
+        match self.quantization {
+            Some((format, scaling)) => device.quantized(format, &self.shape, scaling),
+            None => device.tensor(self.dtype, &self.shape),
+        }
+    }
+}
+
+/// What a value is, for people.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Origin {
+    Operand(Identity),
+    /// The result of the product with this weight.
+    Product(Parameter),
+    /// The result of any other op.
+    Op(&'static str),
+}
+
+#[derive(Debug, Default)]
+struct Node {
+    /// Without the writing of its `optional` values.
+    seconds: f64,
+    reads: Vec<usize>,
+    /// It cannot run without writing these.
+    writes: Vec<usize>,
+    /// The forms of a producer's result, of which it writes only those that are wanted.
+    optional: Vec<usize>,
+}
+
+/// The part of a forward pass that runs.
+pub(super) struct Work {
+    /// Whether each value is written.
+    pub written: Vec<bool>,
+    /// Whether each op runs.
+    pub runs: Vec<bool>,
+}
+
+impl Trace {
+    /// The values that are the forms of a producer's result, in the order of its outputs.
+    pub(super) fn forms(&self, op: usize) -> &[usize] {
+        &self.ops[op].optional
+    }
+
+    /// The first run gives the result, the `kept` values, and whatever the pass writes outside the block.
+    pub(super) fn first_run(&self, kept: &[bool], present: &[bool]) -> Work {
+        let wanted = (0..self.values.len()).map(|value| kept[value] || value == self.result);
+        self.work(wanted, present, true)
+    }
+
+    /// The second gives what the backward pass reads.
+    pub(super) fn second_run(&self, present: &[bool]) -> Work {
+        self.work(self.values.iter().map(|value| value.saved), present, false)
+    }
+
+    fn work(&self, wanted: impl Iterator<Item = bool>, present: &[bool], effects: bool) -> Work {
+        let written = wanted.zip(present).map(|(wanted, present)| wanted && !present).collect();
+        let mut work = Work { written, runs: vec![false; self.ops.len()] };
+        for (index, op) in self.ops.iter().enumerate().rev() {
+            let mut results = op.writes.iter().chain(&op.optional).peekable();
+            work.runs[index] =
+                if results.peek().is_none() { effects } else { results.any(|&value| work.written[value]) };
+            if work.runs[index] {
+                op.reads.iter().chain(&op.writes).for_each(|&value| work.written[value] = !present[value]);
+                // A norm that runs only for its statistic must still write some form of its result.
+                if let Some(&value) =
+                    op.optional.first().filter(|_| !op.optional.iter().any(|&value| work.written[value]))
+                {
+                    work.written[value] = true;
+                }
+            }
+        }
+        work
+    }
+
+    /// About how long the forward passes of a step take, if the block keeps these values.
+    pub(super) fn seconds(&self, kept: &[bool], micro_batches: usize) -> f64 {
+        let of = |work: Work| -> f64 {
+            let bytes = |op: &Node| {
+                op.optional
+                    .iter()
+                    .filter(|&&value| work.written[value])
+                    .map(|&value| self.values[value].bytes)
+                    .sum::<u64>()
+            };
+            self.ops
+                .iter()
+                .zip(&work.runs)
+                .filter(|(_, runs)| **runs)
+                .map(|(op, _)| op.seconds + bytes(op) as f64 / BANDWIDTH)
+                .sum()
+        };
+        let cached: Vec<bool> = self.values.iter().zip(kept).map(|(value, &kept)| kept && value.of_weights).collect();
+        let (first, later) = (of(self.first_run(kept, &vec![false; kept.len()])), of(self.first_run(kept, &cached)));
+        first + (micro_batches - 1) as f64 * later + micro_batches as f64 * of(self.second_run(kept))
+    }
+}
+
+/// Watches both passes of a block, which run nothing.
+#[derive(Default)]
+pub(crate) struct Tracer {
+    trace: Trace,
+    /// Each value. They are held so that no two have the same address.
+    tensors: Vec<Tensor>,
+    in_backward: bool,
+    /// The weight that the next product reads.
+    pub weight: Option<Parameter>,
+}
+
+impl Tracer {
+    pub fn allocated(&mut self, tensor: &Tensor, identity: Option<Identity>) {
+        if self.in_backward {
+            return;
+        }
+        let (bytes, of_weights) =
+            (tensor.view().span() + tensor.view().scale_span(), matches!(identity, Some(Identity::Weight(_))));
+        self.trace.values.push(Value {
+            bytes,
+            of_weights,
+            saved: false,
+            origin: identity.map_or(Origin::Op(""), Origin::Operand),
+            dtype: tensor.dtype(),
+            shape: tensor.shape(),
+            quantization: tensor.quantization(),
+        });
+        self.tensors.push(tensor.clone());
+    }
+
+    pub fn ran(&mut self, op: &Op<&Tensor>) {
+        let (mut node, mut bytes) = (Node::default(), 0);
+        op.map(|name, access, tensor| {
+            let optional = op.outputs().is_some() && matches!(name, "plain" | "rows" | "transposed");
+            bytes += if optional { 0 } else { tensor.view().elements() * tensor.dtype().bytes() };
+            let list = match access {
+                Access::Read => &mut node.reads,
+                Access::Write if optional => &mut node.optional,
+                Access::Write => &mut node.writes,
+            };
+            list.extend(self.value_of(tensor));
+        });
+        if self.in_backward {
+            return node.reads.iter().for_each(|&value| self.trace.values[value].saved = true);
+        }
+        let origin = self.weight.filter(|_| matches!(op, Op::Gemm(_))).map_or(Origin::Op(op.name()), Origin::Product);
+        for &value in node.writes.iter().chain(&node.optional) {
+            if let unnamed @ Origin::Op("") = &mut self.trace.values[value].origin {
+                *unnamed = origin;
+            }
+        }
+        node.seconds = LAUNCH_SECONDS + arithmetic_seconds(op).max(bytes as f64 / BANDWIDTH);
+        self.trace.ops.push(node);
+    }
+
+    /// The forward pass has ended with this result.
+    pub fn turn(&mut self, result: &Tensor) {
+        (self.trace.result, self.in_backward) = (self.value_of(result).unwrap_or_default(), true);
+    }
+
+    pub fn finish(self) -> Trace {
+        self.trace
+    }
+
+    fn value_of(&self, tensor: &Tensor) -> Option<usize> {
+        let view = tensor.view();
+        let holds = |whole: &Tensor| {
+            let whole = whole.view();
+            whole.buffer == view.buffer && (whole.offset..whole.offset + whole.span()).contains(&view.offset)
+        };
+        self.tensors.iter().position(holds)
+    }
+}
+
+fn arithmetic_seconds(op: &Op<&Tensor>) -> f64 {
+    match op {
+        Op::Gemm(op) => {
+            let rate = if op.a.dtype().is_fp8() { FP8_PRODUCTS } else { BF16_PRODUCTS };
+            2.0 * op.a.elements() as f64 * op.b.view().as_stack()[1] as f64 / rate
+        }
+        Op::Attention(op) => (op.q.elements() + op.out.elements()) as f64 * op.k.view().shape[1] as f64 / ATTENTION,
+        _ => 0.0,
+    }
+}

@@ -1,0 +1,67 @@
+//! Planning a run's memory.
+
+use fp8_tests::{Sandbox, number};
+use serde_json::Value;
+
+const LLAMA3_8B: &str = "plan --card h100 --model llama3-8b --seq-len 8192 --batch 1 --grad-accum 4";
+
+/// The number of layers that make the value of this name again.
+fn remade(plan: &Value, name: &str) -> usize {
+    let value = plan["values"].as_array().unwrap().iter().find(|value| value["name"] == name);
+    value.unwrap_or_else(|| panic!("no {name} in {plan}"))["remade_in"].as_array().unwrap().len()
+}
+
+#[test]
+fn llama3_8b_fills_an_h100_and_repeats_only_its_cheapest_products() {
+    let sandbox = Sandbox::default();
+    for recipe in ["tilewise", "tensorwise", "rowwise", "bf16"] {
+        let plan = sandbox.fp8(&format!("{LLAMA3_8B} --recipe {recipe}")).result();
+        assert!(plan["state"] == "bf16" && (77.7..=78.0).contains(&number(&plan, "peak_gib")), "{plan}");
+        let kinds = ["weights", "gradients", "moments", "cached_weights", "activations", "working"];
+        let sum: f64 = kinds.iter().map(|kind| number(&plan, &format!("{kind}_gib"))).sum();
+        assert!((sum - number(&plan, "peak_gib")).abs() < 0.01, "{plan}");
+        assert!((1..=15).contains(&remade(&plan, "mlp.gate_proj+up_proj result")), "{plan}");
+        assert_eq!(remade(&plan, "attention result") + remade(&plan, "self_attn.q_proj+k_proj+v_proj result"), 0);
+    }
+    let plan = sandbox.fp8(&format!("{LLAMA3_8B} --fp8-swiglu-input")).result();
+    assert_eq!(remade(&plan, "quantize result"), 0);
+
+    let text = sandbox.fp8(&LLAMA3_8B.replace("h100", "mi300x")).exits(0).stdout;
+    assert!(text.contains("fp32 state, on mi300x") && text.contains("nothing is made again"), "{text}");
+}
+
+#[test]
+fn the_slices_of_deepseek_take_at_most_a_tenth_more_than_pytorch() {
+    for (model, batch, peer) in [("deepseek-v3-slice", 2, 52.0), ("deepseek-16b-slice", 4, 62.0)] {
+        let line =
+            format!("plan --card h100 --model {model} --seq-len 4096 --batch {batch} --grad-accum 4 --state bf16");
+        let plan = Sandbox::default().fp8(&line).result();
+        assert!(number(&plan, "peak_gib") < 1.1 * peer && plan["recomputed_share"] == 0.0, "{plan}");
+    }
+}
+
+#[test]
+fn a_run_that_cannot_fit_is_refused_with_settings_that_do() {
+    let sandbox = Sandbox::default();
+    let plan = |flags: &str| sandbox.fp8(&format!("plan --card h100 --model llama3-8b {flags}"));
+    plan("--state fp32").is_refused(&["119.7 GiB", "h100 has 78.0 GiB free", "--state bf16 fits"]);
+    plan("--seq-len 8192 --batch 12").is_refused(&["; --batch 4 --grad-accum 3 fits"]);
+    plan("--seq-len 8192 --batch 4 --grad-accum 3").exits(0);
+    plan("--seq-len 131072 --batch 1").is_refused(&["; --seq-len 32768 --batch 1 --grad-accum 4 fits"]);
+    plan("--memory 40").is_refused(&["--memory allows 40.0 GiB", "smaller model"]);
+    plan("--memory 0").exits(2);
+    sandbox.fp8("plan --card h100 --model deepseek-v3").is_refused(&["smaller model"]);
+    assert!(sandbox.fp8("plan --card gtx").exits(2).stderr.contains("h100"));
+}
+
+#[test]
+fn a_run_with_less_memory_has_the_planned_peak_and_the_same_result() {
+    let sandbox = Sandbox::default();
+    let step = "--model tiny --batch 8 --grad-accum 2 --state bf16 --backend cpu";
+    let train = |flags: &str| sandbox.fp8(&format!("train {step} --data tokens.npy --steps 2 {flags}")).result();
+    let whole = number(&train("--out whole"), "peak_gib");
+    let limit = format!("--memory {}", 0.75 * whole);
+    let (tight, plan) = (train(&format!("{limit} --out tight")), sandbox.fp8(&format!("plan {step} {limit}")).result());
+    assert!(tight["peak_gib"] == plan["peak_gib"] && number(&plan, "peak_gib") < 0.77 * whole, "{tight} and {plan}");
+    assert!(sandbox.files("tight/model") == sandbox.files("whole/model"));
+}
