@@ -36,6 +36,10 @@ pub enum Command {
     Tokenize(TokenizeArgs),
     /// Show where the memory of a run would go, and what it would make again to fit
     Plan(Box<PlanArgs>),
+    /// Train one setup in bf16 and in FP8 recipes, and compare their speed and loss
+    Compare(Box<CompareArgs>),
+    /// Write one HTML page about some runs
+    Report(ReportArgs),
     /// List the devices, and say why a backend has none
     Devices(DevicesArgs),
     /// Check every op of a backend against the CPU's reference
@@ -53,7 +57,7 @@ pub enum Bench {
     Kernels(BenchKernelsArgs),
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(allow_negative_numbers = true)]
 pub struct TrainArgs {
     #[command(flatten)]
@@ -143,7 +147,7 @@ pub struct PlanArgs {
 }
 
 /// Everything that decides the work of a training step.
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct StepArgs {
     /// A TOML file whose keys are these flags; a flag that is given wins
     #[arg(long, value_name = "FILE")]
@@ -195,7 +199,7 @@ pub struct StepArgs {
     pub device: StreamArgs,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct WindowArgs {
     /// Tokens in a window [default: 512, or the model's context if that is less]
     #[arg(long, value_name = "N")]
@@ -253,6 +257,26 @@ pub struct GenerateArgs {
 }
 
 #[derive(Args)]
+#[command(allow_negative_numbers = true)]
+pub struct CompareArgs {
+    /// The recipes to compare with bf16 [default: that of --recipe, rowwise and tensorwise]
+    #[arg(long, value_name = "A,B", value_delimiter = ',', num_args = 1..)]
+    pub recipes: Vec<Recipe>,
+    #[command(flatten)]
+    pub train: TrainArgs,
+}
+
+#[derive(Args)]
+pub struct ReportArgs {
+    /// The folders of the runs, which may be live
+    #[arg(value_name = "DIR", required = true)]
+    pub runs: Vec<PathBuf>,
+    /// The page to write
+    #[arg(long, value_name = "FILE", default_value = "report.html")]
+    pub out: PathBuf,
+}
+
+#[derive(Args)]
 pub struct TokenizeArgs {
     /// Files or folders of text, JSON Lines or Parquet, perhaps compressed with gzip or zstd
     #[arg(long, value_name = "PATH", num_args = 1.., required = true)]
@@ -267,7 +291,7 @@ pub struct TokenizeArgs {
     pub out: PathBuf,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct RecordArgs {
     /// The field of JSON Lines, or the column of Parquet, that holds the text
     #[arg(long, value_name = "NAME", default_value = Corpus::FIELD)]
@@ -310,7 +334,7 @@ pub struct Filter {
     words: Vec<String>,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct DeviceArgs {
     /// auto, cpu, cuda or a plugin's path; cuda:1 is the second GPU
     #[arg(long, default_value = "auto", help_heading = "Device")]
@@ -326,7 +350,7 @@ pub struct DeviceArgs {
     pub plain: bool,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct StreamArgs {
     #[command(flatten)]
     pub device: DeviceArgs,
@@ -419,7 +443,7 @@ fn decay(text: &str) -> Parsed<Decay> {
     one_of(text, Decay::ALL, |decay| decay.name().into())
 }
 
-fn state(text: &str) -> Parsed<State> {
+pub fn state(text: &str) -> Parsed<State> {
     one_of(text, State::ALL, |state| state.name().into())
 }
 

@@ -70,6 +70,7 @@ fn file_flags(
     console: &mut Console,
 ) -> Result<Vec<String>> {
     let (mut flags, mut ignored, mut seen) = (Vec::new(), Vec::new(), Vec::new());
+    let is_benchmark = keys(command).all(|arg| arg.get_id() != "data");
     let is_given = |id: &str| given.value_source(id) == Some(ValueSource::CommandLine);
     for (line, key, value) in read(path)? {
         let bad = |problem: String| Failure::input(format!("{}:{line}: {problem}", path.display()));
@@ -87,7 +88,7 @@ fn file_flags(
             let reason = error.source().map_or_else(|| error.kind().to_string(), ToString::to_string);
             return Err(bad(format!("`{key}` cannot be {value}: {reason}")));
         }
-        if !std::ptr::eq(command, run) && matches!(arg.get_help_heading(), Some("Run" | "Checkpoints")) {
+        if is_benchmark && matches!(arg.get_help_heading(), Some("Run" | "Checkpoints")) {
             ignored.push(key);
         } else if !ids.into_iter().any(is_given) {
             flags.extend(own);

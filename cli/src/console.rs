@@ -17,6 +17,8 @@ const LINE_INTERVAL: Duration = Duration::from_secs(30);
 #[derive(Default)]
 pub struct Console {
     pub json: bool,
+    /// Keeps the lines of steps out of the JSON.
+    pub quiet_steps: bool,
     pub signals: Signals,
     /// Draws nothing unless standard error is a terminal.
     bars: MultiProgress,
@@ -160,7 +162,7 @@ impl Progress for Console {
         if let Some(loss) = metrics.val_loss {
             self.say(&format!("step {step}: validation loss {loss:.4}"));
         }
-        if self.json {
+        if self.json && !self.quiet_steps {
             self.result("", serde_json::json!(metrics));
         }
     }

@@ -7,6 +7,8 @@ pub type Result<T> = std::result::Result<T, Failure>;
 pub struct Failure {
     pub status: u8,
     pub message: String,
+    /// The run failed because its gradients were not finite.
+    pub diverged: bool,
 }
 
 impl Failure {
@@ -15,12 +17,16 @@ impl Failure {
 
     /// The input was sound, and the run failed.
     pub fn run(message: impl Into<String>) -> Self {
-        Self { status: 1, message: message.into() }
+        Self { status: 1, message: message.into(), diverged: false }
     }
 
     /// A file, a flag or the choice of a device is at fault.
     pub fn input(message: impl Into<String>) -> Self {
-        Self { status: 2, message: message.into() }
+        Self { status: 2, ..Self::run(message) }
+    }
+
+    pub fn stopped() -> Self {
+        Self { status: Self::STOPPED, ..Self::run("a signal stopped the run") }
     }
 }
 
@@ -38,6 +44,7 @@ impl From<fp8_models::Error> for Failure {
         match error {
             fp8_models::Error::Input(message) => Self::input(message),
             fp8_models::Error::Device(error) => error.into(),
+            fp8_models::Error::Diverged(message) => Self { diverged: true, ..Self::run(message) },
             other => Self::run(other.to_string()),
         }
     }

@@ -7,6 +7,7 @@ mod config_file;
 mod console;
 mod device;
 mod failure;
+mod report;
 mod run_config;
 mod signals;
 
@@ -40,6 +41,8 @@ fn run(console: &mut Console) -> Result<()> {
         Command::Generate(args) => commands::generate::run(&args, console),
         Command::Tokenize(args) => commands::tokenize::run(&args, console),
         Command::Plan(args) => commands::plan::run(&args, console),
+        Command::Compare(args) => commands::compare::run(&args, console),
+        Command::Report(args) => commands::report::run(&args, console),
         Command::Devices(args) => commands::devices::run(&args, console),
         Command::Check(args) => commands::check::run(&args, console),
         Command::Bench(Bench::Train(args)) => commands::bench_train::run(&args, console),

@@ -17,12 +17,16 @@ const SIGNALS: [i32; 2] = [consts::SIGINT, consts::SIGTERM];
 pub struct Signals {
     nothing_to_save: Arc<AtomicBool>,
     received: Arc<AtomicBool>,
+    caught: bool,
 }
 
 impl Signals {
     /// From now on a signal ends the process at once, with the status of a stopped run.
-    pub fn catch(&self) -> Result<()> {
+    pub fn catch(&mut self) -> Result<()> {
         self.nothing_to_save.store(true, Ordering::SeqCst);
+        if std::mem::replace(&mut self.caught, true) {
+            return Ok(());
+        }
         let catch = |signal| {
             flag::register_conditional_shutdown(signal, Failure::STOPPED.into(), self.nothing_to_save.clone())?;
             flag::register(signal, self.received.clone()).map(drop)

@@ -13,6 +13,9 @@ pub enum Error {
     /// The input was sound, and the run failed all the same.
     #[error("{0}")]
     Run(String),
+    /// Step after step had a gradient that was not finite.
+    #[error("{0}")]
+    Diverged(String),
     /// The device failed, or refused an op.
     #[error(transparent)]
     Device(#[from] fp8_host::Error),

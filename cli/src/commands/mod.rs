@@ -3,9 +3,11 @@
 pub mod bench_kernels;
 pub mod bench_train;
 pub mod check;
+pub mod compare;
 pub mod devices;
 pub mod eval;
 pub mod generate;
 pub mod plan;
+pub mod report;
 pub mod tokenize;
 pub mod train;

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use fp8_core::Recipe;
 use fp8_models::{Corpus, Course, Model, RunFolder, Sampling, Schedule, Settings, Source, Summary, Trainer};
 use indicatif::HumanCount;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::args::TrainArgs;
 use crate::console::{Console, gib, speed};
@@ -18,18 +18,36 @@ const MANUAL: &[&str] = include!(concat!(env!("OUT_DIR"), "/manual.rs"));
 const MANUAL_STEPS: u64 = 500;
 const SAMPLE_PROMPT: &str = "The";
 
+/// The data to train on, and that to validate on.
+pub type Corpora = (Corpus, Option<Corpus>);
+
+/// How a sitting ended.
+pub struct Ending {
+    text: String,
+    json: Value,
+    finished: bool,
+}
+
 pub fn run(args: &TrainArgs, console: &mut Console) -> Result<()> {
+    let Ending { text, json, finished } = sit(args, &mut None, console)?;
+    console.result(&text, json);
+    if !finished && console.signals.received() { Err(Failure::stopped()) } else { Ok(()) }
+}
+
+/// Takes a run as far as it goes this time. `read` keeps its data for a later run that has the same.
+pub fn sit(args: &TrainArgs, read: &mut Option<Corpora>, console: &mut Console) -> Result<Ending> {
     let resumed = earlier_run(args, console)?;
     if let Some(folder) = &resumed
         && let Some(summary) = folder.outcome()?
     {
-        return finished_before(args, folder, &summary, console);
+        return finished_before(args, folder, &summary);
     }
     let saved = resumed.as_ref().map(RunFolder::source).transpose()?.flatten();
     let mut source = saved.map_or_else(|| args.step.source(console), Ok)?;
     source.adopt_tokenizer(&args.data)?;
     let settings = args.step.settings(&source, console)?;
-    let (data, validation) = corpora(args, &source, settings.seq_len, console)?;
+    let corpora = read.take().map_or_else(|| corpora(args, &source, settings.seq_len, console), Ok)?;
+    let (data, validation) = read.insert(corpora).clone();
     let course = course(args, &source, &settings, &data)?;
     resumed.as_ref().map_or(Ok(()), |folder| folder.admit(&settings, &data, &course))?;
 
@@ -40,7 +58,8 @@ pub fn run(args: &TrainArgs, console: &mut Console) -> Result<()> {
     if let Some(out) = &args.out {
         folder = Some(RunConfig::new(args, &settings, trainer.state(), &course)?.write(out, resumed, console)?);
     }
-    announce(args, &source, &settings, &trainer, &data, &course, console);
+    announce_model(args, &source, &trainer, done > 0, console);
+    announce_course(args, &settings, &data, &course, console);
     if done > 0 {
         console.say(&format!("resuming after step {done}"));
     }
@@ -72,11 +91,7 @@ pub fn run(args: &TrainArgs, console: &mut Console) -> Result<()> {
         text += &format!("\n\nA sample of what it writes now:\n\n{sample}");
         json["sample"] = sample.into();
     }
-    console.result(&text, json);
-    if !summary.finished && console.signals.received() {
-        return Err(Failure { status: Failure::STOPPED, message: "a signal stopped the run".into() });
-    }
-    Ok(())
+    Ok(Ending { text, json, finished: summary.finished })
 }
 
 /// The run to resume, if there is one. Otherwise `--out` is free for a new one.
@@ -94,7 +109,7 @@ fn earlier_run(args: &TrainArgs, console: &mut Console) -> Result<Option<RunFold
 }
 
 /// A job that is queued again after its end must not fail, and one that asks for more must not seem to succeed.
-fn finished_before(args: &TrainArgs, folder: &RunFolder, summary: &Summary, console: &Console) -> Result<()> {
+fn finished_before(args: &TrainArgs, folder: &RunFolder, summary: &Summary) -> Result<Ending> {
     let (steps, model) = (summary.steps, folder.model());
     let further = format!("to train further, move {} away and resume, or give it as --model", model.display());
     if args.steps.is_some_and(|asked| asked != steps) {
@@ -102,17 +117,14 @@ fn finished_before(args: &TrainArgs, folder: &RunFolder, summary: &Summary, cons
     }
     let mut json = json!(summary);
     json["model"] = model.to_string_lossy().into();
-    console.result(&format!("nothing to do: the run has finished, after {steps} steps; {further}"), json);
-    Ok(())
+    Ok(Ending {
+        text: format!("nothing to do: the run has finished, after {steps} steps; {further}"),
+        json,
+        finished: true,
+    })
 }
 
-/// The data to train on, and that to validate on.
-fn corpora(
-    args: &TrainArgs,
-    source: &Source,
-    seq_len: usize,
-    console: &mut Console,
-) -> Result<(Corpus, Option<Corpus>)> {
+fn corpora(args: &TrainArgs, source: &Source, seq_len: usize, console: &mut Console) -> Result<Corpora> {
     let mut read = |paths: &[PathBuf]| match paths {
         [] => Ok(None),
         _ => Corpus::read_field(paths, &args.records.field, source, seq_len, console).map(Some),
@@ -150,25 +162,20 @@ fn course(args: &TrainArgs, source: &Source, settings: &Settings, data: &Corpus)
     Ok(course)
 }
 
-fn announce(
-    args: &TrainArgs,
-    source: &Source,
-    settings: &Settings,
-    trainer: &Trainer,
-    data: &Corpus,
-    course: &Course,
-    console: &Console,
-) {
+fn announce_model(args: &TrainArgs, source: &Source, trainer: &Trainer, is_resumed: bool, console: &Console) {
     let (model, weights) = (&args.step.model, HumanCount(source.config().parameters()));
     let origin = match source.is_pretrained() {
-        true if args.resume => "saved",
+        true if is_resumed => "saved",
         true => "pretrained",
         false => "random",
     };
-    let (recipe, state, peak) = (settings.recipe, trainer.state().name(), gib(trainer.predicted_peak()));
+    let (recipe, state, peak) = (args.step.recipe, trainer.state().name(), gib(trainer.predicted_peak()));
     console.say(&format!(
         "training {model} ({weights} {origin} weights) in {recipe}, with {state} state, in {peak:.2} GiB"
     ));
+}
+
+fn announce_course(args: &TrainArgs, settings: &Settings, data: &Corpus, course: &Course, console: &Console) {
     let Settings { seq_len, batch, grad_accum, .. } = settings;
     let (Schedule { steps, lr, .. }, tokens) = (course.schedule, HumanCount(data.tokens() as u64));
     let text = if args.data.is_empty() { "its own manual" } else { "data" };

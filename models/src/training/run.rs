@@ -200,5 +200,5 @@ fn diverged(steps: RangeInclusive<u64>, origin: &str, good_checkpoint: Option<u6
         None => "lower --lr, or check the weights".to_owned(),
     };
     let (first, last) = steps.into_inner();
-    Error::Run(format!("the gradient was not finite in every step from {first} to {last}{origin}; {remedy}"))
+    Error::Diverged(format!("the gradient was not finite in every step from {first} to {last}{origin}; {remedy}"))
 }

@@ -1,8 +1,9 @@
 //! Tests that need more than Rust. `cargo test -p fp8-tests -- --ignored` runs them, given these variables:
 //!
-//! - `FP8_TEST_PYTHON`: an interpreter that has PyTorch, transformers and NumPy.
+//! - `FP8_TEST_PYTHON`: an interpreter that has PyTorch, transformers, NumPy and TensorBoard.
 //! - `FP8_TEST_SHAKESPEARE`: the path of `tinyshakespeare/input.txt` from karpathy/char-rnn.
 
+use std::collections::HashMap;
 use std::env;
 use std::path::PathBuf;
 use std::process::Command;
@@ -102,4 +103,25 @@ fn smollm2_fine_tunes_in_fp8_with_a_falling_loss_and_generates_english() {
     let generate = sandbox.fp8("generate --model run/model --temperature 0 --tokens 8");
     let text = generate.flag("--prompt", "The days of the week are Monday, Tuesday,").exits(0).stdout;
     assert!(text.contains("Tuesday, Wednesday, Thursday, Friday"), "{text}");
+}
+
+#[test]
+#[ignore = "needs TensorBoard, in FP8_TEST_PYTHON"]
+fn tensorboard_reads_our_events_and_drops_those_after_the_checkpoint() {
+    let sandbox = Sandbox::default();
+    let line = "train --model llama --data tokens.npy --val tokens.npy --seq-len 8 --steps 200 --save-every 130";
+    sandbox.fp8(&format!("{line} --stop-at 150 --out run")).exits(0);
+    std::fs::remove_dir_all(sandbox.path("run/checkpoints/step-00000150")).unwrap();
+    sandbox.fp8("train --resume --out run --recipe rowwise").exits(0);
+
+    let mut python = Command::new(variable("FP8_TEST_PYTHON"));
+    let output =
+        python.arg(package_file("python/read_events.py")).arg(sandbox.path("run/tensorboard")).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let scalars: HashMap<String, Vec<(u64, f32)>> = serde_json::from_slice(&output.stdout).unwrap();
+    for (tag, key) in [("train/loss", "loss"), ("train/lr", "lr"), ("val/loss", "val_loss")] {
+        let point = |line: &serde_json::Value| Some((line["step"].as_u64()?, line[key].as_f64()? as f32));
+        assert_eq!(scalars[tag], sandbox.metrics("run").iter().filter_map(point).collect::<Vec<_>>(), "{tag}");
+    }
+    assert!(scalars["fp8/min_snr_db"].iter().map(|(step, _)| *step).eq([1, 100, 131, 200]));
 }

@@ -1,0 +1,102 @@
+//! What a report knows of one run.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
+
+use fp8_models::{Health, Loss, Reading, RunFolder, read_health, read_metrics};
+use toml::Value;
+
+use crate::config_file;
+use crate::failure::{Failure, Result};
+
+/// The keys of the curves that come from `health.jsonl`.
+pub const SNR: &str = "min_snr_db";
+pub const LOST: &str = "max_lost";
+
+pub struct Run {
+    pub name: String,
+    config: Vec<(usize, String, Value)>,
+    pub steps: u64,
+    pub skipped: u64,
+    /// Each number of the metrics, as pairs of a step and a finite value.
+    curves: BTreeMap<String, Vec<(f64, f64)>>,
+    /// Each quantized operand with the worst of each figure over the run, in the order of a step.
+    pub operands: Vec<(Reading, Loss)>,
+}
+
+impl Run {
+    pub fn read(folder: &Path, name: String) -> Result<Self> {
+        let config = RunFolder::config(folder);
+        if !config.exists() {
+            return Err(Failure::input(format!("{} holds no run; name the --out of `fp8 train`", folder.display())));
+        }
+        let config = config_file::read(&config)?;
+        let mut run = Self { name, config, steps: 0, skipped: 0, curves: BTreeMap::new(), operands: Vec::new() };
+        read_metrics(folder, |line| {
+            run.steps = line["step"].as_u64().unwrap_or(run.steps);
+            run.skipped += u64::from(line["skipped"] == true);
+            for (key, value) in line.as_object().into_iter().flatten() {
+                value.as_f64().into_iter().for_each(|value| run.plot(key, run.steps, value));
+            }
+        })?;
+        let mut places = HashMap::new();
+        read_health(folder, |health| run.add_health(health, &mut places))?;
+        Ok(run)
+    }
+
+    fn add_health(&mut self, health: Health, places: &mut HashMap<(String, String), usize>) {
+        if let Some(worst) = health.worst() {
+            self.plot(SNR, health.step, worst.snr_db.into());
+            self.plot(LOST, health.step, lost_percent(&worst));
+        }
+        for (loss, reading) in health.operands.into_iter().filter_map(|reading| Some((reading.loss?, reading))) {
+            let place = *places.entry((reading.layer.clone(), reading.operand.clone())).or_insert_with(|| {
+                self.operands.push((reading.clone(), loss));
+                self.operands.len() - 1
+            });
+            let (highest, worst) = &mut self.operands[place];
+            (highest.amax, *worst) = (highest.amax.zip(reading.amax).map(|(a, b)| a.max(b)), worst.worst(loss));
+        }
+    }
+
+    fn plot(&mut self, key: &str, step: u64, value: f64) {
+        self.curves.entry(key.to_owned()).or_default().push((step as f64, value));
+    }
+
+    pub fn curve(&self, key: &str) -> &[(f64, f64)] {
+        self.curves.get(key).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn last(&self, key: &str) -> Option<f64> {
+        self.curve(key).last().map(|&(_, value)| value)
+    }
+
+    /// In tokens per second: that of the median step, which neither a start nor a measured step moves.
+    pub fn speed(&self) -> f64 {
+        let mut speeds: Vec<_> = self.curve("tokens_per_s").iter().map(|&(_, speed)| speed).collect();
+        speeds.sort_by(f64::total_cmp);
+        speeds.get(speeds.len() / 2).copied().unwrap_or(0.0)
+    }
+
+    /// The number of operands that have earned a warning.
+    pub fn harmed(&self) -> usize {
+        self.operands.iter().filter(|(_, loss)| loss.problem().is_some()).count()
+    }
+
+    /// The keys of its config, and of `other`'s, that the two do not agree on.
+    pub fn differences<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = &'a str> {
+        let keys = self.config.iter().chain(&other.config).map(|(_, key, _)| &key[..]);
+        keys.filter(|key| self.setting(key) != other.setting(key))
+    }
+
+    /// A key of its config, as text.
+    pub fn setting(&self, key: &str) -> String {
+        let value = self.config.iter().find(|(_, name, _)| name == key).map(|(.., value)| value);
+        value.map(|value| value.as_str().map_or_else(|| value.to_string(), str::to_owned)).unwrap_or_default()
+    }
+}
+
+/// The share of values that are flushed, or that of those that are saturated if it is larger.
+pub fn lost_percent(loss: &Loss) -> f64 {
+    100.0 * f64::from(loss.flushed.max(loss.saturated))
+}

@@ -1,0 +1,43 @@
+//! The example configs run as their comments say, at a size that a CPU has time for.
+
+use fp8_tests::{Sandbox, number, package_file};
+
+use crate::text::write_tokenizer;
+
+const SMALL: &str = "--seq-len 16 --batch 1 --grad-accum 2";
+
+fn prepared() -> Sandbox {
+    let sandbox = Sandbox::default();
+    for (name, contents) in sandbox.files(package_file("../examples").to_str().unwrap()) {
+        sandbox.write(&format!("examples/{name}"), contents);
+    }
+    assert_eq!(sandbox.list("examples"), ["moe", "moe.toml", "pretrain.toml"], "each needs a test");
+    write_tokenizer(&sandbox, "words");
+    sandbox.write("count.jsonl", format!("{{\"text\": \"{}\"}}\n", "one two three four ".repeat(5)).repeat(100));
+    sandbox.fp8("tokenize --data count.jsonl --tokenizer words --out corpus").exits(0);
+    sandbox
+}
+
+#[test]
+fn each_example_trains_and_resumes_with_a_tiny_model() {
+    let sandbox = prepared();
+    for (example, model) in [("pretrain", "tiny"), ("moe", "deepseek/config.json")] {
+        let line = format!("train --config examples/{example}.toml --model {model} {SMALL} --steps 4");
+        sandbox.fp8(&format!("{line} --stop-at 2")).exits(0);
+        let (summary, metrics) = (sandbox.fp8(&line).result(), sandbox.metrics(&format!("runs/{example}")));
+        assert!(metrics.len() == 4 && number(&summary, "val_loss") < number(&metrics[0], "loss") + 0.5, "{summary}");
+        assert_eq!(metrics[0].get("max_expert_load").is_some(), example == "moe");
+    }
+}
+
+#[test]
+#[ignore = "needs 8 GiB of memory"]
+fn each_example_takes_a_step_with_its_own_model() {
+    let sandbox = prepared();
+    for example in ["pretrain", "moe"] {
+        let line = format!("train --config examples/{example}.toml {SMALL} --state bf16 --steps 1 --save-every 2");
+        let summary = sandbox.fp8(&line).result();
+        assert!(summary["skipped_steps"] == 0 && (number(&summary, "loss") - 49152f64.ln()).abs() < 1.5, "{summary}");
+        std::fs::remove_dir_all(sandbox.path("runs")).unwrap();
+    }
+}

@@ -1,0 +1,78 @@
+//! `fp8 report` and `fp8 compare`.
+
+use fp8_tests::{Sandbox, json_lines, number};
+
+use crate::health::plant_outlier;
+
+const SETUP: &str = "--data tokens.npy --val tokens.npy --seq-len 48 --steps 4 --lr 1e-3 --deterministic";
+
+fn page(sandbox: &Sandbox, name: &str) -> String {
+    String::from_utf8(sandbox.read(name)).unwrap()
+}
+
+#[test]
+fn a_report_has_its_curves_and_maps_in_one_file_and_users_names_stay_text() {
+    let sandbox = Sandbox::default();
+    plant_outlier(&sandbox);
+    let (run, model) = ("<img src=x onerror=\"alert(1)\">", "<script>&'");
+    std::fs::rename(sandbox.path("llama"), sandbox.path(model)).unwrap();
+    sandbox.fp8(&format!("train {SETUP} --recipe tensorwise")).flag("--model", model).flag("--out", run).exits(0);
+    sandbox.fp8(&format!("train {SETUP} --model deepseek --stop-at 2 --out moe")).exits(0);
+    // A live run may be in the middle of a line, and a file may have been edited.
+    sandbox.write("moe/metrics.jsonl", [&sandbox.read("moe/metrics.jsonl")[..], b"{\"step\": 3, \"lo"].concat());
+    sandbox.write("moe/health.jsonl", page(&sandbox, "moe/health.jsonl").replace("o_proj", "\\\"><script>"));
+    for _ in 0..2 {
+        sandbox.fp8("report moe").flag("--", run).exits(0);
+    }
+    let page = page(&sandbox, "report.html");
+    for expected in [
+        "Training loss",
+        "Validation loss",
+        "Tokens per second",
+        "Busiest expert",
+        "mlp.experts.down_proj gradient",
+        "The gradient of <code>model.layers.0.mlp.down_proj</code>: 98.4% of its values are flushed",
+        "&lt;img src=x onerror=&quot;alert(1)&quot;&gt;",
+        "&lt;script&gt;&amp;&#39;",
+    ] {
+        assert!(page.contains(expected), "{expected}");
+    }
+    assert_eq!(page.matches("<svg").count(), 8);
+    assert!(["<img", "<script", "href=", "url(", "<link"].iter().all(|foreign| !page.contains(foreign)));
+
+    sandbox.fp8("report deepseek").is_refused(&["deepseek holds no run"]);
+    sandbox.fp8("report moe --out tokens.npy").is_refused(&["not overwritten"]);
+}
+
+#[test]
+fn a_comparison_is_of_the_runs_that_train_would_make() {
+    let sandbox = Sandbox::default();
+    sandbox.write("run.toml", "model = 'llama/config.json'\nseed = 4\nwarmup = 1\n");
+    let line = format!("compare --config run.toml {SETUP} --recipes TILEWISE,bf16,delayed --out all");
+    let lines = json_lines(&sandbox.fp8(&format!("{line} --json")).exits(0).stdout);
+    assert_eq!(sandbox.list("all"), ["bf16", "bf16-seed-5", "delayed", "report.html", "tilewise"]);
+    let [baseline, other, tilewise, _, last] = &lines[..] else { panic!("{lines:?}") };
+    let alone = |flags| number(&sandbox.fp8(&format!("train --config run.toml {SETUP} {flags}")).result(), "val_loss");
+    for (line, flags) in [(baseline, "--recipe bf16"), (other, "--recipe bf16 --seed 5"), (tilewise, "")] {
+        assert!((number(line, "val_loss") - alone(flags)).abs() < 1e-12, "{line}");
+        let gap = number(line, "val_loss") / number(baseline, "val_loss") - 1.0;
+        assert!((number(line, "gap") - gap).abs() < 1e-12 && number(line, "speed") > 0.0, "{line}");
+    }
+    assert!(number(last, "noise_floor") == number(other, "gap").abs() && tilewise["verdict"] == "within the noise");
+    assert!(page(&sandbox, "all/report.html").contains("<td>within the noise</td>"));
+
+    sandbox.fp8(&line).is_refused(&["never overwritten"]);
+    let more = sandbox.fp8(&format!("{line} --resume --recipes mxfp8")).exits(0);
+    assert!(more.stdout.contains("\nmxfp8 ") && more.stderr.matches("training ").count() == 1, "{}", more.stderr);
+    sandbox.fp8(&format!("{line} --resume --recipes rowwise --clip 2")).is_refused(&["rowwise", "`clip`"]);
+    sandbox.fp8("compare --out none").is_refused(&["--val"]);
+}
+
+#[test]
+fn a_comparison_says_which_recipe_does_harm() {
+    let sandbox = Sandbox::default();
+    plant_outlier(&sandbox);
+    let table = sandbox.fp8(&format!("compare --model llama {SETUP} --out all")).exits(0).stdout;
+    let row = |name| table.lines().find(|line| line.starts_with(name)).expect(&table);
+    assert!(row("tensorwise ").contains("operands harmed") && row("bf16 ").ends_with("baseline"), "{table}");
+}
