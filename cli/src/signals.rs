@@ -34,7 +34,7 @@ impl Signals {
         SIGNALS.into_iter().try_for_each(catch).map_err(|cause| Failure::run(format!("cannot catch signals: {cause}")))
     }
 
-    /// From now on a signal is only noted. So is a second one, since launchers often pass on what we have had already.
+    /// From now on a signal is only noted, for the job to end in good order. So is a second one, since launchers often pass on what we have had already.
     pub fn defer(&self) {
         self.nothing_to_save.store(false, Ordering::SeqCst);
     }

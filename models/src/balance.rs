@@ -2,6 +2,7 @@
 
 use fp8_core::DType;
 use fp8_host::{Stream, Tensor};
+use serde::{Deserialize, Serialize};
 
 use crate::config::ModelConfig;
 use crate::deepseek;
@@ -58,6 +59,16 @@ impl Biases {
     }
 }
 
+/// One router in one step.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Router {
+    /// The number of its block.
+    pub block: usize,
+    /// The tokens of each expert, over the mean.
+    pub loads: Vec<f32>,
+}
+
 /// The tokens that each expert of each router had in a step, over the mean of that router's experts.
 pub(crate) struct Loads(Vec<f64>);
 
@@ -73,6 +84,14 @@ impl Loads {
             router.iter_mut().for_each(|load| *load = *load * experts as f64 / total);
         }
         Self(loads)
+    }
+
+    /// Those of each router, for a model of this shape.
+    pub fn routers(&self, config: &ModelConfig) -> Vec<Router> {
+        let [routers, experts] = config.routers().unwrap_or([0, 1]);
+        let router =
+            |(loads, block): (&[f64], _)| Router { block, loads: loads.iter().map(|&load| load as f32).collect() };
+        self.0.chunks(experts).zip(config.layers - routers..).map(router).collect()
     }
 
     /// The least and the greatest.

@@ -31,6 +31,7 @@ mod tokenizer;
 mod training;
 mod weights;
 
+pub use balance::Router;
 pub use config::ModelConfig;
 pub use data::{Corpus, Prepared, prepare};
 pub use error::{Error, Result};

@@ -21,7 +21,7 @@ pub trait Progress {
     /// A step of training has ended.
     fn stepped(&mut self, _metrics: &StepMetrics) {}
 
-    /// Asked after each step. A run that is told to stop saves a checkpoint, and returns.
+    /// Asked after each step, and while tokenizing. A run that is told to stop saves a checkpoint, and returns.
     fn should_stop(&mut self) -> bool {
         false
     }

@@ -14,6 +14,9 @@ pub fn run(TokenizeArgs { data, records, tokenizer, out }: &TokenizeArgs, consol
     if tokenizer.is_none() {
         console.note("without --tokenizer, each byte is a token");
     }
+    // A signal must not leave gigabytes behind in a hidden folder.
+    console.signals.catch()?;
+    console.signals.defer();
     let start = Instant::now();
     let prepared = fp8_models::prepare(data, &records.field, tokenizer.as_deref(), out, console)?;
     let (documents, tokens, seconds) = (prepared.documents, prepared.tokens, start.elapsed().as_secs_f64());

@@ -1,6 +1,7 @@
 //! One HTML page about some runs. It has no script and loads nothing.
 
 mod chart;
+mod expert_map;
 mod health_map;
 mod html;
 mod run;
@@ -42,11 +43,10 @@ pub fn write(path: &Path, runs: &[Run], verdict: Html) -> Result<()> {
             path.display()
         )));
     }
-    let maps: Html = runs.iter().map(health_map::of).collect();
     let sections = [
         ("Training", &TRAINING[..], Html::default()),
-        ("Expert load", &EXPERTS, Html::default()),
-        ("FP8 health", &HEALTH, maps),
+        ("Expert load", &EXPERTS, runs.iter().map(expert_map::of).collect()),
+        ("FP8 health", &HEALTH, runs.iter().map(health_map::of).collect()),
     ];
     let mut body = html!("{}<h2>Runs</h2>{}", verdict, overview(runs));
     for (title, curves, rest) in sections {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
-use fp8_models::{Health, Loss, Reading, RunFolder, read_health, read_metrics};
+use fp8_models::{Health, Loss, Reading, Router, RunFolder, read_health, read_metrics};
 use toml::Value;
 
 use crate::config_file;
@@ -22,6 +22,8 @@ pub struct Run {
     curves: BTreeMap<String, Vec<(f64, f64)>>,
     /// Each quantized operand with the worst of each figure over the run, in the order of a step.
     pub operands: Vec<(Reading, Loss)>,
+    /// The last measured step that had any, and its routers.
+    pub routers: Option<(u64, Vec<Router>)>,
 }
 
 impl Run {
@@ -31,7 +33,8 @@ impl Run {
             return Err(Failure::input(format!("{} holds no run; name the --out of `fp8 train`", folder.display())));
         }
         let config = config_file::read(&config)?;
-        let mut run = Self { name, config, steps: 0, skipped: 0, curves: BTreeMap::new(), operands: Vec::new() };
+        let mut run =
+            Self { name, config, steps: 0, skipped: 0, curves: BTreeMap::new(), operands: Vec::new(), routers: None };
         read_metrics(folder, |line| {
             run.steps = line["step"].as_u64().unwrap_or(run.steps);
             run.skipped += u64::from(line["skipped"] == true);
@@ -48,6 +51,9 @@ impl Run {
         if let Some(worst) = health.worst() {
             self.plot(SNR, health.step, worst.snr_db.into());
             self.plot(LOST, health.step, lost_percent(&worst));
+        }
+        if !health.routers.is_empty() {
+            self.routers = Some((health.step, health.routers));
         }
         for (loss, reading) in health.operands.into_iter().filter_map(|reading| Some((reading.loss?, reading))) {
             let place = *places.entry((reading.layer.clone(), reading.operand.clone())).or_insert_with(|| {

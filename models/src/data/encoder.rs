@@ -50,6 +50,9 @@ pub(super) fn encode<F: Write + Seek>(
         let (sender, batches) = mpsc::sync_channel(0);
         let reader = scope.spawn(move || documents.read(Cutter::new(tokenizer, sender), done));
         for batch in batches {
+            if progress.should_stop() {
+                return Err(Error::Run("tokenizing was stopped, and has left nothing".into()));
+            }
             let tokens = batch.par_iter().map(|piece| Tokens::of(piece, tokenizer, &frame));
             tokens.collect::<Result<Vec<_>>>()?.iter().try_for_each(|tokens| output.add(tokens)).map_err(writing)?;
             progress.transfer("tokenizing", done.load(Ordering::Relaxed).min(total.saturating_sub(1)), total);

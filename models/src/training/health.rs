@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use fp8_core::Recipe;
 use serde::{Deserialize, Serialize};
 
+use crate::balance::Router;
 use crate::probe::{Loss, Reading};
 use crate::progress::Progress;
 
@@ -23,6 +24,9 @@ pub struct Health {
     pub step: u64,
     /// In the order of the step: forward, and then backward.
     pub operands: Vec<Reading>,
+    /// None in a model without experts.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub routers: Vec<Router>,
 }
 
 impl Health {

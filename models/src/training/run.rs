@@ -171,7 +171,7 @@ impl Trainer<'_> {
     fn health(&self, step: u64, outcome: &mut Outcome) -> Result<Option<Health>> {
         let replays = outcome.was_skipped() && self.settings.health_every > 0;
         let operands = outcome.readings.take().map(Ok).or_else(|| replays.then(|| self.replay())).transpose()?;
-        Ok(operands.map(|operands| Health { step, operands }))
+        Ok(operands.map(|operands| Health { step, operands, routers: outcome.routers.clone() }))
     }
 
     fn metrics(&self, step: u64, outcome: &Outcome, data: &Corpus, course: &Course) -> StepMetrics {

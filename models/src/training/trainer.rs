@@ -10,7 +10,7 @@ use super::health::Sampler;
 use super::optimizer::Optimizer;
 use super::plan::{Job, Plan};
 use super::settings::{Settings, State};
-use crate::balance::Loads;
+use crate::balance::{Loads, Router};
 use crate::data::{Batch, Corpus};
 use crate::delayed::{Amaxes, Histories};
 use crate::error::{Result, refuse};
@@ -52,6 +52,7 @@ pub(super) struct Outcome {
     pub grad_norm: f64,
     /// The least and the greatest, over the mean.
     pub expert_loads: Option<[f64; 2]>,
+    pub routers: Vec<Router>,
     /// Present if the step measured its operands.
     pub readings: Option<Vec<Reading>>,
     pub seconds: f64,
@@ -163,6 +164,7 @@ impl<'a> Trainer<'a> {
             loss: results[..tokens].iter().copied().map(f64::from).sum::<f64>() * token_weight,
             grad_norm: f64::from(results[tokens]).sqrt(),
             expert_loads: loads.as_ref().map(Loads::extremes),
+            routers: loads.iter().flat_map(|loads| loads.routers(&self.model.source.config)).collect(),
             readings: probe.map(|probe| probe.readings(&self.model.layout, slots)),
             seconds: start.elapsed().as_secs_f64(),
         };

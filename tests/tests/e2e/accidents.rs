@@ -40,6 +40,18 @@ fn each_signal_saves_and_exits_with_a_status_of_its_own_and_a_live_run_keeps_oth
 }
 
 #[test]
+fn a_signal_to_tokenize_leaves_nothing() {
+    let sandbox = Sandbox::default();
+    let endless = ["bash", "-c", "exec \"$@\" < <(yes '{\"text\": \"again\"}')", "bash"];
+    let run = sandbox.fp8("tokenize --data /dev/stdin --out corpora/endless").through(&endless).start();
+    let begun = || sandbox.path("corpora").exists() && !sandbox.list("corpora").is_empty();
+    assert!((0..3000).inspect(|_| thread::sleep(Duration::from_millis(10))).any(|_| begun()));
+    run.signal("TERM");
+    run.exits(1);
+    assert!(sandbox.list("corpora").is_empty());
+}
+
+#[test]
 fn fifty_kills_at_random_moments_lose_no_checkpoint_and_leave_no_lock() {
     let sandbox = Sandbox::default();
     let flags = "--schedule constant --warmup 0";

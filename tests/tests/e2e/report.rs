@@ -30,6 +30,8 @@ fn a_report_has_its_curves_and_maps_in_one_file_and_users_names_stay_text() {
         "Validation loss",
         "Tokens per second",
         "Busiest expert",
+        "<tr><th>layer 1</th>",
+        "title=\"expert 11: ",
         "mlp.experts.down_proj gradient",
         "The gradient of <code>model.layers.0.mlp.down_proj</code>: 98.4% of its values are flushed",
         "&lt;img src=x onerror=&quot;alert(1)&quot;&gt;",
