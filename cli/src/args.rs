@@ -158,8 +158,11 @@ pub struct StepArgs {
     /// A tokenizer.json, or a folder or hub name that has one [default: the model's own, else bytes]
     #[arg(long)]
     pub tokenizer: Option<String>,
-    #[arg(long, default_value_t, help = recipe_help())]
-    pub recipe: Recipe,
+    #[arg(long, default_value = Recipe::default().name(), value_parser = recipe_choice)]
+    #[arg(help = recipe_help() + "; auto times the layers, and uses FP8 where it is faster")]
+    pub recipe: RecipeChoice,
+    #[command(flatten)]
+    pub bf16: Bf16Args,
     /// The precision of weights, gradients and moments: fp32 or bf16 [default: fp32 where it fits]
     #[arg(long, value_parser = state)]
     pub state: Option<State>,
@@ -199,6 +202,19 @@ pub struct StepArgs {
     pub device: StreamArgs,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum RecipeChoice {
+    Auto,
+    Named(Recipe),
+}
+
+#[derive(Args, Clone)]
+pub struct Bf16Args {
+    /// Keep these linear layers out of FP8, as in layers.0,down_proj; * stands for one word of a name
+    #[arg(long, value_name = "NAME,NAME", value_delimiter = ',', num_args = 1..)]
+    pub bf16_layers: Vec<String>,
+}
+
 #[derive(Args, Clone)]
 pub struct WindowArgs {
     /// Tokens in a window [default: 512, or the model's context if that is less]
@@ -220,6 +236,8 @@ pub struct InferenceArgs {
     pub tokenizer: Option<String>,
     #[arg(long, default_value_t = Recipe::Bf16, help = recipe_help())]
     pub recipe: Recipe,
+    #[command(flatten)]
+    pub bf16: Bf16Args,
     /// Draws samples, and random weights
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub seed: u64,
@@ -364,9 +382,14 @@ impl StepArgs {
         Ok(Source::open(&self.model, self.tokenizer.as_deref(), console)?)
     }
 
-    pub fn settings(&self, source: &Source, console: &mut Console) -> Result<Settings> {
+    /// Under `--recipe auto`, their recipe is yet to be [chosen](Self::choose_recipe).
+    pub fn settings(&self, source: &mut Source, console: &mut Console) -> Result<Settings> {
+        source.keep_in_bf16(&self.bf16.bf16_layers, console)?;
         let mut settings = self.windows.settings(source, console)?;
-        (settings.recipe, settings.state) = (self.recipe, self.state);
+        if let RecipeChoice::Named(recipe) = self.recipe {
+            settings.recipe = recipe;
+        }
+        settings.state = self.state;
         settings.grad_accum = self.grad_accum.unwrap_or(settings.grad_accum);
         settings.weight_decay = self.weight_decay.unwrap_or(settings.weight_decay);
         settings.betas = self.betas.unwrap_or(settings.betas);
@@ -378,6 +401,19 @@ impl StepArgs {
         settings.health_every = self.health_every.unwrap_or(settings.health_every);
         settings.check()?;
         Ok(settings)
+    }
+
+    pub fn choose_recipe(
+        &self,
+        stream: &Stream,
+        source: &mut Source,
+        settings: Settings,
+        console: &mut Console,
+    ) -> Result<Recipe> {
+        Ok(match self.recipe {
+            RecipeChoice::Auto => source.choose_recipe(stream, settings, console)?,
+            RecipeChoice::Named(recipe) => recipe,
+        })
     }
 }
 
@@ -396,7 +432,8 @@ impl WindowArgs {
 
 impl InferenceArgs {
     pub fn source(&self, console: &mut Console) -> Result<Source> {
-        let source = Source::open(&self.model, self.tokenizer.as_deref(), console)?;
+        let mut source = Source::open(&self.model, self.tokenizer.as_deref(), console)?;
+        source.keep_in_bf16(&self.bf16.bf16_layers, console)?;
         if !source.is_pretrained() {
             console.note(&format!("{} is only a shape, so its weights are random", self.model));
         }
@@ -437,6 +474,13 @@ fn one_of<T: Copy>(text: &str, choices: &[T], name: impl Fn(T) -> String) -> Par
         .copied()
         .find(|&choice| name(choice).eq_ignore_ascii_case(text))
         .ok_or_else(|| format!("choose one of {}", choices.iter().copied().map(&name).collect::<Vec<_>>().join(", ")))
+}
+
+fn recipe_choice(text: &str) -> Parsed<RecipeChoice> {
+    if text.eq_ignore_ascii_case("auto") {
+        return Ok(RecipeChoice::Auto);
+    }
+    text.parse().map(RecipeChoice::Named).map_err(|unknown| format!("{unknown}, auto"))
 }
 
 fn decay(text: &str) -> Parsed<Decay> {

@@ -141,7 +141,7 @@ fn flags_of(arg: &Arg, value: &Value) -> std::result::Result<Vec<String>, &'stat
     let texts = match (arg.get_action(), value) {
         (ArgAction::SetTrue, Value::Boolean(set)) => return Ok(Vec::from_iter(set.then_some(flag))),
         (ArgAction::SetTrue, _) => return Err("true or false"),
-        (ArgAction::Append, Value::Array(items)) if items.is_empty() => return Err("one path or more"),
+        (ArgAction::Append, Value::Array(items)) if items.is_empty() => return Err("a list that is not empty"),
         (ArgAction::Append, Value::Array(items)) => items.iter().map(text).collect::<std::result::Result<_, _>>()?,
         (_, Value::Array(items)) if arg.get_id() == "betas" => {
             vec![items.iter().map(text).collect::<std::result::Result<Vec<_>, _>>()?.join(",")]

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use fp8_core::Recipe;
 use fp8_models::{Course, Progress, RunFolder, Settings, Source, State};
 use serde_json::json;
 use toml::Value;
@@ -16,7 +17,7 @@ use crate::failure::{Failure, Result};
 pub struct RunConfig(Vec<(String, Value)>);
 
 impl RunConfig {
-    pub fn new(args: &TrainArgs, settings: &Settings, state: State, course: &Course) -> Result<Self> {
+    pub fn new(args: &TrainArgs, source: &Source, settings: &Settings, state: State, course: &Course) -> Result<Self> {
         let (step, device, schedule) = (&args.step, &args.step.device.device, course.schedule);
         let keys = json!({
             "model": name_or_path(&step.model, !Source::is_preset(&step.model) && Path::new(&step.model).exists())?,
@@ -26,6 +27,7 @@ impl RunConfig {
             "val_fraction": args.val_fraction,
             "field": args.records.field,
             "recipe": settings.recipe.name(),
+            "bf16_layers": Some(source.bf16_layers()).filter(|names| !names.is_empty()),
             "state": state.name(),
             "seq_len": settings.seq_len,
             "batch": settings.batch,
@@ -90,6 +92,17 @@ impl RunConfig {
         folder.set_config(&text)?;
         Ok(folder)
     }
+}
+
+/// What `--recipe auto` chose for the run in `out`. Timing it again could change the run halfway.
+pub fn chosen_recipe(out: &Path, source: &mut Source) -> Result<Recipe> {
+    let saved = RunConfig::saved(out)?.unwrap_or(RunConfig(Vec::new()));
+    let names = saved.get("bf16_layers").and_then(Value::as_array).into_iter().flatten();
+    source.keep_in_bf16(&names.filter_map(Value::as_str).map(String::from).collect::<Vec<_>>(), &mut ())?;
+    let recipe = saved.get("recipe").and_then(Value::as_str).and_then(|name| name.parse().ok());
+    recipe.ok_or_else(|| {
+        Failure::input(format!("the config of {} names no recipe; give one with --recipe", out.display()))
+    })
 }
 
 /// A run resumes with the model in its checkpoint, so flags that name another would be ignored in silence.

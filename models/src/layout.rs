@@ -88,6 +88,10 @@ impl Layout {
         Ok(flat.slice(0, start..start + entry.shape.iter().product::<usize>())?.reshape(&entry.shape)?)
     }
 
+    pub fn shape(&self, parameter: Parameter) -> &[usize] {
+        &self.entries[parameter.0].shape
+    }
+
     /// The names of the tensors that are stacked in `parameter`.
     pub fn names(&self, parameter: Parameter) -> impl Iterator<Item = &str> {
         self.entries[parameter.0].parts.iter().map(|(name, _)| &name[..])

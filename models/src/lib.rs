@@ -25,6 +25,7 @@ mod probe;
 mod progress;
 mod random;
 mod rope;
+mod selection;
 mod source;
 mod step;
 mod tokenizer;

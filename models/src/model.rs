@@ -1,5 +1,6 @@
 //! A model on a device.
 
+use std::collections::HashSet;
 use std::path::Path;
 
 use fp8_core::{DType, Recipe};
@@ -12,8 +13,9 @@ use crate::error::{Result, refuse};
 use crate::files::output::Output;
 use crate::layers::head::Targets;
 use crate::layers::mixing::Sequences;
-use crate::layout::Layout;
+use crate::layout::{Layout, Parameter};
 use crate::progress::Progress;
+use crate::selection;
 use crate::source::Source;
 use crate::step::Step;
 use crate::training::{gib, room};
@@ -24,6 +26,8 @@ pub struct Model<'a> {
     pub(crate) source: &'a Source,
     pub(crate) stream: Stream,
     pub(crate) recipe: Recipe,
+    /// The weights of the linear layers that stay out of FP8.
+    pub(crate) in_bf16: HashSet<Parameter>,
     pub(crate) layout: Layout,
     pub(crate) decoder: Decoder,
     pub(crate) weights: Tensor,
@@ -68,12 +72,14 @@ impl<'a> Model<'a> {
     pub(crate) fn empty(stream: &Stream, source: &'a Source, recipe: Recipe, dtype: DType) -> Result<Self> {
         let mut layout = Layout::default();
         let decoder = Decoder::new(&mut layout, &source.config);
+        let in_bf16 = selection::chosen(&decoder, &layout, &source.config.bf16_layers);
         let weights = stream.device().tensor(dtype, &[layout.elements()])?;
         let (biases, context) = (Biases::zeros(stream, &source.config)?, source.config.context);
         Ok(Self {
             source,
             stream: stream.clone(),
             recipe,
+            in_bf16,
             layout,
             decoder,
             weights,

@@ -126,6 +126,11 @@ impl<'a> Step<'a> {
         self.model.recipe
     }
 
+    /// The recipe of the linear layer with this weight.
+    pub fn recipe_of(&self, weight: Parameter) -> Recipe {
+        if self.recipe().is_fp8() && self.model.in_bf16.contains(&weight) { Recipe::Bf16 } else { self.recipe() }
+    }
+
     pub fn stream(&self) -> &'a Stream {
         &self.model.stream
     }

@@ -13,8 +13,9 @@ pub fn run(args: &BenchTrainArgs, console: &mut Console) -> Result<()> {
     if let Some(layers) = args.layers {
         source = source.with_layers(layers)?;
     }
-    let settings = args.step.settings(&source, console)?;
+    let mut settings = args.step.settings(&mut source, console)?;
     let stream = args.step.device.open(Some(settings.recipe), console)?;
+    settings.recipe = args.step.choose_recipe(&stream, &mut source, settings, console)?;
     let mut trainer = Trainer::new(&stream, &source, settings, None, console)?;
     let timing = trainer.benchmark(args.untimed, args.steps)?;
     if args.profile {
@@ -37,6 +38,7 @@ pub fn run(args: &BenchTrainArgs, console: &mut Console) -> Result<()> {
         "batch": settings.batch,
         "grad_accum": settings.grad_accum,
         "recipe": recipe.name(),
+        "bf16_layers": source.bf16_layers(),
         "state": state,
         "tokens_per_s": timing.tokens_per_s,
         "peak_gib": peak,

@@ -8,7 +8,7 @@ use indicatif::HumanCount;
 use serde_json::json;
 
 use super::train::{self, Corpora};
-use crate::args::{CompareArgs, TrainArgs};
+use crate::args::{CompareArgs, RecipeChoice, TrainArgs};
 use crate::console::Console;
 use crate::failure::{Failure, Result};
 use crate::report::{self, Html, Run, html};
@@ -24,7 +24,12 @@ pub fn run(CompareArgs { recipes, train }: &CompareArgs, console: &mut Console) 
     let out = check(train)?;
     let seed = train.step.seed.unwrap_or(0);
     let mut plan = vec![(BASELINE, seed), (BASELINE, seed ^ 1)];
-    let usual = [&[train.step.recipe][..], &USUAL].concat();
+    let RecipeChoice::Named(first) = train.step.recipe else {
+        return Err(Failure::input(
+            "a comparison takes named recipes; `fp8 plan --recipe auto` prints the flags to give",
+        ));
+    };
+    let usual = [&[first][..], &USUAL].concat();
     for &recipe in if recipes.is_empty() { &usual } else { recipes } {
         plan.extend(Some((recipe, seed)).filter(|run| !plan.contains(run)));
     }
@@ -39,7 +44,7 @@ pub fn run(CompareArgs { recipes, train }: &CompareArgs, console: &mut Console) 
     for (number, planned @ &(recipe, seed)) in (1..).zip(&plan) {
         let (name, folder) = (name(planned), out.join(name(planned)));
         console.say(&format!("run {number} of {}: {name}", plan.len()));
-        (args.step.recipe, args.step.seed, args.out) = (recipe, Some(seed), Some(folder.clone()));
+        (args.step.recipe, args.step.seed, args.out) = (RecipeChoice::Named(recipe), Some(seed), Some(folder.clone()));
         let diverged = match train::sit(&args, &mut corpora, console) {
             Ok(_) if console.signals.received() => return Err(Failure::stopped()),
             Ok(_) => false,

@@ -15,11 +15,12 @@ pub fn run(args: &PlanArgs, console: &mut Console) -> Result<()> {
     if let Some(layers) = args.layers {
         source = source.with_layers(layers)?;
     }
-    let settings = args.step.settings(&source, console)?;
+    let mut settings = args.step.settings(&mut source, console)?;
     let stream = match args.card {
         Some(card) => card.stand_in()?.stream().with_fusion(!args.step.device.no_fuse),
         None => args.step.device.open(Some(settings.recipe), console)?,
     };
+    settings.recipe = args.step.choose_recipe(&stream, &mut source, settings, console)?;
     let plan = MemoryPlan::new(&stream, &source, settings, console)?;
 
     let (model, device, recipe, state) = (&args.step.model, stream.device(), settings.recipe, plan.state.name());
@@ -51,6 +52,7 @@ pub fn run(args: &PlanArgs, console: &mut Console) -> Result<()> {
         "model": model,
         "layers": source.config().layers(),
         "recipe": recipe.name(),
+        "bf16_layers": source.bf16_layers(),
         "state": state,
         "recomputed_share": plan.recomputed_share,
     });

@@ -7,7 +7,7 @@ use fp8_models::{Corpus, Course, Model, RunFolder, Sampling, Schedule, Settings,
 use indicatif::HumanCount;
 use serde_json::{Value, json};
 
-use crate::args::TrainArgs;
+use crate::args::{RecipeChoice, TrainArgs};
 use crate::console::{Console, gib, speed};
 use crate::failure::{Failure, Result};
 use crate::run_config::{self, RunConfig};
@@ -45,20 +45,25 @@ pub fn sit(args: &TrainArgs, read: &mut Option<Corpora>, console: &mut Console) 
     let saved = resumed.as_ref().map(RunFolder::source).transpose()?.flatten();
     let mut source = saved.map_or_else(|| args.step.source(console), Ok)?;
     source.adopt_tokenizer(&args.data)?;
-    let settings = args.step.settings(&source, console)?;
+    let mut settings = args.step.settings(&mut source, console)?;
     let corpora = read.take().map_or_else(|| corpora(args, &source, settings.seq_len, console), Ok)?;
     let (data, validation) = read.insert(corpora).clone();
     let course = course(args, &source, &settings, &data)?;
     resumed.as_ref().map_or(Ok(()), |folder| folder.admit(&settings, &data, &course))?;
 
     let stream = args.step.device.open(Some(settings.recipe), console)?;
-    let mut trainer = Trainer::new(&stream, &source, settings, validation.as_ref(), console)?;
     let done = resumed.as_ref().map_or(0, RunFolder::step);
+    settings.recipe = match args.out.as_ref().filter(|_| done > 0 && args.step.recipe == RecipeChoice::Auto) {
+        Some(out) => run_config::chosen_recipe(out, &mut source)?,
+        None => args.step.choose_recipe(&stream, &mut source, settings, console)?,
+    };
+    let mut trainer = Trainer::new(&stream, &source, settings, validation.as_ref(), console)?;
     let mut folder = None;
     if let Some(out) = &args.out {
-        folder = Some(RunConfig::new(args, &settings, trainer.state(), &course)?.write(out, resumed, console)?);
+        folder =
+            Some(RunConfig::new(args, &source, &settings, trainer.state(), &course)?.write(out, resumed, console)?);
     }
-    announce_model(args, &source, &trainer, done > 0, console);
+    announce_model(args, &source, settings.recipe, &trainer, done > 0, console);
     announce_course(args, &settings, &data, &course, console);
     if done > 0 {
         console.say(&format!("resuming after step {done}"));
@@ -162,14 +167,21 @@ fn course(args: &TrainArgs, source: &Source, settings: &Settings, data: &Corpus)
     Ok(course)
 }
 
-fn announce_model(args: &TrainArgs, source: &Source, trainer: &Trainer, is_resumed: bool, console: &Console) {
+fn announce_model(
+    args: &TrainArgs,
+    source: &Source,
+    recipe: Recipe,
+    trainer: &Trainer,
+    is_resumed: bool,
+    console: &Console,
+) {
     let (model, weights) = (&args.step.model, HumanCount(source.config().parameters()));
     let origin = match source.is_pretrained() {
         true if is_resumed => "saved",
         true => "pretrained",
         false => "random",
     };
-    let (recipe, state, peak) = (args.step.recipe, trainer.state().name(), gib(trainer.predicted_peak()));
+    let (state, peak) = (trainer.state().name(), gib(trainer.predicted_peak()));
     console.say(&format!(
         "training {model} ({weights} {origin} weights) in {recipe}, with {state} state, in {peak:.2} GiB"
     ));

@@ -39,6 +39,8 @@ pub struct ModelConfig {
     pub(crate) rope: RopeConfig,
     pub(crate) end_tokens: Vec<u32>,
     pub(crate) deepseek: Option<DeepSeekConfig>,
+    /// The names of the linear layers that stay in BF16. They belong to a run, and are not exported.
+    pub(crate) bf16_layers: Vec<String>,
     /// Every key as it was read, so that an export loses none.
     source: Map<String, Value>,
 }
@@ -95,6 +97,7 @@ impl ModelConfig {
             rope: rope::parse(keys)?,
             end_tokens: token_ids(&source, "eos_token_id")?,
             deepseek,
+            bf16_layers: Vec::new(),
             source,
         })
     }
@@ -156,6 +159,16 @@ impl ModelConfig {
     /// The size of a head's keys, and that of its values.
     pub(crate) fn head_sizes(&self) -> [usize; 2] {
         self.deepseek.map_or([self.head_dim; 2], |DeepSeekConfig { latent, .. }| [latent.key_size(), latent.value_size])
+    }
+
+    /// A model with one block of each of this one's kinds, and a small vocabulary.
+    pub(crate) fn sample(&self) -> Self {
+        let (dense, sparse) = (
+            usize::from(self.deepseek.is_none_or(|deepseek| deepseek.dense_layers > 0)),
+            usize::from(self.routers().is_some()),
+        );
+        let deepseek = self.deepseek.map(|deepseek| DeepSeekConfig { dense_layers: dense, ..deepseek });
+        Self { layers: dense + sparse, vocab: self.vocab.min(256), deepseek, bf16_layers: Vec::new(), ..self.clone() }
     }
 
     pub(crate) fn set_layers(&mut self, layers: usize) -> Result<()> {

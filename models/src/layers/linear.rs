@@ -75,7 +75,7 @@ impl Linear {
     }
 
     fn products(&self, step: &Step) -> Products {
-        step.recipe().products()
+        step.recipe_of(self.weight).products()
     }
 
     /// The forms of a matrix with a row for each token. No scale spans two experts' tokens.

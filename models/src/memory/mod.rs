@@ -24,7 +24,7 @@ use crate::step::Step;
 pub(crate) enum Kept<'a> {
     Everything(Box<Saved<'a>>),
     /// Its input, and the values that the plan keeps.
-    Some(Tensor, Store),
+    Some(Box<(Tensor, Store)>),
 }
 
 /// Runs the forward pass of the block with this `index`.
@@ -36,7 +36,7 @@ pub(crate) fn forward<'a>(
     sequences: Sequences<'a>,
 ) -> Result<(Tensor, Kept<'a>)> {
     let ((y, saved), store) = step.in_pass(index, None, |step| block.forward(step, &x, sequences))?;
-    Ok((y, store.map_or(Kept::Everything(saved.into()), |store| Kept::Some(x, store))))
+    Ok((y, store.map_or(Kept::Everything(saved.into()), |store| Kept::Some((x, store).into()))))
 }
 
 /// All that the block's backward pass reads, made again where it was not kept.
@@ -49,6 +49,10 @@ pub(crate) fn recall<'a>(
 ) -> Result<Saved<'a>> {
     match kept {
         Kept::Everything(saved) => Ok(*saved),
-        Kept::Some(x, store) => Ok(step.in_pass(index, Some(store), |step| block.forward(step, &x, sequences))?.0.1),
+        Kept::Some(some) => {
+            let (x, store) = *some;
+            let ((_, saved), _) = step.in_pass(index, Some(store), |step| block.forward(step, &x, sequences))?;
+            Ok(saved)
+        }
     }
 }

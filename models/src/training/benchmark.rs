@@ -53,7 +53,7 @@ impl Trainer<'_> {
         outcome.map(|_| times)
     }
 
-    fn random_step(&mut self) -> Result<Outcome> {
+    pub(super) fn random_step(&mut self) -> Result<Outcome> {
         let (vocab, window) = (self.model.source.config.vocab as u32, self.settings.seq_len + 1);
         let mut random = generator(self.settings.seed, Purpose::BenchmarkTokens, self.optimizer.updates);
         let tokens: Vec<_> = (0..self.settings.windows() * window).map(|_| random.random_range(0..vocab)).collect();

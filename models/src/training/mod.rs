@@ -1,5 +1,6 @@
 //! Training: one step, what is decided before the first, and the runs that are made of them.
 
+mod auto;
 mod benchmark;
 mod checkpoint;
 mod course;

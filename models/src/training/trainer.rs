@@ -96,7 +96,8 @@ impl<'a> Trainer<'a> {
         model.context = model.context.max(settings.seq_len);
         // An expert's tokens change too much from step to step for a history, so experts use their current amaxes.
         let remembering = model.decoder.linears().filter(|linear| settings.recipe.is_delayed() && !linear.stacked);
-        let histories = Histories::new(remembering.map(|linear| linear.weight));
+        let histories =
+            Histories::new(remembering.map(|linear| linear.weight).filter(|weight| !model.in_bf16.contains(weight)));
         let loads = source.config.routers().map_or(0, |[routers, experts]| settings.grad_accum * routers * experts);
         let heads = source.config.deepseek.map(|_| settings.batch * settings.seq_len * source.config.heads);
         let results = settings.tokens() + 1 + loads + histories.len();

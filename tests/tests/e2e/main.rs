@@ -16,5 +16,6 @@ mod outside;
 mod reference;
 mod report;
 mod resume;
+mod selection;
 mod text;
 mod training;

@@ -1,0 +1,92 @@
+//! The linear layers that stay in BF16 whatever the recipe.
+
+use std::collections::HashSet;
+
+use crate::decoder::Decoder;
+use crate::error::{Result, refuse};
+use crate::layout::{Layout, Parameter};
+use crate::probe::layer_name;
+use crate::progress::Progress;
+use crate::source::Source;
+
+impl Source {
+    /// Keeps the linear layers with these `names` in BF16.
+    ///
+    /// A name is a run of the words of a tensor's name, in which `*` stands for any one word: `down_proj`, `layers.0`,
+    /// `layers.3.self_attn.o_proj` or `experts.*.down_proj`. One that names no tensor is refused.
+    pub fn keep_in_bf16(&mut self, names: &[String], progress: &mut dyn Progress) -> Result<()> {
+        if names.is_empty() {
+            return Ok(());
+        }
+        let mut layout = Layout::default();
+        let decoder = Decoder::new(&mut layout, &self.config);
+        let parts = layout.parts();
+        if let Some(name) = names.iter().find(|name| !parts.iter().any(|part| is_named(part.name, name))) {
+            let example = decoder.linears().last().map_or(String::new(), |linear| layer_name(&layout, linear.weight));
+            refuse!("--bf16-layers: the model has no layer `{name}`; give a name like `{example}`, or a part of one");
+        }
+        let new: Vec<_> = names.iter().filter(|name| !self.config.bf16_layers.contains(name)).cloned().collect();
+        self.config.bf16_layers.extend(new);
+
+        let (names, chosen) = (&self.config.bf16_layers, chosen(&decoder, &layout, &self.config.bf16_layers));
+        let weights = decoder.linears().map(|linear| linear.weight).filter(|weight| chosen.contains(weight));
+        let mut tensors = weights.flat_map(|weight| layout.names(weight));
+        if let Some(other) = tensors.find(|tensor| !names.iter().any(|name| is_named(tensor, name))) {
+            progress.note(&format!(
+                "layers that share a product stay in BF16 together, so --bf16-layers also keeps `{other}`"
+            ));
+        }
+        Ok(())
+    }
+
+    /// The names of the layers that stay in BF16.
+    pub fn bf16_layers(&self) -> &[String] {
+        &self.config.bf16_layers
+    }
+}
+
+/// The weights of the linear layers that hold a tensor with one of these `names`.
+pub(crate) fn chosen(decoder: &Decoder, layout: &Layout, names: &[String]) -> HashSet<Parameter> {
+    let is_chosen =
+        |weight: &Parameter| names.iter().any(|name| layout.names(*weight).any(|tensor| is_named(tensor, name)));
+    decoder.linears().map(|linear| linear.weight).filter(is_chosen).collect()
+}
+
+/// The names that choose a linear layer in every block, and nothing else.
+pub(crate) fn names_in_every_block(layout: &Layout, weight: Parameter) -> Vec<String> {
+    let mut names = Vec::new();
+    for tensor in layout.names(weight) {
+        let words = tensor
+            .split('.')
+            .skip_while(|word| word.parse::<usize>().is_err())
+            .skip(1)
+            .filter(|word| *word != "weight");
+        let name =
+            words.map(|word| if word.parse::<usize>().is_ok() { "*" } else { word }).collect::<Vec<_>>().join(".");
+        names.extend(Some(name).filter(|name| !names.contains(name)));
+    }
+    names
+}
+
+fn is_named(tensor: &str, name: &str) -> bool {
+    let (words, wanted): (Vec<_>, Vec<_>) = (tensor.split('.').collect(), name.split('.').collect());
+    words
+        .windows(wanted.len())
+        .any(|run| run.iter().zip(&wanted).all(|(word, wanted)| word == wanted || *wanted == "*"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_named;
+
+    #[test]
+    fn names_match_whole_words() {
+        let tensor = "model.layers.12.mlp.experts.3.down_proj.weight";
+        for name in [tensor, "down_proj", "layers.12", "layers.*.mlp", "experts.*.down_proj", "*"] {
+            assert!(is_named(tensor, name), "{name}");
+        }
+        for name in ["", "proj", "layers.1", "mlp.down_proj", "layers.3", "down_*"] {
+            assert!(!is_named(tensor, name), "{name}");
+        }
+    }
+}

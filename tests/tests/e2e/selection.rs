@@ -1,0 +1,63 @@
+//! Keeping layers out of FP8, by name or by `--recipe auto`.
+
+use fp8_tests::Sandbox;
+use serde_json::json;
+
+const TRAIN: &str = "train --model deepseek --data tokens.npy --seq-len 48 --steps 4 --lr 1e-3";
+
+#[test]
+fn naming_every_layer_is_bf16_and_naming_some_is_neither() {
+    let sandbox = Sandbox::default();
+    let weights = |out: &str, flags: &str| {
+        sandbox.fp8(&format!("{TRAIN} {flags} --out {out}")).exits(0);
+        sandbox.read(&format!("{out}/model/model.safetensors"))
+    };
+    let (bf16, fp8) = (weights("bf16", "--recipe bf16"), weights("fp8", "--recipe delayed"));
+    assert!(weights("all", "--recipe delayed --bf16-layers self_attn,layers.*.mlp") == bf16);
+    assert!(weights("none", "--recipe delayed --bf16-layers lm_head") == fp8);
+    let some = weights("some", "--recipe delayed --bf16-layers layers.0 experts.*.down_proj");
+    assert!(some != bf16 && some != fp8);
+
+    sandbox.fp8("train --config some/config.toml --out again --stop-at 2 --memory 1").exits(0);
+    sandbox.fp8("train --resume --out again").exits(0);
+    assert!(sandbox.read("again/model/model.safetensors") == some);
+    let loss = |flags| {
+        sandbox.fp8(&format!("eval --model llama --data tokens.npy --seq-len 48 {flags}")).result()["loss"].clone()
+    };
+    assert_eq!(loss("--recipe tilewise --bf16-layers layers"), loss("--recipe bf16"));
+}
+
+#[test]
+fn a_stale_name_is_refused_and_a_shared_product_is_said() {
+    let sandbox = Sandbox::default();
+    for name in ["output", "layers.2", "proj"] {
+        sandbox.fp8(&format!("{TRAIN} --bf16-layers {name}")).is_refused(&[&format!("no layer `{name}`"), "down_proj"]);
+    }
+    let notes = sandbox.fp8(&format!("{TRAIN} --bf16-layers layers.0.mlp.gate_proj")).exits(0).stderr;
+    assert!(notes.contains("also keeps `model.layers.0.mlp.up_proj.weight`"), "{notes}");
+}
+
+#[test]
+fn auto_says_and_saves_its_choice_and_a_resumed_run_keeps_it() {
+    let sandbox = Sandbox::default();
+    let auto = format!("{TRAIN} --backend cpu --recipe auto --resume");
+    let notes = sandbox.fp8(&format!("{auto} --out run")).exits(0).stderr;
+    assert!(notes.contains("auto chose bf16: cpu:0 has no FP8 matrix units"), "{notes}");
+    assert!(String::from_utf8(sandbox.read("run/config.toml")).unwrap().contains("recipe = \"bf16\""));
+
+    // As if it had been chosen on a GPU.
+    sandbox.fp8(&format!("{TRAIN} --bf16-layers o_proj --out whole")).exits(0);
+    sandbox.fp8(&format!("{TRAIN} --bf16-layers o_proj --out parts --stop-at 2")).exits(0);
+    sandbox.fp8(&format!("{auto} --out parts")).exits(0);
+    assert!(sandbox.files("parts/model") == sandbox.files("whole/model"));
+}
+
+#[test]
+fn without_timing_auto_goes_by_width() {
+    let plan =
+        |model: &str| Sandbox::default().fp8(&format!("plan --card h100 --recipe auto --model {model}")).result();
+    assert_eq!(plan("smollm2-135m")["recipe"], "bf16");
+    let (wide, mixed) = (plan("llama3-1b"), plan("deepseek-16b-slice"));
+    assert!(wide["recipe"] == "tilewise" && wide["bf16_layers"] == json!([]), "{wide}");
+    assert!(mixed["recipe"] == "tilewise" && mixed["bf16_layers"] == json!(["self_attn.kv_b_proj"]), "{mixed}");
+}
