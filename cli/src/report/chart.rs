@@ -58,7 +58,7 @@ fn thin(points: &[(f64, f64)]) -> Vec<(f64, f64)> {
 fn draw(curves: &[(usize, Vec<(f64, f64)>)], steps: u64) -> std::result::Result<String, Box<dyn std::error::Error>> {
     let values = curves.iter().flat_map(|(_, points)| points).map(|&(_, value)| value.clamp(-1e38, 1e38));
     let (low, high) = values.fold((f64::MAX, f64::MIN), |(low, high), value| (low.min(value), high.max(value)));
-    let margin = (0.05 * (high - low)).max(1e-3 * high.abs()).max(1e-6);
+    let margin = Some((0.05 * (high - low)).max(1e-3 * high.abs())).filter(|&margin| margin > 0.0).unwrap_or(1.0);
     let (bottom, top) = (if low < 0.0 { low - margin } else { (low - margin).max(0.0) }, high + margin);
     let mut svg = String::new();
     {
