@@ -58,27 +58,24 @@ DEVICE void load_bytes(void* to, const void* from, u32 bytes, u64& barrier) {
                ::"r"(address(to)), "l"(from), "r"(bytes), "r"(address(&barrier)) : "memory");
 }
 
-// What is STREAMED is the first to leave L2.
-template <bool STREAMED> DEVICE u64 cache_policy() { return STREAMED ? 0x12F0000000000000 : 0x1000000000000000; }
-
 struct alignas(64) TensorMap { u8 opaque[128]; };  // Of a stack of matrices, and the box that one copy moves.
 
 #define TMA_LOAD "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
 #define TMA_OPERANDS "r"(address(box)), "l"(&map), "r"(column), "r"(row), "r"(matrix)
-DEVICE void tma_load(void* box, const TensorMap& map, int matrix, int row, int column, u64& barrier, u64 policy) {
-  asm volatile(TMA_LOAD ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;" ::TMA_OPERANDS, "r"(address(&barrier)), "l"(policy) : "memory");
+DEVICE void tma_load(void* box, const TensorMap& map, int matrix, int row, int column, u64& barrier) {
+  asm volatile(TMA_LOAD " [%0], [%1, {%2, %3, %4}], [%5];" ::TMA_OPERANDS, "r"(address(&barrier)) : "memory");
 }
 // Writes the same place, and signals the same barrier, in both blocks of a cluster.
-DEVICE void tma_load_for_pair(void* box, const TensorMap& map, int matrix, int row, int column, u64& barrier, u64 policy) {
-  asm volatile(TMA_LOAD ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;"
-               ::TMA_OPERANDS, "r"(address(&barrier)), "h"((short)0b11), "l"(policy) : "memory");
+DEVICE void tma_load_for_pair(void* box, const TensorMap& map, int matrix, int row, int column, u64& barrier) {
+  asm volatile(TMA_LOAD ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;"
+               ::TMA_OPERANDS, "r"(address(&barrier)), "h"((short)0b11) : "memory");
 }
-DEVICE void tma_store(const void* box, const TensorMap& map, int matrix, int row, int column, u64 policy) {
-  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%1, {%2, %3, %4}], [%0], %5;" ::TMA_OPERANDS, "l"(policy) : "memory");
+DEVICE void tma_store(const void* box, const TensorMap& map, int matrix, int row, int column) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%1, {%2, %3, %4}], [%0];" ::TMA_OPERANDS : "memory");
 }
-DEVICE void tma_add(const void* box, const TensorMap& map, int matrix, int row, int column, u64 policy) {
-  asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group.L2::cache_hint [%1, {%2, %3, %4}], [%0], %5;"
-               ::TMA_OPERANDS, "l"(policy) : "memory");
+DEVICE void tma_add(const void* box, const TensorMap& map, int matrix, int row, int column) {
+  asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%1, {%2, %3, %4}], [%0];"
+               ::TMA_OPERANDS : "memory");
 }
 DEVICE void tma_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 // Returns once all but this thread's last N commits have finished reading shared memory.

@@ -10,6 +10,7 @@
 
 enum { DENSE, GROUPED_ROWS, GROUPED_K };
 constexpr int TILE_M = 128, TILE_N = 256, TILE_K = 128 / BYTES, STAGES = 4, MATH_WARPS = 8;
+constexpr int BAND = GROUPING == DENSE ? 16 : 8;
 constexpr bool SCALED = BYTES == 1, CONSTANT_SCALES = SCALED && !(A_BY_STEP && B_BY_STEP);
 constexpr bool COLUMN_SCALES_BY_STEP = B_BY_STEP && B_BY_ROW;  // These take the room of an output slot.
 constexpr int OUT_SLOTS = COLUMN_SCALES_BY_STEP ? 1 : 2;
@@ -74,11 +75,11 @@ struct Loader {
   }
 
   // 128 rows of an operand. A transposed one comes as two boxes of 64.
-  template <bool TRANSPOSED> DEVICE void load_rows(BoxRow* to, const TensorMap& map, int matrix, int row, int step, bool for_pair, u64 policy) {
+  template <bool TRANSPOSED> DEVICE void load_rows(BoxRow* to, const TensorMap& map, int matrix, int row, int step, bool for_pair) {
     UNROLLED for (int i = 0; i < 128; i += TRANSPOSED ? 64 : 128) {
       const int down = TRANSPOSED ? step * TILE_K : row, across = TRANSPOSED ? row + i : step * TILE_K;
-      if (for_pair) tma_load_for_pair(to + i, map, matrix, down, across, s.full[ring.stage], policy);
-      else tma_load(to + i, map, matrix, down, across, s.full[ring.stage], policy);
+      if (for_pair) tma_load_for_pair(to + i, map, matrix, down, across, s.full[ring.stage]);
+      else tma_load(to + i, map, matrix, down, across, s.full[ring.stage]);
     }
   }
 
@@ -107,9 +108,9 @@ struct Loader {
     ROLLED for (int step = first_step; step < first_step + t.steps; ++step) {
       acquire();
       const u32 stage = ring.stage;
-      load_rows<A_TRANSPOSED>(s.a[stage], p.a, 0, t.row, step, false, cache_policy<(AHEAD & 4) != 0>());
-      load_rows<B_TRANSPOSED>(s.b[stage] + half, p.b, expert, t.column + half, step, same_b, cache_policy<(AHEAD & 2) != 0>());
-      if (!same_b) load_rows<B_TRANSPOSED>(s.b[stage] + (half ^ 128), p.b, expert, t.column + (half ^ 128), step, false, cache_policy<(AHEAD & 2) != 0>());
+      load_rows<A_TRANSPOSED>(s.a[stage], p.a, 0, t.row, step, false);
+      load_rows<B_TRANSPOSED>(s.b[stage] + half, p.b, expert, t.column + half, step, same_b);
+      if (!same_b) load_rows<B_TRANSPOSED>(s.b[stage] + (half ^ 128), p.b, expert, t.column + (half ^ 128), step, false);
       u32 bytes = sizeof s.a[0] + sizeof s.b[0];
       if (A_BY_STEP) bytes += load_scales<A_BY_ROW, TILE_M>(s.a_scales[stage], p.a_scales, 0, t.row, p.m, step);
       if (B_BY_STEP) bytes += load_scales<B_BY_ROW, TILE_N>(s.b_scales[stage], p.b_scales, expert, t.column, p.n, step);
@@ -121,7 +122,7 @@ struct Loader {
       const u32 stage = ring.stage;
       u32 bytes = ADDEND ? sizeof s.b[0] : 0;
       UNROLLED for (int i = 0; i < 2 * ADDEND; ++i) {
-        tma_load(s.b[stage] + i * TILE_M, p.addend, 0, t.row, t.column + part * 128 + i * 64, full, cache_policy<false>());
+        tma_load(s.b[stage] + i * TILE_M, p.addend, 0, t.row, t.column + part * 128 + i * 64, full);
       }
       if (SCALED && !A_BY_STEP && part == 0) {
         bytes += load_scales<A_BY_ROW, TILE_M>(s.last_a_scales(stage), p.a_scales, 0, t.row, p.m, first_step);
@@ -307,8 +308,8 @@ struct Multiplier {
         UNROLLED for (int i = 0; i < OUT_SLOTS; ++i) {
           const int column = place.column + part * 128 + first + i * WIDTH;
           if (column >= p.n) break;
-          if (p.accumulate) tma_add(s.out[warp][i], p.out, place.matrix, place.row, column, cache_policy<(AHEAD & 1) != 0>());
-          else tma_store(s.out[warp][i], p.out, place.matrix, place.row, column, cache_policy<(AHEAD & 1) != 0>());
+          if (p.accumulate) tma_add(s.out[warp][i], p.out, place.matrix, place.row, column);
+          else tma_store(s.out[warp][i], p.out, place.matrix, place.row, column);
         }
         tma_commit();
       }

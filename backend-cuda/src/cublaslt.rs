@@ -30,7 +30,10 @@ const DIALECT: Dialect = Dialect {
         CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES as u32,
         CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES as u32,
     ]),
-    formats: &[(DType::E4M3FN, cudaDataType::CUDA_R_8F_E4M3 as u32), (DType::E5M2, cudaDataType::CUDA_R_8F_E5M2 as u32)],
+    formats: &[
+        (DType::E4M3FN, cudaDataType::CUDA_R_8F_E4M3 as u32),
+        (DType::E5M2, cudaDataType::CUDA_R_8F_E5M2 as u32),
+    ],
     scale_modes: &[ScaleMode::Scalar, ScaleMode::Rows, ScaleMode::Blocks, ScaleMode::Tiles],
     choice_words: [size_of::<Choice>() / 8, offset_of!(Choice, workspaceSize) / 8],
 };

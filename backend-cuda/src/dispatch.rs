@@ -56,7 +56,9 @@ impl Dispatcher {
         let tuned = match (op, &self.tuned) {
             (Op::Gemm(gemm), Some(tuned)) => self.prepare_gemm(device, tuned, gemm),
             (Op::Attention(_) | Op::AttentionBackward(_), Some(Tuned { cudnn, .. })) => match cudnn {
-                Ok(cudnn) => cudnn.prepare(op, self.deterministic).map(|(fused, bytes)| (Plan(Path::Cudnn(fused)), bytes)),
+                Ok(cudnn) => {
+                    cudnn.prepare(op, self.deterministic).map(|(fused, bytes)| (Plan(Path::Cudnn(fused)), bytes))
+                }
                 Err(missing) => Err(Error::unsupported(missing.to_string())),
             },
             _ => return self.prepare_portable(op),
@@ -79,10 +81,8 @@ impl Dispatcher {
         let library = tuned.cublaslt.prepare(&self.modules, op);
         let library =
             library.map(|all| all.into_iter().map(|(matmul, bytes)| (Plan(Path::CublasLt(matmul)), bytes)).collect());
-        let tuning: Vec<u32> = std::env::var("FP8_TUNE").unwrap_or("0:16".into()).split(':').map(|t| t.parse().unwrap()).collect();
-        let own = HopperGemm::new(&self.modules, op, [tuning[0], tuning[1]]).map(|own| vec![(Plan(Path::Hopper(own)), 0)]);
-        let force = std::env::var("FP8_GEMM").unwrap_or_default();
-        let own_first = force == "own" || force != "lt" && op.a.scales.scaling.unit.columns != 0;
+        let own = HopperGemm::new(&self.modules, op).map(|own| vec![(Plan(Path::Hopper(own)), 0)]);
+        let own_first = op.a.scales.scaling.unit.columns != 0;
         let mut plans: Vec<(Plan, u64)> = match (own, library) {
             (Err(error), _) | (_, Err(error)) if error.status() != Status::UNSUPPORTED => return Err(error),
             (Ok(own), Ok(library)) if own_first => own.into_iter().chain(library).collect(),
@@ -90,7 +90,7 @@ impl Dispatcher {
             (Ok(only), Err(_)) | (Err(_), Ok(only)) => only,
             (Err(refusal), Err(_)) => return Err(refusal),
         };
-        let winner = match self.deterministic || !force.is_empty() {
+        let winner = match self.deterministic {
             true => 0,
             // SAFETY: the plans are for this op. A grouped one, which reads indices, has only one plan.
             false => unsafe { fastest(device, &tuned.machine, &Op::Gemm(*op), &plans) }?,
@@ -114,7 +114,9 @@ impl Dispatcher {
                 (Path::CublasLt(matmul), Op::Gemm(gemm), Some(tuned)) => {
                     tuned.cublaslt.launch(&self.modules, stream, matmul, gemm, workspace)
                 }
-                (Path::Cudnn(fused), _, Some(Tuned { cudnn: Ok(cudnn), .. })) => cudnn.launch(stream, fused, op, scratch),
+                (Path::Cudnn(fused), _, Some(Tuned { cudnn: Ok(cudnn), .. })) => {
+                    cudnn.launch(stream, fused, op, scratch)
+                }
                 _ => Err(Error::new(Status::INVALID, "the plan was prepared for another op")),
             }
         }

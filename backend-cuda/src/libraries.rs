@@ -34,7 +34,9 @@ impl Library {
     /// Loads it for good. `cudarc` then finds it by name.
     pub fn open(&self) -> Result<&'static libloading::Library> {
         let in_folders = |file| folders().iter().find_map(|folder| self.open_in(folder, file));
-        if let Some(library) = self.files.iter().find_map(|file| keep_open(Path::new(file)).or_else(|| in_folders(file))) {
+        if let Some(library) =
+            self.files.iter().find_map(|file| keep_open(Path::new(file)).or_else(|| in_folders(file)))
+        {
             return Ok(library);
         }
         let (title, file, package) = (self.title, self.files[0], self.package);

@@ -81,7 +81,8 @@ impl Modules {
             let handle = returned("find a kernel", |handle| sys::cuModuleGetFunction(handle, module, name.as_ptr()))?;
             let global = |at| sys::cuModuleGetGlobal_v2(at, ptr::null_mut(), module, c"shared_bytes".as_ptr());
             let global = returned("find a kernel's size", global)?;
-            let shared_bytes = returned("read a kernel's size", |to: *mut u32| sys::cuMemcpyDtoH_v2(to.cast(), global, 4))?;
+            let shared_bytes =
+                returned("read a kernel's size", |to: *mut u32| sys::cuMemcpyDtoH_v2(to.cast(), global, 4))?;
             let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
             sys::cuFuncSetAttribute(handle, limit, shared_bytes as i32).check("give a kernel its shared memory")?;
             Function { module, handle, threads, shared_bytes }

@@ -63,7 +63,9 @@ fn build(source: &str, options: &[String]) -> Result<(Vec<u8>, String)> {
         let compiled = sys::nvrtcCompileProgram(program, options.len() as i32, options.as_ptr());
         let log = fetch(program, sys::nvrtcGetProgramLogSize, sys::nvrtcGetProgramLog).unwrap_or_default();
         let log = String::from_utf8_lossy(&log).into_owned();
-        let cubin = compiled.check("compile a kernel").and_then(|()| fetch(program, sys::nvrtcGetCUBINSize, sys::nvrtcGetCUBIN));
+        let cubin = compiled
+            .check("compile a kernel")
+            .and_then(|()| fetch(program, sys::nvrtcGetCUBINSize, sys::nvrtcGetCUBIN));
         sys::nvrtcDestroyProgram(&mut program);
         Ok((cubin.map_err(|error| Error::failed(format!("{error}\n{log}")))?, log))
     }

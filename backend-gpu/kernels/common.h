@@ -1,7 +1,8 @@
 // Element types, access to eight values at once, and reductions, for all kernels.
 
 DEVICE float not_a_number() { return from_bits(0x7FC00000); }
-constexpr float LOWEST = -3.4028235e38f;
+constexpr float LOWEST = -3.4028235e38f, LOG2_E = 1.4426950409f;
+DEVICE float fast_exp(float x) { return fast_exp2(x * LOG2_E); }
 
 template <class T> DEVICE T lesser(T a, T b) { return a < b ? a : b; }
 template <class T> DEVICE T greater(T a, T b) { return a < b ? b : a; }

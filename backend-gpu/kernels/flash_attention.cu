@@ -21,32 +21,32 @@ constexpr int BUFFERS = 2 * (SUMMED_LINE + SUMMED) * sizeof(Line) <= SHARED_BYTE
 struct Shared { Line lines[BUFFERS][SUMMED_LINE + SUMMED]; };
 constexpr int RESIDENT_BLOCKS = 1;
 
-// Brings 64 tokens of a matrix. A thread takes the same chunks of every 16th.
+// Brings 64 tokens of a matrix, 128 values of each in a round. A thread takes the same chunks of every 16th token.
 template <int WIDTH> struct Stager {
   static constexpr int ROUNDS = (WIDTH + 127) / 128;
+  const Transposer own = thread_index();
   Chunk held[ROUNDS][4];
-  DEVICE static int place() { return thread_index() % 16; }
-  DEVICE static int chunk(int round) { return thread_index() / 16 + 16 * round; }
+  DEVICE bool exists(int round) const { return WIDTH >= 128 * (round + 1) || own.chunk < 8; }
 
   DEVICE void fetch(const Heads& from, int batch, int first, int head, int tokens, int size) {
-    const bf16* row = from.at(batch, first + place(), head) + chunk(0) * 8;
+    const bf16* row = from.at(batch, first + own.place, head) + own.chunk * 8;
     UNROLLED for (int i = 0; i < 4; ++i, row += 16 * from.token_stride) {
-      const int count = first + place() + 16 * i < tokens ? size : 0;
-      UNROLLED for (int round = 0; round < ROUNDS; ++round) held[round][i] = load_chunk(row + 128 * round, count - chunk(round) * 8);
+      const int count = first + own.place + 16 * i < tokens ? size - own.chunk * 8 : 0;
+      UNROLLED for (int round = 0; round < ROUNDS; ++round) held[round][i] = load_chunk(row + 128 * round, count - 128 * round);
     }
   }
 
   DEVICE void put(Line* lines) const {
     UNROLLED for (int i = 0; i < 4 * ROUNDS; ++i) {
-      const int own = chunk(i / 4);
-      if (own < WIDTH / 8) in_line<Chunk>(lines + own / 8 * MET, i % 4 * 16, place(), own % 8) = held[i / 4][i % 4];
+      const int first = i / 4 * 2 * MET + i % 4 * 16, line = own.chunk / 8 * MET + own.place;
+      if (exists(i / 4)) in_line<Chunk, false>(lines, first, line, own.chunk % 8) = held[i / 4][i % 4];
     }
   }
 
   // The tokens land in the order in which a lane holds their weights.
   DEVICE void put_transposed(Line* lines) const {
-    UNROLLED for (int i = 0; i < ROUNDS; ++i) {
-      if (chunk(i) < WIDTH / 8) store_transposed(lines, chunk(i) * 8, place() / 2 % 2 * 4 + place() / 4, place() % 2, held[i]);
+    UNROLLED for (int round = 0; round < ROUNDS; ++round) {
+      if (exists(round)) own.store(lines + 128 * round, own.place / 2 % 2 * 4 + own.place / 4, held[round]);
     }
   }
 };
@@ -57,13 +57,14 @@ struct Block {
 
   Fragment first[DOWN][SIZE / 32], second[DOWN][VALUE_SIZE / 32];
   Sums sums[DOWN][SUMMED / 16] = {};
-  // Of each owned query. Going forward, the first is the peak so far and the second this lane's share of the divisor.
+  // Of each owned query: the logarithm of its divisor, and its delta. Going forward, they are the peak so far and this
+  // lane's share of the divisor. Scores and logarithms are to base 2.
   float shifts[DOWN][LINES], deltas[DOWN][LINES];
 
   DEVICE int wave_top() const { return top + wave() * DOWN * 16; }
   DEVICE int token(int i, int line) const { return wave_top() + i * 16 + a_line(lane(), line); }
   DEVICE i64 statistic(int of_head, int query) const { return ((i64)batch * p.heads + of_head) * p.queries + query; }
-  // A query's log_sum_exp, and one stretch further on its delta, both padded to whole blocks.
+  // A query's shift, and one stretch further on its delta, both padded to whole blocks.
   DEVICE float* kept(int of_head, int query, bool delta) const {
     return p.deltas + (((i64)batch * p.heads + of_head) * 2 + delta) * ceil_div(p.queries, OWNED) * OWNED + query;
   }
@@ -85,7 +86,7 @@ struct Block {
       }
       shifts[i][line] = LOWEST, deltas[i][line] = 0;
       if (PASS != QUERY_GRADIENT) continue;
-      shifts[i][line] = own < p.queries ? p.log_sum_exp[statistic(head, own)] : -LOWEST;  // Padding gets no weight.
+      shifts[i][line] = own < p.queries ? p.log_sum_exp[statistic(head, own)] * LOG2_E : -LOWEST;  // Padding gets no weight.
       deltas[i][line] = across_quarters(delta, Sum());
       if (quarter() < 2) *kept(head, own, quarter()) = quarter() ? deltas[i][line] : shifts[i][line];
     }
@@ -95,7 +96,7 @@ struct Block {
   template <int FRAGMENTS> DEVICE static void score(Sums (&scores)[DOWN], const Fragment (&own)[DOWN][FRAGMENTS], Line* lines, int first) {
     UNROLLED for (int f = 0; f < FRAGMENTS; ++f) {
       Fragment met;
-      load_fragment<false>(met, lines, first + f / 2 * MET, f % 2);
+      load_fragment<false, false>(met, lines, first + f / 2 * MET, f % 2);
       UNROLLED for (int i = 0; i < DOWN; ++i) multiply_bf16(scores[i], own[i][f], met);
     }
   }
@@ -107,14 +108,15 @@ struct Block {
       float peak = shifts[i][line], total = 0;
       UNROLLED for (int c = 0; c < 16; ++c) peak = maximum(peak, weights[c / 4][i][line][c % 4]);
       peak = across_quarters(peak, Max());
-      const float fading = fast_exp(shifts[i][line] - peak);
-      UNROLLED for (int c = 0; c < 16; ++c) total += weights[c / 4][i][line][c % 4] = fast_exp(weights[c / 4][i][line][c % 4] - peak);
+      const float fading = fast_exp2(shifts[i][line] - peak);
+      UNROLLED for (int c = 0; c < 16; ++c) total += weights[c / 4][i][line][c % 4] = fast_exp2(weights[c / 4][i][line][c % 4] - peak);
       UNROLLED for (int c = 0; c < SUMMED / 4; ++c) sums[i][c / 4][line][c % 4] *= fading;
       shifts[i][line] = peak, deltas[i][line] = fused(deltas[i][line], fading, total);
     }
   }
 
   template <bool DIAGONAL> DEVICE void meet(Line* lines, int met_head, int met_top) {
+    const float scale = p.scale * LOG2_E;
     Sums weights[4][DOWN] = {};
     UNROLLED for (int j = 0; j < 4; ++j) {
       const int met = met_top + j * 16 + quarter() * 4;
@@ -131,7 +133,7 @@ struct Block {
         const float shift = OWNS_QUERIES ? shifts[i][line] : met_shifts.values[c];
         const float delta = OWNS_QUERIES ? deltas[i][line] : met_deltas.values[c];
         float& weight = weights[j][i][line][c];
-        weight = PASS == FORWARD ? weight * p.scale : fast_exp(fused(weight, p.scale, -shift));
+        weight = PASS == FORWARD ? weight * scale : fast_exp2(fused(weight, scale, -shift));
         if (THROUGH_SCORES) weight *= grad_probabilities[i][line][c] - delta;
         if (hidden) weight = PASS == FORWARD ? LOWEST : 0;
       }
@@ -146,7 +148,7 @@ struct Block {
       }
       UNROLLED for (int column = 0; column < SUMMED / 16; ++column) {
         Fragment summed;
-        load_fragment<false>(summed, lines, SUMMED_LINE + column * 16, half);
+        load_fragment<false, true>(summed, lines + SUMMED_LINE, column * 16, half);
         UNROLLED for (int i = 0; i < DOWN; ++i) multiply_bf16(sums[i][column], packed[i], summed);
       }
     }
@@ -159,7 +161,7 @@ struct Block {
       const float total = PASS == FORWARD ? across_quarters(deltas[i][line], Sum()) : 1;
       const float factor = THROUGH_SCORES ? p.scale : 1 / total;
       if (own >= p.queries) continue;
-      if (PASS == FORWARD && quarter() == 0) p.log_sum_exp[statistic(head, own)] = shifts[i][line] + logarithm(total);
+      if (PASS == FORWARD && quarter() == 0) p.log_sum_exp[statistic(head, own)] = shifts[i][line] / LOG2_E + logarithm(total);
       bf16* const row = to.at(batch, own, head) + quarter() * 4;
       UNROLLED for (int j = 0; j < SUMMED / 16; ++j) {
         const float* const sum = sums[i][j][line];
@@ -180,31 +182,32 @@ DEVICE void run(const Arguments& p, Shared& s) {
 
   // A key meets the queries of every head of its group.
   const int begin = OWNS_QUERIES ? 0 : top, end = OWNS_QUERIES ? lesser(top + OWNED, p.queries) : p.queries;
-  const int last_head = OWNS_QUERIES ? head / group : head * group + group - 1;
-  int next_head = OWNS_QUERIES ? last_head : head * group, next = begin;
+  const int first_head = OWNS_QUERIES ? head / group : head * group, met_heads = OWNS_QUERIES ? 1 : group;
+  struct Place { int head, token; } fetched = {first_head, begin}, met = fetched;
+  auto after = [&](Place at) { return at.token + MET < end ? Place{at.head, at.token + MET} : Place{at.head + 1, begin}; };
+
   Stager<SIZE> first;
   Stager<VALUE_SIZE> second;
   auto fetch = [&] {
-    first.fetch(OWNS_QUERIES ? p.k : p.q, batch, next, next_head, p.queries, p.size);
-    second.fetch(OWNS_QUERIES ? p.v : p.grad_out, batch, next, next_head, p.queries, p.value_size);
+    const int tokens = fetched.head < first_head + met_heads ? p.queries : 0;
+    first.fetch(OWNS_QUERIES ? p.k : p.q, batch, fetched.token, fetched.head, tokens, p.size);
+    second.fetch(OWNS_QUERIES ? p.v : p.grad_out, batch, fetched.token, fetched.head, tokens, p.value_size);
+    fetched = after(fetched);
   };
-
-  fetch();
-  for (int buffer = 0; next_head <= last_head; buffer = (buffer + 1) % BUFFERS) {
+  auto fill = [&](int buffer) {
     Line* const lines = s.lines[buffer];
-    if (BUFFERS == 1) barrier();
     first.put(lines);
     if (THROUGH_SCORES) second.put(lines + SECOND_LINE), first.put_transposed(lines + SUMMED_LINE);
     else second.put_transposed(lines + SUMMED_LINE);
+    fetch();
+  };
 
-    const int met_head = next_head, met = next;
-    if ((next += MET) >= end) next = begin, ++next_head;
-    if (next_head <= last_head) fetch();
-    barrier();
-
-    const int own_first = block.wave_top(), own_last = own_first + DOWN * 16 - 1, met_last = met + MET - 1;
-    if (OWNS_QUERIES ? met_last <= own_first : met >= own_last) block.meet<false>(lines, met_head, met);
-    else if (OWNS_QUERIES ? met <= own_last : met_last >= own_first) block.meet<true>(lines, met_head, met);
-  }
+  fetch();
+  pipeline<BUFFERS>(met_heads * ceil_div(end - begin, MET), fill, [&](int buffer) {
+    const int own_first = block.wave_top(), own_last = own_first + DOWN * 16 - 1, met_last = met.token + MET - 1;
+    if (OWNS_QUERIES ? met_last <= own_first : met.token >= own_last) block.meet<false>(s.lines[buffer], met.head, met.token);
+    else if (OWNS_QUERIES ? met.token <= own_last : met_last >= own_first) block.meet<true>(s.lines[buffer], met.head, met.token);
+    met = after(met);
+  });
   block.finish();
 }

@@ -29,14 +29,16 @@ constexpr int RESIDENT_BLOCKS = 1;
 template <class T, bool TRANSPOSED> struct Stager {
   static constexpr int CHUNKS = TRANSPOSED ? 4 : TILE * 8 / THREADS, PER_CHUNK = 16 / sizeof(T);
   const int thread;  // Transposing takes only 256 threads.
+  const Transposer own;
   const T* from[TRANSPOSED ? 1 : CHUNKS];
   i64 stride;
   int lines;
   Chunk held[CHUNKS];
 
-  template <class Source> DEVICE Stager(const Source& source, int matrix, int top, int end, int thread) : thread(thread) {
-    stride = source.column_stride, lines = end - top - thread / 16 * 8;
-    if constexpr (TRANSPOSED) from[0] = source.at(matrix, top + thread / 16 * 8, thread % 16 * 4);
+  template <class Source>
+  DEVICE Stager(const Source& source, int matrix, int top, int end, int thread) : thread(thread), own(thread) {
+    stride = source.column_stride, lines = end - top - own.chunk * 8;
+    if constexpr (TRANSPOSED) from[0] = source.at(matrix, top + own.chunk * 8, own.place * 4);
     UNROLLED for (int i = 0; i < CHUNKS * !TRANSPOSED; ++i) {
       from[i] = source.at(matrix, lesser(top + (thread + i * THREADS) / 8, end - 1), 0) + thread % 8 * PER_CHUNK;
     }
@@ -45,15 +47,15 @@ template <class T, bool TRANSPOSED> struct Stager {
   DEVICE void fetch(int first, int end) {
     UNROLLED for (int i = 0; i < CHUNKS; ++i) {
       if constexpr (!TRANSPOSED) held[i] = load_chunk(from[i] + first, end - first - thread % 8 * PER_CHUNK);
-      else if (thread < 256) held[i] = load_chunk(from[0] + (first + i) * stride, first + thread % 16 * 4 + i < end ? lines : 0);
+      else if (thread < 256) held[i] = load_chunk(from[0] + (first + i) * stride, first + own.place * 4 + i < end ? lines : 0);
     }
   }
 
   DEVICE void put(Line* to) const {
     if constexpr (!TRANSPOSED) {
-      UNROLLED for (int i = 0; i < CHUNKS; ++i) in_line<Chunk>(to, i * THREADS / 8, thread / 8, thread % 8) = held[i];
+      UNROLLED for (int i = 0; i < CHUNKS; ++i) in_line<Chunk, false>(to, i * THREADS / 8, thread / 8, thread % 8) = held[i];
     } else if (thread < 256) {
-      store_transposed(to, thread / 16 * 8, thread % 16 / 2, thread % 2, held);
+      own.store(to, own.place / 2, held);
     }
   }
 };
@@ -109,13 +111,13 @@ struct Patch {
     int b_scales[ACROSS][LINES];
     UNROLLED for (int j = 0; j < ACROSS; ++j) {
       const int first = first_column + j * 16;
-      UNROLLED for (int half = 0; half < 2; ++half) load_fragment<false>(b[j][half], b_lines + first_column, j * 16, half);
+      UNROLLED for (int half = 0; half < 2; ++half) load_fragment<false, B_TRANSPOSED>(b[j][half], b_lines, first, half);
       if (MX) mx_scales(b_scales[j], p.b, expert, p.n, k, end, [&](int line) { return at.left + first + b_line(lane(), line); });
     }
     UNROLLED for (int i = 0; i < DOWN; ++i) {
       Fragment a[2];
       int a_scales[LINES];
-      UNROLLED for (int half = 0; half < 2; ++half) load_fragment<true>(a[half], a_lines + first_row, i * 16, half);
+      UNROLLED for (int half = 0; half < 2; ++half) load_fragment<true, A_TRANSPOSED>(a[half], a_lines + first_row, i * 16, half);
       if (MX) mx_scales(a_scales, p.a, 0, p.m, k, end, [&](int line) { return row(i, line); });
       UNROLLED for (int j = 0; j < ACROSS; ++j) {
         Sums step = {};
@@ -158,12 +160,16 @@ DEVICE void run(const Arguments& p, Shared& s) {
   Stager<Element<B>, B_TRANSPOSED> b(p.b, rows.index, at.left, p.n, B_TRANSPOSED ? (thread_index() + 256) % THREADS : thread_index());
   Patch patch = {p, at, rows.index};
   const int end = depth.start + depth.length;
-  a.fetch(depth.start, end), b.fetch(depth.start, end);
-  for (int k = depth.start, buffer = 0; k < end; k += DEPTH, buffer ^= 1) {
+  int fetched = depth.start, k = depth.start;
+  a.fetch(fetched, end), b.fetch(fetched, end);
+  auto fill = [&](int buffer) {
     a.put(s.a[buffer]), b.put(s.b[buffer]);
-    a.fetch(k + DEPTH, end), b.fetch(k + DEPTH, end);
-    barrier();
+    fetched += DEPTH;
+    a.fetch(fetched, end), b.fetch(fetched, end);
+  };
+  pipeline<2>(ceil_div(depth.length, DEPTH), fill, [&](int buffer) {
     patch.multiply(s.a[buffer], s.b[buffer], k, end);
-  }
+    k += DEPTH;
+  });
   patch.store(rows.start + rows.length, depth.start, end);
 }

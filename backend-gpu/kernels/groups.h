@@ -18,12 +18,10 @@ DEVICE Group group_number(const Groups& groups, int index, int rows) {
   return {index, start, lesser(greater(groups.table[2 * index + 1], 0), rows - start)};
 }
 
-// The last group that starts at or before `row`. An empty group comes before any other with its start.
+// The last group that starts at or before `row`. An empty group comes before any other with its start. The whole wave
+// searches, as a bisection would wait for memory at each turn.
 DEVICE Group group_around(const Groups& groups, int row, int rows) {
-  int low = 0, high = groups.count;
-  while (high - low > 1) {
-    const int middle = (low + high) / 2;
-    (groups.table[2 * middle] <= row ? low : high) = middle;
-  }
-  return group_number(groups, low, rows);
+  float last = 0;
+  for (int index = thread_index() % LANES; index < groups.count; index += LANES) last = groups.table[2 * index] <= row ? index : last;
+  return group_number(groups, across_wave(last, Max()), rows);
 }

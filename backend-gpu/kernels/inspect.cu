@@ -23,7 +23,8 @@ DEVICE void run(const Arguments& p, Shared& s) {
   for (u32 tile = block_index(); tile < (u32)p.tiles; tile += p.blocks) {
     const int matrix = tile / per_matrix, row = tile % per_matrix / per_row * TILE_ROWS + down;
     const int first = tile % per_row * TILE_COLUMNS + across, count = p.columns - first;
-    if (row >= p.rows || count <= 0 || (GROUPED && !group_around(p.groups, row, p.rows).holds(row))) continue;
+    const bool spare = GROUPED && !group_around(p.groups, row - down, p.rows).holds(row);
+    if (row >= p.rows || count <= 0 || spare) continue;
     const auto stored = load8(p.x.at(matrix, row, first), count);
     const auto x = Eight<bf16>::from([&](int i) { return stored[i]; });
     UNROLLED for (int i = 0; i < 8; ++i) {

@@ -8,7 +8,7 @@
 //   LANES, DEVICE, ENTRY(name)
 //   thread_index(), block_index(), barrier(), shuffle_xor(value, mask), atomic_max(at, value), atomic_add(at, value)
 //   fence() to order a thread's accesses for other blocks, and load_fresh(at) to read what they wrote
-//   to_bits(x), from_bits(x), fused(a, b, c), maximum(a, b), square_root(x), logarithm(x), fast_exp(x), fast_divide(a, b)
+//   to_bits(x), from_bits(x), fused(a, b, c), maximum(a, b), square_root(x), logarithm(x), fast_exp2(x), fast_divide(a, b)
 //   the matrix tiles that tiles.h describes
 //   max_u16x2(a, b), same_halves(a, b, high), pack_bf16(low, high), to_f16(x), from_f16(x), pack_fp8<FORMAT>(four)
 //

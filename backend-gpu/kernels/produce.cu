@@ -5,8 +5,6 @@
 // and raises each amax in memory. If those units lie within short strips of tiles, one MEETING pass does both: the blocks
 // of a strip wait for each other in between. Units are described in the result's own rows and columns, for both images.
 
-enum { WRITING, MEASURING, MEETING };
-
 struct Image {
   u8* data;
   i64 stride, matrix_stride;
@@ -168,11 +166,11 @@ DEVICE Patch patch_in(const Arguments& p, int matrix, int top, int left, const G
 
 DEVICE Patch own_patch(const Arguments& p) {
   constexpr bool DOWN_FIRST = PASS == MEETING ? MEET_DOWN : Producer::DOWN_FIRST;
-  const u32 down = ceil_div(p.rows, TILE), across = ceil_div(p.columns, TILE);
+  const u32 down = ceil_div(p.rows, TILE), across = ceil_div(p.columns, TILE) >> TWINS;
   // Measuring goes backwards, so that the next pass starts on what is still cached.
   const u32 tile = PASS == MEASURING ? p.matrices * down * across - 1 - block_index() : block_index();
   const int top = (DOWN_FIRST ? tile : tile / across) % down * TILE;
-  const int left = Producer::tile_at_turn((DOWN_FIRST ? tile / down : tile) % across, across) * TILE;
+  const int left = (DOWN_FIRST ? tile / down : tile) % across * TILE;
   return patch_in(p, tile / across / down, top, left, p.groups.table ? group_around(p.groups, top, p.rows) : Group{0, 0, p.rows});
 }
 
@@ -208,10 +206,10 @@ struct Strip {
 };
 
 // Whatever lies past the edge is zero.
-DEVICE void compute(const Arguments& p, const Patch& at, Producer& producer, Eight<bf16> (&values)[8], bool plain) {
+template <class Row> DEVICE void compute(const Arguments& p, const Patch& at, Eight<bf16> (&values)[8], Row row) {
   const int first_row = at.top + at.y * 8;
   const bool column_exists = at.left + at.x * 8 < p.columns;
-  UNROLLED for (int i = 0; i < 8; ++i) values[i] = producer.row(lesser(first_row + i, p.rows - 1), first_row + i < p.rows);
+  UNROLLED for (int i = 0; i < 8; ++i) values[i] = row(lesser(first_row + i, p.rows - 1), i, first_row + i < p.rows);
   if (at.top + TILE > p.rows || at.left + TILE > p.columns) {
     UNROLLED for (int i = 0; i < 8; ++i) {
       const int count = column_exists && first_row + i < p.rows ? at.count : 0;
@@ -219,7 +217,7 @@ DEVICE void compute(const Arguments& p, const Patch& at, Producer& producer, Eig
     }
   }
   UNROLLED for (int i = 0; i < 8; ++i) {
-    if (plain && column_exists && first_row + i < p.rows) store8(p.plain[first_row + i] + at.column, values[i], at.count);
+    if (PLAIN && column_exists && first_row + i < p.rows) store8(p.plain[first_row + i] + at.column, values[i], at.count);
   }
 }
 
@@ -229,29 +227,48 @@ template <bool RAISING> DEVICE void scale_lines(const Arguments& p, const Patch&
   if (Transposed::PRESENT && thread_index() >= TILE) find_scales<Transposed, RAISING>(p, at, s, line, tile_amax);
 }
 
-DEVICE void run(const Arguments& p, Shared& s) {
-  const Patch own = own_patch(p);
-  if (!own.group.holds(own.top)) return;
-  const Strip strip = {p, own};
+// Reduces a tile, and raises the amaxes in memory that this pass raises.
+DEVICE u32 measure(const Arguments& p, const Patch& at, Shared& s, const Eight<bf16> (&values)[8]) {
+  const u32 tile_amax = reduce(values, at, s);
+  if (SEEN_AMAX && thread_index() == 0) atomic_max(p.seen_amax, tile_amax);
+  if constexpr (PASS != WRITING) scale_lines<true>(p, at, s, tile_amax);
+  return tile_amax;
+}
 
+DEVICE void quantize(const Arguments& p, const Patch& at, Shared& s, const Eight<bf16> (&values)[8], u32 tile_amax) {
+  if constexpr (PASS != MEASURING && (Rows::PRESENT || Transposed::PRESENT)) {
+    scale_lines<false>(p, at, s, tile_amax);
+    barrier();
+    write_images<Rows, Transposed>(p, values, at, s);
+  }
+}
+
+template <class Maker> DEVICE void make_tile(const Arguments& p, Shared& s, const Patch& own) {
+  const Strip strip = {p, own};
   // Only a block that waits in vain for its strip takes more turns: it measures all those tiles itself, its own last.
   for (int turn = 0;; ++turn) {
     const Patch at = turn == 0 ? own : strip.after(turn);
-    Producer producer(p.inputs, at);
+    Maker producer(p.inputs, at);
     Eight<bf16> values[8];
-    compute(p, at, producer, values, PLAIN && turn == 0);
-    const u32 tile_amax = reduce(values, at, s);
-    if (SEEN_AMAX && thread_index() == 0) atomic_max(p.seen_amax, tile_amax);
-    if constexpr (PASS != WRITING) scale_lines<true>(p, at, s, tile_amax);
+    compute(p, at, values, [&](int row, int i, bool counts) { return producer.row(row, i, counts); });
+    const u32 tile_amax = measure(p, at, s, values);
     if constexpr (PASS == MEETING) {
       if (turn > 0) barrier();
       if (turn == 0 ? !strip.has_met(s) : turn < strip.length()) continue;
     }
-    if constexpr (PASS != MEASURING && (Rows::PRESENT || Transposed::PRESENT)) {
-      scale_lines<false>(p, at, s, tile_amax);
+    quantize(p, at, s, values, tile_amax);
+    if constexpr (TWINS) {
+      const Patch twin = patch_in(p, at.matrix, at.top, at.left + p.columns / 2, at.group);
+      compute(p, twin, values, [&](int, int i, bool) { return producer.twin(i); });
       barrier();
-      write_images<Rows, Transposed>(p, values, at, s);
+      quantize(p, twin, s, values, measure(p, twin, s, values));
     }
     return producer.finish(s.producer);
   }
+}
+
+DEVICE void run(const Arguments& p, Shared& s) {
+  static_assert(PASS != MEETING || !(TWINS || PLAIN));
+  const Patch own = own_patch(p);
+  if (own.group.holds(own.top)) make_tile<Producer>(p, s, own);
 }

@@ -28,29 +28,53 @@ template <class Combine> DEVICE float across_quarters(float value, Combine combi
   return combine(value, from_bits(shuffle_xor(to_bits(value), 2 * QUARTER_STEP)));
 }
 
-// ---- Lines of 128 bytes in shared memory. The swizzle repeats every eight. ----
+// ---- Lines of 128 bytes in shared memory ----
 
 struct Line { Chunk chunks[8]; };
 struct alignas(8) HalfChunk { u32 words[2]; };
 
-// `first` is a multiple of eight. It is added last, so that a constant one costs neither a register nor an instruction.
-template <class T> DEVICE T& in_line(Line* lines, int first, int line, int chunk, int half = 0) {
-  char* const own = (char*)lines + (u32)(line * sizeof(Line) + (chunk ^ swizzle(line)) * sizeof(Chunk) + half * sizeof(T));
+// Lines that are written TRANSPOSED are written eight apart, so their swizzle also differs between those.
+DEVICE int swizzle_by_eights(int line) { return line / 8 % 4 * 2 + line / 32 % 2; }
+
+// Line `first + line`, where `first` is a multiple of 16 and `lines` one of 64. A constant `first` costs no register.
+template <class T, bool TRANSPOSED> DEVICE T& in_line(Line* lines, int first, int line, int chunk, int half = 0) {
+  chunk ^= swizzle(line) ^ (TRANSPOSED ? swizzle_by_eights(line) ^ swizzle_by_eights(first) : 0);
+  char* const own = (char*)lines + (u32)(line * sizeof(Line) + chunk * sizeof(Chunk) + half * sizeof(T));
   return *(T*)(own + first * (int)sizeof(Line));
 }
 
-template <bool IS_A> DEVICE void load_fragment(Fragment& fragment, Line* lines, int first, int half) {
+template <bool IS_A, bool TRANSPOSED> DEVICE void load_fragment(Fragment& fragment, Line* lines, int first, int half) {
   UNROLLED for (int i = 0; i < LINES; ++i) {
-    fragment[i] = in_line<Chunk>(lines, first, IS_A ? a_line(lane(), i) : b_line(lane(), i), 4 * half + quarter());
+    const int line = IS_A ? a_line(lane(), i) : b_line(lane(), i);
+    fragment[i] = in_line<Chunk, TRANSPOSED>(lines, first, line, 4 * half + quarter());
   }
 }
 
-// Each of the eight columns of four rows of BF16 goes to a line of its own. Of 16 neighbouring threads, each must fill
-// another place of the same lines.
-DEVICE void store_transposed(Line* lines, int first_line, int chunk, int half, const Chunk (&rows)[4]) {
-  UNROLLED for (int i = 0; i < 8; ++i) {
-    auto pair = [&](int row) { return same_halves(rows[row].words[i / 2], rows[row + 1].words[i / 2], i % 2); };
-    in_line<HalfChunk>(lines + first_line, 0, i, chunk, half) = {pair(0), pair(2)};
+// How 256 threads share 64x128 values of BF16 that they transpose: each takes one chunk of four rows, which are the same
+// *place* in eight lines. Neighbours read whole rows of global memory together, and write distinct banks.
+struct Transposer {
+  int chunk, place;
+  DEVICE Transposer(int thread) : chunk(thread % 8 + thread / 16 % 2 * 8), place(thread / 8 % 2 + thread / 32 * 2) {}
+
+  DEVICE void store(Line* lines, int to_chunk, const Chunk (&rows)[4]) const {
+    UNROLLED for (int i = 0; i < 8; ++i) {
+      auto pair = [&](int row) { return same_halves(rows[row].words[i / 2], rows[row + 1].words[i / 2], i % 2); };
+      in_line<HalfChunk, true>(lines, 0, chunk * 8 + i, to_chunk, place % 2) = {pair(0), pair(2)};
+    }
+  }
+};
+
+// Runs `fill(buffer)` and then `use(buffer)` for each step. With two buffers, half of the waves fill the next one before
+// they use this one, and half after. So while some move data, the others have the matrix units.
+template <int BUFFERS, class Fill, class Use> DEVICE void pipeline(int steps, Fill fill, Use use) {
+  const int lead = BUFFERS == 2 && wave() >= WAVES / 2;
+  for (int step = -lead; step < steps; ++step) {
+    const bool fills = step + lead < steps;
+    if (BUFFERS == 1) barrier();
+    if (fills) fill((step + lead) % BUFFERS);
+    if (!lead) barrier();
+    if (step >= 0) use(step % BUFFERS);
+    if (lead && fills) barrier();
   }
 }
 

@@ -267,7 +267,12 @@ impl BlasLt {
             let operation = dialect.operations[usize::from(view.has_packed_rows() == (side == 0))];
             dialect.set(functions.describe, &description, dialect.operation_attributes[side], operation)?;
             if view.dtype.is_fp8() {
-                dialect.set(functions.describe, &description, SCALE_MODE_ATTRIBUTES[side], dialect.scale_mode(view, other)?)?;
+                dialect.set(
+                    functions.describe,
+                    &description,
+                    SCALE_MODE_ATTRIBUTES[side],
+                    dialect.scale_mode(view, other)?,
+                )?;
                 // The search asks only whether there are scales, and how they are aligned.
                 dialect.set(functions.describe, &description, dialect.scale_attributes[side], 16u64)?;
             }

@@ -14,10 +14,10 @@ mod scratch;
 mod self_check;
 
 pub use blaslt::{BlasLt, Dialect, Matmul, ScaleMode};
-pub use race::{fastest, multiplications};
-pub use self_check::self_check;
 pub use cache::compile_cached;
 pub use kernel::{Kernel, Platform};
 pub use launch::address;
 pub use ops::Grouping;
 pub use plan::{Geometry, Plan, Runtime};
+pub use race::{fastest, multiplications};
+pub use self_check::self_check;

@@ -34,7 +34,6 @@ pub unsafe fn fastest<B: Backend>(device: &B, machine: &str, op: &Op<View>, plan
     let winner = compile_cached(&format!("race {version} {machine} {} {signature:?}", plans.len()), || {
         // SAFETY: the caller's promise.
         let mut times = unsafe { race(device, op, plans) }?;
-        if let (Ok(_), Op::Gemm(g)) = (std::env::var("FP8_LOG"), op) { eprintln!("race {} {} {}: {}", g.a, g.b, g.accumulate.0, times.iter().map(|t| format!("{:.0}", multiplications(op) as f64 * 2e-12 / t)).collect::<Vec<_>>().join(" ")); }
         times[0] *= 0.99; // The first stays unless it loses by more than noise.
         Ok(vec![(0..times.len()).min_by(|&a, &b| times[a].total_cmp(&times[b])).unwrap_or(0) as u8])
     });

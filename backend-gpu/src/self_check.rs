@@ -173,7 +173,8 @@ impl Contents {
             let usual = (expected.iter().map(|value| value * value).sum::<f32>() / expected.len() as f32).sqrt();
             let agrees = |i: usize| (found[i] - expected[i]).abs() <= TOLERANCE * (usual + expected[i].abs() / 4.0);
             if let Some(i) = (0..found.len()).find(|&i| access == Access::Write && !agrees(i)) {
-                first.get_or_insert(format!("element {i} of `{name}` is {}, and the CPU has {}", found[i], expected[i]));
+                first
+                    .get_or_insert(format!("element {i} of `{name}` is {}, and the CPU has {}", found[i], expected[i]));
             }
         });
         first
@@ -194,7 +195,8 @@ fn scales(view: &View, noise: impl Fn(u64) -> u16) -> Vec<u8> {
     let (size, mut bytes) = (scaling.rule.dtype().bytes() as usize, vec![0; view.scale_span() as usize]);
     let units = if view.dtype.is_fp8() { view.as_stack()[0] * grid.rows * grid.columns } else { 0 };
     for unit in 0..units {
-        let (matrix, row, column) = (unit / grid.columns / grid.rows, unit / grid.columns % grid.rows, unit % grid.columns);
+        let (matrix, row, column) =
+            (unit / grid.columns / grid.rows, unit / grid.columns % grid.rows, unit % grid.columns);
         let place = |row, column| matrix * grid.len + grid.index(row, column);
         let merged = |index: u64, size: u32| if size == Unit::GROUP { index.min(1) } else { index };
         let exponent = 126 + noise(!place(merged(row, scaling.unit.rows), merged(column, scaling.unit.columns))) % 4;

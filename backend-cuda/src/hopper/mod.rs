@@ -52,8 +52,8 @@ pub(crate) struct HopperGemm {
 }
 
 impl HopperGemm {
-    pub fn new(modules: &Modules, op: &Gemm<View>, tuning: [u32; 2]) -> Result<Self> {
-        let function = modules.function("sm90_gemm", source(op, tuning)?, 384)?;
+    pub fn new(modules: &Modules, op: &Gemm<View>) -> Result<Self> {
+        let function = modules.function("sm90_gemm", source(op)?, 384)?;
         Ok(Self { function, blocks: modules.geometry().multiprocessors / 2 * 2 })
     }
 
@@ -80,7 +80,7 @@ impl HopperGemm {
 }
 
 /// The kernel's text for an op, or why it cannot take it.
-fn source(op: &Gemm<View>, tuning: [u32; 2]) -> Result<String> {
+fn source(op: &Gemm<View>) -> Result<String> {
     let grouping = Grouping::of(op);
     let whole_runs = (op.out.as_stack()[2] * op.out.dtype.bytes()).is_multiple_of(16);
     if !whole_runs || ![op.a, op.b, op.out].iter().chain(&op.addend).all(is_copyable) {
@@ -109,8 +109,6 @@ fn source(op: &Gemm<View>, tuning: [u32; 2]) -> Result<String> {
         ("PROMOTE", promote.into()),
         ("ADDEND", op.addend.is_some().into()),
         ("OUT_F32", (op.out.dtype == DType::F32).into()),
-        ("AHEAD", tuning[0]),
-        ("BAND", tuning[1]),
     ] {
         let _ = writeln!(source, "constexpr int {name} = {value};");
     }

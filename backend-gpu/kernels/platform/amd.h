@@ -23,7 +23,7 @@ DEVICE void atomic_add(u32* at, u32 value) { __atomic_fetch_add(at, value, __ATO
 DEVICE void fence() { __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "agent"); }
 DEVICE u32 load_fresh(const u32* at) { return __atomic_load_n(at, __ATOMIC_ACQUIRE); }
 
-DEVICE float fast_exp(float x) { return __builtin_amdgcn_exp2f(x * 1.4426950409f); }
+DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 DEVICE float fast_divide(float a, float b) { return a * __builtin_amdgcn_rcpf(b); }
 
 template <int FORMAT> DEVICE u32 pack_fp8(const float* v) {

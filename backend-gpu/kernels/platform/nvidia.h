@@ -29,8 +29,8 @@ DEVICE float fused(float a, float b, float c) { return fmaf(a, b, c); }
 DEVICE float maximum(float a, float b) { return fmaxf(a, b); }
 DEVICE float square_root(float x) { return sqrtf(x); }
 DEVICE float logarithm(float x) { return logf(x); }
-DEVICE float fast_exp(float x) {
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.4426950409f));
+DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x));
   return x;
 }
 DEVICE float fast_divide(float a, float b) {

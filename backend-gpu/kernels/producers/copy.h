@@ -4,14 +4,14 @@ struct Inputs {
   Matrix<Element<X>> x;
   i64 matrix_stride;
 };
-constexpr int RESIDENT_BLOCKS = 3;
+constexpr int RESIDENT_BLOCKS = PASS == MEETING && VECTORS && X == BF16 ? 4 : 3;  // Blocks that wait load nothing.
 
 struct Producer : ProducerBase {
   const Inputs& in;
   const Patch& at;
   DEVICE Producer(const Inputs& in, const Patch& at) : in(in), at(at) {}
 
-  DEVICE Eight<bf16> row(int row, bool) {
+  DEVICE Eight<bf16> row(int row, int, bool) {
     const auto x = load8(in.x[row] + at.matrix * in.matrix_stride + at.column, at.count);
     if constexpr (X == BF16) return (const Eight<bf16>&)x;
     else return Eight<bf16>::from([&](int i) { return x[i]; });

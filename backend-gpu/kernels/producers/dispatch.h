@@ -16,7 +16,7 @@ struct Producer : ProducerBase {
   const Patch& at;
   DEVICE Producer(const Inputs& in, const Patch& at) : in(in), at(at) {}
 
-  DEVICE Eight<bf16> row(int row, bool) {
+  DEVICE Eight<bf16> row(int row, int, bool) {
     const int source = in.sources[row];
     const u32 pick = lesser((u32)source, (u32)in.picks - 1);
     auto x = load8(in.x[pick / in.top_k] + at.column, at.count);

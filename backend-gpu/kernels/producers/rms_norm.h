@@ -13,7 +13,7 @@ struct Producer : ProducerBase {
   const Eight<Element<WEIGHT>> weight;
   DEVICE Producer(const Inputs& in, const Patch& at) : in(in), at(at), weight(load8(in.weight + at.column, at.count)) {}
 
-  DEVICE Eight<bf16> row(int row, bool) {
+  DEVICE Eight<bf16> row(int row, int, bool) {
     const auto x = load8(in.x[row] + at.column, at.count);
     const float rstd = in.rstd[row];
     return Eight<bf16>::from([&](int i) { return x[i] * rstd * weight[i]; });

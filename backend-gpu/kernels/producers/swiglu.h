@@ -8,7 +8,7 @@ struct Producer : ProducerBase {
   const Patch& at;
   DEVICE Producer(const Inputs& in, const Patch& at) : in(in), at(at) {}
 
-  DEVICE Eight<bf16> row(int row, bool) {
+  DEVICE Eight<bf16> row(int row, int, bool) {
     const bf16* const from = in.gate_up[row] + at.column;
     const auto gate = load8(from, at.count), up = load8(from + at.columns, at.count);
     return Eight<bf16>::from([&](int i) { return gate[i] * sigmoid(gate[i]) * up[i]; });

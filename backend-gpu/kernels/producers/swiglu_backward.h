@@ -9,11 +9,11 @@ struct Producer : ProducerBase {
   const int hidden;
   DEVICE Producer(const Inputs& in, const Patch& at) : in(in), at(at), hidden(at.columns / 2) {}
 
-  // The two halves take turns, so that a tile of up finds its inputs in the cache that the gate's tile just filled.
-  DEVICE static u32 tile_at_turn(u32 turn, u32 across) { return turn % 2 * ceil_div(across, 2) + turn / 2; }
+  Eight<bf16> twins[8];
+  DEVICE Eight<bf16> twin(int i) const { return twins[i]; }
 
   // Only without VECTORS can eight columns lie in both halves.
-  DEVICE bool is_gate(int i) const { return at.column + (VECTORS ? 0 : i) < hidden; }
+  DEVICE bool is_gate(int i) const { return TWINS || at.column + (VECTORS ? 0 : i) < hidden; }
 
   DEVICE Eight<bf16> load(const bf16* row) const {
     auto source = [&](int i) { return row + at.column + i - (is_gate(i) ? 0 : hidden); };
@@ -21,12 +21,15 @@ struct Producer : ProducerBase {
     else return Eight<bf16>::from([&](int i) { return i < at.count ? (float)*source(i) : 0.f; });
   }
 
-  DEVICE Eight<bf16> row(int row, bool) {
+  DEVICE Eight<bf16> row(int row, int place, bool) {
     const auto grad_out = load(in.grad_out[row]), gate = load(in.gate_up[row]);
     const auto up = is_gate(0) ? load(in.gate_up[row] + hidden) : Eight<bf16>{};
-    return Eight<bf16>::from([&](int i) {
-      const float open = sigmoid(gate[i]);
-      return grad_out[i] * open * (is_gate(i) ? up[i] * fused(gate[i], 1 - open, 1) : gate[i]);
-    });
+    float of_gate[8], of_up[8];
+    UNROLLED for (int i = 0; i < 8; ++i) {
+      const float open = sigmoid(gate[i]), passed = grad_out[i] * open;
+      of_gate[i] = passed * (up[i] * fused(gate[i], 1 - open, 1)), of_up[i] = passed * gate[i];
+    }
+    twins[place] = Eight<bf16>::from([&](int i) { return of_up[i]; });
+    return Eight<bf16>::from([&](int i) { return is_gate(i) ? of_gate[i] : of_up[i]; });
   }
 };

@@ -2,10 +2,13 @@
 //
 // A producer defines `struct Inputs`, `RESIDENT_BLOCKS`, and a `struct Producer` with
 //   Producer(inputs, patch)   for what a thread needs in all its rows
-//   row(row, counts)          the patch's eight results in this row; `counts` is false for a repeat of the last row
+//   row(row, i, counts)       the eight results in this row, the patch's i-th; `counts` is false for a repeat of the last row
+// and, if it makes TWINS,
+//   twin(i)                   the patch's i-th row in the tile half the result further right, which comes with each `row`
 // and may hide the defaults of `ProducerBase`. Rows and columns past the edge are clamped into the matrix, so that a
 // producer loads without branches, and all its loads are in flight together.
 
+enum { WRITING, MEASURING, MEETING };  // The passes of produce.cu.
 constexpr int TILE = 128;
 static_assert(THREADS == 256);
 
@@ -21,8 +24,6 @@ struct ProducerBase {
   struct Shared {};
   // Whether the tiles are taken strip by strip, and not row by row.
   static constexpr bool DOWN_FIRST = false;
-  // Which of the tiles across the result is taken at this turn.
-  DEVICE static u32 tile_at_turn(u32 turn, u32 /* across */) { return turn; }
   // Runs in every thread once the results are written.
   DEVICE void finish(Shared&) {}
 };

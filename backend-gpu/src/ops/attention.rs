@@ -62,7 +62,10 @@ impl Sequence {
 
     fn flashes(&self, op: &Attention<View>, gradients: [&View; 4]) -> bool {
         let fits = op.q.shape[3] <= FLASH_SIZES[0] && op.v.shape[3] <= FLASH_SIZES[1];
-        self.flash && fits && op.positions.is_none() && vectors([&op.q, &op.k, &op.v, &op.out].into_iter().chain(gradients))
+        self.flash
+            && fits
+            && op.positions.is_none()
+            && vectors([&op.q, &op.k, &op.v, &op.out].into_iter().chain(gradients))
     }
 
     fn attention_pass(&mut self, pass: Pass, op: &Attention<View>, gradients: [&View; 4], deltas: u64) -> Result<()> {
@@ -77,7 +80,8 @@ impl Sequence {
             Pass::KeyGradient | Pass::ValueGradient => (kv_heads, keys),
         };
         let launch = if self.flashes(op, gradients) {
-            const FILES: &[File] = &[kernel_file!("tiles.h"), kernel_file!("attention.h"), kernel_file!("flash_attention.cu")];
+            const FILES: &[File] =
+                &[kernel_file!("tiles.h"), kernel_file!("attention.h"), kernel_file!("flash_attention.cu")];
             Launch::new("flash_attention", FILES, 256, true)
                 .constant("SIZE", size.next_multiple_of(64) as u32)
                 .constant("VALUE_SIZE", value_size.next_multiple_of(64) as u32)
@@ -91,26 +95,26 @@ impl Sequence {
         let by_head = |view: &View| [address(view), view.strides[0], view.strides[1], view.strides[2]];
         self.push(
             launch
-            .constant("PASS", pass as u32)
-            .argument("q", by_head(&op.q))
-            .argument("k", by_head(&op.k))
-            .argument("v", by_head(&op.v))
-            .argument("out", by_head(&op.out))
-            .argument("grad_out", by_head(grad_out))
-            .argument("grad_q", by_head(grad_q))
-            .argument("grad_k", by_head(grad_k))
-            .argument("grad_v", by_head(grad_v))
-            .argument("log_sum_exp", address(&op.log_sum_exp))
-            .argument("deltas", deltas)
-            .argument("positions", address_or_null(&op.positions))
-            .argument("batch", int(batch)?)
-            .argument("queries", int(queries)?)
-            .argument("keys", int(keys)?)
-            .argument("heads", int(heads)?)
-            .argument("kv_heads", int(kv_heads)?)
-            .argument("size", int(size)?)
-            .argument("value_size", int(value_size)?)
-            .argument("scale", op.score_scale()),
+                .constant("PASS", pass as u32)
+                .argument("q", by_head(&op.q))
+                .argument("k", by_head(&op.k))
+                .argument("v", by_head(&op.v))
+                .argument("out", by_head(&op.out))
+                .argument("grad_out", by_head(grad_out))
+                .argument("grad_q", by_head(grad_q))
+                .argument("grad_k", by_head(grad_k))
+                .argument("grad_v", by_head(grad_v))
+                .argument("log_sum_exp", address(&op.log_sum_exp))
+                .argument("deltas", deltas)
+                .argument("positions", address_or_null(&op.positions))
+                .argument("batch", int(batch)?)
+                .argument("queries", int(queries)?)
+                .argument("keys", int(keys)?)
+                .argument("heads", int(heads)?)
+                .argument("kv_heads", int(kv_heads)?)
+                .argument("size", int(size)?)
+                .argument("value_size", int(value_size)?)
+                .argument("scale", op.score_scale()),
         );
         Ok(())
     }

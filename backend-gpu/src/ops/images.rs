@@ -26,9 +26,15 @@ pub(super) struct Extent<'a> {
     /// Matrices, rows and columns.
     pub shape: [u64; 3],
     pub groups: Option<&'a View>,
+    /// Whether a block makes a tile in each half of the columns.
+    pub twins: bool,
 }
 
-impl Extent<'_> {
+impl<'a> Extent<'a> {
+    pub fn new(shape: [u64; 3], groups: Option<&'a View>) -> Self {
+        Self { shape, groups, twins: false }
+    }
+
     fn tiles(&self) -> [u64; 3] {
         [self.shape[0], self.shape[1].div_ceil(128), self.shape[2].div_ceil(128)]
     }
@@ -36,7 +42,7 @@ impl Extent<'_> {
 
 impl From<[u64; 3]> for Extent<'_> {
     fn from(shape: [u64; 3]) -> Self {
-        Self { shape, groups: None }
+        Self::new(shape, None)
     }
 }
 
@@ -86,17 +92,20 @@ impl Sequence {
         let units = || measured.iter().flatten().map(|image| image.scaling().unit);
         // Every producer has room for two blocks on a multiprocessor.
         let room = 2 * u64::from(self.geometry.multiprocessors);
+        // A producer that computes has too few blocks in flight to let some wait, as measured on Hopper.
+        let meets = producer.kernel.name == "quantize"
+            && (units().all(|unit| unit.rows == 1) && across <= room.min(32)
+                || units().all(|unit| unit.columns == 1) && down <= room);
         if units().count() == 0 {
             self.pass(producer, extent, outputs, images, Pass::Writing)
-        } else if units().all(|unit| unit.rows == 1) && across <= room
-            || units().all(|unit| unit.columns == 1) && down <= room
-        {
+        } else if meets {
             self.pass(producer, extent, outputs, images, Pass::Meeting { arrivals })
         } else {
             // The plain result, if it is wanted, is cheaper to read again than the producer's inputs.
             let again = outputs.plain.as_ref().map_or_else(|| producer.clone(), copy);
+            let rest = Extent { twins: extent.twins && outputs.plain.is_none(), ..extent };
             self.pass(producer, extent, outputs, measured, Pass::Measuring)?;
-            self.pass(again, extent, &Outputs { plain: None, seen_amax: None, ..*outputs }, images, Pass::Writing)
+            self.pass(again, rest, &Outputs { plain: None, seen_amax: None, ..*outputs }, images, Pass::Writing)
         }
     }
 
@@ -155,7 +164,8 @@ impl Sequence {
                 .constant("PLAIN", outputs.plain.is_some())
                 .constant("FIXED_AMAX", outputs.fixed_amax.is_some())
                 .constant("SEEN_AMAX", outputs.seen_amax.is_some())
-                .blocks(extent.tiles().iter().product())
+                .constant("TWINS", extent.twins)
+                .blocks(extent.tiles().iter().product::<u64>() >> u32::from(extent.twins))
                 .argument("plain", outputs.plain.as_ref().map_or([0; 2], matrix))
                 .argument("images", images.map(|image| image.map_or([0; 9], |image| image.argument())))
                 .argument("fixed_amax", address_or_null(&outputs.fixed_amax))

@@ -41,7 +41,7 @@ impl Sequence {
     }
 
     pub(super) fn quantize(&mut self, op: &Quantize<View>) -> Result<()> {
-        self.produce(copy(&op.x), Extent { shape: op.x.as_stack(), groups: op.groups.as_ref() }, &op.outputs)
+        self.produce(copy(&op.x), Extent::new(op.x.as_stack(), op.groups.as_ref()), &op.outputs)
     }
 
     pub(super) fn rms_norm(&mut self, op: &RmsNorm<View>) -> Result<()> {
@@ -108,7 +108,7 @@ impl Sequence {
         let vectors = hidden.is_multiple_of(8) && vectors([&op.gate_up].into_iter().chain(&op.outputs.plain));
         let producer =
             producer!("swiglu", "producers/swiglu.h", vectors).argument("inputs.gate_up", matrix(&op.gate_up));
-        self.produce(producer, Extent { shape: [1, tokens, hidden], groups: op.groups.as_ref() }, &op.outputs)
+        self.produce(producer, Extent::new([1, tokens, hidden], op.groups.as_ref()), &op.outputs)
     }
 
     pub(super) fn swiglu_backward(&mut self, op: &SwiGluBackward<View>) -> Result<()> {
@@ -117,7 +117,8 @@ impl Sequence {
         let producer = producer!("swiglu_backward", "producers/swiglu_backward.h", vectors)
             .argument("inputs.grad_out", matrix(&op.grad_out))
             .argument("inputs.gate_up", matrix(&op.gate_up));
-        self.produce(producer, Extent { shape: op.gate_up.as_stack(), groups: op.groups.as_ref() }, &op.outputs)
+        let twins = vectors && op.grad_out.shape[1].is_multiple_of(128);
+        self.produce(producer, Extent { twins, ..Extent::new(op.gate_up.as_stack(), op.groups.as_ref()) }, &op.outputs)
     }
 
     pub(super) fn dispatch(&mut self, op: &Dispatch<View>) -> Result<()> {
@@ -131,10 +132,6 @@ impl Sequence {
                 .argument("inputs.weights", address_or_null(&op.weights))
                 .argument("inputs.picks", int(tokens.saturating_mul(op.top_k))?)
                 .argument("inputs.top_k", int(op.top_k)?);
-        self.produce(
-            producer,
-            Extent { shape: [1, op.sources.elements(), width], groups: Some(&op.groups) },
-            &op.outputs,
-        )
+        self.produce(producer, Extent::new([1, op.sources.elements(), width], Some(&op.groups)), &op.outputs)
     }
 }

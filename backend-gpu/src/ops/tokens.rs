@@ -26,18 +26,24 @@ impl Sequence {
     pub(super) fn embedding_backward(&mut self, op: &EmbeddingBackward<View>) -> Result<()> {
         let (positions, width) = (op.grad_out.shape[0], op.grad_out.shape[1]);
         let vectors = vectors([&op.grad_out, &op.grad_table]);
-        self.push(
-            Launch::new("embedding_backward", &[kernel_file!("embedding_backward.cu")], 128, vectors)
-                .dtype("GRAD", &op.grad_out)
-                .dtype("TABLE", &op.grad_table)
-                .blocks(positions * width.div_ceil(128 * 8))
-                .argument("tokens", address(&op.tokens))
-                .argument("grad_out", matrix(&op.grad_out))
-                .argument("grad_table", matrix(&op.grad_table))
-                .argument("positions", int(positions)?)
-                .argument("vocabulary", int(op.grad_table.shape[0])?)
-                .argument("width", int(width)?),
-        );
+        let links = self.scratch(&[positions, 2]);
+        let waves = u64::from(128 / self.geometry.lanes);
+        for (linking, blocks) in [(true, positions.div_ceil(waves)), (false, positions * width.div_ceil(128 * 8))] {
+            self.push(
+                Launch::new("embedding_backward", &[kernel_file!("embedding_backward.cu")], 128, vectors)
+                    .dtype("GRAD", &op.grad_out)
+                    .dtype("TABLE", &op.grad_table)
+                    .constant("LINKING", linking)
+                    .blocks(blocks)
+                    .argument("tokens", address(&op.tokens))
+                    .argument("links", address(&links))
+                    .argument("grad_out", matrix(&op.grad_out))
+                    .argument("grad_table", matrix(&op.grad_table))
+                    .argument("positions", int(positions)?)
+                    .argument("vocabulary", int(op.grad_table.shape[0])?)
+                    .argument("width", int(width)?),
+            );
+        }
         Ok(())
     }
 

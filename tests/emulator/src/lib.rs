@@ -131,13 +131,7 @@ impl<C: Chip> Backend for Emulator<C> {
         Plan::new(&self.0, op).map(|(plan, bytes)| (EmulatedPlan(plan), bytes))
     }
 
-    unsafe fn launch(
-        &self,
-        stream: Stream,
-        plan: &Self::Plan,
-        op: &Op<View>,
-        workspace: Option<&View>,
-    ) -> Result<()> {
+    unsafe fn launch(&self, stream: Stream, plan: &Self::Plan, op: &Op<View>, workspace: Option<&View>) -> Result<()> {
         // SAFETY: the caller makes the same promises.
         unsafe { plan.0.launch(&self.0, stream, op, workspace) }
     }

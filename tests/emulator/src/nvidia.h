@@ -13,7 +13,7 @@ DEVICE void atomic_add(u32* at, u32 value) { *at += value; }
 DEVICE void fence() {}
 DEVICE u32 load_fresh(const u32* at) { return *at; }
 
-DEVICE float fast_exp(float x) { return __builtin_expf(x); }
+DEVICE float fast_exp2(float x) { return __builtin_exp2f(x); }
 DEVICE float fast_divide(float a, float b) { return a / b; }
 
 template <int FORMAT> DEVICE u32 pack_fp8(const float* v) {

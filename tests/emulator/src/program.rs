@@ -17,7 +17,8 @@ const OPTIONS: &str = "-x c++ -std=c++17 -O1 -march=native -ffp-contract=off -fn
 /// Runs Clang, which `FP8_CLANG` may name, on `source`, and returns the file that it writes.
 pub fn clang(source: &str, options: &str) -> Result<Vec<u8>> {
     let program = env::var("FP8_CLANG").unwrap_or("clang-22".into());
-    let failed = |error| Error::unavailable(format!("cannot run {program}: {error}; set FP8_CLANG to Clang 20 or later"));
+    let failed =
+        |error| Error::unavailable(format!("cannot run {program}: {error}; set FP8_CLANG to Clang 20 or later"));
     compile_cached(&format!("{program} {options}\n{source}"), || {
         let folder = tempfile::tempdir().map_err(failed)?;
         let (input, output) = (folder.path().join("kernel"), folder.path().join("binary"));
@@ -110,7 +111,9 @@ impl Program {
         let outcome = scheduler.order(blocks as usize).into_iter().try_for_each(|block| {
             shared.fill(u128::MAX); // NaN in every type.
             // SAFETY: the caller vouches for the arguments, and `shared` has the kernel's size.
-            unsafe { scheduler.run(self.entry, block as u32, threads, arguments.as_ptr().cast(), shared.as_mut_ptr().cast()) }
+            unsafe {
+                scheduler.run(self.entry, block as u32, threads, arguments.as_ptr().cast(), shared.as_mut_ptr().cast())
+            }
         });
         IDLE.lock().unwrap().push(scheduler);
         outcome

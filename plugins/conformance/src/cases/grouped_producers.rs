@@ -78,7 +78,7 @@ pub fn add(list: &mut List) {
         for (variant, images) in current(&[matrix]) {
             // One recipe with scales inside a tile, and one with scales across a group, stand for the others.
             let usual = [Recipe::Tilewise, Recipe::Rowwise].iter().any(|&recipe| images == matrix.images(recipe));
-            for data in [UNEVEN, FAULTY, ONE_HAS_ALL].into_iter().filter(|_| usual) {
+            for data in [UNEVEN, FAULTY, ONE_HAS_ALL, Data { width: 256, ..UNEVEN }].into_iter().filter(|_| usual) {
                 add(&variant, data, images, false);
             }
             add(&variant, LARGE, images, true);

@@ -28,8 +28,14 @@ const fn data(shape: [usize; 2], margin: usize) -> Data {
     Data { dtype: DType::BF16, shape, margin, non_finite: false }
 }
 
-const SHAPES: [Data; 5] =
-    [data([3, 8], 0), data([3, 130], 0), data([40, 136], 8), data([131, 160], 0), data([33, 576], 0)];
+const SHAPES: [Data; 6] = [
+    data([3, 8], 0),
+    data([3, 130], 0),
+    data([40, 136], 8),
+    data([131, 160], 0),
+    data([33, 576], 0),
+    data([130, 512], 0),
+];
 const NON_FINITE: Data = Data { non_finite: true, ..data([130, 136], 0) };
 const IN_F32: Data = Data { dtype: DType::F32, ..data([130, 136], 0) };
 

@@ -12,6 +12,5 @@ fn pass_at_32_lanes_and_compile_for_sm_90a() {
     for kernel in loaded_kernels::<Hopper>() {
         let source = kernel.source(Platform::Nvidia);
         fp8_backend_cuda::compile(&source, "sm_90a").unwrap_or_else(|error| panic!("{error}"));
-        if let Ok(dir) = std::env::var("FP8_DUMP") { use std::hash::*; let mut h = DefaultHasher::new(); kernel.hash(&mut h); std::fs::write(format!("{dir}/{}-{:x}.cu", kernel.name(), h.finish()), &source).unwrap(); }
     }
 }
