@@ -13,6 +13,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import mean
+from typing import NamedTuple
 
 RECIPES = "bf16,tensorwise,delayed,rowwise,rowwise_with_gw_hp,blockwise,tilewise,mxfp8"
 
@@ -26,11 +27,19 @@ def split(text: Path, folder: Path) -> list[str]:
     return ["--data", str(folder / "train.txt"), "--val", str(folder / "val.txt")]
 
 
-def validation_loss(command: list[str]) -> float:
+class Outcome(NamedTuple):
+    loss: float
+    # Of any expert in the last tenth of the steps, as a share of the mean.
+    least_load: float | None
+
+
+def outcome(command: list[str]) -> Outcome:
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode:
         sys.exit(f"error: `{' '.join(command)}` failed:\n{result.stderr}")
-    return float(json.loads(result.stdout.splitlines()[-1])["val_loss"])
+    *steps, summary = map(json.loads, result.stdout.splitlines())
+    loads = [step["min_expert_load"] for step in steps[len(steps) * 9 // 10 :] if "min_expert_load" in step]
+    return Outcome(summary["val_loss"], min(loads, default=None))
 
 
 def main() -> None:
@@ -47,16 +56,17 @@ def main() -> None:
         train = [args.fp8, "train", "--json", *split(args.text, Path(folder)), *train_flags]
         runs = {
             recipe: [
-                pool.submit(validation_loss, [*train, "--recipe", recipe, "--seed", str(seed)])
-                for seed in range(args.seeds)
+                pool.submit(outcome, [*train, "--recipe", recipe, "--seed", str(seed)]) for seed in range(args.seeds)
             ]
             for recipe in args.recipes.split(",")
         }
-        baseline = mean(run.result() for run in next(iter(runs.values())))
+        baseline = mean(run.result().loss for run in next(iter(runs.values())))
         print(f"{'':20}{'mean':>8}{'gap':>9}  by seed")
         for recipe, seeds in runs.items():
-            losses = [run.result() for run in seeds]
+            losses = [run.result().loss for run in seeds]
             by_seed = " ".join(f"{loss:.4f}" for loss in losses)
+            loads = [load for run in seeds if (load := run.result().least_load) is not None]
+            by_seed += f"  least expert load {min(loads):.2f}" if loads else ""
             print(f"{recipe:20}{mean(losses):8.4f}{mean(losses) / baseline - 1:+9.2%}  {by_seed}", flush=True)
 
 
