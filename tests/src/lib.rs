@@ -14,9 +14,11 @@ use tempfile::TempDir;
 
 pub use crate::running::Running;
 
+const LIBRARIES: [&str; 3] = ["fp8_plugin_cpu", "fp8_plugin_rocm", "fp8_hip_stand_in"];
+
 struct Built {
     command: PathBuf,
-    cpu_plugin: PathBuf,
+    libraries: BTreeMap<&'static str, PathBuf>,
 }
 
 /// Cargo builds no other package's binary or `cdylib` for a test, so the first test to need them does.
@@ -41,12 +43,17 @@ static BUILT: LazyLock<Built> = LazyLock::new(|| {
             messages.iter().find(is_artifact).and_then(|message| message["filenames"][0].as_str()).expect(target),
         )
     };
-    Built { command: file("fp8"), cpu_plugin: file("fp8_plugin_cpu") }
+    Built { command: file("fp8"), libraries: LIBRARIES.map(|name| (name, file(name))).into() }
 });
+
+/// A shared library of this workspace.
+pub fn library(name: &str) -> &'static Path {
+    &BUILT.libraries[name]
+}
 
 /// The values of `--backend` that reach the CPU backend: built in, and loaded by path.
 pub fn backends() -> [&'static str; 2] {
-    ["cpu", BUILT.cpu_plugin.to_str().expect("a path in UTF-8")]
+    ["cpu", library("fp8_plugin_cpu").to_str().expect("a path in UTF-8")]
 }
 
 /// A file of this package, such as `fixtures/llama/model`.
@@ -155,7 +162,11 @@ impl Sandbox {
     pub fn fp8(&self, line: &str) -> Fp8 {
         let mut command = Command::new(&BUILT.command);
         command.args(line.split_whitespace()).current_dir(self.0.path());
-        command.env("CUDA_VISIBLE_DEVICES", "").env("HF_HUB_OFFLINE", "1").env("HF_HOME", self.path("hf"));
+        command
+            .env("CUDA_VISIBLE_DEVICES", "")
+            .env("ROCR_VISIBLE_DEVICES", "-1")
+            .env("HF_HUB_OFFLINE", "1")
+            .env("HF_HOME", self.path("hf"));
         command.env_remove("HF_HUB_CACHE").env_remove("HF_TOKEN");
         Fp8(command)
     }

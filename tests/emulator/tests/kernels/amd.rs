@@ -1,6 +1,5 @@
 //! AMD's chips, of 64 lanes.
 
-
 use fp8_backend_gpu::{Kernel, Platform};
 use fp8_emulator::{Chip, clang, loaded_kernels};
 
@@ -20,10 +19,12 @@ fn note(assembly: &str, key: &str) -> usize {
 /// What is wrong with a kernel as it is compiled for `target`. `instructions` are for BF16 and for FP8 products.
 fn faults(kernel: &Kernel, target: &str, lds_bytes: usize, instructions: [&str; 2]) -> Vec<String> {
     let source = kernel.source(Platform::Amd);
-    let assembly = clang(&source, &format!("{OPTIONS} --offload-arch={target}")).unwrap_or_else(|error| panic!("{error}"));
+    let assembly =
+        clang(&source, &format!("{OPTIONS} --offload-arch={target}")).unwrap_or_else(|error| panic!("{error}"));
     let assembly = String::from_utf8(assembly).unwrap();
     let constant = |name: &str| {
-        let value = source.split_once(&format!("constexpr int {name} = ")).map(|(_, rest)| rest.split(';').next().unwrap());
+        let value =
+            source.split_once(&format!("constexpr int {name} = ")).map(|(_, rest)| rest.split(';').next().unwrap());
         value.and_then(|value| value.parse::<i32>().ok()).unwrap_or(0)
     };
     let mut wanted = match kernel.name() {
@@ -31,7 +32,8 @@ fn faults(kernel: &Kernel, target: &str, lds_bytes: usize, instructions: [&str; 
         "flash_attention" => vec![instructions[0]],
         _ => Vec::new(),
     };
-    for format in ["ROWS", "TRANSPOSED"].map(constant).into_iter().filter(|&format| format > 0 && constant("PASS") != 1) {
+    for format in ["ROWS", "TRANSPOSED"].map(constant).into_iter().filter(|&format| format > 0 && constant("PASS") != 1)
+    {
         wanted.push(if format % 2 == 1 { "v_cvt_pk_fp8_f32" } else { "v_cvt_pk_bf8_f32" });
     }
     let notes = [
@@ -47,7 +49,8 @@ fn faults(kernel: &Kernel, target: &str, lds_bytes: usize, instructions: [&str; 
     ];
     let notes = notes.into_iter().filter(|(key, allowed)| !allowed.contains(&note(&assembly, key)));
     let missing = wanted.into_iter().filter(|opcode| !assembly.contains(opcode)).map(|opcode| format!("no {opcode}"));
-    let constants = source.lines().take_while(|line| !line.starts_with('#')).collect::<String>().replace("constexpr int", "");
+    let constants =
+        source.lines().take_while(|line| !line.starts_with('#')).collect::<String>().replace("constexpr int", "");
     let faults = notes.map(|(key, _)| format!("{key} {}", note(&assembly, key))).chain(missing);
     faults.map(|fault| format!("{fault} in {} with{constants}", kernel.name())).collect()
 }
@@ -60,10 +63,17 @@ fn assert_compiles<C: Chip>(target: &str, lds_bytes: usize, instructions: [&str;
 }
 
 #[test]
-#[ignore = "needs Clang"]
+#[ignore = "needs Clang, and hipRTC on the loader's path or in ROCM_PATH"]
 fn pass_at_64_lanes_and_compile_for_gfx942() {
     crate::assert_conforms::<Mi300>();
     assert_compiles::<Mi300>("gfx942", 64 << 10, ["v_mfma_f32_16x16x16_bf16", "v_mfma_f32_16x16x32_"]);
+    // AMD's own compiler is slower, and gets every fourth variant of each kernel.
+    let mut kernels = loaded_kernels::<Mi300>();
+    kernels.sort_by_key(Kernel::name);
+    for kernel in kernels.chunk_by(|a, b| a.name() == b.name()).flat_map(|variants| variants.iter().step_by(4)) {
+        let code = fp8_backend_rocm::compile(&kernel.source(Platform::Amd), "gfx942:sramecc+:xnack-");
+        assert!(code.unwrap_or_else(|error| panic!("{error}")).starts_with(b"\x7FELF"));
+    }
 }
 
 #[test]

@@ -16,6 +16,7 @@ macro_rules! chip {
 
 mod amd;
 mod faults;
+mod mfma;
 mod nvidia;
 
 use fp8_conformance::{Checker, Outcome, cases};

@@ -1,0 +1,29 @@
+//! hipBLASLt's numbers, as the headers of ROCm 7 have them, for the code that drives it in `fp8-backend-gpu`.
+
+use fp8_backend_gpu::{BlasLt, Dialect, ScaleMode};
+use fp8_core::DType;
+use fp8_sdk::Result;
+
+use crate::libraries;
+
+const DIALECT: Dialect = Dialect {
+    title: "hipBLASLt",
+    prefix: "hipblasLt",
+    sums_in_f32: 2,
+    operations: [111, 112],
+    operation_attributes: [0, 1],
+    scale_attributes: [5, 6],
+    fast_attribute: None,
+    preferences: &[],
+    alignment_preferences: None,
+    formats: &[(DType::E4M3FN, 28), (DType::E5M2, 29), (DType::E4M3FNUZ, 1000), (DType::E5M2FNUZ, 1001)],
+    // Its header calls the modes for blocks of 128 unsupported.
+    scale_modes: &[ScaleMode::Scalar, ScaleMode::Rows],
+    choice_words: [7, 3],
+};
+
+/// Starts the library on the current device.
+pub(crate) fn start() -> Result<BlasLt> {
+    // SAFETY: the numbers are those of the version that has this file name.
+    unsafe { BlasLt::new(libraries::open(DIALECT.title, &["libhipblaslt.so.1"])?, DIALECT) }
+}

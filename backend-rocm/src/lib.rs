@@ -1,0 +1,19 @@
+//! The AMD backend of fp8, for the MI300 and MI350.
+//!
+//! Link it with `use fp8_backend_rocm as _;`. Building needs no ROCm: the HIP runtime, hipRTC and hipBLASLt are opened
+//! when a device is. It has run in emulation, and never on AMD hardware.
+
+mod card;
+mod device;
+mod dispatch;
+mod hip;
+mod hipblaslt;
+mod hiprtc;
+mod libraries;
+mod modules;
+
+pub use device::Rocm;
+#[doc(hidden)]
+pub use hiprtc::compile;
+
+fp8_sdk::register!(Rocm);

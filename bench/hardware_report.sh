@@ -1,0 +1,24 @@
+#!/usr/bin/env bash
+# Checks and times everything on a backend, and prints a report:  bench/hardware_report.sh rocm > report.txt
+# It goes on after a failure, and then ends with status 1. FP8 names another build of the command.
+set -u
+fp8=${FP8:-$(dirname "$0")/../target/release/fp8}
+backend=${1:?name a backend, such as rocm or cuda}
+status=0
+
+section() {
+  printf '\n$ fp8 %s\n' "$*"
+  echo "fp8 $*" >&2
+  "$fp8" "$@" --backend "$backend" 2>&1 || { echo "FAILED with status $?"; status=1; }
+}
+
+"$fp8" --version && uname -srm || exit 2
+section devices
+section check
+section bench kernels
+for recipe in bf16 tilewise tensorwise mxfp8; do
+  step=(--grad-accum 4 --state bf16 --recipe "$recipe" --profile)
+  section bench train --model llama3-8b --layers 8 --seq-len 8192 --batch 1 "${step[@]}"
+  section bench train --model deepseek-16b-slice --seq-len 4096 --batch 4 "${step[@]}"
+done
+exit $status

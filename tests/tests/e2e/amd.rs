@@ -1,0 +1,106 @@
+//! The ROCm plugin, on a stand-in for the HIP runtime that runs its kernels in the emulator.
+
+use std::env;
+use std::os::unix::fs::symlink;
+
+use fp8_tests::{Fp8, Sandbox, library, number};
+
+/// `line` on the card that `gpu` describes, as `tests/hip` takes it.
+fn on(sandbox: &Sandbox, gpu: &str, line: &str) -> Fp8 {
+    for name in ["libamdhip64.so.7", "libhiprtc.so.7"] {
+        let _ = symlink(library("fp8_hip_stand_in"), sandbox.path(name));
+    }
+    let command = sandbox.fp8(line).flag("--backend", library("fp8_plugin_rocm"));
+    command.env("STAND_IN_GPU", gpu).env("LD_LIBRARY_PATH", sandbox.path(""))
+}
+
+#[test]
+fn each_card_has_its_format_and_its_dense_peaks() {
+    for (gpu, words) in [
+        ("gfx942,AMD Instinct MI300X", ["fnuz", "1307", "2615"]),
+        ("gfx942,AMD Instinct MI325X", ["fnuz", "1307", "2615"]),
+        ("gfx950,AMD Instinct MI350X", ["ocp", "2307", "4614"]),
+        ("gfx950,AMD Instinct MI355X", ["ocp", "2517", "5033"]),
+    ] {
+        let listed = on(&Sandbox::default(), gpu, "devices").exits(0).stdout;
+        assert!(words.iter().all(|word| listed.contains(word)), "{listed}");
+    }
+}
+
+#[test]
+fn other_cards_and_flavors_are_refused_with_the_reason() {
+    let refused =
+        |gpu, flags, words: &[&str]| on(&Sandbox::default(), gpu, &format!("train {flags}")).is_refused(words);
+    refused("gfx90a,AMD Instinct MI250X", "", &["MI250X", "no FP8 matrix units"]);
+    refused("gfx1201", "", &["gfx1201", "not known", "gfx942"]);
+    refused("gfx950,AMD Instinct MI355X,6", "", &["ROCm 7.0 or later"]);
+    refused("gfx942", "--flavor ocp", &["computes in fnuz"]);
+}
+
+#[test]
+#[ignore = "needs the HIP runtime in FP8_TEST_ROCM, and no AMD GPU"]
+fn the_real_runtime_finds_no_device() {
+    let rocm = env::var_os("FP8_TEST_ROCM").expect("set FP8_TEST_ROCM");
+    Sandbox::default().fp8("train --backend rocm").env("ROCM_PATH", rocm).is_refused(&["finds no device", "rocminfo"]);
+}
+
+fn passes_the_check_and_trains_as_the_cpu_does(gpu: &str, flavor: &str, recipes: &[&str]) {
+    let sandbox = Sandbox::default();
+    let checked = on(&sandbox, gpu, "check --quick --json").exits(0);
+    assert!(!checked.stderr.contains("warning"), "{}", checked.stderr);
+    let unsupported = checked.stdout.lines().filter(|line| line.contains(r#""outcome":"unsupported""#));
+    unsupported.for_each(|line| assert!(line.contains("activations in bf16"), "{line}"));
+
+    // The tolerances are those of the reference models.
+    for (model, loss, norm) in [("llama", 0.06, 0.05), ("deepseek", 0.15, 0.15)] {
+        for recipe in recipes {
+            let train =
+                format!("train --model {model} --data tokens.npy --seq-len 48 --steps 3 --lr 3e-3 --recipe {recipe}");
+            let [cpu, amd] = ["cpu", "amd"].map(|device| format!("{device}-{model}-{recipe}"));
+            sandbox.fp8(&format!("{train} --backend cpu --flavor {flavor} --out {cpu}")).exits(0);
+            on(&sandbox, gpu, &format!("{train} --out {amd}")).exits(0);
+            let (expected, found) = (sandbox.metrics(&cpu), sandbox.metrics(&amd));
+            assert_eq!(found.len(), 3);
+            for (expected, found) in expected.iter().zip(&found) {
+                let gap = number(found, "loss") - number(expected, "loss");
+                let ratio = number(found, "grad_norm") / number(expected, "grad_norm");
+                assert!(gap.abs() < loss && (ratio - 1.0).abs() < norm, "{amd}: {found} against {expected}");
+            }
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs Clang"]
+fn an_emulated_mi300_passes_the_check_and_trains_as_the_cpu_does() {
+    passes_the_check_and_trains_as_the_cpu_does("gfx942", "fnuz", &["tilewise", "tensorwise"]);
+}
+
+#[test]
+#[ignore = "needs Clang"]
+fn an_emulated_mi350_passes_the_check_and_trains_as_the_cpu_does() {
+    passes_the_check_and_trains_as_the_cpu_does("gfx950", "ocp", &["tilewise", "mxfp8"]);
+}
+
+#[test]
+#[ignore = "needs Clang"]
+fn what_fails_its_self_check_is_not_used() {
+    let faulty = |fault: &str, case: &str, status| {
+        let sandbox = Sandbox::default();
+        if fault.is_empty() {
+            symlink(library("fp8_hip_stand_in"), sandbox.path("libhipblaslt.so.1")).unwrap();
+        }
+        let command =
+            on(&sandbox, "gfx942", &format!("check --verbose {case}")).env("FP8_CACHE", sandbox.path("cache"));
+        let output = command.env("STAND_IN_FAULT", fault).exits(status);
+        assert!(output.stderr.contains("failed its self-check"), "{}", output.stderr);
+        output.stdout + &output.stderr
+    };
+    // A wrong FP8 product runs in BF16, wrong attention without matrix instructions, and a wrong library not at all.
+    assert!(faulty("32_fp8_fp8(x, y=>32_fp8_fp8(y, x", "gemm/tilewise/whole_tiles", 0).contains("emulated"));
+    let swapped = "four(b[0]), four(a[0])=>four(a[0]), four(b[0])";
+    assert!(faulty(swapped, "attention_backward/bf16/2x48", 0).contains("attention_backward by MFMA"));
+    assert!(faulty("", "gemm/bf16/only_a_transposed", 0).contains("by hipBLASLt"));
+    // Nothing is left to take a BF16 product.
+    assert!(faulty(swapped, "gemm/bf16/only_a_transposed", 1).contains("unsupported"));
+}
