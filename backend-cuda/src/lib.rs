@@ -15,6 +15,6 @@ mod nvrtc;
 
 pub use device::Cuda;
 #[doc(hidden)]
-pub use nvrtc::{compile, resources};
+pub use nvrtc::compile;
 
 fp8_sdk::register!(Cuda);

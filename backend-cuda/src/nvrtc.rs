@@ -41,7 +41,8 @@ pub fn compile(source: &str, target: &str) -> Result<Vec<u8>> {
 }
 
 /// Compiles afresh, and returns the assembler's report of registers, spills and lost speed.
-pub fn resources(source: &str, target: &str) -> Result<String> {
+#[cfg(test)]
+pub(crate) fn resources(source: &str, target: &str) -> Result<String> {
     open()?;
     build(source, &[&options(target)[..], &["--ptxas-options=-v".into()]].concat()).map(|built| built.1)
 }

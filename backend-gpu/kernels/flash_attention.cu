@@ -11,24 +11,29 @@
 
 enum { FORWARD, QUERY_GRADIENT, KEY_GRADIENT, VALUE_GRADIENT };
 constexpr bool OWNS_QUERIES = PASS <= QUERY_GRADIENT, THROUGH_SCORES = PASS == QUERY_GRADIENT || PASS == KEY_GRADIENT;
-constexpr int OWNED = 128, MET = 64, DOWN = OWNED / 16 / WAVES;  // The last counts a wave's tiles of 16 tokens.
+constexpr int OWNED = 128, MET = 64;
 constexpr int SUMMED = THROUGH_SCORES ? SIZE : VALUE_SIZE;
-static_assert(THREADS == 256 && VECTORS && SIZE % 64 == 0 && VALUE_SIZE % 64 == 0);
+static_assert(WAVES * 16 == OWNED && VECTORS && SIZE % 64 == 0 && VALUE_SIZE % 64 == 0);
 
 // What is met: 64 lines for each 64 values of the matrices that are scored, then a line for each column that is summed.
 constexpr int SECOND_LINE = SIZE, SUMMED_LINE = SIZE + THROUGH_SCORES * VALUE_SIZE;
 constexpr int BUFFERS = 2 * (SUMMED_LINE + SUMMED) * sizeof(Line) <= SHARED_BYTES ? 2 : 1;
 struct Shared { Line lines[BUFFERS][SUMMED_LINE + SUMMED]; };
 constexpr int RESIDENT_BLOCKS = 1;
+// The passes of three products have registers to hold the next tokens in only if each lane's share of a head is small.
+constexpr bool FETCH_AHEAD = !THROUGH_SCORES || SIZE <= 2 * LANES;
 
-// Brings 64 tokens of a matrix, 128 values of each in a round. A thread takes the same chunks of every 16th token.
-template <int WIDTH> struct Stager {
+// Brings 64 tokens of a matrix, 128 values of each in a round. It takes 256 threads, from the FIRST on, and each has the
+// same chunks of every 16th token.
+template <int WIDTH, int FIRST> struct Stager {
   static constexpr int ROUNDS = (WIDTH + 127) / 128;
-  const Transposer own = thread_index();
+  const Transposer own = (u32)thread_index() % 256;
   Chunk held[ROUNDS][4];
-  DEVICE bool exists(int round) const { return WIDTH >= 128 * (round + 1) || own.chunk < 8; }
+  DEVICE static bool takes_part() { return THREADS == 256 || thread_index() / 256 == FIRST / 256; }
+  DEVICE bool exists(int round) const { return takes_part() && (WIDTH >= 128 * (round + 1) || own.chunk < 8); }
 
   DEVICE void fetch(const Heads& from, int batch, int first, int head, int tokens, int size) {
+    if (!takes_part()) return;
     const bf16* row = from.at(batch, first + own.place, head) + own.chunk * 8;
     UNROLLED for (int i = 0; i < 4; ++i, row += 16 * from.token_stride) {
       const int count = first + own.place + 16 * i < tokens ? size - own.chunk * 8 : 0;
@@ -51,120 +56,117 @@ template <int WIDTH> struct Stager {
   }
 };
 
-struct Block {
+// The 16 tokens that one wave owns.
+struct Owner {
   const Arguments& p;
   int batch, head, top;
 
-  Fragment first[DOWN][SIZE / 32], second[DOWN][VALUE_SIZE / 32];
-  Sums sums[DOWN][SUMMED / 16] = {};
+  Fragment first[SIZE / 32], second[VALUE_SIZE / 32];
+  Sums sums[SUMMED / 16] = {};
   // Of each owned query: the logarithm of its divisor, and its delta. Going forward, they are the peak so far and this
   // lane's share of the divisor. Scores and logarithms are to base 2.
-  float shifts[DOWN][LINES], deltas[DOWN][LINES];
+  float shifts[LINES], deltas[LINES];
 
-  DEVICE int wave_top() const { return top + wave() * DOWN * 16; }
-  DEVICE int token(int i, int line) const { return wave_top() + i * 16 + a_line(lane(), line); }
-  DEVICE i64 statistic(int of_head, int query) const { return ((i64)batch * p.heads + of_head) * p.queries + query; }
-  // A query's shift, and one stretch further on its delta, both padded to whole blocks.
-  DEVICE float* kept(int of_head, int query, bool delta) const {
-    return p.deltas + (((i64)batch * p.heads + of_head) * 2 + delta) * ceil_div(p.queries, OWNED) * OWNED + query;
+  DEVICE int token(int line) const { return top + a_line(lane(), line); }
+  DEVICE float& log_sum_exp(int query) const { return p.log_sum_exp[((i64)batch * p.heads + head) * p.queries + query]; }
+  // The shifts of the 64 queries from `first` on, and then their deltas. They are padded to whole blocks.
+  DEVICE float* kept(int of_head, int first) const {
+    return p.deltas + (((i64)batch * p.heads + of_head) * ceil_div(p.queries, OWNED) * OWNED + first) * 2;
   }
 
-  DEVICE Chunk own_chunk(const Heads& from, int size, int i, int fragment, int line) const {
+  DEVICE Chunk own_chunk(const Heads& from, int size, int fragment, int line) const {
     const int column = fragment * 32 + quarter() * 8;
-    return load_chunk(from.at(batch, token(i, line), head) + column, token(i, line) < p.queries ? size - column : 0);
+    return load_chunk(from.at(batch, token(line), head) + column, token(line) < p.queries ? size - column : 0);
   }
 
   DEVICE void start() {
-    UNROLLED for (int x = 0; x < DOWN * LINES; ++x) {
-      const int i = x / LINES, line = x % LINES, own = token(i, line);
-      UNROLLED for (int f = 0; f < SIZE / 32; ++f) first[i][f][line] = own_chunk(OWNS_QUERIES ? p.q : p.k, p.size, i, f, line);
+    UNROLLED for (int line = 0; line < LINES; ++line) {
+      UNROLLED for (int f = 0; f < SIZE / 32; ++f) first[f][line] = own_chunk(OWNS_QUERIES ? p.q : p.k, p.size, f, line);
       float delta = 0;
       UNROLLED for (int f = 0; f < VALUE_SIZE / 32 * THROUGH_SCORES; ++f) {
-        const Chunk chunk = second[i][f][line] = own_chunk(OWNS_QUERIES ? p.grad_out : p.v, p.value_size, i, f, line);
-        const Chunk out = OWNS_QUERIES ? own_chunk(p.out, p.value_size, i, f, line) : Chunk{};
+        const Chunk chunk = second[f][line] = own_chunk(OWNS_QUERIES ? p.grad_out : p.v, p.value_size, f, line);
+        const Chunk out = OWNS_QUERIES ? own_chunk(p.out, p.value_size, f, line) : Chunk{};
         UNROLLED for (int j = 0; j < 8; ++j) delta = fused(bf16_in(chunk.words, j), bf16_in(out.words, j), delta);
       }
-      shifts[i][line] = LOWEST, deltas[i][line] = 0;
+      shifts[line] = LOWEST, deltas[line] = 0;
       if (PASS != QUERY_GRADIENT) continue;
-      shifts[i][line] = own < p.queries ? p.log_sum_exp[statistic(head, own)] * LOG2_E : -LOWEST;  // Padding gets no weight.
-      deltas[i][line] = across_quarters(delta, Sum());
-      if (quarter() < 2) *kept(head, own, quarter()) = quarter() ? deltas[i][line] : shifts[i][line];
+      const int own = token(line);
+      shifts[line] = own < p.queries ? log_sum_exp(own) * LOG2_E : -LOWEST;  // Padding gets no weight.
+      deltas[line] = across_quarters(delta, Sum());
+      if (quarter() < 2) kept(head, own / MET * MET)[quarter() * MET + own % MET] = quarter() ? deltas[line] : shifts[line];
     }
   }
 
   // The products of the owned rows with 16 of those that are met.
-  template <int FRAGMENTS> DEVICE static void score(Sums (&scores)[DOWN], const Fragment (&own)[DOWN][FRAGMENTS], Line* lines, int first) {
+  template <int FRAGMENTS> DEVICE static void score(Sums& scores, const Fragment (&own)[FRAGMENTS], Line* lines, int first) {
     UNROLLED for (int f = 0; f < FRAGMENTS; ++f) {
       Fragment met;
       load_fragment<false, false>(met, lines, first + f / 2 * MET, f % 2);
-      UNROLLED for (int i = 0; i < DOWN; ++i) multiply_bf16(scores[i], own[i][f], met);
+      multiply_bf16(scores, own[f], met);
     }
   }
 
   // Scores become probabilities under the highest peak so far, and what was summed under a lower one fades.
-  DEVICE void softmax(Sums (&weights)[4][DOWN]) {
-    UNROLLED for (int x = 0; x < DOWN * LINES; ++x) {
-      const int i = x / LINES, line = x % LINES;
-      float peak = shifts[i][line], total = 0;
-      UNROLLED for (int c = 0; c < 16; ++c) peak = maximum(peak, weights[c / 4][i][line][c % 4]);
+  DEVICE void softmax(Sums (&weights)[4]) {
+    UNROLLED for (int line = 0; line < LINES; ++line) {
+      float peak = shifts[line], total = 0;
+      UNROLLED for (int c = 0; c < 16; ++c) peak = maximum(peak, weights[c / 4][line][c % 4]);
       peak = across_quarters(peak, Max());
-      const float fading = fast_exp2(shifts[i][line] - peak);
-      UNROLLED for (int c = 0; c < 16; ++c) total += weights[c / 4][i][line][c % 4] = fast_exp2(weights[c / 4][i][line][c % 4] - peak);
-      UNROLLED for (int c = 0; c < SUMMED / 4; ++c) sums[i][c / 4][line][c % 4] *= fading;
-      shifts[i][line] = peak, deltas[i][line] = fused(deltas[i][line], fading, total);
+      const float fading = fast_exp2(shifts[line] - peak);
+      UNROLLED for (int c = 0; c < 16; ++c) total += weights[c / 4][line][c % 4] = fast_exp2(weights[c / 4][line][c % 4] - peak);
+      UNROLLED for (int c = 0; c < SUMMED / 4; ++c) sums[c / 4][line][c % 4] *= fading;
+      shifts[line] = peak, deltas[line] = fused(deltas[line], fading, total);
     }
   }
 
   template <bool DIAGONAL> DEVICE void meet(Line* lines, int met_head, int met_top) {
     const float scale = p.scale * LOG2_E;
-    Sums weights[4][DOWN] = {};
+    const float* const statistics = kept(met_head, met_top) + quarter() * 4;
+    Sums weights[4] = {};
     UNROLLED for (int j = 0; j < 4; ++j) {
-      const int met = met_top + j * 16 + quarter() * 4;
       Four<float> met_shifts = {}, met_deltas = {};
-      if (!OWNS_QUERIES) met_shifts = load4(kept(met_head, met, false), 4);
-      if (PASS == KEY_GRADIENT) met_deltas = load4(kept(met_head, met, true), 4);
-      Sums grad_probabilities[DOWN] = {};
+      if (!OWNS_QUERIES) met_shifts = load4(statistics + j * 16, 4);
+      if (PASS == KEY_GRADIENT) met_deltas = load4(statistics + j * 16 + MET, 4);
+      Sums grad_probabilities = {};
       score(weights[j], first, lines, j * 16);
       if (THROUGH_SCORES) score(grad_probabilities, second, lines, SECOND_LINE + j * 16);
 
-      UNROLLED for (int x = 0; x < DOWN * LINES * 4; ++x) {
-        const int i = x / 4 / LINES, line = x / 4 % LINES, c = x % 4;
-        const bool hidden = DIAGONAL && (OWNS_QUERIES ? met + c > token(i, line) : met + c < token(i, line));
-        const float shift = OWNS_QUERIES ? shifts[i][line] : met_shifts.values[c];
-        const float delta = OWNS_QUERIES ? deltas[i][line] : met_deltas.values[c];
-        float& weight = weights[j][i][line][c];
+      UNROLLED for (int x = 0; x < LINES * 4; ++x) {
+        const int line = x / 4, c = x % 4, met = met_top + j * 16 + quarter() * 4 + c;
+        const float shift = OWNS_QUERIES ? shifts[line] : met_shifts.values[c];
+        const float delta = OWNS_QUERIES ? deltas[line] : met_deltas.values[c];
+        float& weight = weights[j][line][c];
         weight = PASS == FORWARD ? weight * scale : fast_exp2(fused(weight, scale, -shift));
-        if (THROUGH_SCORES) weight *= grad_probabilities[i][line][c] - delta;
-        if (hidden) weight = PASS == FORWARD ? LOWEST : 0;
+        if (THROUGH_SCORES) weight *= grad_probabilities[line][c] - delta;
+        if (DIAGONAL && (OWNS_QUERIES ? met > token(line) : met < token(line))) weight = PASS == FORWARD ? LOWEST : 0;
       }
     }
     if (PASS == FORWARD) softmax(weights);
 
     UNROLLED for (int half = 0; half < 2; ++half) {
-      Fragment packed[DOWN];
-      UNROLLED for (int x = 0; x < DOWN * LINES * 4; ++x) {
-        const int i = x / 4 / LINES, line = x / 4 % LINES, j = x % 2 * 2, c = 2 * half + x / 2 % 2;
-        packed[i][line].words[x % 4] = pack_bf16(weights[j][i][line][c], weights[j + 1][i][line][c]);
+      Fragment packed;
+      UNROLLED for (int x = 0; x < LINES * 4; ++x) {
+        const int line = x / 4, j = x % 2 * 2, c = 2 * half + x / 2 % 2;
+        packed[line].words[x % 4] = pack_bf16(weights[j][line][c], weights[j + 1][line][c]);
       }
       UNROLLED for (int column = 0; column < SUMMED / 16; ++column) {
         Fragment summed;
         load_fragment<false, true>(summed, lines + SUMMED_LINE, column * 16, half);
-        UNROLLED for (int i = 0; i < DOWN; ++i) multiply_bf16(sums[i][column], packed[i], summed);
+        multiply_bf16(sums[column], packed, summed);
       }
     }
   }
 
   DEVICE void finish() const {
     const Heads& to = PASS == FORWARD ? p.out : PASS == QUERY_GRADIENT ? p.grad_q : PASS == KEY_GRADIENT ? p.grad_k : p.grad_v;
-    UNROLLED for (int x = 0; x < DOWN * LINES; ++x) {
-      const int i = x / LINES, line = x % LINES, own = token(i, line);
-      const float total = PASS == FORWARD ? across_quarters(deltas[i][line], Sum()) : 1;
+    UNROLLED for (int line = 0; line < LINES; ++line) {
+      const float total = PASS == FORWARD ? across_quarters(deltas[line], Sum()) : 1;
       const float factor = THROUGH_SCORES ? p.scale : 1 / total;
-      if (own >= p.queries) continue;
-      if (PASS == FORWARD && quarter() == 0) p.log_sum_exp[statistic(head, own)] = shifts[i][line] / LOG2_E + logarithm(total);
-      bf16* const row = to.at(batch, own, head) + quarter() * 4;
+      if (token(line) >= p.queries) continue;
+      if (PASS == FORWARD && quarter() == 0) log_sum_exp(token(line)) = shifts[line] / LOG2_E + logarithm(total);
+      bf16* const row = to.at(batch, token(line), head) + quarter() * 4;
       UNROLLED for (int j = 0; j < SUMMED / 16; ++j) {
-        const float* const sum = sums[i][j][line];
+        const float* const sum = sums[j][line];
         if (j * 16 + quarter() * 4 >= (THROUGH_SCORES ? p.size : p.value_size)) continue;
         store4(row + j * 16, {sum[0] * factor, sum[1] * factor, sum[2] * factor, sum[3] * factor}, 4);
       }
@@ -177,8 +179,8 @@ DEVICE void run(const Arguments& p, Shared& s) {
   const int heads = OWNS_QUERIES ? p.heads : p.kv_heads, group = p.heads / p.kv_heads, turn = block_index() / heads / p.batch;
   const int batch = block_index() / heads % p.batch, head = block_index() % heads;
   const int top = (OWNS_QUERIES ? ceil_div(p.queries, OWNED) - 1 - turn : turn) * OWNED;
-  Block block = {p, batch, head, top};
-  block.start();
+  Owner owner = {p, batch, head, top + wave() * 16};
+  owner.start();
 
   // A key meets the queries of every head of its group.
   const int begin = OWNS_QUERIES ? 0 : top, end = OWNS_QUERIES ? lesser(top + OWNED, p.queries) : p.queries;
@@ -186,8 +188,8 @@ DEVICE void run(const Arguments& p, Shared& s) {
   struct Place { int head, token; } fetched = {first_head, begin}, met = fetched;
   auto after = [&](Place at) { return at.token + MET < end ? Place{at.head, at.token + MET} : Place{at.head + 1, begin}; };
 
-  Stager<SIZE> first;
-  Stager<VALUE_SIZE> second;
+  Stager<SIZE, 0> first;
+  Stager<VALUE_SIZE, THREADS - 256> second;
   auto fetch = [&] {
     const int tokens = fetched.head < first_head + met_heads ? p.queries : 0;
     first.fetch(OWNS_QUERIES ? p.k : p.q, batch, fetched.token, fetched.head, tokens, p.size);
@@ -196,18 +198,19 @@ DEVICE void run(const Arguments& p, Shared& s) {
   };
   auto fill = [&](int buffer) {
     Line* const lines = s.lines[buffer];
+    if (!FETCH_AHEAD) fetch();
     first.put(lines);
     if (THROUGH_SCORES) second.put(lines + SECOND_LINE), first.put_transposed(lines + SUMMED_LINE);
     else second.put_transposed(lines + SUMMED_LINE);
-    fetch();
+    if (FETCH_AHEAD) fetch();
   };
 
-  fetch();
+  if (FETCH_AHEAD) fetch();
   pipeline<BUFFERS>(met_heads * ceil_div(end - begin, MET), fill, [&](int buffer) {
-    const int own_first = block.wave_top(), own_last = own_first + DOWN * 16 - 1, met_last = met.token + MET - 1;
-    if (OWNS_QUERIES ? met_last <= own_first : met.token >= own_last) block.meet<false>(s.lines[buffer], met.head, met.token);
-    else if (OWNS_QUERIES ? met.token <= own_last : met_last >= own_first) block.meet<true>(s.lines[buffer], met.head, met.token);
+    const int own_first = owner.top, own_last = own_first + 15, met_last = met.token + MET - 1;
+    if (OWNS_QUERIES ? met_last <= own_first : met.token >= own_last) owner.meet<false>(s.lines[buffer], met.head, met.token);
+    else if (OWNS_QUERIES ? met.token <= own_last : met_last >= own_first) owner.meet<true>(s.lines[buffer], met.head, met.token);
     met = after(met);
   });
-  block.finish();
+  owner.finish();
 }

@@ -38,8 +38,9 @@ DEVICE int swizzle_by_eights(int line) { return line / 8 % 4 * 2 + line / 32 % 2
 
 // Line `first + line`, where `first` is a multiple of 16 and `lines` one of 64. A constant `first` costs no register.
 template <class T, bool TRANSPOSED> DEVICE T& in_line(Line* lines, int first, int line, int chunk, int half = 0) {
-  chunk ^= swizzle(line) ^ (TRANSPOSED ? swizzle_by_eights(line) ^ swizzle_by_eights(first) : 0);
-  char* const own = (char*)lines + (u32)(line * sizeof(Line) + chunk * sizeof(Chunk) + half * sizeof(T));
+  chunk ^= swizzle(line) ^ (TRANSPOSED ? swizzle_by_eights(line) : 0);
+  const u32 offset = line * sizeof(Line) + chunk * sizeof(Chunk) + half * sizeof(T);
+  char* const own = (char*)lines + (offset ^ (TRANSPOSED ? swizzle_by_eights(first) * 16 : 0));
   return *(T*)(own + first * (int)sizeof(Line));
 }
 

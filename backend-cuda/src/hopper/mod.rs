@@ -133,3 +133,57 @@ fn scale_kind(view: &View, grouping: Grouping) -> Result<[bool; 2]> {
     }
     Ok([rows == 1, columns == 128 || columns == Unit::GROUP && grouping != Grouping::K])
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use fp8_core::abi::Buffer;
+    use fp8_core::{Flavor, Quantization, Recipe};
+
+    use super::*;
+
+    fn operand(shape: &[u64], how: Option<Quantization>, transposed: bool) -> View {
+        let dtype = how.map_or(DType::BF16, |how| how.role.format(Flavor::OCP).dtype());
+        let mut view = View::packed(Buffer(0), 0, dtype, shape);
+        match how {
+            Some(how) => (view.scales.scaling, view.scales.layout) = (how.scaling, ScaleLayout::ALIGNED),
+            None if transposed => view.strides.swap(shape.len() - 2, shape.len() - 1),
+            None => {}
+        }
+        view
+    }
+
+    /// A few bytes spill in the loader, which has 40 registers. Sums that spill cost a fifth of the speed.
+    #[test]
+    #[ignore = "needs NVRTC"]
+    fn no_variant_spills_its_sums_or_serializes_its_products() {
+        let (square, stack) = (&[256, 256][..], &[2, 256, 256][..]);
+        let mut sources = HashSet::new();
+        for recipe in Recipe::ALL.iter().filter(|recipe| ![Recipe::Fp32, Recipe::Mxfp8].contains(recipe)) {
+            let all = recipe.products();
+            for (index, product) in [all.forward, all.input_gradient, all.weight_gradient].into_iter().enumerate() {
+                let gemm = |b, out| {
+                    let a = operand(square, product.map(|product| product.a), index == 2);
+                    let b = operand(b, product.map(|product| product.b), index > 0);
+                    let fast = product.is_some_and(|product| product.fast_accumulation);
+                    Gemm::new(a, b, operand(out, None, false)).fast_accumulation(fast)
+                };
+                let (dense, grouped) =
+                    (gemm(square, square), if index == 2 { gemm(square, stack) } else { gemm(stack, square) });
+                let ops = [dense, dense.addend((index < 2).then_some(dense.out)), grouped.groups(Some(dense.out))];
+                sources.extend(ops.map(|op| source(&op).unwrap()));
+            }
+        }
+        assert!(sources.len() > 10);
+        for source in sources {
+            let report = crate::nvrtc::resources(&source, "sm_90a").unwrap();
+            let spilled = report.split(" bytes spill stores").next().and_then(|start| start.rsplit(' ').next());
+            assert!(
+                spilled.unwrap().parse::<u32>().unwrap() <= 32 && !report.contains("Performance Loss"),
+                "{report}{}",
+                &source[..500]
+            );
+        }
+    }
+}

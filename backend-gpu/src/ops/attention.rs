@@ -82,7 +82,7 @@ impl Sequence {
         let launch = if self.flashes(op, gradients) {
             const FILES: &[File] =
                 &[kernel_file!("tiles.h"), kernel_file!("attention.h"), kernel_file!("flash_attention.cu")];
-            Launch::new("flash_attention", FILES, 256, true)
+            Launch::new("flash_attention", FILES, 8 * self.geometry.lanes, true)
                 .constant("SIZE", size.next_multiple_of(64) as u32)
                 .constant("VALUE_SIZE", value_size.next_multiple_of(64) as u32)
                 .constant("SHARED_BYTES", self.geometry.shared_bytes)

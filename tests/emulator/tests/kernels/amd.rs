@@ -32,7 +32,7 @@ fn faults(kernel: &Kernel, target: &str, lds_bytes: usize, instructions: [&str; 
         "flash_attention" => vec![instructions[0]],
         _ => Vec::new(),
     };
-    for format in ["ROWS", "TRANSPOSED"].map(constant).into_iter().filter(|&format| format > 0 && constant("PASS") != 1)
+    for format in ["ROWS", "TRANSPOSED"].map(constant).into_iter().filter(|&format| format > 4 && constant("PASS") != 1)
     {
         wanted.push(if format % 2 == 1 { "v_cvt_pk_fp8_f32" } else { "v_cvt_pk_bf8_f32" });
     }
