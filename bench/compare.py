@@ -28,6 +28,7 @@ def measure(command: list[str]) -> dict[str, Any]:
 
 def ours(args: argparse.Namespace, work: list[str], recipe: str) -> dict[str, Any]:
     shape = ["--seq-len", args.seq_len, "--grad-accum", args.grad_accum, "--state", "bf16"]
+    shape += ["--memory", args.memory] if args.memory else []
     return measure([args.fp8, "bench", "train", "--json", "--backend", "cuda", "--recipe", recipe, *work, *shape])
 
 
@@ -47,6 +48,7 @@ def main() -> None:
     parser.add_argument("--recipes", default="bf16,tilewise,tensorwise")
     parser.add_argument("--peer-recipes", default="bf16,tensorwise", help="tensorwise is its fastest FP8 recipe")
     parser.add_argument("--peer-recompute", default="0", help="numbers of layers to recompute, tried in turn")
+    parser.add_argument("--memory", help="the most GiB that fp8 takes, to stand for a smaller card")
     args = parser.parse_args()
     work = ["--model", args.model, "--batch", args.batch, *(["--layers", args.layers] if args.layers else [])]
 
