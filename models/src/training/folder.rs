@@ -153,8 +153,16 @@ impl RunFolder {
         Ok((Summary { steps: step, ..summary }, logs))
     }
 
+    /// To be asked before [`rewind`](Self::rewind) removes the steps that may have proved the checkpoint good.
     pub(super) fn saver(&self, run: Identity, course: Course) -> Result<Saver> {
-        Ok(Saver::new(self.shelf.clone(), self.metrics.try_clone()?.file, run, course))
+        let (resumed, mut skipped_in_a_row, mut proven) = (self.step(), 0, false);
+        // Rewinding reports a damaged line, if it is one that stays.
+        _ = read_metrics(&self.path, |line| match (line["step"].as_u64() > Some(resumed), line["skipped"] == true) {
+            (false, skipped) => skipped_in_a_row = if skipped { skipped_in_a_row + 1 } else { 0 },
+            (true, skipped) => proven |= !skipped,
+        });
+        let last_finite = if proven { resumed + 1 } else { resumed.saturating_sub(skipped_in_a_row) };
+        Ok(Saver::new(self.shelf.clone(), self.metrics.try_clone()?.file, run, course, [resumed, last_finite]))
     }
 }
 

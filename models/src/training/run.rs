@@ -106,8 +106,8 @@ impl Trainer<'_> {
         if let Some(folder) = &folder {
             folder.admit(&self.settings, data, &course)?;
             folder.checkpoint().map_or(Ok(()), |checkpoint| checkpoint.restore(self, progress))?;
-            (summary, logs) = folder.rewind().map(|(summary, logs)| (summary, Some(logs)))?;
             saver = Some(folder.saver(Identity::of(&self.settings, data, &course), course)?);
+            (summary, logs) = folder.rewind().map(|(summary, logs)| (summary, Some(logs)))?;
         }
         let (steps, windows) = (course.schedule.steps, self.settings.windows() as u64);
         let (first, last) = (summary.steps + 1, course.stop_at.unwrap_or(steps).min(steps));
@@ -162,6 +162,10 @@ impl Trainer<'_> {
             }
         }
         summary.finished = summary.steps == steps;
+        if summary.finished && skipped_in_a_row > 0 {
+            let first = steps + 1 - skipped_in_a_row;
+            progress.warn(&format!("every step from {first} on was skipped, so the model may be ruined; evaluate it"));
+        }
         saver.map_or(Ok(()), |saver| saver.finish(summary.finished))?;
         folder.filter(|_| summary.finished).map_or(Ok(()), |folder| self.model.save(&folder.model(), progress))?;
         Ok(summary)

@@ -27,8 +27,10 @@ pub(super) struct Saver {
     run: Identity,
     course: Course,
     last_save: Instant,
-    /// The steps of the checkpoints that are not yet known to be good.
-    unproven: Vec<u64>,
+    /// The step after which this sitting began.
+    resumed: u64,
+    /// The last step whose gradient was finite, in any sitting. Checkpoints from it on are not yet known to be good.
+    last_finite: u64,
     /// Whether the shelf may hold too many, as it may when a run resumes.
     crowded: bool,
     /// The disk's work, which goes on while the device trains.
@@ -36,14 +38,15 @@ pub(super) struct Saver {
 }
 
 impl Saver {
-    pub fn new(shelf: Shelf, metrics: File, run: Identity, course: Course) -> Self {
+    pub fn new(shelf: Shelf, metrics: File, run: Identity, course: Course, [resumed, last_finite]: [u64; 2]) -> Self {
         Self {
             shelf,
             metrics,
             run,
             course,
             last_save: Instant::now(),
-            unproven: Vec::new(),
+            resumed,
+            last_finite,
             crowded: true,
             job: Job::default(),
         }
@@ -57,8 +60,10 @@ impl Saver {
         stops: bool,
         progress: &mut dyn Progress,
     ) -> Result<()> {
-        if !skipped && self.crowded {
-            (self.crowded, self.unproven) = (false, Vec::new());
+        if !skipped {
+            self.last_finite = step;
+        }
+        if !skipped && std::mem::take(&mut self.crowded) {
             let (mut saving, shelf, keep) = (std::mem::take(&mut self.job), self.shelf.clone(), self.course.keep);
             self.job = Job::spawn(move || saving.wait().and_then(|()| shelf.prune(keep)));
         }
@@ -73,7 +78,6 @@ impl Saver {
         if saves {
             self.job = self.save(trainer, step, progress).map_err(|error| self.with_remedy(error))?;
             (self.crowded, self.last_save) = (true, Instant::now());
-            self.unproven.push(step);
         }
         Ok(())
     }
@@ -88,17 +92,23 @@ impl Saver {
     /// Waits for the disk. The checkpoint of a run that has not `finished` will prove itself when the run resumes.
     pub fn finish(mut self, finished: bool) -> Result<()> {
         self.job.wait().map_err(|error| self.with_remedy(error))?;
-        match self.unproven.len() {
-            0 => Ok(()),
-            unproven => self.shelf.prune(if finished { self.course.keep } else { self.course.keep.max(unproven + 1) }),
-        }
+        let ended_well = finished && self.last_finite >= self.course.schedule.steps;
+        let with_a_good_one = if ended_well { 0 } else { self.unproven()?.len() + 1 };
+        self.shelf.prune(self.course.keep.max(with_a_good_one))
     }
 
     /// For a run that has diverged: sets aside what holds the ruined weights, and gives the step of the last good one.
     pub fn retreat(mut self) -> Result<Option<u64>> {
         self.job.wait()?;
-        self.unproven.iter().try_for_each(|&step| self.shelf.set_aside(step, "diverged"))?;
+        // The fault may be this sitting's own, as a broken card is, so it never takes the last of what it was given.
+        let spared = self.shelf.steps()?.pop().filter(|&oldest| oldest <= self.resumed);
+        let mut ruined = self.unproven()?.into_iter().filter(|&step| Some(step) != spared);
+        ruined.try_for_each(|step| self.shelf.set_aside(step, "diverged"))?;
         Ok(self.shelf.steps()?.first().copied())
+    }
+
+    fn unproven(&self) -> Result<Vec<u64>> {
+        Ok(self.shelf.steps()?.into_iter().filter(|&step| step >= self.last_finite).collect())
     }
 
     fn with_remedy(&self, error: Error) -> Error {

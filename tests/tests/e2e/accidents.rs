@@ -167,3 +167,24 @@ fn a_run_that_diverges_keeps_its_last_good_checkpoint() {
     assert_eq!(sandbox.list("run/checkpoints"), ["step-00000002", "step-00000003.diverged"]);
     assert_eq!(sandbox.fp8("train --resume --out run --lr 2e-5 --steps 5").result()["skipped_steps"], 0);
 }
+
+#[test]
+fn stops_between_skipped_steps_do_not_cost_the_last_good_checkpoint() {
+    let sandbox = Sandbox::default();
+    sandbox.fp8(&format!("{TRAIN} --steps 30 --keep 1 --stop-at 2 --out run")).exits(0);
+    for flags in ["--lr 1e38 --stop-at 3", "--stop-at 5", "--stop-at 7"] {
+        sandbox.fp8(&format!("train --resume --out run {flags}")).exits(0);
+    }
+    assert_eq!(checkpoints(&sandbox, "run"), [2, 3, 5, 7]);
+    sandbox.fp8("train --resume --out run").fails(1, &["--resume goes back to step 2"]);
+    assert_eq!(sandbox.fp8("train --resume --out run --lr 2e-5 --steps 5").result()["skipped_steps"], 0);
+}
+
+#[test]
+fn a_run_that_ends_in_skipped_steps_says_so_and_keeps_the_last_good_checkpoint() {
+    let sandbox = Sandbox::default();
+    sandbox.fp8(&format!("{TRAIN} --steps 8 --save-every 1 --keep 1 --stop-at 2 --out run")).exits(0);
+    let notes = sandbox.fp8("train --resume --out run --lr 1e38").exits(0).stderr;
+    assert!(notes.contains("warning: every step from 4 on was skipped"), "{notes}");
+    assert_eq!(checkpoints(&sandbox, "run"), [2, 3]);
+}
