@@ -45,6 +45,9 @@ pub fn run(CompareArgs { recipes, train }: &CompareArgs, console: &mut Console) 
         let (name, folder) = (name(planned), out.join(name(planned)));
         console.say(&format!("run {number} of {}: {name}", plan.len()));
         (args.step.recipe, args.step.seed, args.out) = (RecipeChoice::Named(recipe), Some(seed), Some(folder.clone()));
+        if train.resume && folder.join("model").exists() {
+            console.say(&format!("note: {name} has finished before, and stays as it is whatever the flags say now"));
+        }
         let diverged = match train::sit(&args, &mut corpora, console) {
             Ok(_) if console.signals.received() => return Err(Failure::stopped()),
             Ok(_) => false,
@@ -55,7 +58,6 @@ pub fn run(CompareArgs { recipes, train }: &CompareArgs, console: &mut Console) 
             Err(failure) => return Err(failure),
         };
         let run = Run::read(&folder, name)?;
-        // A run that had finished before is taken as it is, whatever the flags say now.
         let first = runs.first().map_or(&run, |(first, _)| first);
         if let Some(key) = run.differences(first).find(|key| !FREE.contains(key)) {
             let (name, out) = (&run.name, out.display());

@@ -3,7 +3,9 @@
 use std::path::PathBuf;
 
 use fp8_core::Recipe;
-use fp8_models::{Corpus, Course, Model, RunFolder, Sampling, Schedule, Settings, Source, Summary, Trainer};
+use fp8_models::{
+    Corpus, Course, Model, RunFolder, Sampling, Schedule, Settings, Source, Summary, Trainer, read_metrics,
+};
 use indicatif::HumanCount;
 use serde_json::{Value, json};
 
@@ -116,8 +118,17 @@ fn earlier_run(args: &TrainArgs, console: &mut Console) -> Result<Option<RunFold
 /// A job that is queued again after its end must not fail, and one that asks for more must not seem to succeed.
 fn finished_before(args: &TrainArgs, folder: &RunFolder, summary: &Summary) -> Result<Ending> {
     let (steps, model) = (summary.steps, folder.model());
-    let further = format!("to train further, move {} away and resume, or give it as --model", model.display());
-    if args.steps.is_some_and(|asked| asked != steps) {
+    let further = match folder.has_checkpoints()? {
+        true => format!("to train further, move {} away and resume, or give it as --model", model.display()),
+        false => format!("to train further, give {} as --model, with another --out", model.display()),
+    };
+    let mut epochs = f64::INFINITY;
+    if let Some(out) = args.out.as_ref().filter(|_| args.epochs.is_some()) {
+        read_metrics(out, |line| epochs = line["epoch"].as_f64().unwrap_or(epochs))?;
+    }
+    // Epochs were rounded up to whole steps, so only a number beyond rounding errors asks for more.
+    let more_epochs = args.epochs.is_some_and(|asked| asked > epochs * (1.0 + 1e-12));
+    if more_epochs || args.steps.is_some_and(|asked| asked != steps) {
         return Err(Failure::input(format!("the run has finished, after {steps} steps; {further}")));
     }
     let mut json = json!(summary);

@@ -102,6 +102,11 @@ impl RunFolder {
         self.checkpoint.as_ref().map_or(0, |checkpoint| checkpoint.manifest.step)
     }
 
+    /// Whether it has any checkpoint, whole or not.
+    pub fn has_checkpoints(&self) -> Result<bool> {
+        Ok(!self.shelf.steps()?.is_empty())
+    }
+
     /// The model in that checkpoint, from which the trainer must be made.
     pub fn source(&self) -> Result<Option<Source>> {
         self.checkpoint.as_ref().map(|checkpoint| Source::in_folder(&checkpoint.model())).transpose()

@@ -66,6 +66,7 @@ fn a_comparison_is_of_the_runs_that_train_would_make() {
     sandbox.fp8(&line).is_refused(&["never overwritten"]);
     let more = sandbox.fp8(&format!("{line} --resume --recipes mxfp8")).exits(0);
     assert!(more.stdout.contains("\nmxfp8 ") && more.stderr.matches("training ").count() == 1, "{}", more.stderr);
+    assert_eq!(more.stderr.matches("has finished before").count(), 4, "{}", more.stderr);
     sandbox.fp8(&format!("{line} --resume --recipes rowwise --clip 2")).is_refused(&["rowwise", "`clip`"]);
     sandbox.fp8("compare --out none").is_refused(&["--val"]);
 }

@@ -107,6 +107,16 @@ fn a_job_that_is_queued_again_after_its_end_changes_nothing() {
     assert_eq!(sandbox.fp8("train --resume --out run --steps 12").result()["steps"], 12);
 }
 
+#[test]
+fn more_epochs_of_a_finished_run_are_refused_with_a_remedy_that_does_not_start_again() {
+    let sandbox = Sandbox::default();
+    let line = "train --model llama --data tokens.npy --seq-len 96 --batch 1 --resume --out run --epochs";
+    for _ in 0..2 {
+        assert_eq!(sandbox.fp8(&format!("{line} 0.3")).result()["steps"], 3);
+    }
+    sandbox.fp8(&format!("{line} 0.31")).is_refused(&["has finished", "give run/model as --model"]);
+}
+
 /// The fixture stays as it is: a new format adds another beside it.
 #[test]
 fn a_checkpoint_of_format_version_1_resumes() {
