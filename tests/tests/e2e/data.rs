@@ -170,3 +170,14 @@ fn a_bad_file_is_named_with_its_line_and_leaves_no_corpus() {
         sandbox.fp8(&format!("{TRAIN} --data {flags}")).is_refused(&[words]);
     }
 }
+
+#[test]
+#[cfg(unix)]
+fn a_folder_that_the_corpus_cannot_replace_is_refused_before_the_work() {
+    let sandbox = Sandbox::default();
+    sandbox.write("plain.jsonl", json_lines("text"));
+    std::fs::create_dir(sandbox.path("empty")).unwrap();
+    std::os::unix::fs::symlink("empty", sandbox.path("link")).unwrap();
+    sandbox.fp8("tokenize --data plain.jsonl --out link").is_refused(&["link", "a new folder inside it"]);
+    assert_eq!(sandbox.fp8("tokenize --data plain.jsonl --out empty").result()["documents"], 40);
+}
