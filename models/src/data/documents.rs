@@ -47,8 +47,8 @@ pub(super) fn read(path: &Path, field: &str, cutter: &mut Cutter, done: &AtomicU
     }
     let text = start.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&start);
     contents.read_exact(&mut vec![0; start.len() - text.len()]).map_err(reading)?;
-    let looks_like_json =
-        text.trim_ascii_start().starts_with(b"{\"") && !matches!(&inputs::format(path)[..], "txt" | "md");
+    let first_key = text.trim_ascii_start().strip_prefix(b"{").and_then(|rest| rest.iter().find(|&&byte| byte != b' '));
+    let looks_like_json = first_key == Some(&b'"') && !matches!(&inputs::format(path)[..], "txt" | "md");
     match inputs::is_named_json_lines(path) || looks_like_json {
         true => json_lines(path, BufReader::with_capacity(CHUNK, contents), field, cutter),
         false => plain_text(path, contents, cutter),

@@ -11,6 +11,7 @@ use crate::progress::Progress;
 const COMPRESSED: [&str; 4] = ["gz", "gzip", "zst", "zstd"];
 const JSON_LINES: [&str; 3] = ["jsonl", "ndjson", "json"];
 const IDS: [&str; 2] = ["npy", "bin"];
+const TABLES: [&str; 2] = ["csv", "tsv"];
 /// Deeper than this, a link has most likely led back to its own folder.
 const MAX_DEPTH: usize = 32;
 
@@ -49,6 +50,12 @@ pub(super) fn expand(paths: &[PathBuf], progress: &mut dyn Progress) -> Result<V
             let more = if left_out.len() > 3 { format!(" and {} more", left_out.len() - 3) } else { String::new() };
             let (folder, names) = (path.display(), names.collect::<Vec<_>>().join(", "));
             progress.note(&format!("left out {names}{more} in {folder}, as hidden or not data; name a file to use it"));
+        }
+        if let Some(table) = found.iter().find(|path| TABLES.contains(&&format(path)[..])) {
+            progress.note(&format!(
+                "{} is read as plain text, with all its columns; to take one, save it as JSON Lines or Parquet",
+                table.display()
+            ));
         }
         for path in found {
             let (kind, bytes) = inspect(&path).map_err(|cause| Error::reading(&path, cause))?;

@@ -52,6 +52,7 @@ fn json_lines_give_the_same_run_however_they_are_saved() {
         ("unended.JSONL", plain.trim_end().into()),
         ("escaped.ndjson", plain.replace('é', "\\u00e9").into()),
         ("unnamed", plain.clone().into()),
+        ("spaced", plain.replace('{', "{ ").into()),
         ("members.json.gz", [gzip(head), gzip(tail)].concat()),
         ("frames.jsonl.zst", [zstd(head), zstd(tail)].concat()),
     ] {
@@ -180,4 +181,12 @@ fn a_folder_that_the_corpus_cannot_replace_is_refused_before_the_work() {
     std::os::unix::fs::symlink("empty", sandbox.path("link")).unwrap();
     sandbox.fp8("tokenize --data plain.jsonl --out link").is_refused(&["link", "a new folder inside it"]);
     assert_eq!(sandbox.fp8("tokenize --data plain.jsonl --out empty").result()["documents"], 40);
+}
+
+#[test]
+fn a_table_that_is_read_as_plain_text_is_said_to_be() {
+    let sandbox = Sandbox::default();
+    sandbox.write("rows.CSV", "id,text\n1,one\n2,two\n");
+    let notes = sandbox.fp8("tokenize --data rows.CSV --field text --out corpus").exits(0).stderr;
+    assert!(notes.contains("rows.CSV is read as plain text"), "{notes}");
 }
