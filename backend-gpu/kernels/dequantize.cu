@@ -9,8 +9,6 @@ struct Arguments {
 struct Shared {};
 constexpr int RESIDENT_BLOCKS = 1;
 
-struct alignas(8) Bytes { u32 words[2]; };
-
 DEVICE void run(const Arguments& p, Shared&) {
   const u32 matrix = block_index() / p.blocks_per_matrix, per_row = ceil_div(p.columns, 8);
   const u32 index = block_index() % p.blocks_per_matrix * THREADS + thread_index();

@@ -9,8 +9,10 @@
 //   thread_index(), block_index(), barrier(), shuffle_xor(value, mask), atomic_max(at, value), atomic_add(at, value)
 //   fence() to order a thread's accesses for other blocks, and load_fresh(at) to read what they wrote
 //   to_bits(x), from_bits(x), fused(a, b, c), maximum(a, b), square_root(x), logarithm(x), fast_exp2(x), fast_divide(a, b)
+//   same_in_wave(x) for an x that is, so that a barrier may depend on it
 //   the matrix tiles that tiles.h describes
-//   max_u16x2(a, b), same_halves(a, b, high), pack_bf16(low, high), to_f16(x), from_f16(x), pack_fp8<FORMAT>(four)
+//   max_u16x2(a, b), same_halves(a, b, high), pack_bf16(low, high), to_f16(x), from_f16(x), pack_fp8<FORMAT>(four),
+//   unpack_fp8<FORMAT>(four, bytes)
 //
 // Products are never contracted into sums unless the source says `fused`, so two variants of a kernel round alike.
 
@@ -22,6 +24,7 @@ using i64 = long long;
 
 #define UNROLLED _Pragma("unroll")
 
+struct alignas(8) Bytes { u32 words[2]; };
 struct alignas(16) Chunk { u32 words[4]; };
 
 // The numbers of the ABI.

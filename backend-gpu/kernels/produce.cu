@@ -24,8 +24,6 @@ struct Arguments {
   int matrices, rows, columns;
 };
 
-struct alignas(8) Bytes { u32 words[2]; };
-
 struct Shared {
   // The amax of each row, then of each column, in each of the 16 patches that it crosses. The odd sizes keep
   // neighbouring threads off the same bank.

@@ -19,7 +19,7 @@ using Fragment = Chunk[LINES];
 using Sums = float[LINES][4];
 
 DEVICE int lane() { return (u32)thread_index() % LANES; }
-DEVICE int wave() { return (u32)thread_index() / LANES; }
+DEVICE int wave() { return same_in_wave((u32)thread_index() / LANES); }
 DEVICE int quarter() { return lane() / QUARTER_STEP % 4; }
 
 // Over the lanes that share a row of the sums.
@@ -31,7 +31,6 @@ template <class Combine> DEVICE float across_quarters(float value, Combine combi
 // ---- Lines of 128 bytes in shared memory ----
 
 struct Line { Chunk chunks[8]; };
-struct alignas(8) HalfChunk { u32 words[2]; };
 
 // Lines that are written TRANSPOSED are written eight apart, so their swizzle also differs between those.
 DEVICE int swizzle_by_eights(int line) { return line / 8 % 4 * 2 + line / 32 % 2; }
@@ -60,7 +59,7 @@ struct Transposer {
   DEVICE void store(Line* lines, int to_chunk, const Chunk (&rows)[4]) const {
     UNROLLED for (int i = 0; i < 8; ++i) {
       auto pair = [&](int row) { return same_halves(rows[row].words[i / 2], rows[row + 1].words[i / 2], i % 2); };
-      in_line<HalfChunk, true>(lines, 0, chunk * 8 + i, to_chunk, place % 2) = {pair(0), pair(2)};
+      in_line<Bytes, true>(lines, 0, chunk * 8 + i, to_chunk, place % 2) = {pair(0), pair(2)};
     }
   }
 };
@@ -105,7 +104,7 @@ template <class T> DEVICE void store4(T* to, const float (&values)[4], int count
       if (i < count) to[i] = values[i];
     }
   } else if constexpr (sizeof(T) == 2) {
-    *(HalfChunk*)to = {pack_bf16(values[0], values[1]), pack_bf16(values[2], values[3])};
+    *(Bytes*)to = {pack_bf16(values[0], values[1]), pack_bf16(values[2], values[3])};
   } else {
     *(Four<float>*)to = {values[0], values[1], values[2], values[3]};
   }

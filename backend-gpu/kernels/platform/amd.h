@@ -10,6 +10,8 @@ constexpr int LANES = 64;
 
 DEVICE int thread_index() { return __builtin_amdgcn_workitem_id_x(); }
 DEVICE u32 block_index() { return __builtin_amdgcn_workgroup_id_x(); }
+// A barrier ignores which lanes are active, so a branch around one must be a scalar branch.
+DEVICE int same_in_wave(int x) { return __builtin_amdgcn_readfirstlane(x); }
 DEVICE void barrier() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
   __builtin_amdgcn_s_barrier();
@@ -40,4 +42,11 @@ template <int FORMAT> DEVICE u32 pack_fp8(const float* v) {
   } else {
     return __builtin_amdgcn_cvt_pk_bf8_f32(at(2), at(3), __builtin_amdgcn_cvt_pk_bf8_f32(at(0), at(1), 0, false), true);
   }
+}
+
+template <int FORMAT> DEVICE void unpack_fp8(float* v, u32 bytes) {
+  constexpr bool E4M3 = Fp8<FORMAT>::E4M3;
+  const auto low = E4M3 ? __builtin_amdgcn_cvt_pk_f32_fp8(bytes, false) : __builtin_amdgcn_cvt_pk_f32_bf8(bytes, false);
+  const auto high = E4M3 ? __builtin_amdgcn_cvt_pk_f32_fp8(bytes, true) : __builtin_amdgcn_cvt_pk_f32_bf8(bytes, true);
+  v[0] = low[0], v[1] = low[1], v[2] = high[0], v[3] = high[1];
 }

@@ -12,6 +12,7 @@ constexpr int LANES = 32;
 
 DEVICE int thread_index() { return threadIdx.x; }
 DEVICE u32 block_index() { return blockIdx.x; }
+DEVICE int same_in_wave(int x) { return x; }
 DEVICE void barrier() { __syncthreads(); }
 DEVICE u32 shuffle_xor(u32 value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
 DEVICE void atomic_max(u32* at, u32 value) { atomicMax(at, value); }
@@ -70,6 +71,15 @@ template <int FORMAT> DEVICE u32 pack_fp8(const float* v) {
   else CONVERT("e5m2x2");
 #undef CONVERT
   return bytes;
+}
+
+template <int FORMAT> DEVICE void unpack_fp8(float* v, u32 bytes) {
+  UNROLLED for (int i = 0; i < 2; ++i) {
+    u32 halves;
+    if constexpr (FORMAT == E4M3FN) asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"((u16)(bytes >> 16 * i)));
+    else asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(halves) : "h"((u16)(bytes >> 16 * i)));
+    v[2 * i] = from_f16(halves), v[2 * i + 1] = from_f16(halves >> 16);
+  }
 }
 
 // 16x8 sums over 32 bytes. With g = lane / 4 and t = lane % 4, a lane has columns 2t and 2t + 1 of rows g and g + 8. It

@@ -1,6 +1,9 @@
 // [grad_out * up * silu'(gate) | grad_out * silu(gate)]
 
-struct Inputs { Matrix<bf16> grad_out, gate_up; };
+struct Inputs {
+  GateUp gate_up;
+  Matrix<bf16> grad_out;
+};
 constexpr int RESIDENT_BLOCKS = 2;
 
 struct Producer : ProducerBase {
@@ -15,15 +18,17 @@ struct Producer : ProducerBase {
   // Only without VECTORS can eight columns lie in both halves.
   DEVICE bool is_gate(int i) const { return TWINS || at.column + (VECTORS ? 0 : i) < hidden; }
 
-  DEVICE Eight<bf16> load(const bf16* row) const {
-    auto source = [&](int i) { return row + at.column + i - (is_gate(i) ? 0 : hidden); };
-    if constexpr (VECTORS) return load8(source(0), 8);
-    else return Eight<bf16>::from([&](int i) { return i < at.count ? (float)*source(i) : 0.f; });
+  // `read(column, count)` at the patch's place within either half.
+  template <class Read> DEVICE auto load(Read read) const {
+    auto source = [&](int i) { return at.column + i - (is_gate(i) ? 0 : hidden); };
+    if constexpr (VECTORS) return read(source(0), 8);
+    else return Eight<bf16>::from([&](int i) { return i < at.count ? read(source(i), 1)[0] : 0.f; });
   }
 
   DEVICE Eight<bf16> row(int row, int place, bool) {
-    const auto grad_out = load(in.grad_out[row]), gate = load(in.gate_up[row]);
-    const auto up = is_gate(0) ? load(in.gate_up[row] + hidden) : Eight<bf16>{};
+    const auto grad_out = load([&](int column, int count) { return load8(in.grad_out[row] + column, count); });
+    auto half = [&](int first) { return load([&](int column, int count) { return load_gate_up(in.gate_up, row, first + column, count); }); };
+    const auto gate = half(0), up = is_gate(0) ? half(hidden) : gate;
     float of_gate[8], of_up[8];
     UNROLLED for (int i = 0; i < 8; ++i) {
       const float open = sigmoid(gate[i]), passed = grad_out[i] * open;

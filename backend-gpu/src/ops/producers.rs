@@ -1,23 +1,23 @@
 //! The ops that can write their result as quantized images: what each puts into `produce.cu`.
 
 use fp8_core::abi::{Amax, Dispatch, Outputs, Quantize, RmsNorm, RmsNormBackward, SwiGlu, SwiGluBackward, View};
-use fp8_sdk::Result;
+use fp8_sdk::{Error, Result};
 
 use super::Sequence;
-use super::gemm::matrix_stride;
+use super::gemm::{matrix_stride, operand};
 use super::images::Extent;
 use crate::kernel::kernel_file;
 use crate::launch::{Launch, address, address_or_null, int, matrix, require_bf16, vectors};
 
 /// Starts a launch of `produce.cu` with one of the producers.
 macro_rules! producer {
-    ($name:literal, $file:tt, $vectors:expr) => {
+    ($name:literal, [$($file:tt),+], $vectors:expr) => {
         Launch::new(
             $name,
             &[
                 kernel_file!("groups.h"),
                 kernel_file!("producers/tile.h"),
-                kernel_file!($file),
+                $(kernel_file!($file),)+
                 kernel_file!("scale.h"),
                 kernel_file!("produce.cu"),
             ],
@@ -29,10 +29,20 @@ macro_rules! producer {
 
 /// The producer whose result is `x`.
 pub(super) fn copy(x: &View) -> Launch {
-    producer!("quantize", "producers/copy.h", vectors([x]))
+    producer!("quantize", ["producers/copy.h"], vectors([x]))
         .dtype("X", x)
         .argument("inputs.x", matrix(x))
         .argument("inputs.matrix_stride", matrix_stride(x))
+}
+
+/// The `VECTORS` of either pass of SwiGLU. An input in FP8 must have them, or the host dequantizes it first.
+fn reads_vectors<'a>(gate_up: &'a View, activations: impl Iterator<Item = &'a View> + Clone) -> Result<bool> {
+    activations.clone().chain([gate_up].into_iter().filter(|view| !view.dtype.is_fp8())).try_for_each(require_bf16)?;
+    let vectors = gate_up.shape[1].is_multiple_of(16) && vectors(activations.chain([gate_up]));
+    if gate_up.dtype.is_fp8() && !(vectors && gate_up.scales.scaling.unit.columns.is_multiple_of(8)) {
+        return Err(Error::unsupported(format!("no GPU kernel takes SwiGLU of {gate_up}")));
+    }
+    Ok(vectors)
 }
 
 impl Sequence {
@@ -48,7 +58,7 @@ impl Sequence {
         require_bf16(&op.x)?;
         self.row_statistic(&op.x, None, &op.rstd, op.epsilon)?;
         let vectors = vectors([&op.x, &op.weight].into_iter().chain(&op.outputs.plain));
-        let producer = producer!("rms_norm", "producers/rms_norm.h", vectors)
+        let producer = producer!("rms_norm", ["producers/rms_norm.h"], vectors)
             .dtype("WEIGHT", &op.weight)
             .argument("inputs.x", matrix(&op.x))
             .argument("inputs.weight", address(&op.weight))
@@ -62,7 +72,7 @@ impl Sequence {
         let (means, partials) = (self.scratch(&[tokens]), self.scratch(&[tokens.div_ceil(128), width]));
         self.row_statistic(&op.x, Some(op), &means, 0.0)?;
         let views = [&op.grad_out, &op.x, &op.weight].into_iter().chain(&op.grad_residual).chain(&op.outputs.plain);
-        let producer = producer!("rms_norm_backward", "producers/rms_norm_backward.h", vectors(views))
+        let producer = producer!("rms_norm_backward", ["producers/rms_norm_backward.h"], vectors(views))
             .dtype("WEIGHT", &op.weight)
             .constant("RESIDUAL", op.grad_residual.is_some())
             .argument("inputs.grad_out", matrix(&op.grad_out))
@@ -103,20 +113,21 @@ impl Sequence {
     }
 
     pub(super) fn swiglu(&mut self, op: &SwiGlu<View>) -> Result<()> {
-        require_bf16(&op.gate_up)?;
         let (tokens, hidden) = (op.gate_up.shape[0], op.gate_up.shape[1] / 2);
-        let vectors = hidden.is_multiple_of(8) && vectors([&op.gate_up].into_iter().chain(&op.outputs.plain));
-        let producer =
-            producer!("swiglu", "producers/swiglu.h", vectors).argument("inputs.gate_up", matrix(&op.gate_up));
+        let vectors = reads_vectors(&op.gate_up, op.outputs.plain.iter())?;
+        let producer = producer!("swiglu", ["operand.h", "producers/gate_up.h", "producers/swiglu.h"], vectors)
+            .scheme("GATE_UP", op.gate_up.dtype, op.gate_up.scales.scaling)
+            .argument("inputs.gate_up", operand(&op.gate_up));
         self.produce(producer, Extent::new([1, tokens, hidden], op.groups.as_ref()), &op.outputs)
     }
 
     pub(super) fn swiglu_backward(&mut self, op: &SwiGluBackward<View>) -> Result<()> {
-        require_bf16(&op.gate_up)?;
-        let vectors = vectors([&op.grad_out, &op.gate_up].into_iter().chain(&op.outputs.plain));
-        let producer = producer!("swiglu_backward", "producers/swiglu_backward.h", vectors)
-            .argument("inputs.grad_out", matrix(&op.grad_out))
-            .argument("inputs.gate_up", matrix(&op.gate_up));
+        let vectors = reads_vectors(&op.gate_up, [&op.grad_out].into_iter().chain(&op.outputs.plain))?;
+        let producer =
+            producer!("swiglu_backward", ["operand.h", "producers/gate_up.h", "producers/swiglu_backward.h"], vectors)
+                .scheme("GATE_UP", op.gate_up.dtype, op.gate_up.scales.scaling)
+                .argument("inputs.gate_up", operand(&op.gate_up))
+                .argument("inputs.grad_out", matrix(&op.grad_out));
         let twins = vectors && op.grad_out.shape[1].is_multiple_of(128);
         self.produce(producer, Extent { twins, ..Extent::new(op.gate_up.as_stack(), op.groups.as_ref()) }, &op.outputs)
     }
@@ -125,7 +136,7 @@ impl Sequence {
         require_bf16(&op.x)?;
         let [_, tokens, width] = op.x.as_stack();
         let producer =
-            producer!("dispatch", "producers/dispatch.h", vectors([&op.x].into_iter().chain(&op.outputs.plain)))
+            producer!("dispatch", ["producers/dispatch.h"], vectors([&op.x].into_iter().chain(&op.outputs.plain)))
                 .constant("WEIGHTED", op.weights.is_some())
                 .argument("inputs.x", matrix(&op.x))
                 .argument("inputs.sources", address(&op.sources))

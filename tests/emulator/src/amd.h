@@ -11,6 +11,7 @@ constexpr bool HOST_FNUZ = false;
 
 inline unsigned __builtin_amdgcn_workitem_id_x() { return current->thread; }
 inline unsigned __builtin_amdgcn_workgroup_id_x() { return current->block; }
+inline int __builtin_amdgcn_readfirstlane(int value) { return value; }
 inline void __builtin_amdgcn_fence(int, const char*) {}
 inline void __builtin_amdgcn_s_barrier() { meet(true); }
 inline int __builtin_amdgcn_ds_bpermute(int byte, int value) { return gather(value)[byte / 4 % 64]; }
@@ -25,6 +26,14 @@ inline int convert_pair(bool e4m3, float x, float y, unsigned old, bool high) {
 }
 #define __builtin_amdgcn_cvt_pk_fp8_f32(...) convert_pair(true, __VA_ARGS__)
 #define __builtin_amdgcn_cvt_pk_bf8_f32(...) convert_pair(false, __VA_ARGS__)
+
+typedef float Decoded __attribute__((ext_vector_type(2)));
+inline Decoded decode_pair(bool e4m3, unsigned bytes, bool high) {
+  const Encoding encoding = {e4m3, HOST_FNUZ};
+  return {encoding.decode(bytes >> 16 * high & 0xFF), encoding.decode(bytes >> (16 * high + 8) & 0xFF)};
+}
+#define __builtin_amdgcn_cvt_pk_f32_fp8(...) decode_pair(true, __VA_ARGS__)
+#define __builtin_amdgcn_cvt_pk_f32_bf8(...) decode_pair(false, __VA_ARGS__)
 
 // ---- MFMA. Lane l has a part of row l % 16 of A and of that column of B, and rows 4 * (l / 16) on of that column of D. ----
 

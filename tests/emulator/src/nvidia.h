@@ -6,6 +6,7 @@ constexpr int LANES = HOST_LANES;
 
 DEVICE int thread_index() { return current->thread; }
 DEVICE u32 block_index() { return current->block; }
+DEVICE int same_in_wave(int x) { return x; }
 DEVICE void barrier() { meet(true); }
 DEVICE u32 shuffle_xor(u32 value, int mask) { return gather(value)[own_lane() ^ mask]; }
 DEVICE void atomic_max(u32* at, u32 value) { *at = *at < value ? value : *at; }
@@ -20,6 +21,10 @@ template <int FORMAT> DEVICE u32 pack_fp8(const float* v) {
   u32 bytes = 0;
   for (int i = 0; i < 4; ++i) bytes |= Encoding{FORMAT == E4M3FN, false}.encode(v[i], true) << 8 * i;
   return bytes;
+}
+
+template <int FORMAT> DEVICE void unpack_fp8(float* v, u32 bytes) {
+  for (int i = 0; i < 4; ++i) v[i] = Encoding{FORMAT == E4M3FN, false}.decode(bytes >> 8 * i & 0xFF);
 }
 
 template <int FIRST, int SECOND> __attribute__((noinline)) void mma_16x8(float* upper, float* lower, const u32* a, const u32* b) {

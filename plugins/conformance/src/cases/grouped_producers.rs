@@ -57,7 +57,7 @@ pub fn add(list: &mut List) {
     }
 
     for (op, grouped) in ["swiglu", "swiglu_backward"].into_iter().flat_map(|op| [(op, false), (op, true)]) {
-        list.add_heavy(format!("{op}/from_fp8{}", if grouped { "/grouped" } else { "" }), move |rig| {
+        list.add(format!("{op}/from_fp8{}", if grouped { "/grouped" } else { "" }), move |rig| {
             from_fp8(rig, op != "swiglu", grouped)
         });
     }

@@ -1,0 +1,17 @@
+// SwiGLU's input, which may have been kept in FP8.
+
+using GateUp = Operand<GATE_UP, GATE_UP_DOWN, GATE_UP_ACROSS, GATE_UP_RULE>;
+
+template <int FORMAT = GATE_UP> DEVICE auto load_gate_up(const GateUp& from, int row, int column, int count) {
+  const auto* const at = from.data + row * from.row_stride + column;
+  if constexpr (FORMAT == BF16) {
+    return load8(at, count);
+  } else {
+    static_assert(VECTORS || FORMAT == BF16);
+    const Bytes bytes = *(const Bytes*)at;
+    const float scale = from.scale(0, row, column);
+    float values[8];
+    unpack_fp8<FORMAT>(values, bytes.words[0]), unpack_fp8<FORMAT>(values + 4, bytes.words[1]);
+    return Eight<float>::from([&](int i) { return values[i] * scale; });
+  }
+}
