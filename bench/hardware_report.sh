@@ -9,7 +9,10 @@ status=0
 section() {
   printf '\n$ fp8 %s\n' "$*"
   echo "fp8 $*" >&2
-  "$fp8" "$@" --backend "$backend" 2>&1 || { echo "FAILED with status $?"; status=1; }
+  output=$("$fp8" "$@" --backend "$backend" 2>&1) || { echo "FAILED with status $?"; status=1; }
+  # A kernel that fails its self-check is replaced, so the command itself succeeds.
+  [[ $output != *"failed its self-check"* ]] || { echo "FAILED a self-check"; status=1; }
+  echo "$output"
 }
 
 "$fp8" --version && uname -srm || exit 2

@@ -13,10 +13,17 @@ use crate::scratch::Scratch;
 use crate::{Grouping, compile_cached};
 
 /// A change to any of these calls for a new check.
-const SOURCES: [File; 6] = [
+const SOURCES: [File; 13] = [
     kernel_file!("gemm.cu"),
     kernel_file!("flash_attention.cu"),
+    kernel_file!("attention.h"),
+    kernel_file!("common.h"),
+    kernel_file!("groups.h"),
+    kernel_file!("operand.h"),
+    kernel_file!("prelude.h"),
     kernel_file!("tiles.h"),
+    kernel_file!("platform/amd.h"),
+    kernel_file!("platform/clang.h"),
     kernel_file!("platform/mfma.h"),
     kernel_file!("platform/mma_sync.h"),
     kernel_file!("platform/nvidia.h"),
@@ -41,7 +48,8 @@ pub unsafe fn self_check<B: Backend>(
 ) -> Result<()> {
     static WARNED: Mutex<Vec<String>> = Mutex::new(Vec::new());
     let Some(small) = miniature(op) else { return Ok(()) };
-    let difference = compile_cached(&format!("self-check {machine} {way} {small:?} {SOURCES:?}"), || {
+    let version = env!("CARGO_PKG_VERSION");
+    let difference = compile_cached(&format!("self-check {version} {machine} {way} {small:?} {SOURCES:?}"), || {
         let mut options = DeviceOptions::default();
         (options.plain, options.flavor) = (true.into(), device.info()?.flavor);
         let (cpu, mut contents) = (<Cpu>::open(0, &options)?, Contents::of(&small));

@@ -1,4 +1,4 @@
-//! Chooses who runs an op. No way to run a product or attention is used before it has passed its self-check.
+//! Chooses who runs an op. Our product and attention, and our way to call hipBLASLt, must first pass a self-check.
 
 use fp8_backend_gpu::{BlasLt, Matmul, Plan as Portable, fastest, self_check};
 use fp8_core::abi::{DeviceOptions, Gemm, Op, Status, Stream, View};
@@ -30,7 +30,7 @@ impl Dispatcher {
         let Card { name, target, rocm: (major, minor), .. } = card;
         Ok(Self {
             modules: Modules::new(hip, card)?,
-            hipblaslt: wants_library.then(hipblaslt::start).and_then(Result::ok),
+            hipblaslt: wants_library.then(hipblaslt::start).flatten(),
             machine: format!("{name} ({target}) with ROCm {major}.{minor}"),
         })
     }
@@ -63,9 +63,10 @@ impl Dispatcher {
         // SAFETY: the plans are this device's.
         let checked = |all| unsafe { self_check(device, &self.machine, "hipBLASLt", &op, favourite) }.map(|()| all);
         let Ok(theirs) = theirs(&op).and_then(checked) else { return own };
-        let mut plans: Vec<_> = own.into_iter().chain(theirs).collect();
+        let (has_own, mut plans) = (own.is_ok(), own.into_iter().chain(theirs).collect::<Vec<_>>());
         // SAFETY: the plans are for this op, which has no groups, as the library takes it.
-        let winner = unsafe { fastest(device, &self.machine, &op, &plans) }?;
+        let winner = unsafe { fastest(device, &self.machine, &op, &plans) };
+        let winner = if has_own { winner.unwrap_or(0) } else { winner? };
         Ok(plans.swap_remove(winner))
     }
 

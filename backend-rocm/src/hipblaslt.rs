@@ -2,7 +2,6 @@
 
 use fp8_backend_gpu::{BlasLt, Dialect, ScaleMode};
 use fp8_core::DType;
-use fp8_sdk::Result;
 
 use crate::libraries;
 
@@ -22,8 +21,9 @@ const DIALECT: Dialect = Dialect {
     choice_words: [7, 3],
 };
 
-/// Starts the library on the current device.
-pub(crate) fn start() -> Result<BlasLt> {
+/// Starts the library on the current device, if it is installed.
+pub(crate) fn start() -> Option<BlasLt> {
+    let library = libraries::open(DIALECT.title, &["libhipblaslt.so.1"]).ok()?;
     // SAFETY: the numbers are those of the version that has this file name.
-    unsafe { BlasLt::new(libraries::open(DIALECT.title, &["libhipblaslt.so.1"])?, DIALECT) }
+    unsafe { BlasLt::new(library, DIALECT) }.inspect_err(|error| eprintln!("warning: {error}, so it is not used")).ok()
 }
