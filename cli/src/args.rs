@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 use fp8_core::{Flavor, Recipe};
 use fp8_host::Stream;
-use fp8_models::{Corpus, Decay, Progress, Settings, Source, State};
+use fp8_models::{Corpus, Decay, ExportFormat, Progress, Settings, Source, State};
 
 use crate::cards::Card;
 use crate::console::Console;
@@ -32,6 +32,8 @@ pub enum Command {
     Eval(EvalArgs),
     /// Continue a text
     Generate(GenerateArgs),
+    /// Write a model for an inference server, in BF16 or FP8
+    Export(ExportArgs),
     /// Turn text into a corpus of token ids, which runs open at once
     Tokenize(TokenizeArgs),
     /// Show where the memory of a run would go, and what it would make again to fit
@@ -295,6 +297,24 @@ pub struct ReportArgs {
 }
 
 #[derive(Args)]
+pub struct ExportArgs {
+    /// A Hugging Face folder, such as a run's `model`, or a hub name
+    #[arg(long)]
+    pub model: String,
+    /// A tokenizer.json, or a folder or hub name that has one [default: the model's]
+    #[arg(long)]
+    pub tokenizer: Option<String>,
+    /// bf16, or fp8 as DeepSeek-V3 is published
+    #[arg(long, value_parser = export_format, default_value = "bf16")]
+    pub format: ExportFormat,
+    #[command(flatten)]
+    pub bf16: Bf16Args,
+    /// The folder to make
+    #[arg(long, value_name = "DIR")]
+    pub out: PathBuf,
+}
+
+#[derive(Args)]
 pub struct TokenizeArgs {
     /// Files or folders of text, JSON Lines or Parquet, perhaps compressed with gzip or zstd
     #[arg(long, value_name = "PATH", num_args = 1.., required = true)]
@@ -481,6 +501,10 @@ fn recipe_choice(text: &str) -> Parsed<RecipeChoice> {
         return Ok(RecipeChoice::Auto);
     }
     text.parse().map(RecipeChoice::Named).map_err(|unknown| format!("{unknown}, auto"))
+}
+
+fn export_format(text: &str) -> Parsed<ExportFormat> {
+    one_of(text, ExportFormat::ALL, |format| format.name().into())
 }
 
 fn decay(text: &str) -> Parsed<Decay> {

@@ -39,6 +39,7 @@ fn run(console: &mut Console) -> Result<()> {
         Command::Train(args) => commands::train::run(&args, console),
         Command::Eval(args) => commands::eval::run(&args, console),
         Command::Generate(args) => commands::generate::run(&args, console),
+        Command::Export(args) => commands::export::run(&args, console),
         Command::Tokenize(args) => commands::tokenize::run(&args, console),
         Command::Plan(args) => commands::plan::run(&args, console),
         Command::Compare(args) => commands::compare::run(&args, console),

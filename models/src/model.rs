@@ -92,7 +92,7 @@ impl<'a> Model<'a> {
     pub(crate) fn fill(&mut self, seed: u64, progress: &mut dyn Progress) -> Result<()> {
         match &self.source.checkpoint {
             Some(checkpoint) => {
-                weights::check(checkpoint, self, progress)?;
+                weights::check(checkpoint, &self.layout, &self.source.config, progress)?;
                 self.biases.load(&self.stream, checkpoint)?;
                 self.flat_weights().load(checkpoint, progress)
             }

@@ -151,6 +151,11 @@ impl Source {
     /// Writes all of a Hugging Face folder but its weights, which have PyTorch's type `dtype`.
     pub(crate) fn save_description(&self, output: &mut Output, dtype: &str, context: usize) -> Result<()> {
         output.json(CONFIG, &self.config.to_json(dtype, context))?;
+        self.save_companions(output)
+    }
+
+    /// Writes the tokenizer's files, and the settings for generation.
+    pub(crate) fn save_companions(&self, output: &mut Output) -> Result<()> {
         let own = self.checkpoint.iter().flat_map(|checkpoint| checkpoint.companions.iter());
         own.chain(self.tokenizer.files()).try_for_each(|(name, contents)| output.file(name, contents))
     }

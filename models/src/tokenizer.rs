@@ -15,8 +15,16 @@ use crate::progress::Progress;
 const DEFINITION: &str = "tokenizer.json";
 const SETTINGS: &str = "tokenizer_config.json";
 const SPECIAL_TOKENS: &str = "special_tokens_map.json";
-/// The files beside the definition that a model needs in order to keep its end token and its chat template.
-const COMPANIONS: [&str; 4] = [SETTINGS, SPECIAL_TOKENS, "chat_template.jinja", "added_tokens.json"];
+/// The files beside the definition that hold the end token and the chat template, or the vocabulary for other programs.
+const COMPANIONS: [&str; 7] = [
+    SETTINGS,
+    SPECIAL_TOKENS,
+    "chat_template.jinja",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.model",
+];
 
 /// A Hugging Face `tokenizer.json`, or by default one token for each byte.
 #[derive(Default)]
@@ -72,10 +80,14 @@ impl Tokenizer {
             sha256: format!("{:x}", Sha256::digest(&definition)),
             end_token: end_token(&tokenizer, path)?,
         };
-        let mut files = Companions::default();
+        let mut files = Self::companions_in(path.parent().unwrap_or(path))?;
         files.take(DEFINITION, path)?;
-        COMPANIONS.iter().try_for_each(|name| files.take(name, &path.with_file_name(name)))?;
         Ok(Self(Some(Trained { tokenizer, path: path.to_owned(), hash, files })))
+    }
+
+    pub fn companions_in(folder: &Path) -> Result<Companions> {
+        let mut files = Companions::default();
+        COMPANIONS.iter().try_for_each(|name| files.take(name, &folder.join(name))).map(|()| files)
     }
 
     pub fn is_bytes(&self) -> bool {

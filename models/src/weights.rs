@@ -12,14 +12,14 @@ use rand_distr::StandardNormal;
 use rayon::prelude::*;
 use safetensors::Dtype;
 
+use crate::config::ModelConfig;
 use crate::decoder::HEAD_WEIGHT;
-use crate::deepseek::is_of_further_prediction;
+use crate::deepseek::{bias_names, is_of_further_prediction};
 use crate::error::{Error, Result};
 use crate::files::output::Output;
 use crate::files::reader::Checkpoint;
 use crate::files::writer::{SHARD_BYTES, write_checkpoint};
 use crate::layout::{Layout, Part};
-use crate::model::Model;
 use crate::progress::Progress;
 use crate::random::{Purpose, generator};
 
@@ -134,11 +134,15 @@ fn pieces(part: &Part) -> impl Iterator<Item = Range<usize>> {
 }
 
 /// Checks that a checkpoint has the model's tensors, and none whose effect would be lost.
-pub(crate) fn check(checkpoint: &Checkpoint, model: &Model, progress: &mut dyn Progress) -> Result<()> {
-    let (parts, config, mut skipped) = (model.layout.parts(), &model.source.config, 0);
+pub(crate) fn check(
+    checkpoint: &Checkpoint,
+    layout: &Layout,
+    config: &ModelConfig,
+    progress: &mut dyn Progress,
+) -> Result<()> {
+    let (parts, biases, mut skipped) = (layout.parts(), bias_names(config), 0);
     parts.iter().try_for_each(|part| checkpoint.tensor(part.name, &part.shape).map(drop))?;
-    let biases = model.biases.named().into_iter().map(|(name, _)| name);
-    let used: HashSet<_> = parts.iter().map(|part| part.name).chain(biases).collect();
+    let used: HashSet<_> = parts.iter().map(|part| part.name).chain(biases.iter().map(String::as_str)).collect();
     // Old checkpoints store RoPE's frequencies.
     for name in checkpoint.names().filter(|name| !used.contains(name) && !name.ends_with("rotary_emb.inv_freq")) {
         let problem = match name {

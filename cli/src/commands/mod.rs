@@ -6,6 +6,7 @@ pub mod check;
 pub mod compare;
 pub mod devices;
 pub mod eval;
+pub mod export;
 pub mod generate;
 pub mod plan;
 pub mod report;

@@ -2,6 +2,7 @@
 
 mod deepseek;
 mod keys;
+pub(crate) mod quantization;
 mod rope;
 
 use std::path::Path;
@@ -183,6 +184,7 @@ impl ModelConfig {
     pub(crate) fn to_json(&self, dtype: &str, context: usize) -> Value {
         let mut keys = self.source.clone();
         keys.shift_remove("transformers_version");
+        keys.shift_remove(quantization::KEY);
         let architecture = match self.deepseek {
             None => "LlamaForCausalLM",
             Some(deepseek) if deepseek.experts.softmax => "DeepseekV2ForCausalLM",
@@ -229,10 +231,7 @@ fn refuse_what_we_lack(keys: Keys) -> Result<()> {
     if keys.get("sliding_window").is_some() && keys.get("use_sliding_window").is_none_or(|used| used != false) {
         refuse!("`sliding_window` is not supported; use a model with full attention");
     }
-    if keys.get("quantization_config").is_some() {
-        refuse!("`quantization_config` is not supported; use the model's BF16, F16 or F32 checkpoint");
-    }
-    Ok(())
+    quantization::check(keys)
 }
 
 /// The ids under `key`, which may hold nothing, a number or a list.
@@ -302,6 +301,9 @@ mod tests {
             (json!({"attention_dropout": 0.1}), "attention_dropout"),
             (json!({"sliding_window": 4096}), "sliding_window"),
             (json!({"quantization_config": {}}), "quantization_config"),
+            (json!({"quantization_config": {"quant_method": "awq"}}), "awq"),
+            (json!({"quantization_config": {"quant_method": "fp8"}}), "weight_block_size"),
+            (json!({"quantization_config": {"quant_method": "fp8", "activation_scheme": "static"}}), "static"),
             (json!({"rope_scaling": {"type": "dynamic", "factor": 2}}), "dynamic"),
             (json!({"rope_parameters": {"partial_rotary_factor": 0.5}}), "partial_rotary_factor"),
             (json!({"num_key_value_heads": 3}), "num_key_value_heads"),

@@ -1,5 +1,6 @@
 //! Hugging Face's files: where they come from, and how they are read and written.
 
+pub(crate) mod blocks;
 pub(crate) mod checksum;
 pub(crate) mod hub;
 pub(crate) mod output;

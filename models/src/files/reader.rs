@@ -11,7 +11,7 @@ use rayon::prelude::*;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
-use super::{Companions, GENERATION_CONFIG, MAX_JSON_BYTES, WEIGHTS, WEIGHTS_INDEX, is_plain_name, read_json};
+use super::{Companions, GENERATION_CONFIG, MAX_JSON_BYTES, WEIGHTS, WEIGHTS_INDEX, blocks, is_plain_name, read_json};
 use crate::error::{Error, Result};
 
 /// The checked headers of a checkpoint. No tensor is held in memory.
@@ -27,6 +27,8 @@ pub(crate) struct StoredTensor {
     /// Where the file's data begins, after its header.
     base: u64,
     info: TensorInfo,
+    /// Those of a matrix in FP8.
+    scales: Option<Box<StoredTensor>>,
 }
 
 impl Checkpoint {
@@ -47,12 +49,13 @@ impl Checkpoint {
             let file: Arc<Path> = folder.join(name).into();
             let (base, header) = read_header(&file)?;
             for (name, info) in header.tensors() {
-                let tensor = StoredTensor { file: file.clone(), base, info: info.clone() };
+                let tensor = StoredTensor { file: file.clone(), base, info: info.clone(), scales: None };
                 if tensors.insert(name.clone(), tensor).is_some() {
                     return Err(Error::in_file(&file, format_args!("`{name}` is in another shard too")));
                 }
             }
         }
+        attach_scales(&mut tensors);
         let mut companions = Companions::default();
         companions.take(GENERATION_CONFIG, &folder.join(GENERATION_CONFIG))?;
         Ok(Self { folder: folder.to_owned(), tensors, companions })
@@ -73,23 +76,12 @@ impl Checkpoint {
         tensor.read(0, &mut values).map(|()| values)
     }
 
-    /// The tensor `name`, which must hold floats in the given shape.
+    /// The tensor `name`, which must hold floats, or FP8 with its scales, in the given shape.
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<&StoredTensor> {
         let Some(tensor) = self.tensors.get(name) else {
             return Err(Error::in_file(&self.folder, format_args!("has no `{name}`, which its config.json implies")));
         };
-        let TensorInfo { dtype, shape: stored, .. } = &tensor.info;
-        if stored != shape {
-            let problem = format_args!("`{name}` has the shape {stored:?}, but config.json implies {shape:?}");
-            return Err(Error::in_file(&tensor.file, problem));
-        }
-        if !matches!(dtype, Dtype::F32 | Dtype::F16 | Dtype::BF16) {
-            return Err(Error::in_file(
-                &tensor.file,
-                format_args!("`{name}` is {dtype}; use BF16, F16 or F32 weights"),
-            ));
-        }
-        Ok(tensor)
+        tensor.check(name, shape).map(|()| tensor)
     }
 }
 
@@ -104,13 +96,49 @@ impl StoredTensor {
             file.read_exact(&mut bytes)
         };
         read().map_err(|cause| Error::reading(&self.file, cause))?;
-        let elements = values.par_iter_mut().zip(bytes.par_chunks_exact(width));
-        match self.info.dtype {
-            Dtype::BF16 => elements.for_each(|(value, b)| *value = bf16::from_le_bytes([b[0], b[1]]).to_f32()),
-            Dtype::F16 => elements.for_each(|(value, b)| *value = f16::from_le_bytes([b[0], b[1]]).to_f32()),
-            _ => elements.for_each(|(value, b)| *value = f32::from_le_bytes([b[0], b[1], b[2], b[3]])),
-        }
+        let Some(stored) = &self.scales else {
+            floats(self.info.dtype, &bytes, values);
+            return Ok(());
+        };
+        let mut scales = vec![0.0; stored.info.shape.iter().product()];
+        stored.read(0, &mut scales)?;
+        blocks::dequantize(&bytes, start, self.info.shape[1], &scales, values);
         Ok(())
+    }
+
+    fn check(&self, name: &str, shape: &[usize]) -> Result<()> {
+        let (TensorInfo { dtype, shape: stored, .. }, scales_name) = (&self.info, blocks::scales_name(name));
+        let problem = match (dtype, &self.scales) {
+            _ if stored != shape => format!("`{name}` has the shape {stored:?}, but config.json implies {shape:?}"),
+            (Dtype::F32 | Dtype::F16 | Dtype::BF16, _) => return Ok(()),
+            (_, Some(scales)) => return scales.check(&scales_name, &blocks::scales_shape(shape)),
+            _ if self.is_fp8_matrix() => format!("`{name}` is in FP8, and the checkpoint has no `{scales_name}`"),
+            _ => format!("`{name}` is {dtype}; use BF16, F16 or F32 weights"),
+        };
+        Err(Error::in_file(&self.file, problem))
+    }
+
+    fn is_fp8_matrix(&self) -> bool {
+        self.info.dtype == Dtype::F8_E4M3 && self.info.shape.len() == 2
+    }
+}
+
+/// Decodes BF16, F16 or F32.
+pub(super) fn floats(dtype: Dtype, bytes: &[u8], values: &mut [f32]) {
+    let elements = values.par_iter_mut().zip(bytes.par_chunks_exact(dtype.bitsize() / 8));
+    match dtype {
+        Dtype::BF16 => elements.for_each(|(value, b)| *value = bf16::from_le_bytes([b[0], b[1]]).to_f32()),
+        Dtype::F16 => elements.for_each(|(value, b)| *value = f16::from_le_bytes([b[0], b[1]]).to_f32()),
+        _ => elements.for_each(|(value, b)| *value = f32::from_le_bytes([b[0], b[1], b[2], b[3]])),
+    }
+}
+
+/// Makes the scales of each FP8 matrix a part of it. They may lie in another shard.
+fn attach_scales(tensors: &mut BTreeMap<String, StoredTensor>) {
+    let matrices = tensors.iter().filter(|(_, tensor)| tensor.is_fp8_matrix());
+    for name in matrices.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
+        let scales = tensors.remove(&blocks::scales_name(&name)).map(Box::new);
+        tensors.entry(name).and_modify(|matrix| matrix.scales = scales);
     }
 }
 

@@ -8,6 +8,7 @@ mod data;
 mod errors;
 mod examples;
 mod experts;
+mod export;
 mod health;
 mod hub;
 mod large;

@@ -16,7 +16,7 @@ fn variable(name: &str) -> PathBuf {
     env::var_os(name).unwrap_or_else(|| panic!("set {name}")).into()
 }
 
-fn loss_by_transformers(sandbox: &Sandbox, model: &str, data: &str, seq_len: &str) -> f64 {
+pub fn loss_by_transformers(sandbox: &Sandbox, model: &str, data: &str, seq_len: &str) -> f64 {
     let mut python = Command::new(variable("FP8_TEST_PYTHON"));
     python
         .arg(package_file("python/transformers_loss.py"))

@@ -1,0 +1,251 @@
+//! Rewrites a checkpoint for an inference server. It needs no device, and holds one row of blocks at a time.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::fs;
+use std::path::Path;
+
+use half::bf16;
+use rayon::prelude::*;
+use safetensors::Dtype;
+
+use crate::config::quantization;
+use crate::decoder::{Decoder, HEAD_WEIGHT};
+use crate::error::{Error, Result, refuse};
+use crate::files::CONFIG;
+use crate::files::blocks::{self, BLOCK};
+use crate::files::output::Output;
+use crate::files::reader::Checkpoint;
+use crate::files::writer::{SHARD_BYTES, write_checkpoint};
+use crate::layers::linear::Linear;
+use crate::layout::{Layout, Part};
+use crate::progress::Progress;
+use crate::source::Source;
+use crate::tokenizer::Tokenizer;
+use crate::{deepseek, selection, weights};
+
+/// How an export stores the weights of linear layers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ExportFormat {
+    /// Like all other weights.
+    Bf16,
+    /// As DeepSeek-V3 is published: E4M3, with a scale for each block of 128 by 128.
+    Fp8,
+}
+
+impl ExportFormat {
+    /// Every format.
+    pub const ALL: &[Self] = &[Self::Bf16, Self::Fp8];
+
+    /// The name in lower case.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Bf16 => "bf16",
+            Self::Fp8 => "fp8",
+        }
+    }
+}
+
+/// What [`Source::export`] has written.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Exported {
+    /// The size of all tensors.
+    pub bytes: u64,
+    /// The number of weights that are in FP8.
+    pub fp8_weights: u64,
+}
+
+/// A tensor of the export.
+struct Entry {
+    name: String,
+    shape: Vec<usize>,
+    form: Form,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Form {
+    Bf16,
+    F32,
+    Fp8,
+    /// Those of the entry before.
+    Scales,
+}
+
+impl Source {
+    /// Writes the model to the new folder `out`, which appears whole or not at all.
+    ///
+    /// In FP8, the [layers kept in BF16](Self::keep_in_bf16) stay so, and with a warning so do those that are not whole
+    /// blocks.
+    pub fn export(&self, format: ExportFormat, out: &Path, progress: &mut dyn Progress) -> Result<Exported> {
+        let Some(checkpoint) = &self.checkpoint else {
+            refuse!("the model is only a shape, and has no weights to export; name a folder, such as a run's `model`");
+        };
+        if out.exists() && !fs::read_dir(out).is_ok_and(|mut entries| entries.next().is_none()) {
+            refuse!("{} exists, and is never overwritten; choose another --out", out.display());
+        }
+        let mut layout = Layout::default();
+        let decoder = Decoder::new(&mut layout, &self.config);
+        weights::check(checkpoint, &layout, &self.config, progress)?;
+        let (parts, mut config) = (layout.parts(), self.config.to_json("bfloat16", self.config.context));
+        let mut in_fp8 = HashSet::new();
+        if format == ExportFormat::Fp8 {
+            in_fp8 = self.quantizable(&decoder, &layout, progress)?;
+            config[quantization::KEY] = quantization::describe(&plain_modules(&parts, &in_fp8));
+        }
+        let entries = self.entries(&parts, &in_fp8);
+
+        out.parent().map_or(Ok(()), fs::create_dir_all).map_err(|cause| Error::writing(out, cause))?;
+        let mut output = Output::new(out, Output::SMALL_BACKLOG)?;
+        output.json(CONFIG, &config)?;
+        self.save_companions(&mut output)?;
+        if self.tokenizer.is_bytes() {
+            // A tokenizer that we cannot read may still be one that the server can.
+            let files = Tokenizer::companions_in(checkpoint.folder())?;
+            files.iter().try_for_each(|(name, contents)| output.file(name, contents))?;
+        }
+        let bytes = convert(checkpoint, &entries, &mut output, progress)?;
+        output.commit()?;
+        let quantized = entries.iter().filter(|entry| entry.form == Form::Fp8);
+        Ok(Exported { bytes, fp8_weights: quantized.map(Entry::bytes).sum() })
+    }
+
+    /// The names of the matrices that go to FP8. Servers pack them as we do, so a linear layer goes whole or not at all.
+    fn quantizable<'a>(
+        &self,
+        decoder: &Decoder,
+        layout: &'a Layout,
+        progress: &mut dyn Progress,
+    ) -> Result<HashSet<&'a str>> {
+        let chosen = selection::chosen(decoder, layout, &self.config.bf16_layers);
+        let ragged = layout.parts().into_iter().filter(|part| part.shape.iter().any(|side| side % BLOCK > 0));
+        let ragged: HashMap<_, _> = ragged.map(|part| (part.name, part.shape)).collect();
+        let (mut names, mut misfits) = (HashSet::new(), BTreeSet::new());
+        for block in &decoder.blocks {
+            let stays = |linear: &&Linear| {
+                let own = layout.names(linear.weight).filter_map(|name| Some((leaf(name), ragged.get(name)?)));
+                let own: Vec<_> = own.map(|(leaf, shape)| format!("{leaf} {shape:?}")).collect();
+                let is_chosen = chosen.contains(&linear.weight);
+                misfits.extend(own.iter().filter(|_| !is_chosen).cloned());
+                is_chosen || !own.is_empty()
+            };
+            let (plain, fitting): (Vec<_>, Vec<_>) = block.linears().partition(stays);
+            // To a server, all the experts of a block are one module.
+            let experts_stay = plain.iter().any(|linear| linear.stacked);
+            let going = fitting.into_iter().filter(|linear| !(linear.stacked && experts_stay));
+            names.extend(going.flat_map(|linear| layout.names(linear.weight)));
+        }
+        let misfits = Vec::from_iter(misfits).join(", ");
+        let problem = format!("servers load FP8 only in whole blocks of {BLOCK} by {BLOCK}, which rules out {misfits}");
+        match (names.is_empty(), misfits.is_empty()) {
+            (true, true) => refuse!("--bf16-layers leaves no layer in FP8; use --format bf16"),
+            (true, false) => refuse!("{problem}; use --format bf16"),
+            (false, false) => progress.warn(&format!("{problem}; these and what is packed with them stay in BF16")),
+            (false, true) => {}
+        }
+        Ok(names)
+    }
+
+    fn entries(&self, parts: &[Part], in_fp8: &HashSet<&str>) -> Vec<Entry> {
+        let mut entries = Vec::new();
+        for Part { name, shape, .. } in parts {
+            let form = if in_fp8.contains(name) { Form::Fp8 } else { Form::Bf16 };
+            entries.push(Entry { name: (*name).to_owned(), shape: shape.clone(), form });
+            if form == Form::Fp8 {
+                let (name, shape) = (blocks::scales_name(name), blocks::scales_shape(shape));
+                entries.push(Entry { name, shape, form: Form::Scales });
+            }
+        }
+        let [_, experts] = self.config.routers().unwrap_or_default();
+        let bias = |name| Entry { name, shape: vec![experts], form: Form::F32 };
+        entries.extend(deepseek::bias_names(&self.config).into_iter().map(bias));
+        entries
+    }
+}
+
+impl Entry {
+    fn dtype(&self) -> Dtype {
+        match self.form {
+            Form::Bf16 => Dtype::BF16,
+            Form::Fp8 => Dtype::F8_E4M3,
+            Form::F32 | Form::Scales => Dtype::F32,
+        }
+    }
+
+    fn elements(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    fn bytes(&self) -> u64 {
+        (self.elements() * self.dtype().bitsize() / 8) as u64
+    }
+}
+
+/// Writes the entries, and returns their size.
+fn convert(
+    checkpoint: &Checkpoint,
+    entries: &[Entry],
+    output: &mut Output,
+    progress: &mut dyn Progress,
+) -> Result<u64> {
+    let tensors: Vec<_> = entries.iter().map(|entry| (&entry.name[..], &entry.shape[..])).collect();
+    let (total, mut done, mut scales) = (entries.iter().map(Entry::bytes).sum(), 0, Vec::new());
+    let f32_bytes = |values: &[f32]| values.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>();
+    let dtype = |index: usize| entries[index].dtype();
+    write_checkpoint(output, dtype, &tensors, SHARD_BYTES, |index, sink| {
+        let mut emit = |bytes: Vec<u8>| {
+            if progress.should_stop() {
+                return Err(Error::Run("the export was stopped, and has left nothing".into()));
+            }
+            done += bytes.len() as u64;
+            progress.transfer("exporting weights", done, total);
+            sink(bytes)
+        };
+        let entry @ Entry { name, shape, form } = &entries[index];
+        if *form == Form::Scales {
+            return emit(f32_bytes(&std::mem::take(&mut scales)));
+        }
+        let (tensor, columns) = (checkpoint.tensor(name, shape)?, shape[shape.len() - 1]);
+        for start in (0..entry.elements()).step_by(BLOCK * columns) {
+            let mut values = vec![0.0; (BLOCK * columns).min(entry.elements() - start)];
+            tensor.read(start, &mut values)?;
+            if !bf16::from_f32(fp8_core::amax(&values)).is_finite() {
+                let problem = format_args!("`{name}` is not finite; the weights have diverged or are damaged");
+                return Err(Error::in_file(checkpoint.folder(), problem));
+            }
+            emit(match form {
+                Form::Fp8 => {
+                    let (codes, band) = blocks::quantize_band(&values, columns);
+                    scales.extend(band);
+                    codes
+                }
+                Form::Bf16 => values
+                    .par_iter()
+                    .map(|&value| bf16::from_f32(value).to_le_bytes())
+                    .collect::<Vec<_>>()
+                    .into_flattened(),
+                Form::F32 | Form::Scales => f32_bytes(&values),
+            })?;
+        }
+        Ok(())
+    })?;
+    Ok(total)
+}
+
+/// The modules with a matrix that is not in FP8. A tied head is one, and so is a block's set of experts.
+fn plain_modules<'a>(parts: &[Part<'a>], in_fp8: &HashSet<&str>) -> Vec<&'a str> {
+    let matrices = parts.iter().filter(|part| part.shape.len() > 1 && !in_fp8.contains(part.name));
+    let modules = matrices.map(|part| part.name).chain([HEAD_WEIGHT]).map(module);
+    let with_set =
+        |name: &'a str| [name].into_iter().chain(name.find(".experts.").map(|at| &name[..at + ".experts".len()]));
+    Vec::from_iter(modules.flat_map(with_set).collect::<BTreeSet<_>>())
+}
+
+fn module(tensor: &str) -> &str {
+    tensor.strip_suffix(".weight").unwrap_or(tensor)
+}
+
+/// The last word of a tensor's module, as in `q_proj`.
+fn leaf(tensor: &str) -> &str {
+    module(tensor).rsplit('.').next().unwrap_or(tensor)
+}
