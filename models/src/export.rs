@@ -14,6 +14,7 @@ use crate::error::{Error, Result, refuse};
 use crate::files::CONFIG;
 use crate::files::blocks::{self, BLOCK};
 use crate::files::output::Output;
+use crate::files::partial::Partial;
 use crate::files::reader::Checkpoint;
 use crate::files::writer::{SHARD_BYTES, write_checkpoint};
 use crate::layers::linear::Linear;
@@ -81,9 +82,7 @@ impl Source {
         let Some(checkpoint) = &self.checkpoint else {
             refuse!("the model is only a shape, and has no weights to export; name a folder, such as a run's `model`");
         };
-        if out.exists() && !fs::read_dir(out).is_ok_and(|mut entries| entries.next().is_none()) {
-            refuse!("{} exists, and is never overwritten; choose another --out", out.display());
-        }
+        Partial::check(out)?;
         let mut layout = Layout::default();
         let decoder = Decoder::new(&mut layout, &self.config);
         weights::check(checkpoint, &layout, &self.config, progress)?;

@@ -52,16 +52,10 @@ pub fn prepare(
     out: &Path,
     progress: &mut dyn Progress,
 ) -> Result<Prepared> {
-    if out.exists() && !fs::read_dir(out).is_ok_and(|mut entries| entries.next().is_none()) {
-        refuse!("{} exists, and is never overwritten; choose another --out", out.display());
-    }
+    Partial::check(out)?;
     let inputs = inputs::expand(paths, progress)?;
     if let Some(input) = inputs.iter().find(|input| input.kind != Kind::Documents) {
         return Err(Error::in_file(&input.path, "holds token ids already; give it to `fp8 train --data` as it is"));
-    }
-    // The corpus takes the place of an empty folder. That a link or a mount point cannot give way must show now.
-    if out.symlink_metadata().is_ok() && fs::remove_dir(out).and_then(|()| fs::create_dir(out)).is_err() {
-        refuse!("{} cannot be replaced by the corpus; give --out a new folder inside it", out.display());
     }
     let tokenizer = tokenizer.map(|name| Tokenizer::open(name, progress)).transpose()?.unwrap_or_default();
     let writing = |cause| Error::writing(out, cause);

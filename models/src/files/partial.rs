@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 
 use tempfile::TempDir;
 
+use crate::error::{Result, refuse};
+
 /// The start of the name of anything that is not whole, or no longer.
 const PREFIX: &str = ".partial";
 
@@ -16,6 +18,18 @@ pub(crate) struct Partial {
 }
 
 impl Partial {
+    /// Refuses an `--out` that a new folder could not replace. Worth asking before the work.
+    pub fn check(out: &Path) -> Result<()> {
+        if out.exists() && !fs::read_dir(out).is_ok_and(|mut entries| entries.next().is_none()) {
+            refuse!("{} exists, and is never overwritten; choose another --out", out.display());
+        }
+        // An empty folder gives way, unless it is a link or a mount point.
+        if out.symlink_metadata().is_ok() && fs::remove_dir(out).and_then(|()| fs::create_dir(out)).is_err() {
+            refuse!("{} cannot be replaced; give --out a new folder inside it", out.display());
+        }
+        Ok(())
+    }
+
     pub fn new(destination: &Path) -> io::Result<Self> {
         let partial = Self { scratch: scratch_beside(destination)?, destination: destination.to_owned() };
         fs::create_dir(partial.path()).map(|()| partial)
