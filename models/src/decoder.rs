@@ -2,7 +2,7 @@
 
 use fp8_host::Tensor;
 
-use crate::config::ModelConfig;
+use crate::config::{Family, ModelConfig};
 use crate::error::Result;
 use crate::layers::block::Block;
 use crate::layers::embedding::Embedding;
@@ -14,7 +14,7 @@ use crate::layout::Layout;
 use crate::memory::{self, Trace};
 use crate::operand::Forms;
 use crate::step::Step;
-use crate::{deepseek, llama};
+use crate::{deepseek, llama, qwen};
 
 pub(crate) const HEAD_WEIGHT: &str = "lm_head.weight";
 
@@ -29,9 +29,11 @@ impl Decoder {
     pub fn new(layout: &mut Layout, config: &ModelConfig) -> Self {
         let &ModelConfig { hidden, vocab, norm_epsilon, .. } = config;
         let table = layout.matrix(vec![("model.embed_tokens.weight".into(), vocab)], hidden);
-        let block = |index| match &config.deepseek {
-            Some(deepseek) => deepseek::block(layout, config, deepseek, index),
-            None => llama::block(layout, config, index),
+        let block = |index| match (config.deepseek, config.family) {
+            (Some(deepseek), _) => deepseek::block(layout, config, deepseek.latent, index),
+            (None, Family::Qwen2) => qwen::qwen2_block(layout, config, index),
+            (None, Family::Qwen3 | Family::Qwen3Moe) => qwen::qwen3_block(layout, config, index),
+            (None, _) => llama::block(layout, config, index),
         };
         Self {
             embedding: Embedding { table },

@@ -53,7 +53,12 @@ impl Layout {
     }
 
     pub fn vector(&mut self, name: String, length: usize) -> Parameter {
-        self.add(vec![length], vec![(name, length)])
+        self.vectors(vec![(name, length)])
+    }
+
+    /// Adds a vector that is several named ones in turn.
+    pub fn vectors(&mut self, parts: Vec<(String, usize)>) -> Parameter {
+        self.add(vec![parts.iter().map(|(_, length)| length).sum()], parts)
     }
 
     fn add(&mut self, shape: Vec<usize>, parts: Vec<(String, usize)>) -> Parameter {
@@ -92,9 +97,14 @@ impl Layout {
         &self.entries[parameter.0].shape
     }
 
+    /// The name and the rows of each tensor that is stacked in `parameter`.
+    pub fn rows(&self, parameter: Parameter) -> &[(String, usize)] {
+        &self.entries[parameter.0].parts
+    }
+
     /// The names of the tensors that are stacked in `parameter`.
     pub fn names(&self, parameter: Parameter) -> impl Iterator<Item = &str> {
-        self.entries[parameter.0].parts.iter().map(|(name, _)| &name[..])
+        self.rows(parameter).iter().map(|(name, _)| &name[..])
     }
 
     pub fn parts(&self) -> Vec<Part<'_>> {

@@ -1,4 +1,4 @@
-//! Llama3 and DeepSeek-V3, their optimizer, data, checkpoints and trainer, on any fp8 backend.
+//! Llama3, DeepSeek-V3 and Qwen, their optimizer, data, checkpoints and trainer, on any fp8 backend.
 //!
 //! A [`Source`] is a model on disk and a [`Corpus`] is its data. A [`Trainer`] puts the model on a device, and either
 //! [trains](Trainer::train) it or [times](Trainer::benchmark) its step. A [`Model`] evaluates, generates and saves.
@@ -24,6 +24,7 @@ mod operand;
 mod presets;
 mod probe;
 mod progress;
+mod qwen;
 mod random;
 mod rope;
 mod selection;

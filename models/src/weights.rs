@@ -19,6 +19,7 @@ use crate::error::{Error, Result};
 use crate::files::output::Output;
 use crate::files::reader::Checkpoint;
 use crate::files::writer::{SHARD_BYTES, write_checkpoint};
+use crate::layers::bias;
 use crate::layout::{Layout, Part};
 use crate::progress::Progress;
 use crate::random::{Purpose, generator};
@@ -35,11 +36,11 @@ pub(crate) struct Weights<'a> {
 }
 
 impl Weights<'_> {
-    /// Matrices are normal and norms are one, the same for any number of threads.
+    /// Matrices are normal, norms are one and biases zero, the same for any number of threads.
     pub fn randomize(&self, seed: u64, deviation: f32, progress: &mut dyn Progress) -> Result<()> {
         self.upload("drawing weights", progress, |index, part, start, values| {
             if part.shape.len() == 1 {
-                values.fill(1.0);
+                values.fill(if part.name.ends_with(bias::SUFFIX) { 0.0 } else { 1.0 });
                 return Ok(());
             }
             values.par_chunks_mut(RANDOM_CHUNK).enumerate().for_each(|(chunk, values)| {

@@ -79,20 +79,21 @@ pub struct Sandbox(TempDir);
 impl Default for Sandbox {
     fn default() -> Self {
         let sandbox = Self(tempfile::tempdir().expect("a temporary folder"));
-        for (from, to) in [
-            ("llama/model/config.json", "llama/config.json"),
-            ("llama/model/model.safetensors", "llama/model.safetensors"),
-            ("deepseek/model/config.json", "deepseek/config.json"),
-            ("deepseek/model/model.safetensors", "deepseek/model.safetensors"),
-            ("llama/tokens.npy", "tokens.npy"),
-        ] {
-            sandbox.write(to, fs::read(package_file("fixtures").join(from)).expect(from));
-        }
+        ["llama", "deepseek"].into_iter().for_each(|name| sandbox.add_model(name));
+        sandbox.write("tokens.npy", fs::read(package_file("fixtures/llama/tokens.npy")).expect("the tokens"));
         sandbox
     }
 }
 
 impl Sandbox {
+    /// Copies a reference model to the folder of its name.
+    pub fn add_model(&self, name: &str) {
+        for file in ["config.json", "model.safetensors"] {
+            let contents = fs::read(package_file(&format!("fixtures/{name}/model/{file}"))).expect(name);
+            self.write(&format!("{name}/{file}"), contents);
+        }
+    }
+
     /// The absolute path of a file in it.
     pub fn path(&self, name: &str) -> PathBuf {
         self.0.path().join(name)

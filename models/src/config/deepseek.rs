@@ -1,18 +1,15 @@
 //! What a DeepSeek config adds: latent attention and experts.
 
+use super::experts::{ExpertsConfig, MAX_EXPERTS};
 use super::keys::Keys;
 use super::{MAX_HEAD_DIM, MAX_LAYERS, MAX_WIDTH};
 use crate::error::{Result, refuse};
 
-const MAX_EXPERTS: usize = 1 << 10;
 const MAX_SHARED: usize = 1 << 6;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct DeepSeekConfig {
     pub latent: LatentConfig,
-    pub experts: ExpertsConfig,
-    /// The leading blocks that have no experts.
-    pub dense_layers: usize,
     /// The layers after the last block that a checkpoint may have, to predict further tokens.
     pub prediction_layers: usize,
 }
@@ -29,25 +26,9 @@ pub(crate) struct LatentConfig {
     pub interleaved: bool,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct ExpertsConfig {
-    pub count: usize,
-    pub top_k: usize,
-    /// Of one expert.
-    pub hidden: usize,
-    /// The experts that every token meets.
-    pub shared: usize,
-    /// DeepSeek-V2 scores by softmax, and V3 by sigmoid.
-    pub softmax: bool,
-    pub normalize: bool,
-    pub scale: f64,
-    /// The groups of experts, and how many of them a token may pick from. Absent if it may pick from all.
-    pub clusters: Option<[usize; 2]>,
-}
-
 impl DeepSeekConfig {
     /// Absent keys take the defaults of transformers, which differ between the two versions.
-    pub(super) fn parse(keys: Keys, v2: bool) -> Result<Self> {
+    pub(super) fn parse(keys: Keys, v2: bool) -> Result<(Self, ExpertsConfig)> {
         let by_version = |in_v2, in_v3| Some(if v2 { in_v2 } else { in_v3 });
         let latent = LatentConfig {
             query_rank: match keys.is_null("q_lora_rank") {
@@ -63,6 +44,7 @@ impl DeepSeekConfig {
         let count = keys.size("n_routed_experts", None, MAX_EXPERTS)?;
         let top_k = keys.size("num_experts_per_tok", None, count)?;
         let experts = ExpertsConfig {
+            dense_layers: keys.count("first_k_dense_replace", by_version(0, 3), MAX_LAYERS)?,
             count,
             top_k,
             hidden: keys.size("moe_intermediate_size", None, MAX_WIDTH)?,
@@ -73,12 +55,8 @@ impl DeepSeekConfig {
             clusters: if v2 { None } else { clusters(keys, count, top_k)? },
         };
         refuse_what_we_lack(keys, experts)?;
-        Ok(Self {
-            latent,
-            experts,
-            dense_layers: keys.count("first_k_dense_replace", by_version(0, 3), MAX_LAYERS)?,
-            prediction_layers: keys.count("num_nextn_predict_layers", by_version(0, 1), MAX_LAYERS)?,
-        })
+        let prediction_layers = keys.count("num_nextn_predict_layers", by_version(0, 1), MAX_LAYERS)?;
+        Ok((Self { latent, prediction_layers }, experts))
     }
 }
 
@@ -126,17 +104,5 @@ impl LatentConfig {
         let expansion = self.key_value_rank * heads * (self.unrotated + self.value_size);
         let products = queries + compression + expansion + heads * self.value_size * width;
         [products as u64, (self.query_rank.unwrap_or(0) + self.key_value_rank) as u64]
-    }
-}
-
-impl ExpertsConfig {
-    /// DeepSeek-V2's checkpoints have no place for a balancing bias.
-    pub fn has_bias(&self) -> bool {
-        !self.softmax
-    }
-
-    /// The weights of the router, the shared experts, and so many of the others.
-    pub(super) fn weights(&self, width: usize, routed: usize) -> u64 {
-        width as u64 * (self.count + 3 * self.hidden * (self.shared + routed)) as u64
     }
 }

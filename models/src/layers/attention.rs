@@ -1,9 +1,11 @@
-//! Grouped-query attention with rotary positions.
+//! Grouped-query attention with rotary positions, which may follow a bias or a norm of each head.
 
 use fp8_core::abi::Rope;
 use fp8_host::Tensor;
 
+use super::bias::Bias;
 use super::block::{Backward, Branch};
+use super::head_norms::{self, HeadNorms};
 use super::linear::{self, Linear};
 use super::mixing::{self, Mixing, Sequences};
 use crate::config::ModelConfig;
@@ -14,6 +16,8 @@ use crate::step::Step;
 
 pub(crate) struct GroupedQueryAttention {
     qkv: Linear,
+    bias: Option<Bias>,
+    norms: Option<HeadNorms>,
     mixing: Mixing,
     heads: usize,
     kv_heads: usize,
@@ -22,6 +26,7 @@ pub(crate) struct GroupedQueryAttention {
 
 struct Saved {
     qkv: linear::Saved,
+    norms: Option<head_norms::Saved>,
     mixing: mixing::Saved,
 }
 
@@ -31,14 +36,31 @@ impl GroupedQueryAttention {
         let (q, kv) = (heads * head_dim, kv_heads * head_dim);
         let qkv = Linear::new(layout, module, &[("q_proj", q), ("k_proj", kv), ("v_proj", kv)], hidden);
         let out = Linear::new(layout, module, &[("o_proj", hidden)], q);
-        Self { qkv, mixing: Mixing { out, scale: (head_dim as f64).sqrt().recip() }, heads, kv_heads, head_dim }
+        let mixing = Mixing { out, scale: (head_dim as f64).sqrt().recip() };
+        Self { qkv, bias: None, norms: None, mixing, heads, kv_heads, head_dim }
+    }
+
+    pub fn with_bias(self, layout: &mut Layout) -> Self {
+        Self { bias: Some(Bias::new(layout, &self.qkv)), ..self }
+    }
+
+    pub fn with_head_norms(self, layout: &mut Layout, module: &str, epsilon: f32) -> Self {
+        Self { norms: Some(HeadNorms::new(layout, module, self.head_dim, epsilon)), ..self }
     }
 
     fn forward(&self, step: &mut Step, x: Operand, residual: &Tensor, sequences: Sequences) -> Result<(Tensor, Saved)> {
-        let (projected, qkv) = self.qkv.forward(step, x, None)?;
+        let ((mut projected, qkv), mut norms) = (self.qkv.forward(step, x, None)?, None);
+        if let Some(bias) = &self.bias {
+            bias.forward(step, &projected)?;
+        }
+        if let Some(layer) = &self.norms {
+            let normed = step.activation(&projected.shape())?;
+            norms = Some(layer.forward(step, self.split(&projected)?, self.split(&normed)?)?);
+            projected = normed;
+        }
         step.run(Rope::new(&self.rotated_heads(&projected)?, sequences.rope).positions(sequences.positions()))?;
         let (y, mixing) = self.mixing.forward(step, self.split(&projected)?, residual, sequences)?;
-        Ok((y, Saved { qkv, mixing }))
+        Ok((y, Saved { qkv, norms, mixing }))
     }
 
     fn backward(&self, step: &mut Step, saved: Saved, grad_y: Operand, sequences: Sequences) -> Result<Tensor> {
@@ -46,6 +68,12 @@ impl GroupedQueryAttention {
         let grad_qkv = step.activation(&[tokens, self.all_heads() * self.head_dim])?;
         self.mixing.backward(step, saved.mixing, grad_y, self.split(&grad_qkv)?)?;
         step.run(Rope::new(&self.rotated_heads(&grad_qkv)?, sequences.rope).inverse(true))?;
+        if let Some((layer, saved)) = self.norms.as_ref().zip(saved.norms) {
+            layer.backward(step, saved, self.split(&grad_qkv)?)?;
+        }
+        if let Some(bias) = &self.bias {
+            bias.backward(step, &grad_qkv)?;
+        }
 
         let operand = step.operand(&grad_qkv, self.qkv.gradient_forms(step))?;
         drop(grad_qkv);

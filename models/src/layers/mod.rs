@@ -9,11 +9,13 @@
 //! same order, and no op reads elements that a later one changes in place.
 
 pub(crate) mod attention;
+pub(crate) mod bias;
 pub(crate) mod block;
 pub(crate) mod embedding;
 pub(crate) mod experts;
 pub(crate) mod feed_forward;
 pub(crate) mod head;
+pub(crate) mod head_norms;
 pub(crate) mod latent_attention;
 pub(crate) mod linear;
 pub(crate) mod mixing;

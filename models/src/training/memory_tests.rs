@@ -39,6 +39,8 @@ fn three_steps(job: Job, state: State, choices: Choices) -> Vec<u32> {
 fn no_choice_changes_a_bit() {
     let sources = [
         awkward(json!({})),
+        awkward(json!({"model_type": "qwen2"})),
+        awkward_experts(json!({"model_type": "qwen3_moe", "num_experts": 6, "mlp_only_layers": [0]})),
         awkward_experts(json!({})),
         awkward_experts(json!({"q_lora_rank": null, "n_shared_experts": 0})),
     ];

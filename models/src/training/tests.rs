@@ -16,6 +16,8 @@ use crate::data::{Batch, Corpus};
 use crate::generate::Reader;
 use crate::{Model, Source};
 
+const FAMILIES: [&str; 6] = ["llama", "deepseek", "mistral", "qwen2", "qwen3", "qwen3_moe"];
+
 fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/llama").join(name)
 }
@@ -50,8 +52,8 @@ pub(super) fn awkward(extra: Value) -> Source {
 }
 
 pub(super) fn corpus(source: &Source, seq_len: usize) -> Corpus {
-    let tokens = if source.config.deepseek.is_some() { "../deepseek/tokens.npy" } else { "tokens.npy" };
-    Corpus::read(&[fixture(tokens)], source, seq_len, &mut ()).unwrap()
+    let family = if source.config.deepseek.is_some() { "deepseek" } else { source.config.family.name() };
+    Corpus::read(&[fixture(&format!("../{family}/tokens.npy"))], source, seq_len, &mut ()).unwrap()
 }
 
 pub(super) fn settings(recipe: Recipe, [seq_len, batch, grad_accum]: [usize; 3]) -> Settings {
@@ -92,6 +94,7 @@ fn assert_gradients_match_transformers(family: &str, stream: &Stream, recipe: Re
     let (_, flat) = gradients(&mut trainer, &batch);
     let parts = trainer.model.layout.parts();
     assert_eq!(parts.len(), expected.len());
+    assert_eq!(parts.iter().map(|part| part.range.len() as u64).sum::<u64>(), source.config.parameters());
     let mut experts = [Vec::new(), Vec::new()];
     for part in parts {
         let bytes = expected.tensor(part.name).unwrap().data();
@@ -110,7 +113,7 @@ fn assert_gradients_match_transformers(family: &str, stream: &Stream, recipe: Re
 
 #[test]
 fn each_gradient_matches_transformers() {
-    for family in ["llama", "deepseek"] {
+    for family in FAMILIES {
         assert_gradients_match_transformers(family, &cpu(), Recipe::Fp32, 1e-4);
         assert_gradients_match_transformers(family, &cpu().with_fusion(false), Recipe::Fp32, 1e-4);
     }
@@ -119,7 +122,9 @@ fn each_gradient_matches_transformers() {
 /// The norm of all gradients would hide a small tensor that is wholly wrong, which is 1 or more away.
 #[test]
 fn each_gradient_is_near_that_of_transformers_in_every_recipe() {
-    assert_gradients_match_transformers("llama", &cpu(), Recipe::Bf16, 0.03);
+    for family in ["llama", "qwen2", "qwen3"] {
+        assert_gradients_match_transformers(family, &cpu(), Recipe::Bf16, 0.03);
+    }
     for flavor in [Flavor::OCP, Flavor::FNUZ] {
         for &recipe in Recipe::ALL.iter().filter(|recipe| recipe.is_fp8()) {
             assert_gradients_match_transformers("llama", &cpu_in(flavor), recipe, 0.35);
@@ -304,8 +309,19 @@ fn random_weights_depend_on_the_seed_and_not_on_the_threads() {
 }
 
 #[test]
+fn random_weights_have_biases_of_zero_and_norms_of_one() {
+    let source = awkward(json!({"model_type": "qwen2"}));
+    let model = Model::load(&cpu(), &source, Recipe::Fp32, 0, &mut ()).unwrap();
+    let (weights, parts) = (model.stream.download_f32(&model.weights).unwrap(), model.layout.parts());
+    for (end, value) in [("k_proj.bias", 0.0), ("norm.weight", 1.0)] {
+        let part = parts.iter().find(|part| part.name.ends_with(end)).unwrap();
+        assert!(weights[part.range.clone()].iter().all(|&weight| weight == value), "{end}");
+    }
+}
+
+#[test]
 fn the_cache_gives_the_logits_of_the_whole_sequence() {
-    ["llama", "deepseek"].map(reference_of).into_iter().for_each(assert_cache_is_faithful);
+    FAMILIES.map(reference_of).into_iter().for_each(assert_cache_is_faithful);
 }
 
 fn assert_cache_is_faithful(source: Source) {

@@ -260,11 +260,12 @@ fn counting(stream: &Stream, length: usize) -> Result<Tensor> {
 }
 
 fn note_balancing(source: &Source, settings: &Settings, progress: &mut dyn Progress) {
-    let experts = source.config.deepseek.map(|deepseek| deepseek.experts).filter(|_| source.config.routers().is_some());
+    let experts = source.config.experts.filter(|_| source.config.routers().is_some());
     match experts {
         None if settings.aux_loss > 0.0 => progress.note("the model has no experts, so --aux-loss has no effect"),
         Some(experts) if !experts.has_bias() && settings.balance && settings.aux_loss == 0.0 => {
-            progress.note("a deepseek_v2 model has no balancing bias; --aux-loss evens out its experts' load");
+            let family = source.config.family.name();
+            progress.note(&format!("a {family} model has no balancing bias; --aux-loss evens out its experts' load"));
         }
         _ => {}
     }

@@ -1,9 +1,9 @@
 //! The ROCm plugin, on a stand-in for the HIP runtime that runs its kernels in the emulator.
 
-use std::env;
 use std::os::unix::fs::symlink;
+use std::{env, fs};
 
-use fp8_tests::{Fp8, Sandbox, library, number};
+use fp8_tests::{Fp8, Sandbox, library, number, package_file};
 
 /// `line` on the card that `gpu` describes, as `tests/hip` takes it.
 fn on(sandbox: &Sandbox, gpu: &str, line: &str) -> Fp8 {
@@ -54,19 +54,39 @@ fn passes_the_check_and_trains_as_the_cpu_does(gpu: &str, flavor: &str, recipes:
     // The tolerances are those of the reference models.
     for (model, loss, norm) in [("llama", 0.06, 0.05), ("deepseek", 0.15, 0.15)] {
         for recipe in recipes {
-            let train =
-                format!("train --model {model} --data tokens.npy --seq-len 48 --steps 3 --lr 3e-3 --recipe {recipe}");
-            let [cpu, amd] = ["cpu", "amd"].map(|device| format!("{device}-{model}-{recipe}"));
-            sandbox.fp8(&format!("{train} --backend cpu --flavor {flavor} --out {cpu}")).exits(0);
-            on(&sandbox, gpu, &format!("{train} --out {amd}")).exits(0);
-            let (expected, found) = (sandbox.metrics(&cpu), sandbox.metrics(&amd));
-            assert_eq!(found.len(), 3);
-            for (expected, found) in expected.iter().zip(&found) {
-                let gap = number(found, "loss") - number(expected, "loss");
-                let ratio = number(found, "grad_norm") / number(expected, "grad_norm");
-                assert!(gap.abs() < loss && (ratio - 1.0).abs() < norm, "{amd}: {found} against {expected}");
-            }
+            trains_as_the_cpu_does(&sandbox, [gpu, flavor], model, recipe, [loss, norm]);
         }
+    }
+}
+
+fn trains_as_the_cpu_does(
+    sandbox: &Sandbox,
+    [gpu, flavor]: [&str; 2],
+    model: &str,
+    recipe: &str,
+    [loss, norm]: [f64; 2],
+) {
+    let train = format!("train --model {model} --data tokens.npy --seq-len 48 --steps 3 --lr 3e-3 --recipe {recipe}");
+    let [cpu, amd] = ["cpu", "amd"].map(|device| format!("{device}-{model}-{recipe}"));
+    sandbox.fp8(&format!("{train} --backend cpu --flavor {flavor} --out {cpu}")).exits(0);
+    on(sandbox, gpu, &format!("{train} --out {amd}")).exits(0);
+    let (expected, found) = (sandbox.metrics(&cpu), sandbox.metrics(&amd));
+    assert_eq!(found.len(), 3);
+    for (expected, found) in expected.iter().zip(&found) {
+        let gap = number(found, "loss") - number(expected, "loss");
+        let ratio = number(found, "grad_norm") / number(expected, "grad_norm");
+        assert!(gap.abs() < loss && (ratio - 1.0).abs() < norm, "{amd}: {found} against {expected}");
+    }
+}
+
+#[test]
+#[ignore = "needs Clang"]
+fn an_emulated_card_trains_qwen_as_the_cpu_does() {
+    let sandbox = Sandbox::default();
+    sandbox.write("tokens.npy", fs::read(package_file("fixtures/qwen2/tokens.npy")).unwrap());
+    for (model, tolerances) in [("qwen2", [0.06, 0.05]), ("qwen3_moe", [0.15, 0.15])] {
+        sandbox.add_model(model);
+        trains_as_the_cpu_does(&sandbox, ["gfx942", "fnuz"], model, "tilewise", tolerances);
     }
 }
 

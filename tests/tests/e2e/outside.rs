@@ -55,6 +55,15 @@ fn transformers_loads_what_we_train_and_gets_our_loss() {
     (halves["rope_interleave"], halves["norm_topk_prob"]) = (false.into(), false.into());
     (halves["rope_parameters"]["mscale"], halves["initializer_range"]) = (0.into(), 0.2.into());
     sandbox.write("halves.json", halves.to_string());
+    let neighbours = ["mistral", "qwen2", "qwen3", "qwen3_moe"];
+    for kind in neighbours {
+        let keys = serde_json::json!({
+            "model_type": kind, "hidden_size": 36, "intermediate_size": 50, "num_attention_heads": 6,
+            "num_key_value_heads": 2, "num_hidden_layers": 2, "vocab_size": 259, "initializer_range": 0.2,
+            "sliding_window": null, "num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 12,
+        });
+        sandbox.write(kind, keys.to_string());
+    }
     let models = [
         "llama",
         "tied.json --state bf16",
@@ -64,7 +73,7 @@ fn transformers_loads_what_we_train_and_gets_our_loss() {
         "halves.json",
         "tiny-moe",
     ];
-    for (out, model) in models.into_iter().enumerate() {
+    for (out, model) in models.into_iter().chain(neighbours).enumerate() {
         sandbox.fp8(&format!("train --model {model} --data tokens.npy --seq-len 48 --lr 3e-3 --out {out}")).exits(0);
         let ours =
             sandbox.fp8(&format!("eval --model {out}/model --data tokens.npy --seq-len 48 --recipe fp32")).result();

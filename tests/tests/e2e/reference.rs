@@ -1,4 +1,4 @@
-//! The losses and gradient norms that transformers gives for `fixtures/llama` and `fixtures/deepseek`.
+//! The losses and gradient norms that transformers gives for the models in `fixtures`.
 
 use fp8_tests::{Sandbox, backends, number, package_file};
 use serde_json::Value;
@@ -24,6 +24,7 @@ fn assert_matches(
     let (sandbox, expected): (_, Value) =
         (Sandbox::default(), serde_json::from_slice(&fixture("expected.json")).unwrap());
     sandbox.write("tokens.npy", fixture("tokens.npy"));
+    sandbox.add_model(model);
     let run = |command: &str| {
         sandbox.fp8(&format!("{command} --data tokens.npy --seq-len 48 {flags}")).flag("--backend", backend).result()
     };
@@ -63,6 +64,18 @@ fn fp32_matches() {
         for flags in ["--recipe fp32", "--recipe fp32 --no-fuse", "--recipe fp32 --plain"] {
             assert_matches(model, backend, flags, "--batch 4", EXACT);
         }
+    }
+}
+
+#[test]
+fn llamas_neighbours_match() {
+    for (model, rounded) in [("mistral", ROUNDED), ("qwen2", ROUNDED), ("qwen3", ROUNDED), ("qwen3_moe", REROUTED)] {
+        assert_matches(model, "cpu", "--recipe fp32", "--batch 4", EXACT);
+        assert_matches(model, "cpu", "--recipe fp32 --plain", "--batch 2 --grad-accum 2", EXACT);
+        for recipe in FP8_RECIPES.iter().chain(&["bf16"]) {
+            assert_matches(model, "cpu", &format!("--recipe {recipe}"), "--batch 4", rounded);
+        }
+        assert_matches(model, "cpu", "--recipe tilewise --no-fuse", "--batch 4 --state bf16", rounded);
     }
 }
 

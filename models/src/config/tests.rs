@@ -1,0 +1,140 @@
+//! Configs as people save them, and those that we refuse.
+
+use super::*;
+use crate::rope::RopeScaling;
+
+fn parse(extra: Value) -> Result<ModelConfig> {
+    let mut keys = json!({
+        "model_type": "llama", "hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4,
+        "num_hidden_layers": 2, "vocab_size": 256,
+    });
+    let keys = keys.as_object_mut().unwrap();
+    keys.extend(extra.as_object().unwrap().clone());
+    ModelConfig::parse(keys.clone())
+}
+
+#[test]
+fn old_and_new_rope_spellings_agree() {
+    let scaling = |mut keys: Value| {
+        keys["factor"] = 8.into();
+        keys["low_freq_factor"] = 1.into();
+        keys["high_freq_factor"] = 4.into();
+        keys["original_max_position_embeddings"] = 40.into();
+        keys
+    };
+    let new = parse(json!({"rope_parameters": scaling(json!({"rope_type": "llama3", "rope_theta": 5e5}))}));
+    let new = new.unwrap().rope;
+    assert!(new.theta == 5e5 && matches!(new.scaling, Some(RopeScaling::Llama3(scaling)) if scaling.factor == 8.0));
+    for key in ["rope_type", "type"] {
+        let old = parse(json!({"rope_theta": 500000, "rope_scaling": scaling(json!({key: "llama3"}))}));
+        assert_eq!(old.unwrap().rope, new);
+    }
+}
+
+#[test]
+fn absent_and_null_keys_take_the_defaults_of_transformers() {
+    let config = parse(json!({"rope_scaling": null, "head_dim": null, "sliding_window": null})).unwrap();
+    assert_eq!((config.kv_heads, config.head_dim, config.tied, config.norm_epsilon), (4, 16, false, 1e-6));
+    assert_eq!(config.rope, RopeConfig { theta: 1e4, scaling: None });
+    assert_eq!(parse(json!({"head_dim": 32})).unwrap().head_dim, 32);
+    assert_eq!(parse(json!({"eos_token_id": [7, 9]})).unwrap().end_tokens, [7, 9]);
+    assert!(parse(json!({"sliding_window": 4096, "use_sliding_window": false})).is_ok());
+}
+
+#[test]
+fn what_we_lack_and_absurd_sizes_are_refused_by_name() {
+    for (extra, name) in [
+        (json!({"model_type": "gpt2"}), "gpt2"),
+        (json!({"hidden_act": "gelu"}), "gelu"),
+        (json!({"attention_bias": true}), "attention_bias"),
+        (json!({"mlp_bias": true}), "mlp_bias"),
+        (json!({"attention_dropout": 0.1}), "attention_dropout"),
+        (json!({"sliding_window": 4096}), "sliding_window"),
+        (json!({"quantization_config": {}}), "quantization_config"),
+        (json!({"quantization_config": {"quant_method": "awq"}}), "awq"),
+        (json!({"quantization_config": {"quant_method": "fp8"}}), "weight_block_size"),
+        (json!({"quantization_config": {"quant_method": "fp8", "activation_scheme": "static"}}), "static"),
+        (json!({"rope_scaling": {"type": "dynamic", "factor": 2}}), "dynamic"),
+        (json!({"rope_parameters": {"partial_rotary_factor": 0.5}}), "partial_rotary_factor"),
+        (json!({"num_key_value_heads": 3}), "num_key_value_heads"),
+        (json!({"vocab_size": 1u64 << 40}), "vocab_size"),
+        (json!({"hidden_size": 0}), "hidden_size"),
+        (json!({"num_hidden_layers": "two"}), "num_hidden_layers"),
+    ] {
+        let message = parse(extra).unwrap_err().to_string();
+        assert!(message.contains(name), "{message}");
+    }
+}
+
+#[test]
+fn experts_that_we_cannot_route_as_transformers_does_are_refused_by_name() {
+    let deepseek = |extra: Value| {
+        let mut keys = json!({
+            "model_type": "deepseek_v3", "n_routed_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 8,
+        });
+        keys.as_object_mut().unwrap().extend(extra.as_object().unwrap().clone());
+        parse(keys)
+    };
+    let ranks = [json!({}), json!({"q_lora_rank": null})]
+        .map(|keys| deepseek(keys).unwrap().deepseek.unwrap().latent.query_rank);
+    assert_eq!(ranks, [Some(1536), None]);
+    for (extra, name) in [
+        (json!({"n_group": 3, "topk_group": 1}), "n_group"),
+        (json!({"n_group": 16}), "n_group"),
+        (json!({"topk_group": 1}), "topk_group"),
+        (json!({"num_experts_per_tok": 17}), "num_experts_per_tok"),
+        (json!({"n_routed_experts": 1 << 20}), "n_routed_experts"),
+        (json!({"scoring_func": "softmax"}), "scoring_func"),
+        (json!({"moe_layer_freq": 2}), "moe_layer_freq"),
+        (json!({"qk_rope_head_dim": 7}), "qk_rope_head_dim"),
+        (json!({"num_key_value_heads": 2}), "num_key_value_heads"),
+        (json!({"model_type": "deepseek_v2", "topk_method": "group_limited_greedy"}), "topk_method"),
+        (json!({"model_type": "deepseek_v2", "norm_topk_prob": true}), "norm_topk_prob"),
+    ] {
+        let message = deepseek(extra).unwrap_err().to_string();
+        assert!(message.contains(name), "{message}");
+    }
+}
+
+#[test]
+fn each_family_has_its_own_defaults() {
+    for (kind, expected) in [("mistral", (8, 2)), ("qwen2", (32, 2)), ("qwen3", (32, 128)), ("qwen3_moe", (4, 2))] {
+        let mut keys = neighbour(kind, json!({"num_attention_heads": 64, "hidden_size": 128, "sliding_window": null}));
+        keys.as_object_mut().unwrap().shift_remove("num_key_value_heads");
+        let config = parse(keys).unwrap();
+        assert_eq!((config.kv_heads, config.head_dim), expected, "{kind}");
+    }
+    assert_eq!(parse(neighbour("qwen2", json!({"num_key_value_heads": null}))).unwrap().kv_heads, 4);
+}
+
+fn neighbour(kind: &str, extra: Value) -> Value {
+    let mut keys = json!({
+        "model_type": kind, "num_key_value_heads": 2, "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 8,
+    });
+    keys.as_object_mut().unwrap().extend(extra.as_object().unwrap().clone());
+    keys
+}
+
+#[test]
+fn what_we_lack_of_llamas_neighbours_is_refused_by_name() {
+    assert!(parse(neighbour("qwen2", json!({"sliding_window": 4096, "attention_bias": true}))).is_ok());
+    for (kind, extra, name) in [
+        ("mistral", json!({}), "sliding_window"),
+        ("mistral", json!({"sliding_window": 8, "use_sliding_window": false}), "sliding_window"),
+        ("qwen2", json!({"use_sliding_window": true}), "sliding_window"),
+        ("qwen3", json!({"layer_types": ["full_attention", "sliding_attention"]}), "layer_types"),
+        ("qwen3", json!({"attention_bias": true}), "attention_bias"),
+        ("qwen3_moe", json!({"decoder_sparse_step": 2}), "decoder_sparse_step"),
+        ("qwen3_moe", json!({"mlp_only_layers": [1]}), "mlp_only_layers"),
+        ("qwen2_moe", json!({}), "qwen2_moe"),
+    ] {
+        let message = parse(neighbour(kind, extra)).unwrap_err().to_string();
+        assert!(message.contains(name), "{message}");
+    }
+}
+
+#[test]
+fn an_export_keeps_keys_that_we_do_not_read() {
+    let exported = parse(json!({"use_cache": false, "torch_dtype": "float16"})).unwrap().to_json("float32", 64);
+    assert_eq!((&exported["use_cache"], &exported["torch_dtype"]), (&json!(false), &json!("float32")));
+}
