@@ -147,10 +147,21 @@ fn what_cannot_be_exported_is_refused_and_leaves_nothing() {
 }
 
 #[test]
-#[ignore = "needs transformers, in FP8_TEST_PYTHON"]
-fn transformers_loads_our_export_and_gets_our_loss() {
-    let sandbox = trained(&whole_blocks(json!({"tie_word_embeddings": true})));
-    sandbox.fp8("export --model run/model --out out").exits(0);
-    let (ours, theirs) = (loss(&sandbox, "out", "fp32"), loss_by_transformers(&sandbox, "out", "tokens.npy", "48"));
-    assert!((ours - theirs).abs() < 2e-4, "{ours} against {theirs}");
+#[ignore = "needs transformers and accelerate, in FP8_TEST_PYTHON"]
+fn transformers_loads_our_exports_and_gets_our_loss() {
+    let tied = whole_blocks(json!({"tie_word_embeddings": true}));
+    let qwen2 = whole_blocks(json!({"model_type": "qwen2"}));
+    let qwen3 = whole_blocks(json!({
+        "model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128,
+    }));
+    for (config, format) in
+        [(&tied, "bf16"), (&tied, "fp8"), (&with_experts(), "fp8"), (&qwen2, "fp8"), (&qwen3, "fp8")]
+    {
+        let sandbox = trained(config);
+        sandbox.fp8(&format!("export --model run/model --format {format} --out out")).exits(0);
+        let theirs = loss_by_transformers(&sandbox, "out", "tokens.npy", "48");
+        let [read_back, source] = ["out", "run/model"].map(|model| loss(&sandbox, model, "fp32"));
+        println!("{} in {format}: {theirs} against {read_back}, and {source} before", config["model_type"]);
+        assert!((theirs - read_back).abs() < 2e-4 && (theirs / source - 1.0).abs() < 0.01);
+    }
 }
