@@ -22,6 +22,8 @@ struct Shared { Line lines[BUFFERS][SUMMED_LINE + SUMMED]; };
 constexpr int RESIDENT_BLOCKS = 1;
 // The passes of three products have registers to hold the next tokens in only if each lane's share of a head is small.
 constexpr bool FETCH_AHEAD = !THROUGH_SCORES || SIZE <= 2 * LANES;
+// A second copy of the loop's body, without the mask, makes Clang spill the sums of the widest heads.
+constexpr bool ALWAYS_MASKS = LANES > 32 && SIZE > 128 && THROUGH_SCORES;
 
 // Brings 64 tokens of a matrix, 128 values of each in a round. It takes 256 threads, from the FIRST on, and each has the
 // same chunks of every 16th token.
@@ -208,7 +210,8 @@ DEVICE void run(const Arguments& p, Shared& s) {
   if (FETCH_AHEAD) fetch();
   pipeline<BUFFERS>(met_heads * ceil_div(end - begin, MET), fill, [&](int buffer) {
     const int own_first = owner.top, own_last = own_first + 15, met_last = met.token + MET - 1;
-    if (OWNS_QUERIES ? met_last <= own_first : met.token >= own_last) owner.meet<false>(s.lines[buffer], met.head, met.token);
+    const bool all_seen = OWNS_QUERIES ? met_last <= own_first : met.token >= own_last;
+    if (all_seen && !ALWAYS_MASKS) owner.meet<false>(s.lines[buffer], met.head, met.token);
     else if (OWNS_QUERIES ? met.token <= own_last : met_last >= own_first) owner.meet<true>(s.lines[buffer], met.head, met.token);
     met = after(met);
   });
