@@ -12,8 +12,8 @@ use crate::memory::{Choices, Ladder};
 use crate::progress::Progress;
 use crate::source::Source;
 
-/// Below this width, quantizing the operands costs about what FP8 products save. At 576, Hopper still gains 8%.
-pub(super) const NARROWEST_GAIN: usize = 512;
+/// The narrowest width at which FP8 has been measured to save more than quantizing costs: 8%, on Hopper.
+pub(super) const NARROWEST_GAIN: usize = 576;
 /// What a GPU's libraries may still allocate for themselves once their kernels run.
 const GPU_HEADROOM: u64 = 512 << 20;
 /// How often the planner tries to spend the memory that is left over.

@@ -56,7 +56,8 @@ fn auto_says_and_saves_its_choice_and_a_resumed_run_keeps_it() {
 fn without_timing_auto_goes_by_width() {
     let plan =
         |model: &str| Sandbox::default().fp8(&format!("plan --card h100 --recipe auto --model {model}")).result();
-    assert_eq!(plan("smollm2-135m")["recipe"], "bf16");
+    assert_eq!(plan("tiny")["recipe"], "bf16");
+    assert_eq!(plan("smollm2-135m")["recipe"], "tilewise");
     let (wide, mixed) = (plan("llama3-1b"), plan("deepseek-16b-slice"));
     assert!(wide["recipe"] == "tilewise" && wide["bf16_layers"] == json!([]), "{wide}");
     assert!(mixed["recipe"] == "tilewise" && mixed["bf16_layers"] == json!(["self_attn.kv_b_proj"]), "{mixed}");
