@@ -25,6 +25,8 @@ use fp8_emulator::{Chip, Emulator, Target};
 use fp8_host::{Backend, Device};
 
 fn open<C: Chip>() -> Device {
+    // HIP may bring a newer C++ library than the system's, which NVRTC would load for the whole process if it came first.
+    let _ = <fp8_backend_rocm::Rocm as fp8_sdk::Backend>::device_count();
     // SAFETY: the SDK made the table.
     let backend = unsafe { Backend::from_table(&fp8_sdk::table::<Emulator<C>>()) }.unwrap();
     backend.open(0, &DeviceOptions::default()).unwrap()
