@@ -5,6 +5,7 @@
 //! and its results do not depend on the number of threads (`RAYON_NUM_THREADS`).
 
 mod array;
+mod documents;
 mod groups;
 mod machine;
 mod reference;

@@ -58,6 +58,12 @@ template <int WIDTH, int FIRST> struct Stager {
   }
 };
 
+// The farthest token that an owned one meets.
+DEVICE int reach(const Arguments& p, int batch, int token) {
+  const Document document = document_of(p, batch, token);
+  return OWNS_QUERIES ? document.first : document.last;
+}
+
 // The 16 tokens that one wave owns.
 struct Owner {
   const Arguments& p;
@@ -68,6 +74,7 @@ struct Owner {
   // Of each owned query: the logarithm of its divisor, and its delta. Going forward, they are the peak so far and this
   // lane's share of the divisor. Scores and logarithms are to base 2.
   float shifts[LINES], deltas[LINES];
+  int reaches[LINES];
 
   DEVICE int token(int line) const { return top + a_line(lane(), line); }
   DEVICE float& log_sum_exp(int query) const { return p.log_sum_exp[((i64)batch * p.heads + head) * p.queries + query]; }
@@ -90,7 +97,7 @@ struct Owner {
         const Chunk out = OWNS_QUERIES ? own_chunk(p.out, p.value_size, f, line) : Chunk{};
         UNROLLED for (int j = 0; j < 8; ++j) delta = fused(bf16_in(chunk.words, j), bf16_in(out.words, j), delta);
       }
-      shifts[line] = LOWEST, deltas[line] = 0;
+      shifts[line] = LOWEST, deltas[line] = 0, reaches[line] = reach(p, batch, token(line));
       if (PASS != QUERY_GRADIENT) continue;
       const int own = token(line);
       shifts[line] = own < p.queries ? log_sum_exp(own) * LOG2_E : -LOWEST;  // Padding gets no weight.
@@ -108,7 +115,8 @@ struct Owner {
     }
   }
 
-  // Scores become probabilities under the highest peak so far, and what was summed under a lower one fades.
+  // Scores become probabilities under the highest peak so far, and what was summed under a lower one fades. So do
+  // the weights of 1 that a query gives to hidden keys before it has met one of its own document.
   DEVICE void softmax(Sums (&weights)[4]) {
     UNROLLED for (int line = 0; line < LINES; ++line) {
       float peak = shifts[line], total = 0;
@@ -121,7 +129,7 @@ struct Owner {
     }
   }
 
-  template <bool DIAGONAL> DEVICE void meet(Line* lines, int met_head, int met_top) {
+  template <bool MASKED> DEVICE void meet(Line* lines, int met_head, int met_top) {
     const float scale = p.scale * LOG2_E;
     const float* const statistics = kept(met_head, met_top) + quarter() * 4;
     Sums weights[4] = {};
@@ -140,7 +148,8 @@ struct Owner {
         float& weight = weights[j][line][c];
         weight = PASS == FORWARD ? weight * scale : fast_exp2(fused(weight, scale, -shift));
         if (THROUGH_SCORES) weight *= grad_probabilities[line][c] - delta;
-        if (DIAGONAL && (OWNS_QUERIES ? met > token(line) : met < token(line))) weight = PASS == FORWARD ? LOWEST : 0;
+        const bool beyond = DOCUMENTS && (OWNS_QUERIES ? met < reaches[line] : met > reaches[line]);
+        if (MASKED && (beyond || (OWNS_QUERIES ? met > token(line) : met < token(line)))) weight = PASS == FORWARD ? LOWEST : 0;
       }
     }
     if (PASS == FORWARD) softmax(weights);
@@ -185,7 +194,10 @@ DEVICE void run(const Arguments& p, Shared& s) {
   owner.start();
 
   // A key meets the queries of every head of its group.
-  const int begin = OWNS_QUERIES ? 0 : top, end = OWNS_QUERIES ? lesser(top + OWNED, p.queries) : p.queries;
+  const int farthest = same_in_wave(reach(p, batch, OWNS_QUERIES ? top : top + OWNED - 1));
+  const int begin = OWNS_QUERIES ? farthest / MET * MET : top, end = OWNS_QUERIES ? lesser(top + OWNED, p.queries) : farthest + 1;
+  // All of the wave's tokens reach as far as this.
+  const int common = same_in_wave(reach(p, batch, owner.top + (OWNS_QUERIES ? 15 : 0)));
   const int first_head = OWNS_QUERIES ? head / group : head * group, met_heads = OWNS_QUERIES ? 1 : group;
   struct Place { int head, token; } fetched = {first_head, begin}, met = fetched;
   auto after = [&](Place at) { return at.token + MET < end ? Place{at.head, at.token + MET} : Place{at.head + 1, begin}; };
@@ -210,7 +222,8 @@ DEVICE void run(const Arguments& p, Shared& s) {
   if (FETCH_AHEAD) fetch();
   pipeline<BUFFERS>(met_heads * ceil_div(end - begin, MET), fill, [&](int buffer) {
     const int own_first = owner.top, own_last = own_first + 15, met_last = met.token + MET - 1;
-    const bool all_seen = OWNS_QUERIES ? met_last <= own_first : met.token >= own_last;
+    const bool within = !DOCUMENTS || (OWNS_QUERIES ? met.token >= common : met_last <= common);
+    const bool all_seen = within && (OWNS_QUERIES ? met_last <= own_first : met.token >= own_last);
     if (all_seen && !ALWAYS_MASKS) owner.meet<false>(s.lines[buffer], met.head, met.token);
     else if (OWNS_QUERIES ? met.token <= own_last : met_last >= own_first) owner.meet<true>(s.lines[buffer], met.head, met.token);
     met = after(met);

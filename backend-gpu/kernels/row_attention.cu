@@ -54,7 +54,7 @@ DEVICE void forward(const Arguments& p, Shared& s) {
 
   Row out = {p.value_size};
   float peak = LOWEST, total = 0;
-  for (int first = 0; first < seen; first += THREADS) {
+  for (int first = document_of(p, batch, query).first; first < seen; first += THREADS) {
     const int key = first + thread_index();
     const float score = key < seen ? dot(p.q.at(batch, query, head), p.k.at(batch, key, kv_head), p.size) * p.scale : LOWEST;
     const float higher = maximum(peak, across_block(score, Max(), s.peaks)), fading = fast_exp(peak - higher);
@@ -84,7 +84,7 @@ DEVICE void query_gradient(const Arguments& p, Shared& s) {
   if (thread_index() == 0) p.deltas[block_index()] = delta;
 
   Row grad_q = {p.size};
-  for (int first = 0; first <= query; first += THREADS) {
+  for (int first = document_of(p, batch, query).first; first <= query; first += THREADS) {
     const int count = lesser(query + 1 - first, THREADS);
     if (thread_index() < count) weigh(p, s, batch, query, head, first + thread_index(), delta);
     barrier();
@@ -96,14 +96,14 @@ DEVICE void query_gradient(const Arguments& p, Shared& s) {
 
 DEVICE void key_gradients(const Arguments& p, Shared& s) {
   const auto [key, kv_head, batch] = Place(p.keys, p.kv_heads);
-  const int group = p.heads / p.kv_heads;
+  const int group = p.heads / p.kv_heads, end = document_of(p, batch, key).last + 1;
 
   Row grad_k = {p.size}, grad_v = {p.value_size};
   for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
     const float* const deltas = p.deltas + ((i64)batch * p.heads + head) * p.queries;
-    for (int first = key; first < p.queries; first += THREADS) {
-      const int count = lesser(p.queries - first, THREADS), query = first + thread_index();
-      if (query < p.queries) weigh(p, s, batch, query, head, key, deltas[query]);
+    for (int first = key; first < end; first += THREADS) {
+      const int count = lesser(end - first, THREADS), query = first + thread_index();
+      if (query < end) weigh(p, s, batch, query, head, key, deltas[query]);
       barrier();
       grad_k.add(s.grad_scores, count, p.q.at(batch, first, head), p.q.token_stride);
       grad_v.add(s.probabilities, count, p.grad_out.at(batch, first, head), p.grad_out.token_stride);

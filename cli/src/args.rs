@@ -12,6 +12,8 @@ use crate::console::Console;
 use crate::failure::{Failure, Result};
 
 pub const DEFAULT_MODEL: &str = "tiny";
+/// The tokens of a document, on average, for a benchmark or a plan, which have no data to tell.
+const TYPICAL_DOCUMENT: usize = 512;
 
 /// FP8 training of large language models.
 #[derive(Parser)]
@@ -30,7 +32,7 @@ pub enum Command {
     Train(Box<TrainArgs>),
     /// Measure a model's loss on some data
     Eval(EvalArgs),
-    /// Continue a text
+    /// Continue a text, or answer in a chat
     Generate(GenerateArgs),
     /// Write a model for an inference server, in BF16 or FP8
     Export(ExportArgs),
@@ -64,7 +66,7 @@ pub enum Bench {
 pub struct TrainArgs {
     #[command(flatten)]
     pub step: StepArgs,
-    /// Files or folders: text, JSON Lines, Parquet, token ids, or a tokenized corpus [default: this program's manual]
+    /// Files or folders: text, chats, JSON Lines, Parquet, token ids, or a tokenized corpus [default: this program's manual]
     #[arg(long, value_name = "PATH", num_args = 1.., help_heading = "Run")]
     pub data: Vec<PathBuf>,
     /// Data to validate on
@@ -160,6 +162,8 @@ pub struct StepArgs {
     /// A tokenizer.json, or a folder or hub name that has one [default: the model's own, else bytes]
     #[arg(long)]
     pub tokenizer: Option<String>,
+    #[command(flatten)]
+    pub template: TemplateArgs,
     #[arg(long, default_value = Recipe::default().name(), value_parser = recipe_choice)]
     #[arg(help = recipe_help() + "; auto times the layers, and uses FP8 where it is faster")]
     pub recipe: RecipeChoice,
@@ -218,6 +222,13 @@ pub struct Bf16Args {
 }
 
 #[derive(Args, Clone)]
+pub struct TemplateArgs {
+    /// A file of Jinja that renders chats, or a folder or hub name that has one [default: the tokenizer's own]
+    #[arg(long, value_name = "TEMPLATE")]
+    pub chat_template: Option<String>,
+}
+
+#[derive(Args, Clone)]
 pub struct WindowArgs {
     /// Tokens in a window [default: 512, or the model's context if that is less]
     #[arg(long, value_name = "N")]
@@ -225,6 +236,9 @@ pub struct WindowArgs {
     /// Windows that the device takes at once [default: 2048 tokens' worth, from 1 to 4]
     #[arg(long, value_name = "N")]
     pub batch: Option<usize>,
+    /// Stop attention at the end of each document of text, as is always done for chats
+    #[arg(long)]
+    pub doc_mask: bool,
 }
 
 /// A model that is only run forward.
@@ -236,6 +250,8 @@ pub struct InferenceArgs {
     /// A tokenizer.json, or a folder or hub name that has one [default: the model's own, else bytes]
     #[arg(long)]
     pub tokenizer: Option<String>,
+    #[command(flatten)]
+    pub template: TemplateArgs,
     #[arg(long, default_value_t = Recipe::Bf16, help = recipe_help())]
     pub recipe: Recipe,
     #[command(flatten)]
@@ -251,7 +267,7 @@ pub struct InferenceArgs {
 pub struct EvalArgs {
     #[command(flatten)]
     pub inference: InferenceArgs,
-    /// Files or folders: text, JSON Lines, Parquet, token ids, or a tokenized corpus
+    /// Files or folders: text, chats, JSON Lines, Parquet, token ids, or a tokenized corpus
     #[arg(long, value_name = "PATH", num_args = 1.., required = true)]
     pub data: Vec<PathBuf>,
     #[command(flatten)]
@@ -268,6 +284,12 @@ pub struct GenerateArgs {
     /// The text to continue [default: the start of a document]
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     pub prompt: Option<String>,
+    /// Answer --prompt as the assistant, or without it each line of standard input
+    #[arg(long)]
+    pub chat: bool,
+    /// The system message of the chat [default: the template's own]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, requires = "chat")]
+    pub system: Option<String>,
     /// The most tokens to add [default: 200]
     #[arg(long, value_name = "N")]
     pub tokens: Option<usize>,
@@ -324,6 +346,8 @@ pub struct TokenizeArgs {
     /// A tokenizer.json, or a folder or hub name that has one [default: bytes]
     #[arg(long, alias = "model")]
     pub tokenizer: Option<String>,
+    #[command(flatten)]
+    pub template: TemplateArgs,
     /// The folder to make
     #[arg(long, value_name = "DIR")]
     pub out: PathBuf,
@@ -331,7 +355,7 @@ pub struct TokenizeArgs {
 
 #[derive(Args, Clone)]
 pub struct RecordArgs {
-    /// The field of JSON Lines, or the column of Parquet, that holds the text
+    /// The field of JSON Lines, or the column of Parquet, that holds the text, or the messages of a chat
     #[arg(long, value_name = "NAME", default_value = Corpus::FIELD)]
     pub field: String,
 }
@@ -399,7 +423,7 @@ pub struct StreamArgs {
 
 impl StepArgs {
     pub fn source(&self, console: &mut Console) -> Result<Source> {
-        Ok(Source::open(&self.model, self.tokenizer.as_deref(), console)?)
+        self.template.apply(Source::open(&self.model, self.tokenizer.as_deref(), console)?, console)
     }
 
     /// Under `--recipe auto`, their recipe is yet to be [chosen](Self::choose_recipe).
@@ -437,10 +461,22 @@ impl StepArgs {
     }
 }
 
+impl TemplateArgs {
+    fn apply(&self, mut source: Source, console: &mut Console) -> Result<Source> {
+        self.chat_template.as_ref().map_or(Ok(()), |name| source.set_chat_template(name, console))?;
+        Ok(source)
+    }
+}
+
 impl WindowArgs {
+    pub fn mask(&self, corpus: Corpus) -> Result<Corpus> {
+        Ok(if self.doc_mask { corpus.mask_documents()? } else { corpus })
+    }
+
     pub fn settings(&self, source: &Source, console: &mut Console) -> Result<Settings> {
         let mut settings = Settings::new(source.config(), self.seq_len);
         settings.batch = self.batch.unwrap_or(settings.batch);
+        settings.documents = if self.doc_mask { settings.seq_len.div_ceil(TYPICAL_DOCUMENT) } else { 0 };
         settings.check()?;
         let (seq_len, context) = (settings.seq_len, source.config().context());
         if source.is_pretrained() && seq_len > context {
@@ -452,7 +488,8 @@ impl WindowArgs {
 
 impl InferenceArgs {
     pub fn source(&self, console: &mut Console) -> Result<Source> {
-        let mut source = Source::open(&self.model, self.tokenizer.as_deref(), console)?;
+        let mut source =
+            self.template.apply(Source::open(&self.model, self.tokenizer.as_deref(), console)?, console)?;
         source.keep_in_bf16(&self.bf16.bf16_layers, console)?;
         if !source.is_pretrained() {
             console.note(&format!("{} is only a shape, so its weights are random", self.model));

@@ -19,9 +19,12 @@ pub struct RunConfig(Vec<(String, Value)>);
 impl RunConfig {
     pub fn new(args: &TrainArgs, source: &Source, settings: &Settings, state: State, course: &Course) -> Result<Self> {
         let (step, device, schedule) = (&args.step, &args.step.device.device, course.schedule);
+        let located =
+            |name: &Option<String>| name.as_ref().map(|name| name_or_path(name, Path::new(name).exists())).transpose();
         let keys = json!({
             "model": name_or_path(&step.model, !Source::is_preset(&step.model) && Path::new(&step.model).exists())?,
-            "tokenizer": step.tokenizer.as_ref().map(|name| name_or_path(name, Path::new(name).exists())).transpose()?,
+            "tokenizer": located(&step.tokenizer)?,
+            "chat_template": located(&step.template.chat_template)?,
             "data": paths(&args.data)?,
             "val": paths(&args.val)?,
             "val_fraction": args.val_fraction,
@@ -32,6 +35,7 @@ impl RunConfig {
             "seq_len": settings.seq_len,
             "batch": settings.batch,
             "grad_accum": settings.grad_accum,
+            "doc_mask": step.windows.doc_mask,
             "steps": schedule.steps,
             "lr": schedule.lr,
             "min_lr": schedule.min_lr,
@@ -108,14 +112,17 @@ pub fn chosen_recipe(out: &Path, source: &mut Source) -> Result<Recipe> {
 /// A run resumes with the model in its checkpoint, so flags that name another would be ignored in silence.
 pub fn check_model(args: &TrainArgs, out: &Path) -> Result<()> {
     let Some(saved) = RunConfig::saved(out)? else { return Ok(()) };
-    for (key, given) in [("model", Some(&args.step.model)), ("tokenizer", args.step.tokenizer.as_ref())] {
+    let (model, tokenizer, template) = (&args.step.model, &args.step.tokenizer, &args.step.template.chat_template);
+    for (key, given) in
+        [("model", Some(model)), ("tokenizer", tokenizer.as_ref()), ("chat_template", template.as_ref())]
+    {
         let old = saved.get(key).and_then(Value::as_str).or((key == "model").then_some(DEFAULT_MODEL));
         // The original may be gone by now, so nothing tells a name from a path.
         let as_path = given.map(|name| absolute(Path::new(name))).transpose()?;
         if old != given.map(String::as_str) && old != as_path.as_deref() {
-            let (out, old) = (out.display(), old.unwrap_or("none"));
+            let (out, flag, old) = (out.display(), key.replace('_', "-"), old.unwrap_or("none"));
             return Err(Failure::input(format!(
-                "the run in {out} has another --{key} ({old}); leave that flag out to resume it, or change --out"
+                "the run in {out} has another --{flag} ({old}); leave that flag out to resume it, or change --out"
             )));
         }
     }

@@ -324,6 +324,12 @@ typedef struct Fp8Outputs {
 // last group's padding are *spare*: they and their scales may hold anything, and are neither used nor written. In a
 // transposed view, all this holds for columns. The zeros that pad a layout's lines of scales need not be written. A
 // table that breaks these rules gives unspecified results, but nothing outside the op's views is touched.
+//
+// # Documents
+//
+// A `documents` view is i32, packed, `[documents + 1]`: the token at which each document starts, counted through the
+// whole batch, and then the number of all tokens. It never falls, and the start of each sequence is in it. Documents
+// may be empty, so that a table of one length serves every step. A broken table is as harmless as one of groups.
 
 // Sets every element to one value.
 typedef struct Fp8Fill {
@@ -572,6 +578,8 @@ typedef struct Fp8Attention {
   // i32, packed, `[batch, queries]`: the last key that each query sees. Later keys may hold anything. If absent,
   // there are as many queries as keys, and query `i` sees keys up to `i`.
   const Fp8View *positions; // Or null.
+  // A query sees only the keys of its own document. Not together with `positions`.
+  const Fp8View *documents; // Or null.
 } Fp8Attention;
 #define FP8_OP_ATTENTION 16
 
@@ -598,6 +606,8 @@ typedef struct Fp8AttentionBackward {
   const Fp8View *grad_v; // Written.
   // As in the forward pass.
   double scale;
+  // As in the forward pass.
+  const Fp8View *documents; // Or null.
 } Fp8AttentionBackward;
 #define FP8_OP_ATTENTION_BACKWARD 17
 

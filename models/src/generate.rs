@@ -4,6 +4,7 @@ use fp8_core::DType;
 use fp8_host::Tensor;
 use rand::Rng;
 
+use crate::chat::{Chat, ChatFormat};
 use crate::data::within_vocabulary;
 use crate::error::{Error, Result, refuse};
 use crate::layers::mixing::{Past, Sequences};
@@ -38,13 +39,28 @@ impl Model<'_> {
     /// Gives `write` the text that follows `prompt` as it is made, and returns the number of new tokens.
     ///
     /// When the text outgrows the model's context, the model goes on from the latter half of that context.
-    pub fn generate(&self, prompt: &str, sampling: Sampling, mut write: impl FnMut(&str)) -> Result<usize> {
+    pub fn generate(&self, prompt: &str, sampling: Sampling, write: impl FnMut(&str)) -> Result<usize> {
+        self.continue_ids(self.source.tokenizer.encode(prompt)?, None, sampling, write)
+    }
+
+    /// The same for the assistant's answer to `messages`, each a role with its text.
+    pub fn answer(&self, messages: &[(&str, &str)], sampling: Sampling, write: impl FnMut(&str)) -> Result<usize> {
+        let format = ChatFormat::new(&self.source.tokenizer)?;
+        self.continue_ids(format.prompt(&Chat::of(messages))?, format.end_of_turn()?, sampling, write)
+    }
+
+    fn continue_ids(
+        &self,
+        prompt: Vec<u32>,
+        end: Option<u32>,
+        sampling: Sampling,
+        mut write: impl FnMut(&str),
+    ) -> Result<usize> {
         if !(sampling.temperature >= 0.0 && sampling.temperature.is_finite()) {
             refuse!("--temperature must be 0 or more, not {}", sampling.temperature);
         }
         let (tokenizer, stops) = (&self.source.tokenizer, self.source.stop_tokens()?);
-        let mut text =
-            within_vocabulary(tokenizer.encode(prompt)?.into_iter().map(i128::from), self.source.config.vocab)?;
+        let mut text = within_vocabulary(prompt.into_iter().map(i128::from), self.source.config.vocab)?;
         if text.is_empty() {
             // A document begins where another has ended.
             text.push(tokenizer.end().unwrap_or(b'\n'.into()));
@@ -70,7 +86,7 @@ impl Model<'_> {
         };
         for _ in 0..sampling.tokens {
             let token = sample(&reader.next_logits(&text)?[..choices], sampling.temperature, random.random())?;
-            if stops.contains(&token) {
+            if stops.contains(&token) || end == Some(token) {
                 break;
             }
             text.push(token);
@@ -127,6 +143,7 @@ impl<'a> Reader<'a> {
             count: 1,
             rope: &self.rope,
             past: Some(Past { cache: &self.caches[block], length, positions: &positions }),
+            documents: None,
         })?;
         self.end += count;
         Ok(self.model.stream.download(&logits)?)

@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod balance;
+mod chat;
 mod config;
 mod data;
 mod decoder;
@@ -13,6 +14,7 @@ mod deepseek;
 mod delayed;
 mod error;
 mod export;
+mod feed;
 mod files;
 mod generate;
 mod layers;

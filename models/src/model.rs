@@ -10,9 +10,9 @@ use crate::balance::Biases;
 use crate::data::Corpus;
 use crate::decoder::Decoder;
 use crate::error::{Result, refuse};
+use crate::feed::Feed;
 use crate::files::output::Output;
 use crate::layers::head::Targets;
-use crate::layers::mixing::Sequences;
 use crate::layout::{Layout, Parameter};
 use crate::progress::Progress;
 use crate::selection;
@@ -141,16 +141,11 @@ impl<'a> Model<'a> {
         for first in (0..windows).step_by(batch) {
             let count = batch.min(windows - first);
             let batch = corpus.batch(first..first + count)?;
-            let tokens = batch.inputs.len();
-            let (ids, losses) = (step.tensor(DType::I32, &[2 * tokens])?, step.tensor(DType::F32, &[tokens])?);
-            self.stream.upload(&ids, &batch.joined())?;
-            let targets = Targets { ids: &ids.slice(0, tokens..2 * tokens)?, losses: &losses };
-            self.decoder.score(
-                &mut step,
-                &ids.slice(0, 0..tokens)?,
-                Sequences { count, rope: &rope, past: None },
-                targets,
-            )?;
+            let feed = Feed::new(self.stream.device(), [1, count, corpus.seq_len()], corpus.documents_per_window())?;
+            feed.upload(&self.stream, &batch)?;
+            let (ids, losses) = (feed.micro_batch(0)?, step.tensor(DType::F32, &[batch.inputs.len()])?);
+            let targets = Targets { ids: &ids.targets, losses: &losses };
+            self.decoder.score(&mut step, &ids.inputs, ids.sequences(&rope), targets)?;
             sum += self.stream.download::<f32>(&losses)?.into_iter().map(f64::from).sum::<f64>();
             counted += batch.counted() as u64;
             progress.evaluated((first + count) as u64, windows as u64);

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use crate::chat::ChatFormat;
 use crate::config::{ModelConfig, token_ids};
 use crate::data::is_prepared;
 use crate::error::{Error, Result, refuse};
@@ -97,6 +98,31 @@ impl Source {
         {
             self.tokenizer = Tokenizer::of_model(folder)?;
             self.settle_end_tokens();
+        }
+        Ok(())
+    }
+
+    /// Replaces the chat template, also in what is saved. `name` is a file of Jinja, or a folder or hub name whose
+    /// tokenizer has one.
+    pub fn set_chat_template(&mut self, name: &str, progress: &mut dyn Progress) -> Result<()> {
+        self.tokenizer.set_chat_template(name, progress)?;
+        ChatFormat::new(&self.tokenizer).map(drop)
+    }
+
+    /// Makes generation stop at the token that ends the assistant's turn, also in what is saved. A model that is to
+    /// learn chats needs this, as one that was trained on text stops only at the end of a document.
+    pub fn stop_after_turns(&mut self) -> Result<()> {
+        let Some(end) = ChatFormat::new(&self.tokenizer)?.end_of_turn()? else { return Ok(()) };
+        if !self.config.end_tokens.contains(&end) {
+            self.config.end_tokens.push(end);
+        }
+        if let (Some(path), Some(checkpoint)) = (self.generation_config(), &mut self.checkpoint) {
+            let mut keys = files::read_json(&path)?;
+            let ends = token_ids(&keys, "eos_token_id").map_err(|problem| Error::in_file(&path, problem))?;
+            if !ends.contains(&end) {
+                keys.insert("eos_token_id".into(), [ends, vec![end]].concat().into());
+                checkpoint.companions.set(GENERATION_CONFIG, format!("{:#}\n", serde_json::Value::from(keys)).into());
+            }
         }
         Ok(())
     }

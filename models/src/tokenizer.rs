@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
-use tokenizers::{Encoding, Token};
+use tokenizers::{Encoding, Offsets, Token};
 
 use crate::error::{Error, Result, refuse};
 use crate::files::hub::Snapshot;
@@ -15,16 +15,10 @@ use crate::progress::Progress;
 const DEFINITION: &str = "tokenizer.json";
 const SETTINGS: &str = "tokenizer_config.json";
 const SPECIAL_TOKENS: &str = "special_tokens_map.json";
+const CHAT_TEMPLATE: &str = "chat_template.jinja";
 /// The files beside the definition that hold the end token and the chat template, or the vocabulary for other programs.
-const COMPANIONS: [&str; 7] = [
-    SETTINGS,
-    SPECIAL_TOKENS,
-    "chat_template.jinja",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "tokenizer.model",
-];
+const COMPANIONS: [&str; 7] =
+    [SETTINGS, SPECIAL_TOKENS, CHAT_TEMPLATE, "added_tokens.json", "vocab.json", "merges.txt", "tokenizer.model"];
 
 /// A Hugging Face `tokenizer.json`, or by default one token for each byte.
 #[derive(Default)]
@@ -120,6 +114,22 @@ impl Tokenizer {
         self.ids(text, false)
     }
 
+    /// [`encode_bare`](Self::encode_bare), with the bytes at which each token starts and ends.
+    pub fn encode_with_spans(&self, text: &str) -> Result<(Vec<u32>, Vec<Offsets>)> {
+        let Some(trained) = &self.0 else {
+            return Ok((self.encode_bare(text)?, (0..text.len()).map(|at| (at, at + 1)).collect()));
+        };
+        let encoding = trained.tokenizer.encode(text, false).map_err(|cause| trained.cannot_encode(&cause))?;
+        Ok((encoding.get_ids().to_vec(), encoding.get_offsets().to_vec()))
+    }
+
+    /// Whether a token was added to the vocabulary whole, as the special ones are.
+    pub fn is_added(&self, id: u32) -> bool {
+        let added =
+            |trained: &Trained| trained.tokenizer.get_added_vocabulary().get_added_tokens_decoder().contains_key(&id);
+        self.0.as_ref().is_some_and(added)
+    }
+
     /// The ids that go before a whole document, and those that go after it.
     pub fn frame(&self) -> Result<[Vec<u32>; 2]> {
         const TEXT: u32 = u32::MAX;
@@ -138,24 +148,89 @@ impl Tokenizer {
         let Some(trained) = &self.0 else {
             return Ok(text.bytes().map(u32::from).collect());
         };
-        match trained.tokenizer.encode_fast(text, framed) {
-            Ok(encoding) => Ok(encoding.get_ids().to_vec()),
-            Err(cause) => refuse!("{} cannot encode the text: {cause}", trained.path.display()),
-        }
+        Ok(trained
+            .tokenizer
+            .encode_fast(text, framed)
+            .map_err(|cause| trained.cannot_encode(&cause))?
+            .get_ids()
+            .to_vec())
     }
 
     /// The text of `ids`, without special tokens. Bytes that are not UTF-8 become U+FFFD.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
+        self.text(ids, true)
+    }
+
+    /// The same, with them.
+    pub fn decode_all(&self, ids: &[u32]) -> Result<String> {
+        self.text(ids, false)
+    }
+
+    fn text(&self, ids: &[u32], skip_special: bool) -> Result<String> {
         let Some(trained) = &self.0 else {
             let bytes: Vec<u8> = ids.iter().filter_map(|&id| u8::try_from(id).ok()).collect();
             return Ok(String::from_utf8_lossy(&bytes).into_owned());
         };
-        trained.tokenizer.decode(ids, true).map_err(|cause| Error::Run(format!("cannot decode tokens: {cause}")))
+        trained
+            .tokenizer
+            .decode(ids, skip_special)
+            .map_err(|cause| Error::Run(format!("cannot decode tokens: {cause}")))
     }
 
     /// The names and contents of its files, to be saved with a model or a corpus.
     pub fn files(&self) -> impl Iterator<Item = (&'static str, &[u8])> {
         self.0.iter().flat_map(|trained| trained.files.iter())
+    }
+
+    fn file(&self, name: &str) -> Option<&[u8]> {
+        self.0.as_ref()?.files.get(name)
+    }
+
+    fn keys(&self, file: &str) -> Map<String, Value> {
+        self.file(file).and_then(|json| serde_json::from_slice(json).ok()).unwrap_or_default()
+    }
+
+    /// The texts of `bos_token` and its like, by those names.
+    pub fn named_tokens(&self) -> Map<String, Value> {
+        let keys = [SPECIAL_TOKENS, SETTINGS].into_iter().flat_map(|file| self.keys(file));
+        let texts = keys.map(|(name, token)| (name, token.get("content").unwrap_or(&token).clone()));
+        texts.filter(|(name, text)| name.ends_with("_token") && text.is_string()).collect()
+    }
+
+    pub fn chat_template(&self) -> Option<String> {
+        if let Some(source) = self.file(CHAT_TEMPLATE) {
+            // As Python reads a file of text.
+            return Some(String::from_utf8_lossy(source).replace("\r\n", "\n"));
+        }
+        let source = match &self.keys(SETTINGS).swap_remove("chat_template")? {
+            Value::Array(several) => several.iter().find(|one| one["name"] == "default")?["template"].clone(),
+            only => only.clone(),
+        };
+        source.as_str().map(str::to_owned)
+    }
+
+    pub fn chat_template_hash(&self) -> Option<String> {
+        self.chat_template().map(|source| format!("{:x}", Sha256::digest(source)))
+    }
+
+    /// Takes the template in a file, or that of the tokenizer in a folder or on the hub.
+    pub fn set_chat_template(&mut self, name: &str, progress: &mut dyn Progress) -> Result<()> {
+        let Some(trained) = &mut self.0 else { refuse!("--chat-template needs a tokenizer; give --tokenizer") };
+        let path = Path::new(name);
+        let source = match path.is_dir() || crate::source::means_hub(name) && !name.ends_with(".jinja") {
+            true => {
+                Self::open(name, progress)?.chat_template().ok_or_else(|| Error::in_file(path, "has no chat template"))
+            }
+            false => String::from_utf8(read_json_bytes(path)?).map_err(|_| Error::in_file(path, "is not UTF-8")),
+        };
+        trained.files.set(CHAT_TEMPLATE, source?.into());
+        Ok(())
+    }
+}
+
+impl Trained {
+    fn cannot_encode(&self, cause: &tokenizers::Error) -> Error {
+        Error::Input(format!("{} cannot encode the text: {cause}", self.path.display()))
     }
 }
 

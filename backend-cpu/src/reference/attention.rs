@@ -4,7 +4,7 @@ use fp8_core::abi::{Attention, AttentionBackward};
 
 use super::{cells, log_sum_exp, sum};
 use crate::array::Array;
-use crate::score_scale;
+use crate::{documents, score_scale};
 
 /// One head of `[batch, tokens, heads, size]`, as `[tokens, size]`.
 fn head(array: &Array, b: usize, h: usize) -> Array {
@@ -16,6 +16,11 @@ fn dot(a: &Array, i: usize, b: &Array, j: usize) -> f32 {
     sum(a.dims::<2>()[1], |d| a.get([i, d]) * b.get([j, d]))
 }
 
+/// Each query of a sequence, after the first key that it sees.
+fn visible(table: Option<Array>, b: usize, queries: usize) -> impl Iterator<Item = (usize, usize)> {
+    documents::of(table, b, queries).into_iter().flat_map(|document| document.clone().map(move |i| (document.start, i)))
+}
+
 // q, out: [batch, queries, heads, size], k, v: [batch, keys, kv_heads, size], log_sum_exp: [batch, heads, queries]
 pub fn forward(op: &Attention<Array>) {
     let ([batch, queries, heads, size], [_, keys, kv_heads, value_size]) = (op.q.dims(), op.v.dims());
@@ -23,16 +28,16 @@ pub fn forward(op: &Attention<Array>) {
     for [b, h] in cells([batch, heads]) {
         let (q, out) = (head(&op.q, b, h), head(&op.out, b, h));
         let (k, v) = (head(&op.k, b, h / group), head(&op.v, b, h / group));
-        for i in 0..queries {
+        for (first, i) in visible(op.documents, b, queries) {
             let scores = match op.positions.map_or(Some(i), |positions| positions.index_below([b, i], keys)) {
-                Some(last) => (0..=last).map(|j| dot(&q, i, &k, j) * scale).collect(),
+                Some(last) => (first..=last).map(|j| dot(&q, i, &k, j) * scale).collect(),
                 None => vec![f32::NAN],
             };
             let log_sum = log_sum_exp(&scores);
             let weights: Vec<f32> = scores.iter().map(|score| (score - log_sum).exp()).collect();
             op.log_sum_exp.set([b, h, i], log_sum);
             for d in 0..value_size {
-                out.set([i, d], sum(weights.len(), |j| weights[j] * v.get([j, d])));
+                out.set([i, d], sum(weights.len(), |j| weights[j] * v.get([first + j, d])));
             }
         }
     }
@@ -46,18 +51,19 @@ pub fn backward(op: &AttentionBackward<Array>) {
         let (mut grad_k, mut grad_v) = (vec![vec![0.0; size]; tokens], vec![vec![0.0; value_size]; tokens]);
         for h in kv_head * group..(kv_head + 1) * group {
             let [q, out, grad_out, grad_q] = [op.q, op.out, op.grad_out, op.grad_q].map(|array| head(&array, b, h));
-            for i in 0..tokens {
+            for (first, i) in visible(op.documents, b, tokens) {
                 // The softmax's gradient subtracts the weighted mean of `grad_out . v`, which is `grad_out . out`.
                 let mean = dot(&grad_out, i, &out, i);
                 let mut grad_scores = Vec::new();
-                for j in 0..=i {
+                for j in first..=i {
                     let weight = (dot(&q, i, &k, j) * scale - op.log_sum_exp.get([b, h, i])).exp();
                     let grad_score = weight * (dot(&grad_out, i, &v, j) - mean) * scale;
                     (0..size).for_each(|d| grad_k[j][d] += f64::from(grad_score * q.get([i, d])));
                     (0..value_size).for_each(|d| grad_v[j][d] += f64::from(weight * grad_out.get([i, d])));
                     grad_scores.push(grad_score);
                 }
-                (0..size).for_each(|d| grad_q.set([i, d], sum(i + 1, |j| grad_scores[j] * k.get([j, d]))));
+                (0..size)
+                    .for_each(|d| grad_q.set([i, d], sum(i + 1 - first, |j| grad_scores[j] * k.get([first + j, d]))));
             }
         }
         for (sums, gradient) in [(grad_k, head(&op.grad_k, b, kv_head)), (grad_v, head(&op.grad_v, b, kv_head))] {

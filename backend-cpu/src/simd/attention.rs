@@ -13,7 +13,7 @@ use super::math::{dot, exp, max, sum};
 use super::runs::{add_scaled, load, store};
 use super::tasks::{pieces, with_scratch};
 use crate::array::Array;
-use crate::score_scale;
+use crate::{documents, score_scale};
 
 /// The queries that the backward pass takes at once: whole tiles, whether they are rows or lanes.
 const BLOCK: usize = 48;
@@ -21,6 +21,12 @@ const BLOCK: usize = 48;
 /// One head of `[batch, tokens, heads, size]`, as `[tokens, size]`.
 fn head(array: &Array, b: usize, h: usize) -> Array {
     array.at(0, b).at(1, h)
+}
+
+/// Leaves an op only the `tokens` of one document.
+fn narrow<const N: usize>(heads: [&mut Array; N], log_sum_exp: &mut Array, tokens: Range<usize>) {
+    heads.into_iter().for_each(|array| *array = array.part(1, tokens.clone()));
+    *log_sum_exp = log_sum_exp.part(2, tokens);
 }
 
 fn in_lanes(length: usize) -> usize {
@@ -45,10 +51,16 @@ fn load_rows(isa: Isa, head: &Array, rows: Range<usize>, block: &mut [f32]) {
 }
 
 pub fn forward(isa: Isa, op: &Attention<Array>) {
-    let ([batch, _, heads, _], [_, _, kv_heads, _]) = (op.q.dims(), op.v.dims());
+    let ([batch, queries, heads, _], [_, _, kv_heads, _]) = (op.q.dims(), op.v.dims());
     (0..batch * heads).into_par_iter().for_each(|task| {
         let (b, h) = (task / heads, task % heads);
-        forward_head(isa, op, b, h, h / (heads / kv_heads));
+        for tokens in documents::of(op.documents, b, queries) {
+            let mut op = *op;
+            if op.documents.is_some() {
+                narrow([&mut op.q, &mut op.k, &mut op.v, &mut op.out], &mut op.log_sum_exp, tokens);
+            }
+            forward_head(isa, &op, b, h, h / (heads / kv_heads));
+        }
     });
 }
 
@@ -116,9 +128,10 @@ fn softmax(isa: Isa, scores: &mut [f32], visible: usize, scale: f32) -> f32 {
     })
 }
 
-/// Each query head's share of the gradients of its keys and values, as rows of `[grad_k | grad_v]` in whole tiles.
+/// Each query head's share of the gradients of its keys and values, as rows of `[grad_k | grad_v]` in whole tiles,
+/// wherever a document starts.
 fn share_shape(tokens: usize, size: usize, value_size: usize) -> [usize; 2] {
-    [tokens.next_multiple_of(BLOCK), in_lanes(size) + in_lanes(value_size)]
+    [tokens + BLOCK, in_lanes(size) + in_lanes(value_size)]
 }
 
 pub fn workspace_floats(op: &AttentionBackward<View>) -> usize {
@@ -133,7 +146,13 @@ pub fn backward(isa: Isa, op: &AttentionBackward<Array>, workspace: &mut [f32]) 
     shares.par_chunks_mut(group * rows * width).enumerate().for_each(|(task, shares)| {
         let (b, kv_head) = (task / kv_heads, task % kv_heads);
         shares.par_chunks_mut(rows * width).enumerate().for_each(|(member, share)| {
-            backward_head(isa, op, [b, kv_head * group + member, kv_head], share);
+            share.fill(0.0);
+            for tokens in documents::of(op.documents, b, tokens) {
+                let (mut op, share) = (*op, &mut share[tokens.start * width..]);
+                let heads = [&mut op.q, &mut op.k, &mut op.v, &mut op.out, &mut op.grad_out, &mut op.grad_q];
+                narrow(heads, &mut op.log_sum_exp, tokens);
+                backward_head(isa, &op, [b, kv_head * group + member, kv_head], share);
+            }
         });
         let (total, others) = shares.split_at_mut(rows * width);
         others.chunks(rows * width).for_each(|share| add_scaled(isa, total, 1.0, share));
@@ -148,11 +167,11 @@ fn backward_head(isa: Isa, op: &AttentionBackward<Array>, [b, h, kv_head]: [usiz
     let [q, out, grad_out, grad_q] = [op.q, op.out, op.grad_out, op.grad_q].map(|array| head(&array, b, h));
     let (k, v) = (head(&op.k, b, kv_head), head(&op.v, b, kv_head));
     let ([tokens, size], [_, value_size]) = (k.dims(), v.dims());
-    let (scale, [wide, share_width]) = (score_scale(op.scale, size), share_shape(tokens, size, value_size));
+    let (scale, [_, share_width]) = (score_scale(op.scale, size), share_shape(tokens, size, value_size));
+    let wide = tokens.next_multiple_of(BLOCK);
     let (size_wide, row) = (in_lanes(size), in_lanes(size.max(value_size)));
     // An odd number of cache lines, so that walking down a column does not crowd a few cache sets.
     let stride = wide | LANES;
-    share.fill(0.0);
 
     let (whole, scores, block) = (wide * row, BLOCK * stride, BLOCK * row);
     let lengths = [whole, whole, whole, scores, scores, block, block, block, value_size, PACK_SCRATCH];

@@ -56,8 +56,12 @@ impl Cudnn {
             }
         })?;
         let graph = match op {
-            Op::Attention(op) if op.positions.is_none() && op.q.shape[1] > 1 => attention::forward(op),
-            Op::AttentionBackward(op) if op.q.shape[1] > 1 => attention::backward(op, deterministic),
+            Op::Attention(op) if op.positions.is_none() && op.documents.is_none() && op.q.shape[1] > 1 => {
+                attention::forward(op)
+            }
+            Op::AttentionBackward(op) if op.documents.is_none() && op.q.shape[1] > 1 => {
+                attention::backward(op, deterministic)
+            }
             _ => return Err(Error::unsupported("cuDNN serves only attention over whole sequences")),
         };
         graph?.compile(*self.0.lock().unwrap_or_else(PoisonError::into_inner))

@@ -50,7 +50,7 @@ impl Sequence {
     }
 
     pub(super) fn attention_backward(&mut self, op: &AttentionBackward<View>) -> Result<()> {
-        let forward = Attention::new(op.q, op.k, op.v, op.out, op.log_sum_exp).scale(op.scale);
+        let forward = Attention::new(op.q, op.k, op.v, op.out, op.log_sum_exp).scale(op.scale).documents(op.documents);
         let gradients = [&op.grad_out, &op.grad_q, &op.grad_k, &op.grad_v];
         let [batch, queries, heads, _] = op.q.shape;
         let deltas = address(&self.scratch(&[batch, heads, 2, queries.next_multiple_of(FLASH_TOKENS)]));
@@ -96,6 +96,7 @@ impl Sequence {
         self.push(
             launch
                 .constant("PASS", pass as u32)
+                .constant("DOCUMENTS", op.documents.is_some())
                 .argument("q", by_head(&op.q))
                 .argument("k", by_head(&op.k))
                 .argument("v", by_head(&op.v))
@@ -107,6 +108,8 @@ impl Sequence {
                 .argument("log_sum_exp", address(&op.log_sum_exp))
                 .argument("deltas", deltas)
                 .argument("positions", address_or_null(&op.positions))
+                .argument("documents", address_or_null(&op.documents))
+                .argument("entries", int(op.documents.map_or(0, |table| table.shape[0]))?)
                 .argument("batch", int(batch)?)
                 .argument("queries", int(queries)?)
                 .argument("keys", int(keys)?)

@@ -1,15 +1,16 @@
 //! `fp8 generate`
 
+use std::io;
+
 use fp8_models::{Model, Sampling};
 use serde_json::json;
 
 use crate::args::GenerateArgs;
 use crate::console::Console;
-use crate::failure::Result;
+use crate::failure::{Failure, Result};
 
 pub fn run(args: &GenerateArgs, console: &mut Console) -> Result<()> {
-    let (inference, prompt) = (&args.inference, args.prompt.as_deref().unwrap_or_default());
-    let mut sampling = Sampling::default();
+    let (inference, mut sampling) = (&args.inference, Sampling::default());
     sampling.tokens = args.tokens.unwrap_or(sampling.tokens);
     sampling.temperature = args.temperature.unwrap_or(sampling.temperature);
     sampling.seed = inference.seed;
@@ -18,12 +19,44 @@ pub fn run(args: &GenerateArgs, console: &mut Console) -> Result<()> {
     source.note_missing_tokenizer(console);
     let stream = inference.device.open(Some(inference.recipe), console)?;
     let model = Model::load(&stream, &source, inference.recipe, inference.seed, console)?;
+    match args.chat {
+        true => chat(&model, args, sampling, console)?,
+        false => complete(&model, args.prompt.as_deref().unwrap_or_default(), sampling, console)?,
+    }
+    inference.note_emulation(&stream, console);
+    Ok(())
+}
+
+fn complete(model: &Model, prompt: &str, sampling: Sampling, console: &Console) -> Result<()> {
     let (mut text, mut unshown_prompt) = (String::new(), prompt);
     let tokens = model.generate(prompt, sampling, |piece| {
         text += piece;
         console.text(&[std::mem::take(&mut unshown_prompt), piece].concat());
     })?;
     console.result("", json!({"prompt": prompt, "text": text, "tokens": tokens}));
-    inference.note_emulation(&stream, console);
+    Ok(())
+}
+
+/// Each answer sees all that was said before it.
+fn chat(model: &Model, args: &GenerateArgs, sampling: Sampling, console: &Console) -> Result<()> {
+    let prompts: Box<dyn Iterator<Item = io::Result<String>>> = match &args.prompt {
+        Some(prompt) => Box::new([Ok(prompt.clone())].into_iter()),
+        None => {
+            console.say("type a message on each line; Ctrl-D ends the chat");
+            Box::new(io::stdin().lines().filter(|line| !line.as_ref().is_ok_and(String::is_empty)))
+        }
+    };
+    let mut said: Vec<_> = args.system.iter().map(|text| ("system", text.clone())).collect();
+    for prompt in prompts {
+        let prompt = prompt.map_err(|cause| Failure::input(format!("standard input cannot be read: {cause}")))?;
+        said.push(("user", prompt.clone()));
+        let (messages, mut text) = (Vec::from_iter(said.iter().map(|(role, text)| (*role, &text[..]))), String::new());
+        let tokens = model.answer(&messages, sampling, |piece| {
+            text += piece;
+            console.text(piece);
+        })?;
+        console.result("", json!({"prompt": prompt, "text": text, "tokens": tokens}));
+        said.push(("assistant", text));
+    }
     Ok(())
 }

@@ -10,7 +10,10 @@ use crate::args::TokenizeArgs;
 use crate::console::Console;
 use crate::failure::Result;
 
-pub fn run(TokenizeArgs { data, records, tokenizer, out }: &TokenizeArgs, console: &mut Console) -> Result<()> {
+pub fn run(
+    TokenizeArgs { data, records, tokenizer, template, out }: &TokenizeArgs,
+    console: &mut Console,
+) -> Result<()> {
     if tokenizer.is_none() {
         console.note("without --tokenizer, each byte is a token");
     }
@@ -18,7 +21,14 @@ pub fn run(TokenizeArgs { data, records, tokenizer, out }: &TokenizeArgs, consol
     console.signals.catch()?;
     console.signals.defer();
     let start = Instant::now();
-    let prepared = fp8_models::prepare(data, &records.field, tokenizer.as_deref(), out, console)?;
+    let prepared = fp8_models::prepare(
+        data,
+        &records.field,
+        tokenizer.as_deref(),
+        template.chat_template.as_deref(),
+        out,
+        console,
+    )?;
     let (documents, tokens, seconds) = (prepared.documents, prepared.tokens, start.elapsed().as_secs_f64());
     console.result(
         &format!(

@@ -50,6 +50,10 @@ pub fn sit(args: &TrainArgs, read: &mut Option<Corpora>, console: &mut Console) 
     let mut settings = args.step.settings(&mut source, console)?;
     let corpora = read.take().map_or_else(|| corpora(args, &source, settings.seq_len, console), Ok)?;
     let (data, validation) = read.insert(corpora).clone();
+    settings.documents = data.documents_per_window();
+    if data.has_chats() {
+        source.stop_after_turns()?;
+    }
     let course = course(args, &source, &settings, &data)?;
     resumed.as_ref().map_or(Ok(()), |folder| folder.admit(&settings, &data, &course))?;
 
@@ -67,6 +71,7 @@ pub fn sit(args: &TrainArgs, read: &mut Option<Corpora>, console: &mut Console) 
     }
     announce_model(args, &source, settings.recipe, &trainer, done > 0, console);
     announce_course(args, &settings, &data, &course, console);
+    announce_example(&data.example(&source)?, console);
     if done > 0 {
         console.say(&format!("resuming after step {done}"));
     }
@@ -148,10 +153,11 @@ fn corpora(args: &TrainArgs, source: &Source, seq_len: usize, console: &mut Cons
     let (data, validation) = (read(&args.data)?, read(&args.val)?);
     let data =
         data.map_or_else(|| Corpus::from_documents("the built-in manual", MANUAL, source, seq_len, console), Ok)?;
-    let Some(fraction) = args.val_fraction else { return Ok((data, validation)) };
+    let mask = |corpus| args.step.windows.mask(corpus);
+    let Some(fraction) = args.val_fraction else { return Ok((mask(data)?, validation.map(mask).transpose()?)) };
     let (data, validation) = data.hold_out(fraction)?;
     console.say(&format!("held out {} tokens to validate on", HumanCount(validation.tokens() as u64)));
-    Ok((data, Some(validation)))
+    Ok((mask(data)?, Some(mask(validation)?)))
 }
 
 fn course(args: &TrainArgs, source: &Source, settings: &Settings, data: &Corpus) -> Result<Course> {
@@ -207,6 +213,16 @@ fn announce_course(args: &TrainArgs, settings: &Settings, data: &Corpus, course:
     ));
     if args.out.is_none() {
         console.say("note: without --out, the result is not saved");
+    }
+}
+
+/// Quoted, so that line ends show, and no character acts on the terminal.
+fn announce_example(stretches: &[(String, bool)], console: &Console) {
+    if !stretches.is_empty() {
+        console.say("the first chat, as the model sees it:");
+    }
+    for (text, learned) in stretches {
+        console.say(&format!("  {:7} {text:?}", if *learned { "learned" } else { "given" }));
     }
 }
 

@@ -16,6 +16,12 @@
 //! last group's padding are *spare*: they and their scales may hold anything, and are neither used nor written. In a
 //! transposed view, all this holds for columns. The zeros that pad a layout's lines of scales need not be written. A
 //! table that breaks these rules gives unspecified results, but nothing outside the op's views is touched.
+//!
+//! # Documents
+//!
+//! A `documents` view is i32, packed, `[documents + 1]`: the token at which each document starts, counted through the
+//! whole batch, and then the number of all tokens. It never falls, and the start of each sequence is in it. Documents
+//! may be empty, so that a table of one length serves every step. A broken table is as harmless as one of groups.
 
 use super::declare::{Flag, Outputs, declare_ops};
 
@@ -245,6 +251,8 @@ declare_ops! {
         /// i32, packed, `[batch, queries]`: the last key that each query sees. Later keys may hold anything. If absent,
         /// there are as many queries as keys, and query `i` sees keys up to `i`.
         positions: Option<V>,
+        /// A query sees only the keys of its own document. Not together with `positions`.
+        documents: Option<V>,
     }
 
     /// The gradients of attention without `positions`. Each has the shape of what it belongs to.
@@ -270,6 +278,8 @@ declare_ops! {
     ) {
         /// As in the forward pass.
         scale: f64,
+        /// As in the forward pass.
+        documents: Option<V>,
     }
 
     /// Produces `silu(gate) * up`.

@@ -268,7 +268,7 @@ fn combination(rows: Named, slots: Named, sums: Named, weights: Option<Named>) -
 }
 
 /// Returns the batch, the queries and the keys.
-fn attention([q, k, v, out, log_sum_exp]: [Named; 5]) -> Checked<[u64; 3]> {
+fn attention([q, k, v, out, log_sum_exp]: [Named; 5], documents: &Option<View>) -> Checked<[u64; 3]> {
     let [batch, queries, heads, size] = q.float()?.dims()?;
     let [_, keys, kv_heads, value_size] = v.typed_as(q.1)?.dims()?;
     v.is(heads.is_multiple_of(kv_heads), "of a number of heads that divides the queries'")?;
@@ -276,6 +276,10 @@ fn attention([q, k, v, out, log_sum_exp]: [Named; 5]) -> Checked<[u64; 3]> {
     k.typed_as(q.1)?.shaped(&[batch, keys, kv_heads, size])?;
     out.typed_as(q.1)?.shaped(&[batch, queries, heads, value_size])?;
     log_sum_exp.f32()?.packed()?.shaped(&[batch, heads, queries])?;
+    if let Some(table) = documents {
+        let [entries] = Named("documents", table).i32()?.packed()?.dims()?;
+        require(entries > batch, "documents", "longer than the batch")?;
+    }
     Ok([batch, queries, keys])
 }
 
@@ -370,7 +374,8 @@ impl Op<View> {
             }
             Self::Attention(op) => {
                 let views = [named!(op.q), named!(op.k), named!(op.v), named!(op.out), named!(op.log_sum_exp)];
-                let [batch, queries, keys] = attention(views)?;
+                let [batch, queries, keys] = attention(views, &op.documents)?;
+                require(op.positions.is_none() || op.documents.is_none(), "documents", "absent with `positions`")?;
                 match &op.positions {
                     Some(positions) => Named("positions", positions).i32()?.packed()?.shaped(&[batch, queries]),
                     None => require(queries == keys, "k", "as long as `q`, unless there are `positions`"),
@@ -378,7 +383,7 @@ impl Op<View> {
             }
             Self::AttentionBackward(op) => {
                 let views = [named!(op.q), named!(op.k), named!(op.v), named!(op.out), named!(op.log_sum_exp)];
-                let [_, queries, keys] = attention(views)?;
+                let [_, queries, keys] = attention(views, &op.documents)?;
                 require(queries == keys, "k", "as long as `q`")?;
                 named!(op.grad_out).like(&op.out)?;
                 named!(op.grad_q).like(&op.q)?;

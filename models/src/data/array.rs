@@ -55,6 +55,11 @@ impl Array {
         Ok(self.header.element.decode(&self.bytes(index..index + 1)?))
     }
 
+    pub fn numbers(&self, range: Range<u64>) -> Result<Vec<i128>> {
+        let element = self.header.element;
+        Ok(self.bytes(range)?.chunks(element.width).map(|bytes| element.decode(bytes)).collect())
+    }
+
     /// Token ids, each of which must be below `vocab`.
     pub fn ids(&self, range: Range<u64>, vocab: usize) -> Result<Vec<u32>> {
         let ids = self.header.element.decode_ids(&self.bytes(range.clone())?);

@@ -1,25 +1,55 @@
 //! Windows, laid out for the device.
 
+use std::iter::zip;
+
+const IGNORED: i32 = -1;
+
 /// Token ids and what each should predict. A negative target is ignored.
 #[derive(Clone, Default)]
 pub(crate) struct Batch {
     pub inputs: Vec<i32>,
     pub targets: Vec<i32>,
+    /// Each token's place in its document, or in its window if that began later. Tokens see each other from one 0 to
+    /// the next, if documents are masked at all.
+    pub positions: Vec<i32>,
 }
 
 impl Batch {
-    pub fn of<'a>(windows: impl IntoIterator<Item = &'a [u32]>) -> Self {
-        let mut batch = Self::default();
-        for window in windows {
-            batch.inputs.extend(window[..window.len() - 1].iter().map(|&id| id as i32));
-            batch.targets.extend(window[1..].iter().map(|&id| id as i32));
-        }
-        batch
+    /// Adds all of `ids` but the last, each to predict the one after it. They see no earlier tokens.
+    pub fn push(&mut self, ids: &[u32]) {
+        self.inputs.extend(ids[..ids.len() - 1].iter().map(|&id| id as i32));
+        self.targets.extend(ids[1..].iter().map(|&id| id as i32));
+        self.positions.extend(0..ids.len() as i32 - 1);
     }
 
-    /// The inputs and then the targets, for one upload.
-    pub fn joined(&self) -> Vec<i32> {
-        [&self.inputs[..], &self.targets].concat()
+    /// [`push`](Self::push), with only the `learned` ids as targets.
+    pub fn push_partly(&mut self, ids: &[u32], learned: impl Iterator<Item = bool>) {
+        let first = self.targets.len();
+        self.push(ids);
+        for (target, _) in zip(&mut self.targets[first..], learned.skip(1)).filter(|(_, learned)| !learned) {
+            *target = IGNORED;
+        }
+    }
+
+    /// Adds a window in which documents begin at these ascending `starts`. None predicts the start of the next.
+    pub fn push_documents(&mut self, window: &[u32], starts: impl IntoIterator<Item = usize>) {
+        let mut first = 0;
+        for start in starts {
+            self.push_partly(&window[first..=start], (first..=start).map(|at| at < start));
+            first = start;
+        }
+        self.push(&window[first..]);
+    }
+
+    /// Fills up the window that has begun with a document that has no targets. It repeats the window's own tokens, as
+    /// one token throughout would crowd a few experts, and could set a scale.
+    pub fn pad(&mut self, seq_len: usize) {
+        let (length, used) = (self.inputs.len(), self.inputs.len() % seq_len);
+        for position in 0..length.next_multiple_of(seq_len) - length {
+            self.inputs.push(self.inputs[length - used + position]);
+            self.targets.push(IGNORED);
+            self.positions.push(position as i32);
+        }
     }
 
     /// The number of targets that count.

@@ -1,23 +1,25 @@
-//! A stream of token ids that stays on the disk, and its windows.
+//! A stream of token ids that stays on the disk.
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, mpsc};
-use std::thread;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use super::encoder::Documents;
 use super::inputs::{self, Kind};
 use super::shard::{Contents, Shard};
-use super::{Batch, Order, holdout, prepared};
-use crate::error::{Error, Result, refuse};
+use super::windows::Windows;
+use super::{holdout, prepared};
+use crate::error::{Result, refuse};
 use crate::progress::Progress;
 use crate::source::Source;
 
-/// A stream of token ids, each within the vocabulary, cut into windows. Its memory does not grow with its length.
+/// A stream of token ids, each within the vocabulary, cut into windows. Only with chats does its memory grow with its
+/// length.
 ///
-/// Window `i` is the tokens `i * seq_len ..= i * seq_len + seq_len`: its inputs, and one more for the last target.
+/// Of text, window `i` is the tokens `i * seq_len ..= i * seq_len + seq_len`: its inputs, and one more for the last
+/// target. Chats are packed into windows whole.
 #[derive(Clone)]
 pub struct Corpus {
     shards: Arc<[Shard]>,
@@ -25,6 +27,7 @@ pub struct Corpus {
     seq_len: usize,
     vocab: usize,
     fingerprint: Fingerprint,
+    pub(super) windows: Windows,
 }
 
 /// Consecutive tokens of one shard.
@@ -69,7 +72,9 @@ impl Corpus {
             Kind::Ids => Shard::of_ids(&group[0].path, source, progress),
             Kind::Prepared => prepared::open(&group[0].path, source),
         });
-        Self::whole(&name, shards.collect::<Result<_>>()?, source, seq_len)
+        let corpus = Self::whole(&name, shards.collect::<Result<_>>()?, source, seq_len)?;
+        corpus.report(&name.display().to_string(), progress);
+        Ok(corpus)
     }
 
     /// Joins documents that are already in memory. Errors call them `name`.
@@ -92,27 +97,26 @@ impl Corpus {
             shards.iter().map(|shard| shard.contents).fold(Contents::default(), Contents::then);
         let parts: Vec<_> = shards.iter().map(|shard| 0..shard.contents.tokens).enumerate().collect();
         let fingerprint = Fingerprint { tokens, crc32c, held_out_documents: 0 };
-        Self { shards, spans: [].into(), seq_len, vocab: source.config.vocab, fingerprint }
+        let has = |chats| shards.iter().any(|shard| shard.contents.tokens > 0 && shard.learned.is_some() == chats);
+        let windows = match [has(false), has(true)] {
+            [true, true] => return Err(super::mixed()),
+            [_, true] => Windows::Chats(Arc::default()),
+            _ => Windows::Text,
+        };
+        Self { shards, spans: [].into(), seq_len, vocab: source.config.vocab, fingerprint, windows }
             .with(&name.display().to_string(), parts)
     }
 
     /// The corpus of just these tokens of these shards.
     fn with(&self, name: &str, parts: Vec<(usize, Range<u64>)>) -> Result<Self> {
-        let (mut tokens, seq_len) = (0, self.seq_len);
+        let mut tokens = 0;
         let span = |(shard, range): (usize, Range<u64>)| {
             let start = tokens;
             tokens += range.end - range.start;
             Span { shard, offset: range.start, positions: start..tokens }
         };
         let spans = parts.into_iter().filter(|(_, range)| !range.is_empty()).map(span).collect();
-        if tokens <= seq_len as u64 {
-            refuse!(
-                "{name} is too short: it has {tokens} tokens, and one window of --seq-len {seq_len} takes {}; give \
-                 more data or a smaller --seq-len",
-                seq_len + 1
-            );
-        }
-        Ok(Self { spans, fingerprint: Fingerprint { tokens, ..self.fingerprint }, ..self.clone() })
+        Self { spans, fingerprint: Fingerprint { tokens, ..self.fingerprint }, ..self.clone() }.cut(name)
     }
 
     /// Parts the documents into those to train on, and about `fraction` of them to validate on.
@@ -157,11 +161,6 @@ impl Corpus {
         self.fingerprint.tokens as usize
     }
 
-    /// The number of whole windows, which is at least 1.
-    pub fn windows(&self) -> usize {
-        (self.tokens() - 1) / self.seq_len
-    }
-
     pub(crate) fn seq_len(&self) -> usize {
         self.seq_len
     }
@@ -170,28 +169,31 @@ impl Corpus {
         self.fingerprint
     }
 
-    pub(crate) fn window(&self, index: usize) -> Result<Vec<u32>> {
-        let start = index as u64 * self.seq_len as u64;
-        let (end, mut ids) = (start + self.seq_len as u64 + 1, Vec::new());
-        let spans = &self.spans[self.spans.partition_point(|span| span.positions.end <= start)..];
-        for Span { shard, offset, positions } in spans.iter().take_while(|span| span.positions.start < end) {
-            let within = |position: u64| offset + position.clamp(positions.start, positions.end) - positions.start;
-            ids.extend(self.shards[*shard].ids.ids(within(start)..within(end), self.vocab)?);
-        }
-        Ok(ids)
+    /// The shards that hold these tokens, each with its part of them, and the position of that part's first.
+    fn parts(&self, tokens: Range<u64>) -> impl Iterator<Item = (&Shard, Range<u64>, u64)> {
+        let spans = &self.spans[self.spans.partition_point(|span| span.positions.end <= tokens.start)..];
+        spans.iter().take_while(move |span| span.positions.start < tokens.end).map(move |span| {
+            let [start, end] = [tokens.start, tokens.end].map(|at| at.clamp(span.positions.start, span.positions.end));
+            let within = |position: u64| span.offset + position - span.positions.start;
+            (&self.shards[span.shard], within(start)..within(end), start)
+        })
     }
 
-    pub(crate) fn batch(&self, windows: impl Iterator<Item = usize>) -> Result<Batch> {
-        let windows = windows.map(|index| self.window(index)).collect::<Result<Vec<_>>>()?;
-        Ok(Batch::of(windows.iter().map(Vec::as_slice)))
+    pub(super) fn ids(&self, tokens: Range<u64>) -> Result<Vec<u32>> {
+        let parts = self.parts(tokens).map(|(shard, part, _)| shard.ids.ids(part, self.vocab));
+        Ok(parts.collect::<Result<Vec<_>>>()?.concat())
     }
 
-    /// A function that gives one batch of `size` windows after another, from the one that follows `taken` others.
-    /// A thread reads each while the one before is trained on.
-    pub(crate) fn batches(&self, order: Order, size: u64, taken: u64) -> impl FnMut() -> Result<Batch> + use<> {
-        let (corpus, (sender, batches)) = (self.clone(), mpsc::sync_channel(1));
-        let batch = move |number: u64| corpus.batch((number * size..(number + 1) * size).map(|at| order.window(at)));
-        thread::spawn(move || (taken..).try_for_each(|number| sender.send(batch(number))).is_ok());
-        move || batches.recv().unwrap_or_else(|_| Err(Error::Run("the thread that reads the data has crashed".into())))
+    /// Whether each of these tokens of chats is one to predict.
+    pub(super) fn learned(&self, tokens: Range<u64>) -> Result<Vec<bool>> {
+        let parts = self.parts(tokens).filter_map(|(shard, part, _)| Some(shard.learned.as_ref()?.numbers(part)));
+        Ok(parts.collect::<Result<Vec<_>>>()?.into_iter().flatten().map(|flag| flag != 0).collect())
+    }
+
+    /// Visits, in order, the positions among these at which a document starts.
+    pub(super) fn starts(&self, tokens: Range<u64>, mut visit: impl FnMut(u64)) -> Result<()> {
+        self.parts(tokens).try_for_each(|(shard, part, first)| {
+            shard.starts_within(part.clone(), |start| visit(first + start - part.start))
+        })
     }
 }

@@ -6,10 +6,11 @@ use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use flate2::read::MultiGzDecoder;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
-use super::pieces::Cutter;
+use super::pieces::{ChatLine, Cutter};
 use super::{header, inputs, table};
+use crate::chat::Chat;
 use crate::error::{Error, Result};
 use crate::files::{BYTE_ORDER_MARK, wide_encoding};
 
@@ -114,7 +115,7 @@ fn plain_text(path: &Path, mut contents: impl Read, cutter: &mut Cutter) -> Resu
     }
 }
 
-/// One document in each line that is not blank.
+/// One document or chat in each line that is not blank.
 fn json_lines(path: &Path, mut contents: impl BufRead, field: &str, cutter: &mut Cutter) -> Result<()> {
     let mut line = Vec::new();
     for number in 1.. {
@@ -127,22 +128,30 @@ fn json_lines(path: &Path, mut contents: impl BufRead, field: &str, cutter: &mut
         }
         // Files that were joined keep their byte-order marks.
         let line = line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&line).trim_ascii_end();
-        if !line.is_empty() {
-            cutter.push(&text_of(line, field).map_err(|problem| Error::at_line(path, number, problem))?)?;
-            cutter.end_document()?;
+        if line.is_empty() {
+            continue;
+        }
+        let bad = |problem| Error::at_line(path, number, problem);
+        let mut keys = object(line).map_err(bad)?;
+        match Chat::take(&mut keys, field).map_err(bad)? {
+            Some(chat) => cutter.push_chat(ChatLine { chat, path: path.to_owned(), number }, line.len())?,
+            None => cutter.push(&text_of(keys, field).map_err(bad)?).and_then(|()| cutter.end_document())?,
         }
     }
     Ok(())
 }
 
-fn text_of(line: &[u8], field: &str) -> Result<String, String> {
+fn object(line: &[u8]) -> Result<Map<String, Value>, String> {
     const FORM: &str = "JSON Lines has one whole object on each line";
-    let mut keys = match serde_json::from_slice(line) {
-        Ok(Value::Object(keys)) => keys,
-        Ok(_) => return Err(format!("is not a JSON object; {FORM}")),
-        Err(_) if str::from_utf8(line).is_err() => return Err("is not UTF-8; save the file as UTF-8".into()),
-        Err(cause) => return Err(format!("is not JSON ({}); {FORM}", cause.to_string().replace("line 1 ", ""))),
-    };
+    match serde_json::from_slice(line) {
+        Ok(Value::Object(keys)) => Ok(keys),
+        Ok(_) => Err(format!("is not a JSON object; {FORM}")),
+        Err(_) if str::from_utf8(line).is_err() => Err("is not UTF-8; save the file as UTF-8".into()),
+        Err(cause) => Err(format!("is not JSON ({}); {FORM}", cause.to_string().replace("line 1 ", ""))),
+    }
+}
+
+fn text_of(mut keys: Map<String, Value>, field: &str) -> Result<String, String> {
     match keys.swap_remove(field) {
         Some(Value::String(text)) => Ok(text),
         Some(other) => {

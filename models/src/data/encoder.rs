@@ -3,7 +3,7 @@
 use std::io::{self, Seek, Write};
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::mpsc;
+use std::sync::{LazyLock, mpsc};
 use std::thread;
 
 use rayon::prelude::*;
@@ -12,11 +12,19 @@ use super::array::ArrayWriter;
 use super::documents;
 use super::header::Header;
 use super::inputs::Input;
-use super::pieces::{Cutter, Piece};
+use super::pieces::{ChatLine, Cutter, Piece};
 use super::shard::{Contents, crc32c_of};
+use crate::chat::{ChatFormat, Rendered};
 use crate::error::{Error, Result, refuse};
 use crate::progress::Progress;
 use crate::tokenizer::Tokenizer;
+
+pub(super) const IDS: &str = "tokens.npy";
+pub(super) const STARTS: &str = "documents.npy";
+pub(super) const LEARNED: &str = "learned.npy";
+
+/// Makes the file of one of those names.
+type Create<'a, F> = &'a dyn Fn(&str) -> io::Result<F>;
 
 /// Where documents come from.
 #[derive(Clone, Copy)]
@@ -26,25 +34,27 @@ pub(super) enum Documents<'a> {
     Texts(&'a [&'a str]),
 }
 
-/// Two `.npy` files: the ids, and the position at which each document starts.
+/// The arrays of a [`Shard`](super::shard::Shard), as `.npy` files.
 pub(super) struct Encoded<F> {
     pub ids: (F, Header),
     pub starts: (F, Header),
+    pub learned: Option<(F, Header)>,
     pub contents: Contents,
 }
 
-/// Fills the two `files`, which errors call `destination`.
+/// Errors call the files `destination`.
 pub(super) fn encode<F: Write + Seek>(
     documents: Documents,
     tokenizer: &Tokenizer,
-    files: [F; 2],
+    create: Create<F>,
     destination: &Path,
     progress: &mut dyn Progress,
 ) -> Result<Encoded<F>> {
     let writing = |cause| Error::writing(destination, cause);
     let (frame, highest) = (tokenizer.frame()?, tokenizer.len().saturating_sub(1) as u32);
-    let mut output = Output::new(files, frame.iter().flatten().fold(highest, |a, &b| a.max(b))).map_err(writing)?;
+    let mut output = Output::new(create, frame.iter().flatten().fold(highest, |a, &b| a.max(b))).map_err(writing)?;
     let (done, total) = (&AtomicU64::new(0), documents.bytes());
+    let format = LazyLock::new(|| ChatFormat::new(tokenizer));
     thread::scope(|scope| {
         // One batch is read while another is tokenized.
         let (sender, batches) = mpsc::sync_channel(0);
@@ -53,8 +63,17 @@ pub(super) fn encode<F: Write + Seek>(
             if progress.should_stop() {
                 return Err(Error::Run("tokenizing was stopped, and has left nothing".into()));
             }
-            let tokens = batch.par_iter().map(|piece| Tokens::of(piece, tokenizer, &frame));
-            tokens.collect::<Result<Vec<_>>>()?.iter().try_for_each(|tokens| output.add(tokens)).map_err(writing)?;
+            let tokens = batch.par_iter().map(|piece| match &piece.chat {
+                Some(line) => Tokens::of_chat(line, format.as_ref().map_err(|error| Error::Input(error.to_string()))?),
+                None => Tokens::of(piece, tokenizer, &frame),
+            });
+            for tokens in tokens.collect::<Vec<_>>() {
+                let tokens = tokens?;
+                if output.starts.len() > 0 && tokens.learned.is_some() != output.learned.is_some() {
+                    return Err(super::mixed());
+                }
+                output.add(&tokens).map_err(writing)?;
+            }
             progress.transfer("tokenizing", done.load(Ordering::Relaxed).min(total.saturating_sub(1)), total);
         }
         progress.transfer("tokenizing", total, total);
@@ -89,32 +108,50 @@ struct Tokens {
     ids: Vec<u32>,
     starts_document: bool,
     highest: u32,
+    learned: Option<Vec<bool>>,
 }
 
 impl Tokens {
     fn of(piece: &Piece, tokenizer: &Tokenizer, [before, after]: &[Vec<u32>; 2]) -> Result<Self> {
         let before = if piece.continues { &[] } else { &before[..] };
         let ids = [before, &piece.ids(tokenizer)?, if piece.ends { after } else { &[] }].concat();
-        let highest = ids.iter().fold(0, |a, &b| a.max(b));
-        Ok(Self { starts_document: !piece.continues, highest, ids })
+        Ok(Self::new(ids, !piece.continues, None))
+    }
+
+    fn of_chat(ChatLine { chat, path, number }: &ChatLine, format: &ChatFormat) -> Result<Self> {
+        let Rendered { ids, learned } =
+            format.render(chat).map_err(|problem| Error::at_line(path, *number, problem))?;
+        Ok(Self::new(ids, true, Some(learned)))
+    }
+
+    fn new(ids: Vec<u32>, starts_document: bool, learned: Option<Vec<bool>>) -> Self {
+        Self { highest: ids.iter().fold(0, |a, &b| a.max(b)), ids, starts_document, learned }
     }
 }
 
-struct Output<F: Write> {
+struct Output<'a, F: Write> {
+    create: Create<'a, F>,
     ids: ArrayWriter<F>,
     starts: ArrayWriter<F>,
+    learned: Option<ArrayWriter<F>>,
     contents: Contents,
 }
 
-impl<F: Write + Seek> Output<F> {
-    fn new([ids, starts]: [F; 2], highest: u32) -> io::Result<Self> {
-        let (ids, starts) = (ArrayWriter::new(ids, highest.into())?, ArrayWriter::new(starts, u64::MAX)?);
-        Ok(Self { ids, starts, contents: Contents::default() })
+impl<'a, F: Write + Seek> Output<'a, F> {
+    fn new(create: Create<'a, F>, highest: u32) -> io::Result<Self> {
+        let (ids, starts) =
+            (ArrayWriter::new(create(IDS)?, highest.into())?, ArrayWriter::new(create(STARTS)?, u64::MAX)?);
+        Ok(Self { create, ids, starts, learned: None, contents: Contents::default() })
     }
 
     fn add(&mut self, tokens: &Tokens) -> io::Result<()> {
         if tokens.starts_document {
             self.starts.extend(&[self.ids.len()])?;
+        }
+        match (&tokens.learned, &mut self.learned) {
+            (Some(flags), Some(learned)) => learned.extend(flags)?,
+            (Some(flags), none) => none.insert(ArrayWriter::new((self.create)(LEARNED)?, 1)?).extend(flags)?,
+            (None, _) => {}
         }
         self.contents.highest_id = self.contents.highest_id.max(tokens.highest);
         self.contents.crc32c = crc32c_of(self.contents.crc32c, &tokens.ids);
@@ -123,6 +160,7 @@ impl<F: Write + Seek> Output<F> {
 
     fn finish(self) -> io::Result<Encoded<F>> {
         let contents = Contents { tokens: self.ids.len(), documents: self.starts.len(), ..self.contents };
-        Ok(Encoded { ids: self.ids.finish()?, starts: self.starts.finish()?, contents })
+        let learned = self.learned.map(ArrayWriter::finish).transpose()?;
+        Ok(Encoded { ids: self.ids.finish()?, starts: self.starts.finish()?, learned, contents })
     }
 }

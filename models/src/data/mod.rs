@@ -1,7 +1,8 @@
 //! Token ids from files, and the windows that a model sees of them.
 //!
 //! Text takes one way, whether a run reads it or [`prepare`] does: `inputs` finds the files, `documents` reads them,
-//! `pieces` cuts what is long, and `encoder` tokenizes into an `array`. A [`Corpus`] is a list of such arrays.
+//! `pieces` cuts what is long, and `encoder` tokenizes into an `array`. A [`Corpus`] is a list of such arrays, and
+//! `windows` makes batches of it. Chats go the same way, but are never cut.
 
 mod array;
 mod batch;
@@ -12,12 +13,14 @@ mod header;
 mod holdout;
 mod inputs;
 mod order;
+mod packing;
 mod pieces;
 mod prepared;
 mod shard;
 mod table;
 #[cfg(test)]
 mod tests;
+mod windows;
 
 use std::path::PathBuf;
 
@@ -35,6 +38,10 @@ fn name(paths: &[PathBuf]) -> PathBuf {
         [only] => only.clone(),
         _ => format!("the data of {} paths", paths.len()).into(),
     }
+}
+
+fn mixed() -> Error {
+    Error::Input("the data has both chats and text, which a run cannot mix; give one kind".into())
 }
 
 pub(crate) fn within_vocabulary(ids: impl Iterator<Item = i128>, vocab: usize) -> Result<Vec<u32>> {

@@ -4,8 +4,10 @@
 //! made only where the tokenizer is seen to end a token. The piece after it begins with a little of the text before,
 //! whose tokens are dropped, so that it is not taken for the start of a text.
 
+use std::path::PathBuf;
 use std::sync::mpsc::SyncSender;
 
+use crate::chat::Chat;
 use crate::error::{Error, Result};
 use crate::tokenizer::Tokenizer;
 
@@ -26,6 +28,14 @@ pub(super) struct Piece {
     repeated: usize,
     pub continues: bool,
     pub ends: bool,
+    /// A whole chat, in place of all the above.
+    pub chat: Option<Box<ChatLine>>,
+}
+
+pub(super) struct ChatLine {
+    pub chat: Chat,
+    pub path: PathBuf,
+    pub number: u64,
 }
 
 impl Piece {
@@ -68,6 +78,14 @@ impl<'a> Cutter<'a> {
         self.queue(Piece::default())
     }
 
+    /// Takes a chat, between documents, from a line of so many `bytes`.
+    pub fn push_chat(&mut self, line: ChatLine, bytes: usize) -> Result<()> {
+        // Parsed JSON is several times its text.
+        self.batch_bytes += 4 * bytes;
+        self.piece.chat = Some(line.into());
+        self.end_document()
+    }
+
     /// Hands on the pieces so far.
     pub fn flush(&mut self) -> Result<()> {
         self.batch_bytes = 0;
@@ -95,7 +113,7 @@ impl<'a> Cutter<'a> {
                 break;
             }
         }
-        let next = Piece { text: text[from..].to_owned(), repeated, continues: true, ends: false };
+        let next = Piece { text: text[from..].to_owned(), repeated, continues: true, ..Piece::default() };
         self.piece.text.truncate(cut);
         self.piece.text.shrink_to_fit();
         Ok(next)

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::array::Array;
-use super::encoder::{Documents, encode};
+use super::encoder::{Documents, Encoded, IDS, LEARNED, STARTS, encode};
 use super::inputs::{self, Kind};
 use super::shard::{Contents, Shard};
 use crate::error::{Error, Result, refuse};
@@ -19,14 +19,15 @@ use crate::tokenizer::{Tokenizer, TokenizerHash};
 /// Every later release must read every earlier version.
 const VERSION: u64 = 1;
 const DESCRIPTION: &str = "fp8-corpus.json";
-const IDS: &str = "tokens.npy";
-const STARTS: &str = "documents.npy";
 
 #[derive(Serialize, Deserialize)]
 struct Description {
     version: u64,
     /// `None` for bytes.
     tokenizer: Option<TokenizerHash>,
+    /// Of chats: the SHA-256 of the template that rendered them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    chat_template: Option<String>,
     #[serde(flatten)]
     contents: Contents,
 }
@@ -44,11 +45,12 @@ pub struct Prepared {
 /// Tokenizes the documents in `paths` into the new folder `out`, which appears whole or not at all.
 ///
 /// `field` holds the text of a record. `tokenizer` is a `tokenizer.json`, a folder or a hub name; without one, each
-/// byte is a token.
+/// byte is a token. `chat_template` is as in [`Source::set_chat_template`].
 pub fn prepare(
     paths: &[PathBuf],
     field: &str,
     tokenizer: Option<&str>,
+    chat_template: Option<&str>,
     out: &Path,
     progress: &mut dyn Progress,
 ) -> Result<Prepared> {
@@ -57,17 +59,19 @@ pub fn prepare(
     if let Some(input) = inputs.iter().find(|input| input.kind != Kind::Documents) {
         return Err(Error::in_file(&input.path, "holds token ids already; give it to `fp8 train --data` as it is"));
     }
-    let tokenizer = tokenizer.map(|name| Tokenizer::open(name, progress)).transpose()?.unwrap_or_default();
+    let mut tokenizer = tokenizer.map(|name| Tokenizer::open(name, progress)).transpose()?.unwrap_or_default();
+    chat_template.map_or(Ok(()), |name| tokenizer.set_chat_template(name, progress))?;
     let writing = |cause| Error::writing(out, cause);
     out.parent().map_or(Ok(()), fs::create_dir_all).map_err(writing)?;
     let partial = Partial::new(out).map_err(writing)?;
-    let create = |name| File::create_new(partial.path().join(name)).map_err(writing);
-    let files = [create(IDS)?, create(STARTS)?];
-    let contents = encode(Documents::Files(&inputs, field), &tokenizer, files, out, progress)?.contents;
+    let create = |name: &str| File::create_new(partial.path().join(name));
+    let Encoded { contents, learned, .. } =
+        encode(Documents::Files(&inputs, field), &tokenizer, &create, out, progress)?;
     if contents.tokens == 0 {
         refuse!("{} has no text; check the path", super::name(paths).display());
     }
-    let description = Description { version: VERSION, tokenizer: tokenizer.hash().cloned(), contents };
+    let chat_template = learned.and_then(|_| tokenizer.chat_template_hash());
+    let description = Description { version: VERSION, tokenizer: tokenizer.hash().cloned(), chat_template, contents };
     let finish = || {
         fs::write(partial.path().join(DESCRIPTION), serde_json::to_string_pretty(&description)? + "\n")?;
         tokenizer.files().try_for_each(|(name, contents)| fs::write(partial.path().join(name), contents))?;
@@ -90,7 +94,7 @@ pub(super) fn open(folder: &Path, source: &Source) -> Result<Shard> {
     }
     let damaged =
         |why: &dyn std::fmt::Display| Error::in_file(folder, format_args!("is damaged ({why}); prepare it again"));
-    let Description { tokenizer, contents, .. } =
+    let Description { tokenizer, chat_template, contents, .. } =
         serde_json::from_value(keys.into()).map_err(|cause| damaged(&cause))?;
     if tokenizer.as_ref() != source.tokenizer.hash() {
         let problem = match tokenizer {
@@ -102,9 +106,15 @@ pub(super) fn open(folder: &Path, source: &Source) -> Result<Shard> {
         };
         return Err(Error::in_file(folder, format_args!("was prepared with {problem}")));
     }
+    if chat_template.is_some() && chat_template != source.tokenizer.chat_template_hash() {
+        let remedy = format!("prepare it again, or give --chat-template {}", folder.display());
+        return Err(Error::in_file(folder, format_args!("has another chat template than the model's; {remedy}")));
+    }
     let (ids, starts) = (Array::open(&folder.join(IDS))?, Array::open(&folder.join(STARTS))?);
-    if (ids.len(), starts.len()) != (contents.tokens, contents.documents) {
+    let learned = chat_template.map(|_| Array::open(&folder.join(LEARNED))).transpose()?;
+    let lengths = [ids.len(), learned.as_ref().unwrap_or(&ids).len(), starts.len()];
+    if lengths != [contents.tokens, contents.tokens, contents.documents] {
         return Err(damaged(&format_args!("its files do not have the lengths in {DESCRIPTION}")));
     }
-    Shard { ids, starts: Some(starts), contents }.fitting(source)
+    Shard { ids, starts: Some(starts), learned, contents }.fitting(source)
 }

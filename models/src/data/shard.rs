@@ -1,6 +1,7 @@
 //! A stretch of token ids on the disk, and the documents in it.
 
 use std::env;
+use std::ops::Range;
 use std::path::Path;
 
 use rayon::prelude::*;
@@ -22,6 +23,8 @@ pub(super) struct Shard {
     pub ids: Array,
     /// The position of each document. Boundaries are never guessed from ids, so without this the shard is one.
     pub starts: Option<Array>,
+    /// Of chats: 1 for each token to predict, and 0 for the others.
+    pub learned: Option<Array>,
     pub contents: Contents,
 }
 
@@ -38,10 +41,11 @@ impl Shard {
     /// Tokenizes documents for this process alone.
     pub fn of_text(name: &Path, documents: Documents, source: &Source, progress: &mut dyn Progress) -> Result<Self> {
         source.note_missing_tokenizer(progress);
-        let files = [(); 2].map(|()| SpooledTempFile::new(SPOOL_BYTES));
-        let Encoded { ids, starts, contents } =
-            encode(documents, &source.tokenizer, files, &env::temp_dir(), progress)?;
-        Self { ids: Array::spooled(name, ids), starts: Some(Array::spooled(name, starts)), contents }.fitting(source)
+        let create = |_: &str| Ok(SpooledTempFile::new(SPOOL_BYTES));
+        let Encoded { ids, starts, learned, contents } =
+            encode(documents, &source.tokenizer, &create, &env::temp_dir(), progress)?;
+        let array = |file| Array::spooled(name, file);
+        Self { ids: array(ids), starts: Some(array(starts)), learned: learned.map(array), contents }.fitting(source)
     }
 
     /// Reads a file of ids once through, so that a bad one is found now and not days into a run.
@@ -57,7 +61,7 @@ impl Shard {
             }
             progress.transfer(&what, contents.tokens * ids.width(), length * ids.width());
         }
-        Ok(Self { ids, starts: None, contents })
+        Ok(Self { ids, starts: None, learned: None, contents })
     }
 
     /// Refuses ids that the model lacks.
@@ -73,8 +77,39 @@ impl Shard {
     pub fn start(&self, document: u64) -> Result<u64> {
         let Some(starts) = &self.starts else { return Ok(0) };
         let start = u64::try_from(starts.get(document)?).ok().filter(|&start| start <= self.contents.tokens);
-        start.ok_or_else(|| Error::in_file(&starts.path, "is damaged; prepare the data again"))
+        start.ok_or_else(|| damaged(starts))
     }
+
+    /// Visits, in order, the positions among these at which a document starts.
+    pub fn starts_within(&self, tokens: Range<u64>, mut visit: impl FnMut(u64)) -> Result<()> {
+        let Some(starts) = &self.starts else {
+            (tokens.start == 0).then(|| visit(0));
+            return Ok(());
+        };
+        let (first, end) = (self.documents_before(tokens.start)?, self.documents_before(tokens.end)?);
+        let mut earliest = tokens.start;
+        for from in (first..end).step_by(SCAN as usize) {
+            for start in starts.numbers(from..end.min(from + SCAN))? {
+                let start = u64::try_from(start).ok().filter(|start| (earliest..tokens.end).contains(start));
+                earliest = start.ok_or_else(|| damaged(starts))?;
+                visit(earliest);
+            }
+        }
+        Ok(())
+    }
+
+    fn documents_before(&self, position: u64) -> Result<u64> {
+        let (mut low, mut high) = (0, self.contents.documents);
+        while low < high {
+            let middle = low.midpoint(high);
+            if self.start(middle)? < position { low = middle + 1 } else { high = middle }
+        }
+        Ok(low)
+    }
+}
+
+fn damaged(starts: &Array) -> Error {
+    Error::in_file(&starts.path, "is damaged; prepare the data again")
 }
 
 impl Contents {

@@ -67,6 +67,15 @@ impl Companions {
         Ok(())
     }
 
+    pub fn get(&self, name: &str) -> Option<&[u8]> {
+        self.iter().find(|(own, _)| *own == name).map(|(_, contents)| contents)
+    }
+
+    pub fn set(&mut self, name: &'static str, contents: Vec<u8>) {
+        self.0.retain(|(own, _)| *own != name);
+        self.0.push((name, contents));
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = (&'static str, &[u8])> {
         self.0.iter().map(|(name, contents)| (*name, &contents[..]))
     }

@@ -67,7 +67,9 @@ impl GroupedQueryAttention {
         let [tokens, _] = grad_y.values()?.dims()?;
         let grad_qkv = step.activation(&[tokens, self.all_heads() * self.head_dim])?;
         self.mixing.backward(step, saved.mixing, grad_y, self.split(&grad_qkv)?)?;
-        step.run(Rope::new(&self.rotated_heads(&grad_qkv)?, sequences.rope).inverse(true))?;
+        step.run(
+            Rope::new(&self.rotated_heads(&grad_qkv)?, sequences.rope).positions(sequences.positions()).inverse(true),
+        )?;
         if let Some((layer, saved)) = self.norms.as_ref().zip(saved.norms) {
             layer.backward(step, saved, self.split(&grad_qkv)?)?;
         }

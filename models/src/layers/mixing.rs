@@ -18,6 +18,16 @@ pub(crate) struct Sequences<'a> {
     pub rope: &'a Tensor,
     /// What came before, when one sequence is being continued.
     pub past: Option<Past<'a>>,
+    /// Present if a sequence has parts that must not see each other.
+    pub documents: Option<Documents<'a>>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Documents<'a> {
+    /// i32, `[tokens]`: each token's place in its document.
+    pub positions: &'a Tensor,
+    /// i32: the token at which each starts, and then the end of the last.
+    pub offsets: &'a Tensor,
 }
 
 /// One layer's memory of a sequence.
@@ -32,9 +42,9 @@ pub(crate) struct Past<'a> {
 }
 
 impl<'a> Sequences<'a> {
-    /// The tokens' positions, unless each sequence starts at 0.
+    /// The tokens' positions, unless they count from 0 through each sequence.
     pub fn positions(&self) -> Option<&'a Tensor> {
-        self.past.map(|past| past.positions)
+        self.past.map(|past| past.positions).or(self.documents.map(|documents| documents.positions))
     }
 
     /// `[tokens, heads, size]` as `[sequences, length, heads, size]`.
@@ -52,6 +62,7 @@ pub(crate) struct Mixing {
 
 pub(crate) struct Saved {
     qkv: [Tensor; 3],
+    documents: Option<Tensor>,
     log_sum_exp: Tensor,
     mixed: Tensor,
     out: linear::Saved,
@@ -74,23 +85,26 @@ impl Mixing {
                 *new = cache.clone();
             }
         }
-        let positions = sequences.positions().map(|positions| positions.reshape(&[batch, length])).transpose()?;
+        let positions = sequences.past.map(|past| past.positions.reshape(&[batch, length])).transpose()?;
+        let documents = sequences.documents.map(|documents| documents.offsets);
         let mixed = step.activation(&[batch, length, heads, value_size])?;
         let log_sum_exp = step.tensor(DType::F32, &[batch, heads, length])?;
-        step.run(Attention::new(&q, &k, &v, &mixed, &log_sum_exp).scale(self.scale).positions(positions.as_ref()))?;
+        let op = Attention::new(&q, &k, &v, &mixed, &log_sum_exp).scale(self.scale);
+        step.run(op.positions(positions.as_ref()).documents(documents))?;
 
         let joined = mixed.reshape(&[batch * length, heads * value_size])?;
         let joined = step.operand(&joined, self.out.input_forms(step))?;
         let (y, out) = self.out.forward(step, joined, Some(residual))?;
-        Ok((y, Saved { qkv: [q, k, v], log_sum_exp, mixed, out }))
+        Ok((y, Saved { qkv: [q, k, v], documents: documents.cloned(), log_sum_exp, mixed, out }))
     }
 
     /// Writes the gradients of the queries, keys and values to `grads`.
     pub fn backward(&self, step: &mut Step, saved: Saved, grad_y: Operand, grads: [Tensor; 3]) -> Result<()> {
-        let Saved { qkv: [q, k, v], log_sum_exp, mixed, out } = saved;
+        let Saved { qkv: [q, k, v], documents, log_sum_exp, mixed, out } = saved;
         let grad_mixed = self.out.backward(step, out, grad_y, None)?.reshape(&mixed.shape())?;
         let [dq, dk, dv] = grads;
         let (dq, dk, dv) = (dq.reshape(&q.shape())?, dk.reshape(&k.shape())?, dv.reshape(&v.shape())?);
-        step.run(AttentionBackward::new(&q, &k, &v, &mixed, &log_sum_exp, &grad_mixed, &dq, &dk, &dv).scale(self.scale))
+        let op = AttentionBackward::new(&q, &k, &v, &mixed, &log_sum_exp, &grad_mixed, &dq, &dk, &dv);
+        step.run(op.scale(self.scale).documents(documents.as_ref()))
     }
 }

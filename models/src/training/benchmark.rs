@@ -57,7 +57,13 @@ impl Trainer<'_> {
         let (vocab, window) = (self.model.source.config.vocab as u32, self.settings.seq_len + 1);
         let mut random = generator(self.settings.seed, Purpose::BenchmarkTokens, self.optimizer.updates);
         let tokens: Vec<_> = (0..self.settings.windows() * window).map(|_| random.random_range(0..vocab)).collect();
-        let outcome = self.step(&Batch::of(tokens.chunks(window)), RATE)?;
+        let mut batch = Batch::default();
+        for ids in tokens.chunks(window) {
+            let mut starts: Vec<_> = (1..self.settings.documents).map(|_| random.random_range(0..window)).collect();
+            starts.sort_unstable();
+            batch.push_documents(ids, starts);
+        }
+        let outcome = self.step(&batch, RATE)?;
         // Such a step skips its update, so its time would flatter.
         if outcome.was_skipped() {
             return Err(Error::Run("the gradient is not finite, so the step was not timed; run `fp8 check`".into()));

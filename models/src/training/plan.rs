@@ -131,7 +131,8 @@ impl Job<'_, '_> {
     pub fn rehearse(self, state: State, choices: Choices) -> Result<Plan> {
         let (recorder, settings) = (self.stream.dry_run(), self.settings);
         let mut trainer = Trainer::empty(Job { stream: &recorder, ..self }, Plan::new(state, choices))?;
-        let batch = Batch { inputs: vec![0; settings.tokens()], targets: vec![0; settings.tokens()] };
+        let mut batch = Batch::default();
+        (0..settings.windows()).for_each(|_| batch.push(&vec![0; settings.seq_len + 1]));
         // Delayed scaling's first step has no history, and so other ops than the rest.
         for _ in 0..1 + usize::from(settings.recipe.is_delayed()) {
             // A step that measures its operands, and one that does not.

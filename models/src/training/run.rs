@@ -102,6 +102,10 @@ impl Trainer<'_> {
         if data.seq_len() != self.settings.seq_len {
             refuse!("the data has windows of {} tokens, and the trainer of {}", data.seq_len(), self.settings.seq_len);
         }
+        if data.documents_per_window() != self.settings.documents {
+            let (own, planned) = (data.documents_per_window(), self.settings.documents);
+            refuse!("the data masks up to {own} documents in a window, and the trainer's settings say {planned}");
+        }
         let (mut summary, mut logs, mut saver) = (Summary::default(), None, None);
         if let Some(folder) = &folder {
             folder.admit(&self.settings, data, &course)?;

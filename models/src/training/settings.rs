@@ -52,6 +52,9 @@ pub struct Settings {
     pub batch: usize,
     /// Micro-batches in a step.
     pub grad_accum: usize,
+    /// The most documents in a window, which then do not see each other; 0 lets attention run across them. To train,
+    /// it is the data's [`documents_per_window`](crate::Corpus::documents_per_window).
+    pub documents: usize,
     /// The rates of decay of AdamW's moments.
     pub betas: [f64; 2],
     /// The decay of matrices. Norms have none.
@@ -82,6 +85,7 @@ impl Settings {
             seq_len,
             batch: (2048 / seq_len.max(1)).clamp(1, 4),
             grad_accum: 1,
+            documents: 0,
             betas: [0.9, 0.95],
             weight_decay: 0.1,
             clip: 1.0,

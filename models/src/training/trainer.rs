@@ -14,8 +14,8 @@ use crate::balance::{Loads, Router};
 use crate::data::{Batch, Corpus};
 use crate::delayed::{Amaxes, Histories};
 use crate::error::{Result, refuse};
+use crate::feed::Feed;
 use crate::layers::head::Targets;
-use crate::layers::mixing::Sequences;
 use crate::memory::Trace;
 use crate::model::Model;
 use crate::probe::{Probe, Reading};
@@ -35,8 +35,7 @@ pub struct Trainer<'a> {
     rope: Tensor,
     /// See [`Training::counting`].
     counting: Option<Tensor>,
-    /// i32: the step's inputs, then its targets.
-    ids: Tensor,
+    feed: Feed,
     /// f32: the optimizer's scalars, the weight of a token's loss, and the fixed amaxes.
     scalars: Tensor,
     /// f32: each token's loss, the gradients' sum of squares, the bits of the experts' loads, and the seen amaxes.
@@ -107,7 +106,7 @@ impl<'a> Trainer<'a> {
             optimizer: Optimizer::new(&model)?,
             rope: model.rope_table(settings.seq_len)?,
             counting: heads.map(|length| counting(stream, length)).transpose()?,
-            ids: device.tensor(DType::I32, &[2 * settings.tokens()])?,
+            feed: Feed::new(device, [settings.grad_accum, settings.batch, settings.seq_len], settings.documents)?,
             scalars: device.tensor(DType::F32, &[Optimizer::SCALARS + 1 + histories.len()])?,
             results: read.slice(0, 0..results)?,
             read,
@@ -146,7 +145,7 @@ impl<'a> Trainer<'a> {
         let token_weight = 1.0 / batch.counted().max(1) as f64;
         let scalars = self.optimizer.scalars(&self.settings, rate).into_iter();
         let scalars: Vec<_> = scalars.chain([token_weight as f32]).chain(self.histories.fixed()).collect();
-        stream.upload(&self.ids, &batch.joined())?;
+        self.feed.upload(stream, batch)?;
         stream.upload(&self.scalars, &scalars)?;
 
         let probe = self.sampler.next().then(|| self.probe()).transpose()?;
@@ -211,25 +210,22 @@ impl<'a> Trainer<'a> {
         Ok(Step::new(&self.model, Some(training)))
     }
 
-    fn sequences(&self) -> Sequences<'_> {
-        Sequences { count: self.settings.batch, rope: &self.rope, past: None }
-    }
-
     /// What each block does with a micro-batch.
     pub(super) fn traces(&self) -> Result<Vec<Trace>> {
         let shape = [self.settings.batch * self.settings.seq_len, self.model.source.config.hidden];
-        self.model.decoder.traces(&mut self.training_step(None)?, shape, self.sequences())
+        let ids = self.feed.micro_batch(0)?;
+        self.model.decoder.traces(&mut self.training_step(None)?, shape, ids.sequences(&self.rope))
     }
 
     pub(super) fn sum_gradients(&self, micro_batches: usize, probe: Option<&Probe>) -> Result<()> {
-        let (Settings { seq_len, batch, .. }, tokens) = (self.settings, self.settings.tokens());
-        let (mut step, sequences) = (self.training_step(probe)?, self.sequences());
+        let (mut step, tokens) = (self.training_step(probe)?, self.settings.batch * self.settings.seq_len);
         let token_weight = self.scalars.slice(0, Optimizer::SCALARS..Optimizer::SCALARS + 1)?;
-        for (number, start) in (0..tokens).step_by(batch * seq_len).take(micro_batches).enumerate() {
+        for number in 0..micro_batches {
             step.start_micro_batch(self.loads(number)?);
-            let from = |tensor: &Tensor, start| tensor.slice(0, start..start + batch * seq_len);
-            let targets = Targets { ids: &from(&self.ids, tokens + start)?, losses: &from(&self.results, start)? };
-            self.model.decoder.train(&mut step, &from(&self.ids, start)?, sequences, targets, &token_weight)?;
+            let (ids, losses) =
+                (self.feed.micro_batch(number)?, self.results.slice(0, number * tokens..(number + 1) * tokens)?);
+            let targets = Targets { ids: &ids.targets, losses: &losses };
+            self.model.decoder.train(&mut step, &ids.inputs, ids.sequences(&self.rope), targets, &token_weight)?;
         }
         Ok(())
     }

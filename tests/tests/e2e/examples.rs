@@ -11,7 +11,11 @@ fn prepared() -> Sandbox {
     for (name, contents) in sandbox.files(package_file("../examples").to_str().unwrap()) {
         sandbox.write(&format!("examples/{name}"), contents);
     }
-    assert_eq!(sandbox.list("examples"), ["moe", "moe.toml", "pretrain.toml"], "each needs a test");
+    assert_eq!(
+        sandbox.list("examples"),
+        ["chats", "chats.toml", "moe", "moe.toml", "pretrain.toml"],
+        "each needs a test"
+    );
     write_tokenizer(&sandbox, "words");
     sandbox.write("count.jsonl", format!("{{\"text\": \"{}\"}}\n", "one two three four ".repeat(5)).repeat(100));
     sandbox.fp8("tokenize --data count.jsonl --tokenizer words --out corpus").exits(0);

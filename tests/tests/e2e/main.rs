@@ -2,6 +2,7 @@
 
 mod accidents;
 mod amd;
+mod chats;
 mod commands;
 mod config;
 mod data;

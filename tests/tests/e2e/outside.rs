@@ -16,19 +16,21 @@ fn variable(name: &str) -> PathBuf {
     env::var_os(name).unwrap_or_else(|| panic!("set {name}")).into()
 }
 
-pub fn loss_by_transformers(sandbox: &Sandbox, model: &str, data: &str, seq_len: &str) -> f64 {
+/// What a script of `python` prints, when it runs in the sandbox.
+pub fn python(sandbox: &Sandbox, script: &str, arguments: &[&str]) -> String {
     let mut python = Command::new(variable("FP8_TEST_PYTHON"));
-    python
-        .arg(package_file("python/transformers_loss.py"))
-        .args([sandbox.path(model), sandbox.path(data)])
-        .arg(seq_len);
+    python.arg(package_file("python").join(script)).args(arguments).current_dir(sandbox.path(""));
     let output = python.env("HF_HUB_OFFLINE", "1").output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8(output.stdout).unwrap().trim().parse().unwrap()
+    String::from_utf8(output.stdout).unwrap()
+}
+
+pub fn loss_by_transformers(sandbox: &Sandbox, model: &str, data: &str, seq_len: &str) -> f64 {
+    python(sandbox, "transformers_loss.py", &[model, data, seq_len]).trim().parse().unwrap()
 }
 
 /// With the hub, and a cache that outlives the test.
-fn online(command: Fp8) -> Fp8 {
+pub fn online(command: Fp8) -> Fp8 {
     command.env("HF_HUB_OFFLINE", "0").env("HF_HOME", PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join("huggingface"))
 }
 
@@ -123,11 +125,8 @@ fn tensorboard_reads_our_events_and_drops_those_after_the_checkpoint() {
     std::fs::remove_dir_all(sandbox.path("run/checkpoints/step-00000150")).unwrap();
     sandbox.fp8("train --resume --out run --recipe rowwise").exits(0);
 
-    let mut python = Command::new(variable("FP8_TEST_PYTHON"));
-    let output =
-        python.arg(package_file("python/read_events.py")).arg(sandbox.path("run/tensorboard")).output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    let scalars: HashMap<String, Vec<(u64, f32)>> = serde_json::from_slice(&output.stdout).unwrap();
+    let events = python(&sandbox, "read_events.py", &["run/tensorboard"]);
+    let scalars: HashMap<String, Vec<(u64, f32)>> = serde_json::from_str(&events).unwrap();
     for (tag, key) in [("train/loss", "loss"), ("train/lr", "lr"), ("val/loss", "val_loss")] {
         let point = |line: &serde_json::Value| Some((line["step"].as_u64()?, line[key].as_f64()? as f32));
         assert_eq!(scalars[tag], sandbox.metrics("run").iter().filter_map(point).collect::<Vec<_>>(), "{tag}");

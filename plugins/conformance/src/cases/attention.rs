@@ -58,20 +58,27 @@ impl Shape {
 }
 
 pub fn add(list: &mut List) {
-    let training = [
-        (shape(2, 3, [4, 2], 16), 0.0),
-        (shape(2, 48, [4, 2], 16), 0.0),
-        (shape(1, 130, [3, 1], 64), 0.0),
-        (shape(1, 136, [2, 1], 128), 0.0),
-        (Shape { value_size: 16, ..shape(1, 40, [2, 2], 24) }, 0.3),
-        (Shape { value_size: 128, latent: true, ..shape(2, 70, [2, 2], 192) }, 0.1),
+    let latent = Shape { value_size: 128, latent: true, ..shape(2, 70, [2, 2], 192) };
+    let training: [(Shape, f64, &[i32]); _] = [
+        (shape(2, 3, [4, 2], 16), 0.0, &[]),
+        (shape(2, 48, [4, 2], 16), 0.0, &[]),
+        (shape(1, 130, [3, 1], 64), 0.0, &[]),
+        (shape(1, 136, [2, 1], 128), 0.0, &[]),
+        (Shape { value_size: 16, ..shape(1, 40, [2, 2], 24) }, 0.3, &[]),
+        (latent, 0.1, &[]),
+        // Documents of one token and of none, that end with a tile and within one, and that span several.
+        (shape(2, 330, [3, 1], 64), 0.0, &[0, 1, 64, 64, 135, 330, 340, 659, 660, 660, 660]),
+        (shape(1, 136, [2, 1], 128), 0.0, &[0, 128, 136]),
+        (shape(2, 20, [2, 1], 10), 0.0, &[0, 7, 20, 21, 40, 40]),
+        (latent, 0.1, &[0, 70, 75, 140]),
     ];
     for dtype in FLOATS {
-        for (shape, scale) in training {
-            list.add(format!("attention/{dtype}/{}", shape.name()), move |rig| train(rig, dtype, shape, scale, false));
-            list.add(format!("attention_backward/{dtype}/{}", shape.name()), move |rig| {
-                train(rig, dtype, shape, scale, true)
-            });
+        for (shape, scale, documents) in training {
+            for (op, backward) in [("attention", false), ("attention_backward", true)] {
+                let name =
+                    format!("{op}/{dtype}/{}{}", shape.name(), if documents.is_empty() { "" } else { "/documents" });
+                list.add(name, move |rig| train(rig, dtype, shape, scale, documents, backward));
+            }
         }
         let decoding: [(&str, Shape, &[i32]); 5] = [
             ("one_query", shape(2, 160, [6, 2], 64), &[0, 130]),
@@ -93,19 +100,21 @@ fn tolerance(dtype: DType) -> Tolerance {
     Tolerance::rounding(dtype).at_least(if dtype == DType::BF16 { 4e-2 } else { 1e-4 })
 }
 
-fn train(rig: &mut Rig, dtype: DType, shape: Shape, scale: f64, backward: bool) -> Checked {
+fn train(rig: &mut Rig, dtype: DType, shape: Shape, scale: f64, documents: &[i32], backward: bool) -> Checked {
     let Shape { batch, tokens, heads, value_size, .. } = shape;
     let [q, k, v] = shape.split(&rig.normal(dtype, &[batch, tokens, shape.width()])?)?;
     let out = rig.output(dtype, &[batch, tokens, heads, value_size])?;
     let log_sum_exp = rig.output(DType::F32, &[batch, heads, tokens])?;
-    rig.run(Attention::new(&q, &k, &v, &out, &log_sum_exp).scale(scale))?;
+    let documents = (!documents.is_empty()).then(|| rig.integers(&[documents.len()], documents)).transpose()?;
+    rig.run(Attention::new(&q, &k, &v, &out, &log_sum_exp).scale(scale).documents(documents.as_ref()))?;
     if !backward {
         rig.compare("out", &out, tolerance(dtype))?;
         return rig.compare("log_sum_exp", &log_sum_exp, Tolerance::rounding(DType::F32).at_least(2e-3));
     }
     let grad_out = rig.normal(dtype, &out.shape())?;
     let [grad_q, grad_k, grad_v] = shape.split(&rig.output(dtype, &[batch, tokens, shape.width()])?)?;
-    rig.run(AttentionBackward::new(&q, &k, &v, &out, &log_sum_exp, &grad_out, &grad_q, &grad_k, &grad_v).scale(scale))?;
+    let op = AttentionBackward::new(&q, &k, &v, &out, &log_sum_exp, &grad_out, &grad_q, &grad_k, &grad_v);
+    rig.run(op.scale(scale).documents(documents.as_ref()))?;
     // A query with few keys has a small gradient, but the rounding of `out` reaches it in full.
     rig.compare("grad_q", &grad_q, tolerance(dtype).cancelling())?;
     rig.compare("grad_k", &grad_k, tolerance(dtype))?;

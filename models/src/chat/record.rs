@@ -1,0 +1,61 @@
+//! The ways in which a line of JSON holds a chat.
+
+use serde_json::{Map, Value, json};
+
+pub(crate) struct Chat {
+    pub(super) messages: Vec<Value>,
+    /// Null without any.
+    pub(super) tools: Value,
+    /// The messages at the start that are only context, even if they are the assistant's.
+    pub(super) given: usize,
+}
+
+impl Chat {
+    /// Of roles with their texts.
+    pub fn of(messages: &[(&str, &str)]) -> Self {
+        let messages = messages.iter().map(|&(role, text)| message(role, text)).collect();
+        Self { messages, tools: Value::Null, given: 0 }
+    }
+
+    /// The chat in a record, unless it has none, or has text in `field`.
+    pub fn take(keys: &mut Map<String, Value>, field: &str) -> Result<Option<Self>, String> {
+        let has = |key| keys.get(key).is_some_and(|value: &Value| !value.is_null());
+        let parts: &[(&str, Option<&str>)] = match keys.get(field) {
+            Some(Value::Array(_)) => &[(field, None)],
+            _ if has(field) => return Ok(None),
+            _ if has("messages") => &[("messages", None)],
+            _ if has("prompt") && has("completion") => &[("prompt", Some("user")), ("completion", Some("assistant"))],
+            _ => return Ok(None),
+        };
+        let mut chat = Self { tools: keys.swap_remove("tools").unwrap_or_default(), ..Self::of(&[]) };
+        for &(key, role) in parts {
+            chat.given = chat.messages.len();
+            match (keys.swap_remove(key).unwrap_or_default(), role) {
+                (Value::Array(messages), _) if messages.iter().all(is_message) => chat.messages.extend(messages),
+                (Value::String(text), Some(role)) => chat.messages.push(message(role, &text)),
+                (other, _) => {
+                    let start = other.to_string();
+                    return Err(format!("its `{key}` is {start:.60}, and not messages with a `role` and a `content`"));
+                }
+            }
+        }
+        if chat.answers().next().is_none() {
+            return Err("has no message whose `role` is \"assistant\" to learn from; mend or remove the line".into());
+        }
+        Ok(Some(chat))
+    }
+
+    /// The indices of the messages to learn.
+    pub(super) fn answers(&self) -> impl Iterator<Item = usize> {
+        (self.given..self.messages.len()).filter(|&index| self.messages[index]["role"] == "assistant")
+    }
+}
+
+pub(super) fn message(role: &str, text: &str) -> Value {
+    json!({"role": role, "content": text})
+}
+
+fn is_message(message: &Value) -> bool {
+    let content = &message["content"];
+    message["role"].is_string() && (content.is_string() || content.is_array() || message["tool_calls"].is_array())
+}

@@ -1,0 +1,205 @@
+//! Chats, and documents that do not see each other.
+
+use std::fs;
+
+use fp8_tests::{Sandbox, json_lines, number, package_file};
+use serde_json::{Value, json};
+
+use crate::outside::{online, python};
+use crate::text::write_tokenizer;
+
+/// A turn is `<s>`, a word for its role, its text and `<unk>`, which is not the tokenizer's end token.
+const TEMPLATE: &str = "{% for message in messages %}
+    {% if message.role == 'robot' %}{{ raise_exception('no robots') }}{% endif %}
+    <s> {{ 'two' if message.role == 'assistant' else 'one' }} {{ message.content }} <unk>
+{% endfor %}
+{% if add_generation_prompt %}    <s> two{% endif %}";
+const FLAGS: &str = "--tokenizer words --chat-template turns.jinja --recipe fp32";
+
+fn chat(turns: &[&str]) -> String {
+    let roles = ["user", "assistant"].into_iter().cycle();
+    let messages: Value = roles.zip(turns).map(|(role, text)| json!({"role": role, "content": text})).collect();
+    format!("{}\n", json!({"messages": messages}))
+}
+
+fn chats() -> Vec<String> {
+    let long = "four one three ".repeat(6);
+    let given = json!({
+        "prompt": [{"role": "user", "content": "one"}, {"role": "assistant", "content": "four four"}],
+        "completion": [{"role": "assistant", "content": "three"}],
+    });
+    vec![
+        chat(&["three", "four three"]),
+        chat(&[&long, "one", "two", "three </s> four"]),
+        format!("{}\n", json!({"prompt": "four", "completion": long})),
+        format!("{given}\n"),
+        chat(&["one one", ""]),
+    ]
+}
+
+fn sandbox() -> Sandbox {
+    let sandbox = Sandbox::default();
+    write_tokenizer(&sandbox, "words");
+    sandbox.write("turns.jinja", TEMPLATE);
+    sandbox.write("chats.jsonl", chats().concat());
+    sandbox
+}
+
+/// The numbers in a `.npy` that `fp8 tokenize` has written.
+fn array(sandbox: &Sandbox, name: &str, width: usize) -> Vec<u64> {
+    let file = sandbox.read(name);
+    let numbers = file[10 + usize::from(u16::from_le_bytes([file[8], file[9]]))..].chunks(width);
+    numbers.map(|bytes| bytes.iter().rev().fold(0, |sum, &byte| sum << 8 | u64::from(byte))).collect()
+}
+
+/// The loss over the targets of several evaluations, and their number.
+fn pooled(results: impl Iterator<Item = Value>) -> (f64, f64) {
+    let parts = results.map(|result| (number(&result, "loss"), number(&result, "tokens")));
+    let (sum, tokens) = parts.fold((0.0, 0.0), |(sum, all), (loss, tokens)| (sum + loss * tokens, all + tokens));
+    (sum / tokens, tokens)
+}
+
+#[test]
+fn packed_chats_have_the_loss_and_the_gradient_of_the_same_chats_one_at_a_time() {
+    let sandbox = sandbox();
+    for model in ["llama", "deepseek"] {
+        let eval = |flags: &str| sandbox.fp8(&format!("eval --model {model} {FLAGS} {flags}")).result();
+        let (alone, tokens) = pooled(chats().iter().map(|line| {
+            sandbox.write("one.jsonl", line);
+            eval("--data one.jsonl --seq-len 36")
+        }));
+        assert_eq!(tokens, f64::from(3 + 2 + 4 + 19 + 2 + 1));
+        let steps =
+            ["--seq-len 100 --batch 1", "--seq-len 36 --batch 3 --plain", "--seq-len 36 --batch 1 --grad-accum 3"];
+        let norms = steps.map(|flags| {
+            let packed = eval(&format!("--data chats.jsonl {}", flags.trim_end_matches("--grad-accum 3")));
+            assert!(packed["tokens"] == tokens && (number(&packed, "loss") - alone).abs() < 1e-5, "{packed}: {alone}");
+            let line = format!("train --model {model} {FLAGS} --data chats.jsonl {flags} --json");
+            let step = json_lines(&sandbox.fp8(&line).exits(0).stdout).remove(0);
+            assert!(step["epoch"] == 1.0 && (number(&step, "loss") - alone).abs() < 1e-5, "{step}: {alone}");
+            number(&step, "grad_norm")
+        });
+        assert!(norms.iter().all(|norm| (norm / norms[0] - 1.0).abs() < 1e-4), "{norms:?}");
+    }
+}
+
+#[test]
+fn masked_documents_have_the_loss_that_they_have_apart() {
+    let sandbox = Sandbox::default();
+    let texts = [("a", "The first one."), ("b", "!"), ("c", "A second, which is longer"), ("d", "and a last")];
+    texts.iter().for_each(|(name, text)| sandbox.write(&format!("texts/{name}.txt"), text));
+    let eval = |flags: &str| sandbox.fp8(&format!("eval --model llama --recipe fp32 {flags}")).result();
+    let apart = texts.iter().filter(|(_, text)| text.len() > 1);
+    let (apart, tokens) =
+        pooled(apart.map(|(name, text)| eval(&format!("--data texts/{name}.txt --seq-len {}", text.len() - 1))));
+    let (masked, plain) = (eval("--data texts --seq-len 49 --doc-mask"), eval("--data texts --seq-len 49"));
+    assert!(masked["tokens"] == tokens && (number(&masked, "loss") - apart).abs() < 1e-5, "{masked}: {apart}");
+    assert!((number(&plain, "loss") - apart).abs() > 1e-2, "{plain}: {apart}");
+    // Windows of 7 end with a document, and within one.
+    assert_eq!(eval("--data texts --seq-len 7 --doc-mask")["tokens"], tokens);
+
+    let line = "train --model llama --data texts --seq-len 7 --doc-mask --val-fraction 0.25 --steps 6 --deterministic";
+    sandbox.fp8(&format!("{line} --out whole")).exits(0);
+    sandbox.fp8(&format!("{line} --out halves --stop-at 3")).exits(0);
+    sandbox.fp8("train --resume --out halves").exits(0);
+    assert_eq!(sandbox.untimed_metrics("whole"), sandbox.untimed_metrics("halves"));
+    sandbox.fp8("bench train --model llama --seq-len 600 --batch 1 --doc-mask --steps 1 --untimed 0").exits(0);
+}
+
+#[test]
+fn a_model_without_a_template_learns_to_answer_and_its_export_stops() {
+    let sandbox = sandbox();
+    sandbox.write("llama/generation_config.json", r#"{"eos_token_id": 2, "top_k": 5}"#);
+    let lines =
+        [chat(&["three", "four three", "four", "one"]), chat(&["four", "two two"]), chat(&["", &"one ".repeat(40)])];
+    sandbox.write("chats.jsonl", lines.concat());
+    let line = format!("train --model llama {FLAGS} --data chats.jsonl --seq-len 32 --steps 60 --lr 3e-3 --out run");
+    let said = sandbox.fp8(&format!("{line} --stop-at 30")).exits(0).stderr;
+    for words in
+        ["1 of 3 chats are longer", "--seq-len 45 takes", "2 chats fill 1 windows", "learned \" four three <unk>\""]
+    {
+        assert!(said.contains(words), "no `{words}` in {said}");
+    }
+    sandbox.fp8("train --resume --out run --chat-template words").is_refused(&["another --chat-template"]);
+    sandbox.fp8("train --resume --out run").exits(0);
+    sandbox.fp8("export --model run/model --out served").exits(0);
+    assert_eq!(sandbox.json("served/generation_config.json"), json!({"eos_token_id": [2, 0], "top_k": 5}));
+    assert_eq!(sandbox.read("served/chat_template.jinja"), TEMPLATE.as_bytes());
+
+    let generate = || sandbox.fp8("generate --model served --chat --temperature 0");
+    assert_eq!(generate().flag("--prompt", "four").result()["tokens"], 2);
+    let answers = generate().through(&["sh", "-c", r#"printf 'three\nfour\n' | "$@""#, "sh"]).exits(0).stdout;
+    assert_eq!(answers.lines().map(str::trim).collect::<Vec<_>>(), ["four three", "one"]);
+}
+
+#[test]
+fn chats_are_prepared_with_their_mask_and_their_template() {
+    let sandbox = sandbox();
+    sandbox.write("one.jsonl", &chats()[3]);
+    sandbox.fp8("tokenize --data one.jsonl --tokenizer words --chat-template turns.jinja --out corpus").exits(0);
+    assert_eq!(array(&sandbox, "corpus/tokens.npy", 1), [1, 3, 3, 0, 1, 4, 6, 6, 0, 1, 4, 5, 0]);
+    assert_eq!(array(&sandbox, "corpus/learned.npy", 1), [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1]);
+    let eval = |flags: &str| sandbox.fp8(&format!("eval --model llama --tokenizer words {flags}"));
+    let prepared = eval("--data corpus --chat-template corpus").result();
+    assert_eq!(prepared, eval("--data one.jsonl --chat-template turns.jinja").result());
+    eval("--data corpus").is_refused(&["another chat template"]);
+}
+
+#[test]
+fn what_would_teach_the_wrong_thing_is_refused_with_its_line() {
+    let sandbox = sandbox();
+    let eval = |flags: &str| sandbox.fp8(&format!("eval --model llama --data chats.jsonl {flags}"));
+    eval("").is_refused(&["--tokenizer"]);
+    eval("--tokenizer words").is_refused(&["--chat-template"]);
+    eval(&format!("{FLAGS} --seq-len 5")).is_refused(&["no chat", "--seq-len 5"]);
+    sandbox.write("text.txt", "one two");
+    eval(&format!("text.txt {FLAGS}")).is_refused(&["both chats and text"]);
+    eval(&format!("tokens.npy {FLAGS}")).is_refused(&["both chats and text"]);
+    for (template, words) in [(TEMPLATE.replace("<unk>", "four"), "learn to stop"), ("\n{% if %}".into(), "line 2")] {
+        sandbox.write("bad.jinja", template);
+        eval("--tokenizer words --chat-template bad.jinja").is_refused(&[words]);
+    }
+    for (line, words) in [
+        (chat(&["one"]), "\"assistant\""),
+        (chat(&["one", "two"]).replace("user", "robot"), "no robots"),
+        (chat(&["one", "two"]).replace("\"two\"", "null"), "`content`"),
+        (r#"{"messages": [{"from": "gpt", "value": "one"}]}"#.into(), "`role`"),
+        (r#"{"prompt": "one", "completion": 2}"#.into(), "`completion`"),
+    ] {
+        sandbox.write("chats.jsonl", chat(&["one", "two"]) + &line);
+        eval(FLAGS).is_refused(&["chats.jsonl:2:", words]);
+    }
+}
+
+#[test]
+#[ignore = "needs the hub, and transformers, in FP8_TEST_PYTHON"]
+fn the_guide_works_and_transformers_agrees_on_ids_masks_loss_and_answer() {
+    const ANSWER: &str = "I am Octavia, and I think in eight bits.";
+    const QUESTION: &str = "Tell me your name.";
+    let sandbox = Sandbox::default();
+    for (from, name) in [("..", "examples/chats.toml"), ("..", "examples/chats/name.jsonl")]
+        .into_iter()
+        .chain(["chats.jsonl", "begins.jinja", "rewrites.jinja"].map(|name| ("fixtures/chats", name)))
+    {
+        sandbox.write(name, fs::read(package_file(from).join(name)).unwrap());
+    }
+    online(sandbox.fp8("train --config examples/chats.toml")).exits(0);
+    sandbox.fp8("export --model runs/chats/model --out served").exits(0);
+    let ours = sandbox.fp8("generate --model served --chat --temperature 0").flag("--prompt", QUESTION).result();
+    assert_eq!(ours["text"], ANSWER);
+
+    let arguments = ["served", QUESTION, "chats.jsonl", "begins.jinja", "rewrites.jinja"];
+    let theirs: Value = serde_json::from_str(&python(&sandbox, "transformers_chats.py", &arguments)).unwrap();
+    assert!(theirs["answer"] == format!("{ANSWER}<|im_end|>") && theirs["pads_with_end"] == true, "{theirs}");
+    for (index, template) in ["served", "begins.jinja", "rewrites.jinja"].into_iter().enumerate() {
+        sandbox
+            .fp8(&format!("tokenize --data chats.jsonl --model served --chat-template {template} --out {index}"))
+            .exits(0);
+        let ours =
+            [("tokens", 2), ("learned", 1)].map(|(name, width)| array(&sandbox, &format!("{index}/{name}.npy"), width));
+        assert_eq!(json!(ours), theirs["rendered"][index], "{template}");
+    }
+    let packed = sandbox.fp8("eval --model served --data chats.jsonl --seq-len 160 --recipe fp32").result();
+    println!("packed: {packed}; one at a time, by transformers: {}", theirs["loss"]);
+    assert!((number(&packed, "loss") - number(&theirs, "loss")).abs() < 2e-4);
+}
