@@ -3,12 +3,14 @@
 use std::ffi::CStr;
 
 use cudarc::driver::sys;
+use fp8_backend_gpu::Vendor;
 use fp8_core::abi::{Buffer, DeviceInfo, DeviceOptions, Event, Name, Op, Stream, View};
 use fp8_core::{Flavor, Peaks, ScaleLayout};
 use fp8_sdk::{Backend, Error, Result};
 
 use crate::dispatch::{Dispatcher, Plan};
 use crate::driver::{self, Check, Context, raw, returned};
+use crate::libraries::NCCL;
 
 /// An open NVIDIA GPU.
 pub struct Cuda {
@@ -153,5 +155,13 @@ impl Backend for Cuda {
         self.context.enter()?;
         // SAFETY: the caller makes the same promise.
         unsafe { self.dispatcher.launch(stream, plan, op, workspace) }
+    }
+}
+
+impl Vendor for Cuda {
+    const ENGINE: &'static str = "NCCL";
+
+    fn engine(&self) -> Result<&'static libloading::Library> {
+        self.context.enter().and_then(|()| NCCL.open())
     }
 }

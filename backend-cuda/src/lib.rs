@@ -17,4 +17,7 @@ pub use device::Cuda;
 #[doc(hidden)]
 pub use nvrtc::compile;
 
-fp8_sdk::register!(Cuda);
+/// Its collectives, on NCCL.
+pub type Collectives = fp8_backend_gpu::Nccl<Cuda>;
+
+fp8_sdk::register!(Cuda, Collectives);

@@ -29,6 +29,8 @@ pub(crate) const CUBLASLT: Library = Library {
 };
 pub(crate) const CUDNN: Library =
     Library { title: "cuDNN", files: &["libcudnn.so.9"], companion: None, package: "nvidia-cudnn-cu13" };
+pub(crate) const NCCL: Library =
+    Library { title: "NCCL", files: &["libnccl.so.2"], companion: None, package: "nvidia-nccl-cu13" };
 
 impl Library {
     /// Loads it for good. `cudarc` then finds it by name.

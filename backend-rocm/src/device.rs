@@ -2,6 +2,7 @@
 
 use std::ffi::CStr;
 
+use fp8_backend_gpu::Vendor;
 use fp8_core::abi::{Buffer, DeviceInfo, DeviceOptions, Event, Name, Op, Stream, View};
 use fp8_core::{Peaks, ScaleLayout};
 use fp8_sdk::{Backend, Result};
@@ -9,6 +10,7 @@ use fp8_sdk::{Backend, Result};
 use crate::card::Card;
 use crate::dispatch::{Dispatcher, Plan};
 use crate::hip::Hip;
+use crate::libraries;
 
 /// A stream that does not wait for the default one.
 const NON_BLOCKING: u32 = 1;
@@ -156,5 +158,13 @@ impl Backend for Rocm {
         enter(self.hip, self.ordinal)?;
         // SAFETY: the caller makes the same promise.
         unsafe { self.dispatcher.launch(stream, plan, op, workspace) }
+    }
+}
+
+impl Vendor for Rocm {
+    const ENGINE: &'static str = "RCCL";
+
+    fn engine(&self) -> Result<&'static libloading::Library> {
+        enter(self.hip, self.ordinal).and_then(|()| libraries::open(Self::ENGINE, &["librccl.so.1", "librccl.so"]))
     }
 }

@@ -16,4 +16,7 @@ pub use device::Rocm;
 #[doc(hidden)]
 pub use hiprtc::compile;
 
-fp8_sdk::register!(Rocm);
+/// Its collectives, on RCCL.
+pub type Collectives = fp8_backend_gpu::Nccl<Rocm>;
+
+fp8_sdk::register!(Rocm, Collectives);

@@ -224,6 +224,68 @@ typedef struct Fp8View {
   struct Fp8Scales scales;
 } Fp8View;
 
+// Some ranks that communicate, numbered from 0.
+typedef uint64_t Fp8Group;
+
+// How the ranks' values become one.
+typedef uint32_t Fp8Reduction;
+// Of f32, BF16 or i32.
+#define FP8_REDUCTION_SUM 1
+// Of i32 only, since engines disagree about NaN. The bits of magnitudes sort as i32, with NaN on top.
+#define FP8_REDUCTION_MAX 2
+
+// Consecutive elements of a vector that go to one rank, or come from it.
+typedef struct Fp8Piece {
+  // The other rank, which may be this one.
+  uint64_t rank;
+  // The first element.
+  uint64_t start;
+  // The number of elements. Not zero.
+  uint64_t length;
+} Fp8Piece;
+
+// The collectives of a backend. Every function is present, and reports errors as the backend's own do.
+//
+// All ranks of a group make the same calls on it in the same order. A call with a stream is queued there like a launch.
+// None is bound to notice that a rank has died, so the host watches the time.
+//
+// Views are packed vectors of one type, f32, BF16, i32 or bytes, and do not overlap. `counts` has each rank's share of
+// the longer one, in elements. A share may be empty, and its view then has no elements and a null buffer.
+typedef struct Fp8Collectives {
+  // The size of this table in bytes.
+  uint64_t size;
+  // Waits for all `ranks`, and makes their group. An engine that must find them itself does so at `address`, which
+  // is rank 0's `host:port`. A process joins once.
+  Fp8Status (*join)(Fp8Device device, uint32_t rank, uint32_t ranks, const char *address, Fp8Group *all);
+  // Makes a group of the ranks that give the same `color`, in their order.
+  Fp8Status (*split)(Fp8Group group, uint32_t color, Fp8Group *part);
+  // Ends a group whose work is done. The one that was joined goes last, and before its device.
+  Fp8Status (*leave)(Fp8Group group);
+  // Reduces `values` in place. Every rank gets the same bits.
+  Fp8Status (*all_reduce)(Fp8Group group, Fp8Stream stream, const struct Fp8View *values, Fp8Reduction how);
+  // Sums `from` over the ranks, and gives each its share in `to`.
+  Fp8Status (*reduce_scatter)(Fp8Group group,
+                              Fp8Stream stream,
+                              const struct Fp8View *from,
+                              const struct Fp8View *to,
+                              const uint64_t *counts);
+  // Puts each rank's share, `from`, in every rank's `to`.
+  Fp8Status (*all_gather)(Fp8Group group,
+                          Fp8Stream stream,
+                          const struct Fp8View *from,
+                          const struct Fp8View *to,
+                          const uint64_t *counts);
+  // Sends pieces of `from`, and receives pieces of `to`. Between two ranks they pair up in order, with equal lengths.
+  Fp8Status (*all_to_all)(Fp8Group group,
+                          Fp8Stream stream,
+                          const struct Fp8View *from,
+                          const struct Fp8Piece *sends,
+                          uint64_t send_count,
+                          const struct Fp8View *to,
+                          const struct Fp8Piece *receives,
+                          uint64_t receive_count);
+} Fp8Collectives;
+
 // A backend. Every function is present, and may be called from any thread; a stream serves one thread at a time.
 //
 // Nothing unwinds out of a function, and memory is freed by the side that allocated it.
@@ -289,6 +351,8 @@ typedef struct Fp8Backend {
                       Fp8OpCode op,
                       const void *arguments,
                       const struct Fp8View *workspace);
+  // Null if its devices only work alone.
+  const struct Fp8Collectives *collectives;
 } Fp8Backend;
 
 // The forms in which a producer writes its result, a matrix `[m, n]`. Each may be null, but not all of the first three.

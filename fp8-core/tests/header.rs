@@ -60,7 +60,8 @@ fn header() -> String {
     config.documentation_style = DocumentationStyle::C99;
     config.export.prefix = Some("Fp8".into());
     config.export.include = vec!["Backend".into()];
-    let sources = ["types", "scales", "view", "declare", "table"].map(|file| format!("{ROOT}/src/abi/{file}.rs"));
+    let sources =
+        ["types", "scales", "view", "declare", "collectives", "table"].map(|file| format!("{ROOT}/src/abi/{file}.rs"));
     let mut types = Vec::new();
     sources.iter().fold(Builder::new().with_config(config), Builder::with_src).generate().unwrap().write(&mut types);
 
@@ -131,7 +132,8 @@ fn the_c_compiler_agrees_on_the_layout() {
             require(format!("offsetof(Fp8{}, {})", stringify!($type), stringify!($last)), std::mem::offset_of!(abi::$type, $last));
         )*};
     }
-    structs!(View: scales, Scales: layout, DeviceOptions: flavor, DeviceInfo: peak_fp8, Backend: launch);
+    structs!(View: scales, Scales: layout, DeviceOptions: flavor, DeviceInfo: peak_fp8, Backend: collectives);
+    structs!(Collectives: all_to_all, Piece: length);
 
     // Each op is decoded from a struct of the words that the header gives it, and must find its views where they were put.
     for op in OPS {

@@ -4,6 +4,7 @@
 //! of device memory. Everything that can grow starts with its size, and zero means absent, so each side can read what
 //! an older or newer one wrote: see [`read_sized`].
 
+mod collectives;
 mod declare;
 mod ops;
 mod scales;
@@ -13,6 +14,7 @@ mod types;
 mod validate;
 mod view;
 
+pub use collectives::{Collectives, Group, Piece, Reduction};
 pub use declare::{Access, Field, FieldKind, Flag, OpSpec, Outputs};
 pub use ops::*;
 pub use scales::{GROUP_ALIGNMENT, ScaleGrid, ScaleLayout, ScaleRule, Scaling, Unit, group_capacity};

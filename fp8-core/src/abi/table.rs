@@ -3,7 +3,7 @@
 use core::ffi::{CStr, c_char, c_void};
 use core::fmt;
 
-use super::{Buffer, Device, Event, Flavor, Growable, OpCode, Plan, ScaleLayout, Status, Stream, View};
+use super::{Buffer, Collectives, Device, Event, Flavor, Growable, OpCode, Plan, ScaleLayout, Status, Stream, View};
 
 /// Changes when something is removed or altered. A host refuses a plugin of another major version.
 pub const MAJOR: u32 = 1;
@@ -237,9 +237,12 @@ pub struct Backend {
             workspace: *const View,
         ) -> Status,
     >,
+
+    /// Null if its devices only work alone.
+    pub collectives: *const Collectives,
 }
 
-// SAFETY: a table is never changed, and `name` points to constant text.
+// SAFETY: a table is never changed, nor is what it points to.
 unsafe impl Send for Backend {}
 // SAFETY: as above.
 unsafe impl Sync for Backend {}

@@ -12,7 +12,7 @@ use crate::memory::Pool;
 use crate::plans::Prepared;
 use crate::stream::Journal;
 use crate::tensor::{packed_view, quantized_view};
-use crate::{Backend, Error, ErrorKind, MemoryUse, Result, Stream, Tensor, lock};
+use crate::{Backend, Error, ErrorKind, MemoryUse, Result, Stream, Tensor, Traffic, lock};
 
 /// What a dry run was asked to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,6 +26,10 @@ pub enum Call {
     Download,
     /// Wait for the stream.
     Wait,
+    /// Start a collective.
+    Collective(Traffic),
+    /// Hold the stream back until a collective that runs beside it is done.
+    Follow,
 }
 
 /// An open device. Clones are handles to the same one, which closes when they and its tensors are gone.
@@ -163,6 +167,12 @@ impl Device {
     /// How much memory its tensors take.
     pub fn memory(&self) -> MemoryUse {
         self.0.pool.usage()
+    }
+
+    /// The number of the call on its stream that has not returned, if there is one. A number that stays for long means
+    /// that the device hangs, as it does when another rank has died.
+    pub fn call_in_progress(&self) -> Option<u64> {
+        self.0.driver.call_in_progress()
     }
 
     /// What the device answers to `prepare`.

@@ -2,6 +2,7 @@
 
 use std::ptr;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use fp8_core::abi::{self, Buffer, DeviceInfo, DeviceOptions, Op, View};
 
@@ -15,9 +16,11 @@ const SPARE_WORKSPACE: u64 = 1 << 38;
 
 pub(crate) struct Driver {
     pub backend: Backend,
-    device: abi::Device,
+    pub device: abi::Device,
     /// A stream serves one thread at a time. Absent only if it could not be made.
     stream: Mutex<Option<abi::Stream>>,
+    /// Counts the starts and the ends of calls on the stream, so it is odd during one.
+    ticks: AtomicU64,
     plans: Mutex<Plans>,
 }
 
@@ -26,16 +29,23 @@ impl Driver {
         let (mut device, mut stream) = Default::default();
         // SAFETY: `options` is a whole struct, and `device` a place for the result.
         unsafe { call!(backend, open(ordinal, options, &mut device)) }?;
-        let driver = Self { backend, device, stream: Mutex::new(None), plans: Mutex::default() };
+        let driver = Self { backend, device, stream: Mutex::new(None), ticks: 0.into(), plans: Mutex::default() };
         // SAFETY: the device is open.
         unsafe { call!(backend, create_stream(device, &mut stream)) }?;
         *lock(&driver.stream) = Some(stream);
         Ok(driver)
     }
 
-    fn on_stream<T>(&self, call: impl FnOnce(abi::Stream) -> T) -> T {
+    pub fn on_stream<T>(&self, call: impl FnOnce(abi::Stream) -> T) -> T {
         let stream = lock(&self.stream);
-        call(stream.expect("an open driver has a stream"))
+        self.ticks.fetch_add(1, Ordering::Relaxed);
+        let result = call(stream.expect("an open driver has a stream"));
+        self.ticks.fetch_add(1, Ordering::Relaxed);
+        result
+    }
+
+    pub fn call_in_progress(&self) -> Option<u64> {
+        Some(self.ticks.load(Ordering::Relaxed)).filter(|ticks| ticks % 2 == 1)
     }
 
     pub fn info(&self) -> Result<DeviceInfo> {

@@ -25,6 +25,7 @@
 mod aliasing;
 mod arena;
 mod backend;
+mod collectives;
 mod device;
 mod driver;
 mod error;
@@ -32,15 +33,18 @@ mod loader;
 mod lowering;
 mod memory;
 mod plans;
+mod ranks;
 mod stream;
 mod tensor;
 mod timing;
 mod transfer;
 
 pub use backend::{Backend, Choice};
+pub use collectives::{Pending, Traffic};
 pub use device::{Call, Device};
 pub use error::{Error, ErrorKind, Result};
 pub use memory::MemoryUse;
+pub use ranks::Ranks;
 pub use stream::{Detours, Stream};
 pub use tensor::Tensor;
 pub use timing::{Event, OpTime};

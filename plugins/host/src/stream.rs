@@ -7,7 +7,7 @@ use crate::driver::Driver;
 use crate::error::describe;
 use crate::plans::Prepared;
 use crate::timing::Span;
-use crate::{Call, Device, Error, ErrorKind, Result, Tensor, aliasing, lock};
+use crate::{Call, Device, Error, ErrorKind, Ranks, Result, Tensor, aliasing, lock};
 
 /// The bytes on each side of a checked workspace, and what it and they are filled with.
 const GUARD: usize = 256;
@@ -39,6 +39,7 @@ pub(crate) struct Journal {
 #[derive(Clone, Debug)]
 pub struct Stream {
     device: Device,
+    ranks: Ranks,
     fusion: bool,
     cpu_fallback: bool,
     workspace_checks: bool,
@@ -46,7 +47,7 @@ pub struct Stream {
 
 impl Stream {
     pub(crate) fn new(device: Device) -> Self {
-        Self { device, fusion: true, cpu_fallback: true, workspace_checks: false }
+        Self { device, ranks: Ranks::default(), fusion: true, cpu_fallback: true, workspace_checks: false }
     }
 
     /// With `false`, fused ops run as their primitives even where the device has them.
@@ -64,7 +65,19 @@ impl Stream {
     /// A handle with the same settings to a [dry run](Device::dry_run) of its device.
     #[must_use]
     pub fn dry_run(&self) -> Self {
-        Self { device: self.device.dry_run(), ..*self }
+        let device = self.device.dry_run();
+        Self { ranks: self.ranks.on(&device), device, ..*self }
+    }
+
+    /// Says with which ranks its device shares the work. Imaginary ones serve only a dry run.
+    #[must_use]
+    pub fn with_ranks(self, ranks: &Ranks) -> Self {
+        Self { ranks: ranks.on(&self.device), ..self }
+    }
+
+    /// The ranks that share the work.
+    pub fn ranks(&self) -> &Ranks {
+        &self.ranks
     }
 
     /// With `true`, a launch gets a workspace full of NaNs, and fails if it writes next to it. Slow; for testing backends.

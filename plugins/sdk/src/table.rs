@@ -38,6 +38,7 @@ pub const fn table<B: Backend>() -> abi::Backend {
         prepare: Some(prepare::<B>),
         release: Some(release::<B>),
         launch: Some(launch::<B>),
+        collectives: std::ptr::null(),
     }
 }
 
@@ -50,7 +51,7 @@ extern "C" fn last_error() -> *const c_char {
 }
 
 /// Turns an error or a panic into a status, and keeps its message.
-fn guard(call: impl FnOnce() -> Result<()>) -> Status {
+pub(crate) fn guard(call: impl FnOnce() -> Result<()>) -> Status {
     let error = match catch_unwind(AssertUnwindSafe(call)) {
         Ok(Ok(())) => return Status::OK,
         Ok(Err(error)) => error,
@@ -67,8 +68,8 @@ fn panic_message(panic: &(dyn Any + Send)) -> &str {
 }
 
 /// What a [`Device`] handle points to.
-struct Opened<B> {
-    backend: B,
+pub(crate) struct Opened<B> {
+    pub backend: B,
     flavor: Flavor,
 }
 

@@ -1,0 +1,164 @@
+//! The processes of a job, and the groups that they form.
+
+use std::ffi::CString;
+use std::sync::{Arc, Mutex};
+
+use fp8_core::abi;
+
+use crate::backend::call;
+use crate::driver::Driver;
+use crate::{Device, Error, ErrorKind, Result, lock};
+
+/// Calls a function of a world's table, and turns its status into a `Result`.
+macro_rules! collective {
+    ($world:expr, $function:ident($($argument:expr),*)) => {
+        $world.driver().backend.outcome(($world.table.$function.expect("checked when joining"))($($argument),*))
+    };
+}
+pub(crate) use collective;
+
+/// This process's place in a group of ranks, each with one device. By default it is alone.
+///
+/// Every rank of a group makes the same calls on it, in the same order. The groups of a job end together, once the last
+/// handle to any of them is gone.
+#[derive(Clone, Debug)]
+pub struct Ranks {
+    rank: usize,
+    count: usize,
+    /// From one of its ranks to the next, in the whole job.
+    pub(crate) stride: usize,
+    pub(crate) peers: Peers,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Peers {
+    /// There are none, or they are not there.
+    Imaginary,
+    /// They are imaginary, and this dry run records what is done with them.
+    Recorded(Device),
+    Joined(Arc<World>, abi::Group),
+}
+
+/// What the groups of one job share.
+#[derive(Debug)]
+pub(crate) struct World {
+    pub device: Device,
+    pub table: abi::Collectives,
+    /// For the collectives that run beside the device's work.
+    pub side: abi::Stream,
+    groups: Mutex<Vec<abi::Group>>,
+}
+
+impl Default for Ranks {
+    fn default() -> Self {
+        Self::imaginary(0, 1)
+    }
+}
+
+impl Ranks {
+    /// Makes `device` one of `count` ranks, and waits for the others. Where the backend's engine has no launcher of its
+    /// own, they find each other at `address`, which is rank 0's `host:port`.
+    pub fn join(device: &Device, rank: usize, count: usize, address: &str) -> Result<Self> {
+        let (driver, table) = (&device.0.driver, table(device)?);
+        let (Ok(own), Ok(all), Ok(address)) = (rank.try_into(), count.try_into(), CString::new(address)) else {
+            return Err(Error::invalid(format!("there can be no rank {rank} of {count} at {address:?}")));
+        };
+        let (mut side, mut group) = Default::default();
+        // SAFETY: the device is open.
+        unsafe { call!(driver.backend, create_stream(driver.device, &mut side)) }?;
+        let world = World { device: device.clone(), table, side, groups: Mutex::default() };
+        // SAFETY: the device is open, and the address is text.
+        driver.on_stream(|_| unsafe {
+            collective!(world, join(driver.device, own, all, address.as_ptr(), &mut group))
+        })?;
+        lock(&world.groups).push(group);
+        Ok(Self { rank, count, stride: 1, peers: Peers::Joined(world.into(), group) })
+    }
+
+    /// One of `count` ranks that are not there, for a [dry run](Device::dry_run).
+    pub fn imaginary(rank: usize, count: usize) -> Self {
+        Self { rank, count: count.max(rank + 1), stride: 1, peers: Peers::Imaginary }
+    }
+
+    /// The same ranks for the work of `device`, which only records it if it is a dry run.
+    pub(crate) fn on(&self, device: &Device) -> Self {
+        Self { peers: if device.is_dry_run() { Peers::Recorded(device.clone()) } else { self.peers.clone() }, ..*self }
+    }
+
+    /// This process's number in the group.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The number of ranks.
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    /// Whether this is rank 0.
+    pub fn is_first(&self) -> bool {
+        self.rank == 0
+    }
+
+    /// Cuts the group into runs of `length` neighbours. Gives this rank's run, and then the group of those that have the
+    /// same place in each run.
+    pub fn split(&self, length: usize) -> Result<[Self; 2]> {
+        if length == 0 || !self.count.is_multiple_of(length) {
+            return Err(Error::invalid(format!("{} ranks do not form runs of {length}", self.count)));
+        }
+        let (run, place) = (self.rank / length, self.rank % length);
+        Ok([self.part(run, place, length, 1)?, self.part(place, run, self.count / length, length)?])
+    }
+
+    fn part(&self, color: usize, rank: usize, count: usize, stride: usize) -> Result<Self> {
+        let mut peers = if count == 1 { Peers::Imaginary } else { self.peers.clone() };
+        if let Peers::Joined(world, group) = &mut peers {
+            let mut part = abi::Group::default();
+            // SAFETY: the group is live.
+            world.driver().on_stream(|_| unsafe { collective!(world, split(*group, color as u32, &mut part)) })?;
+            lock(&world.groups).push(part);
+            *group = part;
+        }
+        Ok(Self { rank, count, stride: self.stride * stride, peers })
+    }
+}
+
+fn table(device: &Device) -> Result<abi::Collectives> {
+    let backend = device.backend();
+    let table = backend.table.collectives;
+    if table.is_null() {
+        return Err(Error::new(ErrorKind::Unsupported, format!("{device} has no collectives, so it runs alone")));
+    }
+    // SAFETY: the table starts with its size, and is as long as it says.
+    let whole = unsafe { (table.cast::<u64>().read() as usize >= size_of::<abi::Collectives>()).then(|| table.read()) };
+    let complete = |table: &abi::Collectives| {
+        let abi::Collectives { join, split, leave, all_reduce, reduce_scatter, all_gather, all_to_all, .. } = table;
+        join.and(*split).and(*leave).and(*all_reduce).and(*reduce_scatter).and(*all_gather).and(*all_to_all).is_some()
+    };
+    whole.filter(complete).ok_or_else(|| {
+        Error::new(ErrorKind::BadPlugin, format!("{} lacks some of the collectives; rebuild it", backend.name()))
+    })
+}
+
+impl World {
+    pub fn driver(&self) -> &Driver {
+        &self.device.0.driver
+    }
+}
+
+impl Drop for World {
+    fn drop(&mut self) {
+        let (driver, backend) = (self.driver(), self.driver().backend);
+        // SAFETY: no handle to a group is left, and the groups end once both streams are done. A failure here has nobody
+        // to be told to.
+        driver.on_stream(|main| unsafe {
+            for stream in [main, self.side] {
+                let _ = call!(backend, wait(driver.device, stream));
+            }
+            for &group in lock(&self.groups).iter().rev() {
+                let _ = collective!(self, leave(group));
+            }
+            let _ = call!(backend, destroy_stream(driver.device, self.side));
+        });
+    }
+}
