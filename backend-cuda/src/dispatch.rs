@@ -56,9 +56,9 @@ impl Dispatcher {
         let tuned = match (op, &self.tuned) {
             (Op::Gemm(gemm), Some(tuned)) => self.prepare_gemm(device, tuned, gemm),
             (Op::Attention(_) | Op::AttentionBackward(_), Some(Tuned { cudnn, .. })) => match cudnn {
-                Ok(cudnn) => {
-                    cudnn.prepare(op, self.deterministic).map(|(fused, bytes)| (Plan(Path::Cudnn(fused)), bytes))
-                }
+                Ok(cudnn) => cudnn
+                    .prepare(&self.modules, op, self.deterministic)
+                    .map(|(fused, bytes)| (Plan(Path::Cudnn(fused)), bytes)),
                 Err(missing) => Err(Error::unsupported(missing.to_string())),
             },
             _ => return self.prepare_portable(op),

@@ -2,100 +2,138 @@
 //!
 //! It matches them step for step, so a step that looks needless, such as a product with one, must stay.
 
-use std::convert::identity;
-
-use cudarc::cudnn::sys::cudnnDataType_t::{CUDNN_DATA_BFLOAT16 as BF16, CUDNN_DATA_BOOLEAN, CUDNN_DATA_FLOAT as F32};
+use cudarc::cudnn::sys::cudnnDataType_t::{
+    CUDNN_DATA_BFLOAT16 as BF16, CUDNN_DATA_FLOAT as F32, CUDNN_DATA_INT32 as I32,
+};
 use cudarc::cudnn::sys::cudnnPointwiseMode_t::{
     CUDNN_POINTWISE_ADD as ADD, CUDNN_POINTWISE_BINARY_SELECT as SELECT, CUDNN_POINTWISE_CMP_GE as AT_LEAST,
-    CUDNN_POINTWISE_DIV as DIVIDE, CUDNN_POINTWISE_EXP as EXP, CUDNN_POINTWISE_IDENTITY as COPY,
-    CUDNN_POINTWISE_LOG as LOG, CUDNN_POINTWISE_MUL as MULTIPLY, CUDNN_POINTWISE_SUB as SUBTRACT,
+    CUDNN_POINTWISE_CMP_LT as BELOW, CUDNN_POINTWISE_DIV as DIVIDE, CUDNN_POINTWISE_EXP as EXP,
+    CUDNN_POINTWISE_IDENTITY as COPY, CUDNN_POINTWISE_LOG as LOG, CUDNN_POINTWISE_LOGICAL_AND as AND,
+    CUDNN_POINTWISE_MUL as MULTIPLY, CUDNN_POINTWISE_SUB as SUBTRACT,
 };
 use cudarc::cudnn::sys::cudnnReduceTensorOp_t::{CUDNN_REDUCE_TENSOR_ADD as SUM, CUDNN_REDUCE_TENSOR_MAX as MAX};
 use fp8_core::abi::{Attention, AttentionBackward, View};
-use fp8_sdk::Result;
+use fp8_sdk::{Error, Result};
 
-use super::graph::{Graph, Source, Tensor, packed, swapped};
+use super::graph::{Graph, Layout, Product, Source, Tensor};
+use super::ragged::Ragged;
+use super::ragged::Table::{self, Keys, Queries, Results, Statistics, Values};
 
 pub(super) fn forward(op: &Attention<View>) -> Result<Graph> {
-    let mut g = Graph::default();
-    let (q, k_t, v) = (g.heads("q", &op.q, identity)?, g.heads("k", &op.k, swapped)?, g.heads("v", &op.v, identity)?);
-    let (out, log_sum_exp) = (g.heads("out", &op.out, identity)?, log_sum_exp(&mut g, q)?);
+    let views = [&op.q, &op.k, &op.v, &op.out].map(|view| [view; 2]);
+    let mut g = Graph::new(op.documents.map(|table| Ragged::new(&table, views)).transpose()?)?;
+    let (q, k_t) = (heads(&mut g, "q", &op.q, Queries, false)?, heads(&mut g, "k", &op.k, Keys, true)?);
+    let (v, out) = (heads(&mut g, "v", &op.v, Values, false)?, heads(&mut g, "out", &op.out, Results, false)?);
+    let log_sum_exp = log_sum_exp(&mut g, q)?;
 
-    let (products, scale) = (g.matmul(F32, q, k_t)?, g.constant(op.score_scale())?);
+    let (products, scale) = (g.matmul(F32, q, k_t, Product::Padded)?, g.constant(op.score_scale())?);
     let scores = g.pointwise(MULTIPLY, &[products, scale])?;
-    let scores = mask(&mut g, scores)?;
+    let scores = within_documents(&mut g, scores)?;
+    let scores = causal(&mut g, scores)?;
     let peak = g.reduce_rows(MAX, scores)?;
     let shifted = g.pointwise(SUBTRACT, &[scores, peak])?;
     let weights = g.pointwise(EXP, &[shifted])?;
     let total = g.reduce_rows(SUM, weights)?;
     let log_total = g.pointwise(LOG, &[total])?;
     g.pointwise_into(log_sum_exp, ADD, &[peak, log_total])?;
-    let probabilities = g.temporary(BF16, scores.dims)?;
+    let probabilities = g.temporary(BF16, scores.layout.dims)?;
     g.pointwise_into(probabilities, DIVIDE, &[weights, total])?;
-    g.matmul_into(out, probabilities, v)?;
+    g.matmul_into(out, probabilities, v, Product::OverKeys)?;
     Ok(g)
 }
 
 /// The queries' gradient is normally summed with atomics. The `deterministic` way keeps the whole gradient of the scores
 /// in the workspace instead: `2 * batch * heads * tokens^2` bytes.
 pub(super) fn backward(op: &AttentionBackward<View>, deterministic: bool) -> Result<Graph> {
-    let mut g = Graph::default();
-    let (q, k_t, v_t) = (g.heads("q", &op.q, identity)?, g.heads("k", &op.k, swapped)?, g.heads("v", &op.v, swapped)?);
-    let (out, grad_out) = (g.heads("out", &op.out, identity)?, g.heads("grad_out", &op.grad_out, identity)?);
+    if deterministic && op.documents.is_some() {
+        return Err(Error::unsupported("to be repeatable, cuDNN would keep a whole window's scores for each document"));
+    }
+    let views = [[&op.q, &op.grad_q], [&op.k, &op.grad_k], [&op.v, &op.grad_v], [&op.out, &op.grad_out]];
+    let mut g = Graph::new(op.documents.map(|table| Ragged::new(&table, views)).transpose()?)?;
+    let (q, k_t) = (heads(&mut g, "q", &op.q, Queries, false)?, heads(&mut g, "k", &op.k, Keys, true)?);
+    let (v_t, out) = (heads(&mut g, "v", &op.v, Values, true)?, heads(&mut g, "out", &op.out, Results, false)?);
+    let grad_out = heads(&mut g, "grad_out", &op.grad_out, Results, false)?;
     let (log_sum_exp, scale, one) = (log_sum_exp(&mut g, q)?, g.constant(op.score_scale())?, g.constant(1.0)?);
 
     let terms = g.pointwise(MULTIPLY, &[grad_out, out])?;
-    let (sums, deltas) = (g.reduce_rows(SUM, terms)?, g.scratch(log_sum_exp.dims)?);
+    let (sums, deltas) = (g.reduce_rows(SUM, terms)?, g.scratch(F32, log_sum_exp.layout)?);
     g.pointwise_into(deltas, MULTIPLY, &[sums, one])?;
 
-    let products = g.matmul(F32, q, k_t)?;
+    let products = g.matmul(F32, q, k_t, Product::Scores)?;
     let scores = g.pointwise(MULTIPLY, &[products, scale])?;
+    let scores = within_documents(&mut g, scores)?;
     let shifted = g.pointwise(SUBTRACT, &[scores, log_sum_exp])?;
-    let shifted = mask(&mut g, shifted)?;
+    let shifted = causal(&mut g, shifted)?;
     let probabilities = g.pointwise(EXP, &[shifted])?;
-    sum_over_queries(&mut g, ("grad_v", &op.grad_v), probabilities, grad_out)?;
+    let grad_v = heads(&mut g, "grad_v", &op.grad_v, Values, false)?;
+    sum_over_queries(&mut g, grad_v, probabilities, grad_out)?;
 
-    let grad_probabilities = g.matmul(F32, grad_out, v_t)?;
+    let grad_probabilities = g.matmul(F32, grad_out, v_t, Product::Scores)?;
     let centred = g.pointwise(SUBTRACT, &[grad_probabilities, deltas])?;
     let grad_scores = g.pointwise(MULTIPLY, &[centred, probabilities])?;
     let grad_products = g.pointwise(MULTIPLY, &[grad_scores, scale])?;
-    sum_over_queries(&mut g, ("grad_k", &op.grad_k), grad_products, q)?;
+    let grad_k = heads(&mut g, "grad_k", &op.grad_k, Keys, false)?;
+    sum_over_queries(&mut g, grad_k, grad_products, q)?;
 
-    let (k, grad_q) = (g.transpose(F32, k_t)?, g.heads("grad_q", &op.grad_q, identity)?);
+    let (k, grad_q) = (g.transpose(F32, k_t)?, heads(&mut g, "grad_q", &op.grad_q, Queries, false)?);
     if deterministic {
-        g.matmul_into(grad_q, grad_products, k)?;
+        g.matmul_into(grad_q, grad_products, k, Product::OverKeys)?;
     } else {
-        let sums = g.scratch(q.dims)?;
-        g.matmul_into(sums, grad_products, k)?;
+        let sums = g.scratch(F32, grad_q.layout)?;
+        g.matmul_into(sums, grad_products, k, Product::OverKeys)?;
         g.pointwise_into(grad_q, COPY, &[sums])?;
     }
     Ok(g)
 }
 
-fn log_sum_exp(g: &mut Graph, q: Tensor) -> Result<Tensor> {
-    let dims = [q.dims[0], q.dims[1], q.dims[2], 1];
-    g.tensor(F32, dims, packed(dims), Some(Source::Field("log_sum_exp")))
+/// A BF16 view of `[batch, tokens, heads, size]`, perhaps with its tokens and size `swapped`.
+fn heads(g: &mut Graph, field: &'static str, view: &View, table: Table, swapped: bool) -> Result<Tensor> {
+    let by_head = |[batch, tokens, heads, size]: [u64; 4]| [batch, heads, tokens, size];
+    let layout =
+        g.by_documents(Layout { dims: by_head(view.shape), strides: by_head(view.strides), offsets: None }, table);
+    g.tensor(BF16, if swapped { layout.swapped() } else { layout }, Some(Source::Field(field)))
 }
 
-/// Minus infinity above the diagonal.
-fn mask(g: &mut Graph, scores: Tensor) -> Result<Tensor> {
-    let (query, key) = (g.index(scores, 2)?, g.index(scores, 3)?);
-    let (visible, hidden) = (g.temporary(CUDNN_DATA_BOOLEAN, scores.dims)?, g.constant(f32::NEG_INFINITY)?);
-    g.pointwise_into(visible, AT_LEAST, &[query, key])?;
+fn log_sum_exp(g: &mut Graph, q: Tensor) -> Result<Tensor> {
+    let [batch, heads, tokens, _] = q.layout.dims;
+    let by_head = Layout::packed([batch, heads, tokens, 1]);
+    let Some(ragged) = g.ragged() else { return g.tensor(F32, by_head, Some(Source::Field("log_sum_exp"))) };
+    let by_token = g.by_documents(Layout { strides: [0, 1, heads, 1], ..by_head }, Statistics);
+    g.tensor(F32, by_token, Some(Source::Scratch(ragged.statistics())))
+}
+
+/// Hides what is above the diagonal.
+fn causal(g: &mut Graph, scores: Tensor) -> Result<Tensor> {
+    let (query, key) = (g.index(scores, 2, F32)?, g.index(scores, 3, F32)?);
+    let visible = g.condition(AT_LEAST, [query, key])?;
+    only(g, scores, visible)
+}
+
+/// Hides what is beyond a document's length.
+fn within_documents(g: &mut Graph, scores: Tensor) -> Result<Tensor> {
+    let Some([queries, keys]) = g.lengths() else { return Ok(scores) };
+    let (query, key) = (g.index(scores, 2, I32)?, g.index(scores, 3, I32)?);
+    let exist = [g.condition(BELOW, [query, queries])?, g.condition(BELOW, [key, keys])?];
+    let visible = g.condition(AND, exist)?;
+    only(g, scores, visible)
+}
+
+fn only(g: &mut Graph, scores: Tensor, visible: Tensor) -> Result<Tensor> {
+    let hidden = g.constant(f32::NEG_INFINITY)?;
     g.pointwise(SELECT, &[scores, hidden, visible])
 }
 
 /// `weights^T values`, summed over the query heads that share a key and value head.
-fn sum_over_queries(
-    g: &mut Graph,
-    (field, view): (&'static str, &View),
-    weights: Tensor,
-    values: Tensor,
-) -> Result<Tensor> {
-    let (result, transposed) = (g.heads(field, view, identity)?, g.transpose(BF16, weights)?);
-    if result.dims[1] == weights.dims[1] {
-        return g.matmul_into(result, transposed, values);
+fn sum_over_queries(g: &mut Graph, result: Tensor, weights: Tensor, values: Tensor) -> Result<Tensor> {
+    let (transposed, mut wider) = (g.transpose(BF16, weights)?, result.layout);
+    let group = weights.layout.dims[1] / wider.dims[1];
+    if group == 1 {
+        return g.matmul_into(result, transposed, values, Product::OverQueries);
     }
-    let per_query_head = g.matmul(BF16, transposed, values)?;
+    // With documents it takes the result's offsets, and multiplies them by the group itself.
+    wider.dims[1] *= group;
+    [0, 2].into_iter().for_each(|axis| wider.strides[axis] *= group);
+    let per_query_head = if wider.offsets.is_some() { g.scratch(BF16, wider)? } else { g.temporary(BF16, wider.dims)? };
+    g.matmul_into(per_query_head, transposed, values, Product::OverQueries)?;
     g.reduce_into(result, SUM, per_query_head)
 }

@@ -47,6 +47,7 @@ pub(super) struct Link(pub *mut c_void);
 values! {
     bool => CUDNN_TYPE_BOOLEAN,
     u64 => CUDNN_TYPE_INT64,
+    f64 => CUDNN_TYPE_DOUBLE,
     Pointer => CUDNN_TYPE_VOID_PTR,
     Link => CUDNN_TYPE_BACKEND_DESCRIPTOR,
     sys::cudnnHandle_t => CUDNN_TYPE_HANDLE,
@@ -75,6 +76,13 @@ impl Descriptor {
 
     pub fn set<T: Value>(self, attribute: Attribute, value: T) -> Result<Self> {
         self.set_all(attribute, slice::from_ref(&value))
+    }
+
+    pub fn set_some<T: Value>(self, attribute: Attribute, value: Option<T>) -> Result<Self> {
+        match value {
+            Some(value) => self.set(attribute, value),
+            None => Ok(self),
+        }
     }
 
     pub fn set_all<T: Value>(self, attribute: Attribute, values: &[T]) -> Result<Self> {

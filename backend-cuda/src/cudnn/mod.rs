@@ -3,6 +3,7 @@
 mod attention;
 mod descriptor;
 mod graph;
+mod ragged;
 
 use std::ptr;
 use std::sync::{Mutex, PoisonError};
@@ -16,9 +17,11 @@ use fp8_core::abi::{Op, Stream, View};
 use fp8_sdk::{Error, Result};
 pub(crate) use graph::Fused;
 use graph::Source;
+use ragged::Translator;
 
 use crate::driver::{Check, raw, returned};
 use crate::libraries::CUDNN;
+use crate::modules::Modules;
 
 pub(crate) struct Cudnn(Mutex<sys::cudnnHandle_t>);
 
@@ -43,28 +46,27 @@ impl Cudnn {
     }
 
     /// The fused kernel for an attention op, and the bytes of workspace that it needs.
-    pub fn prepare(&self, op: &Op<View>, deterministic: bool) -> Result<(Fused, u64)> {
+    pub fn prepare(&self, modules: &Modules, op: &Op<View>, deterministic: bool) -> Result<(Fused, u64)> {
         op.try_map(|field, _, view| {
             let sizes = view.steps().iter().take(3).chain([&view.shape[3]]);
             let vectors =
                 view.rank < 4 || view.dtype == DType::BF16 && sizes.copied().all(|size| size.is_multiple_of(8));
-            match vectors && view.offset.is_multiple_of(16) {
+            match vectors && view.offset.is_multiple_of(16) || field == "documents" {
                 true => Ok(()),
                 false => {
                     Err(Error::unsupported(format!("cuDNN needs the heads of `{field}` in bf16, in runs of 16 bytes")))
                 }
             }
         })?;
+        let refusal = |error: Error| Error::unsupported(error.to_string());
         let graph = match op {
-            Op::Attention(op) if op.positions.is_none() && op.documents.is_none() && op.q.shape[1] > 1 => {
-                attention::forward(op)
-            }
-            Op::AttentionBackward(op) if op.documents.is_none() && op.q.shape[1] > 1 => {
-                attention::backward(op, deterministic)
-            }
+            Op::Attention(op) if op.positions.is_none() && op.q.shape[1] > 1 => attention::forward(op),
+            Op::AttentionBackward(op) if op.q.shape[1] > 1 => attention::backward(op, deterministic),
             _ => return Err(Error::unsupported("cuDNN serves only attention over whole sequences")),
         };
-        graph?.compile(*self.0.lock().unwrap_or_else(PoisonError::into_inner))
+        let graph = graph.map_err(refusal)?;
+        let translator = graph.ragged().map(|ragged| Translator::new(modules, ragged)).transpose()?;
+        graph.compile(*self.0.lock().unwrap_or_else(PoisonError::into_inner), translator).map_err(refusal)
     }
 
     /// # Safety
@@ -89,8 +91,12 @@ impl Cudnn {
         let handle = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         // SAFETY: the caller's promise; the constants live in `fused`.
         unsafe {
+            let translate =
+                |after| fused.translator.iter().try_for_each(|own| own.launch(stream, op, workspace, after));
+            translate(false)?;
             sys::cudnnSetStream(*handle, raw(stream)).check("select a stream")?;
-            sys::cudnnBackendExecute(*handle, fused.plan.link().0, pack.link().0).check("run attention")
+            sys::cudnnBackendExecute(*handle, fused.plan.link().0, pack.link().0).check("run attention")?;
+            translate(true)
         }
     }
 }
