@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 TURN = "{{'<|im_start|>' + message['role'] + '\n' + message['content'] + '<|im_end|>' + '\n'}}"
 MARKED_TURN = (
@@ -37,7 +37,8 @@ def render(tokenizer: Any, chat: dict[str, Any], template: str) -> tuple[list[in
 
 
 def main(folder: str, question: str, chats_file: str, *others: str) -> None:
-    tokenizer: Any = AutoTokenizer.from_pretrained(folder)
+    # This class takes tokenizer.json as it is. The one that AutoTokenizer picks drops SmolLM2's rule for digits.
+    tokenizer: Any = PreTrainedTokenizerFast.from_pretrained(folder)
     model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     chats = [json.loads(line) for line in Path(chats_file).read_text().splitlines()]
     templates = [tokenizer.chat_template, *(Path(name).read_text() for name in others)]
@@ -50,6 +51,7 @@ def main(folder: str, question: str, chats_file: str, *others: str) -> None:
         each = torch.nn.functional.cross_entropy(logits, torch.tensor(ids[1:]), reduction="none")
         losses.append(each[torch.tensor(mask[1:], dtype=torch.bool)])
 
+    tokenizer = AutoTokenizer.from_pretrained(folder)
     messages = [{"role": "user", "content": question}]
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt", return_dict=True)
     answer = model.generate(**prompt, max_new_tokens=40)[0, prompt["input_ids"].shape[1] :]

@@ -36,6 +36,7 @@ impl Template {
         jinja.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(words)?);
         jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         jinja.add_filter("tojson", to_json);
+        jinja.add_test("iterable", |value: minijinja::Value| !value.is_none() && value.try_iter().is_ok());
         jinja.add_function("raise_exception", |why: String| Err::<(), _>(Error::new(ErrorKind::InvalidOperation, why)));
         jinja.add_function("strftime_now", |format: String| {
             DATE.iter().fold(format, |text, (code, value)| text.replace(code, value))
