@@ -70,15 +70,14 @@ impl Array {
         Self { view, ..*self }
     }
 
-    /// The indices in `range` along `axis`. Of a quantized matrix, it starts where a stored scale does.
+    /// The indices in `range` along `axis`. Of a quantized matrix, it starts where a scale, or a tile of them, does.
     pub fn part(&self, axis: usize, range: Range<usize>) -> Self {
         let (mut view, start) = (self.view, range.start as u64);
         assert!(!range.is_empty() && range.end as u64 <= view.dims()[axis] && self.whole.is_none());
         let whole = view.dtype.is_fp8().then(|| view.scale_grid());
         if let Some(grid) = whole {
-            let Scaling { unit, rule } = view.scales.scaling;
-            let (row, column) = if axis == 0 { unit.containing(start, 0) } else { unit.containing(0, start) };
-            view.scales.offset += grid.index(row, column) * rule.dtype().bytes();
+            let first = if axis == 0 { grid.index_of_value(start, 0) } else { grid.index_of_value(0, start) };
+            view.scales.offset += first * view.scales.dtype().bytes();
         }
         view.offset += start * view.strides[axis] * view.dtype.bytes();
         view.shape[axis] = range.len() as u64;
@@ -228,7 +227,7 @@ pub struct Quantized {
 impl Quantized {
     /// The height and width of what each stored scale stands for.
     pub fn unit_size(&self) -> [usize; 2] {
-        self.size_of(self.scaling.unit.stored())
+        self.size_of(self.grid.unit)
     }
 
     /// The height and width of the values that share an amax. A quantizer sees one group at a time.
@@ -248,7 +247,7 @@ impl Quantized {
         let (scales, index) = self.scale_place(unit);
         // SAFETY: `scale_place` checked the unit.
         unsafe {
-            match self.scaling.rule.dtype() {
+            match self.codes.view.scales.dtype() {
                 DType::E8M0 => E8M0(scales.add(index).read()).decode(),
                 _ => scales.cast::<f32>().add(index).read(),
             }
@@ -258,15 +257,14 @@ impl Quantized {
     /// Sets the scale of a unit of [`Self::written_unit_size`], wherever it is stored.
     #[inline]
     pub fn set_scale(&self, [row, column]: [usize; 2], stored: f32) {
-        match self.scaling.unit {
-            Unit { rows: Unit::GROUP, .. } => {
-                (0..self.grid.rows as usize).for_each(|row| self.store([row, column], stored))
-            }
-            Unit { columns: Unit::GROUP, .. } => {
-                (0..self.grid.columns as usize).for_each(|column| self.store([row, column], stored));
-            }
-            _ => self.store([row, column], stored),
+        if self.scaling.unit == self.grid.unit {
+            return self.store([row, column], stored);
         }
+        let (size, step, end) = (self.written_unit_size(), self.unit_size(), self.codes.dims::<2>());
+        let covered = |axis: usize, index: usize| {
+            index * size[axis] / step[axis]..((index + 1) * size[axis]).min(end[axis]).div_ceil(step[axis])
+        };
+        covered(0, row).for_each(|row| covered(1, column).for_each(|column| self.store([row, column], stored)));
     }
 
     #[inline]
@@ -274,7 +272,7 @@ impl Quantized {
         let (scales, index) = self.scale_place(unit);
         // SAFETY: `scale_place` checked the unit.
         unsafe {
-            match self.scaling.rule.dtype() {
+            match self.codes.view.scales.dtype() {
                 DType::E8M0 => scales.add(index).write(E8M0::encode(stored).0),
                 _ => scales.cast::<f32>().add(index).write(stored),
             }

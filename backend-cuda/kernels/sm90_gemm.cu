@@ -1,38 +1,18 @@
 // out = a b^T for Hopper, dense or grouped, in FP8 with any of the recipes' f32 scales, or in BF16.
 //
-// One block of 384 threads stays on each multiprocessor, and blocks work in pairs. One thread, the loader, walks the
-// tiles of 128x256 results and feeds a ring of shared-memory stages. Two warpgroups multiply 64 rows of a tile each.
-// For each tile the ring carries:
+// A block has 384 threads. One of them, the loader, walks the tiles and feeds the ring. Two warpgroups multiply 64 rows
+// of a tile each. For each tile the ring carries:
 //   a stage per step of K     128 bytes of each row of a and b, and the scales that change by step; the first also
 //                             says which tile this is
 //   then, if needed, one      the scales that hold for all steps, and the left half of the addend
 //   and another               the right half of the addend
 
-enum { DENSE, GROUPED_ROWS, GROUPED_K };
-constexpr int TILE_M = 128, TILE_N = 256, TILE_K = 128 / BYTES, STAGES = 4, MATH_WARPS = 8;
-constexpr int BAND = GROUPING == DENSE ? 16 : 8;
+constexpr int MATH_WARPS = 8;
 constexpr bool SCALED = BYTES == 1, CONSTANT_SCALES = SCALED && !(A_BY_STEP && B_BY_STEP);
 constexpr bool COLUMN_SCALES_BY_STEP = B_BY_STEP && B_BY_ROW;  // These take the room of an output slot.
 constexpr int OUT_SLOTS = COLUMN_SCALES_BY_STEP ? 1 : 2;
 constexpr int MATH_REGISTERS = 232;  // Each warpgroup starts with 168, and the loader's gives up the difference.
 static_assert(PROMOTE || !(A_BY_STEP || B_BY_STEP), "a scale that changes needs the sums taken out at each step");
-
-// The scale of a row at a step is at data + matrix * matrix_stride + step * step_stride, plus the row if each has its
-// own, or else plus row / 128 * block_stride.
-struct Scales {
-  const float* data;
-  i64 matrix_stride, step_stride, block_stride;
-};
-
-struct Problem {
-  TensorMap a, b, out, addend;
-  Scales a_scales, b_scales;
-  const int* groups;
-  int group_count, m, n, k, accumulate;
-};
-
-// `rows` counts those that are not padding. Below zero, there are no more tiles.
-struct Tile { int group, row, column, rows, steps; };
 
 struct alignas(1024) Shared {  // The swizzle repeats every 1,024 bytes of the address.
   BoxRow a[STAGES][TILE_M], b[STAGES][TILE_N];
@@ -47,14 +27,6 @@ struct alignas(1024) Shared {  // The swizzle repeats every 1,024 bytes of the a
 };
 static_assert(sizeof(Shared) <= 232448, "more than a multiprocessor can give one block");
 extern "C" { __device__ u32 shared_bytes = sizeof(Shared); }
-
-// Runs on across tiles, so that the next tile loads while this one is stored.
-struct Ring {
-  u32 stage = 0, parity = 0;
-  DEVICE void advance() {
-    if (++stage == STAGES) stage = 0, parity ^= 1;
-  }
-};
 
 // ---- The loader ----
 
@@ -74,15 +46,6 @@ struct Loader {
     ring.advance();
   }
 
-  // 128 rows of an operand. A transposed one comes as two boxes of 64.
-  template <bool TRANSPOSED> DEVICE void load_rows(BoxRow* to, const TensorMap& map, int matrix, int row, int step, bool for_pair) {
-    UNROLLED for (int i = 0; i < 128; i += TRANSPOSED ? 64 : 128) {
-      const int down = TRANSPOSED ? step * TILE_K : row, across = TRANSPOSED ? row + i : step * TILE_K;
-      if (for_pair) tma_load_for_pair(to + i, map, matrix, down, across, s.full[ring.stage]);
-      else tma_load(to + i, map, matrix, down, across, s.full[ring.stage]);
-    }
-  }
-
   // Returns the bytes that the barrier must expect. Rows past the edge keep stale scales, and are never stored.
   template <bool BY_ROW, int ROWS> DEVICE u32 load_scales(float* to, const Scales& from, int matrix, int row, int rows, int step) {
     const float* const line = from.data + matrix * from.matrix_stride + step * from.step_stride;
@@ -98,9 +61,8 @@ struct Loader {
     }
   }
 
-  // With `same_b`, the pair's tiles lie one above the other, and each block loads half of b for both.
   DEVICE void feed(const Tile& t, int first_step, bool same_b) {
-    const int expert = GROUPING == GROUPED_ROWS ? t.group : 0, half = blockIdx.x % 2 * 128;
+    const int expert = t.expert();
     acquire();
     s.tiles[ring.stage] = t;
     if (t.steps == 0) return send(0);
@@ -108,9 +70,7 @@ struct Loader {
     ROLLED for (int step = first_step; step < first_step + t.steps; ++step) {
       acquire();
       const u32 stage = ring.stage;
-      load_rows<A_TRANSPOSED>(s.a[stage], p.a, 0, t.row, step, false);
-      load_rows<B_TRANSPOSED>(s.b[stage] + half, p.b, expert, t.column + half, step, same_b);
-      if (!same_b) load_rows<B_TRANSPOSED>(s.b[stage] + (half ^ 128), p.b, expert, t.column + (half ^ 128), step, false);
+      load_operands(p, t, step, same_b, s.a[stage], s.b[stage], s.full[stage]);
       u32 bytes = sizeof s.a[0] + sizeof s.b[0];
       if (A_BY_STEP) bytes += load_scales<A_BY_ROW, TILE_M>(s.a_scales[stage], p.a_scales, 0, t.row, p.m, step);
       if (B_BY_STEP) bytes += load_scales<B_BY_ROW, TILE_N>(s.b_scales[stage], p.b_scales, expert, t.column, p.n, step);
@@ -134,31 +94,8 @@ struct Loader {
     }
   }
 
-  // Pairs take turns. A band of tile rows is walked column by column, so that the tiles in flight share their operands
-  // in L2. If a band has an odd row, a pair takes two of its tiles side by side, once for every two columns.
   DEVICE void run() {
-    const int across = ceil_div(p.n, TILE_N), second = blockIdx.x % 2;
-    int turn = blockIdx.x / 2;
-    ROLLED for (int group = 0; group < p.group_count; ++group) {
-      const int total = GROUPING == GROUPED_K ? p.k : p.m;
-      const int start = GROUPING == DENSE ? 0 : min(max(__ldg(p.groups + 2 * group), 0), total) & ~127;
-      const int length = GROUPING == DENSE ? total : min(max(__ldg(p.groups + 2 * group + 1), 0), total - start);
-      const int end = GROUPING == GROUPED_K ? p.m : start + length;
-      const int steps = ceil_div(GROUPING == GROUPED_K ? length : p.k, TILE_K);
-      if (steps == 0 && p.accumulate) continue;
-
-      ROLLED for (int top = GROUPING == GROUPED_K ? 0 : start; top < end;) {
-        const int left = ceil_div(end - top, TILE_M), height = left < BAND * 3 / 2 ? left : BAND;
-        const int pairs = height / 2, odd = height % 2, turns = pairs * across + odd * ceil_div(across, 2);
-        ROLLED for (; turn < turns; turn += gridDim.x / 2) {
-          const int two_columns = (u32)turn / height, place = turn - two_columns * height - odd;
-          const int down = place < 0 ? height - 1 : (place < pairs ? place : place - pairs) * 2 + second;
-          const int column = (two_columns * 2 + (place < 0 ? second : place >= pairs)) * TILE_N, row = top + down * TILE_M;
-          feed({group, row, column, end - row, steps}, GROUPING == GROUPED_K ? start / TILE_K : 0, place >= 0);
-        }
-        turn -= turns, top += height * TILE_M;
-      }
-    }
+    for_each_tile(p, [&](const Tile& t, int first_step, bool same_b) { feed(t, first_step, same_b); });
     acquire();
     s.tiles[ring.stage].rows = -1;
     send(0);
@@ -174,7 +111,7 @@ struct Multiplier {
   Ring ring;
   Accumulator sum[2];
   // Where `sum` belongs once it is finished. At first that is nowhere.
-  struct { int matrix, row, column; } place = {0, p.m, 0};
+  Place place = {0, p.m, 0};
   const u32 first_a = kept(descriptor(s.a[0][warp / 4 * 64])), first_b = kept(descriptor(s.b[0]));
 
   DEVICE void wait(const Ring& at) const { barrier_wait(s.full[at.stage], at.parity); }
@@ -283,38 +220,7 @@ struct Multiplier {
     }
   }
 
-  // 128 bytes of each of the warp's 16 rows.
-  DEVICE void fill_slot(BoxRow* slot, const float* values) const {
-    if constexpr (OUT_F32) {
-      UNROLLED for (int x = 0; x < 16; x += 2) {
-        u8* const run = swizzled(slot, lane / 4 + x / 2 % 2 * 8, x / 4 * 2 + lane % 4 / 2);
-        ((float2*)run)[lane % 2] = {values[x], values[x + 1]};
-      }
-    } else {
-      UNROLLED for (int x = 0; x < 4; ++x) store_16x16(swizzled(slot, lane % 16, 2 * x + lane / 16), values + x * 8);
-    }
-  }
-
-  // Each warp stores its own rows, so warps never wait for one another.
-  DEVICE void store(int part) {
-    constexpr int WIDTH = OUT_F32 ? 32 : 64;
-    UNROLLED for (int first = 0; first < 128; first += OUT_SLOTS * WIDTH) {
-      tma_wait_read<0>();
-      __syncwarp();
-      UNROLLED for (int i = 0; i < OUT_SLOTS; ++i) fill_slot(s.out[warp][i], &sum[part][(first + i * WIDTH) / 2]);
-      publish_to_tma();
-      __syncwarp();
-      if (place.row < p.m && elect_one()) {
-        UNROLLED for (int i = 0; i < OUT_SLOTS; ++i) {
-          const int column = place.column + part * 128 + first + i * WIDTH;
-          if (column >= p.n) break;
-          if (p.accumulate) tma_add(s.out[warp][i], p.out, place.matrix, place.row, column);
-          else tma_store(s.out[warp][i], p.out, place.matrix, place.row, column);
-        }
-        tma_commit();
-      }
-    }
-  }
+  DEVICE void store(int part) { store_sums(p, place, part, sum[part], s.out[warp], lane); }
 
   DEVICE void run() {
     for (;;) {

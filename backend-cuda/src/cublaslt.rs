@@ -34,12 +34,12 @@ const DIALECT: Dialect = Dialect {
         (DType::E4M3FN, cudaDataType::CUDA_R_8F_E4M3 as u32),
         (DType::E5M2, cudaDataType::CUDA_R_8F_E5M2 as u32),
     ],
-    scale_modes: &[ScaleMode::Scalar, ScaleMode::Rows, ScaleMode::Blocks, ScaleMode::Tiles],
+    scale_modes: &[],
     choice_words: [size_of::<Choice>() / 8, offset_of!(Choice, workspaceSize) / 8],
 };
 
 /// Starts the library in the current context, and returns its version too.
-pub(crate) fn start() -> Result<(BlasLt, usize)> {
+pub(crate) fn start(scale_modes: &'static [ScaleMode]) -> Result<(BlasLt, usize)> {
     let library = CUBLASLT.open()?;
     // SAFETY: the library is loaded.
     let version = unsafe { sys::cublasLtGetVersion() };
@@ -47,5 +47,5 @@ pub(crate) fn start() -> Result<(BlasLt, usize)> {
         return Err(CUBLASLT.unfit(format!("{}.{}", version / 10_000, version / 100 % 100), "12.9 or later"));
     }
     // SAFETY: the numbers are those of its header.
-    Ok((unsafe { BlasLt::new(library, DIALECT) }?, version))
+    Ok((unsafe { BlasLt::new(library, Dialect { scale_modes, ..DIALECT }) }?, version))
 }

@@ -5,9 +5,10 @@ use std::ffi::CStr;
 use cudarc::driver::sys;
 use fp8_backend_gpu::Vendor;
 use fp8_core::abi::{Buffer, DeviceInfo, DeviceOptions, Event, Name, Op, Stream, View};
-use fp8_core::{Flavor, Peaks, ScaleLayout};
-use fp8_sdk::{Backend, Error, Result};
+use fp8_core::{Flavor, Peaks};
+use fp8_sdk::{Backend, Result};
 
+use crate::chip::Chip;
 use crate::dispatch::{Dispatcher, Plan};
 use crate::driver::{self, Check, Context, raw, returned};
 use crate::libraries::NCCL;
@@ -48,14 +49,9 @@ impl Backend for Cuda {
 
     fn open(ordinal: u32, options: &DeviceOptions) -> Result<Self> {
         let context = Context::new(ordinal)?;
-        if context.capability != 90 {
-            let (name, capability) = (context.name()?, context.capability);
-            return Err(Error::unsupported(format!(
-                "{name} is sm_{capability}, and this backend needs Hopper (sm_90)"
-            )));
-        }
+        let chip = Chip::of(&context.name()?, context.capability)?;
         context.enter()?;
-        Ok(Self { dispatcher: Dispatcher::new(&context, options)?, context })
+        Ok(Self { dispatcher: Dispatcher::new(&context, chip, options)?, context })
     }
 
     fn info(&self) -> Result<DeviceInfo> {
@@ -64,7 +60,8 @@ impl Backend for Cuda {
         self.call("measure its memory", || unsafe { sys::cuMemGetInfo_v2(&mut free, &mut total) })?;
         let mut info = DeviceInfo::default();
         (info.name, info.architecture) = (Name::new(&name), Name::new(&format!("sm_{}", self.context.capability)));
-        (info.flavor, info.scale_layout, info.native_fp8) = (Flavor::OCP, ScaleLayout::ALIGNED, true.into());
+        (info.flavor, info.native_fp8) = (Flavor::OCP, true.into());
+        info.scale_layout = self.dispatcher.chip.scale_layout();
         (info.total_memory, info.free_memory) = (total as u64, free as u64);
         if let Some(peaks) = Peaks::of_card(&name) {
             (info.peak_bf16, info.peak_fp8) = (peaks.bf16 * 1e12, peaks.fp8.unwrap_or(0.0) * 1e12);

@@ -1,105 +1,77 @@
-//! Chooses who runs an op: a tuned kernel or library if one takes it, else the portable kernels.
+//! Prepares and launches an op in each of the ways that the chip has.
 
-use std::sync::Once;
-
-use fp8_backend_gpu::{BlasLt, Matmul, address, fastest, multiplications};
-use fp8_core::abi::{DeviceOptions, Gemm, Op, Status, Stream, View};
+use fp8_backend_gpu::{BlasLt, Chooser, Matmul, Plan as Portable, address};
+use fp8_core::abi::{DeviceOptions, Op, Status, Stream, View};
 use fp8_sdk::{Error, Result};
 
+use crate::chip::{Chip, Way};
 use crate::cudnn::{Cudnn, Fused};
 use crate::driver::Context;
-use crate::hopper::HopperGemm;
 use crate::modules::Modules;
-use crate::{Cuda, cublaslt};
-
-/// Above this many multiplications, missing the tuned kernels costs enough to tell the user.
-const NOTICEABLE_WORK: u64 = 1 << 32;
+use crate::tma::{self, TmaGemm};
+use crate::{Cuda, cublaslt, nvrtc};
 
 /// A prepared op.
 pub struct Plan(Path);
 
 enum Path {
-    Portable(fp8_backend_gpu::Plan<Modules>),
-    Hopper(HopperGemm),
+    Portable(Portable<Modules>),
+    Tma(TmaGemm),
     CublasLt(Matmul<Modules>),
     Cudnn(Fused),
 }
 
-struct Tuned {
+struct Libraries {
     cublaslt: BlasLt,
     /// Or why it is missing.
     cudnn: Result<Cudnn>,
-    /// The card and the library's version.
-    machine: String,
 }
 
 pub(crate) struct Dispatcher {
+    pub chip: Chip,
     modules: Modules,
     /// Absent on a device that was opened `plain`.
-    tuned: Option<Tuned>,
+    libraries: Option<Libraries>,
+    chooser: Chooser,
     deterministic: bool,
-    warned: Once,
 }
 
 impl Dispatcher {
-    pub fn new(context: &Context, options: &DeviceOptions) -> Result<Self> {
-        let modules = Modules::new(context)?;
-        let start = || -> Result<_> {
-            let (cublaslt, version) = cublaslt::start()?;
-            Ok(Tuned { cublaslt, cudnn: Cudnn::new(), machine: format!("{} with cuBLASLt {version}", context.name()?) })
-        };
-        let tuned = (!options.plain.is_set()).then(start).transpose()?;
-        Ok(Self { modules, tuned, deterministic: options.deterministic.is_set(), warned: Once::new() })
+    pub fn new(context: &Context, chip: Chip, options: &DeviceOptions) -> Result<Self> {
+        let ((major, minor), deterministic) = (nvrtc::open()?, options.deterministic.is_set());
+        let (mut machine, mut libraries) = (format!("{} ({chip}) with NVRTC {major}.{minor}", context.name()?), None);
+        if !options.plain.is_set() {
+            let (cublaslt, version) = cublaslt::start(chip.scale_modes())?;
+            machine += &format!(" and cuBLASLt {version}");
+            libraries = Some(Libraries { cublaslt, cudnn: Cudnn::new() });
+        }
+        let chooser = Chooser::new(machine, chip.is_proven(), !deterministic);
+        Ok(Self { chip, modules: Modules::new(context, &chip), libraries, chooser, deterministic })
     }
 
     pub fn prepare(&self, device: &Cuda, op: &Op<View>) -> Result<(Plan, u64)> {
-        let tuned = match (op, &self.tuned) {
-            (Op::Gemm(gemm), Some(tuned)) => self.prepare_gemm(device, tuned, gemm),
-            (Op::Attention(_) | Op::AttentionBackward(_), Some(Tuned { cudnn, .. })) => match cudnn {
-                Ok(cudnn) => cudnn
-                    .prepare(&self.modules, op, self.deterministic)
-                    .map(|(fused, bytes)| (Plan(Path::Cudnn(fused)), bytes)),
-                Err(missing) => Err(Error::unsupported(missing.to_string())),
-            },
-            _ => return self.prepare_portable(op),
-        };
-        match tuned {
-            Err(refusal) if refusal.status() == Status::UNSUPPORTED => {
-                let portable = self.prepare_portable(op)?;
-                if multiplications(op) > NOTICEABLE_WORK {
-                    self.warned.call_once(|| eprintln!("warning: {} runs on a slower kernel: {refusal}", op.name()));
-                }
-                Ok(portable)
-            }
-            other => other,
+        let tiers = self.chip.tiers(op, self.libraries.is_none());
+        // SAFETY: the plans are this device's.
+        unsafe { self.chooser.choose(device, op, &tiers, |way, op| self.plans(way, op)) }
+    }
+
+    fn plans(&self, way: Way, op: &Op<View>) -> Result<Vec<(Plan, u64)>> {
+        fn as_plans<T>(all: impl IntoIterator<Item = (T, u64)>, path: fn(T) -> Path) -> Vec<(Plan, u64)> {
+            all.into_iter().map(|(plan, bytes)| (Plan(path(plan)), bytes)).collect()
         }
-    }
-
-    /// Our own kernel and cuBLASLt's race for a large product, once per machine. Otherwise ours takes those with block
-    /// scales, where it is usually the faster, and those that the library refuses.
-    fn prepare_gemm(&self, device: &Cuda, tuned: &Tuned, op: &Gemm<View>) -> Result<(Plan, u64)> {
-        let library = tuned.cublaslt.prepare(&self.modules, op);
-        let library =
-            library.map(|all| all.into_iter().map(|(matmul, bytes)| (Plan(Path::CublasLt(matmul)), bytes)).collect());
-        let own = HopperGemm::new(&self.modules, op).map(|own| vec![(Plan(Path::Hopper(own)), 0)]);
-        let own_first = op.a.scales.scaling.unit.columns != 0;
-        let mut plans: Vec<(Plan, u64)> = match (own, library) {
-            (Err(error), _) | (_, Err(error)) if error.status() != Status::UNSUPPORTED => return Err(error),
-            (Ok(own), Ok(library)) if own_first => own.into_iter().chain(library).collect(),
-            (Ok(own), Ok(library)) => library.into_iter().chain(own).collect(),
-            (Ok(only), Err(_)) | (Err(_), Ok(only)) => only,
-            (Err(refusal), Err(_)) => return Err(refusal),
-        };
-        let winner = match self.deterministic {
-            true => 0,
-            // SAFETY: the plans are for this op. A grouped one, which reads indices, has only one plan.
-            false => unsafe { fastest(device, &tuned.machine, &Op::Gemm(*op), &plans) }?,
-        };
-        Ok(plans.swap_remove(winner))
-    }
-
-    fn prepare_portable(&self, op: &Op<View>) -> Result<(Plan, u64)> {
-        fp8_backend_gpu::Plan::new(&self.modules, op).map(|(plan, bytes)| (Plan(Path::Portable(plan)), bytes))
+        let modules = &self.modules;
+        Ok(match (way, op, &self.libraries) {
+            (Way::Portable, ..) => as_plans([Portable::new(modules, op)?], Path::Portable),
+            (Way::Rows, ..) => as_plans([Portable::without_flash(modules, op)?], Path::Portable),
+            (Way::Wgmma, Op::Gemm(op), _) => as_plans([(TmaGemm::new(modules, tma::sm90(op)?)?, 0)], Path::Tma),
+            (Way::Tcgen05, Op::Gemm(op), _) => as_plans([(TmaGemm::new(modules, tma::sm100(op)?)?, 0)], Path::Tma),
+            (Way::CublasLt, Op::Gemm(op), Some(all)) => as_plans(all.cublaslt.prepare(modules, op)?, Path::CublasLt),
+            (Way::Cudnn, _, Some(Libraries { cudnn, .. })) => {
+                let cudnn = cudnn.as_ref().map_err(|missing| Error::unsupported(missing.to_string()))?;
+                as_plans([cudnn.prepare(modules, op, self.deterministic)?], Path::Cudnn)
+            }
+            _ => return Err(Error::unsupported(format!("{way} does not run {}", op.name()))),
+        })
     }
 
     /// # Safety
@@ -108,13 +80,13 @@ impl Dispatcher {
         let scratch = workspace.map_or(0, address);
         // SAFETY: the caller makes the same promise.
         unsafe {
-            match (&plan.0, op, &self.tuned) {
+            match (&plan.0, op, &self.libraries) {
                 (Path::Portable(plan), ..) => plan.launch(&self.modules, stream, op, workspace),
-                (Path::Hopper(own), Op::Gemm(gemm), _) => own.launch(stream, gemm),
-                (Path::CublasLt(matmul), Op::Gemm(gemm), Some(tuned)) => {
-                    tuned.cublaslt.launch(&self.modules, stream, matmul, gemm, workspace)
+                (Path::Tma(own), Op::Gemm(gemm), _) => own.launch(stream, gemm),
+                (Path::CublasLt(matmul), Op::Gemm(gemm), Some(libraries)) => {
+                    libraries.cublaslt.launch(&self.modules, stream, matmul, gemm, workspace)
                 }
-                (Path::Cudnn(fused), _, Some(Tuned { cudnn: Ok(cudnn), .. })) => {
+                (Path::Cudnn(fused), _, Some(Libraries { cudnn: Ok(cudnn), .. })) => {
                     cudnn.launch(stream, fused, op, scratch)
                 }
                 _ => Err(Error::new(Status::INVALID, "the plan was prepared for another op")),

@@ -3,19 +3,22 @@
 //! Link it with `use fp8_backend_cuda as _;`. Building needs no CUDA toolkit: the driver, NVRTC, cuBLASLt and cuDNN are
 //! opened when a device is.
 
+mod chip;
 mod cublaslt;
 mod cudnn;
 mod device;
 mod dispatch;
 mod driver;
-mod hopper;
 mod libraries;
 mod modules;
 mod nvrtc;
+#[cfg(test)]
+mod testing;
+mod tma;
 
 pub use device::Cuda;
 #[doc(hidden)]
-pub use nvrtc::compile;
+pub use nvrtc::{Built, inspect};
 
 /// Its collectives, on NCCL.
 pub type Collectives = fp8_backend_gpu::Nccl<Cuda>;

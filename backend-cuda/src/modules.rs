@@ -10,6 +10,7 @@ use fp8_backend_gpu::{Geometry, Kernel, Platform, Runtime};
 use fp8_core::abi::Stream;
 use fp8_sdk::Result;
 
+use crate::chip::Chip;
 use crate::driver::{Check, Context, raw, returned};
 use crate::nvrtc;
 
@@ -59,13 +60,10 @@ pub(crate) struct Modules {
 }
 
 impl Modules {
-    pub fn new(context: &Context) -> Result<Self> {
-        nvrtc::open()?;
-        let Context { capability, multiprocessors, shared_bytes, .. } = *context;
-        let geometry = Geometry { lanes: 32, multiprocessors, shared_bytes, mx: false };
-        // The `a` adds Hopper's own instructions.
-        let target = if capability == 90 { "sm_90a".into() } else { format!("sm_{capability}") };
-        Ok(Self { target, geometry, by_source: Mutex::default() })
+    pub fn new(context: &Context, chip: &Chip) -> Self {
+        let Context { multiprocessors, shared_bytes, .. } = *context;
+        let geometry = Geometry { lanes: 32, multiprocessors, shared_bytes, mx: chip.applies_mx_scales() };
+        Self { target: chip.target(), geometry, by_source: Mutex::default() }
     }
 
     /// The source has a global `shared_bytes`, which is the dynamic shared memory of a block.

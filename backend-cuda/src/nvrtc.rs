@@ -35,24 +35,37 @@ pub(crate) fn open() -> Result<(i32, i32)> {
 }
 
 /// The cubin of `source` for a target such as `sm_90a`, from the disk cache if it is there.
-pub fn compile(source: &str, target: &str) -> Result<Vec<u8>> {
+pub(crate) fn compile(source: &str, target: &str) -> Result<Vec<u8>> {
     let (version, options) = (open()?, options(target));
-    compile_cached(&format!("NVRTC {version:?} {options:?}\n{source}"), || build(source, &options).map(|built| built.0))
+    let cubin = || build(source, &options).map(|built| built.cubin);
+    compile_cached(&format!("NVRTC {version:?} {options:?}\n{source}"), cubin)
 }
 
-/// Compiles afresh, and returns the assembler's report of registers, spills and lost speed.
-#[cfg(test)]
-pub(crate) fn resources(source: &str, target: &str) -> Result<String> {
+/// What the compiler made of a kernel.
+pub struct Built {
+    cubin: Vec<u8>,
+    /// Its instructions, before they are assembled.
+    pub ptx: String,
+    /// The assembler's report of registers and lost speed.
+    pub log: String,
+    /// What the assembler had no registers for.
+    pub spilled_bytes: u32,
+}
+
+/// Compiles afresh, for tests.
+pub fn inspect(source: &str, target: &str) -> Result<Built> {
     open()?;
-    build(source, &[&options(target)[..], &["--ptxas-options=-v".into()]].concat()).map(|built| built.1)
+    let built = build(source, &[&options(target)[..], &["--ptxas-options=-v".into()]].concat())?;
+    let spilled = built.log.split_once(" bytes spill stores").and_then(|(start, _)| start.rsplit(' ').next());
+    let spilled_bytes = spilled.and_then(|bytes| bytes.parse().ok());
+    Ok(Built { spilled_bytes: spilled_bytes.ok_or_else(|| Error::failed("NVRTC did not report spills"))?, ..built })
 }
 
 fn options(target: &str) -> [String; 3] {
     [format!("-arch={target}"), "-std=c++17".into(), "--fmad=false".into()]
 }
 
-/// The cubin and the log.
-fn build(source: &str, options: &[String]) -> Result<(Vec<u8>, String)> {
+fn build(source: &str, options: &[String]) -> Result<Built> {
     let text = |text: &str| CString::new(text).map_err(|_| Error::failed("a kernel's source has a zero byte"));
     let (source, options) = (text(source)?, options.iter().map(|option| text(option)).collect::<Result<Vec<_>>>()?);
     let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
@@ -62,13 +75,15 @@ fn build(source: &str, options: &[String]) -> Result<(Vec<u8>, String)> {
             sys::nvrtcCreateProgram(program, source.as_ptr(), c"kernel.cu".as_ptr(), 0, ptr::null(), ptr::null())
         })?;
         let compiled = sys::nvrtcCompileProgram(program, options.len() as i32, options.as_ptr());
-        let log = fetch(program, sys::nvrtcGetProgramLogSize, sys::nvrtcGetProgramLog).unwrap_or_default();
-        let log = String::from_utf8_lossy(&log).into_owned();
+        let text = |size, get| String::from_utf8_lossy(&fetch(program, size, get).unwrap_or_default()).into_owned();
+        let log = text(sys::nvrtcGetProgramLogSize, sys::nvrtcGetProgramLog);
+        let ptx = text(sys::nvrtcGetPTXSize, sys::nvrtcGetPTX);
         let cubin = compiled
             .check("compile a kernel")
             .and_then(|()| fetch(program, sys::nvrtcGetCUBINSize, sys::nvrtcGetCUBIN));
         sys::nvrtcDestroyProgram(&mut program);
-        Ok((cubin.map_err(|error| Error::failed(format!("{error}\n{log}")))?, log))
+        let cubin = cubin.map_err(|error| Error::failed(format!("{error}\n{log}")))?;
+        Ok(Built { cubin, ptx, log, spilled_bytes: 0 })
     }
 }
 

@@ -1,7 +1,7 @@
 // Each decoded byte times its scale. A thread takes eight neighbours in a row.
 
 struct Arguments {
-  Operand<X, X_DOWN, X_ACROSS, X_RULE> x;
+  OPERAND(X) x;
   Matrix<Element<OUT>> out;
   i64 out_matrix_stride;
   int rows, columns, blocks_per_matrix;

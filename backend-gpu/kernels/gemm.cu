@@ -5,7 +5,8 @@
 
 enum { DENSE, GROUPED_ROWS, GROUPED_K };
 constexpr int TILE = 128, DOWN = 4, ACROSS = 2;  // The last two count a wave's tiles of 16x16.
-constexpr bool FP8 = A >= E4M3FN, MX = A_RULE >= MX_CEIL;
+constexpr bool FP8 = A >= E4M3FN, NARROW_BLOCKS = A_ACROSS == 32 || B_ACROSS == 32;
+constexpr bool MX = A_RULE >= MX_CEIL || B_RULE >= MX_CEIL || NARROW_BLOCKS || (A_TILED && B_TILED && MX_UNITS);
 constexpr int DEPTH = FP8 ? 128 : 64;
 static_assert(WAVES == 8);
 
@@ -15,8 +16,8 @@ constexpr bool B_BY_STEP = B_ACROSS == DEPTH || (B_ACROSS == GROUP && GROUPING !
 constexpr bool PROMOTE = FP8 && !MX && (A_BY_STEP || B_BY_STEP || !(PRECISE_FP8_SUMS || FAST));
 
 struct Arguments {
-  Operand<A, A_DOWN, A_ACROSS, A_RULE> a;
-  Operand<B, B_DOWN, B_ACROSS, B_RULE> b;
+  OPERAND(A) a;
+  OPERAND(B) b;
   Matrix<Element<OUT>> out, addend;  // The addend is null, or perhaps `out` itself.
   i64 out_matrix_stride;
   Groups groups;
@@ -52,7 +53,15 @@ template <class T, bool TRANSPOSED> struct Stager {
   }
 
   DEVICE void put(Line* to) const {
-    if constexpr (!TRANSPOSED) {
+    if constexpr (NARROW_BLOCKS && MX_CHUNKS_SPLIT) {
+      // The first of two blocks fills the first halves of four chunks. Neighbouring lines take turns, for the banks' sake.
+      UNROLLED for (int x = 0; x < 2 * CHUNKS; ++x) {
+        const int line = thread / 8, chunk = thread % 8, half = (x ^ line) % 2;
+        const u32* const words = held[x / 2].words;
+        in_line<Bytes, false>(to, x / 2 * THREADS / 8, line, chunk / 4 * 4 + half * 2 + chunk % 2, chunk / 2 % 2) =
+            half ? Bytes{words[2], words[3]} : Bytes{words[0], words[1]};
+      }
+    } else if constexpr (!TRANSPOSED) {
       UNROLLED for (int i = 0; i < CHUNKS; ++i) in_line<Chunk, false>(to, i * THREADS / 8, thread / 8, thread % 8) = held[i];
     } else if (thread < 256) {
       own.store(to, own.place / 2, held);
@@ -82,26 +91,31 @@ struct Patch {
   DEVICE int row(int i, int line) const { return at.top + first_row + i * 16 + a_line(lane(), line); }
   DEVICE int column(int j) const { return at.left + first_column + j * 16 + quarter() * 4; }
 
+  // A line past the edge takes the last one's scales, unless it has padding.
+  template <bool IS_A> DEVICE int with_scale(int line) const { return (IS_A ? A_TILED : B_TILED) ? line : lesser(line, (IS_A ? p.m : p.n) - 1); }
+
   // The scales at one place along K: those that change BY_STEP, or else the others.
   struct Scales { float rows[DOWN][LINES], columns[ACROSS][4]; };
   template <bool BY_STEP> DEVICE Scales scales(int k) const {
     Scales s;
     UNROLLED for (int i = 0; i < DOWN * LINES; ++i) {
-      const int own = A_DOWN == 1 ? lesser(row(i / LINES, i % LINES), p.m - 1) : at.top;
+      const int own = A_DOWN == 1 ? with_scale<true>(row(i / LINES, i % LINES)) : at.top;
       s.rows[i / LINES][i % LINES] = A_BY_STEP == BY_STEP && !MX ? p.a.scale(0, own, k) : 1;
     }
     UNROLLED for (int j = 0; j < ACROSS * 4; ++j) {
-      const int own = B_DOWN == 1 ? lesser(column(j / 4) + j % 4, p.n - 1) : at.left;
+      const int own = B_DOWN == 1 ? with_scale<false>(column(j / 4) + j % 4) : at.left;
       s.columns[j / 4][j % 4] = B_BY_STEP == BY_STEP && !MX ? p.b.scale(expert, own, k) : 1;
     }
     return s;
   }
 
   // The E8M0 bytes that this lane gives the hardware.
-  template <class Source, class LineOf> DEVICE void mx_scales(int (&bytes)[LINES], const Source& source, int matrix, int lines, int k, int end, LineOf line) const {
+  template <bool IS_A, class Source, class LineOf>
+  DEVICE void mx_scales(int (&bytes)[LINES], const Source& source, int k, int end, LineOf line_of) const {
     UNROLLED for (int i = 0; i < LINES; ++i) {
-      const int block = k + quarter() * 32;
-      bytes[i] = block < end ? ((const u8*)source.scales)[source.scale_index(matrix, lesser(line(i), lines - 1), block)] : 127;
+      const MxShare share = mx_share(IS_A, quarter(), i);
+      const int line = with_scale<IS_A>(line_of(share.line)), block = k + NARROW_BLOCKS * share.block * 32;
+      bytes[i] = block < end ? ((const u8*)source.scales)[source.scale_index(IS_A ? 0 : expert, line, block)] : 127;
     }
   }
 
@@ -112,13 +126,13 @@ struct Patch {
     UNROLLED for (int j = 0; j < ACROSS; ++j) {
       const int first = first_column + j * 16;
       UNROLLED for (int half = 0; half < 2; ++half) load_fragment<false, B_TRANSPOSED>(b[j][half], b_lines, first, half);
-      if (MX) mx_scales(b_scales[j], p.b, expert, p.n, k, end, [&](int line) { return at.left + first + b_line(lane(), line); });
+      if (MX) mx_scales<false>(b_scales[j], p.b, k, end, [&](int line) { return at.left + first + b_line(lane(), line); });
     }
     UNROLLED for (int i = 0; i < DOWN; ++i) {
       Fragment a[2];
       int a_scales[LINES];
       UNROLLED for (int half = 0; half < 2; ++half) load_fragment<true, A_TRANSPOSED>(a[half], a_lines + first_row, i * 16, half);
-      if (MX) mx_scales(a_scales, p.a, 0, p.m, k, end, [&](int line) { return row(i, line); });
+      if (MX) mx_scales<true>(a_scales, p.a, k, end, [&](int line) { return row(i, line); });
       UNROLLED for (int j = 0; j < ACROSS; ++j) {
         Sums step = {};
         Sums& into = PROMOTE ? step : sums[i][j];

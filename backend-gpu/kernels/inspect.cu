@@ -4,8 +4,8 @@ constexpr int TILE_ROWS = 32, TILE_COLUMNS = THREADS / TILE_ROWS * 8;
 enum { NONZERO, SATURATED, FLUSHED, SIGNAL, NOISE, SUMS };
 
 struct Arguments {
-  Operand<X, 0, 0, 0> x;
-  Operand<IMAGE, IMAGE_DOWN, IMAGE_ACROSS, IMAGE_RULE> image;
+  Operand<X, 0, 0, 0, false> x;
+  OPERAND(IMAGE) image;
   Groups groups;
   u32* amax;
   float* partials;

@@ -1,19 +1,20 @@
 // A matrix of any type and strides, with its scales.
 
-template <int DTYPE, int DOWN, int ACROSS, int RULE> struct Operand {
+template <int DTYPE, int DOWN, int ACROSS, int RULE, bool TILED> struct Operand {
   const Element<DTYPE>* data;
   i64 row_stride, column_stride, matrix_stride;
   const void* scales;
   i64 down_stride, across_stride, scales_per_matrix;
 
   DEVICE i64 scale_index(i64 matrix, int row, int column) const {
-    return matrix * scales_per_matrix + unit_of<DOWN>(row) * down_stride + unit_of<ACROSS>(column) * across_stride;
+    const i64 unit = unit_of<TILED ? 128 : DOWN>(row) * down_stride + unit_of<TILED ? 128 : ACROSS>(column) * across_stride;
+    return matrix * scales_per_matrix + unit + (TILED ? in_scale_tile(row) + unit_of<32>(column) % 4 : 0);
   }
 
   DEVICE float scale(i64 matrix, int row, int column) const {
     const i64 index = scale_index(matrix, row, column);
     if constexpr (RULE == 0) return 1;
-    else if constexpr (RULE >= MX_CEIL) return ((const e8m0*)scales)[index];
+    else if constexpr (RULE >= MX_CEIL || TILED) return ((const e8m0*)scales)[index];
     else return ((const float*)scales)[index];
   }
 
@@ -21,3 +22,6 @@ template <int DTYPE, int DOWN, int ACROSS, int RULE> struct Operand {
     return data + matrix * matrix_stride + row * row_stride + column * column_stride;
   }
 };
+
+// That of the constants whose names start with X.
+#define OPERAND(X) Operand<X, X##_DOWN, X##_ACROSS, X##_RULE, X##_TILED>

@@ -26,6 +26,7 @@ using i64 = long long;
 
 struct alignas(8) Bytes { u32 words[2]; };
 struct alignas(16) Chunk { u32 words[4]; };
+struct MxShare { int line, block; };
 
 // The numbers of the ABI.
 enum { F32 = 1, BF16, F16, I32, E4M3FN, E5M2, E4M3FNUZ, E5M2FNUZ };

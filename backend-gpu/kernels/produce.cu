@@ -36,16 +36,18 @@ struct Shared {
 };
 
 // What is known of an image when the kernel is compiled. A *line* is a row or column of the tile with scales of its own.
-template <int INDEX_, int FORMAT_, int DOWN_, int ACROSS_, int RULE_> struct Scheme {
+template <int INDEX_, int FORMAT_, int DOWN_, int ACROSS_, int RULE_, bool TILED_> struct Scheme {
   static constexpr int INDEX = INDEX_, FORMAT = FORMAT_, DOWN = DOWN_, ACROSS = ACROSS_, RULE = RULE_;
   static constexpr bool PRESENT = FORMAT != 0, BY_ROW = DOWN == 1, BY_COLUMN = ACROSS == 1, SQUARE = !BY_ROW && !BY_COLUMN;
   static constexpr int LENGTH = BY_ROW ? ACROSS : DOWN, UNITS_PER_LINE = LENGTH == 32 ? 4 : 1;
-  static constexpr bool FIXED = FIXED_AMAX && SQUARE && LENGTH == 0, MEASURED = LENGTH <= 0 && !FIXED;
+  static constexpr bool TILED = TILED_, GIVEN_AMAX = FIXED_AMAX && SQUARE && LENGTH == 0;
+  // A given amax saves the measuring, if the scale is one word in which any tile can leave a NaN.
+  static constexpr bool FIXED = GIVEN_AMAX && RULE < MX_CEIL && !TILED, MEASURED = LENGTH <= 0 && !FIXED;
   // Whether this pass takes the amax from the tile.
   static constexpr bool REDUCES = PRESENT && (PASS == MEETING || MEASURED == (PASS == MEASURING));
 };
-using Rows = Scheme<0, ROWS, ROWS_DOWN, ROWS_ACROSS, ROWS_RULE>;
-using Transposed = Scheme<1, TRANSPOSED, TRANSPOSED_DOWN, TRANSPOSED_ACROSS, TRANSPOSED_RULE>;
+using Rows = Scheme<0, ROWS, ROWS_DOWN, ROWS_ACROSS, ROWS_RULE, ROWS_TILED>;
+using Transposed = Scheme<1, TRANSPOSED, TRANSPOSED_DOWN, TRANSPOSED_ACROSS, TRANSPOSED_RULE, TRANSPOSED_TILED>;
 constexpr bool MEET_DOWN = Rows::PRESENT && Rows::MEASURED ? Rows::BY_COLUMN : Transposed::BY_COLUMN;
 
 // Leaves each patch's amax per row and per column in shared memory, and returns the tile's.
@@ -84,6 +86,7 @@ template <class S, bool RAISING> DEVICE void find_scales(const Arguments& p, con
     else ((u32*)image.scales)[index] = stored;
   };
 
+  u32 tiled_bytes = 0;
   UNROLLED for (int unit = 0; unit < S::UNITS_PER_LINE; ++unit) {
     const int row = at.top + (S::BY_ROW ? line : unit * 32), column = at.left + (S::BY_COLUMN ? line : unit * 32);
     const int down = unit_of<S::DOWN>(row), across = unit_of<S::ACROSS>(column);
@@ -104,12 +107,15 @@ template <class S, bool RAISING> DEVICE void find_scales(const Arguments& p, con
       if (!RAISING) amax = !inside ? 0 : PASS == MEETING ? load_fresh(slot) : *slot;
     }
     if (RAISING) continue;
-    if (S::FIXED && amax < INFINITE) amax = to_bits(*p.fixed_amax);
+    if (S::GIVEN_AMAX && amax < INFINITE) amax = to_bits(*p.fixed_amax);
 
     const Scale scale = scale_for<S::FORMAT, S::RULE>(amax);
     s.multipliers[S::INDEX][unit][line] = scale.multiplier;
     const bool first_tile_of_unit = (S::DOWN || at.top == 0) && (S::ACROSS || at.left == 0);
-    if constexpr (S::FIXED) {
+    if constexpr (S::TILED) {
+      const u32 byte = S::RULE >= MX_CEIL ? scale.stored : scale.stored >> 23 & 0xFF;
+      tiled_bytes |= S::UNITS_PER_LINE == 1 ? byte * 0x01010101 : byte << 8 * unit;
+    } else if constexpr (S::FIXED) {
       // The scale was zeroed. Every tile has the same one, unless it saw a NaN, which wins.
       if (line == 0) atomic_max((u32*)image.scales, scale.stored);
     } else if constexpr (S::SQUARE) {
@@ -121,6 +127,14 @@ template <class S, bool RAISING> DEVICE void find_scales(const Arguments& p, con
     } else if (first_tile_of_unit && down < image.padded_down && across < image.padded_across) {
       write(down, across, inside ? scale.stored : 0);
     }
+  }
+
+  // The tile has a tile of scales to itself, in which a line is a row of the image.
+  if constexpr (S::TILED && !RAISING) {
+    const int rows_left = p.rows - at.top, columns_left = p.columns - at.left;
+    const int length = line >= (S::INDEX ? columns_left : rows_left) ? 0 : S::INDEX ? rows_left : columns_left;
+    const i64 tile = at.matrix * image.scales_per_matrix + at.top / TILE * image.down_stride + at.left / TILE * image.across_stride;
+    *(u32*)((u8*)image.scales + tile + in_scale_tile(line)) = length > 96 ? tiled_bytes : tiled_bytes & (1 << 8 * ceil_div(length, 32)) - 1;
   }
 }
 

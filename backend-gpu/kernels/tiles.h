@@ -10,7 +10,10 @@
 //   multiply_bf16(sums, a, b)       adds the product of two fragments
 //   multiply_fp8<A, B>(sums, a, b)  the same for two fragments of each
 //   PRECISE_FP8_SUMS                whether that sums as exactly as f32
-//   multiply_mx<A, B>(..)           the same with the hardware's MX scales, if it has them
+//   multiply_mx<A, B>(..)           the same with MX scales, of which a lane gives LINES for each operand
+//   mx_share(is_a, quarter, i)      which of its lines the i-th of those belongs to, and which of the four blocks
+//   MX_UNITS                        whether the matrix units apply them, so that they cost nothing
+//   MX_CHUNKS_SPLIT                 whether a lane's chunk must be a quarter of each of two blocks, not half of one
 //   DIES                            how many caches the blocks are dealt out to, in turn
 
 template <int, int> DEVICE void multiply_mx();  // So that the name is known on every platform.

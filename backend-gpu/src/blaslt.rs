@@ -31,6 +31,8 @@ const BF16: u32 = 14;
 pub enum ScaleMode {
     /// One for the matrix.
     Scalar = 0,
+    /// An E8M0 byte for each 32 values of a row, in tiles.
+    Mx = 2,
     /// One for each row, on both sides.
     Rows = 3,
     /// One for each 128 values of a row.
@@ -140,6 +142,7 @@ impl Dialect {
     fn scale_mode(&self, view: &View, other: &View) -> Result<ScaleMode> {
         let (scaling, aligned) = (view.scales.scaling, view.scales.layout == ScaleLayout::ALIGNED);
         match scaling.unit {
+            _ if view.scales.layout == ScaleLayout::TILED => Some(ScaleMode::Mx),
             _ if scaling.rule.dtype() != DType::F32 => None,
             Unit::TENSOR if other.scales.scaling.unit != Unit::ROW => Some(ScaleMode::Scalar),
             Unit::TENSOR | Unit::ROW => Some(ScaleMode::Rows),
@@ -277,7 +280,7 @@ impl BlasLt {
                 dialect.set(functions.describe, &description, dialect.scale_attributes[side], 16u64)?;
             }
         }
-        let fast = op.a.dtype.is_fp8() && op.fast_accumulation.is_set() && op.a.scales.scaling.unit.columns == 0;
+        let fast = op.a.dtype.is_fp8() && op.fast_accumulation.is_set() && op.a.scale_grid().unit.columns == 0;
         if let Some(attribute) = dialect.fast_attribute.filter(|_| fast) {
             dialect.set(functions.describe, &description, attribute, 1i8)?;
         }
@@ -331,7 +334,7 @@ fn matrices(op: &Gemm<View>) -> [View; 4] {
 /// The library takes a scale per row only on both sides. So beside such an operand, a single scale is repeated for each
 /// row, into the workspace behind the library's own share.
 fn spreading(op: &Gemm<View>, workspace: u64, library_bytes: u64) -> Option<Cast<View>> {
-    let single = match [op.a, op.b].map(|view| (view.dtype.is_fp8(), view.scales.scaling.unit)) {
+    let single = match [op.a, op.b].map(|view| (view.dtype.is_fp8(), view.scale_grid().unit)) {
         [(true, Unit::TENSOR), (_, Unit::ROW)] => op.a,
         [(true, Unit::ROW), (_, Unit::TENSOR)] => op.b,
         _ => return None,

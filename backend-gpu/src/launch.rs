@@ -1,7 +1,7 @@
 //! Describes one launch: a kernel's variant, its grid, and the bytes of its arguments.
 
 use fp8_core::abi::{Scales, View};
-use fp8_core::{DType, Scaling};
+use fp8_core::{DType, ScaleLayout, Scaling};
 use fp8_sdk::{Error, Result};
 
 use crate::kernel::{File, Kernel};
@@ -116,9 +116,11 @@ impl Launch {
         self.constant(name, view.dtype.0)
     }
 
-    /// The constants `name`, `name_DOWN`, `name_ACROSS` and `name_RULE`.
-    pub fn scheme(mut self, name: &'static str, dtype: DType, Scaling { unit, rule }: Scaling) -> Self {
-        let values = [("", dtype.0), ("_DOWN", unit.rows), ("_ACROSS", unit.columns), ("_RULE", rule.0)];
+    /// The constants `name`, `name_DOWN`, `name_ACROSS`, `name_RULE` and `name_TILED`.
+    pub fn scheme(mut self, name: &'static str, dtype: DType, scales: Scales) -> Self {
+        let (Scaling { unit, rule }, tiled) = (scales.scaling, u32::from(scales.layout == ScaleLayout::TILED));
+        let values =
+            [("", dtype.0), ("_DOWN", unit.rows), ("_ACROSS", unit.columns), ("_RULE", rule.0), ("_TILED", tiled)];
         self.kernel.constants.extend(values.map(|(suffix, value)| ([name, suffix], value)));
         self
     }

@@ -5,6 +5,7 @@
 
 mod blaslt;
 mod cache;
+mod choice;
 mod kernel;
 mod launch;
 mod nccl;
@@ -17,10 +18,9 @@ mod self_check;
 
 pub use blaslt::{BlasLt, Dialect, Matmul, ScaleMode};
 pub use cache::compile_cached;
+pub use choice::Chooser;
 pub use kernel::{Kernel, Platform};
 pub use launch::address;
 pub use nccl::{Nccl, Vendor};
 pub use ops::Grouping;
 pub use plan::{Geometry, Plan, Runtime};
-pub use race::{fastest, multiplications};
-pub use self_check::self_check;

@@ -12,7 +12,7 @@ const ROUNDS: usize = 5;
 const LEAST_MULTIPLICATIONS: u64 = 1 << 29;
 
 /// The multiplications of a product or of attention, roughly. Other ops have none.
-pub fn multiplications(op: &Op<View>) -> u64 {
+pub(crate) fn multiplications(op: &Op<View>) -> u64 {
     match op {
         Op::Gemm(op) => op.a.elements().saturating_mul(op.b.as_stack()[1]),
         Op::Attention(op) => op.q.elements().saturating_mul(op.k.shape[1]),
@@ -22,12 +22,19 @@ pub fn multiplications(op: &Op<View>) -> u64 {
 }
 
 /// Which of the plans for an op is the fastest. They are timed once for each `machine`, a text that names the card and the
-/// libraries' versions. The first wins if the op is small, or if there is no room to time it.
+/// libraries' versions. The first wins if the op is small or reads indices, or if there is no room to time it.
 ///
 /// # Safety
-/// The device prepared each plan for this op, with that many bytes of workspace, and the op reads no indices.
-pub unsafe fn fastest<B: Backend>(device: &B, machine: &str, op: &Op<View>, plans: &[(B::Plan, u64)]) -> Result<usize> {
-    if plans.len() < 2 || multiplications(op) < LEAST_MULTIPLICATIONS {
+/// The device prepared each plan for this op, with that many bytes of workspace.
+pub(crate) unsafe fn fastest<B: Backend>(
+    device: &B,
+    machine: &str,
+    op: &Op<View>,
+    plans: &[(B::Plan, u64)],
+) -> Result<usize> {
+    let mut reads_indices = false;
+    op.map(|_, _, view| reads_indices |= view.dtype == DType::I32);
+    if plans.len() < 2 || reads_indices || multiplications(op) < LEAST_MULTIPLICATIONS {
         return Ok(0);
     }
     let (version, signature) = (env!("CARGO_PKG_VERSION"), op.map(|_, _, view| view.signature()));
@@ -78,7 +85,7 @@ fn stand_in<B: Backend>(scratch: &mut Scratch<B>, view: &View) -> Result<View> {
     let mut view = view.signature();
     view.buffer = repeated(scratch, &without_nan, view.offset + view.span())?;
     if view.dtype.is_fp8() {
-        let one = if view.scales.scaling.rule.dtype() == DType::F32 { 1f32.to_le_bytes() } else { [127; 4] };
+        let one = if view.scales.dtype() == DType::F32 { 1f32.to_le_bytes() } else { [127; 4] };
         view.scales.buffer = repeated(scratch, &one.repeat(8), view.scale_span())?;
     }
     Ok(view)

@@ -32,6 +32,9 @@ const SOURCES: [File; 13] = [
 const TOLERANCE: f32 = 0.1;
 /// A group of one tile, an empty one, and one of two.
 const GROUPS: [i32; 6] = [0, 128, 128, 0, 128, 256];
+/// Two documents in [`TOKENS`], and an unused entry.
+const DOCUMENTS: [i32; 4] = [0, 70, TOKENS as i32, TOKENS as i32];
+const TOKENS: u64 = 200;
 
 /// Runs a miniature of `op`, with its types, scales and orientations, by the plan that `prepare` makes for it. If the
 /// results differ from the CPU's, it warns and answers "unsupported". The outcome is remembered for each `way` and
@@ -39,7 +42,7 @@ const GROUPS: [i32; 6] = [0, 128, 128, 0, 128, 256];
 ///
 /// # Safety
 /// `prepare` returns a plan of this device for the op that it is given, and the bytes of that plan's workspace.
-pub unsafe fn self_check<B: Backend>(
+pub(crate) unsafe fn self_check<B: Backend>(
     device: &B,
     machine: &str,
     way: &str,
@@ -56,7 +59,8 @@ pub unsafe fn self_check<B: Backend>(
         // SAFETY: the caller's promise, and the CPU's own plans.
         unsafe {
             if let Op::AttentionBackward(op) = &small {
-                let forward = Attention::new(op.q, op.k, op.v, op.out, op.log_sum_exp).scale(op.scale).into();
+                let forward = Attention::new(op.q, op.k, op.v, op.out, op.log_sum_exp);
+                let forward = forward.scale(op.scale).documents(op.documents).into();
                 contents = contents.after(&cpu, &cpu.prepare(&forward)?, &forward)?;
             }
             let expected = contents.after(&cpu, &cpu.prepare(&small)?, &small)?;
@@ -79,15 +83,19 @@ pub unsafe fn self_check<B: Backend>(
 
 /// Each view's buffer is a number of its own, and stands for its entry in [`Contents`].
 fn miniature(op: &Op<View>) -> Option<Op<View>> {
+    let table = |_| View::packed(Buffer(0), 0, DType::I32, &[DOCUMENTS.len() as u64]);
     let small: Op<View> = match op {
         Op::Gemm(op) => small_product(op).into(),
         Op::Attention(op) if op.positions.is_none() => {
             let [q, k, v, out, log_sum_exp] = small_heads(&op.q, &op.v);
-            Attention::new(q, k, v, out, log_sum_exp).scale(op.scale).into()
+            Attention::new(q, k, v, out, log_sum_exp).scale(op.scale).documents(op.documents.map(table)).into()
         }
         Op::AttentionBackward(op) => {
             let [q, k, v, out, log_sum_exp] = small_heads(&op.q, &op.v);
-            AttentionBackward::new(q, k, v, out, log_sum_exp, out, q, k, v).scale(op.scale).into()
+            AttentionBackward::new(q, k, v, out, log_sum_exp, out, q, k, v)
+                .scale(op.scale)
+                .documents(op.documents.map(table))
+                .into()
         }
         _ => return None,
     };
@@ -124,7 +132,6 @@ fn small_product(op: &Gemm<View>) -> Gemm<View> {
 
 /// The views of attention's forward pass, with the sizes of these queries' and values' heads.
 fn small_heads(q: &View, v: &View) -> [View; 5] {
-    const TOKENS: u64 = 200;
     let heads = |count, like: &View| View::packed(Buffer(0), 0, like.dtype, &[1, TOKENS, count, like.shape[3]]);
     [heads(2, q), heads(1, q), heads(1, v), heads(2, v), View::packed(Buffer(0), 0, DType::F32, &[1, 2, TOKENS])]
 }
@@ -142,6 +149,7 @@ impl Contents {
                 let value = f32::from(noise(index)) / 32768.0 - 1.0;
                 match (view.dtype, Format::from_dtype(view.dtype)) {
                     (_, Some(format)) => vec![if index % line < length { format.encode(value) } else { 0 }],
+                    (DType::I32, _) if view.rank == 1 => DOCUMENTS[index as usize].to_le_bytes().to_vec(),
                     (DType::I32, _) => GROUPS[index as usize].to_le_bytes().to_vec(),
                     (DType::BF16, _) => round_to_bf16(2.0 * value).to_le_bytes().to_vec(),
                     _ => value.to_le_bytes().to_vec(),
@@ -199,17 +207,18 @@ impl Contents {
 
 /// Powers of two from 1/2 to 4. The third stretch of a unit that spans a group repeats the second, as they are one group.
 fn scales(view: &View, noise: impl Fn(u64) -> u16) -> Vec<u8> {
-    let (grid, scaling) = (view.scale_grid(), view.scales.scaling);
-    let (size, mut bytes) = (scaling.rule.dtype().bytes() as usize, vec![0; view.scale_span() as usize]);
-    let units = if view.dtype.is_fp8() { view.as_stack()[0] * grid.rows * grid.columns } else { 0 };
-    for unit in 0..units {
+    let (grid, unit, [matrices, ..]) = (view.scale_grid(), view.scales.scaling.unit, view.as_stack());
+    let (size, mut bytes) = (view.scales.dtype().bytes() as usize, vec![0; view.scale_span() as usize]);
+    let count = if view.dtype.is_fp8() { matrices * grid.rows * grid.columns } else { 0 };
+    for scale in 0..count {
         let (matrix, row, column) =
-            (unit / grid.columns / grid.rows, unit / grid.columns % grid.rows, unit % grid.columns);
-        let place = |row, column| matrix * grid.len + grid.index(row, column);
+            (scale / grid.columns / grid.rows, scale / grid.columns % grid.rows, scale % grid.columns);
+        let (down, across) = unit.containing(row * u64::from(grid.unit.rows), column * u64::from(grid.unit.columns));
         let merged = |index: u64, size: u32| if size == Unit::GROUP { index.min(1) } else { index };
-        let exponent = 126 + noise(!place(merged(row, scaling.unit.rows), merged(column, scaling.unit.columns))) % 4;
-        let bits = u32::from(exponent) << if size == 4 { 23 } else { 0 };
-        bytes[place(row, column) as usize * size..][..size].copy_from_slice(&bits.to_le_bytes()[..size]);
+        let number = (matrix * grid.rows + merged(down, unit.rows)) * grid.columns + merged(across, unit.columns);
+        let bits = u32::from(126 + noise(!number) % 4) << if size == 4 { 23 } else { 0 };
+        let place = (matrix * grid.len + grid.index(row, column)) as usize;
+        bytes[place * size..][..size].copy_from_slice(&bits.to_le_bytes()[..size]);
     }
     bytes
 }

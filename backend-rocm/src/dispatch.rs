@@ -1,7 +1,7 @@
 //! Chooses who runs an op. Our product and attention, and our way to call hipBLASLt, must first pass a self-check.
 
-use fp8_backend_gpu::{BlasLt, Matmul, Plan as Portable, fastest, self_check};
-use fp8_core::abi::{DeviceOptions, Gemm, Op, Status, Stream, View};
+use fp8_backend_gpu::{BlasLt, Chooser, Matmul, Plan as Portable};
+use fp8_core::abi::{DeviceOptions, Op, Status, Stream, View};
 use fp8_sdk::{Error, Result};
 
 use crate::card::Card;
@@ -17,11 +17,15 @@ enum Path {
     HipblasLt(Matmul<Modules>),
 }
 
+const MFMA: &str = "MFMA";
+const HIPBLASLT: &str = "hipBLASLt";
+const ROWS: &str = "rows";
+
 pub(crate) struct Dispatcher {
     modules: Modules,
     /// Absent if it is not installed, or if nothing may be chosen by timing.
     hipblaslt: Option<BlasLt>,
-    machine: String,
+    chooser: Chooser,
 }
 
 impl Dispatcher {
@@ -31,43 +35,27 @@ impl Dispatcher {
         Ok(Self {
             modules: Modules::new(hip, card)?,
             hipblaslt: wants_library.then(hipblaslt::start).flatten(),
-            machine: format!("{name} ({target}) with ROCm {major}.{minor}"),
+            chooser: Chooser::new(format!("{name} ({target}) with ROCm {major}.{minor}"), false, true),
         })
     }
 
     pub fn prepare(&self, device: &Rocm, op: &Op<View>) -> Result<(Plan, u64)> {
-        let portable =
-            |op: &_| Portable::new(&self.modules, op).map(|(plan, bytes)| (Plan(Path::Portable(plan)), bytes));
+        let tiers = match op {
+            Op::Gemm(_) if self.hipblaslt.is_some() => vec![vec![MFMA, HIPBLASLT]],
+            Op::Attention(_) | Op::AttentionBackward(_) => vec![vec![MFMA], vec![ROWS]],
+            _ => vec![vec![MFMA]],
+        };
         // SAFETY: the plans are this device's.
-        let own = portable(op)
-            .and_then(|plan| unsafe { self_check(device, &self.machine, "MFMA", op, portable) }.map(|()| plan));
-        match (op, own) {
-            (_, Err(error)) if error.status() != Status::UNSUPPORTED => Err(error),
-            (Op::Gemm(gemm), own) => self.against_library(device, gemm, own),
-            (Op::Attention(_) | Op::AttentionBackward(_), Err(_)) => {
-                Portable::without_flash(&self.modules, op).map(|(plan, bytes)| (Plan(Path::Portable(plan)), bytes))
-            }
-            (_, own) => own,
-        }
+        unsafe { self.chooser.choose(device, op, &tiers, |way, op| self.plans(way, op)) }
     }
 
-    /// The fastest of our kernel and the library's algorithms. If the library fails in any way, it is left out.
-    fn against_library(&self, device: &Rocm, gemm: &Gemm<View>, own: Result<(Plan, u64)>) -> Result<(Plan, u64)> {
-        let Some(library) = &self.hipblaslt else { return own };
-        let theirs = |op: &Op<View>| -> Result<Vec<(Plan, u64)>> {
-            let Op::Gemm(gemm) = op else { return Err(Error::unsupported("hipBLASLt runs only products")) };
+    fn plans(&self, way: &str, op: &Op<View>) -> Result<Vec<(Plan, u64)>> {
+        if let (HIPBLASLT, Op::Gemm(gemm), Some(library)) = (way, op, &self.hipblaslt) {
             let all = library.prepare(&self.modules, gemm)?.into_iter();
-            Ok(all.map(|(matmul, bytes)| (Plan(Path::HipblasLt(matmul)), bytes)).collect())
-        };
-        let (op, favourite) = (Op::Gemm(*gemm), |op: &_| theirs(op).map(|mut all| all.swap_remove(0)));
-        // SAFETY: the plans are this device's.
-        let checked = |all| unsafe { self_check(device, &self.machine, "hipBLASLt", &op, favourite) }.map(|()| all);
-        let Ok(theirs) = theirs(&op).and_then(checked) else { return own };
-        let (has_own, mut plans) = (own.is_ok(), own.into_iter().chain(theirs).collect::<Vec<_>>());
-        // SAFETY: the plans are for this op, which has no groups, as the library takes it.
-        let winner = unsafe { fastest(device, &self.machine, &op, &plans) };
-        let winner = if has_own { winner.unwrap_or(0) } else { winner? };
-        Ok(plans.swap_remove(winner))
+            return Ok(all.map(|(matmul, bytes)| (Plan(Path::HipblasLt(matmul)), bytes)).collect());
+        }
+        let (plan, bytes) = if way == ROWS { Portable::without_flash } else { Portable::new }(&self.modules, op)?;
+        Ok(vec![(Plan(Path::Portable(plan)), bytes)])
     }
 
     /// # Safety

@@ -28,11 +28,11 @@ impl Card {
 
     /// A device that only records, and says of itself what this card would.
     pub fn stand_in(self) -> Result<Device> {
-        let (mut info, flavor) =
-            (DeviceInfo::default(), Architecture::find(self.target).and_then(|known| known.flavor));
+        let (mut info, architecture) = (DeviceInfo::default(), Architecture::find(self.target));
+        let flavor = architecture.and_then(|known| known.flavor);
         (info.name, info.architecture) = (Name::new(self.name), Name::new(self.target));
         (info.flavor, info.native_fp8) = (flavor.unwrap_or(Flavor::OCP), flavor.is_some().into());
-        info.scale_layout = ScaleLayout::ALIGNED;
+        info.scale_layout = architecture.map_or(ScaleLayout::ALIGNED, |known| known.scale_layout());
         info.free_memory = (self.free * f64::from(1 << 30)) as u64;
         info.total_memory = info.free_memory;
         if let Some(peaks) = Peaks::of_card(self.name) {

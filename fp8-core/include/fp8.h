@@ -79,6 +79,10 @@ typedef uint32_t Fp8ScaleLayout;
 // What tensor cores load fastest: column by column where units are one row high, else row by row, with each such
 // line padded with zeros to a multiple of 4 scales.
 #define FP8_SCALE_LAYOUT_ALIGNED 2
+// What Blackwell's matrix units read. Whatever the unit, each 32 values of a row have their scale as an E8M0 byte.
+// The bytes of 128 x 128 values are a tile of 512, in which the `i`-th of row `r` is at
+// `r % 32 * 16 + r / 32 * 4 + i`. Tiles lie row by row, and are padded with zeros.
+#define FP8_SCALE_LAYOUT_TILED 3
 
 // What an open device is, and what it wants.
 typedef struct Fp8DeviceInfo {

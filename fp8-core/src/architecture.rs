@@ -1,6 +1,6 @@
 //! What each GPU architecture computes in, and how fast its cards can be.
 
-use crate::Flavor;
+use crate::{Flavor, ScaleLayout};
 
 /// A GPU architecture.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -43,6 +43,11 @@ impl Architecture {
         let target = target.split_once(':').map_or(target, |(base, _)| base);
         let target = if target.starts_with("sm_") { target.trim_end_matches(['a', 'f']) } else { target };
         Self::ALL.iter().copied().find(|known| known.target == target)
+    }
+
+    /// The order in which its matrix units want their scales.
+    pub fn scale_layout(&self) -> ScaleLayout {
+        if self.family == "Blackwell" { ScaleLayout::TILED } else { ScaleLayout::ALIGNED }
     }
 }
 

@@ -2,7 +2,7 @@
 
 mod common;
 
-use fp8_core::{AmaxHistory, E8M0, Format, Scale, ScaleRule, amax, dequantize, quantize};
+use fp8_core::{AmaxHistory, E8M0, Format, Scale, ScaleGrid, ScaleLayout, ScaleRule, Unit, amax, dequantize, quantize};
 use proptest::prelude::*;
 
 const RULES: [ScaleRule; 4] = [ScaleRule::ANY, ScaleRule::POWER_OF_TWO, ScaleRule::MX_CEIL, ScaleRule::MX_FLOOR];
@@ -111,5 +111,25 @@ proptest! {
         let last = &amaxes[amaxes.len().saturating_sub(5)..];
         prop_assert!(history.iter().eq(last.iter().copied()));
         prop_assert_eq!(history.amax(), Some(amax(last)));
+    }
+}
+
+#[test]
+fn tiled_scales_lie_where_torchao_puts_them() {
+    let file = common::fixture("tiles.safetensors");
+    let grids = safetensors::SafeTensors::deserialize(&file).unwrap().tensors();
+    assert_eq!(grids.len(), 4);
+    for (name, expected) in grids {
+        let (rows, blocks): (u64, u64) =
+            name.split_once('x').map(|(m, n)| (m.parse().unwrap(), n.parse().unwrap())).unwrap();
+        for unit in [Unit::BLOCK_1X32, Unit::BLOCK_128X128, Unit::ROW] {
+            let grid = ScaleGrid::new(rows, blocks * 32 - 7, unit, ScaleLayout::TILED);
+            let mut found = vec![[0; 2]; grid.len as usize];
+            for number in 0..rows * blocks {
+                let place = grid.index_of_value(number / blocks, number % blocks * 32 + 24);
+                found[place as usize] = (number as u16 + 1).to_le_bytes();
+            }
+            assert_eq!(found.as_flattened(), expected.data(), "{name}");
+        }
     }
 }

@@ -123,6 +123,6 @@ mod tests {
     #[ignore = "needs NVRTC"]
     fn the_kernel_compiles_with_arguments_of_our_size() {
         let check = format!("static_assert(sizeof(Arguments) == {}, \"\");", size_of::<super::Arguments>());
-        crate::compile(&format!("{}{check}", super::SOURCE), "sm_90a").unwrap_or_else(|error| panic!("{error}"));
+        crate::nvrtc::compile(&format!("{}{check}", super::SOURCE), "sm_90a").unwrap_or_else(|error| panic!("{error}"));
     }
 }

@@ -1,11 +1,13 @@
 // Matrix tiles on AMD's MFMA instructions. Those give a lane four results down a column, so the operands swap places.
 
 constexpr int LINES = 1, QUARTER_STEP = 16, DIES = 8;
-constexpr bool PRECISE_FP8_SUMS = true;
+constexpr bool PRECISE_FP8_SUMS = true, MX_UNITS = true, MX_CHUNKS_SPLIT = false;
 
 DEVICE int a_line(int lane, int) { return lane % 16; }
 DEVICE int b_line(int lane, int) { return lane % 16; }
 DEVICE int swizzle(int line) { return line % 8; }
+// The block whose scale a lane gives is not the one that it holds.
+DEVICE MxShare mx_share(bool, int quarter, int) { return {0, quarter}; }
 
 template <class T, int N> using Vector = T __attribute__((ext_vector_type(N)));
 
@@ -21,7 +23,6 @@ DEVICE void multiply_bf16(float (&sums)[1][4], const Chunk (&a)[1], const Chunk 
   accumulate(sums, [&](auto c) { return __builtin_amdgcn_mfma_f32_16x16x32_bf16(eight(b[0]), eight(a[0]), c, 0, 0, 0); });
 }
 
-// A lane gives the scales of its line's block number `quarter`, which is not the block that it holds.
 template <int FIRST, int SECOND>
 DEVICE void multiply_mx(float (&sums)[1][4], const Chunk (&a)[2][1], const Chunk (&b)[2][1], const int (&a_scales)[1],
                         const int (&b_scales)[1]) {

@@ -1,6 +1,7 @@
 // NVIDIA from sm_89 on, compiled by NVRTC.
 
 constexpr int LANES = 32;
+constexpr bool MX_UNITS = __CUDA_ARCH__ / 100 == 12;  // Those of sm_100 take scales only through tcgen05.
 #define DEVICE __device__ __forceinline__
 #define OFFSET_OF(type, field) __INTADDR__(&((type*)0)->field)
 #define ENTRY(name) \
@@ -94,5 +95,21 @@ template <int FIRST, int SECOND> DEVICE void mma_16x8(float* upper, float* lower
   else if constexpr (FIRST == E4M3FN) MMA(32, "e4m3.e5m2");
   else if constexpr (SECOND == E4M3FN) MMA(32, "e5m2.e4m3");
   else MMA(32, "e5m2.e5m2");
+#undef MMA
+}
+
+// The same with E8M0 scales. Among the four lanes that share g, those of pair A_PAIR give the scales of rows g and g + 8,
+// and lane B_LANE gives that of column g.
+template <int FIRST, int SECOND, int A_PAIR, int B_LANE>
+DEVICE void scaled_mma_16x8(float* upper, float* lower, const u32* a, const u32* b, u32 a_scale, u32 b_scale) {
+#define MMA(types) \
+  asm("mma.sync.aligned.m16n8k32.row.col.kind::mxf8f6f4.block_scale.scale_vec::1X.f32." types ".f32.ue8m0" \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3}, %10, {0, %12}, %11, {0, %13};" \
+      : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1]) \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(a_scale), "r"(b_scale), "n"(A_PAIR), "n"(B_LANE))
+  if constexpr (FIRST == E4M3FN && SECOND == E4M3FN) MMA("e4m3.e4m3");
+  else if constexpr (FIRST == E4M3FN) MMA("e4m3.e5m2");
+  else if constexpr (SECOND == E4M3FN) MMA("e5m2.e4m3");
+  else MMA("e5m2.e5m2");
 #undef MMA
 }

@@ -1,6 +1,6 @@
 // SwiGLU's input, which may have been kept in FP8.
 
-using GateUp = Operand<GATE_UP, GATE_UP_DOWN, GATE_UP_ACROSS, GATE_UP_RULE>;
+using GateUp = OPERAND(GATE_UP);
 
 template <int FORMAT = GATE_UP> DEVICE auto load_gate_up(const GateUp& from, int row, int column, int count) {
   const auto* const at = from.data + row * from.row_stride + column;

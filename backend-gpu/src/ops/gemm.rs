@@ -62,7 +62,7 @@ impl Sequence {
                 256,
                 vectors([&op.out]),
             )
-            .scheme("X", op.x.dtype, op.x.scales.scaling)
+            .scheme("X", op.x.dtype, op.x.scales)
             .dtype("OUT", &op.out)
             .blocks(matrices * blocks_per_matrix)
             .argument("x", operand(&op.x))
@@ -86,8 +86,8 @@ impl Sequence {
         self.push(
             Launch::new("gemm", FILES, 8 * self.geometry.lanes, vectors(&floats))
                 .constant("GROUPING", Grouping::of(op) as u32)
-                .scheme("A", op.a.dtype, op.a.scales.scaling)
-                .scheme("B", op.b.dtype, op.b.scales.scaling)
+                .scheme("A", op.a.dtype, op.a.scales)
+                .scheme("B", op.b.dtype, op.b.scales)
                 .constant("A_TRANSPOSED", !op.a.has_packed_rows())
                 .constant("B_TRANSPOSED", !op.b.has_packed_rows())
                 .constant("FAST", op.fast_accumulation.is_set())
@@ -112,13 +112,13 @@ impl Sequence {
         if !op.a.dtype.is_fp8() {
             return require_bf16(&op.a);
         }
-        let scalings = [op.a, op.b].map(|view| view.scales.scaling);
-        let by_steps = |Scaling { unit, rule }: &Scaling| {
+        let by_steps = |view: &View| {
+            let Scaling { unit, rule } = view.scales.scaling;
             let known = matches!(unit.rows, 0 | 1 | 128 | Unit::GROUP) && matches!(unit.columns, 0 | 128 | Unit::GROUP);
             known && rule.dtype() == DType::F32
         };
-        let mx = |Scaling { unit, rule }: &Scaling| *unit == Unit::BLOCK_1X32 && rule.dtype() == DType::E8M0;
-        match scalings.iter().all(by_steps) || self.geometry.mx && scalings.iter().all(mx) {
+        let mx = |view: &View| view.scale_grid().unit == Unit::BLOCK_1X32 && view.scales.dtype() == DType::E8M0;
+        match [op.a, op.b].iter().all(by_steps) || self.geometry.mx && [op.a, op.b].iter().all(mx) {
             true => Ok(()),
             false => Err(Error::unsupported(format!("this GPU's matrix units cannot scale {} by {}", op.a, op.b))),
         }

@@ -1,6 +1,6 @@
 //! The passes of `produce.cu` that a producer's outputs need.
 
-use fp8_core::abi::{Outputs, View};
+use fp8_core::abi::{Outputs, Scales, View};
 use fp8_core::{DType, ScaleLayout, Scaling, Unit};
 use fp8_sdk::{Error, Result};
 
@@ -116,17 +116,18 @@ impl Sequence {
             .map(|(view, transposed)| view.map(|view| Image { view, transposed, amaxes: None }));
         let mut amaxes = 0;
         for image in images.iter_mut().flatten() {
-            let (scales, grid) = (image.view.scales, image.view.scale_grid());
-            let Scaling { unit, rule } = scales.scaling;
-            let fixed = unit == Unit::TENSOR && outputs.fixed_amax.is_some();
-            if !(UNITS.contains(&unit) || UNITS.contains(&unit.transposed())) || fixed && rule.dtype() != DType::F32 {
+            let (scales, [matrices, rows, columns]) = (image.view.scales, image.view.as_stack());
+            let unit = scales.scaling.unit;
+            let fixed = unit == Unit::TENSOR && outputs.fixed_amax.is_some() && scales.dtype() == DType::F32;
+            if !(UNITS.contains(&unit) || UNITS.contains(&unit.transposed())) {
                 return Err(Error::unsupported(format!("no GPU kernel quantizes to {}", image.view)));
             }
             if fixed {
-                self.fill(&View::packed(scales.buffer, scales.offset, DType::F32, &[grid.len]), 0.0);
+                self.fill(&View::packed(scales.buffer, scales.offset, DType::F32, &[image.view.scale_span() / 4]), 0.0);
             } else if [unit.rows, unit.columns].iter().any(|size| matches!(*size, 0 | Unit::GROUP)) {
                 image.amaxes = Some(amaxes * 4);
-                amaxes += image.view.as_stack()[0] * grid.rows * grid.columns;
+                let (down, across) = unit.count(rows, columns);
+                amaxes += matrices * down * across;
             }
         }
         if amaxes == 0 {
@@ -155,8 +156,9 @@ impl Sequence {
             Pass::Meeting { arrivals } => (2, arrivals),
         };
         for (name, image) in ["ROWS", "TRANSPOSED"].into_iter().zip(&images) {
-            let (dtype, scaling) = image.map(|image| (image.view.dtype, image.scaling())).unwrap_or_default();
-            launch = launch.scheme(name, dtype, scaling);
+            let scheme = |image: Image| (image.view.dtype, Scales { scaling: image.scaling(), ..image.view.scales });
+            let (dtype, scales) = image.map(scheme).unwrap_or_default();
+            launch = launch.scheme(name, dtype, scales);
         }
         self.push(
             launch

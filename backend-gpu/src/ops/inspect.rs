@@ -18,13 +18,13 @@ impl Sequence {
         // The grid depends on the shape alone, so the order of the sums is the same on every device.
         let blocks = tiles.div_ceil(4).min(2048);
         let partials = self.scratch(&[blocks, op.sums.elements()]);
-        let (format, scaling) =
-            op.image.map_or((DType::E4M3FN, Default::default()), |image| (image.dtype, image.scales.scaling));
+        let (format, scales) =
+            op.image.map_or((DType::E4M3FN, Default::default()), |image| (image.dtype, image.scales));
         let files = &[kernel_file!("operand.h"), kernel_file!("groups.h"), kernel_file!("inspect.cu")];
         self.push(
             Launch::new("inspect", files, 256, vectors([&op.x]))
                 .dtype("X", &op.x)
-                .scheme("IMAGE", format, scaling)
+                .scheme("IMAGE", format, scales)
                 .constant("HAS_IMAGE", op.image.is_some())
                 .constant("TRANSPOSED", op.transposed.is_set())
                 .constant("GROUPED", op.groups.is_some())

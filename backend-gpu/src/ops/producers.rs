@@ -116,7 +116,7 @@ impl Sequence {
         let (tokens, hidden) = (op.gate_up.shape[0], op.gate_up.shape[1] / 2);
         let vectors = reads_vectors(&op.gate_up, op.outputs.plain.iter())?;
         let producer = producer!("swiglu", ["operand.h", "producers/gate_up.h", "producers/swiglu.h"], vectors)
-            .scheme("GATE_UP", op.gate_up.dtype, op.gate_up.scales.scaling)
+            .scheme("GATE_UP", op.gate_up.dtype, op.gate_up.scales)
             .argument("inputs.gate_up", operand(&op.gate_up));
         self.produce(producer, Extent::new([1, tokens, hidden], op.groups.as_ref()), &op.outputs)
     }
@@ -125,7 +125,7 @@ impl Sequence {
         let vectors = reads_vectors(&op.gate_up, [&op.grad_out].into_iter().chain(&op.outputs.plain))?;
         let producer =
             producer!("swiglu_backward", ["operand.h", "producers/gate_up.h", "producers/swiglu_backward.h"], vectors)
-                .scheme("GATE_UP", op.gate_up.dtype, op.gate_up.scales.scaling)
+                .scheme("GATE_UP", op.gate_up.dtype, op.gate_up.scales)
                 .argument("inputs.gate_up", operand(&op.gate_up))
                 .argument("inputs.grad_out", matrix(&op.grad_out));
         let twins = vectors && op.grad_out.shape[1].is_multiple_of(128);

@@ -95,7 +95,7 @@ impl ScaleRule {
     /// The E8M0 byte `127 + floor(log2(amax)) - floor(log2(largest))`, as the OCP specification has it.
     pub const MX_FLOOR: Self = Self(4);
 
-    /// The type of the stored scales.
+    /// The type of the stored scales, unless they are [`ScaleLayout::TILED`].
     pub const fn dtype(self) -> DType {
         match self {
             Self::MX_CEIL | Self::MX_FLOOR => DType::E8M0,
@@ -127,38 +127,64 @@ impl ScaleLayout {
     /// What tensor cores load fastest: column by column where units are one row high, else row by row, with each such
     /// line padded with zeros to a multiple of 4 scales.
     pub const ALIGNED: Self = Self(2);
+    /// What Blackwell's matrix units read. Whatever the unit, each 32 values of a row have their scale as an E8M0 byte.
+    /// The bytes of 128 x 128 values are a tile of 512, in which the `i`-th of row `r` is at
+    /// `r % 32 * 16 + r / 32 * 4 + i`. Tiles lie row by row, and are padded with zeros.
+    pub const TILED: Self = Self(3);
+
+    /// The layout of such scales on a device that wants this one. Those that E8M0 bytes cannot stand for exactly are
+    /// not `TILED`, but `ALIGNED`.
+    pub const fn of(self, Scaling { unit, rule }: Scaling) -> Self {
+        let fits = rule.0 != ScaleRule::ANY.0 && unit.stored().columns.is_multiple_of(32);
+        if self.0 == Self::TILED.0 && !fits { Self::ALIGNED } else { self }
+    }
 }
 
 /// Where each scale of one matrix is. In a stack of matrices, one grid follows another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ScaleGrid {
+    /// What each stored scale stands for.
+    pub unit: Unit,
     /// Units down the matrix.
     pub rows: u64,
     /// Units across the matrix.
     pub columns: u64,
-    /// Scales from one unit to the one below it.
+    /// Scales from one unit, or one tile of them, to the one below it.
     pub row_stride: u64,
-    /// Scales from one unit to the one on its right.
+    /// Scales from one unit, or one tile of them, to the one on its right.
     pub column_stride: u64,
     /// Scales in all, padding included.
     pub len: u64,
+    tiled: bool,
 }
 
 impl ScaleGrid {
     /// The grid of a matrix of `rows` by `columns` values.
     pub const fn new(rows: u64, columns: u64, unit: Unit, layout: ScaleLayout) -> Self {
+        let tiled = matches!(layout, ScaleLayout::TILED);
+        let unit = if tiled { Unit::BLOCK_1X32 } else { unit.stored() };
         let (rows, columns) = unit.count(rows, columns);
         let (row_stride, column_stride, len) = match layout {
+            ScaleLayout::TILED => (columns.div_ceil(4) * 512, 512, rows.div_ceil(128) * columns.div_ceil(4) * 512),
             ScaleLayout::ALIGNED if unit.rows == 1 => (1, rows.next_multiple_of(4), rows.next_multiple_of(4) * columns),
             ScaleLayout::ALIGNED => (columns.next_multiple_of(4), 1, rows * columns.next_multiple_of(4)),
             _ => (columns, 1, rows * columns),
         };
-        Self { rows, columns, row_stride, column_stride, len }
+        Self { unit, rows, columns, row_stride, column_stride, len, tiled }
     }
 
     /// The place of the scale of the unit in this row and column of the grid.
     pub const fn index(&self, row: u64, column: u64) -> u64 {
-        row * self.row_stride + column * self.column_stride
+        if !self.tiled {
+            return row * self.row_stride + column * self.column_stride;
+        }
+        row / 128 * self.row_stride + column / 4 * self.column_stride + row % 32 * 16 + row / 32 % 4 * 4 + column % 4
+    }
+
+    /// The place of the scale of the value in this row and column of the matrix.
+    pub const fn index_of_value(&self, row: u64, column: u64) -> u64 {
+        let (row, column) = self.unit.containing(row, column);
+        self.index(row, column)
     }
 }

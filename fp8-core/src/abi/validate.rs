@@ -113,8 +113,10 @@ impl Named<'_> {
             let mut starts = starts.iter().chain(&view.steps()[..view.rank as usize - 1]);
             self.is(starts.all(|start| start.is_multiple_of(ROW_ALIGNMENT)), "aligned to 16 bytes in each row")?;
             let rules = ScaleRule::ANY.0..=ScaleRule::MX_FLOOR.0;
-            let known_layout = matches!(view.scales.layout, ScaleLayout::DENSE | ScaleLayout::ALIGNED);
-            self.is(rules.contains(&view.scales.scaling.rule.0) && known_layout, "scaled by a known rule and layout")?;
+            let (scaling, layout) = (view.scales.scaling, view.scales.layout);
+            let known_layout = (ScaleLayout::DENSE.0..=ScaleLayout::TILED.0).contains(&layout.0);
+            self.is(rules.contains(&scaling.rule.0) && known_layout, "scaled by a known rule and layout")?;
+            self.is(layout.of(scaling) == layout, "scaled by powers of two in runs of 32, as its scales are tiled")?;
         }
         Ok(())
     }

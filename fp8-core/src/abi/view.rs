@@ -26,6 +26,13 @@ pub struct Scales {
     pub layout: ScaleLayout,
 }
 
+impl Scales {
+    /// The type in which they are stored.
+    pub const fn dtype(&self) -> DType {
+        if matches!(self.layout, ScaleLayout::TILED) { DType::E8M0 } else { self.scaling.rule.dtype() }
+    }
+}
+
 /// A typed, strided window on device memory.
 ///
 /// A view of an FP8 type is *quantized*: a matrix, or a stack of matrices that each have their own scales. An element
@@ -132,7 +139,7 @@ impl View {
         if !self.dtype.is_fp8() {
             return 0;
         }
-        self.as_stack()[0] * self.scale_grid().len * self.scales.scaling.rule.dtype().bytes()
+        self.as_stack()[0] * self.scale_grid().len * self.scales.dtype().bytes()
     }
 
     /// What a plan may depend on: the view without its buffers, and with its offset modulo 16. Buffers themselves start

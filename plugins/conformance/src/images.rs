@@ -2,7 +2,7 @@
 
 use std::iter::zip;
 
-use fp8_core::abi::{GROUP_ALIGNMENT, View};
+use fp8_core::abi::View;
 use fp8_core::{DType, E8M0, Format, Quantization, Scale, Unit, larger_magnitude};
 use fp8_host::Tensor;
 
@@ -20,9 +20,8 @@ pub fn places(view: &View) -> impl Iterator<Item = (usize, usize)> {
     let ([_, rows, columns], grid) = (view.as_stack(), view.scale_grid());
     (0..view.elements()).map(move |i| {
         let (line, column) = (i / columns, i % columns);
-        let (unit_row, unit_column) = view.scales.scaling.unit.containing(line % rows, column);
         let code = line * view.strides[view.rank as usize - 2] + column;
-        (code as usize, (line / rows * grid.len + grid.index(unit_row, unit_column)) as usize)
+        (code as usize, (line / rows * grid.len + grid.index_of_value(line % rows, column)) as usize)
     })
 }
 
@@ -33,19 +32,23 @@ fn format_of(view: &View) -> Format {
 /// The groups of a matrix, and the axis that they lie along.
 pub type Grouping = Option<(Groups, usize)>;
 
-/// For each element, the place among the scales of the first block of its unit, or `None` if it is spare.
+/// For each element, the place of the first scale that is stored for its unit, or `None` if it is spare.
 fn first_blocks(view: &View, grouping: Grouping) -> Vec<Option<usize>> {
-    let units = places(view).map(|(_, unit)| unit);
-    let Some((groups, axis)) = grouping else { return units.map(Some).collect() };
-    let (starts, grid, unit, columns) =
-        (groups.starts(), view.scale_grid(), view.scales.scaling.unit, view.shape[1] as usize);
-    let spans_group = [unit.rows, unit.columns][axis] == Unit::GROUP;
-    let stride = if spans_group { [grid.row_stride, grid.column_stride][axis] as usize } else { 0 };
-    let first_block = |(i, unit): (usize, usize)| {
-        let token = [i / columns, i % columns][axis];
-        Some(unit - (token - starts.get(token)?) / GROUP_ALIGNMENT as usize * stride)
+    let ([_, rows, columns], grid, unit) = (view.as_stack(), view.scale_grid(), view.scales.scaling.unit);
+    let (starts, stored) = (grouping.map(|(groups, axis)| (groups.starts(), axis)), unit.stored());
+    let first_block = |i: u64| {
+        let place = [i / columns % rows, i % columns];
+        let (down, across) = unit.containing(place[0], place[1]);
+        let mut corner = [down * u64::from(stored.rows), across * u64::from(stored.columns)];
+        if let Some((starts, axis)) = &starts {
+            let start = *starts.get(place[*axis] as usize)?;
+            if [unit.rows, unit.columns][*axis] == Unit::GROUP {
+                corner[*axis] = start as u64;
+            }
+        }
+        Some((i / columns / rows * grid.len + grid.index_of_value(corner[0], corner[1])) as usize)
     };
-    units.enumerate().map(first_block).collect()
+    (0..view.elements()).map(first_block).collect()
 }
 
 impl Image {
@@ -72,7 +75,7 @@ impl Image {
         if let Some((groups, 0)) = grouping {
             codes[groups.starts().len() * view.strides[0] as usize..].fill(POISON);
         }
-        let stored = |scale: &Scale| match scaling.rule.dtype() {
+        let stored = |scale: &Scale| match view.scales.dtype() {
             DType::E8M0 => E8M0::encode(scale.stored).decode(),
             _ => scale.stored,
         };

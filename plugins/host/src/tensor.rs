@@ -147,8 +147,8 @@ impl Tensor {
 
     /// The scales of a quantized tensor, padding included, as a vector. [`View::scale_grid`] says which is which.
     pub fn scales(&self) -> Option<Self> {
-        let (data, Scales { buffer, offset, scaling, .. }) = (self.scales.clone()?, self.view.scales);
-        let dtype = scaling.rule.dtype();
+        let (data, Scales { buffer, offset, .. }) = (self.scales.clone()?, self.view.scales);
+        let dtype = self.view.scales.dtype();
         let view = View::packed(buffer, offset, dtype, &[self.view.scale_span() / dtype.bytes()]);
         Some(Self { view, data, scales: None })
     }
@@ -196,7 +196,7 @@ pub(crate) fn quantized_view(format: Format, shape: &[usize], scaling: Scaling, 
         return Err(Error::invalid(format!("only a matrix or a stack of matrices can be quantized, not {shape:?}")));
     }
     let mut view = unplaced(format.dtype(), shape)?;
-    view.scales = Scales { scaling, layout, ..Scales::default() };
+    view.scales = Scales { scaling, layout: layout.of(scaling), ..Scales::default() };
     Ok(view)
 }
 

@@ -199,7 +199,7 @@ fn check(op: &Op<View>, flavor: Flavor) -> Result<()> {
     op.try_map(|name, _, view| {
         let (dtype, scales) = (view.dtype, view.scales);
         let newer_scales =
-            scales.scaling.rule.0 > abi::ScaleRule::MX_FLOOR.0 || scales.layout.0 > abi::ScaleLayout::ALIGNED.0;
+            scales.scaling.rule.0 > abi::ScaleRule::MX_FLOOR.0 || scales.layout.0 > abi::ScaleLayout::TILED.0;
         if dtype.bytes() == 0 || newer_scales {
             return Err(Error::unsupported(format!("`{name}` has a type or scales from a newer version of the ABI")));
         }

@@ -1,6 +1,7 @@
-// Stands in for the platform header of NVIDIA, whose own is assembly.
+// Stands in for the platform header of NVIDIA on sm_120, whose own is assembly.
 
 constexpr int LANES = HOST_LANES;
+constexpr bool MX_UNITS = true;
 #define DEVICE inline
 #define ENTRY(name)
 
@@ -41,5 +42,19 @@ template <int FIRST, int SECOND> __attribute__((noinline)) void mma_16x8(float* 
     double sum = 0;
     for (int t = 0; t < 4; ++t) sum += all[4 * row + t].rows[x / 2].dot(all[4 * column + t].column);
     (x / 2 ? lower : upper)[x % 2] += sum;
+  }
+}
+
+template <int FIRST, int SECOND, int A_PAIR, int B_LANE>
+void scaled_mma_16x8(float* upper, float* lower, const u32* a, const u32* b, u32 a_scale, u32 b_scale) {
+  float sums[2][2] = {};
+  mma_16x8<FIRST, SECOND>(sums[0], sums[1], a, b);
+  struct Scales { u8 a, b; };
+  const Scales* const all = gather(Scales{(u8)a_scale, (u8)b_scale});
+  for (int x = 0; x < 4; ++x) {
+    const int row = own_lane() / 4, column = own_lane() % 4 * 2 + x % 2;
+    const int first = all[4 * row + 2 * A_PAIR + x / 2].a, second = all[4 * column + B_LANE].b;
+    const bool not_a_number = first == 255 || second == 255;
+    (x / 2 ? lower : upper)[x % 2] += not_a_number ? __builtin_nanf("") : __builtin_ldexpf(sums[x / 2][x % 2], first + second - 254);
   }
 }

@@ -34,7 +34,7 @@ pub fn clang(source: &str, options: &str) -> Result<Vec<u8>> {
 /// A GPU whose instructions are imitated.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Target {
-    /// An NVIDIA chip, through a header that stands in for its assembly.
+    /// An NVIDIA sm_120, through a header that stands in for its assembly.
     Nvidia,
     /// An MI300, through its builtins.
     Gfx942,

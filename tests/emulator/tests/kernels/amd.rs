@@ -22,11 +22,7 @@ fn faults(kernel: &Kernel, target: &str, lds_bytes: usize, instructions: [&str; 
     let assembly =
         clang(&source, &format!("{OPTIONS} --offload-arch={target}")).unwrap_or_else(|error| panic!("{error}"));
     let assembly = String::from_utf8(assembly).unwrap();
-    let constant = |name: &str| {
-        let value =
-            source.split_once(&format!("constexpr int {name} = ")).map(|(_, rest)| rest.split(';').next().unwrap());
-        value.and_then(|value| value.parse::<i32>().ok()).unwrap_or(0)
-    };
+    let constant = |name: &str| crate::constant(&source, name);
     let mut wanted = match kernel.name() {
         "gemm" => vec![instructions[usize::from(constant("A") > 4)]],
         "flash_attention" => vec![instructions[0]],
@@ -49,10 +45,8 @@ fn faults(kernel: &Kernel, target: &str, lds_bytes: usize, instructions: [&str; 
     ];
     let notes = notes.into_iter().filter(|(key, allowed)| !allowed.contains(&note(&assembly, key)));
     let missing = wanted.into_iter().filter(|opcode| !assembly.contains(opcode)).map(|opcode| format!("no {opcode}"));
-    let constants =
-        source.lines().take_while(|line| !line.starts_with('#')).collect::<String>().replace("constexpr int", "");
     let faults = notes.map(|(key, _)| format!("{key} {}", note(&assembly, key))).chain(missing);
-    faults.map(|fault| format!("{fault} in {} with{constants}", kernel.name())).collect()
+    faults.map(|fault| format!("{fault} in {}", crate::describe(kernel, &source))).collect()
 }
 
 fn assert_compiles<C: Chip>(target: &str, lds_bytes: usize, instructions: [&str; 2]) {

@@ -19,6 +19,7 @@ mod faults;
 mod mfma;
 mod nvidia;
 
+use fp8_backend_gpu::Kernel;
 use fp8_conformance::{Checker, Outcome, cases};
 use fp8_core::abi::DeviceOptions;
 use fp8_emulator::{Chip, Emulator, Target};
@@ -32,19 +33,31 @@ fn open<C: Chip>() -> Device {
     backend.open(0, &DeviceOptions::default()).unwrap()
 }
 
-/// The name and outcome of each light case whose name contains one of the words of `filter`.
-fn check<C: Chip>(filter: &str) -> impl Iterator<Item = (String, Outcome)> {
+/// The value of one of a variant's constants, or 0.
+fn constant(source: &str, name: &str) -> i32 {
+    let value = source.split_once(&format!("constexpr int {name} = ")).and_then(|(_, rest)| rest.split(';').next());
+    value.and_then(|value| value.parse().ok()).unwrap_or(0)
+}
+
+fn describe(kernel: &Kernel, source: &str) -> String {
+    let constants: String = source.lines().take_while(|line| !line.starts_with('#')).collect();
+    format!("{} with{}", kernel.name(), constants.replace("constexpr int", ""))
+}
+
+/// The name and outcome of each case whose name contains one of the words of `filter`.
+fn check<C: Chip>(filter: &str, heavy_too: bool) -> impl Iterator<Item = (String, Outcome)> {
     let checker = Checker::new(&open::<C>()).unwrap();
     let wanted = move |name: &str| filter.split(' ').any(|word| name.contains(word));
-    let selected = cases().into_iter().filter(move |case| !case.is_heavy() && wanted(case.name()));
+    let selected = cases().into_iter().filter(move |case| (heavy_too || !case.is_heavy()) && wanted(case.name()));
     selected.map(move |case| (case.name().to_owned(), checker.run(&case)))
 }
 
-/// `FP8_CASES` narrows the cases down, for work on one kernel.
+/// The light cases, or else any that `FP8_CASES` names.
 fn assert_conforms<C: Chip>() {
     let (mut passed, mut faults) = (0, Vec::new());
-    for (name, outcome) in check::<C>(&std::env::var("FP8_CASES").unwrap_or_default()) {
-        let lacks_mx = C::TARGET != Target::Gfx950 && name.contains("mxfp8");
+    let named = std::env::var("FP8_CASES").unwrap_or_default();
+    for (name, outcome) in check::<C>(&named, !named.is_empty()) {
+        let lacks_mx = C::TARGET == Target::Gfx942 && name.contains("mxfp8");
         match outcome {
             Outcome::Passed { lowered: false, emulated } if !emulated || lacks_mx => passed += 1,
             Outcome::Unsupported(reason) if reason.contains("activations in bf16") => {}

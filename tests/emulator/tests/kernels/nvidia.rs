@@ -1,16 +1,110 @@
 //! NVIDIA's chips, of 32 lanes.
 
-use fp8_backend_gpu::Platform;
-use fp8_emulator::loaded_kernels;
+use fp8_backend_gpu::{Chooser, Kernel, Platform};
+use fp8_core::abi::{Buffer, DeviceOptions, Gemm, Op, Status, View};
+use fp8_core::{DType, ScaleLayout, ScaleRule, Scaling, Unit};
+use fp8_emulator::{Emulator, loaded_kernels};
+use fp8_sdk::{Backend, Error};
 
-chip!(Hopper, Nvidia, ALIGNED);
+use crate::constant;
+
+chip!(Sm120, Nvidia, TILED);
+// Its scales are fetched from other lanes, as on sm_100.
+chip!(WithoutMxUnits, Nvidia, TILED, "MX_UNITS = true" => "MX_UNITS = false");
+
+const TARGETS: [&str; 4] = ["sm_120a", "sm_100a", "sm_90a", "sm_89"];
+/// The most that Ada and sm_120 give a block.
+const SHARED_BYTES: u32 = 99 << 10;
+
+/// A few registers spill where the kernels fill them all: in attention for wide heads, in a product whose FP8 the chip
+/// first widens or scales itself, and in a producer without vector loads.
+fn may_spill(kernel: &Kernel, source: &str, target: &str) -> u32 {
+    match kernel.name() {
+        "flash_attention" => 320,
+        "gemm" if target == "sm_120a" || constant(source, "A") <= 4 => 0,
+        "gemm" => 192,
+        _ if constant(source, "VECTORS") == 0 => 160,
+        _ => 64,
+    }
+}
+
+fn faults(kernel: &Kernel, target: &str) -> Vec<String> {
+    let mut source = kernel.source(Platform::Nvidia) + &format!("static_assert(sizeof(Shared) <= {SHARED_BYTES});");
+    if !TARGETS[..2].contains(&target) {
+        source = source.replace("_TILED = 1;", "_TILED = 0;");
+    }
+    let built = fp8_backend_cuda::inspect(&source, target).unwrap_or_else(|error| panic!("{error}"));
+    let is_tiled = ["A_TILED", "B_TILED"].iter().all(|name| constant(&source, name) == 1);
+    let instruction = match kernel.name() {
+        "gemm" if is_tiled && target == "sm_120a" => "m16n8k32.row.col.kind::mxf8f6f4.block_scale",
+        "gemm" if constant(&source, "A") > 4 => "m16n8k32.row.col.f32.e",
+        "gemm" | "flash_attention" => "m16n8k16.row.col.f32.bf16",
+        _ => "",
+    };
+    let missing = (!built.ptx.contains(instruction)).then(|| format!("no {instruction}"));
+    let spills = built.spilled_bytes > may_spill(kernel, &source, target);
+    let faults = missing.into_iter().chain(spills.then(|| format!("{} bytes spilled", built.spilled_bytes)));
+    faults.map(|fault| format!("{fault} for {target} in {}", crate::describe(kernel, &source))).collect()
+}
 
 #[test]
 #[ignore = "needs Clang and NVRTC"]
-fn pass_at_32_lanes_and_compile_for_sm_90a() {
-    crate::assert_conforms::<Hopper>();
-    for kernel in loaded_kernels::<Hopper>() {
+fn pass_at_32_lanes_and_compile_for_each_generation() {
+    crate::assert_conforms::<Sm120>();
+    let mut kernels = loaded_kernels::<Sm120>();
+    let kind = |kernel: &Kernel| {
         let source = kernel.source(Platform::Nvidia);
-        fp8_backend_cuda::compile(&source, "sm_90a").unwrap_or_else(|error| panic!("{error}"));
+        (kernel.name(), ["A", "A_RULE", "GROUPING"].map(|name| constant(&source, name)))
+    };
+    kernels.sort_by_cached_key(kind);
+    // The targets take turns at the variants. Each gets every kernel, and every kind of product, at least once.
+    let mut all = Vec::new();
+    for variants in kernels.chunk_by(|a, b| kind(a) == kind(b)) {
+        for turn in 0..variants.len().max(TARGETS.len()) {
+            let (kernel, target) = (&variants[turn % variants.len()], TARGETS[turn % TARGETS.len()]);
+            let needs_blackwell = kind(kernel).1[1] >= ScaleRule::MX_CEIL.0 as i32;
+            all.extend(faults(kernel, if needs_blackwell { TARGETS[turn % 2] } else { target }));
+        }
     }
+    assert!(all.is_empty(), "{}", all.join("\n"));
+}
+
+#[test]
+#[ignore = "needs Clang"]
+fn tiled_scales_are_applied_without_mx_units() {
+    let outcomes = crate::check::<WithoutMxUnits>("gemm/mxfp8 gemm/tilewise/whole_tiles", false);
+    let outcomes: Vec<_> = outcomes.map(|(_, outcome)| outcome.to_string()).collect();
+    assert!(outcomes.len() > 1 && outcomes.iter().all(|outcome| outcome == "passed"), "{outcomes:?}");
+}
+
+#[test]
+#[ignore = "needs Clang"]
+fn a_way_that_is_wrong_or_fails_gives_way_to_the_next() {
+    let device = Emulator::<Sm120>::open(0, &DeviceOptions::default()).unwrap();
+    let mut operand = View::packed(Buffer(0), 0, DType::E4M3FN, &[256, 256]);
+    operand.scales.scaling = Scaling { unit: Unit::BLOCK_1X32, rule: ScaleRule::MX_CEIL };
+    operand.scales.layout = ScaleLayout::TILED;
+    let op = Op::from(Gemm::new(operand, operand, View::packed(Buffer(0), 0, DType::BF16, &[256, 256])));
+    // A plan is known by its workspace, which is as long as its way's name.
+    let plans = |way: &str, op: &Op<View>| {
+        let misread = |mut view: View| {
+            view.dtype = if way == "misreading" && view.dtype.is_fp8() { DType::E5M2 } else { view.dtype };
+            view
+        };
+        match way {
+            "refusing" => Err(Error::unsupported("not this")),
+            "failing" => Err(Error::failed("broken")),
+            _ => Ok(vec![(device.prepare(&op.map(|_, _, view| misread(*view)))?.0, way.len() as u64)]),
+        }
+    };
+    let choose = |proven: bool, tiers: &[Vec<&str>]| {
+        // SAFETY: the plans are this device's, and the wrong one reads no more than the right one.
+        let chosen = unsafe { Chooser::new("a test".into(), proven, false).choose(&device, &op, tiers, plans) };
+        chosen.map(|(_, bytes)| bytes as usize).map_err(|error| error.status())
+    };
+    assert_eq!(choose(false, &[vec!["right", "second"]]), Ok("right".len()));
+    assert_eq!(choose(false, &[vec!["refusing", "misreading", "failing"], vec!["right"]]), Ok("right".len()));
+    assert_eq!(choose(false, &[vec!["misreading"], vec!["refusing"]]), Err(Status::UNSUPPORTED));
+    assert_eq!(choose(false, &[vec!["failing"], vec!["refusing"]]), Err(Status::FAILED));
+    assert_eq!(choose(true, &[vec!["failing", "right"]]), Err(Status::FAILED));
 }

@@ -1,4 +1,4 @@
-// Hopper's PTX in small wrappers: mbarriers, the tensor memory accelerator (TMA), and warpgroup products (wgmma).
+// The PTX that Hopper and sm_100 share, in small wrappers: mbarriers and the tensor memory accelerator (TMA).
 
 using u8 = unsigned char;
 using u32 = unsigned;
@@ -24,8 +24,6 @@ DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
 DEVICE u32 kept(u32 value) { return uniform(value + threadIdx.x % 32); }
 DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 DEVICE void publish_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-template <int N> DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(N)); }
-template <int N> DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(N)); }
 
 // ---- mbarriers ----
 
@@ -104,33 +102,17 @@ DEVICE void add_16x16(float* v, const void* from) {
   UNROLLED for (int i = 0; i < 8; ++i) v[i] += __uint_as_float(i % 2 ? pairs[i / 2] & 0xFFFF0000 : pairs[i / 2] << 16);
 }
 
-// ---- wgmma, over 32 bytes of K. WGMMA_TYPES is the opcode from its depth on, and WGMMA_TAIL its last operands. ----
+// ---- What the tensor cores read and write ----
 
-// 64x128 values in a warpgroup. In warp w, lane l, element x is row 16w + l/4 + 8*(x/2%2), column 8*(x/4) + 2*(l%4) + x%2.
+// A descriptor's low word. A transposed operand also needs the distance between its boxes of 64 columns.
+DEVICE u32 descriptor(const void* box) { return (address(box) & 0x3FFFF) >> 4 | 8192 >> 4 << 16; }
+
+// 16x128 sums in a warp. In lane l, element x is row l/4 + 8*(x/2%2), column 8*(x/4) + 2*(l%4) + x%2.
 using Accumulator = float[64];
 #define REGS4(d, i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define REGS16(d, i) REGS4(d, i), REGS4(d, i + 4), REGS4(d, i + 8), REGS4(d, i + 12)
 #define REGS64(d) REGS16(d, 0), REGS16(d, 16), REGS16(d, 32), REGS16(d, 48)
 #define TEN(tens) "%" #tens "0,%" #tens "1,%" #tens "2,%" #tens "3,%" #tens "4,%" #tens "5,%" #tens "6,%" #tens "7,%" #tens "8,%" #tens "9,"
 #define FIRST_SIXTY TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5)
-// A descriptor's high word says: 128-byte swizzle, and 1,024 bytes from one run of 8 rows to the next.
-#define WGMMA(width, sums, a, b, add) \
-  "{.reg .b64 a, b; mov.b64 a, {" a ", 0x40000040}; mov.b64 b, {" b ", 0x40000040}; .reg .pred add; setp.ne.u32 add, " add ", 0;" \
-  "wgmma.mma_async.sync.aligned.m64n" #width WGMMA_TYPES " {" sums "}, a, b, add, 1, 1" WGMMA_TAIL ";}"
-
-// A descriptor's low word. A transposed operand also needs the distance between its boxes of 64 columns.
-DEVICE u32 descriptor(const void* box) { return (address(box) & 0x3FFFF) >> 4 | 8192 >> 4 << 16; }
-
-DEVICE void wgmma(Accumulator& d, u32 a, u32 b, bool add) {
-  asm volatile(WGMMA(128, FIRST_SIXTY "%60,%61,%62,%63", "%64", "%65", "%66") : REGS64(d) : "r"(a), "r"(b), "r"((u32)add));
-}
-DEVICE void wgmma(Accumulator& left, Accumulator& right, u32 a, u32 b) {
-  asm volatile(WGMMA(256, FIRST_SIXTY TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) "%120,%121,%122,%123,%124,%125,%126,%127",
-                     "%128", "%129", "1") : REGS64(left), REGS64(right) : "r"(a), "r"(b));
-}
-DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-// Returns once all but the last N commits are done.
-template <int N> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(N) : "memory"); }
 // Keeps the compiler from moving a use of these registers past this point.
 DEVICE void pin(Accumulator& d) { asm volatile("" : REGS64(d)::"memory"); }

@@ -1,0 +1,51 @@
+// The products of sm_100, which one thread issues, and whose sums lie in tensor memory: 128 rows of 512 words, with
+// the address `row << 16 | column`. All of them are asynchronous, and run in the order in which they were issued.
+
+// A whole warp takes all of it, and leaves its address in shared memory.
+DEVICE void take_tensor_memory(u32& to) {
+  asm volatile("tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [%0], 512;"
+               "tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;" ::"r"(address(&to)) : "memory");
+}
+DEVICE void free_tensor_memory(u32 start) {
+  asm volatile("tcgen05.dealloc.cta_group::1.sync.aligned.b32 %0, 512;" ::"r"(start) : "memory");
+}
+// A barrier orders accesses to tensor memory only between these two.
+DEVICE void before_barrier() { asm volatile("tcgen05.fence::before_thread_sync;" ::: "memory"); }
+DEVICE void after_barrier() { asm volatile("tcgen05.fence::after_thread_sync;" ::: "memory"); }
+
+// Arrives once all that this thread has issued is done.
+#define COMMIT "tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster"
+DEVICE void commit(u64& barrier) { asm volatile(COMMIT ".b64 [%0];" ::"r"(address(&barrier)) : "memory"); }
+DEVICE void commit_for_pair(u64& barrier) {
+  asm volatile(COMMIT ".multicast::cluster.b64 [%0], %1;" ::"r"(address(&barrier)), "h"((short)0b11) : "memory");
+}
+
+// The four E8M0 bytes of each of 128 rows, in the TILED layout. They take four columns of tensor memory.
+struct alignas(128) ScaleTile { u8 bytes[512]; };
+// Its descriptor's high word says: no swizzle, version 1, and 128 bytes from one run of 8 rows to the next.
+DEVICE void copy_scales(u32 to, const ScaleTile& from) {
+  const u64 described = 0x4008ull << 32 | (address(&from) & 0x3FFFF) >> 4;
+  asm volatile("tcgen05.cp.cta_group::1.32x128b.warpx4 [%0], %1;" ::"r"(to), "l"(described) : "memory");
+}
+
+// 128x256 sums over 32 bytes of K. With scales, they are the `block`-th of their four.
+DEVICE void multiply(u32 sums, u32 a, u32 b, bool add, u32 a_scales, u32 b_scales, u32 block) {
+  constexpr u32 SHAPE = A_FORMAT << 7 | B_FORMAT << 10 | A_TRANSPOSED << 15 | B_TRANSPOSED << 16 | 256 / 8 << 17 | 128 / 16 << 24;
+  constexpr u32 SUMS_IN_F32 = 1 << 4, SCALES_IN_E8M0 = 1 << 23;
+  const u32 instruction = SHAPE | (TILED ? SCALES_IN_E8M0 | block << 29 | block << 4 : SUMS_IN_F32);
+  // A descriptor's high word says: 128-byte swizzle, version 1, and 1,024 bytes from one run of 8 rows to the next.
+#define MMA(kind, scales) \
+  asm volatile("{.reg .b64 a, b; mov.b64 a, {%1, 0x40004040}; mov.b64 b, {%2, 0x40004040}; .reg .pred add; setp.ne.u32 add, %4, 0;" \
+               "tcgen05.mma.cta_group::1.kind::" kind " [%0], a, b, %3, " scales "add;}" \
+               ::"r"(sums), "r"(a), "r"(b), "r"(instruction), "r"((u32)add), "r"(a_scales), "r"(b_scales) : "memory")
+  if constexpr (TILED) MMA("mxf8f6f4.block_scale", "[%5], [%6], ");
+  else if constexpr (BYTES == 1) MMA("f8f6f4", "");
+  else MMA("f16", "");
+#undef MMA
+}
+
+// Warp w of a block reaches only the 32 rows from w % 4 * 32 on.
+DEVICE void read_sums(Accumulator& d, u32 from) {
+  asm volatile("tcgen05.ld.sync.aligned.16x256b.x16.b32 {" FIRST_SIXTY "%60,%61,%62,%63}, [%64]; tcgen05.wait::ld.sync.aligned;"
+               : REGS64(d) : "r"(from) : "memory");
+}

@@ -1,0 +1,118 @@
+// How the products of Hopper and sm_100 move their tiles of 128x256 results.
+//
+// One block stays on each multiprocessor, and blocks work in pairs. Operands come through a ring of stages in shared
+// memory, a *step* of 128 bytes of K at a time. Results leave through slots there, 16 rows from each warp.
+
+enum { DENSE, GROUPED_ROWS, GROUPED_K };
+constexpr int TILE_M = 128, TILE_N = 256, TILE_K = 128 / BYTES, STAGES = 4;
+constexpr int BAND = GROUPING == DENSE ? 16 : 8;
+
+// The scale of a row at a step is at data + matrix * matrix_stride + step * step_stride, plus the row if each has its
+// own, or else plus row / 128 * block_stride.
+struct Scales {
+  const float* data;
+  i64 matrix_stride, step_stride, block_stride;
+};
+
+struct Problem {
+  TensorMap a, b, out, addend;
+  Scales a_scales, b_scales;
+  const int* groups;
+  int group_count, m, n, k, accumulate;
+};
+
+// `rows` counts those that are not padding. Below zero, there are no more tiles.
+struct Tile {
+  int group, row, column, rows, steps;
+  DEVICE int expert() const { return GROUPING == GROUPED_ROWS ? group : 0; }
+};
+
+// Runs on across tiles, so that the next tile loads while this one is stored.
+struct Ring {
+  u32 stage = 0, parity = 0;
+  DEVICE void advance() {
+    if (++stage == STAGES) stage = 0, parity ^= 1;
+  }
+};
+
+// Pairs take turns. A band of tile rows is walked column by column, so that the tiles in flight share their operands
+// in L2. If a band has an odd row, a pair takes two of its tiles side by side, once for every two columns.
+// `visit(tile, first_step, same_b)` gets this block's tiles. With `same_b`, the other block's lies above or below.
+template <class Visit> DEVICE void for_each_tile(const Problem& p, Visit visit) {
+  const int across = ceil_div(p.n, TILE_N), second = blockIdx.x % 2;
+  int turn = blockIdx.x / 2;
+  ROLLED for (int group = 0; group < p.group_count; ++group) {
+    const int total = GROUPING == GROUPED_K ? p.k : p.m;
+    const int start = GROUPING == DENSE ? 0 : min(max(__ldg(p.groups + 2 * group), 0), total) & ~127;
+    const int length = GROUPING == DENSE ? total : min(max(__ldg(p.groups + 2 * group + 1), 0), total - start);
+    const int end = GROUPING == GROUPED_K ? p.m : start + length;
+    const int steps = ceil_div(GROUPING == GROUPED_K ? length : p.k, TILE_K);
+    if (steps == 0 && p.accumulate) continue;
+
+    ROLLED for (int top = GROUPING == GROUPED_K ? 0 : start; top < end;) {
+      const int left = ceil_div(end - top, TILE_M), height = left < BAND * 3 / 2 ? left : BAND;
+      const int pairs = height / 2, odd = height % 2, turns = pairs * across + odd * ceil_div(across, 2);
+      ROLLED for (; turn < turns; turn += gridDim.x / 2) {
+        const int two_columns = (u32)turn / height, place = turn - two_columns * height - odd;
+        const int down = place < 0 ? height - 1 : (place < pairs ? place : place - pairs) * 2 + second;
+        const int column = (two_columns * 2 + (place < 0 ? second : place >= pairs)) * TILE_N, row = top + down * TILE_M;
+        visit(Tile{group, row, column, end - row, steps}, GROUPING == GROUPED_K ? start / TILE_K : 0, place >= 0);
+      }
+      turn -= turns, top += height * TILE_M;
+    }
+  }
+}
+
+// 128 rows of an operand. A transposed one comes as two boxes of 64.
+template <bool TRANSPOSED> DEVICE void load_rows(BoxRow* to, const TensorMap& map, int matrix, int row, int step, bool for_pair, u64& full) {
+  UNROLLED for (int i = 0; i < 128; i += TRANSPOSED ? 64 : 128) {
+    const int down = TRANSPOSED ? step * TILE_K : row, across = TRANSPOSED ? row + i : step * TILE_K;
+    if (for_pair) tma_load_for_pair(to + i, map, matrix, down, across, full);
+    else tma_load(to + i, map, matrix, down, across, full);
+  }
+}
+
+// With `same_b`, each block of the pair loads half of b for both.
+DEVICE void load_operands(const Problem& p, const Tile& t, int step, bool same_b, BoxRow* a, BoxRow* b, u64& full) {
+  const int half = blockIdx.x % 2 * 128;
+  load_rows<A_TRANSPOSED>(a, p.a, 0, t.row, step, false, full);
+  load_rows<B_TRANSPOSED>(b + half, p.b, t.expert(), t.column + half, step, same_b, full);
+  if (!same_b) load_rows<B_TRANSPOSED>(b + (half ^ 128), p.b, t.expert(), t.column + (half ^ 128), step, false, full);
+}
+
+// 128 bytes of each of the warp's 16 rows.
+DEVICE void fill_slot(BoxRow* slot, const float* values, int lane) {
+  if constexpr (OUT_F32) {
+    UNROLLED for (int x = 0; x < 16; x += 2) {
+      u8* const run = swizzled(slot, lane / 4 + x / 2 % 2 * 8, x / 4 * 2 + lane % 4 / 2);
+      ((float2*)run)[lane % 2] = {values[x], values[x + 1]};
+    }
+  } else {
+    UNROLLED for (int x = 0; x < 4; ++x) store_16x16(swizzled(slot, lane % 16, 2 * x + lane / 16), values + x * 8);
+  }
+}
+
+// Of a warp's rows of a tile.
+struct Place { int matrix, row, column; };
+
+// The left or right `part` of those. Each warp has its own slots, so warps never wait for one another.
+template <int SLOTS>
+DEVICE void store_sums(const Problem& p, const Place& place, int part, const Accumulator& sums, BoxRow (&slots)[SLOTS][16], int lane) {
+  constexpr int WIDTH = OUT_F32 ? 32 : 64;
+  UNROLLED for (int first = 0; first < 128; first += SLOTS * WIDTH) {
+    tma_wait_read<0>();
+    __syncwarp();
+    UNROLLED for (int i = 0; i < SLOTS; ++i) fill_slot(slots[i], &sums[(first + i * WIDTH) / 2], lane);
+    publish_to_tma();
+    __syncwarp();
+    if (place.row < p.m && elect_one()) {
+      UNROLLED for (int i = 0; i < SLOTS; ++i) {
+        const int column = place.column + part * 128 + first + i * WIDTH;
+        if (column >= p.n) break;
+        if (p.accumulate) tma_add(slots[i], p.out, place.matrix, place.row, column);
+        else tma_store(slots[i], p.out, place.matrix, place.row, column);
+      }
+      tma_commit();
+    }
+  }
+}

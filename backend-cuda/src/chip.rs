@@ -1,0 +1,161 @@
+//! What differs between NVIDIA's generations: the compiler's target, the layout of scales, and who may run an op.
+
+use std::{env, fmt};
+
+use fp8_backend_gpu::ScaleMode;
+use fp8_core::abi::{Op, View};
+use fp8_core::{Architecture, ScaleLayout};
+use fp8_sdk::{Error, Result};
+
+/// A kernel or a library.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Way {
+    Wgmma,
+    Tcgen05,
+    CublasLt,
+    Cudnn,
+    Portable,
+    /// The portable attention that keeps off the matrix units.
+    Rows,
+}
+
+impl fmt::Display for Way {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Wgmma => "wgmma",
+            Self::Tcgen05 => "tcgen05",
+            Self::CublasLt => "cuBLASLt",
+            Self::Cudnn => "cuDNN",
+            Self::Portable => "mma.sync",
+            Self::Rows => "rows",
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Chip {
+    own: Architecture,
+    /// Whose choices it makes, as far as it can run them.
+    acts_as: Architecture,
+    wants_tcgen05: bool,
+}
+
+impl Chip {
+    /// The card with this name and compute capability, as `FP8_CUDA_AS` and `FP8_CUDA_TCGEN05` would have it.
+    pub fn of(name: &str, capability: u32) -> Result<Self> {
+        let own = known(&format!("sm_{capability}")).map_err(|why| Error::unsupported(format!("{name} is {why}")))?;
+        let setting = |name| env::var(name).ok().filter(|value| !value.is_empty());
+        let acts_as = setting("FP8_CUDA_AS").map_or(Ok(own), |target| known(&target));
+        let acts_as = acts_as.map_err(|why| Error::unsupported(format!("FP8_CUDA_AS is {why}")))?;
+        Ok(Self { own, acts_as, wants_tcgen05: setting("FP8_CUDA_TCGEN05").is_some_and(|value| value != "0") })
+    }
+
+    /// The `a` adds the chip's own instructions.
+    pub fn target(&self) -> String {
+        format!("{}{}", self.own.target, if self.own.family == "Ada" { "" } else { "a" })
+    }
+
+    /// Only Hopper's ways have run on their hardware.
+    pub fn is_proven(&self) -> bool {
+        [self.own, self.acts_as].iter().all(|architecture| architecture.family == "Hopper")
+    }
+
+    pub fn applies_mx_scales(&self) -> bool {
+        self.acts_as.mx
+    }
+
+    pub fn scale_layout(&self) -> ScaleLayout {
+        self.acts_as.scale_layout()
+    }
+
+    /// Those that cuBLASLt has.
+    pub fn scale_modes(&self) -> &'static [ScaleMode] {
+        match self.acts_as.family {
+            "Hopper" => &[ScaleMode::Scalar, ScaleMode::Rows, ScaleMode::Blocks, ScaleMode::Tiles],
+            "Blackwell" => &[ScaleMode::Scalar, ScaleMode::Mx],
+            _ => &[ScaleMode::Scalar],
+        }
+    }
+
+    /// The ways of a tier are timed against each other, and the first is taken where nothing is timed. A later tier is
+    /// for what all before it refuse.
+    pub fn tiers(&self, op: &Op<View>, plain: bool) -> Vec<Vec<Way>> {
+        use Way::*;
+        let has_tcgen05 = [self.own, self.acts_as].iter().all(|architecture| architecture.target.starts_with("sm_10"));
+        match op {
+            Op::Attention(_) | Op::AttentionBackward(_) => {
+                [Cudnn, Portable, Rows][usize::from(plain)..].iter().map(|&way| vec![way]).collect()
+            }
+            Op::Gemm(gemm) if !plain => match (self.is_proven(), gemm.a.scales.scaling.unit.columns) {
+                (true, 0) => vec![vec![CublasLt, Wgmma], vec![Portable]],
+                // With block scales, our kernel is usually the faster.
+                (true, _) => vec![vec![Wgmma, CublasLt], vec![Portable]],
+                _ if has_tcgen05 && self.wants_tcgen05 => vec![vec![CublasLt, Tcgen05], vec![Portable]],
+                _ => vec![vec![CublasLt, Portable]],
+            },
+            _ => vec![vec![Portable]],
+        }
+    }
+}
+
+impl fmt::Display for Chip {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.own.target)?;
+        if self.acts_as != self.own {
+            write!(f, " as {}", self.acts_as.target)?;
+        }
+        f.write_str(if self.wants_tcgen05 { " with tcgen05" } else { "" })
+    }
+}
+
+fn known(target: &str) -> std::result::Result<Architecture, String> {
+    let served = |architecture: &Architecture| architecture.target.starts_with("sm_") && architecture.flavor.is_some();
+    Architecture::find(target).filter(served).ok_or_else(|| {
+        let all: Vec<_> = Architecture::ALL.iter().filter(|known| served(known)).map(|known| known.target).collect();
+        format!("{target}, and this backend needs the FP8 matrix units of {}", all.join(", "))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use fp8_core::Recipe;
+    use fp8_core::abi::Fill;
+
+    use super::Way::*;
+    use super::*;
+    use crate::testing::products;
+
+    fn chip(own: &str, acts_as: &str, wants_tcgen05: bool) -> Chip {
+        Chip { own: known(own).unwrap(), acts_as: known(acts_as).unwrap(), wants_tcgen05 }
+    }
+
+    #[test]
+    fn each_architecture_has_its_own_ways() {
+        let (library_or_mma, then_mma) = (vec![vec![CublasLt, Portable]], |a, b| vec![vec![a, b], vec![Portable]]);
+        for (chip, target, layout, expected) in [
+            (chip("sm_89", "sm_89", true), "sm_89", ScaleLayout::ALIGNED, &library_or_mma),
+            (chip("sm_90", "sm_90", true), "sm_90a", ScaleLayout::ALIGNED, &then_mma(Wgmma, CublasLt)),
+            (chip("sm_100", "sm_100", false), "sm_100a", ScaleLayout::TILED, &library_or_mma),
+            (chip("sm_100", "sm_100", true), "sm_100a", ScaleLayout::TILED, &then_mma(CublasLt, Tcgen05)),
+            (chip("sm_120", "sm_120", true), "sm_120a", ScaleLayout::TILED, &library_or_mma),
+            (chip("sm_90", "sm_100", true), "sm_90a", ScaleLayout::TILED, &library_or_mma),
+            (chip("sm_120", "sm_90", false), "sm_120a", ScaleLayout::ALIGNED, &library_or_mma),
+        ] {
+            assert_eq!((chip.target().as_str(), chip.scale_layout()), (target, layout));
+            assert_eq!(chip.is_proven(), expected[0].contains(&Wgmma), "{chip}");
+            assert_eq!(chip.scale_modes().contains(&ScaleMode::Mx), layout == ScaleLayout::TILED);
+            for gemm in products(Recipe::Tilewise, layout) {
+                assert_eq!(&chip.tiers(&gemm.into(), false), expected, "{chip}");
+                assert_eq!(chip.tiers(&gemm.into(), true), [[Portable]]);
+                assert_eq!(chip.tiers(&Fill::new(gemm.out).into(), false), [[Portable]]);
+            }
+        }
+    }
+
+    #[test]
+    fn chips_without_fp8_and_unknown_ones_are_refused() {
+        for target in ["sm_80", "sm_130", "gfx942"] {
+            assert!(known(target).unwrap_err().contains("sm_89, sm_90, sm_100"));
+        }
+    }
+}

@@ -1,0 +1,40 @@
+//! The products of a recipe, for tests that need no GPU.
+
+use fp8_core::abi::{Buffer, Gemm, View};
+use fp8_core::{DType, Flavor, Quantization, Recipe, ScaleLayout, Unit};
+
+/// Its three products: dense, dense with an addend, and grouped.
+pub(crate) fn products(recipe: Recipe, layout: ScaleLayout) -> Vec<Gemm<View>> {
+    let operand = |shape: &[u64], how: Option<Quantization>, transposed: bool| {
+        let dtype = how.map_or(DType::BF16, |how| how.role.format(Flavor::OCP).dtype());
+        let mut view = View::packed(Buffer(0), 0, dtype, shape);
+        match how {
+            Some(how) => (view.scales.scaling, view.scales.layout) = (how.scaling, layout.of(how.scaling)),
+            None if transposed => view.strides.swap(shape.len() - 2, shape.len() - 1),
+            None => {}
+        }
+        view
+    };
+    let (square, stack, all) = (&[256, 256][..], &[2, 256, 256][..], recipe.products());
+    let mut ops = Vec::new();
+    for (index, product) in [all.forward, all.input_gradient, all.weight_gradient].into_iter().enumerate() {
+        let gemm = |b, out| {
+            let a = operand(square, product.map(|product| product.a), index == 2);
+            let b = operand(b, product.map(|product| product.b), index > 0);
+            let fast = product.is_some_and(|product| product.fast_accumulation);
+            Gemm::new(a, b, operand(out, None, false)).fast_accumulation(fast)
+        };
+        let (dense, mut grouped) =
+            (gemm(square, square), if index == 2 { gemm(square, stack) } else { gemm(stack, square) });
+        let along_k = |unit: Unit| unit.transposed().within_group().transposed();
+        let [a, b] = [&mut grouped.a, &mut grouped.b].map(|view| &mut view.scales.scaling.unit);
+        match (product, index) {
+            (None, _) => {}
+            (_, 2) => (*a, *b) = (along_k(*a), along_k(*b)),
+            _ => *a = a.within_group(),
+        }
+        let groups = View::packed(Buffer(0), 0, DType::I32, &[2, 2]);
+        ops.extend([dense, dense.addend((index < 2).then_some(dense.out)), grouped.groups(Some(groups))]);
+    }
+    ops
+}

@@ -1,0 +1,81 @@
+//! Our own products on the tensor memory accelerator: the launch code of `sm90_gemm.cu` and `sm100_gemm.cu`.
+
+mod tensor_map;
+mod variants;
+
+use std::ptr;
+
+use cudarc::driver::sys::CUtensorMap;
+use fp8_backend_gpu::{Runtime, address};
+use fp8_core::abi::{Gemm, Stream, View};
+use fp8_sdk::Result;
+use tensor_map::tensor_map;
+use variants::Variant;
+pub(crate) use variants::{sm90, sm100};
+
+use crate::modules::{Function, Modules};
+
+#[repr(C)]
+struct Scales {
+    data: u64,
+    matrix_stride: u64,
+    step_stride: u64,
+    block_stride: u64,
+}
+
+impl Scales {
+    fn of(view: &View) -> Self {
+        let grid = view.scale_grid();
+        Self {
+            data: view.scales.buffer.0 + view.scales.offset,
+            matrix_stride: grid.len,
+            step_stride: if grid.unit.columns == 0 { 0 } else { grid.column_stride },
+            block_stride: if grid.unit.rows == 0 { 0 } else { grid.row_stride },
+        }
+    }
+}
+
+#[repr(C)]
+struct Problem {
+    maps: [CUtensorMap; 4],
+    scales: [Scales; 2],
+    groups: u64,
+    group_count: u32,
+    m: u32,
+    n: u32,
+    k: u32,
+    accumulate: u32,
+}
+
+pub(crate) struct TmaGemm {
+    function: Function,
+    blocks: u32,
+}
+
+impl TmaGemm {
+    pub fn new(modules: &Modules, Variant { name, threads, source }: Variant) -> Result<Self> {
+        let function = modules.function(name, source, threads)?;
+        Ok(Self { function, blocks: modules.geometry().multiprocessors / 2 * 2 })
+    }
+
+    /// # Safety
+    /// It was made for this op, whose views are live device memory.
+    pub unsafe fn launch(&self, stream: Stream, op: &Gemm<View>) -> Result<()> {
+        let operand = |view: &View| tensor_map(view, if view.has_packed_rows() { 128 } else { 64 });
+        let out = tensor_map(&op.out, 16)?;
+        let addend = op.addend.map_or(Ok(out), |addend| tensor_map(&addend, 128))?;
+        let [_, m, n] = op.out.as_stack();
+        let problem = Problem {
+            maps: [operand(&op.a)?, operand(&op.b)?, out, addend],
+            scales: [Scales::of(&op.a), Scales::of(&op.b)],
+            groups: op.groups.as_ref().map_or(0, address),
+            group_count: op.groups.map_or(1, |groups| groups.shape[0] as u32),
+            m: m as u32,
+            n: n as u32,
+            k: op.a.shape[1] as u32,
+            accumulate: op.accumulate.is_set().into(),
+        };
+        // SAFETY: the caller's promise.
+        unsafe { self.function.launch(stream, self.blocks, ptr::from_ref(&problem).cast()) }
+    }
+}

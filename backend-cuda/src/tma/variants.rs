@@ -1,0 +1,146 @@
+//! The source of the variant of `sm90_gemm.cu` or `sm100_gemm.cu` that takes a product.
+
+use std::fmt::Write;
+
+use fp8_backend_gpu::Grouping;
+use fp8_core::abi::{Gemm, View};
+use fp8_core::{DType, ScaleLayout, Unit};
+use fp8_sdk::{Error, Result};
+
+use super::tensor_map::is_copyable;
+
+const SHARED: &str = concat!(include_str!("../../kernels/tma.h"), include_str!("../../kernels/tile_stream.h"));
+
+pub(crate) struct Variant {
+    pub(super) name: &'static str,
+    pub(super) threads: u32,
+    pub(super) source: String,
+}
+
+pub(crate) fn sm90(op: &Gemm<View>) -> Result<Variant> {
+    if op.addend.is_some() && op.out.dtype != DType::BF16 {
+        return Err(Error::unsupported("the Hopper kernel takes an addend only in bf16"));
+    }
+    let ([a_by_row, a_by_step], [b_by_row, b_by_step]) = (scale_kind(op, &op.a)?, scale_kind(op, &op.b)?);
+    let promote = op.a.dtype.is_fp8() && (a_by_step || b_by_step || !op.fast_accumulation.is_set());
+    let constants = constants(
+        op,
+        &[
+            ("A_BY_ROW", a_by_row),
+            ("A_BY_STEP", a_by_step),
+            ("B_BY_ROW", b_by_row),
+            ("B_BY_STEP", b_by_step),
+            ("PROMOTE", promote),
+            ("ADDEND", op.addend.is_some()),
+        ],
+    )?;
+
+    let [a, b] = [op.a, op.b].map(|view| u32::from(!view.has_packed_rows()));
+    let (depth, tail) = if op.a.dtype.is_fp8() { (32, String::new()) } else { (16, format!(", {a}, {b}")) };
+    let (a, b) = (element(&op.a)?.0, element(&op.b)?.0);
+    let types = format!("#define WGMMA_TYPES \"k{depth}.f32.{a}.{b}\"\n#define WGMMA_TAIL \"{tail}\"\n");
+    let own = concat!(include_str!("../../kernels/wgmma.h"), include_str!("../../kernels/sm90_gemm.cu"));
+    Ok(Variant { name: "sm90_gemm", threads: 384, source: constants + &types + SHARED + own })
+}
+
+pub(crate) fn sm100(op: &Gemm<View>) -> Result<Variant> {
+    let tiled = [op.a, op.b].iter().all(|view| view.scales.layout == ScaleLayout::TILED);
+    let is_uniform = |view| scale_kind(op, view).is_ok_and(|kind| kind == [false; 2]);
+    if op.addend.is_some() || !(tiled || is_uniform(&op.a) && is_uniform(&op.b) && op.b.scales.scaling.unit.rows == 0) {
+        return Err(Error::unsupported("the sm_100 kernel takes no addend, and only tiled scales or one per matrix"));
+    }
+    let own = concat!(include_str!("../../kernels/tcgen05.h"), include_str!("../../kernels/sm100_gemm.cu"));
+    Ok(Variant { name: "sm100_gemm", threads: 320, source: constants(op, &[("TILED", tiled)])? + SHARED + own })
+}
+
+/// Those of both kernels, and these `flags`.
+fn constants(op: &Gemm<View>, flags: &[(&str, bool)]) -> Result<String> {
+    let whole_runs = (op.out.as_stack()[2] * op.out.dtype.bytes()).is_multiple_of(16);
+    if !whole_runs || ![op.a, op.b, op.out].iter().chain(&op.addend).all(is_copyable) {
+        return Err(Error::unsupported("the tensor memory accelerator needs rows that are aligned to 16 bytes"));
+    }
+    let common = [
+        ("BYTES", op.a.dtype.bytes() as u32),
+        ("GROUPING", Grouping::of(op) as u32),
+        ("A_FORMAT", element(&op.a)?.1),
+        ("B_FORMAT", element(&op.b)?.1),
+        ("A_TRANSPOSED", (!op.a.has_packed_rows()).into()),
+        ("B_TRANSPOSED", (!op.b.has_packed_rows()).into()),
+        ("OUT_F32", (op.out.dtype == DType::F32).into()),
+    ];
+    let mut source = String::new();
+    for (name, value) in common.into_iter().chain(flags.iter().map(|&(name, flag)| (name, flag.into()))) {
+        let _ = writeln!(source, "constexpr int {name} = {value};");
+    }
+    Ok(source)
+}
+
+/// Its type's name in `wgmma`, and its number in `tcgen05`.
+fn element(view: &View) -> Result<(&'static str, u32)> {
+    match view.dtype {
+        DType::BF16 => Ok(("bf16", 1)),
+        DType::E4M3FN => Ok(("e4m3", 0)),
+        DType::E5M2 => Ok(("e5m2", 1)),
+        other => Err(Error::unsupported(format!("our tensor-core kernels do not multiply {other}"))),
+    }
+}
+
+/// Of f32 scales: whether each row has its own, and whether they change with each step of 128 along K.
+fn scale_kind(op: &Gemm<View>, view: &View) -> Result<[bool; 2]> {
+    let Unit { rows, columns } = view.scales.scaling.unit;
+    let known = matches!(rows, 0 | 1 | 128 | Unit::GROUP) && matches!(columns, 0 | 128 | Unit::GROUP);
+    if view.dtype.is_fp8()
+        && !(known && view.scales.dtype() == DType::F32 && view.scales.layout == ScaleLayout::ALIGNED)
+    {
+        return Err(Error::unsupported(format!("the Hopper kernel has no mode for {view}")));
+    }
+    Ok([rows == 1, columns == 128 || columns == Unit::GROUP && Grouping::of(op) != Grouping::K])
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use fp8_core::Recipe;
+
+    use super::*;
+    use crate::nvrtc::inspect;
+    use crate::testing::products;
+
+    /// A few bytes spill in Hopper's loader, which has 40 registers. Sums that spill cost a fifth of the speed.
+    #[test]
+    #[ignore = "needs NVRTC"]
+    fn no_hopper_variant_spills_its_sums_or_serializes_its_products() {
+        let recipes = Recipe::ALL.iter().filter(|recipe| ![Recipe::Fp32, Recipe::Mxfp8].contains(recipe));
+        let ops = recipes.flat_map(|&recipe| products(recipe, ScaleLayout::ALIGNED));
+        let sources: HashSet<_> = ops.map(|op| sm90(&op).unwrap().source).collect();
+        assert!(sources.len() > 10);
+        for source in sources {
+            let built = inspect(&source, "sm_90a").unwrap();
+            let is_fast = built.spilled_bytes <= 32 && !built.log.contains("Performance Loss");
+            assert!(is_fast && built.ptx.contains("wgmma.mma_async"), "{}{}", built.log, &source[..500]);
+        }
+    }
+
+    /// The source itself asserts that its shared memory fits.
+    #[test]
+    #[ignore = "needs NVRTC"]
+    fn every_recipe_has_a_variant_for_sm_100_without_spills() {
+        let mut seen = HashSet::new();
+        for &recipe in Recipe::ALL.iter().filter(|&&recipe| recipe != Recipe::Fp32) {
+            for op in products(recipe, ScaleLayout::TILED).into_iter().filter(|op| op.addend.is_none()) {
+                let kind = match recipe {
+                    _ if !op.a.dtype.is_fp8() => "f16",
+                    Recipe::Tensorwise | Recipe::Delayed => "f8f6f4",
+                    _ => "mxf8f6f4.block_scale",
+                };
+                let source = sm100(&op).unwrap().source;
+                if seen.insert((source.clone(), kind)) {
+                    let built = inspect(&source, "sm_100a").unwrap();
+                    assert!(built.ptx.contains(&format!("tcgen05.mma.cta_group::1.kind::{kind} ")), "{recipe}");
+                    assert_eq!(built.spilled_bytes, 0, "{recipe}: {}", built.log);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! Chooses among a GPU's ways to run an op, and falls back when one refuses it or proves wrong.
+
+use std::fmt::Display;
+use std::sync::Once;
+
+use fp8_core::abi::{Op, Status, View};
+use fp8_sdk::{Backend, Error, Result};
+
+use crate::race::{fastest, multiplications};
+use crate::self_check::self_check;
+
+/// Above this many multiplications, missing the best ways costs enough to tell the user.
+const NOTICEABLE_WORK: u64 = 1 << 32;
+
+/// Chooses for one device.
+pub struct Chooser {
+    machine: String,
+    proven: bool,
+    timed: bool,
+    warned: Once,
+}
+
+impl Chooser {
+    /// `machine` names the card and the libraries' versions. Unless its ways are `proven` on such hardware, each must
+    /// pass a self-check. Unless they may be `timed`, the first of equals is taken.
+    pub fn new(machine: String, proven: bool, timed: bool) -> Self {
+        Self { machine, proven, timed, warned: Once::new() }
+    }
+
+    /// The fastest plan of the first of the `tiers` in which a way takes the op, with the bytes of its workspace.
+    ///
+    /// # Safety
+    /// `plans` returns one or more plans of this device for the op that it is given, each with its workspace.
+    pub unsafe fn choose<B: Backend, W: Copy + Display>(
+        &self,
+        device: &B,
+        op: &Op<View>,
+        tiers: &[Vec<W>],
+        plans: impl Fn(W, &Op<View>) -> Result<Vec<(B::Plan, u64)>>,
+    ) -> Result<(B::Plan, u64)> {
+        let checked = |way: W| {
+            let (all, favourite) = (plans(way, op)?, |op: &_| plans(way, op).map(|mut all| all.swap_remove(0)));
+            match self.proven {
+                true => Ok(all),
+                // SAFETY: the caller's promise.
+                false => unsafe { self_check(device, &self.machine, &way.to_string(), op, favourite) }.map(|()| all),
+            }
+        };
+        let mut errors = Vec::new();
+        for tier in tiers {
+            let (mut found, fell_back) = (Vec::new(), !errors.is_empty());
+            for outcome in tier.iter().copied().map(checked) {
+                match outcome {
+                    Ok(all) => found.extend(all),
+                    Err(error) if self.proven && has_failed(&error) => return Err(error),
+                    Err(error) => errors.push(error),
+                }
+            }
+            if found.is_empty() {
+                continue;
+            }
+            if let Some(failure) = errors.iter().find(|error| has_failed(error)) {
+                self.warned.call_once(|| eprintln!("warning: {} runs in another way: {failure}", op.name()));
+            } else if fell_back && multiplications(op) > NOTICEABLE_WORK {
+                self.warned.call_once(|| eprintln!("warning: {} runs on a slower kernel: {}", op.name(), errors[0]));
+            }
+            // SAFETY: the caller's promise.
+            let winner = if self.timed { unsafe { fastest(device, &self.machine, op, &found) } } else { Ok(0) };
+            return Ok(found.swap_remove(if self.proven { winner? } else { winner.unwrap_or(0) }));
+        }
+        let most_telling = errors.into_iter().max_by_key(has_failed);
+        Err(most_telling.unwrap_or_else(|| Error::unsupported(format!("nothing here runs {}", op.name()))))
+    }
+}
+
+fn has_failed(error: &Error) -> bool {
+    error.status() != Status::UNSUPPORTED
+}
