@@ -22,9 +22,10 @@ def split(text: Path, folder: Path) -> list[str]:
     """Writes the two parts, and returns the flags that name them."""
     lines = text.read_bytes().splitlines(keepends=True)
     cut = len(lines) * 9 // 10
-    (folder / "train.txt").write_bytes(b"".join(lines[:cut]))
-    (folder / "val.txt").write_bytes(b"".join(lines[cut:]))
-    return ["--data", str(folder / "train.txt"), "--val", str(folder / "val.txt")]
+    train, val = (folder / f"{part}{text.suffix}" for part in ("train", "val"))
+    train.write_bytes(b"".join(lines[:cut]))
+    val.write_bytes(b"".join(lines[cut:]))
+    return ["--data", str(train), "--val", str(val)]
 
 
 class Outcome(NamedTuple):
@@ -33,10 +34,11 @@ class Outcome(NamedTuple):
     least_load: float | None
 
 
-def outcome(command: list[str]) -> Outcome:
+def outcome(command: list[str], log: Path) -> Outcome:
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode:
         sys.exit(f"error: `{' '.join(command)}` failed:\n{result.stderr}")
+    log.write_text(result.stdout)
     *steps, summary = map(json.loads, result.stdout.splitlines())
     loads = [step["min_expert_load"] for step in steps[len(steps) * 9 // 10 :] if "min_expert_load" in step]
     return Outcome(summary["val_loss"], min(loads, default=None))
@@ -48,17 +50,22 @@ def main() -> None:
     parser.add_argument("--fp8", default=str(Path(__file__).resolve().parents[1] / "target/release/fp8"))
     parser.add_argument("--recipes", default=RECIPES, help="the first is the baseline")
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--baseline-seeds", type=int, help="[default: --seeds]")
+    parser.add_argument("--logs", type=Path, help="a folder that keeps each run's steps, for plot_losses.py")
     parser.add_argument("--jobs", type=int, default=1, help="runs that share the device at a time")
     end = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
     args, train_flags = parser.parse_args(sys.argv[1:end]), sys.argv[end + 1 :]
 
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(args.jobs) as pool:
         train = [args.fp8, "train", "--json", *split(args.text, Path(folder)), *train_flags]
+        logs, recipes = args.logs or Path(folder), args.recipes.split(",")
+        logs.mkdir(parents=True, exist_ok=True)
         runs = {
             recipe: [
-                pool.submit(outcome, [*train, "--recipe", recipe, "--seed", str(seed)]) for seed in range(args.seeds)
+                pool.submit(outcome, [*train, "--recipe", recipe, "--seed", str(seed)], logs / f"{recipe}.{seed}.jsonl")
+                for seed in range(recipe == recipes[0] and args.baseline_seeds or args.seeds)
             ]
-            for recipe in args.recipes.split(",")
+            for recipe in recipes
         }
         baseline = mean(run.result().loss for run in next(iter(runs.values())))
         print(f"{'':20}{'mean':>8}{'gap':>9}  by seed")
