@@ -174,9 +174,12 @@ pub struct StepArgs {
     pub state: Option<State>,
     #[command(flatten)]
     pub windows: WindowArgs,
-    /// Micro-batches in a step [default: 1]
+    /// Micro-batches in a step, on each rank [default: 1]
     #[arg(long, value_name = "N")]
     pub grad_accum: Option<usize>,
+    /// Windows in a step on all ranks together, in place of --grad-accum
+    #[arg(long, value_name = "N")]
+    pub global_batch: Option<usize>,
     /// AdamW's decay of matrices [default: 0.1]
     #[arg(long, value_name = "X")]
     pub weight_decay: Option<f64>,
@@ -206,6 +209,28 @@ pub struct StepArgs {
     pub health_every: Option<u64>,
     #[command(flatten)]
     pub device: StreamArgs,
+    #[command(flatten)]
+    pub ranks: RankArgs,
+}
+
+#[derive(Args, Clone)]
+pub struct RankArgs {
+    /// Start so many ranks on this machine, one for each GPU; a plan may span machines [default: 1, or a launcher's]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..), help_heading = "Ranks")]
+    pub gpus: Option<u16>,
+    /// Shard the weights among so many neighbouring ranks, and repeat them on the rest [default: all]
+    #[arg(long, value_name = "N", help_heading = "Ranks")]
+    pub shard_ranks: Option<usize>,
+    /// The same for the experts [default: as many as can be]
+    #[arg(long, value_name = "N", help_heading = "Ranks")]
+    pub expert_ranks: Option<usize>,
+    /// The tokens that a rank's experts have room for, over their even share [default: 3]
+    #[arg(long, value_name = "X", value_parser = positive, help_heading = "Ranks")]
+    pub expert_capacity: Option<f64>,
+    /// End with an error after waiting so long for another rank
+    #[arg(long, value_name = "SECONDS", default_value_t = 600, value_parser = clap::value_parser!(u64).range(1..))]
+    #[arg(help_heading = "Ranks")]
+    pub timeout: u64,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -428,6 +453,10 @@ impl StepArgs {
 
     /// Under `--recipe auto`, their recipe is yet to be [chosen](Self::choose_recipe).
     pub fn settings(&self, source: &mut Source, console: &mut Console) -> Result<Settings> {
+        self.settings_on(console.ranks().count(), source, console)
+    }
+
+    pub fn settings_on(&self, ranks: usize, source: &mut Source, console: &mut Console) -> Result<Settings> {
         source.keep_in_bf16(&self.bf16.bf16_layers, console)?;
         let mut settings = self.windows.settings(source, console)?;
         if let RecipeChoice::Named(recipe) = self.recipe {
@@ -435,6 +464,9 @@ impl StepArgs {
         }
         settings.state = self.state;
         settings.grad_accum = self.grad_accum.unwrap_or(settings.grad_accum);
+        (settings.global_batch, settings.shard_ranks) = (self.global_batch, self.ranks.shard_ranks);
+        settings.expert_ranks = self.ranks.expert_ranks;
+        settings.expert_capacity = self.ranks.expert_capacity.unwrap_or(settings.expert_capacity);
         settings.weight_decay = self.weight_decay.unwrap_or(settings.weight_decay);
         settings.betas = self.betas.unwrap_or(settings.betas);
         settings.clip = self.clip.unwrap_or(settings.clip);
@@ -443,7 +475,16 @@ impl StepArgs {
         settings.memory = self.memory.map(|gib| (gib * f64::from(1 << 30)) as u64);
         settings.seed = self.seed.unwrap_or(settings.seed);
         settings.health_every = self.health_every.unwrap_or(settings.health_every);
-        settings.check()?;
+        self.deal(settings, ranks, console)
+    }
+
+    /// Deals a step to so many `ranks`.
+    pub fn deal(&self, settings: Settings, ranks: usize, console: &mut Console) -> Result<Settings> {
+        let settings = settings.on_ranks(ranks)?;
+        if self.grad_accum.is_some_and(|given| given != settings.grad_accum) {
+            let (windows, grad_accum) = (settings.windows(), settings.grad_accum);
+            console.note(&format!("the global batch of {windows} windows makes --grad-accum {grad_accum}"));
+        }
         Ok(settings)
     }
 
@@ -455,6 +496,10 @@ impl StepArgs {
         console: &mut Console,
     ) -> Result<Recipe> {
         Ok(match self.recipe {
+            // Ranks that timed their layers could choose differently.
+            RecipeChoice::Auto if stream.ranks().count() > 1 => {
+                source.choose_recipe(&stream.dry_run(), settings, console)?
+            }
             RecipeChoice::Auto => source.choose_recipe(stream, settings, console)?,
             RecipeChoice::Named(recipe) => recipe,
         })

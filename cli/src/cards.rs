@@ -12,18 +12,20 @@ pub struct Card {
     target: &'static str,
     /// GiB, once the driver and its libraries have taken theirs.
     free: f64,
+    /// Bytes per second to the other GPUs of its machine, one way.
+    pub link: f64,
 }
 
 impl Card {
     pub const ALL: &[Self] = &[
-        Self { name: "a100", target: "sm_80", free: 78.5 },
-        Self { name: "l40s", target: "sm_89", free: 43.5 },
-        Self { name: "h100", target: "sm_90", free: 78.5 },
-        Self { name: "h200", target: "sm_90", free: 139.0 },
-        Self { name: "b200", target: "sm_100", free: 177.5 },
-        Self { name: "mi300x", target: "gfx942", free: 191.0 },
-        Self { name: "mi325x", target: "gfx942", free: 255.0 },
-        Self { name: "mi355x", target: "gfx950", free: 287.0 },
+        Self { name: "a100", target: "sm_80", free: 78.5, link: 300e9 },
+        Self { name: "l40s", target: "sm_89", free: 43.5, link: 32e9 },
+        Self { name: "h100", target: "sm_90", free: 78.5, link: 450e9 },
+        Self { name: "h200", target: "sm_90", free: 139.0, link: 450e9 },
+        Self { name: "b200", target: "sm_100", free: 177.5, link: 900e9 },
+        Self { name: "mi300x", target: "gfx942", free: 191.0, link: 448e9 },
+        Self { name: "mi325x", target: "gfx942", free: 255.0, link: 448e9 },
+        Self { name: "mi355x", target: "gfx950", free: 287.0, link: 538e9 },
     ];
 
     /// A device that only records, and says of itself what this card would.

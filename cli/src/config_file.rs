@@ -32,8 +32,8 @@ const OTHER_NAMES: [(&str, &str); 7] = [
 ];
 
 /// The process's arguments, over those of the file that they name, over those of the run that they resume. Bad flags and
-/// `--help` end the process.
-pub fn parse_command_line(console: &mut Console) -> Result<Cli> {
+/// `--help` end the process. It also gives them all as flags.
+pub fn parse_command_line(console: &mut Console) -> Result<(Cli, Vec<OsString>)> {
     let mut arguments: Vec<OsString> = std::env::args_os().collect();
     let mut root = Cli::command();
     root.build();
@@ -48,7 +48,7 @@ pub fn parse_command_line(console: &mut Console) -> Result<Cli> {
             arguments.extend(file_flags(&path, command, run, matches, console)?.into_iter().map(OsString::from));
         }
     }
-    Ok(Cli::parse_from(arguments))
+    Ok((Cli::parse_from(&arguments), arguments))
 }
 
 fn named_config(flags: &ArgMatches) -> Option<PathBuf> {

@@ -4,8 +4,11 @@ use std::cell::OnceCell;
 use std::io::{self, IsTerminal, Write};
 use std::time::{Duration, Instant};
 
+use fp8_host::{Ranks, Stream};
 use fp8_models::{Progress, StepMetrics};
-use indicatif::{FormattedDuration, HumanBytes, HumanCount, MultiProgress, ProgressBar, ProgressStyle};
+use indicatif::{
+    FormattedDuration, HumanBytes, HumanCount, MultiProgress, ProgressBar, ProgressDrawTarget, ProgressStyle,
+};
 use serde_json::Value;
 
 use crate::failure::{Failure, Result};
@@ -20,6 +23,10 @@ pub struct Console {
     /// Keeps the lines of steps out of the JSON.
     pub quiet_steps: bool,
     pub signals: Signals,
+    /// The device of a rank that has joined a job.
+    pub joined: Option<Stream>,
+    /// Present if a launcher has started this process. Only rank 0 prints.
+    rank: Option<usize>,
     /// Draws nothing unless standard error is a terminal.
     bars: MultiProgress,
     run: Option<Job>,
@@ -63,9 +70,27 @@ impl Drop for Job {
 }
 
 impl Console {
+    pub fn set_rank(&mut self, rank: usize) {
+        self.rank = Some(rank);
+        if rank > 0 {
+            self.bars.set_draw_target(ProgressDrawTarget::hidden());
+        }
+    }
+
+    pub fn rank(&self) -> Option<usize> {
+        self.rank
+    }
+
+    /// Those that share this command's work.
+    pub fn ranks(&self) -> Ranks {
+        self.joined.as_ref().map(|stream| stream.ranks().clone()).unwrap_or_default()
+    }
+
     /// A line for the person watching. A closed pipe is no reason to lose a run, so failures to print are ignored.
     pub fn say(&self, line: &str) {
-        let _ = self.bars.suspend(|| writeln!(io::stderr(), "{line}"));
+        if self.rank.unwrap_or(0) == 0 {
+            let _ = self.bars.suspend(|| writeln!(io::stderr(), "{line}"));
+        }
     }
 
     /// A result, as `text` for people or as one line of JSON.
@@ -81,6 +106,9 @@ impl Console {
     }
 
     fn write(&self, text: &str) {
+        if self.rank.unwrap_or(0) > 0 {
+            return;
+        }
         let mut out = io::stdout();
         let mut write = || out.write_all(text.as_bytes()).and_then(|()| out.flush());
         let written = if io::stdout().is_terminal() { self.bars.suspend(write) } else { write() };

@@ -24,18 +24,32 @@ pub fn is_plugin(name: &str) -> bool {
 }
 
 impl DeviceArgs {
-    /// Opens the device, and says which it is. Under `auto` it also says why it passed over each better one.
-    pub fn open(&self, recipe: Option<Recipe>, console: &Console) -> Result<Device> {
+    pub fn options(&self) -> DeviceOptions {
         let mut options = DeviceOptions::default();
         options.flavor = self.flavor.unwrap_or_default();
         (options.deterministic, options.plain) = (self.deterministic.into(), self.plain.into());
+        options
+    }
+
+    /// The backend and the number of its device, without opening any. `auto` takes the best that has one.
+    pub fn choose(&self, recipe: Option<Recipe>) -> Result<(Backend, u32)> {
+        if self.backend.eq_ignore_ascii_case("auto") {
+            let serves =
+                |backend: &Backend| recipe != Some(Recipe::Fp32) && backend.device_count().is_ok_and(|count| count > 0);
+            return Ok((Backend::built_in().into_iter().find(serves).map_or_else(|| Backend::named("cpu"), Ok)?, 0));
+        }
+        let numbered = self.backend.rsplit_once(':').and_then(|(name, ordinal)| Some((name, ordinal.parse().ok()?)));
+        let (name, ordinal) = numbered.unwrap_or((&self.backend, 0));
+        Ok((backend(name)?, ordinal))
+    }
+
+    /// Opens the device, and says which it is. Under `auto` it also says why it passed over each better one.
+    pub fn open(&self, recipe: Option<Recipe>, console: &Console) -> Result<Device> {
         let device = if self.backend.eq_ignore_ascii_case("auto") {
-            auto(&options, recipe, console)?
+            auto(&self.options(), recipe, console)?
         } else {
-            let numbered =
-                self.backend.rsplit_once(':').and_then(|(name, ordinal)| Some((name, ordinal.parse().ok()?)));
-            let (name, ordinal) = numbered.unwrap_or((&self.backend, 0));
-            backend(name)?.open(ordinal, &options)?
+            let (backend, ordinal) = self.choose(recipe)?;
+            backend.open(ordinal, &self.options())?
         };
         console.say(&format!("using {device}: {}", device.info().name));
         Ok(device)
@@ -44,7 +58,8 @@ impl DeviceArgs {
 
 impl StreamArgs {
     pub fn open(&self, recipe: Option<Recipe>, console: &Console) -> Result<Stream> {
-        Ok(self.device.open(recipe, console)?.stream().with_fusion(!self.no_fuse))
+        let alone = || self.device.open(recipe, console).map(|device| device.stream());
+        Ok(console.joined.clone().map_or_else(alone, Ok)?.with_fusion(!self.no_fuse))
     }
 }
 

@@ -7,6 +7,8 @@ mod config_file;
 mod console;
 mod device;
 mod failure;
+mod projection;
+mod ranks;
 mod report;
 mod run_config;
 mod signals;
@@ -22,19 +24,36 @@ use crate::failure::{Failure, Result};
 
 fn main() -> ExitCode {
     let mut console = Console::default();
-    match run(&mut console).and_then(|()| console.finish()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(failure) => {
-            let kind = if failure.status == Failure::STOPPED { "note" } else { "error" };
-            console.say(&format!("{kind}: {}", failure.message));
-            ExitCode::from(failure.status)
+    let outcome = run(&mut console).and_then(|status| console.finish().map(|()| status)).or_else(|failure| {
+        if failure.status != Failure::STOPPED {
+            return Err(failure);
         }
-    }
+        console.say(&format!("note: {}", failure.message));
+        Ok(failure.status)
+    });
+    let failure = match outcome.and_then(|status| ranks::leave(&mut console).map(|()| status)) {
+        Ok(status) => return status.into(),
+        Err(failure) => failure,
+    };
+    console.say(&format!("error: {}", failure.message));
+    ranks::abandon(&failure, &mut console);
+    failure.status.into()
 }
 
-fn run(console: &mut Console) -> Result<()> {
-    let Cli { command, json } = config_file::parse_command_line(console)?;
+/// Gives the exit status.
+fn run(console: &mut Console) -> Result<u8> {
+    let (Cli { command, json }, arguments) = config_file::parse_command_line(console)?;
     console.json = json;
+    let step = match &command {
+        Command::Train(args) => Some(&args.step),
+        Command::Bench(Bench::Train(args)) => Some(&args.step),
+        _ => None,
+    };
+    if let Some(step) = step
+        && let Some(status) = ranks::enter(step, &arguments, console)?
+    {
+        return Ok(status);
+    }
     match command {
         Command::Train(args) => commands::train::run(&args, console),
         Command::Eval(args) => commands::eval::run(&args, console),
@@ -48,5 +67,6 @@ fn run(console: &mut Console) -> Result<()> {
         Command::Check(args) => commands::check::run(&args, console),
         Command::Bench(Bench::Train(args)) => commands::bench_train::run(&args, console),
         Command::Bench(Bench::Kernels(args)) => commands::bench_kernels::run(&args, console),
-    }
+    }?;
+    Ok(0)
 }

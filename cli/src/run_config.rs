@@ -34,7 +34,9 @@ impl RunConfig {
             "state": state.name(),
             "seq_len": settings.seq_len,
             "batch": settings.batch,
-            "grad_accum": settings.grad_accum,
+            "grad_accum": settings.global_batch.is_none().then_some(settings.grad_accum),
+            "global_batch": settings.global_batch,
+            "expert_capacity": step.ranks.expert_capacity,
             "doc_mask": step.windows.doc_mask,
             "steps": schedule.steps,
             "lr": schedule.lr,
@@ -83,7 +85,7 @@ impl RunConfig {
     pub fn write(&self, out: &Path, resumed: Option<RunFolder>, console: &mut Console) -> Result<RunFolder> {
         let mut text = String::from("# To repeat this run: fp8 train --config THIS_FILE --out NEW_FOLDER\n");
         text.extend(self.0.iter().map(|(key, value)| format!("{key} = {value}\n")));
-        let Some(folder) = resumed else { return Ok(RunFolder::create(out, &text, console)?) };
+        let Some(folder) = resumed else { return Ok(RunFolder::create(out, &text, &console.ranks(), console)?) };
         if folder.step() == 0 {
             console.note(&format!("the run in {} has no checkpoint, so it starts again", out.display()));
         }

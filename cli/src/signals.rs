@@ -1,5 +1,6 @@
 //! SIGINT, SIGTERM and SIGUSR1 ask a run to save a checkpoint and exit.
 
+use std::process::Child;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -42,4 +43,15 @@ impl Signals {
     pub fn received(&self) -> bool {
         self.received.load(Ordering::SeqCst)
     }
+}
+
+/// Asks a process that has not been waited for to stop.
+pub fn terminate(child: &mut Child) {
+    // SAFETY: until it is waited for, the number is still its own.
+    #[cfg(unix)]
+    unsafe {
+        libc::kill(child.id() as i32, consts::SIGTERM)
+    };
+    #[cfg(not(unix))]
+    let _ = child.kill();
 }

@@ -1,7 +1,8 @@
 //! The biases that steer tokens to idle experts. They have no gradient: the host moves them after each step.
 
 use fp8_core::DType;
-use fp8_host::{Stream, Tensor};
+use fp8_core::abi::Reduction;
+use fp8_host::{Ranks, Stream, Tensor};
 use serde::{Deserialize, Serialize};
 
 use crate::config::ModelConfig;
@@ -73,17 +74,19 @@ pub struct Router {
 pub(crate) struct Loads(Vec<f64>);
 
 impl Loads {
-    /// `counts` are the bits of i32, `[micro-batches, routers, experts]`.
-    pub fn new(counts: &[f32], [routers, experts]: [usize; 2]) -> Self {
-        let mut loads = vec![0.0; routers * experts];
+    /// Each rank's `counts` are the bits of i32, `[micro-batches, routers, experts]`.
+    pub fn new(ranks: &Ranks, counts: &[f32], [routers, experts]: [usize; 2]) -> Result<Self> {
+        let mut sums = vec![0; routers * experts];
         for (index, count) in counts.iter().enumerate() {
-            loads[index % (routers * experts)] += f64::from(count.to_bits());
+            sums[index % (routers * experts)] += count.to_bits() as i32;
         }
+        ranks.reduce(&mut sums, Reduction::SUM)?;
+        let mut loads: Vec<_> = sums.into_iter().map(f64::from).collect();
         for router in loads.chunks_mut(experts) {
             let total = router.iter().sum::<f64>().max(1.0);
             router.iter_mut().for_each(|load| *load = *load * experts as f64 / total);
         }
-        Self(loads)
+        Ok(Self(loads))
     }
 
     /// Those of each router, for a model of this shape.

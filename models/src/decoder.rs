@@ -10,7 +10,7 @@ use crate::layers::head::{Backward, Head, Targets};
 use crate::layers::linear::Linear;
 use crate::layers::mixing::Sequences;
 use crate::layers::norm::Norm;
-use crate::layout::Layout;
+use crate::layout::{Layout, Parameter};
 use crate::memory::{self, Trace};
 use crate::operand::Forms;
 use crate::step::Step;
@@ -23,21 +23,29 @@ pub(crate) struct Decoder {
     pub blocks: Vec<Block>,
     norm: Norm,
     head: Head,
+    /// The parameters of each block.
+    stages: Vec<Vec<Parameter>>,
 }
 
 impl Decoder {
     pub fn new(layout: &mut Layout, config: &ModelConfig) -> Self {
         let &ModelConfig { hidden, vocab, norm_epsilon, .. } = config;
         let table = layout.matrix(vec![("model.embed_tokens.weight".into(), vocab)], hidden);
-        let block = |index| match (config.deepseek, config.family) {
+        let block = |layout: &mut Layout, index| match (config.deepseek, config.family) {
             (Some(deepseek), _) => deepseek::block(layout, config, deepseek.latent, index),
             (None, Family::Qwen2) => qwen::qwen2_block(layout, config, index),
             (None, Family::Qwen3 | Family::Qwen3Moe) => qwen::qwen3_block(layout, config, index),
             (None, _) => llama::block(layout, config, index),
         };
+        let staged = |index| {
+            let first = layout.parameters().len();
+            (block(layout, index), layout.parameters().skip(first).collect())
+        };
+        let (blocks, stages) = (0..config.layers).map(staged).unzip();
         Self {
             embedding: Embedding { table },
-            blocks: (0..config.layers).map(block).collect(),
+            blocks,
+            stages,
             norm: Norm::new(layout, "model.norm", hidden, norm_epsilon),
             head: Head {
                 weight: if config.tied { table } else { layout.matrix(vec![(HEAD_WEIGHT.into(), vocab)], hidden) },
@@ -50,6 +58,17 @@ impl Decoder {
         self.blocks.iter().flat_map(Block::linears)
     }
 
+    /// The parameters of a block, or of the head, which comes after the last.
+    fn stage(&self, index: usize) -> &[Parameter] {
+        self.stages.get(index).map_or(std::slice::from_ref(&self.head.weight), Vec::as_slice)
+    }
+
+    /// Begins a pass.
+    fn embed(&self, step: &mut Step, tokens: &Tensor) -> Result<Tensor> {
+        step.enter(&[self.embedding.table], self.stage(0))?;
+        self.embedding.forward(step, tokens)
+    }
+
     /// Writes each token's loss, and adds the gradient of `scale` times their sum to the step's gradients.
     pub fn train(
         &self,
@@ -59,13 +78,16 @@ impl Decoder {
         targets: Targets,
         scale: &Tensor,
     ) -> Result<()> {
-        let mut x = self.embedding.forward(step, tokens)?;
+        let mut x = self.embed(step, tokens)?;
         let mut saved = Vec::with_capacity(self.blocks.len());
         for (index, block) in self.blocks.iter().enumerate() {
+            step.enter(self.stage(index), self.stage(index + 1))?;
             let (y, kept) = memory::forward(step, index, block, x, sequences)?;
             saved.push(kept);
             x = y;
         }
+        let below = |index: usize| self.stages[..index].last().map_or(&[][..], Vec::as_slice);
+        step.enter(&[self.head.weight], below(self.blocks.len()))?;
         let (normed, norm_saved) = self.norm.forward(step, &x, Forms::PLAIN)?;
         let grad_normed = step.activation(&x.shape())?;
         self.head.loss(step, normed.values()?, targets, Some(Backward { scale, grad_x: &grad_normed }))?;
@@ -75,16 +97,19 @@ impl Decoder {
             |step: &Step, index| self.blocks[..index].last().map_or(Forms::PLAIN, |block| block.gradient_forms(step));
         let mut grad = self.norm.backward(step, norm_saved, grad_normed, None, forms_below(step, self.blocks.len()))?;
         for (index, (block, kept)) in self.blocks.iter().zip(saved).enumerate().rev() {
+            step.enter(self.stage(index), below(index))?;
             let saved = memory::recall(step, index, block, kept, sequences)?;
             grad = block.backward(step, saved, grad, forms_below(step, index))?;
         }
+        step.enter(&[], &[])?;
         self.embedding.backward(step, tokens, grad.values()?)
     }
 
     /// What each block does with an input of this shape.
     pub fn traces(&self, step: &mut Step, shape: [usize; 2], sequences: Sequences) -> Result<Vec<Trace>> {
         let (x, grad) = (step.activation(&shape)?, step.activation(&shape)?);
-        let trace = |block: &Block| {
+        let trace = |(index, block): (_, &Block)| {
+            step.enter(self.stage(index), &[])?;
             step.trace(
                 |step| block.forward(step, &x, sequences),
                 |step, saved| {
@@ -93,7 +118,7 @@ impl Decoder {
                 },
             )
         };
-        self.blocks.iter().map(trace).collect()
+        self.blocks.iter().enumerate().map(trace).collect()
     }
 
     /// Writes each token's loss.
@@ -121,10 +146,12 @@ impl Decoder {
         tokens: &Tensor,
         sequences: impl Fn(usize) -> Sequences<'a>,
     ) -> Result<Tensor> {
-        let mut x = self.embedding.forward(step, tokens)?;
+        let mut x = self.embed(step, tokens)?;
         for (index, block) in self.blocks.iter().enumerate() {
+            step.enter(self.stage(index), self.stage(index + 1))?;
             (x, _) = block.forward(step, &x, sequences(index))?;
         }
+        step.enter(&[self.head.weight], &[])?;
         self.norm.forward(step, &x, Forms::PLAIN)?.0.by_rows()
     }
 }

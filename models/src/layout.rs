@@ -1,20 +1,22 @@
 //! Where each parameter lies in a flat buffer, and what Hugging Face calls its parts.
 //!
 //! Weights, gradients and both moments are one buffer each, all with this layout, so the optimizer sees a model as two
-//! vectors: the matrices, which decay, and then the rest.
+//! vectors: the matrices, which decay, and then the rest. One of several ranks holds [parts](crate::sharding) of them.
 
 use std::ops::Range;
 
-use fp8_host::Tensor;
-
-use crate::error::Result;
-
 /// Parameters start at multiples of this many elements: 256 bytes or more. The gaps hold zeros, and stay zero.
-const ALIGNMENT: usize = 128;
+pub(crate) const ALIGNMENT: usize = 128;
 
 /// A parameter's number in its [`Layout`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Parameter(usize);
+
+impl Parameter {
+    pub fn index(self) -> usize {
+        self.0
+    }
+}
 
 #[derive(Default)]
 pub(crate) struct Layout {
@@ -33,6 +35,7 @@ struct Entry {
 
 /// A tensor of a checkpoint.
 pub(crate) struct Part<'a> {
+    pub parameter: Parameter,
     pub name: &'a str,
     pub shape: Vec<usize>,
     /// Its elements in the flat buffer.
@@ -69,28 +72,15 @@ impl Layout {
         Parameter(self.entries.len() - 1)
     }
 
-    /// The length of a flat buffer.
-    pub fn elements(&self) -> usize {
-        self.decayed + self.undecayed
+    /// In the order in which they were added.
+    pub fn parameters(&self) -> impl ExactSizeIterator<Item = Parameter> + use<> {
+        (0..self.entries.len()).map(Parameter)
     }
 
-    pub fn decayed(&self) -> Range<usize> {
-        0..self.decayed
-    }
-
-    pub fn undecayed(&self) -> Range<usize> {
-        self.decayed..self.elements()
-    }
-
-    fn start(&self, entry: &Entry) -> usize {
-        entry.offset + if decays(&entry.shape) { 0 } else { self.decayed }
-    }
-
-    /// `parameter`, in its own shape, within a flat buffer.
-    pub fn view(&self, flat: &Tensor, parameter: Parameter) -> Result<Tensor> {
+    /// Its first element in a flat buffer.
+    pub fn start(&self, parameter: Parameter) -> usize {
         let entry = &self.entries[parameter.0];
-        let start = self.start(entry);
-        Ok(flat.slice(0, start..start + entry.shape.iter().product::<usize>())?.reshape(&entry.shape)?)
+        entry.offset + if decays(&entry.shape) { 0 } else { self.decayed }
     }
 
     pub fn shape(&self, parameter: Parameter) -> &[usize] {
@@ -109,12 +99,12 @@ impl Layout {
 
     pub fn parts(&self) -> Vec<Part<'_>> {
         let mut parts = Vec::new();
-        for entry in &self.entries {
-            let mut start = self.start(entry);
+        for (parameter, entry) in self.parameters().zip(&self.entries) {
+            let mut start = self.start(parameter);
             for (name, rows) in &entry.parts {
                 let shape: Vec<_> = [rows].into_iter().chain(entry.shape[1..].last()).copied().collect();
                 let end = start + shape.iter().product::<usize>();
-                parts.push(Part { name, shape, range: start..end });
+                parts.push(Part { parameter, name, shape, range: start..end });
                 start = end;
             }
         }
@@ -122,6 +112,6 @@ impl Layout {
     }
 }
 
-fn decays(shape: &[usize]) -> bool {
+pub(crate) fn decays(shape: &[usize]) -> bool {
     shape.len() > 1
 }

@@ -30,6 +30,7 @@ mod qwen;
 mod random;
 mod rope;
 mod selection;
+mod sharding;
 mod source;
 mod step;
 mod tokenizer;
@@ -45,6 +46,7 @@ pub use generate::Sampling;
 pub use model::{Evaluation, Model};
 pub use probe::{Loss, Reading};
 pub use progress::Progress;
+pub use sharding::agree;
 pub use source::Source;
 pub use training::{
     Benchmark, Course, Decay, Health, MemoryPlan, PlannedValue, RunFolder, Schedule, Settings, State, StepMetrics,

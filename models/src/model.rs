@@ -4,18 +4,20 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use fp8_core::{DType, Recipe};
-use fp8_host::{Stream, Tensor};
+use fp8_host::{Ranks, Stream, Tensor};
 
 use crate::balance::Biases;
 use crate::data::Corpus;
 use crate::decoder::Decoder;
 use crate::error::{Result, refuse};
 use crate::feed::Feed;
+use crate::files::joint::write_jointly;
 use crate::files::output::Output;
 use crate::layers::head::Targets;
 use crate::layout::{Layout, Parameter};
 use crate::progress::Progress;
 use crate::selection;
+use crate::sharding::{Mesh, Placement, total};
 use crate::source::Source;
 use crate::step::Step;
 use crate::training::{gib, room};
@@ -29,7 +31,9 @@ pub struct Model<'a> {
     /// The weights of the linear layers that stay out of FP8.
     pub(crate) in_bf16: HashSet<Parameter>,
     pub(crate) layout: Layout,
+    pub(crate) placement: Placement,
     pub(crate) decoder: Decoder,
+    /// This rank's part of them.
     pub(crate) weights: Tensor,
     pub(crate) biases: Biases,
     /// Whether an evaluation prepares each weight once. One within a run that is short of memory may not.
@@ -63,17 +67,18 @@ impl<'a> Model<'a> {
             let (needed, free) = (gib(needed), gib(free));
             refuse!("the weights take {needed} and {device} has {free} free; use a smaller model or a larger device");
         }
-        let mut model = Self::empty(stream, source, recipe, recipe.activations())?;
+        let mut model = Self::empty(stream, source, recipe, recipe.activations(), Mesh::default())?;
         model.fill(seed, progress)?;
         Ok(model)
     }
 
     /// A model whose weights are not yet written.
-    pub(crate) fn empty(stream: &Stream, source: &'a Source, recipe: Recipe, dtype: DType) -> Result<Self> {
+    pub(crate) fn empty(stream: &Stream, source: &'a Source, recipe: Recipe, dtype: DType, mesh: Mesh) -> Result<Self> {
         let mut layout = Layout::default();
         let decoder = Decoder::new(&mut layout, &source.config);
         let in_bf16 = selection::chosen(&decoder, &layout, &source.config.bf16_layers);
-        let weights = stream.device().tensor(dtype, &[layout.elements()])?;
+        let placement = Placement::new(&layout, mesh);
+        let weights = stream.device().tensor(dtype, &[placement.elements()])?;
         let (biases, context) = (Biases::zeros(stream, &source.config)?, source.config.context);
         Ok(Self {
             source,
@@ -81,6 +86,7 @@ impl<'a> Model<'a> {
             recipe,
             in_bf16,
             layout,
+            placement,
             decoder,
             weights,
             biases,
@@ -94,14 +100,25 @@ impl<'a> Model<'a> {
             Some(checkpoint) => {
                 weights::check(checkpoint, &self.layout, &self.source.config, progress)?;
                 self.biases.load(&self.stream, checkpoint)?;
-                self.flat_weights().load(checkpoint, progress)
+                self.flat(&self.weights).load(checkpoint, progress)
             }
-            None => self.flat_weights().randomize(seed, self.source.config.init_deviation, progress),
+            None => self.flat(&self.weights).randomize(seed, self.source.config.init_deviation, progress),
         }
     }
 
-    fn flat_weights(&self) -> Weights<'_> {
-        Weights { stream: &self.stream, layout: &self.layout, flat: &self.weights }
+    /// A buffer that is laid out as the weights are.
+    pub(crate) fn flat<'s>(&'s self, flat: &'s Tensor) -> Weights<'s> {
+        Weights { stream: &self.stream, layout: &self.layout, placement: &self.placement, flat }
+    }
+
+    /// The ranks that hold it between them.
+    pub(crate) fn ranks(&self) -> &Ranks {
+        &self.placement.mesh.all
+    }
+
+    /// The recipe of the linear layer with this weight.
+    pub(crate) fn recipe_of(&self, weight: Parameter) -> Recipe {
+        if self.recipe.is_fp8() && self.in_bf16.contains(&weight) { Recipe::Bf16 } else { self.recipe }
     }
 
     /// Computes by another recipe from now on.
@@ -137,10 +154,12 @@ impl<'a> Model<'a> {
             refuse!("--batch must be at least 1");
         }
         let (mut step, rope) = (self.step(), self.rope_table(corpus.seq_len())?);
-        let (mut sum, mut counted) = (0.0, 0);
-        for first in (0..windows).step_by(batch) {
+        let (ranks, mut sum, mut counted) = (self.ranks(), 0.0, 0);
+        for first in (0..windows).step_by(batch * ranks.count()) {
+            // Ranks work in step, so all take equally many.
             let count = batch.min(windows - first);
-            let batch = corpus.batch(first..first + count)?;
+            let (start, end) = (first + ranks.rank() * count, windows.min(first + ranks.count() * count));
+            let batch = corpus.part(start..start + count, windows, |window| window)?;
             let feed = Feed::new(self.stream.device(), [1, count, corpus.seq_len()], corpus.documents_per_window())?;
             feed.upload(&self.stream, &batch)?;
             let (ids, losses) = (feed.micro_batch(0)?, step.tensor(DType::F32, &[batch.inputs.len()])?);
@@ -148,22 +167,24 @@ impl<'a> Model<'a> {
             self.decoder.score(&mut step, &ids.inputs, ids.sequences(&rope), targets)?;
             sum += self.stream.download::<f32>(&losses)?.into_iter().map(f64::from).sum::<f64>();
             counted += batch.counted() as u64;
-            progress.evaluated((first + count) as u64, windows as u64);
+            progress.evaluated(end as u64, windows as u64);
         }
+        let (sum, counted) = (total(ranks, sum)?, ranks.each(counted)?.into_iter().sum());
         Ok(Evaluation { loss: sum / counted as f64, tokens: counted })
     }
 
     /// Writes a Hugging Face folder at `folder`, which must not exist. It appears whole or not at all.
     pub fn save(&self, folder: &Path, progress: &mut dyn Progress) -> Result<()> {
-        let mut output = Output::new(folder, Output::SMALL_BACKLOG)?;
-        self.write(&mut output, progress)?;
-        output.commit()
+        let fill = |output: &mut Output| self.write(output, progress);
+        write_jointly(folder, Output::SMALL_BACKLOG, self.ranks(), fill, |_, _| Ok(()))?.wait()
     }
 
     /// Writes the files of a Hugging Face folder. A checkpoint holds these, and a run resumes by loading them.
     pub(crate) fn write(&self, output: &mut Output, progress: &mut dyn Progress) -> Result<()> {
         let dtype = if self.weights.dtype() == DType::BF16 { "bfloat16" } else { "float32" };
-        self.source.save_description(output, dtype, self.context)?;
-        self.flat_weights().save_with(&self.biases.named(), output, progress)
+        if self.ranks().is_first() {
+            self.source.save_description(output, dtype, self.context)?;
+        }
+        self.flat(&self.weights).save_with(&self.biases.named(), output, progress)
     }
 }

@@ -4,13 +4,14 @@ use std::cell::RefCell;
 use std::iter::zip;
 
 use fp8_core::Quantization;
-use fp8_core::abi::Inspect;
-use fp8_host::{Stream, Tensor};
+use fp8_core::abi::{Inspect, Reduction};
+use fp8_host::{Ranks, Stream, Tensor};
 use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
 use crate::layout::{Layout, Parameter};
 use crate::operand::{Forms, Identity, Operand};
+use crate::sharding::largest;
 
 /// The f32 for one image: its amax, the five sums of [`Inspect`], and padding.
 const IMAGE: usize = 8;
@@ -62,14 +63,19 @@ impl Probe {
         Self { slots, owners: RefCell::default() }
     }
 
+    /// That of an operand. A rank that has no part of one still asks, so that all ranks have the same order.
+    pub fn slot(&self, identity: Identity) -> usize {
+        let mut owners = self.owners.borrow_mut();
+        owners.iter().position(|&owner| owner == identity).unwrap_or_else(|| {
+            owners.push(identity);
+            owners.len() - 1
+        })
+    }
+
     /// Queues the comparison of `values` with their `images`, which are in `forms`.
     pub fn measure(&self, stream: &Stream, values: &Tensor, images: &Operand, forms: Forms) -> Result<()> {
         let Some(identity) = forms.identity else { return Ok(()) };
-        let mut owners = self.owners.borrow_mut();
-        let slot = owners.iter().position(|&owner| owner == identity).unwrap_or_else(|| {
-            owners.push(identity);
-            owners.len() - 1
-        });
+        let slot = self.slot(identity);
         let inspect = |image: Option<&Tensor>, transposed: bool| {
             let start = slot * SLOT + usize::from(transposed) * IMAGE;
             let (amax, sums) = (self.slots.slice(0, start..start + 1)?, self.slots.slice(0, start + 1..start + 6)?);
@@ -84,14 +90,17 @@ impl Probe {
         Ok(forms.transposed.filter(differs).map_or(Ok(()), |_| inspect(images.transposed.as_ref(), true))?)
     }
 
-    /// What the downloaded `slots` say, in the order of the step: forward, and then backward.
-    pub fn readings(self, layout: &Layout, slots: &[f32]) -> Vec<Reading> {
+    /// What the downloaded `slots` of all ranks say, in the order of the step: forward, and then backward.
+    pub fn readings(self, layout: &Layout, ranks: &Ranks, slots: &[f32]) -> Result<Vec<Reading>> {
+        let (amaxes, mut slots) = (largest(ranks, slots)?, slots.to_vec());
+        ranks.reduce(&mut slots, Reduction::SUM)?;
+        zip(&mut slots, amaxes).step_by(IMAGE).for_each(|(slot, amax)| *slot = amax);
         let reading = |(owner, slot): (Identity, &[f32])| {
             let ((weight, operand), amax) = (owner.parts(), Some(slot[0]).filter(|amax| amax.is_finite()));
             let loss = amax.and_then(|_| slot.chunks(IMAGE).filter_map(Loss::of).reduce(Loss::worst));
             Reading { layer: layer_name(layout, weight), operand: operand.to_owned(), amax, loss }
         };
-        zip(self.owners.into_inner(), slots.chunks(SLOT)).map(reading).collect()
+        Ok(zip(self.owners.into_inner(), slots.chunks(SLOT)).map(reading).collect())
     }
 }
 

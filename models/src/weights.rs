@@ -18,11 +18,12 @@ use crate::deepseek::{bias_names, is_of_further_prediction};
 use crate::error::{Error, Result};
 use crate::files::output::Output;
 use crate::files::reader::Checkpoint;
-use crate::files::writer::{SHARD_BYTES, write_checkpoint};
+use crate::files::writer::{SHARD_BYTES, write_checkpoint, writers};
 use crate::layers::bias;
 use crate::layout::{Layout, Part};
 use crate::progress::Progress;
 use crate::random::{Purpose, generator};
+use crate::sharding::{Collector, Placement};
 
 /// The values that go to or from the device at once.
 const PIECE: usize = 1 << 23;
@@ -32,11 +33,12 @@ const RANDOM_CHUNK: usize = 1 << 16;
 pub(crate) struct Weights<'a> {
     pub stream: &'a Stream,
     pub layout: &'a Layout,
+    pub placement: &'a Placement,
     pub flat: &'a Tensor,
 }
 
 impl Weights<'_> {
-    /// Matrices are normal, norms are one and biases zero, the same for any number of threads.
+    /// Matrices are normal, norms are one and biases zero, the same for any number of threads or ranks.
     pub fn randomize(&self, seed: u64, deviation: f32, progress: &mut dyn Progress) -> Result<()> {
         self.upload("drawing weights", progress, |index, part, start, values| {
             if part.shape.len() == 1 {
@@ -67,14 +69,18 @@ impl Weights<'_> {
     ) -> Result<()> {
         self.stream.run(Fill::new(self.flat))?;
         let parts = self.layout.parts();
-        let mut meter = self.meter(what, &parts, progress);
+        let own = parts.iter().filter_map(|part| self.placement.locate(part.parameter, &part.range));
+        let mut meter = self.meter(what, own.map(|(own, _)| own.len()).sum(), progress);
         let mut buffer = vec![0.0; PIECE];
         for (index, part) in parts.iter().enumerate() {
             for piece in pieces(part) {
-                let values = &mut buffer[..piece.len()];
-                fill(index, part, piece.start - part.range.start, values)?;
-                self.upload_piece(&self.flat.slice(0, piece)?, values)?;
-                meter(values.len());
+                let Some((own, place)) = self.placement.locate(part.parameter, &piece) else { continue };
+                // A random stream is drawn from its beginning, also where this rank's share begins later.
+                let skipped = (own.start - piece.start) % RANDOM_CHUNK;
+                let values = &mut buffer[..skipped + own.len()];
+                fill(index, part, own.start - skipped - part.range.start, values)?;
+                self.upload_piece(&self.flat.slice(0, place..place + own.len())?, &values[skipped..])?;
+                meter(own.len());
             }
         }
         Ok(())
@@ -100,28 +106,36 @@ impl Weights<'_> {
         progress: &mut dyn Progress,
     ) -> Result<()> {
         let parts = self.layout.parts();
-        let mut meter = self.meter("saving weights", &parts, progress);
         let lengths: Vec<_> = vectors.iter().map(|(name, values)| (*name, [values.len()])).collect();
         let tensors = parts.iter().map(|part| (part.name, &part.shape[..]));
         let tensors: Vec<_> = tensors.chain(lengths.iter().map(|(name, length)| (*name, &length[..]))).collect();
         let dtype =
             |index| if index < parts.len() && self.flat.dtype() == DType::BF16 { Dtype::BF16 } else { Dtype::F32 };
+        let ([writer, count], &Self { stream, placement, flat, .. }) = (output.writer, self);
+        let mut wanted = vec![Vec::new(); count];
+        for (part, writer) in parts.iter().zip(writers(dtype, &tensors, count)) {
+            wanted[writer].extend(pieces(part).map(|piece| (part.parameter, piece)));
+        }
+        let mut meter =
+            self.meter("saving weights", wanted[writer].iter().map(|(_, piece)| piece.len()).sum(), progress);
+        let mut collector = Collector::new(stream, placement, flat, wanted);
         write_checkpoint(output, dtype, &tensors, SHARD_BYTES, |index, sink| {
             if let Some(vector) = index.checked_sub(parts.len()) {
                 return sink(vectors[vector].1.iter().flat_map(|value| value.to_le_bytes()).collect());
             }
             pieces(&parts[index]).try_for_each(|piece| {
-                sink(self.stream.download(&self.flat.slice(0, piece.clone())?.bytes())?)?;
+                sink(collector.next()?)?;
                 meter(piece.len());
                 Ok(())
             })
-        })
+        })?;
+        collector.finish()
     }
 
-    /// A function that reports so many more values as moved.
-    fn meter<'p>(&self, what: &'p str, parts: &[Part], progress: &'p mut dyn Progress) -> impl FnMut(usize) + use<'p> {
+    /// A function that reports so many more values as moved, out of `all`.
+    fn meter<'p>(&self, what: &'p str, all: usize, progress: &'p mut dyn Progress) -> impl FnMut(usize) + use<'p> {
         let width = self.flat.dtype().bytes();
-        let (mut done, total) = (0, parts.iter().map(|part| part.range.len() as u64 * width).sum());
+        let (mut done, total) = (0, all as u64 * width);
         move |values| {
             done += values as u64 * width;
             progress.transfer(what, done, total);

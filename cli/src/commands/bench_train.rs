@@ -25,7 +25,7 @@ pub fn run(args: &BenchTrainArgs, console: &mut Console) -> Result<()> {
     let (model, layers, recipe, state) =
         (&args.step.model, source.config().layers(), settings.recipe, trainer.state().name());
     let (peak, predicted) = (gib(stream.device().memory().peak), gib(trainer.predicted_peak()));
-    let work = format!("{} x {} x {}", settings.seq_len, settings.batch, settings.grad_accum);
+    let work = format!("{} x {} x {}", settings.seq_len, settings.batch, settings.windows() / settings.batch);
     let text = format!(
         "{model}, {layers} layers, {work}, {recipe}, {state} state: {}, peak {peak:.2} GiB (predicted {predicted:.2})",
         speed(timing.tokens_per_s, timing.peak_share),
@@ -37,6 +37,7 @@ pub fn run(args: &BenchTrainArgs, console: &mut Console) -> Result<()> {
         "seq_len": settings.seq_len,
         "batch": settings.batch,
         "grad_accum": settings.grad_accum,
+        "ranks": stream.ranks().count(),
         "recipe": recipe.name(),
         "bf16_layers": source.bf16_layers(),
         "state": state,

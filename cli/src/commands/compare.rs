@@ -21,6 +21,9 @@ const FREE: [&str; 6] = ["recipe", "seed", "eval_every", "health_every", "save_e
 const HEADS: [&str; 6] = ["run", "tokens/s", "speed", "validation loss", "gap", "verdict"];
 
 pub fn run(CompareArgs { recipes, train }: &CompareArgs, console: &mut Console) -> Result<()> {
+    if train.step.ranks.gpus.is_some_and(|count| count > 1) {
+        return Err(Failure::input("a comparison runs on one device; leave out --gpus"));
+    }
     let out = check(train)?;
     let seed = train.step.seed.unwrap_or(0);
     let mut plan = vec![(BASELINE, seed), (BASELINE, seed ^ 1)];

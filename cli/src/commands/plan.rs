@@ -1,11 +1,13 @@
 //! `fp8 plan`
 
+use fp8_host::{Ranks, Traffic};
 use fp8_models::{MemoryPlan, PlannedValue};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::args::PlanArgs;
-use crate::console::{Console, gib};
+use crate::console::{Console, gib, speed};
 use crate::failure::Result;
+use crate::projection::Projection;
 
 /// Smaller values are left out of the text, where they would only be noise.
 const NOTABLE_SHARE: u64 = 50;
@@ -15,16 +17,19 @@ pub fn run(args: &PlanArgs, console: &mut Console) -> Result<()> {
     if let Some(layers) = args.layers {
         source = source.with_layers(layers)?;
     }
-    let mut settings = args.step.settings(&mut source, console)?;
+    let ranks = Ranks::imaginary(0, args.step.ranks.gpus.map_or(1, usize::from));
+    let mut settings = args.step.settings_on(ranks.count(), &mut source, console)?;
     let stream = match args.card {
         Some(card) => card.stand_in()?.stream().with_fusion(!args.step.device.no_fuse),
         None => args.step.device.open(Some(settings.recipe), console)?,
-    };
+    }
+    .with_ranks(&ranks);
     settings.recipe = args.step.choose_recipe(&stream, &mut source, settings, console)?;
     let plan = MemoryPlan::new(&stream, &source, settings, console)?;
 
     let (model, device, recipe, state) = (&args.step.model, stream.device(), settings.recipe, plan.state.name());
     let work = format!("{} x {} x {}", settings.seq_len, settings.batch, settings.grad_accum);
+    let each = if ranks.count() > 1 { format!("each of {} x ", ranks.count()) } else { String::new() };
     let kinds = [
         ("weights", plan.weights),
         ("gradients", plan.gradients),
@@ -36,7 +41,7 @@ pub fn run(args: &PlanArgs, console: &mut Console) -> Result<()> {
         ("room", plan.room),
     ];
     let mut text =
-        format!("{model}, {} layers, {work}, {recipe}, {state} state, on {device}\n\n", source.config().layers());
+        format!("{model}, {} layers, {work}, {recipe}, {state} state, on {each}{device}\n\n", source.config().layers());
     text.extend(kinds.map(|(kind, bytes)| format!("{kind:<16}{:>9.2} GiB\n", gib(bytes))));
     text += &table(&plan.values);
     text += &match plan.values.iter().all(|value| value.remade_in.is_empty()) {
@@ -60,8 +65,44 @@ pub fn run(args: &PlanArgs, console: &mut Console) -> Result<()> {
         json[format!("{}_gib", kind.replace(' ', "_"))] = gib(bytes).into();
     }
     json["values"] = json!(plan.values);
+    if ranks.count() > 1 {
+        json["ranks"] = ranks.count().into();
+        text += &traffic(&plan.traffic, &mut json);
+        let project = |link| Projection::new(&plan, source.config(), &settings, device.info(), link);
+        text += &match args.card.and_then(|card| project(card.link)) {
+            Some(step) => projection(&step, settings.tokens(), &mut json),
+            None => "\n--card adds a projection of the step's time".into(),
+        };
+    }
     console.result(&text, json);
     Ok(())
+}
+
+fn traffic(kinds: &[Traffic], json: &mut Value) -> String {
+    let entry = |kind: &Traffic| json!({"collective": kind.name, "ranks": kind.ranks, "stride": kind.stride, "bytes": kind.bytes});
+    json["traffic"] = kinds.iter().map(entry).collect();
+    let line = |&Traffic { name, bytes, ranks, stride, .. }: &Traffic| {
+        let apart = if stride > 1 { format!(", {stride} apart") } else { String::new() };
+        format!("{name:<16}{:>9.2} GiB among {ranks} ranks{apart}\n", gib(bytes))
+    };
+    format!("\n\neach rank sends in a step\n{}", kinds.iter().map(line).collect::<String>())
+}
+
+fn projection(step: &Projection, tokens: usize, json: &mut Value) -> String {
+    let (Projection { compute, beside, exposed, assumptions }, seconds) = (step, step.seconds());
+    json["projection"] = json!({
+        "step_seconds": seconds,
+        "tokens_per_s": tokens as f64 / seconds,
+        "compute_seconds": compute,
+        "overlapped_seconds": beside,
+        "exposed_seconds": exposed,
+        "assumptions": assumptions,
+    });
+    format!(
+        "\nprojection, not a measurement: {seconds:.2} s a step, {}\n{compute:.2} s of computing, with {beside:.2} s of \
+         collectives beside it, and {exposed:.2} s that it waits for\nit assumes that {assumptions}",
+        speed(tokens as f64 / seconds, None)
+    )
 }
 
 fn table(values: &[PlannedValue]) -> String {

@@ -33,7 +33,7 @@ pub struct Ending {
 pub fn run(args: &TrainArgs, console: &mut Console) -> Result<()> {
     let Ending { text, json, finished } = sit(args, &mut None, console)?;
     console.result(&text, json);
-    if !finished && console.signals.received() { Err(Failure::stopped()) } else { Ok(()) }
+    if !finished && console.ranks().any(console.signals.received())? { Err(Failure::stopped()) } else { Ok(()) }
 }
 
 /// Takes a run as far as it goes this time. `read` keeps its data for a later run that has the same.
@@ -48,6 +48,13 @@ pub fn sit(args: &TrainArgs, read: &mut Option<Corpora>, console: &mut Console) 
     let mut source = saved.map_or_else(|| args.step.source(console), Ok)?;
     source.adopt_tokenizer(&args.data)?;
     let mut settings = args.step.settings(&mut source, console)?;
+    if let Some(saved) = resumed.as_ref().and_then(RunFolder::global_batch)
+        && args.step.global_batch.is_none()
+        && let ranks @ 2.. = console.ranks().count()
+    {
+        settings.global_batch = Some(saved);
+        settings = args.step.deal(settings, ranks, console)?;
+    }
     let corpora = read.take().map_or_else(|| corpora(args, &source, settings.seq_len, console), Ok)?;
     let (data, validation) = read.insert(corpora).clone();
     settings.documents = data.documents_per_window();
@@ -98,7 +105,7 @@ pub fn sit(args: &TrainArgs, read: &mut Option<Corpora>, console: &mut Console) 
         text += &format!("\nsaved the model in {}", model.display());
         json["model"] = model.to_string_lossy().into();
     }
-    if args.data.is_empty() && summary.finished {
+    if args.data.is_empty() && summary.finished && stream.ranks().count() == 1 {
         let sample = sample(trainer.into_model(), &settings)?;
         text += &format!("\n\nA sample of what it writes now:\n\n{sample}");
         json["sample"] = sample.into();
@@ -112,7 +119,7 @@ fn earlier_run(args: &TrainArgs, console: &mut Console) -> Result<Option<RunFold
         return if args.resume { Err(Failure::input("--resume needs the run's folder; give --out")) } else { Ok(None) };
     };
     console.signals.catch()?;
-    let resumed = args.resume.then(|| RunFolder::resume(out, console)).transpose()?.flatten();
+    let resumed = args.resume.then(|| RunFolder::resume(out, &console.ranks(), console)).transpose()?.flatten();
     match resumed {
         Some(_) => run_config::check_model(args, out)?,
         None => RunFolder::check(out)?,
@@ -205,12 +212,17 @@ fn announce_model(
 }
 
 fn announce_course(args: &TrainArgs, settings: &Settings, data: &Corpus, course: &Course, console: &Console) {
-    let Settings { seq_len, batch, grad_accum, .. } = settings;
+    let Settings { seq_len, batch, grad_accum, .. } = *settings;
     let (Schedule { steps, lr, .. }, tokens) = (course.schedule, HumanCount(data.tokens() as u64));
     let text = if args.data.is_empty() { "its own manual" } else { "data" };
+    let micro_batches = settings.windows() / batch;
     console.say(&format!(
-        "{steps} steps of {seq_len} x {batch} x {grad_accum} tokens at lr {lr:e}, on {tokens} tokens of {text}"
+        "{steps} steps of {seq_len} x {batch} x {micro_batches} tokens at lr {lr:e}, on {tokens} tokens of {text}"
     ));
+    if let idle @ 1.. = grad_accum * console.ranks().count() - micro_batches {
+        console
+            .say(&format!("note: the micro-batches do not go round, so ranks idle through {idle} more in each step"));
+    }
     if args.out.is_none() {
         console.say("note: without --out, the result is not saved");
     }

@@ -52,6 +52,11 @@ impl Batch {
         }
     }
 
+    /// Takes the targets from this `token` and all later ones.
+    pub fn ignore_from(&mut self, token: usize) {
+        self.targets.iter_mut().skip(token).for_each(|target| *target = IGNORED);
+    }
+
     /// The number of targets that count.
     pub fn counted(&self) -> usize {
         self.targets.iter().filter(|&&target| target >= 0).count()

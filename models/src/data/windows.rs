@@ -146,11 +146,25 @@ impl Corpus {
         Ok(batch)
     }
 
-    /// A function that gives one batch of `size` windows after another, from the one that follows `taken` others.
-    /// A thread reads each while the one before is trained on.
-    pub(crate) fn batches(&self, order: Order, size: u64, taken: u64) -> impl FnMut() -> Result<Batch> + use<> {
+    /// One rank's `part` of the `size` windows that `window` numbers. Past their end it repeats them, without targets.
+    pub(crate) fn part(&self, part: Range<usize>, size: usize, window: impl Fn(usize) -> usize) -> Result<Batch> {
+        let mut batch = self.batch(part.clone().map(|at| window(at % size)))?;
+        batch.ignore_from(size.saturating_sub(part.start) * self.seq_len());
+        Ok(batch)
+    }
+
+    /// A function that gives that `part` of one batch of `size` windows after another, from the one that follows `taken`
+    /// others. A thread reads each while the one before is trained on.
+    pub(crate) fn batches(
+        &self,
+        order: Order,
+        part: Range<usize>,
+        size: usize,
+        taken: u64,
+    ) -> impl FnMut() -> Result<Batch> + use<> {
         let (corpus, (sender, batches)) = (self.clone(), mpsc::sync_channel(1));
-        let batch = move |number: u64| corpus.batch((number * size..(number + 1) * size).map(|at| order.window(at)));
+        let batch =
+            move |number: u64| corpus.part(part.clone(), size, |at| order.window(number * size as u64 + at as u64));
         thread::spawn(move || (taken..).try_for_each(|number| sender.send(batch(number))).is_ok());
         move || batches.recv().unwrap_or_else(|_| Err(Error::Run("the thread that reads the data has crashed".into())))
     }

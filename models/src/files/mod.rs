@@ -3,6 +3,7 @@
 pub(crate) mod blocks;
 pub(crate) mod checksum;
 pub(crate) mod hub;
+pub(crate) mod joint;
 pub(crate) mod output;
 pub(crate) mod partial;
 pub(crate) mod reader;

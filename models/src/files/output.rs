@@ -33,6 +33,8 @@ pub(crate) struct Output {
     queued: u64,
     backlog: u64,
     subfolder: String,
+    /// Its number among the outputs that write one folder [jointly](super::joint), and their count.
+    pub writer: [usize; 2],
     job: Job,
 }
 
@@ -46,7 +48,7 @@ impl Output {
         let ((orders, taken), (done, written)) = (mpsc::channel(), mpsc::channel());
         let destination = destination.to_owned();
         let job = Job::spawn(move || obey(partial, &taken, &done).map_err(|cause| Error::writing(&destination, cause)));
-        Ok(Self { orders, written, queued: 0, backlog, subfolder: String::new(), job })
+        Ok(Self { orders, written, queued: 0, backlog, subfolder: String::new(), writer: [0, 1], job })
     }
 
     /// Puts the files from now on in this subfolder.

@@ -40,6 +40,11 @@ impl Partial {
         self.scratch.path().join("contents")
     }
 
+    /// The name of the temporary folder, which lies beside the destination. It takes whatever else is put there along.
+    pub fn scratch_name(&self) -> String {
+        self.scratch.path().file_name().unwrap_or_default().to_string_lossy().into_owned()
+    }
+
     /// Puts the contents on the disk, and then gives them their name.
     pub fn commit(self) -> io::Result<()> {
         sync_tree(&self.path())?;

@@ -18,7 +18,7 @@ pub(crate) const SHARD_BYTES: usize = 5_000_000_000;
 pub(crate) type Sink<'a> = dyn FnMut(Vec<u8>) -> Result<()> + 'a;
 
 /// Writes tensors with the given names and shapes. `dtype(i)` gives the type of the `i`th, and `contents(i, sink)` its
-/// bytes.
+/// bytes. Of several writers, each takes [its own](writers) of the files.
 pub(crate) fn write_checkpoint(
     output: &mut Output,
     dtype: impl Fn(usize) -> Dtype,
@@ -26,36 +26,54 @@ pub(crate) fn write_checkpoint(
     shard_bytes: usize,
     mut contents: impl FnMut(usize, &mut Sink) -> Result<()>,
 ) -> Result<()> {
-    let dtypes: Vec<_> = (0..tensors.len()).map(dtype).collect();
-    let size = |index: usize| tensors[index].1.iter().product::<usize>() * dtypes[index].bitsize() / 8;
-    let sizes: Vec<_> = (0..tensors.len()).map(size).collect();
-    let shards = split(&sizes, shard_bytes);
+    let dtypes: Vec<_> = (0..tensors.len()).map(&dtype).collect();
+    let (sizes, [writer, count]) = (sizes(&dtype, tensors), output.writer);
+    let writers = writers(&dtype, tensors, count);
+    let shards = split(&sizes, &writers, shard_bytes);
     let mut weight_map = Map::new();
     for (number, shard) in shards.iter().enumerate() {
         let file_name = match shards.len() {
             1 => WEIGHTS.to_owned(),
             count => format!("model-{:05}-of-{count:05}.safetensors", number + 1),
         };
+        weight_map.extend(tensors[shard.clone()].iter().map(|&(name, _)| (name.to_owned(), file_name.clone().into())));
+        if writers[shard.start] != writer {
+            continue;
+        }
         let header = header(&dtypes[shard.clone()], &tensors[shard.clone()], &sizes[shard.clone()]);
         output.file(&file_name, header.map_err(|cause| Error::writing(file_name.as_ref(), cause))?)?;
-        for index in shard.clone() {
-            contents(index, &mut |bytes| output.append(bytes))?;
-            weight_map.insert(tensors[index].0.to_owned(), file_name.clone().into());
-        }
+        shard.clone().try_for_each(|index| contents(index, &mut |bytes| output.append(bytes)))?;
     }
-    if shards.len() > 1 {
+    if shards.len() > 1 && writer == 0 {
         let index = json!({"metadata": {"total_size": sizes.iter().sum::<usize>()}, "weight_map": weight_map});
         output.json(WEIGHTS_INDEX, &index)?;
     }
     Ok(())
 }
 
-/// Runs of consecutive tensors, each within `limit` bytes unless it is one tensor.
-fn split(sizes: &[usize], limit: usize) -> Vec<Range<usize>> {
+/// Which of `count` writers takes each tensor. Each gets a run of them, with about equally many bytes.
+pub(crate) fn writers(dtype: impl Fn(usize) -> Dtype, tensors: &[(&str, &[usize])], count: usize) -> Vec<usize> {
+    let sizes = sizes(dtype, tensors);
+    let (share, mut end) = (sizes.iter().sum::<usize>() / count + 1, 0);
+    let writer = |size: &usize| {
+        end += size;
+        (end - size / 2) / share
+    };
+    sizes.iter().map(writer).collect()
+}
+
+fn sizes(dtype: impl Fn(usize) -> Dtype, tensors: &[(&str, &[usize])]) -> Vec<usize> {
+    (0..tensors.len()).map(|index| tensors[index].1.iter().product::<usize>() * dtype(index).bitsize() / 8).collect()
+}
+
+/// Runs of consecutive tensors that have one writer, each within `limit` bytes unless it is one tensor.
+fn split(sizes: &[usize], writers: &[usize], limit: usize) -> Vec<Range<usize>> {
     let mut shards: Vec<Range<usize>> = Vec::new();
     for index in 0..sizes.len() {
+        let fits =
+            |start: usize| writers[start] == writers[index] && sizes[start..=index].iter().sum::<usize>() <= limit;
         match shards.last_mut() {
-            Some(shard) if sizes[shard.start..=index].iter().sum::<usize>() <= limit => shard.end += 1,
+            Some(shard) if fits(shard.start) => shard.end += 1,
             _ => shards.push(index..index + 1),
         }
     }

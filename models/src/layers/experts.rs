@@ -12,6 +12,7 @@ use crate::config::ExpertsConfig;
 use crate::error::Result;
 use crate::layout::Layout;
 use crate::operand::{Forms, Operand};
+use crate::sharding::Post;
 use crate::step::Step;
 
 pub(crate) struct Experts {
@@ -23,6 +24,7 @@ pub(crate) struct Experts {
 struct Saved {
     router: router::Saved,
     routing: Routing,
+    post: Post,
     routed: feed_forward::Saved,
     /// Each pick's result, before its weight.
     rows: Tensor,
@@ -43,8 +45,10 @@ impl Experts {
 
     fn forward(&self, step: &mut Step, x: Operand, residual: &Tensor) -> Result<(Tensor, Saved)> {
         let (routing, router) = self.router.forward(step, x.values()?)?;
-        let dispatched = dispatch(step, x.values()?, &routing, None, self.routed.input_forms(step))?;
+        let post = Post::new(step, self.router.number, &routing)?;
+        let dispatched = dispatch(step, &post, x.values()?, &routing, None, self.routed.input_forms(step))?;
         let (rows, routed) = self.routed.forward(step, dispatched, None)?;
+        let rows = post.bring_back(step, rows)?;
         let (rest, shared) =
             self.shared.as_ref().map(|layer| layer.forward(step, x, Some(residual))).transpose()?.unzip();
 
@@ -52,17 +56,24 @@ impl Experts {
         step.run(
             Combine::new(&rows, &routing.slots, &y).weights(&routing.weights).addend(rest.as_ref().unwrap_or(residual)),
         )?;
-        Ok((y, Saved { router, routing, routed, rows, shared }))
+        Ok((y, Saved { router, routing, post, routed, rows, shared }))
     }
 
     fn backward(&self, step: &mut Step, saved: Saved, grad_y: Operand) -> Result<Tensor> {
-        let Saved { router, routing, routed, rows, shared } = saved;
+        let Saved { router, routing, post, routed, rows, shared } = saved;
         let grad_weights = step.tensor(routing.weights.dtype(), &routing.weights.shape())?;
         step.run(CombineBackward::new(grad_y.values()?, &rows, &routing.slots, &grad_weights))?;
         drop(rows);
-        let grad_rows =
-            dispatch(step, grad_y.values()?, &routing, Some(&routing.weights), self.routed.gradient_forms(step))?;
+        let grad_rows = dispatch(
+            step,
+            &post,
+            grad_y.values()?,
+            &routing,
+            Some(&routing.weights),
+            self.routed.gradient_forms(step),
+        )?;
         let grad_dispatched = self.routed.backward(step, routed, grad_rows, None)?;
+        let grad_dispatched = post.bring_back(step, grad_dispatched)?;
 
         let mut rest = self.router.backward(step, router, &routing.groups, &grad_weights)?;
         if let Some((layer, saved)) = self.shared.as_ref().zip(shared) {
@@ -75,10 +86,17 @@ impl Experts {
 }
 
 /// Gathers the rows of `x` by expert, straight into `forms`.
-fn dispatch(step: &Step, x: &Tensor, routing: &Routing, weights: Option<&Tensor>, forms: Forms) -> Result<Operand> {
-    let ([rows], [_, top_k], [_, width]) = (routing.sources.dims()?, routing.slots.dims()?, x.dims()?);
+fn dispatch(
+    step: &Step,
+    post: &Post,
+    x: &Tensor,
+    routing: &Routing,
+    weights: Option<&Tensor>,
+    forms: Forms,
+) -> Result<Operand> {
+    let ([_, top_k], [_, width]) = (routing.slots.dims()?, x.dims()?);
     let op = Dispatch::new(x, &routing.sources, &routing.groups).top_k(top_k as u64).weights(weights);
-    step.produce(op, &[rows, width], forms)
+    post.send(step, op.into(), width, forms)
 }
 
 impl Branch for Experts {

@@ -7,7 +7,7 @@ use fp8_host::Tensor;
 use crate::error::Result;
 use crate::layout::{Layout, Parameter};
 use crate::operand::{Forms, Identity, Operand};
-use crate::step::Step;
+use crate::step::{KeptWeight, Step};
 
 pub(crate) struct Linear {
     /// `[outputs, inputs]`, or a stack of them.
@@ -19,7 +19,7 @@ pub(crate) struct Linear {
 /// The operands, each in the one form that the backward pass reads.
 pub(crate) struct Saved {
     x: Operand,
-    weight: Operand,
+    weight: KeptWeight,
 }
 
 impl Saved {
@@ -58,7 +58,7 @@ impl Linear {
         let weight = step.weight_operand(self.weight, forms)?;
         let fast = forward.is_some_and(|product| product.fast_accumulation);
         let y = multiply(step, &x, &weight.by_rows()?, residual, fast)?;
-        Ok((y, Saved { x: x.keep_columns(), weight: weight.keep_columns() }))
+        Ok((y, Saved { x: x.keep_columns(), weight: step.keep_weight(self.weight, weight, forms) }))
     }
 
     /// Adds `Gᵀ X` to the weight's gradient, and returns `G W + addend`.
@@ -71,7 +71,7 @@ impl Linear {
     ) -> Result<Tensor> {
         step.add_to_gradient(self.weight, &grad_y.by_columns()?, &x.by_columns()?, grad_y.groups.as_ref())?;
         drop(x);
-        multiply(step, &grad_y.keep_rows(), &weight.by_columns()?, addend, false)
+        multiply(step, &grad_y.keep_rows(), &step.weight_by_columns(weight)?, addend, false)
     }
 
     fn products(&self, step: &Step) -> Products {

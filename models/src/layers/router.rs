@@ -8,17 +8,17 @@ use crate::config::ExpertsConfig;
 use crate::error::Result;
 use crate::layout::{Layout, Parameter};
 use crate::operand::Forms;
-use crate::step::Step;
+use crate::step::{KeptWeight, Step};
 
 pub(crate) struct Router {
     /// `[experts, width]`.
     weight: Parameter,
     /// Its place among the model's routers.
-    number: usize,
+    pub number: usize,
     config: ExpertsConfig,
 }
 
-/// Where each token goes. The host never sees it.
+/// Where each token goes.
 pub(crate) struct Routing {
     /// f32, `[tokens, top_k]`: the weight of each pick.
     pub weights: Tensor,
@@ -32,7 +32,7 @@ pub(crate) struct Routing {
 
 pub(crate) struct Saved {
     x: Tensor,
-    weight: Tensor,
+    weight: KeptWeight,
     logits: Tensor,
     picks: Tensor,
 }
@@ -45,9 +45,10 @@ impl Router {
     pub fn forward(&self, step: &mut Step, x: &Tensor) -> Result<(Routing, Saved)> {
         let (ExpertsConfig { count, top_k, softmax, normalize, scale, clusters, .. }, [tokens, _]) =
             (self.config, x.dims()?);
-        let weight = step.weight_operand(self.weight, Forms::PLAIN)?.by_rows()?;
+        let weight = step.weight_operand(self.weight, Forms::PLAIN)?;
         let logits = step.aligned_matrix(DType::F32, [tokens, count])?;
-        step.run(Gemm::new(x, &weight, &logits))?;
+        step.run(Gemm::new(x, weight.values()?, &logits))?;
+        let weight = step.keep_weight(self.weight, weight, Forms::PLAIN);
 
         let (picks, weights) = (step.tensor(DType::I32, &[tokens, top_k])?, step.tensor(DType::F32, &[tokens, top_k])?);
         let (bias, [clusters, kept]) =
@@ -73,7 +74,7 @@ impl Router {
 
         step.add_to_gradient(self.weight, &grad_logits.transpose(0, 1)?, &x.transpose(0, 1)?, None)?;
         let grad_x = step.activation(&x.shape())?;
-        step.run(Gemm::new(&grad_logits, &weight.transpose(0, 1)?, &grad_x))?;
+        step.run(Gemm::new(&grad_logits, &step.weight_by_columns(weight)?, &grad_x))?;
         Ok(grad_x)
     }
 }

@@ -77,11 +77,16 @@ impl<'a> Pass<'a> {
         )?)
     }
 
+    /// Moves past the next op, and says whether it is needed.
+    pub fn advance(&mut self) -> bool {
+        self.next_op += 1;
+        self.whole || self.work.runs[self.next_op - 1]
+    }
+
     /// Runs the next op if it is needed. A producer writes only the forms that are.
     pub fn run(&mut self, stream: &Stream, op: Op<&Tensor>) -> Result<()> {
         let index = self.next_op;
-        self.next_op += 1;
-        if !self.whole && !self.work.runs[index] {
+        if !self.advance() {
             return Ok(());
         }
         let Some(&all) = op.outputs().filter(|_| !self.whole) else { return Ok(stream.run(op)?) };

@@ -12,6 +12,7 @@ const FP8_PRODUCTS: f64 = 1250e12;
 const BF16_PRODUCTS: f64 = 680e12;
 const ATTENTION: f64 = 610e12;
 const BANDWIDTH: f64 = 2700e9;
+const NETWORK: f64 = 50e9;
 const LAUNCH_SECONDS: f64 = 3e-6;
 
 /// Values and ops are numbered in the order in which the forward pass comes to them.
@@ -189,6 +190,19 @@ impl Tracer {
         }
         node.seconds = LAUNCH_SECONDS + arithmetic_seconds(op).max(bytes as f64 / BANDWIDTH);
         self.trace.ops.push(node);
+    }
+
+    /// Work with other ranks, which counts as an op.
+    pub fn communicated(&mut self, reads: &[&Tensor], writes: &[&Tensor]) {
+        let seconds = LAUNCH_SECONDS + reads.iter().map(|tensor| tensor.view().span()).sum::<u64>() as f64 / NETWORK;
+        let values =
+            |tensors: &[&Tensor]| tensors.iter().filter_map(|tensor| self.value_of(tensor)).collect::<Vec<_>>();
+        let (reads, writes) = (values(reads), values(writes));
+        if self.in_backward {
+            return reads.iter().for_each(|&value| self.trace.values[value].saved = true);
+        }
+        writes.iter().for_each(|&value| self.trace.values[value].origin = Origin::Op("all_to_all"));
+        self.trace.ops.push(Node { seconds, reads, writes, optional: Vec::new() });
     }
 
     /// The forward pass has ended with this result.

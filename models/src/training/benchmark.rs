@@ -55,8 +55,9 @@ impl Trainer<'_> {
 
     pub(super) fn random_step(&mut self) -> Result<Outcome> {
         let (vocab, window) = (self.model.source.config.vocab as u32, self.settings.seq_len + 1);
-        let mut random = generator(self.settings.seed, Purpose::BenchmarkTokens, self.optimizer.updates);
-        let tokens: Vec<_> = (0..self.settings.windows() * window).map(|_| random.random_range(0..vocab)).collect();
+        let stream = (self.model.ranks().rank() as u64) << 32 | self.optimizer.updates;
+        let mut random = generator(self.settings.seed, Purpose::BenchmarkTokens, stream);
+        let tokens: Vec<_> = (0..self.settings.own_windows() * window).map(|_| random.random_range(0..vocab)).collect();
         let mut batch = Batch::default();
         for ids in tokens.chunks(window) {
             let mut starts: Vec<_> = (1..self.settings.documents).map(|_| random.random_range(0..window)).collect();

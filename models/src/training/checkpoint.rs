@@ -11,6 +11,7 @@ use safetensors::Dtype;
 use super::manifest::{self, Identity, Manifest};
 use super::trainer::Trainer;
 use crate::error::{Error, Result};
+use crate::files::joint::write_jointly;
 use crate::files::output::{Job, Output};
 use crate::files::reader::Checkpoint as Tensors;
 use crate::files::writer::{SHARD_BYTES, write_checkpoint};
@@ -27,19 +28,21 @@ pub(super) struct Checkpoint {
 }
 
 impl Checkpoint {
-    /// Hands the state after `step` to `output`. The job puts `metrics` on the disk before the checkpoint appears.
+    /// Writes the state after `step` to `folder`. The job puts `metrics` on the disk before the checkpoint appears.
     pub fn save(
         trainer: &mut Trainer,
         (run, step): (Identity, u64),
-        mut output: Output,
+        (folder, backlog): (&Path, u64),
         metrics: File,
         progress: &mut dyn Progress,
     ) -> Result<Job> {
-        trainer.model.write(output.enter(MODEL), progress)?;
-        moments(trainer).iter().try_for_each(|(name, moments)| moments.save(output.enter(name), progress))?;
-        save_histories(trainer, output.enter(AMAXES))?;
-        let updates = trainer.optimizer.updates;
-        output.commit_later(move |folder, files| {
+        let (ranks, updates) = (trainer.model.ranks().clone(), trainer.optimizer.updates);
+        let fill = |output: &mut Output| {
+            trainer.model.write(output.enter(MODEL), progress)?;
+            moments(trainer).iter().try_for_each(|(name, moments)| moments.save(output.enter(name), progress))?;
+            save_histories(trainer, output.enter(AMAXES))
+        };
+        write_jointly(folder, backlog, &ranks, fill, move |folder, files| {
             metrics.sync_data()?;
             Manifest { version: manifest::VERSION, step, updates, run, files }.write(folder)
         })
@@ -72,7 +75,7 @@ impl Checkpoint {
 
 fn moments<'a>(Trainer { model, optimizer, .. }: &'a Trainer) -> [(&'static str, Weights<'a>); 2] {
     [("first_moments", &optimizer.first_moments), ("second_moments", &optimizer.second_moments)]
-        .map(|(name, flat)| (name, Weights { stream: &model.stream, layout: &model.layout, flat }))
+        .map(|(name, flat)| (name, model.flat(flat)))
 }
 
 /// Each history is a vector, oldest first. A recipe without any writes no file.

@@ -86,7 +86,7 @@ fn balancing_evens_out_the_load_and_moves_nothing_in_a_skipped_step() {
     let [least, most] = (0..600).map(|_| trainer.step(&batch, 0.0).unwrap()).last().unwrap().expert_loads.unwrap();
     assert!(least > 0.8 && most < 1.2, "{least} and {most}");
 
-    let (settled, weight) = (biases(&trainer), trainer.model.layout.undecayed().start);
+    let (settled, weight) = (biases(&trainer), trainer.model.placement.vectors().start);
     trainer
         .model
         .stream

@@ -3,6 +3,8 @@
 use std::fs::{self, TryLockError};
 use std::path::{Path, PathBuf};
 
+use fp8_host::Ranks;
+
 use super::checkpoint::Checkpoint;
 use super::course::Course;
 use super::journal::Journal;
@@ -22,7 +24,8 @@ const CONFIG: &str = "config.toml";
 const CHECKPOINTS: &str = "checkpoints";
 const MODEL: &str = "model";
 
-/// A folder that belongs to one run, and while this value lives, to one process.
+/// A folder that belongs to one run, and while this value lives, to one job. All its ranks make the same calls, and
+/// only the first writes anything but tensors.
 pub struct RunFolder {
     path: PathBuf,
     /// Holds the lock, which the system lets go however the process ends.
@@ -48,17 +51,20 @@ impl RunFolder {
     }
 
     /// Makes the folder of a new run, and writes `config`, the text that repeats it.
-    pub fn create(path: &Path, config: &str, progress: &mut dyn Progress) -> Result<Self> {
-        Self::check(path)?;
-        // Of two runs that start at once, only one can make this file.
-        let claim = fs::create_dir_all(path).and_then(|()| fs::File::create_new(path.join(METRICS)));
-        claim.map_err(|cause| unusable(path, cause))?;
-        let folder = Self::lock(path, progress)?;
+    pub fn create(path: &Path, config: &str, ranks: &Ranks, progress: &mut dyn Progress) -> Result<Self> {
+        if ranks.is_first() {
+            Self::check(path)?;
+            // Of two runs that start at once, only one can make this file.
+            let claim = fs::create_dir_all(path).and_then(|()| fs::File::create_new(path.join(METRICS)));
+            claim.map_err(|cause| unusable(path, cause))?;
+        }
+        ranks.any(false)?;
+        let folder = Self::lock(path, ranks, progress)?;
         folder.set_config(config).map(|()| folder)
     }
 
     /// Takes up the run in `path`, if there is one, at its newest whole checkpoint. Nothing changes until it trains.
-    pub fn resume(path: &Path, progress: &mut dyn Progress) -> Result<Option<Self>> {
+    pub fn resume(path: &Path, ranks: &Ranks, progress: &mut dyn Progress) -> Result<Option<Self>> {
         let barely_begun = fs::metadata(path.join(METRICS)).is_ok_and(|metrics| metrics.len() == 0);
         if !(has(path, CONFIG) || barely_begun) {
             if has(path, METRICS) || has(path, CHECKPOINTS) {
@@ -66,16 +72,16 @@ impl RunFolder {
             }
             return Ok(None);
         }
-        let mut folder = Self::lock(path, progress)?;
+        let mut folder = Self::lock(path, ranks, progress)?;
         if !has(path, MODEL) {
             folder.checkpoint = folder.shelf.newest_whole(progress)?;
         }
         Ok(Some(folder))
     }
 
-    fn lock(path: &Path, progress: &mut dyn Progress) -> Result<Self> {
+    fn lock(path: &Path, ranks: &Ranks, progress: &mut dyn Progress) -> Result<Self> {
         let metrics = Journal::open(&path.join(METRICS)).map_err(|cause| unusable(path, cause))?;
-        match metrics.file.try_lock() {
+        match if ranks.is_first() { metrics.file.try_lock() } else { Ok(()) } {
             Ok(()) => {}
             Err(TryLockError::WouldBlock) => {
                 refuse!("{} is in use by a live run; stop that one, or choose another --out", path.display())
@@ -84,7 +90,8 @@ impl RunFolder {
                 progress.note(&format!("{} cannot be locked ({cause}), so start no other run in it", path.display()));
             }
         }
-        Ok(Self { path: path.to_owned(), metrics, shelf: Shelf(path.join(CHECKPOINTS)), checkpoint: None })
+        let shelf = Shelf { folder: path.join(CHECKPOINTS), ranks: ranks.clone() };
+        Ok(Self { path: path.to_owned(), metrics, shelf, checkpoint: None })
     }
 
     /// Where a run in `path` keeps the text that repeats it.
@@ -100,6 +107,11 @@ impl RunFolder {
     /// The step of the checkpoint that the run goes on from, or 0.
     pub fn step(&self) -> u64 {
         self.checkpoint.as_ref().map_or(0, |checkpoint| checkpoint.manifest.step)
+    }
+
+    /// The windows of each step up to that checkpoint, which later steps must have too.
+    pub fn global_batch(&self) -> Option<usize> {
+        self.checkpoint.as_ref().map(|checkpoint| checkpoint.manifest.run.global_batch)
     }
 
     /// Whether it has any checkpoint, whole or not.
@@ -135,6 +147,7 @@ impl RunFolder {
     pub fn set_config(&self, config: &str) -> Result<()> {
         let path = Self::config(&self.path);
         let kept = match fs::read(&path) {
+            _ if !self.shelf.ranks.is_first() => return Ok(()),
             Ok(old) if old == config.as_bytes() => return Ok(()),
             Ok(old) => partial::replace(&unused(&self.path.join(format!("config-until-{}.toml", self.step()))), &old),
             Err(_) => Ok(()),
@@ -146,16 +159,19 @@ impl RunFolder {
         self.checkpoint.as_ref()
     }
 
-    /// Clears away all that came after the checkpoint, and sums up what came before.
-    pub(super) fn rewind(&self) -> Result<(Summary, Logs)> {
+    /// Clears away all that came after the checkpoint, and sums up what came before. The first rank gets the logs.
+    pub(super) fn rewind(&self) -> Result<(Summary, Option<Logs>)> {
         let (step, mut summary) = (self.step(), Summary::default());
-        for folder in [&self.path, &self.shelf.0].into_iter().filter(|folder| folder.exists()) {
+        if !self.shelf.ranks.is_first() {
+            return Ok((Summary { steps: step, ..summary }, None));
+        }
+        for folder in [&self.path, &self.shelf.folder].into_iter().filter(|folder| folder.exists()) {
             partial::sweep(folder).map_err(|cause| Error::writing(folder, cause))?;
         }
         let mut passed_over = self.shelf.steps()?.into_iter().filter(|&other| other > step);
         passed_over.try_for_each(|other| self.shelf.set_aside(other, "damaged"))?;
         let logs = Logs::open(&self.path, self.metrics.try_clone()?, step, |line| summary.recall(&line))?;
-        Ok((Summary { steps: step, ..summary }, logs))
+        Ok((Summary { steps: step, ..summary }, Some(logs)))
     }
 
     /// To be asked before [`rewind`](Self::rewind) removes the steps that may have proved the checkpoint good.

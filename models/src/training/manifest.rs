@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::Path;
 
+use fp8_host::Ranks;
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -38,8 +39,8 @@ pub(super) struct Manifest {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) struct Identity {
     seq_len: usize,
-    /// The windows of one step, over all micro-batches.
-    global_batch: usize,
+    /// The windows of one step, over all micro-batches and ranks.
+    pub global_batch: usize,
     seed: u64,
     shuffle: bool,
     data: Fingerprint,
@@ -55,7 +56,11 @@ impl Identity {
     pub fn check(&self, new: &Self) -> Result<()> {
         for (flags, old, new) in [
             ("--seq-len", self.seq_len.to_string(), new.seq_len.to_string()),
-            ("--batch times --grad-accum", self.global_batch.to_string(), new.global_batch.to_string()),
+            (
+                "--global-batch, or --batch times --grad-accum",
+                self.global_batch.to_string(),
+                new.global_batch.to_string(),
+            ),
             ("--seed", self.seed.to_string(), new.seed.to_string()),
             ("--no-shuffle", (!self.shuffle).to_string(), (!new.shuffle).to_string()),
         ] {
@@ -79,9 +84,9 @@ impl Manifest {
         fs::write(folder.join(MANIFEST), text)
     }
 
-    /// Reads every byte of the checkpoint in `folder`. The inner error says how it is damaged. The outer one is for a
-    /// checkpoint that may be whole and cannot be read, which must not be passed over.
-    pub fn verify(folder: &Path) -> Result<Result<Self, String>> {
+    /// Reads every byte of the checkpoint in `folder`, each rank some. The inner error says how it is damaged. The outer
+    /// one is for a checkpoint that may be whole and cannot be read, which must not be passed over.
+    pub fn verify(folder: &Path, ranks: &Ranks) -> Result<Result<Self, String>> {
         let small = |path: &Path| {
             let mut bytes = Vec::new();
             File::open(path)?.take(MAX_BYTES).read_to_end(&mut bytes).map(|_| bytes)
@@ -93,7 +98,8 @@ impl Manifest {
             return Ok(Err(format!("{MANIFEST} does not have the checksum in {SEAL}")));
         }
         let manifest = Self::parse(&text).map_err(|problem| Error::in_file(&folder.join(MANIFEST), problem))?;
-        let damage = manifest.files.par_iter().map(|(name, saved)| {
+        let own: Vec<_> = manifest.files.iter().skip(ranks.rank()).step_by(ranks.count()).collect();
+        let damage = own.into_par_iter().map(|(name, saved)| {
             Ok(match if_there(folder, name, Checksum::of_file)? {
                 None => Some(format!("{name} is missing")),
                 Some(found) if found.bytes != saved.bytes => {
@@ -102,7 +108,8 @@ impl Manifest {
                 Some(found) => (found != *saved).then(|| format!("{name} has changed since it was saved")),
             })
         });
-        Ok(damage.collect::<Result<Vec<_>>>()?.into_iter().flatten().next().map_or(Ok(manifest), Err))
+        let damage = damage.collect::<Result<Vec<_>>>()?.into_iter().flatten().next().unwrap_or_default();
+        Ok(ranks.exchange(&damage)?.into_iter().find(|damage| !damage.is_empty()).map_or(Ok(manifest), Err))
     }
 
     fn parse(text: &[u8]) -> Result<Self> {
@@ -137,6 +144,10 @@ fn if_there<T>(folder: &Path, name: &str, read: impl Fn(&Path) -> io::Result<T>)
 mod tests {
     use super::*;
 
+    fn verify(folder: &Path) -> Result<Result<Manifest, String>> {
+        Manifest::verify(folder, &Ranks::default())
+    }
+
     /// A sealed checkpoint that lists one file, of which `weights` exists.
     fn folder(version: u64, listed: &str) -> tempfile::TempDir {
         let folder = tempfile::tempdir().unwrap();
@@ -158,18 +169,18 @@ mod tests {
                 flipped[at] ^= 1 << (at % 8);
                 for damaged in [&flipped, &whole[..at]] {
                     fs::write(&path, damaged).unwrap();
-                    assert!(Manifest::verify(folder.path()).unwrap().is_err(), "{path:?} at {at}");
+                    assert!(verify(folder.path()).unwrap().is_err(), "{path:?} at {at}");
                 }
             }
             fs::write(&path, whole).unwrap();
         }
-        assert_eq!(Manifest::verify(folder.path()).unwrap().unwrap().step, 3);
+        assert_eq!(verify(folder.path()).unwrap().unwrap().step, 3);
     }
 
     #[test]
     fn a_newer_version_or_a_file_elsewhere_is_an_error_and_not_damage() {
         for (version, file, words) in [(2, "weights", "newer fp8"), (1, "../a", "within"), (1, "/a", "within")] {
-            assert!(Manifest::verify(folder(version, file).path()).unwrap_err().to_string().contains(words));
+            assert!(verify(folder(version, file).path()).unwrap_err().to_string().contains(words));
         }
     }
 }

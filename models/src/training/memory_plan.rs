@@ -1,6 +1,6 @@
 //! A plan, told to people.
 
-use fp8_host::Stream;
+use fp8_host::{Call, Stream, Traffic};
 use serde::Serialize;
 
 use super::plan::{Job, Plan};
@@ -40,6 +40,8 @@ pub struct MemoryPlan {
     pub values: Vec<PlannedValue>,
     /// About what share of the blocks' forward passes is spent again, in time.
     pub recomputed_share: f64,
+    /// What a rank sends in a step, for each kind of collective in each group, if the experts' load is even.
+    pub traffic: Vec<Traffic>,
 }
 
 /// The fate of one kind of value.
@@ -59,11 +61,15 @@ pub struct PlannedValue {
 }
 
 impl MemoryPlan {
-    /// What [`Trainer::new`] would choose, or its refusal. It takes none of the device's memory.
+    /// What [`Trainer::new`] would choose, or its refusal. It takes none of the device's memory, and its
+    /// [ranks](Stream::ranks) may be imaginary.
     pub fn new(stream: &Stream, source: &Source, settings: Settings, progress: &mut dyn Progress) -> Result<Self> {
+        let settings = settings.on_ranks(stream.ranks().count())?;
         let job = Job { stream, source, settings, validation: None };
         let plan = job.plan(progress)?;
-        let trainer = Trainer::empty(Job { stream: &stream.dry_run(), ..job }, plan)?;
+        let mut trainer = Trainer::empty(Job { stream: &stream.dry_run(), ..job }, plan)?;
+        trainer.step_over(&job.blank_batch(), 0.0, 1)?;
+        let traffic = traffic(trainer.model.stream.device().take_calls(), settings.grad_accum);
         let everything = Choices::everything(trainer.traces()?);
         let Plan { state, choices, peak_bytes: peak, .. } = &trainer.plan;
         let choices = if choices.values().next().is_none() { &everything } else { choices };
@@ -91,8 +97,24 @@ impl MemoryPlan {
             working: peak.saturating_sub(4 * weights + cached_weights + activations),
             values: values(choices, &trainer.model.layout),
             recomputed_share: planned / least - 1.0,
+            traffic,
         })
     }
+}
+
+/// Sums up the `calls` of a step that had only the first of its `micro_batches`.
+fn traffic(calls: Vec<Call>, micro_batches: usize) -> Vec<Traffic> {
+    let mut sums: Vec<Traffic> = Vec::new();
+    for call in calls {
+        let Call::Collective(mut new) = call else { continue };
+        // But for a few counts, all-reduces are those of the update.
+        new.bytes *= if new.name == "all_reduce" { 1 } else { micro_batches as u64 };
+        match sums.iter_mut().find(|sum| (sum.name, sum.ranks, sum.stride) == (new.name, new.ranks, new.stride)) {
+            Some(sum) => sum.bytes += new.bytes,
+            None => sums.push(new),
+        }
+    }
+    sums
 }
 
 fn values(choices: &Choices, layout: &Layout) -> Vec<PlannedValue> {

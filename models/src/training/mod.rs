@@ -16,6 +16,8 @@ mod memory_plan;
 mod memory_tests;
 mod optimizer;
 mod plan;
+#[cfg(test)]
+mod rank_tests;
 mod run;
 mod saver;
 mod schedule;

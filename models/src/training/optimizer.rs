@@ -1,6 +1,6 @@
 //! AdamW with clipping, over flat buffers.
 
-use fp8_core::abi::{AdamW, Fill, SumSquares};
+use fp8_core::abi::{AdamW, Fill, Reduction, SumSquares};
 use fp8_host::Tensor;
 use rand::Rng;
 
@@ -8,6 +8,7 @@ use super::settings::Settings;
 use crate::error::Result;
 use crate::model::Model;
 use crate::random::{Purpose, generator};
+use crate::sharding::Run;
 
 const EPSILON: f64 = 1e-8;
 
@@ -39,20 +40,28 @@ impl Optimizer {
         [rate as f32, first as f32, second as f32, f32::from_bits(rounding_seed)]
     }
 
-    /// Adds the squares of the gradients to `sum_squares`, and updates the weights if that sum is finite.
+    /// Sums the gradients over their replicas, adds their squares to `sum_squares`, and updates the weights if that sum is finite.
     pub fn update(&self, model: &Model, settings: &Settings, scalars: &Tensor, sum_squares: &Tensor) -> Result<()> {
-        model.stream.run(SumSquares::new(&self.gradients, sum_squares))?;
-        for (range, decay) in [(model.layout.decayed(), settings.weight_decay), (model.layout.undecayed(), 0.0)] {
-            let part = |flat: &Tensor| flat.slice(0, range.clone());
+        for (cut, elements) in &model.placement.sections {
+            let (gradients, replicas) =
+                (self.gradients.slice(0, elements.clone())?, model.placement.mesh.replicas(*cut));
+            replicas.all_reduce(&gradients, Reduction::SUM)?;
+            if replicas.is_first() {
+                model.stream.run(SumSquares::new(&gradients, sum_squares))?;
+            }
+        }
+        model.ranks().all_reduce(sum_squares, Reduction::SUM)?;
+        for Run { elements, logical, decays } in &model.placement.runs {
+            let part = |flat: &Tensor| flat.slice(0, elements.clone());
             let (weights, gradients) = (part(&model.weights)?, part(&self.gradients)?);
             let (first, second) = (part(&self.first_moments)?, part(&self.second_moments)?);
             let op = AdamW::new(&weights, &gradients, &first, &second, scalars, sum_squares)
                 .beta1(settings.betas[0])
                 .beta2(settings.betas[1])
                 .epsilon(EPSILON)
-                .decay(decay)
+                .decay(if *decays { settings.weight_decay } else { 0.0 })
                 .clip(settings.clip)
-                .first_index(range.start as u64);
+                .first_index(*logical as u64);
             model.stream.run(op)?;
         }
         Ok(())

@@ -1,7 +1,10 @@
 //! What is decided before the first step, by running it on a device that only records.
+//!
+//! Ranks must make again the same values, since that may take the help of all. So each goes by the least room and the
+//! highest peak of any, and by the ladder of rank 0.
 
 use fp8_core::Recipe;
-use fp8_host::{Detours, Device, Stream};
+use fp8_host::{Detours, Device, Ranks, Stream};
 
 use super::health::Sampler;
 use super::settings::{Settings, State};
@@ -16,6 +19,8 @@ use crate::source::Source;
 pub(super) const NARROWEST_GAIN: usize = 576;
 /// What a GPU's libraries may still allocate for themselves once their kernels run.
 const GPU_HEADROOM: u64 = 512 << 20;
+/// And for the buffers of its communicators.
+const COLLECTIVES_HEADROOM: u64 = 2 << 30;
 /// How often the planner tries to spend the memory that is left over.
 const REFILLS: usize = 4;
 
@@ -122,21 +127,27 @@ impl Job<'_, '_> {
     }
 
     pub fn ladder(self, state: State) -> Result<Ladder> {
+        let ranks = self.stream.ranks();
         let trainer =
             Trainer::empty(Job { stream: &self.stream.dry_run(), ..self }, Plan::new(state, Choices::default()))?;
-        Ok(Ladder::new(Choices::everything(trainer.traces()?), self.settings.grad_accum))
+        let mut ladder = Ladder::new(Choices::everything(trainer.traces()?), self.settings.grad_accum);
+        if !ranks.is_first() {
+            let first = self.stream.dry_run().with_ranks(&Ranks::imaginary(0, ranks.count()));
+            ladder.rungs = Job { stream: &first, ..self }.ladder(state)?.rungs;
+        }
+        Ok(ladder)
     }
 
     /// Allocates and frees exactly as the run will, so that the same allocator reaches the same height.
     pub fn rehearse(self, state: State, choices: Choices) -> Result<Plan> {
         let (recorder, settings) = (self.stream.dry_run(), self.settings);
         let mut trainer = Trainer::empty(Job { stream: &recorder, ..self }, Plan::new(state, choices))?;
-        let mut batch = Batch::default();
-        (0..settings.windows()).for_each(|_| batch.push(&vec![0; settings.seq_len + 1]));
+        let batch = self.blank_batch();
         // Delayed scaling's first step has no history, and so other ops than the rest.
         for _ in 0..1 + usize::from(settings.recipe.is_delayed()) {
             // A step that measures its operands, and one that does not.
-            trainer.sampler = Sampler::after(0, settings.health_every);
+            trainer.sampler =
+                Sampler::after(0, if settings.health_every > 1 { u64::MAX } else { settings.health_every });
             for _ in 0..1 + usize::from(settings.health_every > 0) {
                 // The first micro-batch prepares the weights, and the second is like every later one.
                 trainer.step_over(&batch, 0.0, settings.grad_accum.min(2))?;
@@ -145,19 +156,30 @@ impl Job<'_, '_> {
         let detours = recorder.detours();
         if let Some(corpus) = self.validation {
             // The same holds here, and the last batch may be short.
-            let windows = corpus.windows().min(2 * settings.batch + corpus.windows() % settings.batch);
+            let round = settings.batch * recorder.ranks().count();
+            let windows = corpus.windows().min(2 * round + corpus.windows() % round);
             trainer.model.evaluate_first(windows, corpus, settings.batch, &mut ())?;
         }
-        Ok(Plan { peak_bytes: recorder.device().memory().peak, detours, ..trainer.plan })
+        let peak_bytes = self.stream.ranks().each(recorder.device().memory().peak)?.into_iter().fold(0, u64::max);
+        Ok(Plan { peak_bytes, detours, ..trainer.plan })
     }
 
-    /// Of weights, gradients and both moments.
+    pub fn blank_batch(self) -> Batch {
+        let mut batch = Batch::default();
+        (0..self.settings.own_windows()).for_each(|_| batch.push(&vec![0; self.settings.seq_len + 1]));
+        batch
+    }
+
+    /// Of a rank's even share of the weights, the gradients and both moments.
     pub fn state_bytes(self, state: State) -> u64 {
-        self.source.config.parameters().saturating_mul(4 * state.dtype().bytes())
+        self.source.config.parameters().saturating_mul(4 * state.dtype().bytes()) / self.stream.ranks().count() as u64
     }
 
     pub fn room(self) -> Result<u64> {
-        Ok(room(self.stream.device())?.min(self.settings.memory.unwrap_or(u64::MAX)))
+        let (device, ranks) = (self.stream.device(), self.stream.ranks());
+        let headroom = if ranks.count() > 1 && !device.info().host_memory.is_set() { COLLECTIVES_HEADROOM } else { 0 };
+        let rooms = ranks.each(room(device)?.saturating_sub(headroom))?;
+        Ok(rooms.into_iter().fold(self.settings.memory.unwrap_or(u64::MAX), u64::min))
     }
 
     /// What sets the [room](Self::room), in words.
@@ -174,7 +196,7 @@ impl Job<'_, '_> {
         let remedy = match self.nearest_fit(state, needed)? {
             Some((flags, plan)) => format!("{flags} fits ({})", gib(plan.peak_bytes)),
             None => format!(
-                "weights, gradients and moments alone take {} in bf16, so use a smaller model",
+                "weights, gradients and moments alone take {} in bf16, so use a smaller model or more ranks",
                 gib(least_state)
             ),
         };
@@ -201,7 +223,7 @@ impl Job<'_, '_> {
             if self.state_bytes(other) as f64 + per_token * (seq_len * batch) as f64 > self.room()? as f64 {
                 continue;
             }
-            let grad_accum = self.settings.tokens() / (seq_len * batch);
+            let grad_accum = self.settings.own_tokens() / (seq_len * batch);
             let job =
                 Self { settings: Settings { seq_len, batch, grad_accum, ..self.settings }, validation: None, ..self };
             let Ok(plan) = job.fit(other)? else { continue };

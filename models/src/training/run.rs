@@ -15,6 +15,7 @@ use super::trainer::{Outcome, Trainer};
 use crate::data::{Corpus, Order};
 use crate::error::{Error, Result, refuse};
 use crate::progress::Progress;
+use crate::sharding::agree;
 
 /// So many skipped steps in a row end a run: its weights no longer change, so it will not recover.
 const MAX_SKIPPED_IN_A_ROW: u64 = 10;
@@ -106,17 +107,22 @@ impl Trainer<'_> {
             let (own, planned) = (data.documents_per_window(), self.settings.documents);
             refuse!("the data masks up to {own} documents in a window, and the trainer's settings say {planned}");
         }
+        let (ranks, run) = (self.model.ranks().clone(), Identity::of(&self.settings, data, &course));
+        agree(
+            &ranks,
+            &format!("{course:#?}\n{run:#?}\nresumed after: {:?}", folder.as_ref().map(|folder| folder.step())),
+        )?;
         let (mut summary, mut logs, mut saver) = (Summary::default(), None, None);
         if let Some(folder) = &folder {
             folder.admit(&self.settings, data, &course)?;
             folder.checkpoint().map_or(Ok(()), |checkpoint| checkpoint.restore(self, progress))?;
-            saver = Some(folder.saver(Identity::of(&self.settings, data, &course), course)?);
-            (summary, logs) = folder.rewind().map(|(summary, logs)| (summary, Some(logs)))?;
+            saver = Some(folder.saver(run, course)?);
+            (summary, logs) = folder.rewind()?;
         }
-        let (steps, windows) = (course.schedule.steps, self.settings.windows() as u64);
+        let steps = course.schedule.steps;
         let (first, last) = (summary.steps + 1, course.stop_at.unwrap_or(steps).min(steps));
         let order = Order::new(data.windows(), course.shuffle.then_some(self.settings.seed));
-        let mut next_batch = data.batches(order, windows, summary.steps);
+        let mut next_batch = data.batches(order, self.part(), self.settings.windows(), summary.steps);
         self.sampler = Sampler::after(summary.steps, self.settings.health_every);
         let mut watch = Watch::default();
         let (start, mut stepping_seconds, mut skipped_in_a_row) = (Instant::now(), 0.0, 0);
@@ -124,7 +130,8 @@ impl Trainer<'_> {
             let mut outcome = self.step(&next_batch()?, course.schedule.rate(step))?;
             let health = self.health(step, &mut outcome)?;
             // Whoever asks for a stop may not wait long, so no validation begins then.
-            let due = course.eval_every.is_some_and(|every| step.is_multiple_of(every)) && !progress.should_stop();
+            let due = course.eval_every.is_some_and(|every| step.is_multiple_of(every))
+                && !ranks.any(progress.should_stop())?;
             let validation = self.validation.filter(|_| due || step == steps);
             let validation = validation.map(|corpus| self.model.evaluate(corpus, self.settings.batch, progress));
             let val_loss = validation.transpose()?.map(|evaluation| evaluation.loss);
@@ -159,7 +166,7 @@ impl Trainer<'_> {
                     saver.map_or(Ok(None), Saver::retreat)?,
                 ));
             }
-            let stops = step < steps && (step == last || progress.should_stop());
+            let stops = step < steps && (step == last || ranks.any(progress.should_stop())?);
             saver.as_mut().map_or(Ok(()), |saver| saver.stepped(self, &metrics, stops, progress))?;
             if stops {
                 break;

@@ -69,7 +69,7 @@ impl Saver {
         }
         let due = match self.course.save_every {
             Some(every) => step.is_multiple_of(every) || step == self.course.schedule.steps,
-            None => self.last_save.elapsed() >= INTERVAL,
+            None => self.shelf.ranks.any(self.last_save.elapsed() >= INTERVAL)?,
         };
         let saves = stops || due && !skipped;
         if saves || !self.job.is_running() {
@@ -83,10 +83,9 @@ impl Saver {
     }
 
     fn save(&self, trainer: &mut Trainer, step: u64, progress: &mut dyn Progress) -> Result<Job> {
-        let prepare = || fs::create_dir_all(&self.shelf.0).and_then(|()| self.metrics.try_clone());
-        let metrics = prepare().map_err(|cause| Error::writing(&self.shelf.0, cause))?;
-        let output = Output::new(&self.shelf.place(step), backlog())?;
-        Checkpoint::save(trainer, (self.run, step), output, metrics, progress)
+        let prepare = || fs::create_dir_all(&self.shelf.folder).and_then(|()| self.metrics.try_clone());
+        let metrics = prepare().map_err(|cause| Error::writing(&self.shelf.folder, cause))?;
+        Checkpoint::save(trainer, (self.run, step), (&self.shelf.place(step), backlog()), metrics, progress)
     }
 
     /// Waits for the disk. The checkpoint of a run that has not `finished` will prove itself when the run resumes.

@@ -1,12 +1,16 @@
 //! What defines a step of training.
 
 use fp8_core::{DType, Recipe};
+use fp8_host::Ranks;
 
 use crate::config::ModelConfig;
 use crate::error::{Result, refuse};
+use crate::sharding::Mesh;
 
 /// The most tokens in one step on one device.
 const MAX_STEP_TOKENS: usize = 1 << 26;
+/// On all ranks together, which count an expert's in i32.
+const MAX_GLOBAL_TOKENS: usize = i32::MAX as usize;
 
 /// The precision of weights, gradients and the optimizer's moments.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,8 +54,17 @@ pub struct Settings {
     pub seq_len: usize,
     /// Windows in a micro-batch.
     pub batch: usize,
-    /// Micro-batches in a step.
+    /// Micro-batches in a step, on each rank.
     pub grad_accum: usize,
+    /// The windows of a step on all ranks together, a multiple of `batch`. It sets `grad_accum`, and where the
+    /// micro-batches do not go round, some ranks idle.
+    pub global_batch: Option<usize>,
+    /// The neighbouring ranks that hold the matrices between them. The others repeat them. `None` is all.
+    pub shard_ranks: Option<usize>,
+    /// The same for the experts. `None` is as many as can be.
+    pub expert_ranks: Option<usize>,
+    /// The tokens that a rank's experts have room for, over their even share.
+    pub expert_capacity: f64,
     /// The most documents in a window, which then do not see each other; 0 lets attention run across them. To train,
     /// it is the data's [`documents_per_window`](crate::Corpus::documents_per_window).
     pub documents: usize,
@@ -85,6 +98,10 @@ impl Settings {
             seq_len,
             batch: (2048 / seq_len.max(1)).clamp(1, 4),
             grad_accum: 1,
+            global_batch: None,
+            shard_ranks: None,
+            expert_ranks: None,
+            expert_capacity: 3.0,
             documents: 0,
             betas: [0.9, 0.95],
             weight_decay: 0.1,
@@ -98,19 +115,59 @@ impl Settings {
         }
     }
 
-    /// The windows of one step.
-    pub fn windows(&self) -> usize {
-        self.batch.saturating_mul(self.grad_accum)
+    /// The same step, dealt to so many `ranks`.
+    pub fn on_ranks(self, ranks: usize) -> Result<Self> {
+        self.check()?;
+        let Some(windows) = self.global_batch.or((ranks > 1).then(|| self.own_windows().saturating_mul(ranks))) else {
+            return Ok(self);
+        };
+        let (batch, most) = (self.batch, MAX_GLOBAL_TOKENS / self.seq_len);
+        if !(1..=most).contains(&windows) || !windows.is_multiple_of(batch) {
+            refuse!("a global batch must be a multiple of --batch {batch}, from {batch} to {most}, not {windows}");
+        }
+        let dealt = Self { global_batch: Some(windows), grad_accum: (windows / batch).div_ceil(ranks), ..self };
+        dealt.check().map(|()| dealt)
     }
 
-    /// The tokens of one step.
+    /// The windows of one step, once it is [dealt](Self::on_ranks) to all ranks.
+    pub fn windows(&self) -> usize {
+        self.global_batch.unwrap_or(self.own_windows())
+    }
+
+    /// Their tokens.
     pub fn tokens(&self) -> usize {
         self.windows().saturating_mul(self.seq_len)
     }
 
+    /// The windows that one rank has room for in a step.
+    pub(super) fn own_windows(&self) -> usize {
+        self.batch.saturating_mul(self.grad_accum)
+    }
+
+    pub(super) fn own_tokens(&self) -> usize {
+        self.own_windows().saturating_mul(self.seq_len)
+    }
+
+    /// The groups in which `ranks` hold a model.
+    pub(super) fn mesh(&self, config: &ModelConfig, ranks: &Ranks) -> Result<Mesh> {
+        let (count, experts) = (ranks.count(), config.routers().map_or(1, |[_, experts]| experts));
+        let widest = (1..=experts.min(count)).rfind(|&length| count.is_multiple_of(length));
+        let lengths = [self.shard_ranks.unwrap_or(count), self.expert_ranks.or(widest).unwrap_or(1)];
+        for (flag, length) in ["--shard-ranks", "--expert-ranks"].into_iter().zip(lengths) {
+            if !count.is_multiple_of(length) {
+                refuse!("{flag} must divide the number of ranks, {count}, and {length} does not");
+            }
+        }
+        if lengths[1] > experts {
+            let experts = config.routers().map_or(0, |_| experts);
+            refuse!("--expert-ranks {} is more than the {experts} experts that a layer has", lengths[1]);
+        }
+        Mesh::new(ranks, lengths, self.expert_capacity)
+    }
+
     /// Refuses values that mean nothing.
     pub fn check(&self) -> Result<()> {
-        if !(1..=MAX_STEP_TOKENS).contains(&self.tokens()) {
+        if !(1..=MAX_STEP_TOKENS).contains(&self.own_tokens()) {
             let Self { seq_len, batch, grad_accum, .. } = self;
             refuse!(
                 "a step must have from 1 to {MAX_STEP_TOKENS} tokens, not --seq-len {seq_len} x --batch {batch} x \
@@ -121,6 +178,7 @@ impl Settings {
             refuse!("--betas must be at least 0 and below 1, not {},{}", self.betas[0], self.betas[1]);
         }
         not_negative("--weight-decay", self.weight_decay)?;
+        not_negative("--expert-capacity", self.expert_capacity)?;
         not_negative("--aux-loss", self.aux_loss)?;
         not_negative("--clip", self.clip)
     }

@@ -3,6 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use fp8_host::Ranks;
+
 use super::checkpoint::Checkpoint;
 use super::manifest::Manifest;
 use crate::error::{Error, Result};
@@ -11,17 +13,25 @@ use crate::progress::Progress;
 
 /// A folder, perhaps not made yet, whose `step-N` subfolders are checkpoints. Anything else in it is left alone.
 #[derive(Clone)]
-pub(super) struct Shelf(pub PathBuf);
+pub(super) struct Shelf {
+    pub folder: PathBuf,
+    /// All read it, and the first alone renames and removes.
+    pub ranks: Ranks,
+}
 
 impl Shelf {
     pub fn place(&self, step: u64) -> PathBuf {
-        self.0.join(format!("step-{step:08}"))
+        self.folder.join(format!("step-{step:08}"))
     }
 
     /// The steps that have a checkpoint, the newest first.
     pub fn steps(&self) -> Result<Vec<u64>> {
-        let list = || fs::read_dir(&self.0)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>();
-        let paths = if self.0.exists() { list().map_err(|cause| Error::reading(&self.0, cause))? } else { Vec::new() };
+        let list = || fs::read_dir(&self.folder)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>();
+        let paths = if self.folder.exists() {
+            list().map_err(|cause| Error::reading(&self.folder, cause))?
+        } else {
+            Vec::new()
+        };
         let step = |path: &PathBuf| {
             let step = path.file_name()?.to_str()?.strip_prefix("step-")?.parse().ok()?;
             (*path == self.place(step)).then_some(step)
@@ -36,7 +46,7 @@ impl Shelf {
         let steps = self.steps()?;
         for &step in &steps {
             let folder = self.place(step);
-            let damage = match Manifest::verify(&folder)? {
+            let damage = match Manifest::verify(&folder, &self.ranks)? {
                 Ok(manifest) if manifest.step == step => return Ok(Some(Checkpoint { folder, manifest })),
                 Ok(manifest) => format!("it holds step {}", manifest.step),
                 Err(damage) => damage,
@@ -46,18 +56,24 @@ impl Shelf {
         if steps.is_empty() {
             return Ok(None);
         }
-        Err(Error::in_file(&self.0, "has no whole checkpoint; restore one, or move this folder away to start again"))
+        Err(Error::in_file(
+            &self.folder,
+            "has no whole checkpoint; restore one, or move this folder away to start again",
+        ))
     }
 
     /// Renames a checkpoint so that it is neither resumed from nor removed.
     pub fn set_aside(&self, step: u64, reason: &str) -> Result<()> {
-        let place = self.place(step);
-        fs::rename(&place, unused(&place.with_extension(reason))).map_err(|cause| Error::writing(&place, cause))
+        let mut place = self.ranks.is_first().then(|| self.place(step)).into_iter();
+        place.try_for_each(|place| {
+            fs::rename(&place, unused(&place.with_extension(reason))).map_err(|cause| Error::writing(&place, cause))
+        })
     }
 
     /// Removes all but the newest `keep`.
     pub fn prune(&self, keep: usize) -> Result<()> {
-        let mut old = self.steps()?.into_iter().skip(keep).map(|step| self.place(step));
+        let mut old =
+            self.steps()?.into_iter().skip(keep).filter(|_| self.ranks.is_first()).map(|step| self.place(step));
         old.try_for_each(|place| partial::remove(&place).map_err(|cause| Error::writing(&place, cause)))
     }
 }

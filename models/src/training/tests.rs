@@ -202,7 +202,7 @@ fn a_step_whose_gradient_is_not_finite_leaves_no_trace() {
             let batch = first_batch(&trainer);
             trainer.step(&batch, 1e-2).unwrap();
             if with_a_bad_step {
-                let (stream, weight) = (trainer.model.stream.clone(), trainer.model.layout.undecayed().start);
+                let (stream, weight) = (trainer.model.stream.clone(), trainer.model.placement.vectors().start);
                 let weight = trainer.model.weights.slice(0, weight..weight + 1).unwrap();
                 let sound = stream.download_f32(&weight).unwrap();
                 stream.run(Fill::new(&weight).value(f64::INFINITY)).unwrap();

@@ -1,5 +1,6 @@
-//! One step of training. It uploads at its start, reads once at its end, and waits for nothing between.
+//! One step of training. It uploads at its start, reads once at its end, and on one device waits for nothing between.
 
+use std::ops::Range;
 use std::time::Instant;
 
 use fp8_core::DType;
@@ -20,6 +21,7 @@ use crate::memory::Trace;
 use crate::model::Model;
 use crate::probe::{Probe, Reading};
 use crate::progress::Progress;
+use crate::sharding::{agree, largest, total};
 use crate::source::Source;
 use crate::step::{Step, Training};
 
@@ -68,6 +70,8 @@ impl<'a> Trainer<'a> {
     /// Rehearses a step and a validation without running them, which compiles every op and finds how much memory they
     /// take, and what must be made again to fit. Then it reserves that memory and loads the weights, or refuses a run
     /// that cannot fit.
+    ///
+    /// The [ranks](Stream::ranks) of the stream share the model and the work, and all make the same calls.
     pub fn new(
         stream: &Stream,
         source: &'a Source,
@@ -75,6 +79,17 @@ impl<'a> Trainer<'a> {
         validation: Option<&'a Corpus>,
         progress: &mut dyn Progress,
     ) -> Result<Self> {
+        let settings = settings.on_ranks(stream.ranks().count())?;
+        let (info, weights) = (stream.device().info(), source.checkpoint.as_ref().map(|weights| weights.folder()));
+        let formats = format!("flavor: {}\nscales: {:?}", info.flavor, info.scale_layout);
+        let validating = validation.map(Corpus::fingerprint);
+        agree(
+            stream.ranks(),
+            &format!(
+                "{settings:#?}\n{:#?}\nweights: {weights:?}\nvalidation: {validating:?}\n{formats}",
+                source.config
+            ),
+        )?;
         let job = Job { stream, source, settings, validation };
         let plan = job.plan(progress)?;
         note_balancing(source, &settings, progress);
@@ -90,7 +105,8 @@ impl<'a> Trainer<'a> {
     /// A trainer whose weights are not yet written.
     pub(super) fn empty(Job { stream, source, settings, validation }: Job<'_, 'a>, plan: Plan) -> Result<Self> {
         let device = stream.device();
-        let mut model = Model::empty(stream, source, settings.recipe, plan.state.dtype())?;
+        let mesh = settings.mesh(&source.config, stream.ranks())?;
+        let mut model = Model::empty(stream, source, settings.recipe, plan.state.dtype(), mesh)?;
         model.caches_weights = plan.choices.values().all(|(_, value, kept)| kept || !value.of_weights);
         model.context = model.context.max(settings.seq_len);
         // An expert's tokens change too much from step to step for a history, so experts use their current amaxes.
@@ -99,7 +115,7 @@ impl<'a> Trainer<'a> {
             Histories::new(remembering.map(|linear| linear.weight).filter(|weight| !model.in_bf16.contains(weight)));
         let loads = source.config.routers().map_or(0, |[routers, experts]| settings.grad_accum * routers * experts);
         let heads = source.config.deepseek.map(|_| settings.batch * settings.seq_len * source.config.heads);
-        let results = settings.tokens() + 1 + loads + histories.len();
+        let results = settings.own_tokens() + 1 + loads + histories.len();
         let read = device.tensor(DType::F32, &[results + Probe::len(model.decoder.linears().count())])?;
         Ok(Self {
             sampler: Sampler::after(0, settings.health_every),
@@ -140,9 +156,9 @@ impl<'a> Trainer<'a> {
     /// A rehearsal needs only the first few of the `micro_batches`.
     pub(super) fn step_over(&mut self, batch: &Batch, rate: f64, micro_batches: usize) -> Result<Outcome> {
         let start = Instant::now();
-        let (stream, tokens) = (&self.model.stream, self.settings.tokens());
-        // The loss is the mean over the step's targets, however they fall among its micro-batches.
-        let token_weight = 1.0 / batch.counted().max(1) as f64;
+        let (stream, ranks, tokens) = (&self.model.stream, &self.model.ranks().clone(), self.settings.own_tokens());
+        // The loss is the mean over the step's targets, however they fall among its micro-batches and ranks.
+        let token_weight = 1.0 / total(ranks, batch.counted() as f64)?.max(1.0);
         let scalars = self.optimizer.scalars(&self.settings, rate).into_iter();
         let scalars: Vec<_> = scalars.chain([token_weight as f32]).chain(self.histories.fixed()).collect();
         self.feed.upload(stream, batch)?;
@@ -150,7 +166,7 @@ impl<'a> Trainer<'a> {
 
         let probe = self.sampler.next().then(|| self.probe()).transpose()?;
         stream.run(Fill::new(&self.read))?;
-        stream.run(Fill::new(&self.optimizer.gradients.slice(0, self.model.layout.undecayed())?))?;
+        stream.run(Fill::new(&self.optimizer.gradients.slice(0, self.model.placement.vectors())?))?;
         self.sum_gradients(micro_batches, probe.as_ref())?;
         let (scalars, sum_squares) =
             (self.scalars.slice(0, 0..Optimizer::SCALARS)?, self.results.slice(0, tokens..tokens + 1)?);
@@ -159,18 +175,20 @@ impl<'a> Trainer<'a> {
         let read = stream.download::<f32>(&self.read)?;
         let (results, slots) = read.split_at(self.results.elements());
         let (loads, amaxes) = results[tokens + 1..].split_at(results.len() - tokens - 1 - self.histories.len());
-        let loads = self.model.source.config.routers().map(|shape| Loads::new(loads, shape));
+        let loads = &loads[..loads.len() / self.settings.grad_accum * self.busy_micro_batches()];
+        let loads = self.model.source.config.routers().map(|shape| Loads::new(ranks, loads, shape)).transpose()?;
+        let amaxes = largest(ranks, amaxes)?;
         let outcome = Outcome {
-            loss: results[..tokens].iter().copied().map(f64::from).sum::<f64>() * token_weight,
+            loss: total(ranks, results[..tokens].iter().copied().map(f64::from).sum())? * token_weight,
             grad_norm: f64::from(results[tokens]).sqrt(),
             expert_loads: loads.as_ref().map(Loads::extremes),
             routers: loads.iter().flat_map(|loads| loads.routers(&self.model.source.config)).collect(),
-            readings: probe.map(|probe| probe.readings(&self.model.layout, slots)),
+            readings: probe.map(|probe| probe.readings(&self.model.layout, ranks, slots)).transpose()?,
             seconds: start.elapsed().as_secs_f64(),
         };
         if !outcome.was_skipped() {
             self.optimizer.updates += 1;
-            self.histories.record(amaxes);
+            self.histories.record(&amaxes);
             loads
                 .filter(|_| self.settings.balance)
                 .map_or(Ok(()), |loads| self.model.biases.balance(stream, &loads))?;
@@ -183,7 +201,8 @@ impl<'a> Trainer<'a> {
         let (stream, probe) = (&self.model.stream, self.probe()?);
         stream.run(Fill::new(&self.read))?;
         self.sum_gradients(self.settings.grad_accum, Some(&probe))?;
-        Ok(probe.readings(&self.model.layout, &stream.download::<f32>(&self.read)?[self.results.elements()..]))
+        let read = stream.download::<f32>(&self.read)?;
+        probe.readings(&self.model.layout, self.model.ranks(), &read[self.results.elements()..])
     }
 
     fn probe(&self) -> Result<Probe> {
@@ -191,7 +210,7 @@ impl<'a> Trainer<'a> {
     }
 
     fn training_step<'s>(&'s self, probe: Option<&'s Probe>) -> Result<Step<'s>> {
-        let (Settings { grad_accum, aux_loss, fp8_swiglu_input, .. }, slots) = (self.settings, self.histories.len());
+        let (Settings { fp8_swiglu_input, .. }, slots) = (self.settings, self.histories.len());
         let last = |tensor: &Tensor| tensor.slice(0, tensor.elements() - slots..tensor.elements());
         let amaxes = match slots {
             0 => None,
@@ -202,7 +221,7 @@ impl<'a> Trainer<'a> {
             amaxes,
             choices: &self.plan.choices,
             fp8_swiglu_input,
-            auxiliary_loss: aux_loss / grad_accum as f64,
+            auxiliary_loss: self.auxiliary_loss(),
             counting: self.counting.as_ref(),
             loads: self.loads(0)?,
             probe,
@@ -221,27 +240,44 @@ impl<'a> Trainer<'a> {
         let (mut step, tokens) = (self.training_step(probe)?, self.settings.batch * self.settings.seq_len);
         let token_weight = self.scalars.slice(0, Optimizer::SCALARS..Optimizer::SCALARS + 1)?;
         for number in 0..micro_batches {
-            step.start_micro_batch(self.loads(number)?);
+            let auxiliary_loss = if number < self.busy_micro_batches() { self.auxiliary_loss() } else { 0.0 };
+            step.start_micro_batch(self.loads(number)?, auxiliary_loss);
             let (ids, losses) =
                 (self.feed.micro_batch(number)?, self.results.slice(0, number * tokens..(number + 1) * tokens)?);
             let targets = Targets { ids: &ids.targets, losses: &losses };
             self.model.decoder.train(&mut step, &ids.inputs, ids.sequences(&self.rope), targets, &token_weight)?;
         }
-        Ok(())
+        step.finish()
+    }
+
+    /// This rank's windows among those of a step. Any past their end only keep it in step with the others.
+    pub(super) fn part(&self) -> Range<usize> {
+        let (rank, windows) = (self.model.ranks().rank(), self.settings.own_windows());
+        rank * windows..(rank + 1) * windows
+    }
+
+    /// The micro-batches of this rank that count, which come first.
+    fn busy_micro_batches(&self) -> usize {
+        (self.settings.windows().saturating_sub(self.part().start) / self.settings.batch).min(self.settings.grad_accum)
+    }
+
+    /// The factor on it in one micro-batch.
+    fn auxiliary_loss(&self) -> f64 {
+        self.settings.aux_loss / (self.settings.windows() / self.settings.batch) as f64
     }
 
     /// Where a micro-batch leaves the [loads](Training::loads) of its experts, if there are any.
     fn loads(&self, micro_batch: usize) -> Result<Option<Tensor>> {
         let Some(shape @ [routers, experts]) = self.model.source.config.routers() else { return Ok(None) };
-        let start = self.settings.tokens() + 1 + micro_batch * routers * experts;
+        let start = self.settings.own_tokens() + 1 + micro_batch * routers * experts;
         Ok(Some(self.results.slice(0, start..start + routers * experts)?.reinterpret(DType::I32, &shape)?))
     }
 
-    /// The share of the device's dense peak that a speed amounts to: of its FP8 peak if products run in FP8.
+    /// The share of the devices' dense peak that a speed amounts to: of their FP8 peak if products run in FP8.
     pub(super) fn peak_share(&self, tokens_per_s: f64) -> Option<f64> {
         let info = self.model.stream.device().info();
         let in_fp8 = self.settings.recipe.is_fp8() && info.native_fp8.is_set() && self.plan.detours.emulated == 0;
-        let peak = if in_fp8 { info.peak_fp8 } else { info.peak_bf16 };
+        let peak = self.model.ranks().count() as f64 * if in_fp8 { info.peak_fp8 } else { info.peak_bf16 };
         (peak > 0.0).then(|| tokens_per_s * self.model.source.config.flops_per_token(self.settings.seq_len) / peak)
     }
 }

@@ -128,6 +128,11 @@ impl Backend {
         Ok(count)
     }
 
+    /// Whether its devices can [join](crate::Ranks::join) those of other processes.
+    pub fn has_collectives(&self) -> bool {
+        !self.table.collectives.is_null()
+    }
+
     /// Opens one of its devices.
     pub fn open(&self, ordinal: u32, options: &DeviceOptions) -> Result<Device> {
         Device::open(*self, ordinal, options)

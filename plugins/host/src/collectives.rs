@@ -146,14 +146,21 @@ impl Ranks {
         self.reduce(&mut votes, Reduction::MAX).map(|()| votes != [0])
     }
 
-    /// A short text from each rank, in their order. Imaginary ranks give only this one's.
+    /// A number from each rank, in their order. Imaginary ranks give only this one's.
+    pub fn each(&self, number: u64) -> Result<Vec<u64>> {
+        let Peers::Joined(..) = &self.peers else { return Ok(vec![number]) };
+        let mut halves = vec![[0; 2]; self.count()];
+        halves[self.rank()] = [number as i32, (number >> 32) as i32];
+        self.reduce(halves.as_flattened_mut(), Reduction::SUM)?;
+        Ok(halves.into_iter().map(|[low, high]| u64::from(low as u32) | (high as u64) << 32).collect())
+    }
+
+    /// The same for a short text.
     pub fn exchange(&self, text: &str) -> Result<Vec<String>> {
         let Peers::Joined(world, _) = &self.peers else { return Ok(vec![text.to_owned()]) };
         // Each ends with a line feed, so that none is empty.
-        let (text, mut lengths) = (format!("{text}\n"), vec![0; self.count()]);
-        lengths[self.rank()] = i32::try_from(text.len()).map_err(|_| Error::invalid("a text is too long to send"))?;
-        self.reduce(&mut lengths, Reduction::SUM)?;
-        let counts: Vec<_> = lengths.into_iter().map(|length| length as u64).collect();
+        let text = format!("{text}\n");
+        let counts = self.each(text.len() as u64)?;
         let (stream, bytes) = (world.device.stream(), |length| world.device.tensor(DType::U8, &[length]));
         let (own, all) = (bytes(text.len())?, bytes(counts.iter().sum::<u64>() as usize)?);
         stream.upload(&own, text.as_bytes())?;

@@ -126,7 +126,7 @@ impl Ranks {
 fn table(device: &Device) -> Result<abi::Collectives> {
     let backend = device.backend();
     let table = backend.table.collectives;
-    if table.is_null() {
+    if !backend.has_collectives() {
         return Err(Error::new(ErrorKind::Unsupported, format!("{device} has no collectives, so it runs alone")));
     }
     // SAFETY: the table starts with its size, and is as long as it says.

@@ -140,6 +140,14 @@ impl Tensor {
         Ok(self.viewed(view))
     }
 
+    /// These packed bytes as the codes of a quantized tensor whose `scales` lie row by row, whatever its device prefers.
+    pub fn with_dense_scales(&self, scales: &Self, format: Format, shape: &[usize], scaling: Scaling) -> Result<Self> {
+        if !scales.is_in(&self.data.pool) {
+            return Err(self.cannot("take scales from another device"));
+        }
+        Self::with_scales(self, scales, quantized_view(format, shape, scaling, ScaleLayout::DENSE)?)
+    }
+
     /// The bytes from its first element to its last, with any gaps and padding, as a vector of `U8`.
     pub fn bytes(&self) -> Self {
         self.viewed(View::packed(self.view.buffer, self.view.offset, DType::U8, &[self.view.span()]))

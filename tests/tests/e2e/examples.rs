@@ -13,7 +13,7 @@ fn prepared() -> Sandbox {
     }
     assert_eq!(
         sandbox.list("examples"),
-        ["chats", "chats.toml", "moe", "moe.toml", "pretrain.toml"],
+        ["chats", "chats.toml", "moe", "moe.toml", "pretrain.sbatch", "pretrain.toml"],
         "each needs a test"
     );
     write_tokenizer(&sandbox, "words");
@@ -44,4 +44,15 @@ fn each_example_takes_a_step_with_its_own_model() {
         assert!(summary["skipped_steps"] == 0 && (number(&summary, "loss") - 49152f64.ln()).abs() < 1.5, "{summary}");
         std::fs::remove_dir_all(sandbox.path("runs")).unwrap();
     }
+}
+
+#[test]
+fn the_job_script_names_rank_0s_machine_and_has_flags_that_suit_its_ranks() {
+    let sandbox = prepared();
+    // Slurm's commands are stood in for, and the job's 32 ranks are planned in place of being run.
+    let script = r#"scontrol() { printf 'n1\nn2\n'; }
+        srun() { [ "$MASTER_ADDR" = n1 ] && shift 3 && "$0" plan "$@" --gpus 32 --card h100 --json; }
+        SLURM_JOB_NODELIST='n[1-2]'; . examples/pretrain.sbatch"#;
+    let plan = sandbox.fp8("").through(&["bash", "-c", script]).result();
+    assert!(plan["traffic"].as_array().unwrap().iter().any(|kind| kind["ranks"] == 4 && kind["stride"] == 8), "{plan}");
 }

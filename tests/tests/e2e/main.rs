@@ -16,6 +16,7 @@ mod large;
 mod memory;
 mod nvidia;
 mod outside;
+mod ranks;
 mod reference;
 mod report;
 mod resume;

@@ -1,11 +1,14 @@
 //! What layers are given to work with: buffers, weights, gradients and a queue of ops.
 
+mod parameters;
+
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
 
-use fp8_core::abi::{Cast, Fill, Gemm, Op, Outputs, Quantize};
+use fp8_core::abi::{Cast, Op, Outputs, Quantize};
 use fp8_core::{DType, Quantization, Recipe};
 use fp8_host::{Device, Stream, Tensor};
+pub(crate) use parameters::KeptWeight;
 
 use crate::delayed::Amaxes;
 use crate::error::{Error, Result};
@@ -14,6 +17,7 @@ use crate::memory::{Choices, Pass, Run, Store, Trace, Tracer};
 use crate::model::Model;
 use crate::operand::{Forms, Identity, Operand};
 use crate::probe::Probe;
+use crate::sharding::{Cut, Gathering, Mesh, Trip};
 
 /// Tensor cores want rows that start at multiples of this many bytes.
 const ROW_ALIGNMENT: usize = 16;
@@ -29,6 +33,10 @@ pub(crate) struct Step<'a> {
     mode: RefCell<Mode<'a>>,
     /// What the blocks that do not keep everything keep of their weights.
     stores: HashMap<usize, Store>,
+    /// Present if other ranks hold parts of the matrices.
+    gathering: Option<Gathering<'a>>,
+    /// Of each router's tokens in this micro-batch, if other ranks hold some of its experts.
+    trips: RefCell<HashMap<usize, Trip>>,
 }
 
 /// What becomes of allocations and ops.
@@ -60,7 +68,11 @@ pub(crate) struct Training<'a> {
 
 impl<'a> Step<'a> {
     pub fn new(model: &'a Model<'a>, training: Option<Training<'a>>) -> Self {
+        let (gradients, probe) = training.as_ref().map(|training| (training.gradients, training.probe)).unzip();
+        let gathers = model.placement.mesh.holders(Cut::Rows).count() > 1;
         Self {
+            gathering: gathers.then(|| Gathering::new(model, gradients, probe.flatten())),
+            trips: RefCell::default(),
             model,
             training,
             prepared: HashMap::new(),
@@ -111,10 +123,10 @@ impl<'a> Step<'a> {
         Ok(tracer.finish())
     }
 
-    /// Says where the [loads](Training::loads) of the next micro-batch go.
-    pub fn start_micro_batch(&mut self, loads: Option<Tensor>) {
+    /// Says where the [loads](Training::loads) of the next micro-batch go, and its [factor](Training::auxiliary_loss).
+    pub fn start_micro_batch(&mut self, loads: Option<Tensor>, auxiliary_loss: f64) {
         if let Some(training) = &mut self.training {
-            training.loads = loads;
+            (training.loads, training.auxiliary_loss) = (loads, auxiliary_loss);
         }
     }
 
@@ -128,7 +140,7 @@ impl<'a> Step<'a> {
 
     /// The recipe of the linear layer with this weight.
     pub fn recipe_of(&self, weight: Parameter) -> Recipe {
-        if self.recipe().is_fp8() && self.model.in_bf16.contains(&weight) { Recipe::Bf16 } else { self.recipe() }
+        self.model.recipe_of(weight)
     }
 
     pub fn stream(&self) -> &'a Stream {
@@ -144,6 +156,32 @@ impl<'a> Step<'a> {
         Ok(())
     }
 
+    /// Runs some `work` with other ranks, where an op with these views would run. Ranks share one plan, so all skip alike.
+    pub fn communicate(
+        &self,
+        reads: &[&Tensor],
+        writes: &[&Tensor],
+        work: impl FnOnce(&Stream) -> Result<()>,
+    ) -> Result<()> {
+        let runs = match &mut *self.mode.borrow_mut() {
+            Mode::Direct => true,
+            Mode::Tracing(tracer) => {
+                tracer.communicated(reads, writes);
+                false
+            }
+            Mode::Following(pass) => pass.advance(),
+        };
+        if runs { work(self.stream()) } else { Ok(()) }
+    }
+
+    pub fn mesh(&self) -> &'a Mesh {
+        &self.model.placement.mesh
+    }
+
+    pub fn trips(&self) -> &RefCell<HashMap<usize, Trip>> {
+        &self.trips
+    }
+
     /// A new value, which may be one of a linear layer's operands.
     fn allocate(
         &self,
@@ -151,6 +189,9 @@ impl<'a> Step<'a> {
         make: impl FnOnce(&Device) -> fp8_host::Result<Tensor>,
     ) -> Result<Tensor> {
         let device = self.stream().device();
+        // What is made of a gathered weight goes with it.
+        let identity =
+            identity.filter(|&identity| !matches!(identity, Identity::Weight(weight) if self.is_gathered(weight)));
         match &mut *self.mode.borrow_mut() {
             Mode::Direct => Ok(make(device)?),
             Mode::Tracing(tracer) => Ok(make(device).inspect(|tensor| tracer.allocated(tensor, identity))?),
@@ -172,11 +213,6 @@ impl<'a> Step<'a> {
     pub fn aligned_matrix(&self, dtype: DType, [rows, columns]: [usize; 2]) -> Result<Tensor> {
         let padded = columns.next_multiple_of(ROW_ALIGNMENT / dtype.bytes() as usize);
         Ok(self.tensor(dtype, &[rows, padded])?.slice(1, 0..columns)?)
-    }
-
-    /// A parameter, in the precision of the state.
-    pub fn weight(&self, parameter: Parameter) -> Result<Tensor> {
-        self.model.layout.view(&self.model.weights, parameter)
     }
 
     /// A router's balancing bias, if the model has them.
@@ -208,59 +244,17 @@ impl<'a> Step<'a> {
             .reshape(&shape)?)
     }
 
-    /// Where a parameter's gradient is summed. That of a matrix must be [started](Self::start_gradient) first.
-    pub fn gradient(&self, parameter: Parameter) -> Result<Tensor> {
-        self.model.layout.view(self.training.as_ref().ok_or_else(outside_training)?.gradients, parameter)
-    }
-
-    /// Zeroes a matrix's gradient, unless it has a term of this step.
-    pub fn start_gradient(&mut self, parameter: Parameter) -> Result<()> {
-        if self.started.insert(parameter) { self.run(Fill::new(&self.gradient(parameter)?)) } else { Ok(()) }
-    }
-
-    /// Adds `a bᵀ` to a matrix's gradient. The first term overwrites it, which saves a pass to zero it.
-    pub fn add_to_gradient(
-        &mut self,
-        parameter: Parameter,
-        a: &Tensor,
-        b: &Tensor,
-        groups: Option<&Tensor>,
-    ) -> Result<()> {
-        let first = self.started.insert(parameter);
-        self.run(Gemm::new(a, b, &self.gradient(parameter)?).groups(groups).accumulate(!first))
-    }
-
-    /// A matrix of weights, ready for products. Unless memory is short it is prepared once, however many
-    /// micro-batches use it.
-    pub fn weight_operand(&mut self, parameter: Parameter, forms: Forms) -> Result<Operand> {
-        let caches = match self.mode.get_mut() {
-            Mode::Direct => self.training.is_some() || self.model.caches_weights,
-            Mode::Tracing(tracer) => {
-                tracer.weight = Some(parameter);
-                false
-            }
-            Mode::Following(_) => false,
-        };
-        if let Some(operand) = self.prepared.get(&parameter).filter(|_| caches) {
-            return Ok(operand.clone());
-        }
-        let mut weight = self.weight(parameter)?;
-        if forms.plain && weight.dtype() != self.recipe().activations() {
-            let (dtype, shape) = (self.recipe().activations(), weight.shape());
-            let cast = self.allocate(Some(Identity::Weight(parameter)), |device| device.tensor(dtype, &shape))?;
-            self.run(Cast::new(&weight, &cast))?;
-            weight = cast;
-        }
-        let operand = self.operand(&weight, forms)?;
-        self.prepared.extend(caches.then(|| (parameter, operand.clone())));
-        Ok(operand)
-    }
-
     /// A matrix that exists already, in `forms`.
     pub fn operand(&self, values: &Tensor, forms: Forms) -> Result<Operand> {
+        self.grouped_operand(values, None, forms)
+    }
+
+    /// The same for one whose rows may come in `groups`.
+    pub fn grouped_operand(&self, values: &Tensor, groups: Option<&Tensor>, forms: Forms) -> Result<Operand> {
+        let op = Quantize::new(values).groups(groups);
         let images = match forms.has_images() {
-            true => self.write(Quantize::new(values).into(), &values.shape(), Forms { plain: false, ..forms }, None)?,
-            false => Operand::default(),
+            true => self.write(op.into(), &values.shape(), Forms { plain: false, ..forms }, None)?,
+            false => Operand { groups: groups.cloned(), ..Operand::default() },
         };
         self.probe(forms).map_or(Ok(()), |probe| probe.measure(self.stream(), values, &images, forms))?;
         Ok(Operand { plain: forms.plain.then(|| values.clone()), ..images })

@@ -1,0 +1,99 @@
+//! What a launcher tells a process of its place in a job.
+
+use crate::failure::{Failure, Result};
+
+/// The variables that hold the rank, the number of ranks, and the rank on its machine. A launcher may run inside
+/// another, and the inner ones come first: `torchrun`, Open MPI, MPICH and `srun`.
+const LAUNCHERS: [[&str; 3]; 4] = [
+    ["RANK", "WORLD_SIZE", "LOCAL_RANK"],
+    ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"],
+    ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"],
+    // A batch script has `SLURM_PROCID` and `SLURM_NTASKS` too, and is no rank.
+    ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"],
+];
+/// Those that hold the number of ranks on this machine. Slurm's is a plain number if there is one machine.
+const NEIGHBOURS: [&str; 4] =
+    ["LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_STEP_TASKS_PER_NODE"];
+/// Those that tell one job from another on the same machine.
+const JOB_NAMES: [&str; 3] = ["SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE"];
+
+#[derive(Debug, PartialEq)]
+pub struct Place {
+    pub rank: usize,
+    pub count: usize,
+    pub local_rank: usize,
+    pub on_one_machine: bool,
+    /// Rank 0's `host:port`, if it is known.
+    pub address: Option<String>,
+}
+
+impl Place {
+    /// `None` for a process that is alone.
+    pub fn find(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Self>> {
+        let number = |name: &str| {
+            let parse = |text: String| text.trim().parse::<u16>().map(usize::from).map_err(|_| text);
+            let bad = |text| Failure::input(format!("the variable {name} must be a number below 65536, not `{text}`"));
+            variable(name).map(parse).transpose().map_err(bad)
+        };
+        let is_used = |(names, _): &([&str; 3], _)| names.iter().all(|name| variable(name).is_some());
+        let Some((names, neighbours)) = LAUNCHERS.into_iter().zip(NEIGHBOURS).find(is_used) else {
+            return match number("WORLD_SIZE")?.zip(variable("RANK")) {
+                Some((2.., _)) => Err(Failure::input("RANK and WORLD_SIZE are set, and LOCAL_RANK is not; set it too")),
+                _ => Ok(None),
+            };
+        };
+        let [rank, count, local_rank] = names.map(|name| number(name).map(Option::unwrap_or_default));
+        let (rank, count, local_rank) = (rank?, count?, local_rank?);
+        if rank >= count {
+            return Err(Failure::input(format!("{} is {rank}, and must be below {}, {count}", names[0], names[1])));
+        }
+        let on_one_machine = variable(neighbours) == Some(count.to_string());
+        let job = JOB_NAMES.into_iter().filter_map(&variable).flat_map(String::into_bytes);
+        let port = match number("MASTER_PORT")? {
+            // torchrun listens there itself.
+            Some(port) => port + usize::from(variable("TORCHELASTIC_RUN_ID").is_some()),
+            None => 20_000 + job.fold(9500, |hash, byte| (31 * hash + usize::from(byte)) % 10_000),
+        };
+        let host = if on_one_machine { Some("127.0.0.1".into()) } else { variable("MASTER_ADDR") };
+        let address =
+            host.map(|host| if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") });
+        Ok((count > 1).then_some(Self { rank, count, local_rank, on_one_machine, address }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn place(variables: &str) -> std::result::Result<String, String> {
+        let variable =
+            |name: &str| variables.split(' ').find_map(|pair| pair.strip_prefix(&format!("{name}="))).map(String::from);
+        let text = |Place { rank, count, local_rank, address, .. }| {
+            format!("{rank}/{count} {local_rank} {}", address.unwrap_or_default())
+        };
+        Place::find(variable).map(|place| place.map(text).unwrap_or_default()).map_err(|failure| failure.message)
+    }
+
+    #[test]
+    fn each_launcher_is_understood_and_one_machine_stays_on_loopback() {
+        let srun =
+            "SLURM_PROCID=9 SLURM_STEP_NUM_TASKS=16 SLURM_LOCALID=1 SLURM_STEP_TASKS_PER_NODE=8(x2) MASTER_ADDR=n1";
+        let torchrun = "RANK=1 WORLD_SIZE=2 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2 MASTER_PORT=400 TORCHELASTIC_RUN_ID=a";
+        for (variables, expected) in [
+            (format!("{srun} PMI_RANK=9 PMI_SIZE=16"), "9/16 1 n1:29500"),
+            (format!("{srun} {torchrun}"), "1/2 1 127.0.0.1:401"),
+            ("PMI_RANK=2 PMI_SIZE=3 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=1".into(), "2/3 0 "),
+            ("SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_LOCALID=0".into(), ""),
+            ("RANK=0 WORLD_SIZE=1 LOCAL_RANK=0".into(), ""),
+        ] {
+            assert_eq!(place(&variables).unwrap(), expected, "{variables}");
+        }
+        for (variables, words) in [
+            ("RANK=2 WORLD_SIZE=2 LOCAL_RANK=0", "below WORLD_SIZE"),
+            ("RANK=x WORLD_SIZE=2 LOCAL_RANK=0", "not `x`"),
+            ("RANK=1 WORLD_SIZE=2", "LOCAL_RANK is not"),
+        ] {
+            assert!(place(variables).unwrap_err().contains(words), "{variables}");
+        }
+    }
+}

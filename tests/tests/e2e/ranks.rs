@@ -1,0 +1,297 @@
+//! Several ranks under a real `mpirun`, against one.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+use std::time::Instant;
+
+use fp8_tests::{Fp8, Sandbox, number};
+use safetensors::SafeTensors;
+use serde_json::{Value, json};
+
+const STEP: &str = "--data tokens.npy --seq-len 48 --lr 3e-3 --warmup 0 --schedule constant";
+/// It never ends by itself.
+const LONG_RUN: &str = "train --model llama --data tokens.npy --seq-len 48 --batch 1 --steps 100000 --out run --json";
+
+/// Runs a command as `count` ranks, through a `script` of the shell that knows the `$rank`.
+fn scripted(count: usize, script: &str, fp8: Fp8) -> Fp8 {
+    let (count, script) = (count.to_string(), format!("rank=$OMPI_COMM_WORLD_RANK; {script}"));
+    let mpirun = "mpirun --allow-run-as-root --oversubscribe --quiet --mca oob_tcp_if_include lo -n";
+    let words: Vec<_> = mpirun.split(' ').chain([&count[..], "sh", "-c", &script, "sh"]).collect();
+    fp8.env("RAYON_NUM_THREADS", "1").through(&words)
+}
+
+fn on(count: usize, fp8: Fp8) -> Fp8 {
+    if count == 1 { fp8 } else { scripted(count, r#"echo $$ > rank-$rank; exec "$@""#, fp8) }
+}
+
+fn signal(sandbox: &Sandbox, rank: usize, name: &str) {
+    let line = format!("kill -{name} {}", String::from_utf8_lossy(&sandbox.read(&format!("rank-{rank}"))));
+    assert!(Command::new("sh").args(["-c", &line]).status().unwrap().success());
+}
+
+/// The addresses other than loopback at which a rank listens, as Linux writes them.
+fn open_to_other_machines(sandbox: &Sandbox, rank: usize) -> Vec<String> {
+    let process = Path::new("/proc").join(String::from_utf8_lossy(&sandbox.read(&format!("rank-{rank}"))).trim());
+    let files: Vec<_> =
+        process.join("fd").read_dir().unwrap().flat_map(|file| file.unwrap().path().read_link()).collect();
+    let table: String =
+        ["tcp", "tcp6"].iter().flat_map(|name| fs::read_to_string(process.join("net").join(name))).collect();
+    let rows = table.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
+    let listening = rows.filter(|row| row[3] == "0A" && files.contains(&format!("socket:[{}]", row[9]).into()));
+    listening.map(|row| row[1].to_owned()).filter(|address| !address.starts_with("0100007F:")).collect()
+}
+
+/// Those of a folder, which are in f32.
+fn tensors(sandbox: &Sandbox, folder: &str) -> BTreeMap<String, Vec<f32>> {
+    let mut all = BTreeMap::new();
+    for (_, file) in sandbox.files(folder).into_iter().filter(|(name, _)| name.ends_with(".safetensors")) {
+        for (name, tensor) in SafeTensors::deserialize(&file).unwrap().iter() {
+            all.insert(
+                name.into(),
+                tensor.data().as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect(),
+            );
+        }
+    }
+    all
+}
+
+/// The largest distance between two folders' tensors of one name, as a share of their norm.
+fn distance(sandbox: &Sandbox, folders: [String; 2]) -> f64 {
+    let [ours, theirs] = folders.map(|folder| tensors(sandbox, &folder));
+    assert!(!ours.is_empty() && ours.keys().eq(theirs.keys()));
+    let norm = |values: &mut dyn Iterator<Item = f32>| values.map(|value| f64::from(value).powi(2)).sum::<f64>().sqrt();
+    let apart = |(a, b): (&Vec<f32>, &Vec<f32>)| {
+        norm(&mut a.iter().zip(b).map(|(a, b)| a - b)) / norm(&mut a.iter().copied()).max(f64::MIN_POSITIVE)
+    };
+    ours.values().zip(theirs.values()).map(apart).max_by(f64::total_cmp).unwrap()
+}
+
+/// Sets some elements of a tensor of a model in the sandbox.
+fn overwrite(sandbox: &Sandbox, model: &str, name: &str, elements: std::ops::Range<usize>, value: f32) {
+    let (path, bytes) = (format!("{model}/model.safetensors"), value.to_le_bytes());
+    let mut file = sandbox.read(&path);
+    let (header, metadata) = SafeTensors::read_metadata(&file).unwrap();
+    let info = metadata.info(name).unwrap();
+    let (start, width) = (8 + header + info.data_offsets.0, info.dtype.bitsize() / 8);
+    // A BF16 is the upper half of an f32.
+    elements.for_each(|at| file[start + at * width..][..width].copy_from_slice(&bytes[4 - width..]));
+    sandbox.write(&path, file);
+}
+
+/// It also has shapes that nothing divides: `dense.json`, which is tied, and `sparse.json`.
+fn awkward() -> Sandbox {
+    let sandbox = Sandbox::default();
+    let sizes = json!({"hidden_size": 136, "intermediate_size": 200, "vocab_size": 700, "initializer_range": 0.1});
+    let experts = json!({"n_routed_experts": 7, "n_group": 1, "topk_group": 1, "moe_intermediate_size": 72});
+    for (name, model, own) in
+        [("dense", "llama", json!({"tie_word_embeddings": true})), ("sparse", "deepseek", experts)]
+    {
+        let mut config = sandbox.json(&format!("{model}/config.json"));
+        [&sizes, &own]
+            .into_iter()
+            .for_each(|keys| config.as_object_mut().unwrap().extend(keys.as_object().unwrap().clone()));
+        sandbox.write(&format!("{name}.json"), config.to_string());
+    }
+    sandbox
+}
+
+/// Trains alone, and as each number of ranks with its flags. Four micro-batches leave the last of three ranks idle.
+fn assert_agree(sandbox: &Sandbox, flags: &str, jobs: &[(usize, &str)], [loss, norm, tensor]: [f64; 3]) {
+    let train = |count, own: &str| {
+        let out = format!("{flags} on {count} {own}").replace("--", "").trim().replace(' ', "-");
+        let line =
+            format!("train {STEP} --batch 1 --global-batch 4 --steps 2 --save-every 1 {flags} {own} --out {out}");
+        on(count, sandbox.fp8(&line)).exits(0);
+        (sandbox.metrics(&out), out)
+    };
+    let (alone, first) = train(1, "");
+    for &(count, own) in jobs {
+        let (together, out) = train(count, own);
+        assert_eq!(together.len(), 2);
+        for (ours, theirs) in together.iter().zip(&alone) {
+            let gap = |key| if ours[key].is_null() { 0.0 } else { (number(ours, key) - number(theirs, key)).abs() };
+            let fits = gap("loss").max(gap("val_loss")) < loss && gap("grad_norm") < norm * number(theirs, "grad_norm");
+            assert!(fits && ours["tokens"] == theirs["tokens"], "{out}: {ours} is not {theirs}");
+        }
+        // The first moments are the gradients, whose size AdamW would hide.
+        for part in ["model", "first_moments"] {
+            let apart = distance(sandbox, [&first, &out].map(|run| format!("{run}/checkpoints/step-00000001/{part}")));
+            assert!(apart < tensor, "{out}: {part} is {apart} away");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs Open MPI"]
+fn one_two_and_three_ranks_agree_in_fp32() {
+    let (sandbox, exact) = (awkward(), [1e-5, 1e-5, 1e-4]);
+    assert_agree(&sandbox, "--model dense.json --recipe fp32 --val tokens.npy", &[(2, ""), (3, "")], exact);
+    let jobs = [(2, ""), (3, ""), (4, "--shard-ranks 2 --expert-ranks 2"), (2, "--shard-ranks 1 --expert-ranks 1")];
+    assert_agree(&sandbox, "--model sparse.json --recipe fp32 --val tokens.npy --aux-loss 0.1", &jobs, exact);
+
+    // No token picks an expert of the second of three ranks.
+    overwrite(&sandbox, "deepseek", "model.layers.1.mlp.gate.e_score_correction_bias", 4..8, -100.0);
+    assert_agree(&sandbox, "--model deepseek --recipe fp32", &[(3, "")], exact);
+    assert_agree(&sandbox, "--model deepseek --recipe tilewise", &[(3, "")], [0.15, 0.15, 1e-3]);
+    let health = sandbox.json("model-deepseek-recipe-fp32-on-3/health.jsonl");
+    assert!(health["routers"][0]["loads"].as_array().unwrap()[4..8].iter().all(|load| *load == 0.0));
+}
+
+#[test]
+#[ignore = "needs Open MPI"]
+fn one_two_and_three_ranks_agree_in_fp8() {
+    let sandbox = awkward();
+    for (recipe, counts) in [("tilewise", &[2, 3][..]), ("tensorwise", &[3]), ("delayed", &[2]), ("mxfp8", &[3])] {
+        let jobs: Vec<_> = counts.iter().map(|&count| (count, "")).collect();
+        // Gathered weights have the very values of one rank's, so the gradients differ only by the order of their sums.
+        assert_agree(&sandbox, &format!("--model dense.json --recipe {recipe}"), &jobs, [0.06, 0.05, 1e-4]);
+        // A scale for all of an expert's tokens spans those of all ranks, and so differs.
+        let apart = if matches!(recipe, "tensorwise" | "delayed") { 0.3 } else { 1e-3 };
+        assert_agree(&sandbox, &format!("--model sparse.json --recipe {recipe}"), &jobs, [0.15, 0.15, apart]);
+    }
+}
+
+#[test]
+#[ignore = "needs Open MPI"]
+fn ranks_that_are_short_of_memory_compute_the_same_bits() {
+    let sandbox = Sandbox::default();
+    // Three ranks hold 6, 5 and 5 experts, so each alone would choose differently.
+    let line = "--model tiny-moe --seq-len 128 --batch 2 --grad-accum 2 --state bf16";
+    let plan = |flags: &str| sandbox.fp8(&format!("plan {line} --gpus 3 {flags}")).result();
+    let tight = format!("--memory {}", 0.68 * number(&plan(""), "peak_gib"));
+    let is_sent_again = |value: &Value| value["name"] == "all_to_all result" && value["remade_in"] != json!([]);
+    assert!(plan(&tight)["values"].as_array().unwrap().iter().any(is_sent_again));
+    for (out, flags) in [("roomy", ""), ("tight", &tight)] {
+        on(3, sandbox.fp8(&format!("train {line} --data tokens.npy --steps 2 --out {out} {flags}"))).exits(0);
+    }
+    assert!(sandbox.files("roomy/model") == sandbox.files("tight/model"));
+}
+
+#[test]
+#[ignore = "needs Open MPI"]
+fn a_run_saved_on_two_ranks_resumes_on_one_and_on_three() {
+    let sandbox = awkward();
+    let line = format!("train {STEP} --model sparse.json --recipe fp32 --batch 2 --steps 3 --resume");
+    on(2, sandbox.fp8(&format!("{line} --out whole"))).exits(0);
+    on(2, sandbox.fp8(&format!("{line} --out saved --stop-at 1"))).exits(0);
+    for count in [1, 2, 3] {
+        let out = format!("on-{count}");
+        sandbox.files("saved").into_iter().for_each(|(name, bytes)| sandbox.write(&format!("{out}/{name}"), bytes));
+        on(count, sandbox.fp8(&format!("{line} --out {out}"))).exits(0);
+        let (resumed, whole) = (sandbox.metrics(&out), sandbox.metrics("whole"));
+        assert!((0..3).all(|step| (number(&resumed[step], "loss") - number(&whole[step], "loss")).abs() < 1e-5));
+        assert!(distance(&sandbox, [format!("{out}/model"), "whole/model".into()]) < 1e-4);
+    }
+    assert!(sandbox.files("on-2/model") == sandbox.files("whole/model"));
+}
+
+#[test]
+#[ignore = "needs Open MPI"]
+fn a_signal_to_one_rank_saves_on_all_and_only_the_first_prints() {
+    let sandbox = Sandbox::default();
+    let mut job = on(3, sandbox.fp8(LONG_RUN)).start();
+    job.next_result();
+    assert_eq!(open_to_other_machines(&sandbox, 0), [""; 0]);
+    signal(&sandbox, 2, "USR1");
+    let lines = job.exits(3);
+    let steps = sandbox.metrics("run").len();
+    assert_eq!((lines.len(), &lines[steps - 1]["steps"]), (steps, &steps.into()));
+    assert_eq!(sandbox.list("run/checkpoints"), [format!("step-{steps:08}")]);
+    assert_eq!(sandbox.list(&format!("run/checkpoints/step-{steps:08}/first_moments")).len(), 3 + 1);
+}
+
+#[test]
+#[ignore = "needs Open MPI"]
+fn a_rank_that_dies_or_hangs_ends_the_others_and_the_last_checkpoint_is_whole() {
+    for (name, status) in [("KILL", 128 + 9), ("STOP", 1)] {
+        let sandbox = Sandbox::default();
+        let mut job = on(2, sandbox.fp8(&format!("{LONG_RUN} --save-every 1 --timeout 4"))).start();
+        (0..4).for_each(|_| drop(job.next_result()));
+        let start = Instant::now();
+        signal(&sandbox, 1, name);
+        job.exits(status);
+        assert!(start.elapsed().as_secs() < 4 + 10, "{name}");
+        let newest = sandbox.list("run/checkpoints").pop().unwrap();
+        let step: u64 = newest.strip_prefix("step-").unwrap().parse().unwrap();
+        let said = sandbox.fp8(&format!("train --out run --resume --stop-at {}", step + 1)).exits(0).stderr;
+        assert!(said.contains(&format!("resuming after step {step}")) && !said.contains("damaged"), "{said}");
+    }
+}
+
+#[test]
+#[ignore = "needs Open MPI"]
+fn ranks_that_differ_refuse_to_start() {
+    let sandbox = Sandbox::default();
+    let fp8 = || sandbox.fp8(&format!("train {STEP} --model shape.json --steps 1 --out run"));
+    scripted(2, r#"exec "$@" --seed $rank"#, fp8()).is_refused(&["`--seed 0` where rank 1 has `--seed 1`"]);
+    for rank in 0..2 {
+        let mut config = sandbox.json("llama/config.json");
+        config["num_hidden_layers"] = (rank + 1).into();
+        sandbox.write(&format!("{rank}/shape.json"), config.to_string());
+        sandbox.write(&format!("{rank}/tokens.npy"), sandbox.read("tokens.npy"));
+    }
+    scripted(2, r#"cd $rank; exec "$@""#, fp8()).is_refused(&["`layers: 1` where rank 1 has `layers: 2`"]);
+    assert!(!sandbox.path("run").exists() && !sandbox.path("0/run").exists());
+}
+
+#[test]
+#[ignore = "needs Open MPI"]
+fn a_step_that_is_not_finite_on_one_rank_is_skipped_by_all() {
+    let (sandbox, poison) = (Sandbox::default(), usize::from(b'!'));
+    overwrite(&sandbox, "deepseek", "model.embed_tokens.weight", 64 * poison..64 * poison + 1, f32::NAN);
+    // The fourth window is the second rank's in the second step.
+    sandbox.write("text", [&"abcd".repeat(3 * 12), "ab!d", &"abcd".repeat(3 * 12)].concat());
+    let line = "train --model deepseek --data text --seq-len 48 --batch 1 --no-shuffle --steps 3 --out run --resume";
+    on(2, sandbox.fp8(&format!("{line} --stop-at 1"))).exits(0);
+    let said = on(2, sandbox.fp8(&format!("{line} --stop-at 2"))).exits(0).stderr;
+    assert_eq!(said.matches("step 2 was skipped").count(), 1, "{said}");
+    let [mut before, mut after] = [1, 2].map(|step| sandbox.files(&format!("run/checkpoints/step-{step:08}")));
+    [&mut before, &mut after].into_iter().for_each(|files| files.retain(|name, _| !name.starts_with("manifest")));
+    assert!(before == after);
+    assert_eq!(on(2, sandbox.fp8(line)).result()["skipped_steps"], 1);
+}
+
+#[test]
+#[ignore = "needs Open MPI"]
+fn tokens_beyond_the_capacity_are_an_error_and_a_benchmark_counts_all_ranks() {
+    let (sandbox, line) =
+        (Sandbox::default(), "bench train --model deepseek --seq-len 256 --batch 2 --steps 1 --untimed 0");
+    on(2, sandbox.fp8(&format!("{line} --expert-capacity 0.1"))).fails(1, &["room for 0.1", "--expert-capacity"]);
+    let result = on(2, sandbox.fp8(line)).result();
+    let tokens = number(&result, "tokens_per_s") * result["step_seconds"][0].as_f64().unwrap();
+    assert_eq!((tokens.round(), &result["ranks"]), (2.0 * 512.0, &2.into()));
+    assert!(number(&result, "peak_gib") <= number(&result, "predicted_peak_gib"));
+
+    // Tokens that are not finite crowd a few experts, and their step is only skipped.
+    overwrite(&sandbox, "deepseek", "model.layers.0.input_layernorm.weight", 0..1, f32::NAN);
+    on(2, sandbox.fp8(&format!("{line} --expert-capacity 0.1"))).fails(1, &["not finite"]);
+}
+
+#[test]
+fn a_plan_for_many_gpus_says_that_its_time_is_a_projection() {
+    let sandbox = Sandbox::default();
+    let line = "plan --model llama3-70b --layers 4 --seq-len 8192 --batch 1 --card h100 --gpus 1024 --shard-ranks 64";
+    let text = sandbox.fp8(line).exits(0).stdout;
+    assert!(text.contains("projection, not a measurement") && text.contains("among 16 ranks, 64 apart"), "{text}");
+    let (plan, alone) = (sandbox.fp8(line).result(), sandbox.fp8(&line.replace("1024", "64")).result());
+    assert_eq!(plan["weights_gib"], alone["weights_gib"]);
+    let scaling = number(&plan["projection"], "tokens_per_s") / number(&alone["projection"], "tokens_per_s");
+    assert!((12.0..16.0).contains(&scaling), "{scaling}");
+}
+
+#[test]
+fn ranks_that_cannot_be_are_refused() {
+    let sandbox = Sandbox::default();
+    for (line, words) in [
+        ("train --gpus 2", "mpirun -n 2"),
+        ("train --batch 3 --global-batch 4", "multiple of --batch 3"),
+        ("plan --gpus 6 --shard-ranks 4", "must divide"),
+        ("plan --model deepseek --gpus 16 --expert-ranks 16", "12 experts"),
+    ] {
+        sandbox.fp8(line).is_refused(&[words]);
+    }
+    let rank = sandbox.fp8("train --gpus 3").env("RANK", "0").env("LOCAL_RANK", "0").env("WORLD_SIZE", "2");
+    rank.is_refused(&["started 2 ranks"]);
+}
