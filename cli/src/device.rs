@@ -31,11 +31,12 @@ impl DeviceArgs {
         options
     }
 
-    /// The backend and the number of its device, without opening any. `auto` takes the best that has one.
+    /// The backend and the number of its device, without opening any. `auto` takes the best that can be a rank.
     pub fn choose(&self, recipe: Option<Recipe>) -> Result<(Backend, u32)> {
         if self.backend.eq_ignore_ascii_case("auto") {
+            let has_devices = |backend: &Backend| backend.device_count().is_ok_and(|count| count > 0);
             let serves =
-                |backend: &Backend| recipe != Some(Recipe::Fp32) && backend.device_count().is_ok_and(|count| count > 0);
+                |backend: &Backend| recipe != Some(Recipe::Fp32) && backend.has_collectives() && has_devices(backend);
             return Ok((Backend::built_in().into_iter().find(serves).map_or_else(|| Backend::named("cpu"), Ok)?, 0));
         }
         let numbered = self.backend.rsplit_once(':').and_then(|(name, ordinal)| Some((name, ordinal.parse().ok()?)));

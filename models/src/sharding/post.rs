@@ -3,8 +3,10 @@
 //! Both sides keep their rows in groups by expert, and each sender's part of a group travels as one piece. So nothing is
 //! reordered on either side.
 
-use fp8_core::abi::{Cast, Dequantize, Fill, GROUP_ALIGNMENT, Op, Outputs, Piece, Reduction, group_capacity};
-use fp8_core::{DType, Format, Quantization, ScaleGrid, ScaleLayout, abi};
+use fp8_core::abi::{
+    Cast, Dequantize, Fill, GROUP_ALIGNMENT, Op, Outputs, Piece, ROW_ALIGNMENT, Reduction, group_capacity,
+};
+use fp8_core::{DType, Quantization, ScaleGrid, ScaleLayout};
 use fp8_host::{Ranks, Stream, Tensor};
 
 use super::placement::deal_experts;
@@ -32,7 +34,7 @@ struct Remote {
 /// Who gets which rows. The host learns it once, and a pass that runs again finds it in the [`Step`].
 #[derive(Default)]
 pub(crate) struct Trip {
-    /// Of this rank's picks.
+    /// Of this rank's picks. There are none if the trip is called off, and then every result is NaN.
     picks: Vec<Piece>,
     /// Of the rows of its experts.
     rows: Vec<Piece>,
@@ -53,11 +55,8 @@ impl Post {
         })?;
         let own = deal_experts(experts, ranks.count()).nth(ranks.rank()).unwrap_or(0);
         let groups = step.tensor(DType::I32, &[own, 2])?;
-        step.communicate(
-            &[],
-            &[&groups],
-            |stream| Ok(stream.upload(&groups, &step.trips().borrow()[&router].groups)?),
-        )?;
+        let upload = |stream: &Stream| Ok(stream.upload(&groups, &step.trips().borrow()[&router].groups)?);
+        step.communicate(&[], &[&groups], upload)?;
         Ok(Self { rows, remote: Some(Remote { router, capacity: capacity(mesh, picks, [own, experts]), groups }) })
     }
 
@@ -88,8 +87,11 @@ impl Post {
     pub fn bring_back(&self, step: &Step, rows: Tensor) -> Result<Tensor> {
         let (Some(remote), [_, width]) = (&self.remote, rows.dims()?) else { return Ok(rows) };
         let picks = step.activation(&[self.rows, width])?;
-        step.communicate(&[&rows], &[&picks], |_| {
+        step.communicate(&[&rows], &[&picks], |stream| {
             let trip = &step.trips().borrow()[&remote.router];
+            if trip.picks.is_empty() {
+                stream.run(Fill::new(&picks).value(f64::NAN))?;
+            }
             exchange(step.mesh().holders(Cut::Experts), (&rows, &trip.rows), (&picks, &trip.picks))
         })?;
         Ok(picks)
@@ -125,10 +127,10 @@ struct Parcel {
 
 impl Parcel {
     fn new(step: &Step, how: Quantization, [rows, width]: [usize; 2]) -> Result<Self> {
-        let format: Format = how.role.format(step.stream().device().info().flavor);
+        let format = how.role.format(step.stream().device().info().flavor);
         let scales = ScaleGrid::new(1, width as u64, how.scaling.unit, ScaleLayout::DENSE).len
             * how.scaling.rule.dtype().bytes();
-        let (codes, scales) = (width.next_multiple_of(abi::ROW_ALIGNMENT as usize), scales as usize);
+        let (codes, scales) = (width.next_multiple_of(ROW_ALIGNMENT as usize), scales as usize);
         let bytes = step.tensor(DType::U8, &[rows * (codes + scales)])?;
         let part = |start, width| bytes.slice(0, rows * start..rows * (start + width))?.reshape(&[rows, width]);
         let parts = [part(0, codes)?, part(codes, scales)?];

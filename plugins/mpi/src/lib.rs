@@ -5,6 +5,7 @@
 mod library;
 
 use std::ffi::{c_int, c_void};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::{ptr, slice};
 
 use fp8_backend_cpu::Cpu;
@@ -75,8 +76,12 @@ impl Collectives for Communicator {
     type Backend = Cpu;
 
     fn join(_: &Cpu, rank: u32, ranks: u32, _: &str) -> Result<Self> {
+        static STARTED: AtomicBool = AtomicBool::new(false);
         let mpi = Mpi::open()?;
-        // SAFETY: a process joins once, and MPI needs no arguments.
+        if STARTED.swap(true, Ordering::Relaxed) {
+            return Err(Error::failed("MPI starts only once in a process"));
+        }
+        // SAFETY: it has not started, and needs no arguments.
         let all = unsafe {
             mpi.check("start", (mpi.MPI_Init_thread)(ptr::null_mut(), ptr::null_mut(), SERIALIZED, &mut 0))?;
             Self::new(mpi, mpi.WORLD)?

@@ -1,7 +1,7 @@
 //! The producers whose rows are experts' groups.
 
 use fp8_core::abi::{Dequantize, Dispatch, Op, Outputs, SwiGlu, SwiGluBackward};
-use fp8_core::{DType, Recipe, ScaleRule, Unit};
+use fp8_core::{DType, Quantization, Recipe, ScaleRule, Unit};
 use fp8_host::Tensor;
 
 use super::producers::{Destinations, distinct_images, e4m3, quantize};
@@ -54,6 +54,9 @@ pub fn add(list: &mut List) {
     }
     for recipe in [Recipe::Tensorwise, Recipe::Rowwise] {
         list.add(format!("dequantize/grouped/{recipe}"), move |rig| dequantize(rig, recipe));
+    }
+    for recipe in [Recipe::Tilewise, Recipe::Mxfp8] {
+        list.add(format!("dispatch/dense_scales/{recipe}"), move |rig| with_dense_scales(rig, recipe));
     }
 
     for (op, grouped) in ["swiglu", "swiglu_backward"].into_iter().flat_map(|op| [(op, false), (op, true)]) {
@@ -114,6 +117,24 @@ fn dequantize(rig: &mut Rig, recipe: Recipe) -> Checked {
     let x = rig.quantized_in_groups(&[width, rows], within_groups(quantization, true), &values, Some((groups, 1)))?;
     let out = rig.output(DType::BF16, &[width, rows])?;
     rig.run(Dequantize::new(&x, &out))?;
+    rig.compare("out", &out, Tolerance::EXACT)
+}
+
+/// Rows that travel to another rank have their scales side by side, whatever the device prefers.
+fn with_dense_scales(rig: &mut Rig, recipe: Recipe) -> Checked {
+    let (Data { groups, width, .. }, rows, tokens) = (UNEVEN, UNEVEN.groups.rows(), 90);
+    let Some(Quantization { role, scaling }) = Matrix::Input.images(recipe).rows else { return Ok(()) };
+    let mut sources = vec![-1; rows];
+    groups.ranges().for_each(|rows| sources[rows.clone()].copy_from_slice(&rig.indices(rows.len(), tokens)));
+    let (x, sources) = (rig.normal(DType::BF16, &[tokens, width])?, rig.integers(&[rows], &sources)?);
+    let scales = width.div_ceil(scaling.unit.columns as usize) * scaling.rule.dtype().bytes() as usize;
+    let (codes, scales) = (rig.bytes(rows * width.next_multiple_of(16))?, rig.bytes(rows * scales)?);
+    let image = codes.with_dense_scales(&scales, role.format(rig.device().info().flavor), &[rows, width], scaling)?;
+    let (table, out) = (groups.upload(rig)?, rig.output(DType::BF16, &[rows, width])?);
+    rig.run(
+        Dispatch::new(&x, &sources, &table).top_k(1u64).outputs(Outputs { rows: Some(&image), ..Outputs::default() }),
+    )?;
+    rig.run(Dequantize::new(&image, &out))?;
     rig.compare("out", &out, Tolerance::EXACT)
 }
 
