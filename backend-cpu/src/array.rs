@@ -180,6 +180,21 @@ impl Array {
         unsafe { slice::from_raw_parts(self.run_pointer(start, len), len) }
     }
 
+    /// Asks the cache for `len` neighbours of a matrix from `start` on, which may lie outside it.
+    #[inline(always)]
+    pub fn prefetch(&self, [row, column]: [usize; 2], len: usize) {
+        let size = self.view.dtype.bytes() as usize;
+        let start =
+            (self.view.buffer.0 + self.view.offset) as usize + (row * self.view.strides[0] as usize + column) * size;
+        for _line in (start..start + len * size).step_by(64) {
+            // SAFETY: a prefetch reads nothing, and cannot fault.
+            #[cfg(target_arch = "x86_64")]
+            unsafe {
+                std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_line as *const i8)
+            };
+        }
+    }
+
     /// Lends out `len` neighbours along the last axis, from `start` on.
     #[inline(always)]
     pub fn update_run<T: Number, const N: usize>(&self, start: [usize; N], len: usize, update: impl FnOnce(&mut [T])) {

@@ -7,8 +7,8 @@ use std::ops::Range;
 use fp8_core::abi::{Attention, AttentionBackward, View};
 use rayon::prelude::*;
 
-use super::gemm::{Operand, PACK_SCRATCH, Panels, Product};
-use super::isa::{Isa, LANES, TILE_ROWS, vectorized};
+use super::gemm::{Operand, PACK_SCRATCH, Product};
+use super::isa::{Isa, LANES, Panels, TILE_ROWS, vectorized};
 use super::math::{dot, exp, max, sum};
 use super::runs::{add_scaled, load, store};
 use super::tasks::{pieces, with_scratch};

@@ -9,7 +9,7 @@ use std::ops::Range;
 use fp8_core::abi::Gemm;
 use rayon::prelude::*;
 
-use super::isa::{Isa, LANES, Lanes, TILE_ROWS};
+use super::isa::{Isa, LANES, Panels, TILE_ROWS};
 use super::runs::{add_scaled, decode, load, store};
 use super::tasks::{par_pieces, pieces, with_scratch};
 use crate::array::{Array, Quantized};
@@ -63,29 +63,6 @@ fn block_size([m, n]: [usize; 2]) -> [usize; 2] {
     [m.div_ceil(down).next_multiple_of(TILE_ROWS), n.div_ceil(across).next_multiple_of(LANES)]
 }
 
-/// Rows of a matrix, [`LANES`] at a time, with the lanes of each step along the summed axis side by side.
-#[derive(Clone, Copy)]
-pub struct Panels<'a> {
-    lanes: &'a [Lanes],
-    count: usize,
-    /// The steps that each panel holds.
-    stride: usize,
-    /// The steps that a product sums over.
-    depth: usize,
-}
-
-impl Panels<'_> {
-    /// Only enough panels for the first `rows` rows.
-    pub fn first_rows(self, rows: usize) -> Self {
-        Self { count: rows.div_ceil(LANES), ..self }
-    }
-
-    /// Only the first `depth` steps.
-    pub fn first_steps(self, depth: usize) -> Self {
-        Self { depth, ..self }
-    }
-}
-
 /// `a bᵀ` on packed operands. It works in whole tiles, so `a` and the sums have room for `rows` rounded up to one.
 pub struct Product<'a> {
     pub a: &'a [f32],
@@ -101,10 +78,11 @@ impl Product<'_> {
     pub fn run(&self, isa: Isa, sums: &mut [f32], sums_stride: usize) {
         let Self { a, strides, rows, b, add } = *self;
         for row in (0..rows).step_by(TILE_ROWS) {
-            for panel in 0..b.count {
-                let (lanes, sums) =
-                    (&b.lanes[panel * b.stride..][..b.depth], &mut sums[row * sums_stride + panel * LANES..]);
-                isa.tile(&a[row * strides[0]..], strides, lanes, sums, sums_stride, add);
+            let mut done = 0;
+            while done < b.count {
+                let rest = Panels { lanes: &b.lanes[done * b.stride..], count: b.count - done, ..b };
+                let sums = &mut sums[row * sums_stride + done * LANES..];
+                done += isa.tiles(&a[row * strides[0]..], strides, rest, sums, sums_stride, add);
             }
         }
     }
@@ -128,8 +106,15 @@ impl Operand {
         }
     }
 
-    /// Reads along the axis that is packed.
+    /// Reads along the axis that is packed. Callers go on to the next lines, in runs too short for the cache to foresee.
     pub fn load(&self, isa: Isa, row: usize, step: usize, values: &mut [f32]) {
+        const AHEAD: usize = 8;
+        match self {
+            Self::Quantized(Quantized { codes: matrix, .. }) | Self::Plain(matrix) => {
+                matrix.prefetch([row + AHEAD, step], values.len());
+            }
+            Self::Transposed(transpose) => transpose.prefetch([step + AHEAD, row], values.len()),
+        }
         match self {
             Self::Quantized(matrix) => decode(isa, matrix, [row, step], values),
             Self::Plain(matrix) => load(isa, matrix, [row, step], values),
