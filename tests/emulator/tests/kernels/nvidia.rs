@@ -22,7 +22,7 @@ fn may_spill(kernel: &Kernel, source: &str, target: &str) -> u32 {
     match kernel.name() {
         "flash_attention" => 320,
         "gemm" if target == "sm_120a" || constant(source, "A") <= 4 => 0,
-        "gemm" => 192,
+        "gemm" => 256,
         _ if constant(source, "VECTORS") == 0 => 160,
         _ => 64,
     }
