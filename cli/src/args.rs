@@ -423,7 +423,7 @@ pub struct Filter {
 
 #[derive(Args, Clone)]
 pub struct DeviceArgs {
-    /// auto, cpu, cuda, rocm or a plugin's path; cuda:1 is the second GPU
+    /// auto, cpu, cuda, rocm, vulkan or a plugin's path; cuda:1 is the second GPU
     #[arg(long, default_value = "auto", help_heading = "Device")]
     pub backend: String,
     /// The FP8 formats: ocp, or fnuz as on an MI300 [default: the device's own]

@@ -16,7 +16,7 @@ mod signals;
 use std::process::ExitCode;
 
 // A backend registers itself, but only if it is linked.
-use {fp8_backend_cpu as _, fp8_backend_cuda as _, fp8_backend_rocm as _};
+use {fp8_backend_cpu as _, fp8_backend_cuda as _, fp8_backend_rocm as _, fp8_backend_vulkan as _};
 
 use crate::args::{Bench, Cli, Command};
 use crate::console::Console;

@@ -108,6 +108,11 @@ typedef struct Fp8DeviceInfo {
   double peak_bf16;
   // The dense peak in FP8, in FLOP/s, if it is known.
   double peak_fp8;
+  // The most bytes in one buffer, if there is such a limit.
+  uint64_t max_allocation;
+  // It is software that stands in for a GPU, and is used only when it is named.
+  Fp8Flag simulated;
+  uint32_t reserved;
 } Fp8DeviceInfo;
 
 // An allocation. Where the device has addresses this is the address, so another framework's memory can be named.

@@ -14,7 +14,7 @@ use tempfile::TempDir;
 
 pub use crate::running::Running;
 
-const LIBRARIES: [&str; 3] = ["fp8_plugin_cpu", "fp8_plugin_rocm", "fp8_hip_stand_in"];
+const LIBRARIES: [&str; 4] = ["fp8_plugin_cpu", "fp8_plugin_rocm", "fp8_plugin_vulkan", "fp8_hip_stand_in"];
 
 struct Built {
     command: PathBuf,
@@ -166,6 +166,7 @@ impl Sandbox {
         command
             .env("CUDA_VISIBLE_DEVICES", "")
             .env("ROCR_VISIBLE_DEVICES", "-1")
+            .env("VK_ICD_FILENAMES", self.path("no-driver.json"))
             .env("HF_HUB_OFFLINE", "1")
             .env("HF_HOME", self.path("hf"));
         command.env_remove("HF_HUB_CACHE").env_remove("HF_TOKEN");

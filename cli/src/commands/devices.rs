@@ -17,7 +17,7 @@ pub fn run(args: &DevicesArgs, console: &mut Console) -> Result<()> {
     for backend in backends {
         let name = backend.name();
         let unavailable = |what: &str, reason: &str| {
-            console.result(&format!("{what:<8}unavailable: {reason}"), json!({"backend": name, "error": reason}));
+            console.result(&format!("{what:<9}unavailable: {reason}"), json!({"backend": name, "error": reason}));
         };
         match backend.device_count() {
             Err(error) => unavailable(name, &error.to_string()),
@@ -35,7 +35,7 @@ fn describe(device: &Device, console: &Console) {
     let info = device.info();
     let (free, total, native) = (gib(info.free_memory), gib(info.total_memory), info.native_fp8.is_set());
     let [bf16, fp8] = [info.peak_bf16, info.peak_fp8].map(|peak| (peak > 0.0).then_some(peak / 1e12));
-    let mut text = format!("{device:<8}{} ({}), {free:.1} of {total:.1} GiB free", info.name, info.architecture);
+    let mut text = format!("{device:<9}{} ({}), {free:.1} of {total:.1} GiB free", info.name, info.architecture);
     text += &format!(", {} FP8 {}", info.flavor, if native { "in hardware" } else { "emulated" });
     text.extend(bf16.map(|peak| format!(", dense peak {peak:.0} TFLOP/s in BF16")));
     text.extend(fp8.map(|peak| format!(" and {peak:.0} in FP8")));

@@ -116,6 +116,11 @@ pub struct DeviceInfo {
     pub peak_bf16: f64,
     /// The dense peak in FP8, in FLOP/s, if it is known.
     pub peak_fp8: f64,
+    /// The most bytes in one buffer, if there is such a limit.
+    pub max_allocation: u64,
+    /// It is software that stands in for a GPU, and is used only when it is named.
+    pub simulated: super::Flag,
+    reserved: u32,
 }
 
 // SAFETY: `repr(C)`, starts with its size, holds only numbers.
@@ -135,6 +140,9 @@ impl Default for DeviceInfo {
             free_memory: 0,
             peak_bf16: 0.0,
             peak_fp8: 0.0,
+            max_allocation: 0,
+            simulated: false.into(),
+            reserved: 0,
         }
     }
 }

@@ -63,6 +63,10 @@ impl Backend {
         let mut passed_over = Vec::new();
         for backend in Self::built_in() {
             match backend.open(0, options) {
+                Ok(device) if device.info().simulated.is_set() => {
+                    let why = format!("{} is software that stands in for a GPU", device.info().name);
+                    passed_over.push((backend.name, Error::new(ErrorKind::Unavailable, why)));
+                }
                 Ok(device) => return Ok(Choice { device, passed_over }),
                 Err(error) => passed_over.push((backend.name, error)),
             }

@@ -52,7 +52,8 @@ pub(crate) struct Shared {
 impl Device {
     pub(crate) fn open(backend: Backend, ordinal: u32, options: &DeviceOptions) -> Result<Self> {
         let driver = Arc::new(Driver::open(backend, ordinal, options)?);
-        let (info, pool, journal, cpu) = (driver.info()?, Pool::new(driver.clone()), Mutex::default(), OnceLock::new());
+        let (info, journal, cpu) = (driver.info()?, Mutex::default(), OnceLock::new());
+        let pool = Pool::new(Some(driver.clone()), &info);
         Ok(Self(Arc::new(Shared {
             driver,
             pool,
@@ -83,7 +84,7 @@ impl Device {
 
     fn stand_in(&self, info: DeviceInfo, absent: bool) -> Self {
         let Shared { ref driver, ordinal, options, .. } = *self.0;
-        let (driver, pool, journal, cpu) = (driver.clone(), Pool::imaginary(), Mutex::default(), OnceLock::new());
+        let (driver, pool, journal, cpu) = (driver.clone(), Pool::new(None, &info), Mutex::default(), OnceLock::new());
         Self(Arc::new(Shared { driver, pool, journal, dry: true, absent, ordinal, options, info, cpu }))
     }
 

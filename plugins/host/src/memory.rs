@@ -5,7 +5,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use fp8_core::abi::Buffer;
+use fp8_core::abi::{Buffer, DeviceInfo};
 
 use crate::arena::{ALIGNMENT, Arena};
 use crate::driver::Driver;
@@ -42,19 +42,18 @@ struct State {
 }
 
 pub(crate) struct Pool {
-    /// Absent in a dry run, whose one chunk is imaginary and endless.
+    /// Absent in a dry run, whose chunks are imaginary, and each as large as can be.
     driver: Option<Arc<Driver>>,
+    /// The bytes of the largest chunk.
+    limit: u64,
     state: Mutex<State>,
 }
 
 impl Pool {
-    pub fn new(driver: Arc<Driver>) -> Arc<Self> {
-        Arc::new(Self { driver: Some(driver), state: Mutex::default() })
-    }
-
-    pub fn imaginary() -> Arc<Self> {
-        let chunks = vec![Chunk { buffer: Buffer(0), arena: Arena::new(u64::MAX), reserved: true }];
-        Arc::new(Self { driver: None, state: Mutex::new(State { chunks, ..State::default() }) })
+    pub fn new(driver: Option<Arc<Driver>>, info: &DeviceInfo) -> Arc<Self> {
+        let limit =
+            if info.max_allocation < ALIGNMENT { u64::MAX } else { info.max_allocation / ALIGNMENT * ALIGNMENT };
+        Arc::new(Self { driver, limit, state: Mutex::default() })
     }
 
     pub fn usage(&self) -> MemoryUse {
@@ -63,38 +62,60 @@ impl Pool {
 
     pub fn take(self: &Arc<Self>, bytes: u64) -> Result<Block> {
         let size = aligned(bytes)?;
+        if size > self.limit {
+            let problem = format!(
+                "a tensor takes {}, and the device allocates at most {} at once",
+                in_gib(size),
+                in_gib(self.limit)
+            );
+            return Err(Error::new(ErrorKind::OutOfMemory, problem));
+        }
         let mut state = lock(&self.state);
         let (buffer, offset) = loop {
             match state.chunks.iter_mut().find_map(|chunk| Some((chunk.buffer, chunk.arena.take(size)?))) {
                 Some(place) => break place,
                 None => {
                     self.release(&mut state, |chunk| !chunk.reserved)?;
-                    let chunk = self.allocate(&mut state, size.max(LEAST_GROWTH))?;
+                    let chunk = self.allocate(&mut state, size.max(LEAST_GROWTH).min(self.limit))?;
                     state.chunks.push(chunk);
                 }
             }
         };
         state.usage.live += size;
-        state.usage.peak = state.usage.peak.max(state.chunks.iter().map(|chunk| chunk.arena.high_water()).sum());
+        state.usage.peak = state.usage.peak.max(self.height(&state.chunks));
         Ok(Block { pool: self.clone(), buffer, offset, size })
     }
 
-    /// Gives every empty chunk back, and takes one of `bytes` that is tried before the others.
+    /// A dry run counts all its chunks but the last in full, so that reserving its peak gives the same ones.
+    fn height(&self, chunks: &[Chunk]) -> u64 {
+        match (&self.driver, chunks.split_last()) {
+            (None, Some((last, others))) => others.len() as u64 * self.limit + last.arena.high_water(),
+            _ => chunks.iter().map(|chunk| chunk.arena.high_water()).sum(),
+        }
+    }
+
+    /// Gives every empty chunk back, and takes `bytes` in as few as can be, which are tried before the others.
     pub fn reserve(&self, bytes: u64) -> Result<()> {
         let mut state = lock(&self.state);
         self.release(&mut state, |_| true)?;
         if self.driver.is_some() {
-            if bytes > 0 {
-                let chunk = self.allocate(&mut state, aligned(bytes)?)?;
-                state.chunks.insert(0, Chunk { reserved: true, ..chunk });
+            for index in 0..bytes.div_ceil(self.limit) {
+                let chunk = self.allocate(&mut state, aligned(self.limit.min(bytes - index * self.limit))?)?;
+                state.chunks.insert(index as usize, Chunk { reserved: true, ..chunk });
             }
-            state.usage.peak = state.chunks.iter().map(|chunk| chunk.arena.high_water()).sum();
+            state.usage.peak = self.height(&state.chunks);
         }
         Ok(())
     }
 
     fn allocate(&self, state: &mut State, size: u64) -> Result<Chunk> {
-        let driver = self.driver.as_ref().ok_or_else(|| too_large(size))?;
+        let Some(driver) = &self.driver else {
+            return Ok(Chunk {
+                buffer: Buffer(state.chunks.len() as u64),
+                arena: Arena::new(self.limit),
+                reserved: true,
+            });
+        };
         let buffer = driver.allocate(size).map_err(|error| {
             error.context(format_args!("cannot take {} on top of {}", in_gib(size), in_gib(state.usage.held)))
         })?;

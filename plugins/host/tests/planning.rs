@@ -1,7 +1,7 @@
 //! Dry runs, reserved memory and the profiler.
 
-use fp8_backend_cpu as _;
-use fp8_core::abi::{Fill, Gemm, Outputs, SwiGlu};
+use fp8_backend_cpu::Cpu;
+use fp8_core::abi::{self, Fill, Gemm, Outputs, SwiGlu};
 use fp8_core::{DType, Format, ScaleRule, Scaling, Unit};
 use fp8_host::{Backend, Call, Device, Result};
 
@@ -63,4 +63,25 @@ fn a_profile_sums_the_launches_of_each_shape() {
     assert_eq!(times.len(), 9);
     assert!(times.iter().all(|time| time.launches == 2 && time.seconds > 0.0 && time.signature.starts_with(time.name)));
     assert!(times.is_sorted_by(|a, b| a.seconds >= b.seconds));
+}
+
+#[test]
+fn a_device_with_a_largest_allocation_reserves_several() {
+    const CPU: abi::Backend = fp8_sdk::table::<Cpu>();
+    const LIMIT: u64 = 20_000;
+    unsafe extern "C" fn info(device: abi::Device, info: *mut abi::DeviceInfo) -> abi::Status {
+        // SAFETY: the host's promises, handed on.
+        unsafe { (CPU.info.unwrap()(device, info), (*info).max_allocation = LIMIT).0 }
+    }
+    // SAFETY: the table keeps the contract.
+    let backend = unsafe { Backend::from_table(&abi::Backend { info: Some(info), ..CPU }) }.unwrap();
+    let device = backend.open(0, &Default::default()).unwrap();
+    let dry = device.dry_run();
+    step(&dry).unwrap();
+    device.reserve(dry.memory().peak).unwrap();
+    let reserved = device.memory();
+    assert!(reserved.allocations > 1 && reserved.held <= reserved.allocations * LIMIT, "{reserved:?}");
+    assert_eq!(step(&device).unwrap(), step(&cpu()).unwrap());
+    assert_eq!(device.memory().allocations, reserved.allocations);
+    assert!(dry.tensor(DType::U8, &[LIMIT as usize + 1]).is_err_and(|error| error.to_string().contains("at once")));
 }

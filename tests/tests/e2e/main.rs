@@ -23,3 +23,4 @@ mod resume;
 mod selection;
 mod text;
 mod training;
+mod vulkan;

@@ -1,6 +1,6 @@
 //! The losses and gradient norms that transformers gives for the models in `fixtures`.
 
-use fp8_tests::{Sandbox, backends, number, package_file};
+use fp8_tests::{Fp8, Sandbox, backends, number, package_file};
 use serde_json::Value;
 
 const FP8_RECIPES: [&str; 7] =
@@ -10,10 +10,15 @@ const EXACT: [f64; 2] = [2e-4, 1e-3];
 const ROUNDED: [f64; 2] = [0.06, 0.05];
 /// Rounding also sends some tokens to other experts.
 const REROUTED: [f64; 2] = [0.15, 0.15];
-const MODELS: [(&str, [f64; 2]); 2] = [("llama", ROUNDED), ("deepseek", REROUTED)];
+pub const MODELS: [(&str, [f64; 2]); 2] = [("llama", ROUNDED), ("deepseek", REROUTED)];
 
-/// Evaluates, trains and evaluates again, and returns the trained weights.
-fn assert_matches(
+fn assert_matches(model: &str, backend: &str, flags: &str, step_flags: &str, tolerances: [f64; 2]) -> Vec<u8> {
+    assert_matches_with(|command| command, model, backend, flags, step_flags, tolerances)
+}
+
+/// Evaluates, trains and evaluates again, and returns the trained weights. Each command goes through `setting` first.
+pub fn assert_matches_with(
+    setting: fn(Fp8) -> Fp8,
     model: &str,
     backend: &str,
     flags: &str,
@@ -26,7 +31,9 @@ fn assert_matches(
     sandbox.write("tokens.npy", fixture("tokens.npy"));
     sandbox.add_model(model);
     let run = |command: &str| {
-        sandbox.fp8(&format!("{command} --data tokens.npy --seq-len 48 {flags}")).flag("--backend", backend).result()
+        setting(sandbox.fp8(&format!("{command} --data tokens.npy --seq-len 48 {flags}")))
+            .flag("--backend", backend)
+            .result()
     };
     let assert_loss = |what: &str, actual: f64, expected: &Value| {
         assert!(

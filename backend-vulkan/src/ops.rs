@@ -1,0 +1,250 @@
+//! Turns each op into launches.
+//!
+//! The same code runs when an op is prepared, to learn which shaders and how much workspace it needs, and when it is
+//! launched. So the two cannot disagree.
+
+use fp8_core::abi::{Attention, Buffer, Gemm, Op, Outputs, Quantize, View};
+use fp8_core::{DType, ScaleLayout, Unit};
+use fp8_sdk::{Error, Result};
+
+use crate::launch::shaders::*;
+use crate::launch::{Launch, Shader, THREADS, scales};
+use crate::memory::ALIGNMENT;
+
+/// The `TILE` of the product and of attention.
+const GEMM_TILE: u64 = 128;
+const ATTENTION_TILE: u64 = 64;
+/// Enough to fill a large GPU. A sum is spread over at most so many.
+const BLOCKS: u64 = 1024;
+/// The fewest steps of a product that are worth a block.
+const LEAST_STRETCH: u64 = 512;
+/// The most elements of a vector that a launch takes. Every device can bind them.
+const PIECE: u64 = 1 << 24;
+/// Shaders count in 32 bits, and must have room to round up.
+const MAX_ELEMENTS: u64 = 1 << 31;
+
+/// The launches of one op.
+pub(crate) struct Sequence {
+    pub launches: Vec<Launch>,
+    pub workspace_bytes: u64,
+    workspace: (Buffer, u64),
+}
+
+impl Sequence {
+    pub fn of(op: &Op<View>, workspace: Option<&View>) -> Result<Self> {
+        let workspace = workspace.map_or_else(Default::default, |view| (view.buffer, view.offset));
+        let mut sequence = Self { launches: Vec::new(), workspace_bytes: 0, workspace };
+        for piece in pieces(op) {
+            piece.try_map(|name, _, view| check(name, view))?;
+            sequence.add(&piece)?;
+        }
+        Ok(sequence)
+    }
+
+    fn add(&mut self, whole: &Op<View>) -> Result<()> {
+        let of = |shader| Launch::of(shader, whole);
+        if !matches!(whole, Op::Quantize(_)) && whole.outputs().is_some_and(Outputs::has_images) {
+            return Err(Error::unsupported("the Vulkan backend quantizes in a pass of its own"));
+        }
+        let last = match whole {
+            Op::Fill(op) if op.out.dtype == DType::I32 => fill(&op.out, (op.value as i32).cast_unsigned()),
+            Op::Fill(op) => fill(&op.out, (op.value as f32).to_bits()),
+            Op::Cast(op) => Launch::new(&ELEMENTWISE).view("a", &op.from).view("out", &op.to).threads(op.to.elements()),
+            Op::Add(op) => of(&ELEMENTWISE).threads(op.out.elements()),
+            Op::Quantize(op) => return self.quantize(op),
+            Op::Dequantize(op) => of(&DEQUANTIZE).threads(op.out.elements()),
+            Op::Amax(op) => of(&INSPECT).blocks(spread(&op.x)),
+            Op::Inspect(op) if op.image.is_none() => of(&INSPECT).blocks(spread(&op.x)),
+            Op::Inspect(op) => self.sum(of(&INSPECT).blocks(spread(&op.x)), spread(&op.x), &op.sums),
+            Op::Gemm(op) => self.gemm(op)?,
+            Op::SumSquares(op) => self.sum(of(&SUM_OF_SQUARES).blocks(spread(&op.x)), spread(&op.x), &op.sum),
+            Op::AdamW(op) => of(&ADAMW)
+                .number("rest1", ((1.0 - op.beta1) as f32).to_bits())
+                .number("rest2", ((1.0 - op.beta2) as f32).to_bits())
+                .number("index_low", op.first_index as u32)
+                .number("index_high", (op.first_index >> 32) as u32)
+                .threads(op.weight.elements()),
+            Op::CrossEntropy(op) => of(&CROSS_ENTROPY).blocks(op.losses.elements()),
+            Op::Embedding(op) => of(&EMBEDDING).threads(op.out.elements()),
+            Op::EmbeddingBackward(op) => {
+                let links = self.scratch(&[op.tokens.elements(), 2]);
+                self.launches.push(of(&LINK_TOKENS).view("links", &links).blocks(op.tokens.elements()));
+                of(&EMBEDDING_BACKWARD).view("links", &links).threads(op.grad_out.elements())
+            }
+            Op::RmsNorm(op) => of(&RMS_NORM).blocks(op.rstd.elements()),
+            Op::RmsNormBackward(op) => {
+                let (tokens, width) = (op.rstd.elements(), op.weight.elements());
+                let parts = (BLOCKS * THREADS).div_ceil(width).min(tokens.isqrt() * 2);
+                self.launches.push(of(&RMS_NORM_BACKWARD).blocks(tokens));
+                self.sum(of(&RMS_NORM_WEIGHTS).threads(parts * width), parts, &op.grad_weight)
+            }
+            Op::Rope(op) => of(&ROPE).threads(op.x.elements() / 2),
+            Op::Attention(op) => attention(&ATTENTION, whole, op, &op.out),
+            Op::AttentionBackward(op) => {
+                let forward = Attention::new(op.q, op.k, op.v, op.out, op.log_sum_exp).scale(op.scale);
+                let (deltas, wider) =
+                    (self.scratch(op.log_sum_exp.dims()), if op.k.shape[3] > op.v.shape[3] { &op.k } else { &op.v });
+                let pass = |shader, owned| attention(shader, whole, &forward, owned).view("deltas", &deltas);
+                self.launches.extend([
+                    pass(&ATTENTION_DELTAS, &op.q).threads(deltas.elements()),
+                    pass(&ATTENTION_QUERIES, &op.q),
+                ]);
+                pass(&ATTENTION_KEYS, wider)
+            }
+            Op::SwiGlu(op) if !op.gate_up.dtype.is_fp8() => of(&SWIGLU).threads(op.gate_up.elements() / 2),
+            Op::SwiGluBackward(op) if !op.gate_up.dtype.is_fp8() => of(&SWIGLU).threads(op.grad_out.elements()),
+            Op::Route(op) => {
+                let ranks = self.scratch(&[op.logits.shape[0], op.logits.shape[1] + op.clusters]);
+                of(&ROUTE).view("ranks", &ranks).threads(op.logits.shape[0])
+            }
+            Op::RouteBackward(op) => of(&ROUTE_BACKWARD).threads(op.logits.shape[0]),
+            Op::Assign(op) => {
+                let experts = op.groups.shape[0];
+                self.launches.extend([
+                    fill(&op.slots, u32::MAX),
+                    fill(&op.sources, u32::MAX),
+                    of(&COUNT_PICKS).blocks(experts),
+                ]);
+                of(&ASSIGN).blocks(experts)
+            }
+            Op::Dispatch(op) => of(&DISPATCH).threads(op.sources.elements() * op.x.shape[1]),
+            Op::Combine(op) => of(&COMBINE).threads(op.out.elements()),
+            Op::CombineBackward(op) => of(&COMBINE_BACKWARD).blocks(op.slots.elements()),
+            other => return Err(Error::unsupported(format!("there is no shader for this {}", other.name()))),
+        };
+        self.launches.push(last);
+        Ok(())
+    }
+
+    /// Takes a packed array of f32, or of as many integers, from the workspace.
+    fn scratch(&mut self, shape: &[u64]) -> View {
+        let view = View::packed(self.workspace.0, self.workspace.1 + self.workspace_bytes, DType::F32, shape);
+        self.workspace_bytes += view.span().next_multiple_of(ALIGNMENT);
+        view
+    }
+
+    /// Has the `first` launch write so many `parts` of a sum, and gives the one that adds them to the vector `out`.
+    fn sum(&mut self, first: Launch, parts: u64, out: &View) -> Launch {
+        let partials = self.scratch(&[parts, 1, out.elements()]);
+        self.launches.push(first.view("partials", &partials));
+        add_partials(&partials, Some(out), out)
+    }
+
+    fn quantize(&mut self, op: &Quantize<View>) -> Result<()> {
+        for (image, transposed) in [(op.outputs.rows, false), (op.outputs.transposed, true)] {
+            let Some(image) = image else { continue };
+            let (x, scaling) =
+                (if transposed { swapped(&op.x, op.x.rank as usize - 2) } else { op.x }, image.scales.scaling);
+            let ([matrices, rows, columns], units) = (image.as_stack(), scales(&image));
+            let (amaxes, multipliers) = (self.scratch(units.dims()), self.scratch(units.dims()));
+            let pass = |shader| {
+                let launch = Launch::of(shader, &(*op).into()).view("x", &x).view("image", &image);
+                (launch.view("amaxes", &amaxes).view("multipliers", &multipliers))
+                    .number("transposed", transposed)
+                    .number("rule", scaling.rule.0)
+                    .number("spans_group", [scaling.unit.rows, scaling.unit.columns].contains(&Unit::GROUP))
+                    .number("is_whole", scaling.unit == Unit::TENSOR)
+                    .threads(matrices * rows * columns.div_ceil(16))
+            };
+            let scales = pass(&CHOOSE_SCALES).threads(units.elements());
+            self.launches.extend([fill(&amaxes, 0), pass(&FIND_AMAXES), scales, pass(&WRITE_CODES)]);
+        }
+        Ok(())
+    }
+
+    fn gemm(&mut self, op: &Gemm<View>) -> Result<Launch> {
+        let ([matrices, m, n], k) = (op.out.as_stack(), op.a.shape[1]);
+        let mut launch = Launch::new(&GEMM).view("groups", &op.groups).number("grouped_rows", op.b.rank == 3);
+        for (name, flag, operand) in [("a", "a_swapped", &op.a), ("b", "b_swapped", &op.b)] {
+            if matches!(operand.scales.scaling.unit.columns, 1 | 2) {
+                return Err(Error::unsupported("the Vulkan product needs four neighbours to share a scale"));
+            }
+            let turned = (!operand.has_packed_rows()).then(|| swapped(operand, operand.rank as usize - 2));
+            launch = launch.view(name, turned.as_ref().unwrap_or(operand)).number(flag, turned.is_some());
+        }
+        // A small result of a long sum, as a weight's gradient is, would leave most of a GPU idle.
+        let tiles = matrices * m.div_ceil(GEMM_TILE) * n.div_ceil(GEMM_TILE);
+        let parts = if op.groups.is_some() { 1 } else { (BLOCKS / tiles).min(k / LEAST_STRETCH).max(1) };
+        let (stretch, addend) =
+            (k.div_ceil(parts).next_multiple_of(32), if op.accumulate.is_set() { Some(op.out) } else { op.addend });
+        let launch = launch.number("steps", k as u32).number("stretch", stretch as u32).blocks(tiles * parts);
+        if parts == 1 {
+            return Ok(launch.view("addend", &addend).view("out", &op.out));
+        }
+        let partials = self.scratch(&[parts, m, n]);
+        self.launches.push(launch.view("out", &partials));
+        Ok(add_partials(&partials, addend.as_ref(), &op.out))
+    }
+}
+
+/// An op on vectors, which may be as long as all of a model's weights, as ops on parts of them.
+fn pieces(op: &Op<View>) -> impl Iterator<Item = Op<View>> {
+    let length = match op {
+        Op::Fill(op) => op.out.dims(),
+        Op::Cast(op) => op.to.dims(),
+        Op::Add(op) => op.out.dims(),
+        Op::SumSquares(op) => op.x.dims(),
+        Op::AdamW(op) => op.weight.dims(),
+        _ => &[],
+    };
+    let length = if let &[length] = length { length } else { 1 };
+    (0..length).step_by(PIECE as usize).map(move |start| {
+        let piece = op.map(|_, _, &(mut view)| {
+            if length > PIECE && view.dims() == [length] {
+                view.offset += start * view.strides[0] * view.dtype.bytes();
+                view.shape[0] = PIECE.min(length - start);
+            }
+            view
+        });
+        if let Op::AdamW(op) = piece { op.first_index(op.first_index.wrapping_add(start)).into() } else { piece }
+    })
+}
+
+fn check(name: &str, view: &View) -> Result<()> {
+    let (unit, layout) = (view.scales.scaling.unit.stored(), view.scales.layout);
+    let usual = [unit.rows, unit.columns].iter().all(|size| size.count_ones() <= 1) && layout == ScaleLayout::DENSE;
+    match view.elements() <= MAX_ELEMENTS {
+        false => {
+            Err(Error::unsupported(format!("`{name}` has more than the {MAX_ELEMENTS} elements that a shader counts")))
+        }
+        true if view.dtype.is_fp8() && !usual => {
+            Err(Error::unsupported(format!("shaders need the scales of `{name}` dense, in units of a power of two")))
+        }
+        true => Ok(()),
+    }
+}
+
+/// The blocks that share a reduction.
+fn spread(x: &View) -> u64 {
+    x.elements().div_ceil(16 * THREADS).min(BLOCKS)
+}
+
+/// With this axis and the next exchanged.
+fn swapped(view: &View, axis: usize) -> View {
+    let mut view = *view;
+    view.shape.swap(axis, axis + 1);
+    view.strides.swap(axis, axis + 1);
+    view
+}
+
+fn fill(out: &View, bits: u32) -> Launch {
+    Launch::new(&ELEMENTWISE).view("out", out).number("value", bits).threads(out.elements())
+}
+
+fn add_partials(partials: &View, addend: Option<&View>, out: &View) -> Launch {
+    Launch::new(&ADD_PARTIALS)
+        .view("partials", partials)
+        .view("addend", addend)
+        .view("out", out)
+        .threads(out.elements())
+}
+
+/// A pass whose blocks each own a tile of a view like `owned`.
+fn attention(shader: &'static Shader, op: &Op<View>, forward: &Attention<View>, owned: &View) -> Launch {
+    let [batch, tokens, heads, size] = owned.shape;
+    let slabs = size.div_ceil(ATTENTION_TILE);
+    Launch::of(shader, &op.map(|_, _, view| if view.rank == 4 { swapped(view, 1) } else { *view }))
+        .number("scale", forward.score_scale().to_bits())
+        .number("slabs", slabs as u32)
+        .blocks(batch * heads * tokens.div_ceil(ATTENTION_TILE) * slabs)
+}

@@ -1,0 +1,61 @@
+//! The Vulkan backend on Mesa's software device, under the validation layers.
+
+use std::env::consts::ARCH;
+
+use fp8_tests::{Fp8, Sandbox, library, number};
+
+use crate::reference::{MODELS, assert_matches_with};
+
+/// The layers write their complaints to standard output, where they spoil the JSON.
+fn on_mesa(command: Fp8) -> Fp8 {
+    command
+        .env("VK_ICD_FILENAMES", format!("/usr/share/vulkan/icd.d/lvp_icd.{ARCH}.json"))
+        .env("VK_INSTANCE_LAYERS", "VK_LAYER_KHRONOS_validation")
+        .env("VK_LAYER_ENABLES", "VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT")
+}
+
+#[test]
+fn a_missing_driver_is_named_with_its_remedy() {
+    Sandbox::default().fp8("train --backend vulkan").is_refused(&["not found", "install your GPU's Vulkan driver"]);
+}
+
+#[test]
+#[ignore = "needs Mesa's Vulkan drivers and the validation layers"]
+fn every_case_passes_and_the_layers_are_silent() {
+    let sandbox = Sandbox::default();
+    let loader = on_mesa(sandbox.fp8("devices")).env("VK_LOADER_DEBUG", "layer").exits(0).stderr;
+    assert!(loader.contains("Inserted device layer") && loader.contains("VK_LAYER_KHRONOS_validation"), "{loader}");
+
+    let fnuz = "--flavor fnuz faults quantize/delayed quantize/mxfp8 dequantize gemm/tensorwise inspect";
+    for (backend, cases) in [("vulkan".as_ref(), ""), (library("fp8_plugin_vulkan"), fnuz)] {
+        let all = on_mesa(sandbox.fp8(&format!("check --quick {cases}"))).flag("--backend", backend).result();
+        assert!(number(&all, "passed") > 100.0 && all["unsupported"] == 0 && all["emulated"] == 0, "{all}");
+    }
+}
+
+#[test]
+#[ignore = "needs Mesa's Vulkan drivers and the validation layers"]
+fn both_models_train_with_the_reference_losses() {
+    for ((model, tolerances), flags) in MODELS.into_iter().zip(["--recipe delayed --flavor fnuz", "--recipe tilewise"])
+    {
+        assert_matches_with(on_mesa, model, "vulkan", flags, "--batch 4", tolerances);
+    }
+}
+
+#[test]
+#[ignore = "needs Mesa's Vulkan drivers and the validation layers"]
+fn auto_prefers_the_cpu_and_the_devices_limits_hold() {
+    let sandbox = Sandbox::default();
+    let said = on_mesa(sandbox.fp8("eval --model llama --data tokens.npy")).exits(0).stderr;
+    assert!(said.contains("passed over vulkan: llvmpipe") && said.contains("using cpu:0"), "{said}");
+
+    // A shader of this device reaches 128 MiB.
+    sandbox.write(
+        "wide.json",
+        r#"{"model_type": "llama", "hidden_size": 64, "intermediate_size": 64,
+        "num_attention_heads": 1, "num_hidden_layers": 1, "vocab_size": 600000}"#,
+    );
+    on_mesa(sandbox.fp8("bench train --model wide.json --seq-len 8 --backend vulkan")).is_refused(&["spans 147 MiB"]);
+    let line = "bench train --model llama --seq-len 8 --steps 1 --untimed 0 --profile --backend vulkan";
+    assert!(number(&on_mesa(sandbox.fp8(line)).result(), "tokens_per_s") > 0.0);
+}
