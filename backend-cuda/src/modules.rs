@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ffi::CString;
 use std::ptr;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use cudarc::driver::sys::{self, CUfunction_attribute};
 use fp8_backend_gpu::{Geometry, Kernel, Platform, Runtime};
@@ -56,7 +56,7 @@ impl Function {
 pub(crate) struct Modules {
     target: String,
     geometry: Geometry,
-    by_source: Mutex<HashMap<String, Function>>,
+    by_source: Mutex<HashMap<String, Arc<Mutex<Option<Function>>>>>,
 }
 
 impl Modules {
@@ -68,9 +68,12 @@ impl Modules {
 
     /// The source has a global `shared_bytes`, which is the dynamic shared memory of a block.
     pub fn function(&self, name: &str, source: String, threads: u32) -> Result<Function> {
-        let mut loaded = self.by_source.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(function) = loaded.get(&source) {
-            return Ok(*function);
+        // Threads that want different kernels do not wait for each other.
+        let slot =
+            self.by_source.lock().unwrap_or_else(PoisonError::into_inner).entry(source.clone()).or_default().clone();
+        let mut loaded = slot.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(function) = *loaded {
+            return Ok(function);
         }
         let (cubin, name) = (nvrtc::compile(&source, &self.target)?, CString::new(name).unwrap_or_default());
         // SAFETY: the cubin is NVRTC's, for this device, whose context is current.
@@ -85,8 +88,7 @@ impl Modules {
             sys::cuFuncSetAttribute(handle, limit, shared_bytes as i32).check("give a kernel its shared memory")?;
             Function { module, handle, threads, shared_bytes }
         };
-        loaded.insert(source, function);
-        Ok(function)
+        Ok(*loaded.insert(function))
     }
 }
 
@@ -109,7 +111,8 @@ impl Runtime for Modules {
 
 impl Drop for Modules {
     fn drop(&mut self) {
-        for function in self.by_source.get_mut().unwrap_or_else(PoisonError::into_inner).values() {
+        let slots = self.by_source.get_mut().unwrap_or_else(PoisonError::into_inner).values();
+        for function in slots.filter_map(|slot| *slot.lock().unwrap_or_else(PoisonError::into_inner)) {
             // SAFETY: each module was loaded once, and the device's plans are gone.
             unsafe { sys::cuModuleUnload(function.module) };
         }

@@ -89,6 +89,7 @@ impl Job<'_, '_> {
         if self.state_bytes(state) > self.room()? {
             return Ok(Err(self.state_bytes(state)));
         }
+        self.stream.prepare_ahead(|stream| drop(Job { stream, ..self }.rehearse(state, Choices::default())));
         let whole = self.rehearse(state, Choices::default())?;
         // Asked after a rehearsal, which has loaded the device's libraries.
         let room = self.room()?;

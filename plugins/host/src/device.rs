@@ -42,7 +42,7 @@ pub(crate) struct Shared {
     pub journal: Mutex<Journal>,
     pub dry: bool,
     /// It stands for a device that is not there, and `info` is all that is known of it.
-    absent: bool,
+    pub absent: bool,
     ordinal: u32,
     options: DeviceOptions,
     info: DeviceInfo,
@@ -182,6 +182,10 @@ impl Device {
             return self.0.driver.plan(op);
         }
         op.validate().map_err(|invalid| Error::invalid(invalid.to_string()).context(describe(op)))?;
+        // Products are left out because a backend times them, and needs the device to itself for that.
+        if !matches!(op, Op::Gemm(_)) {
+            self.0.driver.expect(op);
+        }
         let has_mx = Architecture::find(self.info().architecture.as_str()).is_some_and(|architecture| architecture.mx);
         let workspace = match op {
             Op::Gemm(op) if op.a.scales.scaling.rule.dtype() == DType::E8M0 && !has_mx => {

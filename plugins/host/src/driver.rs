@@ -1,8 +1,8 @@
 //! An open device and its stream, as thin calls into the table.
 
-use std::ptr;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::{ptr, thread};
 
 use fp8_core::abi::{self, Buffer, DeviceInfo, DeviceOptions, Op, View};
 
@@ -117,25 +117,50 @@ impl Driver {
 
     /// The plan for ops with the signature of `op`, which is validated and prepared when it is first seen.
     pub fn plan(&self, op: &Op<View>) -> Result<Prepared> {
-        lock(&self.plans).get_or_prepare(op, || {
-            op.validate().map_err(|invalid| Error::invalid(invalid.to_string()).context(describe(op)))?;
-            let mut prepared = Prepared::default();
-            let Prepared { plan, workspace } = &mut prepared;
-            op.map(|_, _, view| view.signature())
-                .encode(|code, arguments| {
-                    // SAFETY: the op is valid, and `prepare` touches no buffer.
-                    unsafe { call!(self.backend, prepare(self.device, code, arguments, plan, workspace)) }
-                })
-                .map_err(|error| error.context(format_args!("{} cannot run {}", self.backend.name(), describe(op))))?;
-            let mut limit = SPARE_WORKSPACE;
-            op.map(|_, _, view| limit += 4 * view.span());
-            if prepared.workspace > limit {
-                let (name, bytes) = (self.backend.name(), prepared.workspace);
-                let message = format!("{name} asks for a workspace of {bytes} bytes, and the limit is {limit}");
-                return Err(Error::new(ErrorKind::BadPlugin, message).context(describe(op)));
+        lock(&self.plans).get_or_prepare(op, || self.prepare(op))
+    }
+
+    /// Notes an op for [`prepare_expected`](Self::prepare_expected), unless it has a plan.
+    pub fn expect(&self, op: &Op<View>) {
+        lock(&self.plans).expect(op);
+    }
+
+    /// Prepares them side by side. An error is left for whoever asks for that plan.
+    pub fn prepare_expected(&self) {
+        let ops = Mutex::new(lock(&self.plans).take_expected());
+        let next = || lock(&ops).pop();
+        let work = || {
+            while let Some(op) = next() {
+                let mut answer = Some(self.prepare(&op));
+                let _ = lock(&self.plans).get_or_prepare(&op, || answer.take().expect("it is asked once"));
+                if let Some(Ok(Prepared { plan, .. })) = answer {
+                    // SAFETY: another thread was first, so nothing has seen this plan.
+                    let _ = unsafe { call!(self.backend, release(self.device, plan)) };
+                }
             }
-            Ok(prepared)
-        })
+        };
+        let threads = thread::available_parallelism().map_or(1, usize::from).min(lock(&ops).len());
+        thread::scope(|scope| (0..threads).for_each(|_| drop(scope.spawn(work))));
+    }
+
+    fn prepare(&self, op: &Op<View>) -> Result<Prepared> {
+        op.validate().map_err(|invalid| Error::invalid(invalid.to_string()).context(describe(op)))?;
+        let mut prepared = Prepared::default();
+        let Prepared { plan, workspace } = &mut prepared;
+        op.map(|_, _, view| view.signature())
+            .encode(|code, arguments| {
+                // SAFETY: the op is valid, and `prepare` touches no buffer.
+                unsafe { call!(self.backend, prepare(self.device, code, arguments, plan, workspace)) }
+            })
+            .map_err(|error| error.context(format_args!("{} cannot run {}", self.backend.name(), describe(op))))?;
+        let mut limit = SPARE_WORKSPACE;
+        op.map(|_, _, view| limit += 4 * view.span());
+        if prepared.workspace > limit {
+            let (name, bytes) = (self.backend.name(), prepared.workspace);
+            let message = format!("{name} asks for a workspace of {bytes} bytes, and the limit is {limit}");
+            return Err(Error::new(ErrorKind::BadPlugin, message).context(describe(op)));
+        }
+        Ok(prepared)
     }
 
     /// # Safety

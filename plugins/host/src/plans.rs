@@ -17,6 +17,8 @@ pub(crate) struct Prepared {
 pub(crate) struct Plans {
     /// Plans, and refusals.
     answers: HashMap<Box<[u64]>, Result<Prepared>, foldhash::fast::FixedState>,
+    /// Ops that have no answer yet, and will be asked for.
+    expected: HashMap<Box<[u64]>, Op<View>, foldhash::fast::FixedState>,
     /// Kept so that a lookup allocates nothing.
     key: Vec<u64>,
 }
@@ -32,6 +34,17 @@ impl Plans {
             self.answers.insert(self.key.as_slice().into(), answer.clone());
         }
         answer
+    }
+
+    pub fn expect(&mut self, op: &Op<View>) {
+        write_key(op, &mut self.key);
+        if !self.answers.contains_key(self.key.as_slice()) && !self.expected.contains_key(self.key.as_slice()) {
+            self.expected.insert(self.key.as_slice().into(), *op);
+        }
+    }
+
+    pub fn take_expected(&mut self) -> Vec<Op<View>> {
+        self.expected.drain().map(|(_, op)| op).collect()
     }
 
     pub fn handles(&self) -> impl Iterator<Item = Plan> {

@@ -69,6 +69,16 @@ impl Stream {
         Self { ranks: self.ranks.on(&device), device, ..*self }
     }
 
+    /// Lets `work` run on a [stand-in](Device::dry_run_as) that prepares nothing, and then prepares its ops side by side,
+    /// so that their kernels compile on all cores. That only saves time, and is skipped where there are no kernels.
+    pub fn prepare_ahead(&self, work: impl FnOnce(&Self)) {
+        if !self.device.0.absent && !self.device.info().host_memory.is_set() {
+            let device = self.device.dry_run_as(*self.device.info());
+            work(&Self { ranks: self.ranks.on(&device), device, ..*self });
+            self.device.0.driver.prepare_expected();
+        }
+    }
+
     /// Says with which ranks its device shares the work. Imaginary ones serve only a dry run.
     #[must_use]
     pub fn with_ranks(self, ranks: &Ranks) -> Self {

@@ -1,5 +1,8 @@
 //! Dry runs, reserved memory and the profiler.
 
+use std::ffi::c_void;
+use std::sync::Mutex;
+
 use fp8_backend_cpu::Cpu;
 use fp8_core::abi::{self, Fill, Gemm, Outputs, SwiGlu};
 use fp8_core::{DType, Format, ScaleRule, Scaling, Unit};
@@ -84,4 +87,38 @@ fn a_device_with_a_largest_allocation_reserves_several() {
     assert_eq!(step(&device).unwrap(), step(&cpu()).unwrap());
     assert_eq!(device.memory().allocations, reserved.allocations);
     assert!(dry.tensor(DType::U8, &[LIMIT as usize + 1]).is_err_and(|error| error.to_string().contains("at once")));
+}
+
+#[test]
+fn preparing_ahead_leaves_only_the_products() {
+    const CPU: abi::Backend = fp8_sdk::table::<Cpu>();
+    static PREPARED: Mutex<Vec<abi::OpCode>> = Mutex::new(Vec::new());
+    unsafe extern "C" fn info(device: abi::Device, info: *mut abi::DeviceInfo) -> abi::Status {
+        // SAFETY: the host's promises, handed on.
+        unsafe { (CPU.info.unwrap()(device, info), (*info).host_memory = false.into()).0 }
+    }
+    unsafe extern "C" fn prepare(
+        device: abi::Device,
+        op: abi::OpCode,
+        arguments: *const c_void,
+        plan: *mut abi::Plan,
+        workspace: *mut u64,
+    ) -> abi::Status {
+        PREPARED.lock().unwrap().push(op);
+        // SAFETY: as above.
+        unsafe { CPU.prepare.unwrap()(device, op, arguments, plan, workspace) }
+    }
+    // SAFETY: the table keeps the contract.
+    let backend = unsafe { Backend::from_table(&abi::Backend { info: Some(info), prepare: Some(prepare), ..CPU }) };
+    let device = backend.unwrap().open(0, &Default::default()).unwrap();
+    let prepared = || std::mem::take(&mut *PREPARED.lock().unwrap());
+
+    for fills_and_swiglus in [6, 0] {
+        device.stream().prepare_ahead(|stream| drop(step(stream.device()).unwrap()));
+        assert_eq!(prepared().len(), fills_and_swiglus);
+    }
+    assert!(step(&device).unwrap().iter().all(|&value| value > 1.0));
+    let (later, x) = (prepared(), ());
+    let count = |op: abi::Op<()>| later.iter().filter(|&&code| code == op.code()).count();
+    assert_eq!([count(Fill::new(x).into()), count(Gemm::new(x, x, x).into())], [0, 3]);
 }
