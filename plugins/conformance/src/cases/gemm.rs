@@ -76,6 +76,20 @@ pub fn add(list: &mut List) {
         }
     }
     list.add("gemm/bf16/only_a_transposed", |rig| multiply(rig, BY_TOKEN[3], None, DType::BF16, [true, false]));
+    // A backend may split so long a sum among its blocks.
+    for (recipe, out, epilogue) in
+        [(Recipe::Tilewise, DType::F32, Epilogue::Accumulate), (Recipe::Bf16, DType::BF16, Epilogue::None)]
+    {
+        list.add(format!("gemm/{recipe}/long_sum"), move |rig| {
+            multiply(
+                rig,
+                problem([24, 18, 1560], out, epilogue),
+                recipe.products().weight_gradient,
+                DType::BF16,
+                [true; 2],
+            )
+        });
+    }
     list.add("gemm/tilewise/whole_tiles", |rig| {
         let problem = problem([256, 256, 384], DType::BF16, Epilogue::None);
         multiply(rig, problem, Recipe::Tilewise.products().forward, DType::BF16, [false; 2])

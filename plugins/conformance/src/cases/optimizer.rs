@@ -40,6 +40,9 @@ pub fn add(list: &mut List) {
         for (name, update) in updates {
             list.add(format!("adamw/{dtype}/{name}"), move |rig| adamw(rig, dtype, update));
         }
+        // More than some backends take in one launch.
+        let large = Update { len: (1 << 24) + 999, ..usual };
+        list.add_heavy(format!("adamw/{dtype}/large"), move |rig| adamw(rig, dtype, large));
     }
 }
 
