@@ -3,7 +3,7 @@
 use std::{env, fmt};
 
 use fp8_backend_gpu::ScaleMode;
-use fp8_core::abi::{Op, View};
+use fp8_core::abi::{Attention, AttentionBackward, Op, View};
 use fp8_core::{Architecture, ScaleLayout};
 use fp8_sdk::{Error, Result};
 
@@ -83,8 +83,10 @@ impl Chip {
         use Way::*;
         let has_tcgen05 = [self.own, self.acts_as].iter().all(|architecture| architecture.target.starts_with("sm_10"));
         match op {
-            Op::Attention(_) | Op::AttentionBackward(_) => {
-                [Cudnn, Portable, Rows][usize::from(plain)..].iter().map(|&way| vec![way]).collect()
+            Op::Attention(Attention { q, documents, .. })
+            | Op::AttentionBackward(AttentionBackward { q, documents, .. }) => {
+                let own = plain || documents.is_some_and(|table| are_many_and_short(table.shape[0] - 1, q));
+                [Cudnn, Portable, Rows][usize::from(own)..].iter().map(|&way| vec![way]).collect()
             }
             Op::Gemm(gemm) if !plain => match (self.is_proven(), gemm.a.scales.scaling.unit.columns) {
                 (true, 0) => vec![vec![CublasLt, Wgmma], vec![Portable]],
@@ -96,6 +98,12 @@ impl Chip {
             _ => vec![vec![Portable]],
         }
     }
+}
+
+/// cuDNN pays for each document, however short, and the portable kernel only for the tiles that it meets.
+fn are_many_and_short(documents: u64, q: &View) -> bool {
+    let [batch, tokens, ..] = q.shape;
+    documents > batch * (tokens / 100).max(16)
 }
 
 impl fmt::Display for Chip {

@@ -160,7 +160,8 @@ impl<'a> Model<'a> {
             let count = batch.min(windows - first);
             let (start, end) = (first + ranks.rank() * count, windows.min(first + ranks.count() * count));
             let batch = corpus.part(start..start + count, windows, |window| window)?;
-            let feed = Feed::new(self.stream.device(), [1, count, corpus.seq_len()], corpus.documents_per_window())?;
+            let mut feed =
+                Feed::new(self.stream.device(), [1, count, corpus.seq_len()], corpus.documents_per_window())?;
             feed.upload(&self.stream, &batch)?;
             let (ids, losses) = (feed.micro_batch(0)?, step.tensor(DType::F32, &[batch.inputs.len()])?);
             let targets = Targets { ids: &ids.targets, losses: &losses };

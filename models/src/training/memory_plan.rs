@@ -68,7 +68,7 @@ impl MemoryPlan {
         let job = Job { stream, source, settings, validation: None };
         let plan = job.plan(progress)?;
         let mut trainer = Trainer::empty(Job { stream: &stream.dry_run(), ..job }, plan)?;
-        trainer.step_over(&job.blank_batch(), 0.0, 1)?;
+        trainer.step_over(&job.blank_batch(0), 0.0, 1)?;
         let traffic = traffic(trainer.model.stream.device().take_calls(), settings.grad_accum);
         let everything = Choices::everything(trainer.traces()?);
         let Plan { state, choices, peak_bytes: peak, .. } = &trainer.plan;

@@ -11,6 +11,7 @@ use super::settings::{Settings, State};
 use super::trainer::Trainer;
 use crate::data::{Batch, Corpus};
 use crate::error::{Error, Result};
+use crate::feed::table_sizes;
 use crate::memory::{Choices, Ladder};
 use crate::progress::Progress;
 use crate::source::Source;
@@ -143,9 +144,9 @@ impl Job<'_, '_> {
     pub fn rehearse(self, state: State, choices: Choices) -> Result<Plan> {
         let (recorder, settings) = (self.stream.dry_run(), self.settings);
         let mut trainer = Trainer::empty(Job { stream: &recorder, ..self }, Plan::new(state, choices))?;
-        let batch = self.blank_batch();
-        // Delayed scaling's first step has no history, and so other ops than the rest.
-        for _ in 0..1 + usize::from(settings.recipe.is_delayed()) {
+        // Delayed scaling's first step has no history, and so other ops than the rest. So has each table of documents.
+        let first = settings.recipe.is_delayed().then_some(settings.documents);
+        for batch in first.into_iter().chain(table_sizes(settings.documents)).map(|count| self.blank_batch(count)) {
             // A step that measures its operands, and one that does not.
             trainer.sampler =
                 Sampler::after(0, if settings.health_every > 1 { u64::MAX } else { settings.health_every });
@@ -165,9 +166,10 @@ impl Job<'_, '_> {
         Ok(Plan { peak_bytes, detours, ..trainer.plan })
     }
 
-    pub fn blank_batch(self) -> Batch {
-        let mut batch = Batch::default();
-        (0..self.settings.own_windows()).for_each(|_| batch.push(&vec![0; self.settings.seq_len + 1]));
+    /// With so many `documents` in each window.
+    pub fn blank_batch(self, documents: usize) -> Batch {
+        let (mut batch, window) = (Batch::default(), vec![0; self.settings.seq_len + 1]);
+        (0..self.settings.own_windows()).for_each(|_| batch.push_documents(&window, 1..documents.min(window.len())));
         batch
     }
 

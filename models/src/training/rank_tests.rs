@@ -24,7 +24,7 @@ fn stepped(source: &Source, recipe: Recipe) -> Trainer<'_> {
     let job = Job { stream, source, settings: settings(recipe, [8, 1, 1]), validation: None };
     let mut trainer = Trainer::empty(job, Plan::new(State::Fp32, Choices::default())).unwrap();
     stream.device().take_calls();
-    trainer.step(&job.blank_batch(), 0.0).unwrap();
+    trainer.step(&job.blank_batch(0), 0.0).unwrap();
     trainer
 }
 

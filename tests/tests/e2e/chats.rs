@@ -103,7 +103,9 @@ fn masked_documents_have_the_loss_that_they_have_apart() {
     sandbox.fp8(&format!("{line} --out halves --stop-at 3")).exits(0);
     sandbox.fp8("train --resume --out halves").exits(0);
     assert_eq!(sandbox.untimed_metrics("whole"), sandbox.untimed_metrics("halves"));
-    sandbox.fp8("bench train --model llama --seq-len 600 --batch 1 --doc-mask --steps 1 --untimed 0").exits(0);
+    let timed =
+        sandbox.fp8("bench train --model llama --seq-len 1100 --batch 1 --doc-mask --steps 1 --untimed 0").result();
+    assert_eq!(timed["peak_gib"], timed["predicted_peak_gib"]);
 }
 
 #[test]
