@@ -514,8 +514,12 @@ impl TemplateArgs {
 }
 
 impl WindowArgs {
-    pub fn mask(&self, corpus: Corpus) -> Result<Corpus> {
-        Ok(if self.doc_mask { corpus.mask_documents()? } else { corpus })
+    pub fn mask(&self, corpus: Corpus, console: &mut Console) -> Result<Corpus> {
+        let corpus = if self.doc_mask { corpus.mask_documents()? } else { corpus };
+        if corpus.documents_per_window() == 1 {
+            console.note("--doc-mask finds no window with two documents; a file of text or of ids is one");
+        }
+        Ok(corpus)
     }
 
     pub fn settings(&self, source: &Source, console: &mut Console) -> Result<Settings> {

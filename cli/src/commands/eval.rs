@@ -11,7 +11,8 @@ use crate::failure::{Failure, Result};
 pub fn run(EvalArgs { inference, data, records, windows }: &EvalArgs, console: &mut Console) -> Result<()> {
     let (source, recipe) = (inference.source(console)?, inference.recipe);
     let settings = windows.settings(&source, console)?;
-    let corpus = windows.mask(Corpus::read_field(data, &records.field, &source, settings.seq_len, console)?)?;
+    let corpus =
+        windows.mask(Corpus::read_field(data, &records.field, &source, settings.seq_len, console)?, console)?;
     let stream = inference.device.open(Some(recipe), console)?;
     let model = Model::load(&stream, &source, recipe, inference.seed, console)?;
     let Evaluation { loss, tokens, .. } = model.evaluate(&corpus, settings.batch, console)?;

@@ -160,11 +160,15 @@ fn corpora(args: &TrainArgs, source: &Source, seq_len: usize, console: &mut Cons
     let (data, validation) = (read(&args.data)?, read(&args.val)?);
     let data =
         data.map_or_else(|| Corpus::from_documents("the built-in manual", MANUAL, source, seq_len, console), Ok)?;
-    let mask = |corpus| args.step.windows.mask(corpus);
-    let Some(fraction) = args.val_fraction else { return Ok((mask(data)?, validation.map(mask).transpose()?)) };
-    let (data, validation) = data.hold_out(fraction)?;
-    console.say(&format!("held out {} tokens to validate on", HumanCount(validation.tokens() as u64)));
-    Ok((mask(data)?, Some(mask(validation)?)))
+    let (data, validation) = match args.val_fraction.map(|fraction| data.clone().hold_out(fraction)).transpose()? {
+        Some((kept, held)) => {
+            console.say(&format!("held out {} tokens to validate on", HumanCount(held.tokens() as u64)));
+            (kept, Some(held))
+        }
+        None => (data, validation),
+    };
+    let mut mask = |corpus| args.step.windows.mask(corpus, console);
+    Ok((mask(data)?, validation.map(mask).transpose()?))
 }
 
 fn course(args: &TrainArgs, source: &Source, settings: &Settings, data: &Corpus) -> Result<Course> {

@@ -95,6 +95,9 @@ fn masked_documents_have_the_loss_that_they_have_apart() {
     let (masked, plain) = (eval("--data texts --seq-len 49 --doc-mask"), eval("--data texts --seq-len 49"));
     assert!(masked["tokens"] == tokens && (number(&masked, "loss") - apart).abs() < 1e-5, "{masked}: {apart}");
     assert!((number(&plain, "loss") - apart).abs() > 1e-2, "{plain}: {apart}");
+    assert!(
+        sandbox.fp8("eval --model llama --data tokens.npy --doc-mask").exits(0).stderr.contains("no window with two")
+    );
     // Windows of 7 end with a document, and within one.
     assert_eq!(eval("--data texts --seq-len 7 --doc-mask")["tokens"], tokens);
 
