@@ -83,7 +83,7 @@ pub fn add(list: &mut List) {
         list.add(format!("gemm/{recipe}/long_sum"), move |rig| {
             multiply(
                 rig,
-                problem([24, 18, 1560], out, epilogue),
+                problem([24, 16, 1560], out, epilogue),
                 recipe.products().weight_gradient,
                 DType::BF16,
                 [true; 2],
