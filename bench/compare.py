@@ -29,6 +29,7 @@ def measure(command: list[str]) -> dict[str, Any]:
 def ours(args: argparse.Namespace, work: list[str], recipe: str) -> dict[str, Any]:
     shape = ["--seq-len", args.seq_len, "--grad-accum", args.grad_accum, "--state", "bf16"]
     shape += ["--memory", args.memory] if args.memory else []
+    shape += ["--fp8-swiglu-input"] if args.fp8_swiglu_input and recipe != "bf16" else []
     return measure([args.fp8, "bench", "train", "--json", "--backend", "cuda", "--recipe", recipe, *work, *shape])
 
 
@@ -49,6 +50,7 @@ def main() -> None:
     parser.add_argument("--peer-recipes", default="bf16,tensorwise", help="tensorwise is its fastest FP8 recipe")
     parser.add_argument("--peer-recompute", default="0", help="numbers of layers to recompute, tried in turn")
     parser.add_argument("--memory", help="the most GiB that fp8 takes, to stand for a smaller card")
+    parser.add_argument("--fp8-swiglu-input", action="store_true", help="for fp8's runs in FP8")
     args = parser.parse_args()
     work = ["--model", args.model, "--batch", args.batch, *(["--layers", args.layers] if args.layers else [])]
 
