@@ -10,7 +10,7 @@ import json
 import subprocess
 import sys
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from statistics import mean
 from typing import NamedTuple
@@ -52,6 +52,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--baseline-seeds", type=int, help="[default: --seeds]")
     parser.add_argument("--logs", type=Path, help="a folder that keeps each run's steps, for plot_losses.py")
+    parser.add_argument("--fp8-swiglu-input", action="store_true", help="for all runs but bf16's")
     parser.add_argument("--jobs", type=int, default=1, help="runs that share the device at a time")
     end = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
     args, train_flags = parser.parse_args(sys.argv[1:end]), sys.argv[end + 1 :]
@@ -60,13 +61,14 @@ def main() -> None:
         train = [args.fp8, "train", "--json", *split(args.text, Path(folder)), *train_flags]
         logs, recipes = args.logs or Path(folder), args.recipes.split(",")
         logs.mkdir(parents=True, exist_ok=True)
-        runs = {
-            recipe: [
-                pool.submit(outcome, [*train, "--recipe", recipe, "--seed", str(seed)], logs / f"{recipe}.{seed}.jsonl")
-                for seed in range(recipe == recipes[0] and args.baseline_seeds or args.seeds)
-            ]
-            for recipe in recipes
-        }
+
+        def start(recipe: str, seed: int) -> Future[Outcome]:
+            flags = ["--recipe", recipe, "--seed", str(seed)]
+            flags += ["--fp8-swiglu-input"] if args.fp8_swiglu_input and recipe != "bf16" else []
+            return pool.submit(outcome, train + flags, logs / f"{recipe}.{seed}.jsonl")
+
+        counts = {recipe: args.seeds for recipe in recipes} | {recipes[0]: args.baseline_seeds or args.seeds}
+        runs = {recipe: [start(recipe, seed) for seed in range(count)] for recipe, count in counts.items()}
         baseline = mean(run.result().loss for run in next(iter(runs.values())))
         print(f"{'':20}{'mean':>8}{'gap':>9}  by seed")
         for recipe, seeds in runs.items():
