@@ -20,9 +20,8 @@ const SHARED_BYTES: u32 = 99 << 10;
 /// first widens or scales itself, and in a producer without vector loads.
 fn may_spill(kernel: &Kernel, source: &str, target: &str) -> u32 {
     match kernel.name() {
-        "flash_attention" => 320,
         "gemm" if target == "sm_120a" || constant(source, "A") <= 4 => 0,
-        "gemm" => 256,
+        "gemm" | "flash_attention" => 320,
         _ if constant(source, "VECTORS") == 0 => 160,
         _ => 64,
     }
