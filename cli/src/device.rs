@@ -1,7 +1,5 @@
 //! From `--backend` to an open device.
 
-use std::path::Path;
-
 use fp8_core::Recipe;
 use fp8_core::abi::DeviceOptions;
 use fp8_host::{Backend, Device, Stream};
@@ -10,13 +8,10 @@ use crate::args::{DeviceArgs, StreamArgs};
 use crate::console::Console;
 use crate::failure::Result;
 
-/// A built-in backend by its name, or a plugin by its path.
+/// A backend by its name, or a plugin by its path.
 pub fn backend(name: &str) -> Result<Backend> {
-    if !is_plugin(name) {
-        return Ok(Backend::named(name)?);
-    }
-    // SAFETY: the user named this file in order to run its code.
-    Ok(unsafe { Backend::load(Path::new(name)) }?)
+    // SAFETY: the user named this plugin in order to run its code.
+    Ok(unsafe { Backend::find(name) }?)
 }
 
 pub fn is_plugin(name: &str) -> bool {

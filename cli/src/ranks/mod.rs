@@ -7,7 +7,7 @@ use std::ffi::OsString;
 use std::time::Duration;
 use std::{env, thread};
 
-use fp8_host::{Backend, Device, Ranks};
+use fp8_host::{Backend, Device, ErrorKind, Ranks};
 use signal_hook::low_level;
 
 use self::place::Place;
@@ -15,7 +15,6 @@ use crate::args::{RecipeChoice, StepArgs};
 use crate::console::Console;
 use crate::failure::{Failure, Result};
 
-const MPI_PLUGIN: &str = "libfp8_plugin_mpi.so";
 /// What keeps each engine from listening to other machines.
 const LOOPBACK: [(&str, &str); 2] = [("NCCL_SOCKET_IFNAME", "=lo"), ("OMPI_MCA_btl", "self,vader")];
 /// How long a rank keeps its error to itself. If rank 0 has it too, the launcher ends this one first.
@@ -67,15 +66,14 @@ pub fn enter(args: &StepArgs, arguments: &[OsString], console: &mut Console) -> 
 }
 
 fn mpi_plugin() -> Result<Backend> {
-    let path = env::current_exe().map(|command| command.with_file_name(MPI_PLUGIN)).ok().filter(|path| path.exists());
-    let path = path.ok_or_else(|| {
-        Failure::input(format!(
-            "ranks on the CPU need the MPI plugin; run `cargo build --release -p fp8-plugin-mpi`, and put {MPI_PLUGIN} \
-             beside this command or give it as --backend"
-        ))
-    })?;
-    // SAFETY: whoever could put a file there could replace this command.
-    Ok(unsafe { Backend::load(path) }?)
+    // SAFETY: whoever could put a file where plugins are looked for could replace this command.
+    unsafe { Backend::find("mpi") }.map_err(|error| match error.kind() {
+        ErrorKind::Unavailable => Failure::input(
+            "ranks on the CPU need the MPI plugin; run `cargo build --release -p fp8-plugin-mpi`, and put \
+             libfp8_plugin_mpi.so beside this command or in FP8_PLUGIN_PATH",
+        ),
+        _ => error.into(),
+    })
 }
 
 /// Ends the process once one call on its device has lasted for so many `seconds`. No engine gives it up by itself.

@@ -139,7 +139,7 @@ impl Backend {
 
     /// Opens one of its devices.
     pub fn open(&self, ordinal: u32, options: &DeviceOptions) -> Result<Device> {
-        Device::open(*self, ordinal, options)
+        Device::open(*self, ordinal, options, None)
     }
 
     pub(crate) fn outcome(&self, status: Status) -> Result<()> {

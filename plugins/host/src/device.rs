@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use fp8_core::abi::{DeviceInfo, DeviceOptions, Op, View};
+use fp8_core::abi::{self, DeviceInfo, DeviceOptions, Op, View};
 use fp8_core::{Architecture, DType, Format, Scaling};
 
 use crate::driver::Driver;
@@ -50,8 +50,13 @@ pub(crate) struct Shared {
 }
 
 impl Device {
-    pub(crate) fn open(backend: Backend, ordinal: u32, options: &DeviceOptions) -> Result<Self> {
-        let driver = Arc::new(Driver::open(backend, ordinal, options)?);
+    pub(crate) fn open(
+        backend: Backend,
+        ordinal: u32,
+        options: &DeviceOptions,
+        lent: Option<abi::Stream>,
+    ) -> Result<Self> {
+        let driver = Arc::new(Driver::open(backend, ordinal, options, lent)?);
         let (info, journal, cpu) = (driver.info()?, Mutex::default(), OnceLock::new());
         let pool = Pool::new(Some(driver.clone()), &info);
         Ok(Self(Arc::new(Shared {
@@ -210,7 +215,7 @@ impl Device {
         let open = || {
             let mut options = self.0.options;
             options.flavor = self.info().flavor;
-            Driver::open(Backend::named("cpu").ok()?, 0, &options).ok()
+            Driver::open(Backend::named("cpu").ok()?, 0, &options, None).ok()
         };
         self.info().host_memory.is_set().then(|| self.0.cpu.get_or_init(open).as_ref())?
     }

@@ -19,19 +19,25 @@ pub(crate) struct Driver {
     pub device: abi::Device,
     /// A stream serves one thread at a time. Absent only if it could not be made.
     stream: Mutex<Option<abi::Stream>>,
+    /// The stream belongs to another framework.
+    lent: bool,
     /// Counts the starts and the ends of calls on the stream, so it is odd during one.
     ticks: AtomicU64,
     plans: Mutex<Plans>,
 }
 
 impl Driver {
-    pub fn open(backend: Backend, ordinal: u32, options: &DeviceOptions) -> Result<Self> {
-        let (mut device, mut stream) = Default::default();
+    /// Works on the `lent` stream, which the caller of [`Backend::open_on`] has vouched for, or else on a new one.
+    pub fn open(backend: Backend, ordinal: u32, options: &DeviceOptions, lent: Option<abi::Stream>) -> Result<Self> {
+        let (mut device, mut stream) = (abi::Device::default(), lent.unwrap_or_default());
         // SAFETY: `options` is a whole struct, and `device` a place for the result.
         unsafe { call!(backend, open(ordinal, options, &mut device)) }?;
-        let driver = Self { backend, device, stream: Mutex::new(None), ticks: 0.into(), plans: Mutex::default() };
-        // SAFETY: the device is open.
-        unsafe { call!(backend, create_stream(device, &mut stream)) }?;
+        let lent = lent.is_some();
+        let driver = Self { backend, device, stream: Mutex::new(None), lent, ticks: 0.into(), plans: Mutex::default() };
+        if !lent {
+            // SAFETY: the device is open.
+            unsafe { call!(backend, create_stream(device, &mut stream)) }?;
+        }
         *lock(&driver.stream) = Some(stream);
         Ok(driver)
     }
@@ -184,7 +190,9 @@ impl Drop for Driver {
         unsafe {
             if let Some(stream) = *lock(&self.stream) {
                 let _ = call!(self.backend, wait(self.device, stream));
-                let _ = call!(self.backend, destroy_stream(self.device, stream));
+                if !self.lent {
+                    let _ = call!(self.backend, destroy_stream(self.device, stream));
+                }
             }
             for plan in lock(&self.plans).handles() {
                 let _ = call!(self.backend, release(self.device, plan));

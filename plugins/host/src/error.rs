@@ -64,6 +64,20 @@ impl Error {
     }
 }
 
+/// For code that answers in C, or a backend that is built on another.
+impl From<Error> for fp8_sdk::Error {
+    fn from(error: Error) -> Self {
+        let status = match error.kind {
+            ErrorKind::Unsupported => Status::UNSUPPORTED,
+            ErrorKind::Invalid => Status::INVALID,
+            ErrorKind::OutOfMemory => Status::OUT_OF_MEMORY,
+            ErrorKind::Unavailable => Status::UNAVAILABLE,
+            ErrorKind::BadPlugin | ErrorKind::Failed => Status::FAILED,
+        };
+        Self::new(status, error.message)
+    }
+}
+
 /// An op with its views, as in `add(a: f32[3], b: f32[3], out: f32[3])`.
 pub(crate) fn describe(op: &Op<View>) -> String {
     let (mut text, mut separator) = (op.name().to_owned(), "(");

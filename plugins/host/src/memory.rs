@@ -86,6 +86,11 @@ impl Pool {
         Ok(Block { pool: self.clone(), buffer, offset, size })
     }
 
+    /// A block that stands for memory of somebody else's.
+    pub fn borrow(self: &Arc<Self>, buffer: Buffer, offset: u64) -> Block {
+        Block { pool: self.clone(), buffer, offset, size: 0 }
+    }
+
     /// A dry run counts all its chunks but the last in full, so that reserving its peak gives the same ones.
     fn height(&self, chunks: &[Chunk]) -> u64 {
         match (&self.driver, chunks.split_last()) {
@@ -160,11 +165,15 @@ pub(crate) struct Block {
     pub pool: Arc<Pool>,
     pub buffer: Buffer,
     pub offset: u64,
+    /// Zero if it is borrowed.
     size: u64,
 }
 
 impl Drop for Block {
     fn drop(&mut self) {
+        if self.size == 0 {
+            return;
+        }
         let mut state = lock(&self.pool.state);
         state.usage.live -= self.size;
         if let Some(chunk) = state.chunks.iter_mut().find(|chunk| chunk.buffer == self.buffer) {

@@ -35,6 +35,12 @@ impl Tensor {
         Ok(Self { view, data: codes.data.clone(), scales: Some(scales.data.clone()) })
     }
 
+    /// The view, in memory that `pool` does not own.
+    pub(crate) fn borrowed(pool: &Arc<Pool>, view: View) -> Self {
+        let scales = view.dtype.is_fp8().then(|| Arc::new(pool.borrow(view.scales.buffer, view.scales.offset)));
+        Self { view, data: Arc::new(pool.borrow(view.buffer, view.offset)), scales }
+    }
+
     pub(crate) fn is_in(&self, pool: &Arc<Pool>) -> bool {
         Arc::ptr_eq(&self.data.pool, pool)
     }
@@ -208,7 +214,7 @@ pub(crate) fn quantized_view(format: Format, shape: &[usize], scaling: Scaling, 
     Ok(view)
 }
 
-fn unplaced(dtype: DType, shape: &[usize]) -> Result<View> {
+pub(crate) fn unplaced(dtype: DType, shape: &[usize]) -> Result<View> {
     let elements = shape.iter().fold(1u64, |product, &length| product.saturating_mul(length as u64));
     if shape.len() > MAX_RANK || !(1..1 << 48).contains(&elements) {
         let limits = format!("at most {MAX_RANK} axes, and from 1 to 2^48 elements");

@@ -19,6 +19,8 @@ pub mod __private {
     pub use abi_stable::type_layout::TypeLayout;
     pub use fp8_core::abi;
     pub use inventory;
+
+    pub use crate::table::{guard, last_error};
 }
 
 /// A backend that is linked into the program. The host finds these through `inventory`.

@@ -46,12 +46,13 @@ thread_local! {
     static LAST_ERROR: RefCell<CString> = RefCell::default();
 }
 
-extern "C" fn last_error() -> *const c_char {
+/// Why this thread's last [`guard`] failed.
+pub extern "C" fn last_error() -> *const c_char {
     LAST_ERROR.try_with(|text| text.borrow().as_ptr()).unwrap_or(c"".as_ptr())
 }
 
 /// Turns an error or a panic into a status, and keeps its message.
-pub(crate) fn guard(call: impl FnOnce() -> Result<()>) -> Status {
+pub fn guard(call: impl FnOnce() -> Result<()>) -> Status {
     let error = match catch_unwind(AssertUnwindSafe(call)) {
         Ok(Ok(())) => return Status::OK,
         Ok(Err(error)) => error,

@@ -1,0 +1,46 @@
+//! Memory and streams that belong to somebody else.
+
+use std::sync::Mutex;
+
+use fp8_backend_cpu::Cpu;
+use fp8_core::DType;
+use fp8_core::abi::{self, Add, Buffer, DeviceOptions, Status, View};
+use fp8_host::{Backend, ErrorKind};
+
+#[test]
+fn wrapped_memory_is_used_in_place_at_any_alignment() {
+    let device = Backend::named("cpu").unwrap().open(0, &DeviceOptions::default()).unwrap();
+    let mut values = [1.0f32, 2.0, 3.0, 4.0, 5.0];
+    let start = values.as_mut_ptr() as u64;
+    // SAFETY: both lie in `values`, apart, and the CPU is done when `run` returns.
+    let [a, b] =
+        [4, 12].map(|at| unsafe { device.wrap(&View::packed(Buffer(start + at), 0, DType::F32, &[2])) }.unwrap());
+    assert!(a.view().buffer.0 % 16 == 0 && b.view().buffer.0 % 16 == 0);
+    device.stream().run(Add::new(&a, &b, &a)).unwrap();
+    drop((a, b));
+    assert_eq!((values, device.memory().live), ([1.0, 6.0, 8.0, 4.0, 5.0], 0));
+
+    for (address, dtype, length) in
+        [(0, DType::F32, 1), (start, DType(99), 1), (start, DType::F32, 0), (start, DType::E5M2, 1)]
+    {
+        // SAFETY: each is refused.
+        let refusal = unsafe { device.wrap(&View::packed(Buffer(address), 0, dtype, &[length])) }.unwrap_err();
+        assert_eq!(refusal.kind(), ErrorKind::Invalid);
+    }
+}
+
+#[test]
+fn a_lent_stream_is_used_and_never_destroyed() {
+    static CALLS: Mutex<Vec<(&str, u64)>> = Mutex::new(Vec::new());
+    extern "C" fn note<const WAIT: bool>(_: abi::Device, stream: abi::Stream) -> Status {
+        CALLS.lock().unwrap().push((if WAIT { "wait" } else { "destroy" }, stream.0));
+        Status::OK
+    }
+    let table =
+        abi::Backend { wait: Some(note::<true>), destroy_stream: Some(note::<false>), ..fp8_sdk::table::<Cpu>() };
+    // SAFETY: the table is the CPU's, whose streams are nothing.
+    drop(
+        unsafe { Backend::from_table(&table).unwrap().open_on(0, &DeviceOptions::default(), abi::Stream(7)) }.unwrap(),
+    );
+    assert_eq!(*CALLS.lock().unwrap(), [("wait", 7)]);
+}
