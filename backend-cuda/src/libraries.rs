@@ -84,8 +84,14 @@ fn folders() -> Vec<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();
     let python =
         env::split_paths(&path).find(|bin| bin.join("python3").exists()).and_then(|bin| Some(bin.parent()?.to_owned()));
-    let prefixes =
-        [variable("VIRTUAL_ENV"), variable("CONDA_PREFIX"), python, variable("HOME").map(|home| home.join(".local"))];
+    let own = env::current_exe().ok().and_then(|command| Some(command.parent()?.parent()?.to_owned()));
+    let prefixes = [
+        own,
+        variable("VIRTUAL_ENV"),
+        variable("CONDA_PREFIX"),
+        python,
+        variable("HOME").map(|home| home.join(".local")),
+    ];
     let wheels = prefixes.iter().flatten().flat_map(|prefix| entries(&prefix.join("lib"), "python"));
     let wheels =
         wheels.flat_map(|python| entries(&python.join("site-packages/nvidia"), "")).map(|wheel| wheel.join("lib"));

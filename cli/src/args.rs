@@ -51,6 +51,11 @@ pub enum Command {
     /// Measure speed
     #[command(subcommand)]
     Bench(Bench),
+    /// Print the script that completes this command in a shell
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
 }
 
 #[derive(Subcommand)]
@@ -423,7 +428,7 @@ pub struct Filter {
 
 #[derive(Args, Clone)]
 pub struct DeviceArgs {
-    /// auto, cpu, cuda, rocm, vulkan or a plugin's path; cuda:1 is the second GPU
+    /// auto, cpu, cuda, rocm, vulkan, or a plugin's name or path; cuda:1 is the second GPU
     #[arg(long, default_value = "auto", help_heading = "Device")]
     pub backend: String,
     /// The FP8 formats: ocp, or fnuz as on an MI300 [default: the device's own]

@@ -4,6 +4,7 @@ pub mod bench_kernels;
 pub mod bench_train;
 pub mod check;
 pub mod compare;
+pub mod completions;
 pub mod devices;
 pub mod eval;
 pub mod export;

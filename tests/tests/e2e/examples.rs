@@ -13,7 +13,7 @@ fn prepared() -> Sandbox {
     }
     assert_eq!(
         sandbox.list("examples"),
-        ["chats", "chats.toml", "moe", "moe.toml", "pretrain.sbatch", "pretrain.toml"],
+        ["chats", "chats.toml", "moe", "moe.toml", "no-std", "pretrain.sbatch", "pretrain.toml"],
         "each needs a test"
     );
     write_tokenizer(&sandbox, "words");

@@ -6,6 +6,7 @@ mod chats;
 mod commands;
 mod config;
 mod data;
+mod embedding;
 mod errors;
 mod examples;
 mod experts;

@@ -1,0 +1,150 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+import fp8
+
+pytestmark = pytest.mark.usefixtures("device")
+TORCHAO = ["tensorwise", "rowwise", "rowwise_with_gw_hp"]
+RECIPES = [*TORCHAO, "blockwise", "tilewise", "mxfp8"]
+INPUTS = {
+    "matrix": lambda: randn(48, 160),
+    "3-d": lambda: randn(2, 24, 160),
+    "strided": lambda: randn(48, 400)[:, 3:163],
+    "every other": lambda: randn(48, 320)[:, ::2],
+    "transposed": lambda: randn(160, 48).mT,
+    "3 tokens": lambda: randn(3, 160),
+}
+
+
+def randn(*shape):
+    return torch.randn(*shape, dtype=torch.bfloat16)
+
+
+def results(run, *inputs):
+    """The output, and the gradients of the inputs that have one."""
+    y = run()
+    grad = torch.randn(y.shape, generator=torch.Generator(y.device).manual_seed(1)).to(y.dtype)
+    return y, *torch.autograd.grad(y, [x for x in inputs if x.requires_grad], grad)
+
+
+def assert_close(ours, theirs, tolerance):
+    for a, b in zip(ours, theirs, strict=True):
+        assert a.dtype == b.dtype and a.shape == b.shape
+        assert (a.float() - b.float()).norm() <= tolerance * b.float().norm()
+
+
+@pytest.mark.parametrize("recipe", TORCHAO)
+@pytest.mark.parametrize("kind", INPUTS)
+@pytest.mark.parametrize("variant", ["plain", "bias", "frozen"])
+def test_the_layer_matches_torchao(recipe, kind, variant):
+    ours = nn.Sequential(nn.Linear(160, 96, bias=variant == "bias", dtype=torch.bfloat16))
+    ours[0].weight.requires_grad_(variant != "frozen")
+    config = Float8LinearConfig.from_recipe_name(recipe)
+    object.__setattr__(config, "emulate", True)
+    theirs = convert_to_float8_training(copy.deepcopy(ours), config=config)
+    assert fp8.convert(ours, recipe).converted == ["0"]
+    x = INPUTS[kind]().requires_grad_()
+    # FP8 itself is ten times further from the exact product.
+    assert_close(*(results(lambda m=m: m(x), x, *m.parameters()) for m in (ours, theirs)), 2**-8)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("shape", [(131, 200, 77), (1, 5, 1), (0, 8, 4)])
+def test_any_shape_is_near_the_exact_product(recipe, shape):
+    tokens, inputs, outputs = shape
+    x, w = torch.rand(tokens, inputs, requires_grad=True), torch.rand(outputs, inputs, requires_grad=True)
+    assert_close(results(lambda: fp8.linear(x, w, recipe=recipe), x, w), results(lambda: x @ w.T, x, w), 0.08)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("stored", ["outputs first", "inputs first"])
+def test_each_group_is_a_linear_layer(recipe, stored):
+    ends = [3, 3, 133, 261, 270]
+    x = randn(280, 72).requires_grad_()
+    w = (randn(5, 136, 72).mT if stored == "outputs first" else randn(5, 72, 136)).requires_grad_()
+
+    def one_by_one():
+        groups = [fp8.linear(x[a:b], w[i].mT, recipe=recipe) for i, (a, b) in enumerate(zip([0, *ends], ends))]
+        return torch.cat([*groups, x.new_zeros(10, 136)])
+
+    grouped = results(lambda: fp8.grouped_mm(x, w, torch.tensor(ends), recipe=recipe), x, w)
+    assert_close(grouped, results(one_by_one, x, w), 2**-8)
+
+
+def test_a_weight_that_changes_unseen_is_quantized_again():
+    layer, x = fp8.Linear(32, 16, bias=False), torch.randn(4, 32)
+    before, version = layer(x), layer.weight._version
+    layer.weight.data.mul_(2)
+    assert layer.weight._version == version and torch.equal(layer(x), 2 * before)
+
+
+def test_autocast_gives_bf16_and_f32_gradients(device):
+    layer, x = fp8.Linear(32, 16), torch.randn(4, 32, requires_grad=True)
+    with torch.autocast(device, torch.bfloat16):
+        ours = results(lambda: layer(x), x, layer.weight)
+        assert_close(ours, results(lambda: nn.Linear.forward(layer, x), x, layer.weight), 0.08)
+    assert [tensor.dtype for tensor in ours] == [torch.bfloat16, torch.float32, torch.float32]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_changes_nothing(reentrant):
+    layer, x = fp8.Linear(32, 16), torch.randn(4, 32, requires_grad=True)
+    expected = torch.autograd.grad(layer(x).sum(), [x, layer.weight])
+    checkpoint(layer, x, use_reentrant=reentrant).sum().backward()
+    assert_close([x.grad, layer.weight.grad], expected, 0)
+
+
+@pytest.mark.parametrize("recipe, backend", [("tilewise", "inductor"), ("rowwise_with_gw_hp", "aot_eager")])
+def test_compiling_changes_nothing(recipe, backend):
+    w, experts = randn(40, 24).requires_grad_(), randn(2, 56, 40).requires_grad_()
+
+    def model(x, ends):
+        return fp8.grouped_mm(fp8.linear(x, w, recipe=recipe), experts.mT, ends, recipe=recipe)
+
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=backend)
+    for tokens in (7, 150):
+        x, ends = randn(tokens, 24).requires_grad_(), torch.tensor([2, tokens], dtype=torch.int32)
+        ours, eager = (
+            results(lambda run=run, x=x, ends=ends: run(x, ends), x, w, experts) for run in (compiled, model)
+        )
+        assert_close(ours, eager, 0)
+
+
+def test_work_follows_the_current_stream(device):
+    if device == "cpu":
+        pytest.skip("the CPU has no streams")
+    x, w = randn(4096, 4096), randn(4096, 4096)
+    expected, side = fp8.linear(x, w), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        fp8.linear(x, w)
+        torch.cuda._sleep(10**8)
+        y = fp8.linear(2 * x, w)
+    torch.cuda.current_stream().wait_stream(side)
+    assert_close([y], [2 * expected], 2**-8)
+
+
+def test_a_nan_stays_visible():
+    x = torch.ones(2, 32)
+    x[0, 5] = torch.nan
+    assert fp8.linear(x, torch.ones(4, 32)).isnan().all(1).tolist() == [True, False]
+
+
+def test_bad_input_is_named():
+    x, w = torch.ones(4, 8), torch.ones(2, 8, 8)
+    for error, words, call in [
+        (ValueError, "no recipe 'delayed'", lambda: fp8.linear(x, x, recipe="delayed")),
+        (ValueError, r"\(4, 8\) does not fit", lambda: fp8.linear(x, x.T)),
+        (TypeError, "float16", lambda: fp8.linear(x.half(), x)),
+        (ValueError, "shapes must be", lambda: fp8.grouped_mm(x, w, torch.tensor([4]))),
+        (TypeError, "int32", lambda: fp8.grouped_mm(x, w, torch.ones(2))),
+        (RuntimeError, "must not fall", lambda: fp8.grouped_mm(x.cpu(), w.cpu(), torch.tensor([3, 2]).cpu())),
+        (RuntimeError, "exceed the rows", lambda: fp8.grouped_mm(x.cpu(), w.cpu(), torch.tensor([3, 5]).cpu())),
+    ]:
+        with pytest.raises(error, match=words):
+            call()
