@@ -15,6 +15,7 @@ use crate::memory::{ALIGNMENT, Allocation, device_heap};
 use crate::ops::Sequence;
 use crate::pipelines::Pipelines;
 use crate::queue::Queue;
+use crate::turns;
 
 /// An open Vulkan device.
 pub struct Vulkan {
@@ -126,6 +127,10 @@ impl Backend for Vulkan {
             return Err(Error::unsupported(format!(
                 "a tensor spans {needed} MiB, and a shader on this device reaches less than {limit}; lower --batch, or use a smaller model"
             )));
+        }
+        // Mesa's drivers for real GPUs give their makers' numbers.
+        if self.context.properties.vendor_id == vk::VendorId::MESA.as_raw().cast_unsigned() {
+            turns::check(op)?;
         }
         let pipelines = sequence.launches.iter().map(|launch| self.pipelines.of(launch.shader));
         Ok((Plan(pipelines.collect::<Result<_>>()?), sequence.workspace_bytes))

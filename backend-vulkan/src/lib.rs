@@ -11,6 +11,7 @@ mod memory;
 mod ops;
 mod pipelines;
 mod queue;
+mod turns;
 
 pub use device::Vulkan;
 

@@ -13,7 +13,9 @@ use crate::memory::ALIGNMENT;
 
 /// The `TILE` of the product and of attention.
 const GEMM_TILE: u64 = 128;
-const ATTENTION_TILE: u64 = 64;
+pub(crate) const ATTENTION_TILE: u64 = 64;
+/// The product's `DEPTH`.
+pub(crate) const GEMM_DEPTH: u64 = 32;
 /// Enough to fill a large GPU. A sum is spread over at most so many.
 const BLOCKS: u64 = 1024;
 /// The fewest steps of a product that are worth a block.
@@ -153,7 +155,7 @@ impl Sequence {
     }
 
     fn gemm(&mut self, op: &Gemm<View>) -> Result<Launch> {
-        let ([matrices, m, n], k) = (op.out.as_stack(), op.a.shape[1]);
+        let ([_, m, n], k, parts) = (op.out.as_stack(), op.a.shape[1], gemm_parts(op));
         let mut launch = Launch::new(&GEMM).view("groups", &op.groups).number("grouped_rows", op.b.rank == 3);
         for (name, flag, operand) in [("a", "a_swapped", &op.a), ("b", "b_swapped", &op.b)] {
             if matches!(operand.scales.scaling.unit.columns, 1 | 2) {
@@ -162,12 +164,11 @@ impl Sequence {
             let turned = (!operand.has_packed_rows()).then(|| swapped(operand, operand.rank as usize - 2));
             launch = launch.view(name, turned.as_ref().unwrap_or(operand)).number(flag, turned.is_some());
         }
-        // A small result of a long sum, as a weight's gradient is, would leave most of a GPU idle.
-        let tiles = matrices * m.div_ceil(GEMM_TILE) * n.div_ceil(GEMM_TILE);
-        let parts = if op.groups.is_some() { 1 } else { (BLOCKS / tiles).min(k / LEAST_STRETCH).max(1) };
-        let (stretch, addend) =
-            (k.div_ceil(parts).next_multiple_of(32), if op.accumulate.is_set() { Some(op.out) } else { op.addend });
-        let launch = launch.number("steps", k as u32).number("stretch", stretch as u32).blocks(tiles * parts);
+        let (stretch, addend) = (
+            k.div_ceil(parts).next_multiple_of(GEMM_DEPTH),
+            if op.accumulate.is_set() { Some(op.out) } else { op.addend },
+        );
+        let launch = launch.number("steps", k as u32).number("stretch", stretch as u32).blocks(gemm_tiles(op) * parts);
         if parts == 1 {
             return Ok(launch.view("addend", &addend).view("out", &op.out));
         }
@@ -175,6 +176,16 @@ impl Sequence {
         self.launches.push(launch.view("out", &partials));
         Ok(add_partials(&partials, addend.as_ref(), &op.out))
     }
+}
+
+fn gemm_tiles(op: &Gemm<View>) -> u64 {
+    let [matrices, m, n] = op.out.as_stack();
+    matrices * m.div_ceil(GEMM_TILE) * n.div_ceil(GEMM_TILE)
+}
+
+/// The blocks that share a sum. A small result of a long one, as a weight's gradient is, would leave most of a GPU idle.
+pub(crate) fn gemm_parts(op: &Gemm<View>) -> u64 {
+    if op.groups.is_some() { 1 } else { (BLOCKS / gemm_tiles(op)).min(op.a.shape[1] / LEAST_STRETCH).max(1) }
 }
 
 /// An op on vectors, which may be as long as all of a model's weights, as ops on parts of them.
