@@ -24,7 +24,9 @@ impl Chat {
             Some(Value::Array(_)) => &[(field, None)],
             _ if has(field) => return Ok(None),
             _ if has("messages") => &[("messages", None)],
-            _ if has("prompt") && has("completion") => &[("prompt", Some("user")), ("completion", Some("assistant"))],
+            _ if ["prompt", "completion"].iter().all(|&key| keys.contains_key(key)) => {
+                &[("prompt", Some("user")), ("completion", Some("assistant"))]
+            }
             _ => return Ok(None),
         };
         let mut chat = Self { tools: keys.swap_remove("tools").unwrap_or_default(), ..Self::of(&[]) };
@@ -39,6 +41,7 @@ impl Chat {
                 }
             }
         }
+        chat.messages.iter().try_for_each(check)?;
         if chat.answers().next().is_none() {
             return Err("has no message whose `role` is \"assistant\" to learn from; mend or remove the line".into());
         }
@@ -47,12 +50,25 @@ impl Chat {
 
     /// The indices of the messages to learn.
     pub(super) fn answers(&self) -> impl Iterator<Item = usize> {
-        (self.given..self.messages.len()).filter(|&index| self.messages[index]["role"] == "assistant")
+        let is_answer = |message: &Value| message["role"] == "assistant" && message["weight"] != 0.0;
+        (self.given..self.messages.len()).filter(move |&index| is_answer(&self.messages[index]))
     }
 }
 
 pub(super) fn message(role: &str, text: &str) -> Value {
     json!({"role": role, "content": text})
+}
+
+/// Refuses a message that would be learned otherwise than its writer meant.
+fn check(message: &Value) -> Result<(), String> {
+    let (role, weight) = (message["role"].as_str().unwrap_or_default(), &message["weight"]);
+    if role != "assistant" && role.trim().eq_ignore_ascii_case("assistant") {
+        return Err(format!("has the `role` {role:?}, which would not be learned; write \"assistant\""));
+    }
+    if !(weight.is_null() || *weight == 0.0 || *weight == 1.0) {
+        return Err(format!("has the `weight` {:.40}; give 1 to learn a message, or 0 not to", weight.to_string()));
+    }
+    Ok(())
 }
 
 fn is_message(message: &Value) -> bool {

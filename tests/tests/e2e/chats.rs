@@ -84,6 +84,17 @@ fn packed_chats_have_the_loss_and_the_gradient_of_the_same_chats_one_at_a_time()
 }
 
 #[test]
+fn an_answer_of_weight_zero_is_only_context() {
+    let sandbox = sandbox();
+    let targets = [0, 1].map(|weight| {
+        let line = chat(&["one", "four", "one", "three"]);
+        sandbox.write("chats.jsonl", line.replace("\"four\"", &format!(r#""four", "weight": {weight}"#)));
+        number(&sandbox.fp8(&format!("eval --model llama --data chats.jsonl {FLAGS}")).result(), "tokens")
+    });
+    assert_eq!(targets, [2.0, 4.0]);
+}
+
+#[test]
 fn masked_documents_have_the_loss_that_they_have_apart() {
     let sandbox = Sandbox::default();
     let texts = [("a", "The first one."), ("b", "!"), ("c", "A second, which is longer"), ("d", "and a last")];
@@ -170,6 +181,9 @@ fn what_would_teach_the_wrong_thing_is_refused_with_its_line() {
         (chat(&["one", "two"]).replace("\"two\"", "null"), "`content`"),
         (r#"{"messages": [{"from": "gpt", "value": "one"}]}"#.into(), "`role`"),
         (r#"{"prompt": "one", "completion": 2}"#.into(), "`completion`"),
+        (r#"{"prompt": "one", "completion": null}"#.into(), "`completion` is null"),
+        (chat(&["one", "two", "one", "two"]).replacen("assistant", "Assistant", 1), "\"Assistant\""),
+        (chat(&["one", "two"]).replace("\"two\"", r#""two", "weight": 0.5"#), "`weight` 0.5"),
     ] {
         sandbox.write("chats.jsonl", chat(&["one", "two"]) + &line);
         eval(FLAGS).is_refused(&["chats.jsonl:2:", words]);
