@@ -402,7 +402,7 @@ typedef struct Fp8Outputs {
 //
 // A `documents` view is i32, packed, `[documents + 1]`: the token at which each document starts, counted through the
 // whole batch, and then the number of all tokens. It never falls, and the start of each sequence is in it. Documents
-// may be empty, so that a table of one length serves every step. A broken table is as harmless as one of groups.
+// may be empty, so that a few lengths serve every step. A broken table is as harmless as one of groups.
 
 // Sets every element to one value.
 typedef struct Fp8Fill {
