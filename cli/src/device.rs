@@ -1,12 +1,38 @@
 //! From `--backend` to an open device.
 
-use fp8_core::Recipe;
+use clap::Args;
 use fp8_core::abi::DeviceOptions;
+use fp8_core::{Flavor, Recipe};
 use fp8_host::{Backend, Device, Stream};
 
-use crate::args::{DeviceArgs, StreamArgs};
+use crate::args::values::flavor;
 use crate::console::Console;
 use crate::failure::Result;
+
+#[derive(Args, Clone)]
+pub struct DeviceArgs {
+    /// auto, cpu, cuda, rocm, vulkan, or a plugin's name or path; cuda:1 is the second GPU
+    #[arg(long, default_value = "auto", help_heading = "Device")]
+    pub backend: String,
+    /// The FP8 formats: ocp, or fnuz as on an MI300 [default: the device's own]
+    #[arg(long, value_parser = flavor, help_heading = "Device")]
+    pub flavor: Option<Flavor>,
+    /// Give the same bits in every run
+    #[arg(long, help_heading = "Device")]
+    pub deterministic: bool,
+    /// Use the CPU's reference path, or a GPU's portable kernels without vendor libraries
+    #[arg(long, help_heading = "Device")]
+    pub plain: bool,
+}
+
+#[derive(Args, Clone)]
+pub struct StreamArgs {
+    #[command(flatten)]
+    pub device: DeviceArgs,
+    /// Run fused ops as their primitives
+    #[arg(long, help_heading = "Device")]
+    pub no_fuse: bool,
+}
 
 /// A backend by its name, or a plugin by its path.
 pub fn backend(name: &str) -> Result<Backend> {

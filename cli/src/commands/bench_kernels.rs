@@ -1,12 +1,22 @@
 //! `fp8 bench kernels`
 
+use clap::Args;
 use fp8_conformance::{Benchmark, Rate, Timing};
 use fp8_host::ErrorKind;
 use serde_json::json;
 
-use crate::args::BenchKernelsArgs;
+use crate::args::Filter;
 use crate::console::Console;
+use crate::device::DeviceArgs;
 use crate::failure::{Failure, Result};
+
+#[derive(Args)]
+pub struct BenchKernelsArgs {
+    #[command(flatten)]
+    pub filter: Filter,
+    #[command(flatten)]
+    pub device: DeviceArgs,
+}
 
 pub fn run(args: &BenchKernelsArgs, console: &mut Console) -> Result<()> {
     let device = args.device.open(None, console)?;

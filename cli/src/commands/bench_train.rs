@@ -1,12 +1,32 @@
 //! `fp8 bench train`
 
+use clap::Args;
 use fp8_host::OpTime;
 use fp8_models::Trainer;
 use serde_json::json;
 
-use crate::args::BenchTrainArgs;
+use crate::args::StepArgs;
 use crate::console::{Console, gib, speed};
 use crate::failure::Result;
+
+#[derive(Args)]
+#[command(allow_negative_numbers = true)]
+pub struct BenchTrainArgs {
+    #[command(flatten)]
+    pub step: StepArgs,
+    /// Give the model this many layers, and random weights
+    #[arg(long, value_name = "N", help_heading = "Timing")]
+    pub layers: Option<usize>,
+    /// Steps to time; the median counts
+    #[arg(long, value_name = "N", default_value_t = 4, help_heading = "Timing")]
+    pub steps: usize,
+    /// Steps to run before those
+    #[arg(long, value_name = "N", default_value_t = 2, help_heading = "Timing")]
+    pub untimed: usize,
+    /// Run one more step, and print its time by op
+    #[arg(long, help_heading = "Timing")]
+    pub profile: bool,
+}
 
 pub fn run(args: &BenchTrainArgs, console: &mut Console) -> Result<()> {
     let mut source = args.step.source(console)?;

@@ -2,11 +2,13 @@
 
 use std::fmt;
 
+use clap::Args;
 use fp8_conformance::{Case, Checker, Outcome};
 use serde_json::{Value, json};
 
-use crate::args::CheckArgs;
+use crate::args::Filter;
 use crate::console::Console;
+use crate::device::DeviceArgs;
 use crate::failure::{Failure, Result};
 
 #[derive(Default)]
@@ -16,6 +18,20 @@ struct Tally {
     emulated: usize,
     unsupported: usize,
     failed: usize,
+}
+
+#[derive(Args)]
+pub struct CheckArgs {
+    #[command(flatten)]
+    pub filter: Filter,
+    /// Leave out the heavy cases
+    #[arg(long)]
+    pub quick: bool,
+    /// Print every case, and not only those that fail
+    #[arg(long, short)]
+    pub verbose: bool,
+    #[command(flatten)]
+    pub device: DeviceArgs,
 }
 
 pub fn run(args: &CheckArgs, console: &mut Console) -> Result<()> {

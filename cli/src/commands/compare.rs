@@ -2,13 +2,14 @@
 
 use std::path::Path;
 
+use clap::Args;
 use fp8_core::Recipe;
 use fp8_models::RunFolder;
 use indicatif::HumanCount;
 use serde_json::json;
 
 use super::train::{self, Corpora};
-use crate::args::{CompareArgs, RecipeChoice, TrainArgs};
+use crate::args::{RecipeChoice, TrainArgs, values};
 use crate::console::Console;
 use crate::failure::{Failure, Result};
 use crate::report::{self, Html, Run, html};
@@ -19,6 +20,16 @@ const USUAL: [Recipe; 2] = [Recipe::Rowwise, Recipe::Tensorwise];
 /// The keys of a config in which runs may differ and still compare.
 const FREE: [&str; 6] = ["recipe", "seed", "eval_every", "health_every", "save_every", "keep"];
 const HEADS: [&str; 6] = ["run", "tokens/s", "speed", "validation loss", "gap", "verdict"];
+
+#[derive(Args)]
+#[command(allow_negative_numbers = true)]
+pub struct CompareArgs {
+    /// The recipes to compare with bf16 [default: that of --recipe, rowwise and tensorwise]
+    #[arg(long, value_name = "A,B", value_delimiter = ',', num_args = 1..)]
+    pub recipes: Vec<Recipe>,
+    #[command(flatten)]
+    pub train: TrainArgs,
+}
 
 pub fn run(CompareArgs { recipes, train }: &CompareArgs, console: &mut Console) -> Result<()> {
     if train.step.ranks.gpus.is_some_and(|count| count > 1) {
@@ -67,7 +78,7 @@ pub fn run(CompareArgs { recipes, train }: &CompareArgs, console: &mut Console) 
             return Err(Failure::input(format!("in {out}, {name} and {BASELINE} differ in `{key}`; change --out")));
         }
         // Left to itself, each run would take the most precise state that it has room for.
-        args.step.state = crate::args::state(&run.setting("state")).ok();
+        args.step.state = values::state(&run.setting("state")).ok();
         runs.push((run, diverged));
     }
     conclude(runs, &out.join("report.html"), console)

@@ -1,13 +1,20 @@
 //! `fp8 devices`
 
+use clap::Args;
 use fp8_core::abi::DeviceOptions;
 use fp8_host::{Backend, Device};
 use serde_json::json;
 
-use crate::args::DevicesArgs;
 use crate::console::{Console, gib};
 use crate::device;
 use crate::failure::Result;
+
+#[derive(Args)]
+pub struct DevicesArgs {
+    /// List only this backend's: a name, or a plugin's path [default: all that are built in]
+    #[arg(long)]
+    pub backend: Option<String>,
+}
 
 pub fn run(args: &DevicesArgs, console: &mut Console) -> Result<()> {
     let backends = match args.backend.as_deref().filter(|name| !name.eq_ignore_ascii_case("auto")) {

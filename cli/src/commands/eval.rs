@@ -1,12 +1,28 @@
 //! `fp8 eval`
 
+use std::path::PathBuf;
+
+use clap::Args;
 use fp8_models::{Corpus, Evaluation, Model};
 use indicatif::HumanCount;
 use serde_json::json;
 
-use crate::args::EvalArgs;
+use crate::args::{InferenceArgs, RecordArgs, WindowArgs};
 use crate::console::Console;
 use crate::failure::{Failure, Result};
+
+#[derive(Args)]
+pub struct EvalArgs {
+    #[command(flatten)]
+    pub inference: InferenceArgs,
+    /// Files or folders: text, chats, JSON Lines, Parquet, token ids, or a tokenized corpus
+    #[arg(long, value_name = "PATH", num_args = 1.., required = true)]
+    pub data: Vec<PathBuf>,
+    #[command(flatten)]
+    pub records: RecordArgs,
+    #[command(flatten)]
+    pub windows: WindowArgs,
+}
 
 pub fn run(EvalArgs { inference, data, records, windows }: &EvalArgs, console: &mut Console) -> Result<()> {
     let (source, recipe) = (inference.source(console)?, inference.recipe);

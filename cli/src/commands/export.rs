@@ -1,12 +1,34 @@
 //! `fp8 export`
 
+use std::path::PathBuf;
+
+use clap::Args;
 use fp8_models::{ExportFormat, Exported, Progress, Source};
 use indicatif::{HumanBytes, HumanCount};
 use serde_json::json;
 
-use crate::args::ExportArgs;
+use crate::args::Bf16Args;
+use crate::args::values::export_format;
 use crate::console::Console;
 use crate::failure::Result;
+
+#[derive(Args)]
+pub struct ExportArgs {
+    /// A Hugging Face folder, such as a run's `model`, or a hub name
+    #[arg(long)]
+    pub model: String,
+    /// A tokenizer.json, or a folder or hub name that has one [default: the model's]
+    #[arg(long)]
+    pub tokenizer: Option<String>,
+    /// bf16, or fp8 as DeepSeek-V3 is published
+    #[arg(long, value_parser = export_format, default_value = "bf16")]
+    pub format: ExportFormat,
+    #[command(flatten)]
+    pub bf16: Bf16Args,
+    /// The folder to make
+    #[arg(long, value_name = "DIR")]
+    pub out: PathBuf,
+}
 
 pub fn run(ExportArgs { model, tokenizer, format, bf16, out }: &ExportArgs, console: &mut Console) -> Result<()> {
     let mut source = Source::open(model, tokenizer.as_deref(), console)?;

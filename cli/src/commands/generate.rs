@@ -2,12 +2,35 @@
 
 use std::io;
 
+use clap::Args;
 use fp8_models::{Model, Sampling};
 use serde_json::json;
 
-use crate::args::GenerateArgs;
+use crate::args::InferenceArgs;
 use crate::console::Console;
 use crate::failure::{Failure, Result};
+
+#[derive(Args)]
+#[command(allow_negative_numbers = true)]
+pub struct GenerateArgs {
+    #[command(flatten)]
+    pub inference: InferenceArgs,
+    /// The text to continue [default: the start of a document]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub prompt: Option<String>,
+    /// Answer --prompt as the assistant, or without it each line of standard input
+    #[arg(long)]
+    pub chat: bool,
+    /// The system message of the chat [default: the template's own]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, requires = "chat")]
+    pub system: Option<String>,
+    /// The most tokens to add [default: 200]
+    #[arg(long, value_name = "N")]
+    pub tokens: Option<usize>,
+    /// Divides the logits; 0 always takes the likeliest token [default: 0.7]
+    #[arg(long, value_name = "X")]
+    pub temperature: Option<f64>,
+}
 
 pub fn run(args: &GenerateArgs, console: &mut Console) -> Result<()> {
     let (inference, mut sampling) = (&args.inference, Sampling::default());

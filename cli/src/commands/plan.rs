@@ -1,16 +1,32 @@
 //! `fp8 plan`
 
+use clap::Args;
 use fp8_host::{Ranks, Traffic};
 use fp8_models::{MemoryPlan, PlannedValue};
 use serde_json::{Value, json};
 
-use crate::args::PlanArgs;
+use crate::args::StepArgs;
+use crate::args::values::card;
+use crate::cards::Card;
 use crate::console::{Console, gib, speed};
 use crate::failure::Result;
 use crate::projection::Projection;
 
 /// Smaller values are left out of the text, where they would only be noise.
 const NOTABLE_SHARE: u64 = 50;
+
+#[derive(Args)]
+#[command(allow_negative_numbers = true)]
+pub struct PlanArgs {
+    #[command(flatten)]
+    pub step: StepArgs,
+    /// Plan for a GPU that need not be there: a100, l40s, h100, h200, b200, mi300x, mi325x or mi355x [default: --backend]
+    #[arg(long, value_parser = card)]
+    pub card: Option<Card>,
+    /// Give the model this many layers
+    #[arg(long, value_name = "N")]
+    pub layers: Option<usize>,
+}
 
 pub fn run(args: &PlanArgs, console: &mut Console) -> Result<()> {
     let mut source = args.step.source(console)?;

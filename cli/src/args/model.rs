@@ -1,0 +1,74 @@
+//! The flags that name a model, or change one.
+
+use clap::Args;
+use fp8_core::Recipe;
+use fp8_host::Stream;
+use fp8_models::{Progress, Source};
+
+use super::values::recipe_help;
+use crate::console::Console;
+use crate::device::StreamArgs;
+use crate::failure::Result;
+
+#[derive(Args, Clone)]
+pub struct Bf16Args {
+    /// Keep these linear layers out of FP8, as in layers.0,down_proj; * stands for one word of a name
+    #[arg(long, value_name = "NAME,NAME", value_delimiter = ',', num_args = 1..)]
+    pub bf16_layers: Vec<String>,
+}
+
+#[derive(Args, Clone)]
+pub struct TemplateArgs {
+    /// A file of Jinja that renders chats, or a folder or hub name that has one [default: the tokenizer's own]
+    #[arg(long, value_name = "TEMPLATE")]
+    pub chat_template: Option<String>,
+}
+
+impl TemplateArgs {
+    pub(super) fn apply(&self, mut source: Source, console: &mut Console) -> Result<Source> {
+        self.chat_template.as_ref().map_or(Ok(()), |name| source.set_chat_template(name, console))?;
+        Ok(source)
+    }
+}
+
+/// A model that is only run forward.
+#[derive(Args)]
+pub struct InferenceArgs {
+    /// A Hugging Face folder or hub name, or a preset or config.json (random weights)
+    #[arg(long)]
+    pub model: String,
+    /// A tokenizer.json, or a folder or hub name that has one [default: the model's own, else bytes]
+    #[arg(long)]
+    pub tokenizer: Option<String>,
+    #[command(flatten)]
+    pub template: TemplateArgs,
+    #[arg(long, default_value_t = Recipe::Bf16, help = recipe_help())]
+    pub recipe: Recipe,
+    #[command(flatten)]
+    pub bf16: Bf16Args,
+    /// Draws samples, and random weights
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub seed: u64,
+    #[command(flatten)]
+    pub device: StreamArgs,
+}
+
+impl InferenceArgs {
+    pub fn source(&self, console: &mut Console) -> Result<Source> {
+        let mut source =
+            self.template.apply(Source::open(&self.model, self.tokenizer.as_deref(), console)?, console)?;
+        source.keep_in_bf16(&self.bf16.bf16_layers, console)?;
+        if !source.is_pretrained() {
+            console.note(&format!("{} is only a shape, so its weights are random", self.model));
+        }
+        Ok(source)
+    }
+
+    /// Asked after the work, when the device has had its chance to refuse a product.
+    pub fn note_emulation(&self, stream: &Stream, console: &mut Console) {
+        let device = stream.device();
+        if self.recipe.is_fp8() && (!device.info().native_fp8.is_set() || stream.detours().emulated > 0) {
+            console.note(&format!("{} is emulated on {device}, with the same bytes", self.recipe));
+        }
+    }
+}

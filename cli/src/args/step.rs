@@ -1,0 +1,159 @@
+//! The flags of one step of training, and the settings that they make.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use fp8_core::Recipe;
+use fp8_host::Stream;
+use fp8_models::{Progress, Settings, Source, State};
+
+use super::values::{pair, positive, recipe_choice, recipe_help, state};
+use super::{Bf16Args, RecipeChoice, TemplateArgs, WindowArgs};
+use crate::console::Console;
+use crate::device::StreamArgs;
+use crate::failure::Result;
+
+pub const DEFAULT_MODEL: &str = "tiny";
+
+/// Everything that decides the work of a training step.
+#[derive(Args, Clone)]
+pub struct StepArgs {
+    /// A TOML file whose keys are these flags; a flag that is given wins
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// A preset or config.json (random weights), or a Hugging Face folder or hub name
+    #[arg(long, default_value = DEFAULT_MODEL)]
+    pub model: String,
+    /// A tokenizer.json, or a folder or hub name that has one [default: the model's own, else bytes]
+    #[arg(long)]
+    pub tokenizer: Option<String>,
+    #[command(flatten)]
+    pub template: TemplateArgs,
+    #[arg(long, default_value = Recipe::default().name(), value_parser = recipe_choice)]
+    #[arg(help = recipe_help() + "; auto times the layers, and uses FP8 where it is faster")]
+    pub recipe: RecipeChoice,
+    #[command(flatten)]
+    pub bf16: Bf16Args,
+    /// The precision of weights, gradients and moments: fp32 or bf16 [default: fp32 where it fits]
+    #[arg(long, value_parser = state)]
+    pub state: Option<State>,
+    #[command(flatten)]
+    pub windows: WindowArgs,
+    /// Micro-batches in a step, on each rank [default: 1]
+    #[arg(long, value_name = "N")]
+    pub grad_accum: Option<usize>,
+    /// Windows in a step on all ranks together, in place of --grad-accum
+    #[arg(long, value_name = "N")]
+    pub global_batch: Option<usize>,
+    /// AdamW's decay of matrices [default: 0.1]
+    #[arg(long, value_name = "X")]
+    pub weight_decay: Option<f64>,
+    /// AdamW's betas [default: 0.9,0.95]
+    #[arg(long, value_name = "A,B", value_parser = pair)]
+    pub betas: Option<[f64; 2]>,
+    /// The largest norm of the gradients; 0 for no clipping [default: 1]
+    #[arg(long, value_name = "X")]
+    pub clip: Option<f64>,
+    /// Leave the routers' balancing biases as they are
+    #[arg(long)]
+    pub no_balance: bool,
+    /// The factor on an auxiliary loss that evens out the experts' load [default: 0]
+    #[arg(long, value_name = "X")]
+    pub aux_loss: Option<f64>,
+    /// Keep SwiGLU's input in FP8 for the backward pass, which halves it and changes the gradients a little
+    #[arg(long)]
+    pub fp8_swiglu_input: bool,
+    /// Take at most so many GiB of the device's memory [default: all that is free]
+    #[arg(long, value_name = "GIB", value_parser = positive)]
+    pub memory: Option<f64>,
+    /// Draws random weights, the order of the data, and rounding [default: 0]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(..=i64::MAX as u64))]
+    pub seed: Option<u64>,
+    /// Measure what FP8 does to each layer in the first step and every N; 0 for never [default: 100]
+    #[arg(long, value_name = "N")]
+    pub health_every: Option<u64>,
+    #[command(flatten)]
+    pub device: StreamArgs,
+    #[command(flatten)]
+    pub ranks: RankArgs,
+}
+
+#[derive(Args, Clone)]
+pub struct RankArgs {
+    /// Start so many ranks on this machine, one for each GPU; a plan may span machines [default: 1, or a launcher's]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..), help_heading = "Ranks")]
+    pub gpus: Option<u16>,
+    /// Shard the weights among so many neighbouring ranks, and repeat them on the rest [default: all]
+    #[arg(long, value_name = "N", help_heading = "Ranks")]
+    pub shard_ranks: Option<usize>,
+    /// The same for the experts [default: as many as can be]
+    #[arg(long, value_name = "N", help_heading = "Ranks")]
+    pub expert_ranks: Option<usize>,
+    /// The tokens that a rank's experts have room for, over their even share [default: 3]
+    #[arg(long, value_name = "X", value_parser = positive, help_heading = "Ranks")]
+    pub expert_capacity: Option<f64>,
+    /// End with an error after waiting so long for another rank
+    #[arg(long, value_name = "SECONDS", default_value_t = 600, value_parser = clap::value_parser!(u64).range(1..))]
+    #[arg(help_heading = "Ranks")]
+    pub timeout: u64,
+}
+
+impl StepArgs {
+    pub fn source(&self, console: &mut Console) -> Result<Source> {
+        self.template.apply(Source::open(&self.model, self.tokenizer.as_deref(), console)?, console)
+    }
+
+    /// Under `--recipe auto`, their recipe is yet to be [chosen](Self::choose_recipe).
+    pub fn settings(&self, source: &mut Source, console: &mut Console) -> Result<Settings> {
+        self.settings_on(console.ranks().count(), source, console)
+    }
+
+    pub fn settings_on(&self, ranks: usize, source: &mut Source, console: &mut Console) -> Result<Settings> {
+        source.keep_in_bf16(&self.bf16.bf16_layers, console)?;
+        let mut settings = self.windows.settings(source, console)?;
+        if let RecipeChoice::Named(recipe) = self.recipe {
+            settings.recipe = recipe;
+        }
+        settings.state = self.state;
+        settings.grad_accum = self.grad_accum.unwrap_or(settings.grad_accum);
+        (settings.global_batch, settings.shard_ranks) = (self.global_batch, self.ranks.shard_ranks);
+        settings.expert_ranks = self.ranks.expert_ranks;
+        settings.expert_capacity = self.ranks.expert_capacity.unwrap_or(settings.expert_capacity);
+        settings.weight_decay = self.weight_decay.unwrap_or(settings.weight_decay);
+        settings.betas = self.betas.unwrap_or(settings.betas);
+        settings.clip = self.clip.unwrap_or(settings.clip);
+        (settings.balance, settings.aux_loss) = (!self.no_balance, self.aux_loss.unwrap_or(settings.aux_loss));
+        settings.fp8_swiglu_input = self.fp8_swiglu_input;
+        settings.memory = self.memory.map(|gib| (gib * f64::from(1 << 30)) as u64);
+        settings.seed = self.seed.unwrap_or(settings.seed);
+        settings.health_every = self.health_every.unwrap_or(settings.health_every);
+        self.deal(settings, ranks, console)
+    }
+
+    /// Deals a step to so many `ranks`.
+    pub fn deal(&self, settings: Settings, ranks: usize, console: &mut Console) -> Result<Settings> {
+        let settings = settings.on_ranks(ranks)?;
+        if self.grad_accum.is_some_and(|given| given != settings.grad_accum) {
+            let (windows, grad_accum) = (settings.windows(), settings.grad_accum);
+            console.note(&format!("the global batch of {windows} windows makes --grad-accum {grad_accum}"));
+        }
+        Ok(settings)
+    }
+
+    pub fn choose_recipe(
+        &self,
+        stream: &Stream,
+        source: &mut Source,
+        settings: Settings,
+        console: &mut Console,
+    ) -> Result<Recipe> {
+        Ok(match self.recipe {
+            // Ranks that timed their layers could choose differently.
+            RecipeChoice::Auto if stream.ranks().count() > 1 => {
+                source.choose_recipe(&stream.dry_run(), settings, console)?
+            }
+            RecipeChoice::Auto => source.choose_recipe(stream, settings, console)?,
+            RecipeChoice::Named(recipe) => recipe,
+        })
+    }
+}

@@ -1,0 +1,66 @@
+//! Reads the values of flags.
+
+use fp8_core::{Flavor, Recipe};
+use fp8_models::{Decay, ExportFormat, State};
+
+use crate::cards::Card;
+
+type Parsed<T> = Result<T, String>;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum RecipeChoice {
+    Auto,
+    Named(Recipe),
+}
+
+pub fn recipe_help() -> String {
+    let names: Vec<_> = Recipe::ALL.iter().map(|recipe| recipe.name()).collect();
+    format!("How linear layers compute: {}", names.join(", "))
+}
+
+pub fn recipe_choice(text: &str) -> Parsed<RecipeChoice> {
+    if text.eq_ignore_ascii_case("auto") {
+        return Ok(RecipeChoice::Auto);
+    }
+    text.parse().map(RecipeChoice::Named).map_err(|unknown| format!("{unknown}, auto"))
+}
+
+fn one_of<T: Copy>(text: &str, choices: &[T], name: impl Fn(T) -> String) -> Parsed<T> {
+    choices
+        .iter()
+        .copied()
+        .find(|&choice| name(choice).eq_ignore_ascii_case(text))
+        .ok_or_else(|| format!("choose one of {}", choices.iter().copied().map(&name).collect::<Vec<_>>().join(", ")))
+}
+
+pub fn export_format(text: &str) -> Parsed<ExportFormat> {
+    one_of(text, ExportFormat::ALL, |format| format.name().into())
+}
+
+pub fn decay(text: &str) -> Parsed<Decay> {
+    one_of(text, Decay::ALL, |decay| decay.name().into())
+}
+
+pub fn state(text: &str) -> Parsed<State> {
+    one_of(text, State::ALL, |state| state.name().into())
+}
+
+pub fn card(text: &str) -> Parsed<Card> {
+    one_of(text, Card::ALL, |card| card.name.into())
+}
+
+pub fn flavor(text: &str) -> Parsed<Flavor> {
+    one_of(text, &[Flavor::OCP, Flavor::FNUZ], |flavor| flavor.to_string())
+}
+
+pub fn positive(text: &str) -> Parsed<f64> {
+    text.parse()
+        .ok()
+        .filter(|number: &f64| *number > 0.0 && number.is_finite())
+        .ok_or_else(|| "give a number above 0".into())
+}
+
+pub fn pair(text: &str) -> Parsed<[f64; 2]> {
+    let numbers: Option<Vec<f64>> = text.split(',').map(|number| number.trim().parse().ok()).collect();
+    numbers.and_then(|numbers| numbers.try_into().ok()).ok_or_else(|| "give two numbers, as in 0.9,0.95".into())
+}
