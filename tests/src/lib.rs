@@ -12,7 +12,7 @@ use std::{env, fs};
 use serde_json::Value;
 use tempfile::TempDir;
 
-pub use crate::running::Running;
+pub use crate::running::{Running, signal};
 
 const LIBRARIES: [&str; 5] = ["fp8_c", "fp8_plugin_cpu", "fp8_plugin_rocm", "fp8_plugin_vulkan", "fp8_hip_stand_in"];
 

@@ -80,6 +80,8 @@ mod tests {
 
     use super::*;
 
+    const LONG: &str = "exec sleep 1000";
+
     fn outcome(scripts: [&str; 2], should_stop: bool) -> Option<(usize, Option<i32>)> {
         let mut commands = scripts.map(|_| Command::new("sh"));
         commands.iter_mut().zip(scripts).for_each(|(command, script)| _ = command.args(["-c", script]));
@@ -90,9 +92,10 @@ mod tests {
     fn the_first_failure_or_a_request_to_stop_ends_every_rank() {
         let start = Instant::now();
         assert_eq!(outcome(["true", "sleep 0.1"], false), None);
-        assert_eq!(outcome(["exit 2", "exec sleep 60"], false), Some((0, Some(2))));
-        assert_eq!(outcome(["exec sleep 60", "kill -9 $$"], false), Some((1, None)));
-        assert_eq!(outcome(["true", "exec sleep 60"], true), Some((1, None)));
-        assert!(start.elapsed().as_secs() < 30);
+        assert_eq!(outcome(["exit 2", LONG], false), Some((0, Some(2))));
+        assert_eq!(outcome([LONG, "kill -9 $$"], false), Some((1, None)));
+        // Either may be the first to end.
+        assert!(matches!(outcome([LONG, LONG], true), Some((_, None))));
+        assert!(start.elapsed().as_secs() < 1000, "a rank was left to end by itself");
     }
 }

@@ -79,16 +79,23 @@ fn mpi_plugin() -> Result<Backend> {
 /// Ends the process once one call on its device has lasted for so many `seconds`. No engine gives it up by itself.
 fn watch(device: Device, rank: usize, seconds: u64) {
     thread::spawn(move || {
-        // Counting leaves out the time for which a whole job was suspended, and a clock would not.
-        let (mut call, mut waited) = (None, 0);
-        while waited < seconds {
+        await_hang(seconds, || {
             thread::sleep(Duration::from_secs(1));
-            let before = std::mem::replace(&mut call, device.call_in_progress());
-            waited = if call.is_some() && call == before { waited + 1 } else { 0 };
-        }
+            device.call_in_progress()
+        });
         eprintln!("error: rank {rank} has waited {seconds} s for the others, so one has died or hangs; see --timeout");
         low_level::exit(1);
     });
+}
+
+/// Returns once it has seen one call last for so many `seconds`. Counting them leaves out the time for which a whole job
+/// was suspended, and a clock would not.
+fn await_hang<C: PartialEq>(seconds: u64, mut call_a_second_later: impl FnMut() -> Option<C>) {
+    let (mut call, mut waited) = (None, 0);
+    while waited < seconds {
+        let before = std::mem::replace(&mut call, call_a_second_later());
+        waited = if call.is_some() && call == before { waited + 1 } else { 0 };
+    }
 }
 
 /// Ends this rank's part in a job that has come to its end on all. None leaves before rank 0 has said everything.
@@ -107,4 +114,14 @@ pub fn abandon(failure: &Failure, console: &mut Console) {
         eprintln!("error: rank {rank}: {}", failure.message);
     }
     low_level::exit(failure.status.into())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_hang_is_one_call_that_lasts_for_the_timeout_and_is_seen_a_second_later() {
+        let mut calls = "....aaabbb.cccc!".chars();
+        super::await_hang(3, || Some(calls.next().unwrap()).filter(|&call| call != '.'));
+        assert_eq!(calls.as_str(), "!");
+    }
 }

@@ -6,7 +6,8 @@ use fp8_host::Call;
 use serde_json::{Value, json};
 
 use super::tests::{
-    awkward, cpu, distance, first_batch, gradients, read, recorded_step, reference_of, settings, trainer,
+    assert_every_recipe_is_near_fp32, awkward, cpu, first_batch, gradients, read, recorded_step, reference_of,
+    settings, trainer,
 };
 use super::{Settings, Trainer};
 use crate::Source;
@@ -47,16 +48,7 @@ fn every_recipe_takes_awkward_experts_with_and_without_their_options() {
     let plainest =
         json!({"q_lora_rank": null, "n_shared_experts": 0, "rope_interleave": false, "num_experts_per_tok": 6});
     for source in [json!({"num_experts_per_tok": 6}), plainest].map(awkward_experts) {
-        let run = |recipe| {
-            let mut trainer = trainer(&cpu(), &source, settings(recipe, [7, 3, 2]));
-            let batch = first_batch(&trainer);
-            gradients(&mut trainer, &batch)
-        };
-        let (loss, expected) = run(Recipe::Fp32);
-        for &recipe in Recipe::ALL {
-            let (other_loss, actual) = run(recipe);
-            assert!((other_loss - loss).abs() < 0.06 && distance(&actual, &expected) < 0.25, "{recipe}");
-        }
+        assert_every_recipe_is_near_fp32(&source, [7, 3, 2]);
     }
 }
 

@@ -133,11 +133,10 @@ fn each_gradient_is_near_that_of_transformers_in_every_recipe() {
     }
 }
 
-#[test]
-fn every_recipe_takes_sizes_that_are_no_multiple_of_anything() {
-    let source = awkward(json!({}));
+/// Of the loss and the gradients of a first step.
+pub(super) fn assert_every_recipe_is_near_fp32(source: &Source, shape: [usize; 3]) {
     let run = |recipe| {
-        let mut trainer = trainer(&cpu(), &source, settings(recipe, [7, 3, 1]));
+        let mut trainer = trainer(&cpu(), source, settings(recipe, shape));
         let batch = first_batch(&trainer);
         gradients(&mut trainer, &batch)
     };
@@ -146,6 +145,11 @@ fn every_recipe_takes_sizes_that_are_no_multiple_of_anything() {
         let (other_loss, actual) = run(recipe);
         assert!((other_loss - loss).abs() < 0.06 && distance(&actual, &expected) < 0.25, "{recipe}");
     }
+}
+
+#[test]
+fn every_recipe_takes_sizes_that_are_no_multiple_of_anything() {
+    assert_every_recipe_is_near_fp32(&awkward(json!({})), [7, 3, 1]);
 }
 
 #[test]

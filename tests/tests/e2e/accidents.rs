@@ -43,9 +43,8 @@ fn each_signal_saves_and_exits_with_a_status_of_its_own_and_a_live_run_keeps_oth
 fn a_signal_to_tokenize_leaves_nothing() {
     let sandbox = Sandbox::default();
     let endless = ["bash", "-c", "exec \"$@\" < <(yes '{\"text\": \"again\"}')", "bash"];
-    let run = sandbox.fp8("tokenize --data /dev/stdin --out corpora/endless").through(&endless).start();
-    let begun = || sandbox.path("corpora").exists() && !sandbox.list("corpora").is_empty();
-    assert!((0..3000).inspect(|_| thread::sleep(Duration::from_millis(10))).any(|_| begun()));
+    let mut run = sandbox.fp8("tokenize --data /dev/stdin --out corpora/endless").through(&endless).start();
+    run.wait_until(|| sandbox.path("corpora").exists() && !sandbox.list("corpora").is_empty());
     run.signal("TERM");
     run.exits(1);
     assert!(sandbox.list("corpora").is_empty());
@@ -70,6 +69,10 @@ fn fifty_kills_at_random_moments_lose_no_checkpoint_and_leave_no_lock() {
         // Every other kill comes during training, however slowly this machine starts a run.
         if kill % 2 == 1 {
             assert_eq!(run.next_result()["step"], newest.unwrap_or(0) + 1);
+        }
+        // And some come after a save, however slow its disk is: a third step begins only once the first is saved.
+        if kill % 10 == 1 {
+            (0..2).for_each(|_| drop(run.next_result()));
         }
         thread::sleep(four_steps.mul_f64((random >> 40) as f64 / f64::from(1 << 24)));
         let notes = run.kill();

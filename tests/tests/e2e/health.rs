@@ -6,20 +6,25 @@ use safetensors::SafeTensors;
 use serde_json::Value;
 
 const TRAIN: &str = "train --data tokens.npy --seq-len 48 --deterministic";
-const WEIGHTS: &str = "llama/model.safetensors";
 
 /// Sets the elements of a tensor of the reference model whose row and column `chosen` accepts.
 pub fn plant(sandbox: &Sandbox, name: &str, value: f32, chosen: impl Fn(usize, usize) -> bool) {
-    let mut file = sandbox.read(WEIGHTS);
+    plant_in(sandbox, "llama", &format!("model.{name}.weight"), value, chosen);
+}
+
+/// The same for any model in the sandbox, by the tensor's whole name.
+pub fn plant_in(sandbox: &Sandbox, model: &str, name: &str, value: f32, chosen: impl Fn(usize, usize) -> bool) {
+    let path = format!("{model}/model.safetensors");
+    let mut file = sandbox.read(&path);
     let (length, header) = SafeTensors::read_metadata(&file).unwrap();
-    let info = header.info(&format!("model.{name}.weight")).expect(name);
+    let info = header.info(name).expect(name);
     let (width, columns) = (info.dtype.bitsize() / 8, info.shape[info.shape.len() - 1]);
     let elements = file[8 + length..][info.data_offsets.0..info.data_offsets.1].chunks_mut(width);
     for (_, element) in elements.enumerate().filter(|(index, _)| chosen(index / columns, index % columns)) {
         // BF16 is the upper half of f32.
         element.copy_from_slice(&value.to_le_bytes()[4 - width..]);
     }
-    sandbox.write(WEIGHTS, file);
+    sandbox.write(&path, file);
 }
 
 /// Channel 5 is zero as it enters layer 1, where a norm multiplies it by 1e12. The forward pass sees nothing of that,

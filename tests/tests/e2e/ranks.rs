@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
-use std::process::Command;
-use std::time::Instant;
 
-use fp8_tests::{Fp8, Sandbox, number};
+use fp8_tests::{Fp8, Running, Sandbox, number, signal};
 use safetensors::SafeTensors;
 use serde_json::{Value, json};
+
+use crate::health::plant_in;
 
 const STEP: &str = "--data tokens.npy --seq-len 48 --lr 3e-3 --warmup 0 --schedule constant";
 /// It never ends by itself.
@@ -17,8 +17,10 @@ const LONG_RUN: &str = "train --model llama --data tokens.npy --seq-len 48 --bat
 /// Runs a command as `count` ranks, through a `script` of the shell that knows the `$rank`.
 fn scripted(count: usize, script: &str, fp8: Fp8) -> Fp8 {
     let (count, script) = (count.to_string(), format!("rank=$OMPI_COMM_WORLD_RANK; {script}"));
-    let mpirun = "mpirun --allow-run-as-root --oversubscribe --quiet --mca oob_tcp_if_include lo -n";
-    let words: Vec<_> = mpirun.split(' ').chain([&count[..], "sh", "-c", &script, "sh"]).collect();
+    // Jobs that share a temporary folder remove it under each other.
+    let mpirun = r#"TMPDIR=$PWD exec mpirun --allow-run-as-root --oversubscribe --quiet --bind-to none \
+        --mca mpi_yield_when_idle 1 --mca oob_tcp_if_include lo "$@""#;
+    let words = ["sh", "-c", mpirun, "sh", "-n", &count, "sh", "-c", &script, "sh"];
     fp8.env("RAYON_NUM_THREADS", "1").through(&words)
 }
 
@@ -26,14 +28,13 @@ fn on(count: usize, fp8: Fp8) -> Fp8 {
     if count == 1 { fp8 } else { scripted(count, r#"echo $$ > rank-$rank; exec "$@""#, fp8) }
 }
 
-fn signal(sandbox: &Sandbox, rank: usize, name: &str) {
-    let line = format!("kill -{name} {}", String::from_utf8_lossy(&sandbox.read(&format!("rank-{rank}"))));
-    assert!(Command::new("sh").args(["-c", &line]).status().unwrap().success());
+fn process(sandbox: &Sandbox, rank: usize) -> u32 {
+    String::from_utf8_lossy(&sandbox.read(&format!("rank-{rank}"))).trim().parse().unwrap()
 }
 
 /// The addresses other than loopback at which a rank listens, as Linux writes them.
 fn open_to_other_machines(sandbox: &Sandbox, rank: usize) -> Vec<String> {
-    let process = Path::new("/proc").join(String::from_utf8_lossy(&sandbox.read(&format!("rank-{rank}"))).trim());
+    let process = Path::new("/proc").join(process(sandbox, rank).to_string());
     let files: Vec<_> =
         process.join("fd").read_dir().unwrap().flat_map(|file| file.unwrap().path().read_link()).collect();
     let table: String =
@@ -66,18 +67,6 @@ fn distance(sandbox: &Sandbox, folders: [String; 2]) -> f64 {
         norm(&mut a.iter().zip(b).map(|(a, b)| a - b)) / norm(&mut a.iter().copied()).max(f64::MIN_POSITIVE)
     };
     ours.values().zip(theirs.values()).map(apart).max_by(f64::total_cmp).unwrap()
-}
-
-/// Sets some elements of a tensor of a model in the sandbox.
-fn overwrite(sandbox: &Sandbox, model: &str, name: &str, elements: std::ops::Range<usize>, value: f32) {
-    let (path, bytes) = (format!("{model}/model.safetensors"), value.to_le_bytes());
-    let mut file = sandbox.read(&path);
-    let (header, metadata) = SafeTensors::read_metadata(&file).unwrap();
-    let info = metadata.info(name).unwrap();
-    let (start, width) = (8 + header + info.data_offsets.0, info.dtype.bitsize() / 8);
-    // A BF16 is the upper half of an f32.
-    elements.for_each(|at| file[start + at * width..][..width].copy_from_slice(&bytes[4 - width..]));
-    sandbox.write(&path, file);
 }
 
 /// It also has shapes that nothing divides: `dense.json`, which is tied, and `sparse.json`.
@@ -132,7 +121,8 @@ fn one_two_and_three_ranks_agree_in_fp32() {
     assert_agree(&sandbox, "--model sparse.json --recipe fp32 --val tokens.npy --aux-loss 0.1", &jobs, exact);
 
     // No token picks an expert of the second of three ranks.
-    overwrite(&sandbox, "deepseek", "model.layers.1.mlp.gate.e_score_correction_bias", 4..8, -100.0);
+    let bias = "model.layers.1.mlp.gate.e_score_correction_bias";
+    plant_in(&sandbox, "deepseek", bias, -100.0, |_, expert| (4..8).contains(&expert));
     assert_agree(&sandbox, "--model deepseek --recipe fp32", &[(3, "")], exact);
     assert_agree(&sandbox, "--model deepseek --recipe tilewise", &[(3, "")], [0.15, 0.15, 1e-3]);
     let health = sandbox.json("model-deepseek-recipe-fp32-on-3/health.jsonl");
@@ -194,7 +184,7 @@ fn a_signal_to_one_rank_saves_on_all_and_only_the_first_prints() {
     let mut job = on(3, sandbox.fp8(LONG_RUN)).start();
     job.next_result();
     assert_eq!(open_to_other_machines(&sandbox, 0), [""; 0]);
-    signal(&sandbox, 2, "USR1");
+    signal(process(&sandbox, 2), "USR1");
     let lines = job.exits(3);
     let steps = sandbox.metrics("run").len();
     assert_eq!((lines.len(), &lines[steps - 1]["steps"]), (steps, &steps.into()));
@@ -202,17 +192,29 @@ fn a_signal_to_one_rank_saves_on_all_and_only_the_first_prints() {
     assert_eq!(sandbox.list(&format!("run/checkpoints/step-{steps:08}/first_moments")).len(), 3 + 1);
 }
 
+/// Two ranks that have saved a checkpoint, and go on. On a busy machine, a short `timeout` may end them before that.
+fn saving_job(timeout: u64) -> (Sandbox, Running, u64) {
+    let sandbox = Sandbox::default();
+    let mut job = on(2, sandbox.fp8(&format!("{LONG_RUN} --save-every 1 --timeout {timeout}"))).start();
+    if (0..4).all(|_| job.try_next_result().is_some()) {
+        return (sandbox, job, timeout);
+    }
+    let said = job.ends(1).stderr;
+    assert!(said.contains("has waited") && timeout < 600, "{said}");
+    saving_job(4 * timeout)
+}
+
 #[test]
 #[ignore = "needs Open MPI"]
 fn a_rank_that_dies_or_hangs_ends_the_others_and_the_last_checkpoint_is_whole() {
-    for (name, status) in [("KILL", 128 + 9), ("STOP", 1)] {
-        let sandbox = Sandbox::default();
-        let mut job = on(2, sandbox.fp8(&format!("{LONG_RUN} --save-every 1 --timeout 4"))).start();
-        (0..4).for_each(|_| drop(job.next_result()));
-        let start = Instant::now();
-        signal(&sandbox, 1, name);
-        job.exits(status);
-        assert!(start.elapsed().as_secs() < 4 + 10, "{name}");
+    for (name, timeout, status) in [("KILL", 600, 128 + 9), ("STOP", 4, 1)] {
+        let (sandbox, job, timeout) = saving_job(timeout);
+        signal(process(&sandbox, 1), name);
+        let said = job.ends(status).stderr;
+        assert_eq!(said.contains(&format!("has waited {timeout} s")), name == "STOP", "{said}");
+        // `mpirun` may end before the ranks that it has killed, and the first holds this lock.
+        let metrics = fs::File::open(sandbox.path("run/metrics.jsonl")).unwrap();
+        metrics.lock().and_then(|()| metrics.unlock()).unwrap();
         let newest = sandbox.list("run/checkpoints").pop().unwrap();
         let step: u64 = newest.strip_prefix("step-").unwrap().parse().unwrap();
         let said = sandbox.fp8(&format!("train --out run --resume --stop-at {}", step + 1)).exits(0).stderr;
@@ -240,7 +242,7 @@ fn ranks_that_differ_refuse_to_start() {
 #[ignore = "needs Open MPI"]
 fn a_step_that_is_not_finite_on_one_rank_is_skipped_by_all() {
     let (sandbox, poison) = (Sandbox::default(), usize::from(b'!'));
-    overwrite(&sandbox, "deepseek", "model.embed_tokens.weight", 64 * poison..64 * poison + 1, f32::NAN);
+    plant_in(&sandbox, "deepseek", "model.embed_tokens.weight", f32::NAN, |row, column| (row, column) == (poison, 0));
     // The fourth window is the second rank's in the second step.
     sandbox.write("text", [&"abcd".repeat(3 * 12), "ab!d", &"abcd".repeat(3 * 12)].concat());
     let line = "train --model deepseek --data text --seq-len 48 --batch 1 --no-shuffle --steps 3 --out run --resume";
@@ -265,7 +267,7 @@ fn tokens_beyond_the_capacity_are_an_error_and_a_benchmark_counts_all_ranks() {
     assert!(number(&result, "peak_gib") <= number(&result, "predicted_peak_gib"));
 
     // Tokens that are not finite crowd a few experts, and their step is only skipped.
-    overwrite(&sandbox, "deepseek", "model.layers.0.input_layernorm.weight", 0..1, f32::NAN);
+    plant_in(&sandbox, "deepseek", "model.layers.0.input_layernorm.weight", f32::NAN, |_, column| column == 0);
     on(2, sandbox.fp8(&format!("{line} --expert-capacity 0.1"))).fails(1, &["not finite"]);
 }
 
