@@ -14,6 +14,8 @@ use crate::presets;
 use crate::progress::Progress;
 use crate::tokenizer::Tokenizer;
 
+const WEIGHT_FILES: [&str; 5] = ["safetensors", "gguf", "bin", "pt", "pth"];
+
 /// A model as it lies on disk, checked but not loaded.
 pub struct Source {
     pub(crate) config: ModelConfig,
@@ -34,6 +36,9 @@ impl Source {
             Self { config, tokenizer: Tokenizer::default(), checkpoint: None }
         } else if path.is_dir() {
             Self::in_folder(path)?
+        } else if path.is_file() && path.extension().is_some_and(|kind| WEIGHT_FILES.iter().any(|known| kind == *known))
+        {
+            refuse!("{model} holds only weights; name a Hugging Face folder, with a config.json and safetensors");
         } else if path.exists() {
             let tokenizer = Tokenizer::of_model(path.parent().unwrap_or(path))?;
             Self { config: ModelConfig::read(path)?, tokenizer, checkpoint: None }
@@ -64,6 +69,9 @@ impl Source {
             let inner = folder.join("model");
             let remedy = match inner.join(CONFIG).exists() {
                 true => format!("did you mean {}?", inner.display()),
+                false if folder.join("checkpoints").exists() => {
+                    "its run has not finished, so name one of its checkpoints/step-N/model".to_owned()
+                }
                 false => "name a Hugging Face model folder".to_owned(),
             };
             return Err(Error::in_file(folder, format_args!("has no {CONFIG}; {remedy}")));
@@ -127,9 +135,13 @@ impl Source {
         Ok(())
     }
 
+    /// Random weights learn to end with the tokenizer's token, whichever the config that lends them its shape may name.
     fn settle_end_tokens(&mut self) {
-        if self.config.end_tokens.is_empty() {
-            self.config.end_tokens.extend(self.tokenizer.end());
+        let own = &self.config.end_tokens;
+        if let Some(end) = self.tokenizer.end()
+            && (own.is_empty() || !self.is_pretrained() && !own.contains(&end))
+        {
+            self.config.end_tokens = vec![end];
         }
     }
 

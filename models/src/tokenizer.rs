@@ -202,28 +202,25 @@ impl Tokenizer {
             // As Python reads a file of text.
             return Some(String::from_utf8_lossy(source).replace("\r\n", "\n"));
         }
-        let source = match &self.keys(SETTINGS).swap_remove("chat_template")? {
-            Value::Array(several) => several.iter().find(|one| one["name"] == "default")?["template"].clone(),
-            only => only.clone(),
-        };
-        source.as_str().map(str::to_owned)
+        template_among(&self.keys(SETTINGS))
     }
 
     pub fn chat_template_hash(&self) -> Option<String> {
         self.chat_template().map(|source| format!("{:x}", Sha256::digest(source)))
     }
 
-    /// Takes the template in a file, or that of the tokenizer in a folder or on the hub.
+    /// Takes the template in a file of Jinja or JSON, or that of the tokenizer in a folder or on the hub.
     pub fn set_chat_template(&mut self, name: &str, progress: &mut dyn Progress) -> Result<()> {
         let Some(trained) = &mut self.0 else { refuse!("--chat-template needs a tokenizer; give --tokenizer") };
         let path = Path::new(name);
-        let source = match path.is_dir() || crate::source::means_hub(name) && !name.ends_with(".jinja") {
-            true => {
-                Self::open(name, progress)?.chat_template().ok_or_else(|| Error::in_file(path, "has no chat template"))
-            }
-            false => String::from_utf8(read_json_bytes(path)?).map_err(|_| Error::in_file(path, "is not UTF-8")),
+        let source = if path.is_dir() || crate::source::means_hub(name) && !name.ends_with(".jinja") {
+            Self::open(name, progress)?.chat_template()
+        } else {
+            let text = String::from_utf8(read_json_bytes(path)?).map_err(|_| Error::in_file(path, "is not UTF-8"))?;
+            // As Jinja, a `tokenizer_config.json` would put all its other keys into each chat.
+            serde_json::from_str::<Map<_, _>>(&text).map_or(Some(text), |keys| template_among(&keys))
         };
-        trained.files.set(CHAT_TEMPLATE, source?.into());
+        trained.files.set(CHAT_TEMPLATE, source.ok_or_else(|| Error::in_file(path, "has no chat template"))?.into());
         Ok(())
     }
 }
@@ -232,6 +229,15 @@ impl Trained {
     fn cannot_encode(&self, cause: &tokenizers::Error) -> Error {
         Error::Input(format!("{} cannot encode the text: {cause}", self.path.display()))
     }
+}
+
+/// The `chat_template` of a file of settings, or of several the default.
+fn template_among(keys: &Map<String, Value>) -> Option<String> {
+    let source = match keys.get("chat_template")? {
+        Value::Array(several) => &several.iter().find(|one| one["name"] == "default")?["template"],
+        only => only,
+    };
+    source.as_str().map(str::to_owned)
 }
 
 /// The `eos_token` that the files beside `definition` name, as a string or as an object with its `content`.

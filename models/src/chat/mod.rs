@@ -63,13 +63,25 @@ impl<'a> ChatFormat<'a> {
     pub fn render(&self, chat: &Chat) -> Result<Rendered> {
         let render = |messages: &[Value]| self.template.render(messages, &chat.tools, false).map_err(Error::Input);
         let (text, mut messages) = (render(&chat.messages)?, chat.messages.clone());
+        let mut with_stand_in = |index: usize, role: &str| {
+            let own = std::mem::replace(&mut messages[index], message(role, STAND_IN));
+            let other = render(&messages);
+            messages[index] = own;
+            other
+        };
+        // Many templates pass over a role that they do not know, and the model would learn answers to nothing.
+        for (index, role) in chat.roles().enumerate().filter(|(_, role)| !matches!(*role, "user" | "assistant")) {
+            if with_stand_in(index, role).is_ok_and(|other| other == text) {
+                refuse!(
+                    "the chat template leaves out a message of {role:?}; change its `role`, or the --chat-template"
+                );
+            }
+        }
         // The template has put the beginning token there, if the model wants one.
         let (ids, spans) = self.tokenizer.encode_with_spans(&text)?;
         let (mut learned, mut done) = (vec![false; ids.len()], 0);
         for index in chat.answers() {
-            let answer = std::mem::replace(&mut messages[index], message("assistant", STAND_IN));
-            let other = render(&messages)?;
-            messages[index] = answer;
+            let other = with_stand_in(index, "assistant")?;
             if other == text {
                 continue;
             }

@@ -2,6 +2,8 @@
 
 use serde_json::{Map, Value, json};
 
+use crate::data::Corpus;
+
 pub(crate) struct Chat {
     pub(super) messages: Vec<Value>,
     /// Null without any.
@@ -17,12 +19,12 @@ impl Chat {
         Self { messages, tools: Value::Null, given: 0 }
     }
 
-    /// The chat in a record, unless it has none, or has text in `field`.
+    /// The chat in a record, unless it has none, or has text in `field`. No other key stands in for a field that was named.
     pub fn take(keys: &mut Map<String, Value>, field: &str) -> Result<Option<Self>, String> {
         let has = |key| keys.get(key).is_some_and(|value: &Value| !value.is_null());
         let parts: &[(&str, Option<&str>)] = match keys.get(field) {
             Some(Value::Array(_)) => &[(field, None)],
-            _ if has(field) => return Ok(None),
+            _ if has(field) || field != Corpus::FIELD => return Ok(None),
             _ if has("messages") => &[("messages", None)],
             _ if ["prompt", "completion"].iter().all(|&key| keys.contains_key(key)) => {
                 &[("prompt", Some("user")), ("completion", Some("assistant"))]
@@ -41,11 +43,22 @@ impl Chat {
                 }
             }
         }
-        chat.messages.iter().try_for_each(check)?;
+        chat.messages.iter_mut().try_for_each(|message| check(message).and_then(|()| join_parts(message)))?;
+        if !(chat.tools.is_null() || chat.tools.is_array()) {
+            return Err(format!("its `tools` is {:.40}, and not a list", chat.tools.to_string()));
+        }
+        let has_system_key = keys.get("system").is_some_and(|text| !text.is_null() && text != "");
+        if has_system_key && chat.messages.iter().all(|message| message["role"] != "system") {
+            return Err("has a `system`, which would be left out; make it the first message, with that `role`".into());
+        }
         if chat.answers().next().is_none() {
             return Err("has no message whose `role` is \"assistant\" to learn from; mend or remove the line".into());
         }
         Ok(Some(chat))
+    }
+
+    pub(super) fn roles(&self) -> impl Iterator<Item = &str> {
+        self.messages.iter().map(|message| message["role"].as_str().unwrap_or_default())
     }
 
     /// The indices of the messages to learn.
@@ -68,6 +81,17 @@ fn check(message: &Value) -> Result<(), String> {
     if !(weight.is_null() || *weight == 0.0 || *weight == 1.0) {
         return Err(format!("has the `weight` {:.40}; give 1 to learn a message, or 0 not to", weight.to_string()));
     }
+    Ok(())
+}
+
+/// Makes one text of a `content` in parts, as vLLM does. Most templates would print the list, or leave it out.
+fn join_parts(message: &mut Value) -> Result<(), String> {
+    let Value::Array(parts) = &message["content"] else { return Ok(()) };
+    let texts = parts.iter().map(|part| {
+        let text = part.get("text").unwrap_or(part).as_str();
+        text.ok_or_else(|| format!("has {:.60} in a `content`, and only text can be learned", part.to_string()))
+    });
+    message["content"] = texts.collect::<Result<Vec<_>, _>>()?.join("\n").into();
     Ok(())
 }
 

@@ -35,6 +35,12 @@ pub(super) enum Kind {
 pub(super) fn expand(paths: &[PathBuf], progress: &mut dyn Progress) -> Result<Vec<Input>> {
     let mut inputs = Vec::new();
     for path in paths {
+        if !path.exists() && path.to_string_lossy().contains('*') {
+            return Err(Error::in_file(
+                path,
+                "no such file, and only a shell expands `*`; name the files or their folder",
+            ));
+        }
         let (mut found, mut left_out) = (Vec::new(), Vec::new());
         walk(path, 0, &mut found, &mut left_out)?;
         // A data set comes with a README and a licence, which are not its data.

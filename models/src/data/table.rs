@@ -23,7 +23,8 @@ pub(super) fn read(path: &Path, field: &str, cutter: &mut Cutter, done: &AtomicU
     let reader = SerializedFileReader::new(file).map_err(damaged)?;
     let columns = reader.metadata().file_metadata().schema_descr().columns();
     let Some(column) = columns.iter().position(|column| column.path().string() == field) else {
-        return Err(Error::in_file(path, missing_field(field, columns.iter().map(|column| column.path().string()))));
+        let problem = missing_field(field, columns.iter().map(|column| column.path().string()));
+        return Err(Error::in_file(path, format_args!("{problem}, and chats must be saved as JSON Lines")));
     };
     let (present, is_list) = (columns[column].max_def_level(), columns[column].max_rep_level() > 0);
     let (mut row, mut levels, mut values) = (0, Vec::new(), Vec::new());

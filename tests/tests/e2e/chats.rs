@@ -11,7 +11,9 @@ use crate::text::write_tokenizer;
 /// A turn is `<s>`, a word for its role, its text and `<unk>`, which is not the tokenizer's end token.
 const TEMPLATE: &str = "{% for message in messages %}
     {% if message.role == 'robot' %}{{ raise_exception('no robots') }}{% endif %}
+    {% if message.role != 'human' %}
     <s> {{ 'two' if message.role == 'assistant' else 'one' }} {{ message.content }} <unk>
+    {% endif %}
 {% endfor %}
 {% if add_generation_prompt %}    <s> two{% endif %}";
 const FLAGS: &str = "--tokenizer words --chat-template turns.jinja --recipe fp32";
@@ -95,6 +97,21 @@ fn an_answer_of_weight_zero_is_only_context() {
 }
 
 #[test]
+fn content_in_parts_and_a_template_in_json_are_read_as_meant() {
+    let (sandbox, plain) = (sandbox(), chat(&["one", "four three"]));
+    let parts = r#"[{"type": "text", "text": "four"}, {"type": "text", "text": "three"}]"#;
+    sandbox.write("parts.jsonl", plain.replace("\"four three\"", parts));
+    sandbox.write("plain.jsonl", plain);
+    sandbox.write("settings.json", json!({"eos_token": "</s>", "chat_template": TEMPLATE}).to_string());
+    let eval = |data, template| {
+        sandbox.fp8(&format!("eval --model llama --tokenizer words --data {data} --chat-template {template}")).result()
+    };
+    let expected = eval("plain.jsonl", "turns.jinja");
+    assert_eq!(eval("parts.jsonl", "turns.jinja"), expected);
+    assert_eq!(eval("plain.jsonl", "settings.json"), expected);
+}
+
+#[test]
 fn masked_documents_have_the_loss_that_they_have_apart() {
     let sandbox = Sandbox::default();
     let texts = [("a", "The first one."), ("b", "!"), ("c", "A second, which is longer"), ("d", "and a last")];
@@ -168,6 +185,8 @@ fn what_would_teach_the_wrong_thing_is_refused_with_its_line() {
     eval("").is_refused(&["--tokenizer"]);
     eval("--tokenizer words").is_refused(&["--chat-template"]);
     eval(&format!("{FLAGS} --seq-len 5")).is_refused(&["no chat", "--seq-len 5"]);
+    eval(&format!("{FLAGS} --field chosen")).is_refused(&["chats.jsonl:1:", "has no `chosen`"]);
+    eval("--tokenizer words --chat-template words/tokenizer_config.json").is_refused(&["has no chat template"]);
     sandbox.write("text.txt", "one two");
     eval(&format!("text.txt {FLAGS}")).is_refused(&["both chats and text"]);
     eval(&format!("tokens.npy {FLAGS}")).is_refused(&["both chats and text"]);
@@ -184,6 +203,10 @@ fn what_would_teach_the_wrong_thing_is_refused_with_its_line() {
         (r#"{"prompt": "one", "completion": null}"#.into(), "`completion` is null"),
         (chat(&["one", "two", "one", "two"]).replacen("assistant", "Assistant", 1), "\"Assistant\""),
         (chat(&["one", "two"]).replace("\"two\"", r#""two", "weight": 0.5"#), "`weight` 0.5"),
+        (chat(&["one", "two"]).replace("user", "human"), "leaves out a message of \"human\""),
+        (chat(&["one", "two"]).replace("\"one\"", r#"[{"type": "image_url"}]"#), "only text"),
+        (r#"{"system": "one", "prompt": "one", "completion": "two"}"#.into(), "`system`"),
+        (r#"{"tools": "[]", "prompt": "one", "completion": "two"}"#.into(), "`tools`"),
     ] {
         sandbox.write("chats.jsonl", chat(&["one", "two"]) + &line);
         eval(FLAGS).is_refused(&["chats.jsonl:2:", words]);

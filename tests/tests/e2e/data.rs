@@ -27,7 +27,7 @@ fn zstd(bytes: &[u8]) -> Vec<u8> {
     zstd::encode_all(bytes, 0).unwrap()
 }
 
-fn npy(kind: &str, length: usize, data: &[u8]) -> Vec<u8> {
+pub fn npy(kind: &str, length: usize, data: &[u8]) -> Vec<u8> {
     let header = format!("{{'descr': '{kind}', 'fortran_order': False, 'shape': ({length},), }}\n");
     [b"\x93NUMPY\x01\0", &[header.len() as u8, 0][..], header.as_bytes(), data].concat()
 }
@@ -163,6 +163,7 @@ fn a_bad_file_is_named_with_its_line_and_leaves_no_corpus() {
         ("table.parquet --field gaps", "row 31 is null"),
         ("table.parquet --field id", "`id` is not text"),
         ("table.parquet --field body", "only [\"id\", \"text\", \"gaps\"]"),
+        ("table.parquet --field messages", "chats must be saved as JSON Lines"),
         ("table.parquet --val-fraction 1", "below 1"),
         ("tokens.npy --val-fraction 0.1", "whole documents"),
         ("bare.bin", "llm.c's header"),

@@ -70,6 +70,9 @@ fn a_model_that_is_missing_damaged_or_beyond_us() {
     refused("llama3-9b", &["`llama3-9b`", "llama3-8b"]);
     refused("llama/absent", &["no model `llama/absent`"]);
     refused(".", &["no config.json"]);
+    refused("llama/model.safetensors", &["only weights", "folder"]);
+    sandbox.write("run/checkpoints/step-00000001/manifest.json", "");
+    refused("run", &["has not finished", "checkpoints/step-N/model"]);
 
     let original = sandbox.json("llama/config.json");
     for (key, value, words) in [

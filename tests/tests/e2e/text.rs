@@ -35,9 +35,7 @@ fn each_file_is_a_document_between_its_beginning_and_end_tokens() {
     write_tokenizer(&sandbox, "llama");
     sandbox.write("a.txt", "\u{FEFF}one two\r\nthree four");
     sandbox.write("b.txt", "two");
-    let header = "{'descr': '|u1', 'fortran_order': False, 'shape': (9,), }\n";
-    let ids = [1, 3, 4, 5, 6, 2, 1, 4, 2];
-    sandbox.write("ids.npy", [b"\x93NUMPY\x01\0", &[header.len() as u8, 0][..], header.as_bytes(), &ids].concat());
+    sandbox.write("ids.npy", crate::data::npy("|u1", 9, &[1, 3, 4, 5, 6, 2, 1, 4, 2]));
     let eval = |data| sandbox.fp8(&format!("eval --model llama --seq-len 8 --data {data}")).result();
     assert_eq!(eval("a.txt b.txt"), eval("ids.npy"));
 }
@@ -65,6 +63,16 @@ fn a_model_learns_a_text_keeps_its_tokenizer_and_stops_at_the_end_token() {
             json!({"prompt": "", "text": "one two", "tokens": 2})
         );
     }
+}
+
+#[test]
+fn random_weights_end_with_their_tokenizers_token_and_not_that_of_their_shape() {
+    let sandbox = Sandbox::default();
+    write_tokenizer(&sandbox, "words");
+    assert_eq!(sandbox.json("deepseek/config.json")["eos_token_id"], 1);
+    let line = "train --model deepseek/config.json --tokenizer words --data tokens.npy --seq-len 8 --steps 1 --out run";
+    sandbox.fp8(line).exits(0);
+    assert_eq!(sandbox.json("run/model/config.json")["eos_token_id"], 2);
 }
 
 #[test]
