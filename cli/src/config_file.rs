@@ -5,8 +5,8 @@
 use std::collections::BTreeMap;
 use std::error::Error;
 use std::ffi::OsString;
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::{env, fs};
 
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Command, CommandFactory, Parser};
@@ -16,6 +16,7 @@ use toml::{Spanned, Value};
 use crate::args::Cli;
 use crate::console::Console;
 use crate::failure::{Failure, Result};
+use crate::run_config::RunConfig;
 
 const MAX_BYTES: u64 = 1 << 24;
 /// Keys that set the same thing, and so count as one.
@@ -34,44 +35,61 @@ const OTHER_NAMES: [(&str, &str); 7] = [
 /// The process's arguments, over those of the file that they name, over those of the run that they resume. Bad flags and
 /// `--help` end the process. It also gives them all as flags.
 pub fn parse_command_line(console: &mut Console) -> Result<(Cli, Vec<OsString>)> {
-    let mut arguments: Vec<OsString> = std::env::args_os().collect();
-    let mut root = Cli::command();
+    let (mut arguments, mut root): (Vec<OsString>, _) = (env::args_os().collect(), Cli::command());
     root.build();
-    for file in [named_config, resumed_config] {
-        let matches = root.clone().get_matches_from(&arguments);
-        let (mut command, mut matches) = (&root, &matches);
-        while let Some((name, inner)) = matches.subcommand() {
-            (command, matches) = (command.find_subcommand(name).unwrap_or(command), inner);
+    let (run, mut settled) = (root.find_subcommand("train").unwrap_or(&root), Vec::new());
+
+    let (command, given) = subcommand(&root, &arguments);
+    if let Some(path) = named_config(&given) {
+        arguments.extend(file_flags(&path, command, run, &given, &mut settled, console)?);
+    }
+    let (command, given) = subcommand(&root, &arguments);
+    if let Some(out) = resumed_run(&given)
+        && let Some(saved) = RunConfig::saved(out)?
+    {
+        // Spelled out, the default would not follow a new rate, and might lie above it.
+        if given.contains_id("lr") && saved.has_default_min_lr() {
+            settled.push("min_lr".into());
         }
-        if let Some(path) = file(matches) {
-            let run = root.find_subcommand("train").unwrap_or(command);
-            arguments.extend(file_flags(&path, command, run, matches, console)?.into_iter().map(OsString::from));
-        }
+        arguments.extend(file_flags(&RunFolder::config(out), command, run, &given, &mut settled, console)?);
     }
     Ok((Cli::parse_from(&arguments), arguments))
+}
+
+/// The command that `arguments` name, and its flags.
+fn subcommand<'a>(root: &'a Command, arguments: &[OsString]) -> (&'a Command, ArgMatches) {
+    let (mut command, mut flags) = (root, root.clone().get_matches_from(arguments));
+    while let Some((name, inner)) = flags.remove_subcommand() {
+        (command, flags) = (command.find_subcommand(name).unwrap_or(command), inner);
+    }
+    (command, flags)
 }
 
 fn named_config(flags: &ArgMatches) -> Option<PathBuf> {
     flags.try_get_one("config").ok()?.cloned()
 }
 
-fn resumed_config(flags: &ArgMatches) -> Option<PathBuf> {
-    let (&resume, out) = (flags.try_get_one("resume").ok()??, flags.try_get_one::<PathBuf>("out").ok()??);
-    Some(RunFolder::config(out)).filter(|config| resume && config.exists())
+fn resumed_run(flags: &ArgMatches) -> Option<&PathBuf> {
+    let (&resume, out) = (flags.try_get_one("resume").ok()??, flags.try_get_one("out").ok()??);
+    Some(out).filter(|_| resume)
 }
 
-/// The flags of `command` that the file sets and the command line does not. A file describes a `run`; a benchmark takes
-/// from it only the flags that both have in common, those of the step.
+/// The flags of `command` that the file sets and the command line does not. A file describes a `run`; a benchmark or a
+/// plan takes from it only the flags that both have in common, those of the step.
+///
+/// `settled` has the keys of the files that win over this one, and gets its own: `false` and `[]` make no flag.
 fn file_flags(
     path: &Path,
     command: &Command,
     run: &Command,
     given: &ArgMatches,
+    settled: &mut Vec<String>,
     console: &mut Console,
-) -> Result<Vec<String>> {
+) -> Result<Vec<OsString>> {
     let (mut flags, mut ignored, mut seen) = (Vec::new(), Vec::new(), Vec::new());
-    let is_benchmark = keys(command).all(|arg| arg.get_id() != "data");
-    let is_given = |id: &str| given.value_source(id) == Some(ValueSource::CommandLine);
+    let has_only_a_step = keys(command).all(|arg| arg.get_id() != "data");
+    let is_given =
+        |id: &str| given.value_source(id) == Some(ValueSource::CommandLine) || settled.iter().any(|key| key == id);
     for (line, key, value) in read(path)? {
         let bad = |problem: String| Failure::input(format!("{}:{line}: {problem}", path.display()));
         let id = key.replace('-', "_");
@@ -88,15 +106,16 @@ fn file_flags(
             let reason = error.source().map_or_else(|| error.kind().to_string(), ToString::to_string);
             return Err(bad(format!("`{key}` cannot be {value}: {reason}")));
         }
-        if is_benchmark && matches!(arg.get_help_heading(), Some("Run" | "Checkpoints")) {
+        if has_only_a_step && matches!(arg.get_help_heading(), Some("Run" | "Checkpoints")) {
             ignored.push(key);
         } else if !ids.into_iter().any(is_given) {
-            flags.extend(own);
+            flags.extend(own.into_iter().map(OsString::from));
         }
     }
+    settled.extend(seen.into_iter().map(|(id, _)| id));
     if !ignored.is_empty() {
         console.say(&format!(
-            "note: a benchmark has no use for these keys of {}: {}",
+            "note: this command has no use for these keys of {}: {}",
             path.display(),
             ignored.join(", ")
         ));
@@ -132,7 +151,7 @@ fn keys(command: &Command) -> impl Iterator<Item = &Arg> {
 fn flags_of(arg: &Arg, value: &Value) -> std::result::Result<Vec<String>, &'static str> {
     let flag = format!("--{}", arg.get_long().unwrap_or_default());
     let text = |value: &Value| match value {
-        Value::String(text) => Ok(text.clone()),
+        Value::String(text) => Ok(at_home(text)),
         Value::Integer(number) => Ok(number.to_string()),
         // A whole float prints without a point, so `steps = 1e3` is 1000.
         Value::Float(number) => Ok(number.to_string()),
@@ -141,7 +160,10 @@ fn flags_of(arg: &Arg, value: &Value) -> std::result::Result<Vec<String>, &'stat
     let texts = match (arg.get_action(), value) {
         (ArgAction::SetTrue, Value::Boolean(set)) => return Ok(Vec::from_iter(set.then_some(flag))),
         (ArgAction::SetTrue, _) => return Err("true or false"),
-        (ArgAction::Append, Value::Array(items)) if items.is_empty() => return Err("a list that is not empty"),
+        // Without data, the run would learn the manual.
+        (_, Value::Array(items)) if items.is_empty() && arg.get_id() == "data" => {
+            return Err("a list that is not empty");
+        }
         (ArgAction::Append, Value::Array(items)) => items.iter().map(text).collect::<std::result::Result<_, _>>()?,
         (_, Value::Array(items)) if arg.get_id() == "betas" => {
             vec![items.iter().map(text).collect::<std::result::Result<Vec<_>, _>>()?.join(",")]
@@ -149,6 +171,12 @@ fn flags_of(arg: &Arg, value: &Value) -> std::result::Result<Vec<String>, &'stat
         _ => vec![text(value)?],
     };
     Ok(texts.iter().map(|text| format!("{flag}={text}")).collect())
+}
+
+/// Reads `~/` as a shell would in a flag. Otherwise `out` would make a folder of that perilous name.
+fn at_home(text: &str) -> String {
+    let path = text.strip_prefix("~/").and_then(|rest| Some(env::home_dir()?.join(rest)));
+    path.as_deref().and_then(Path::to_str).unwrap_or(text).to_owned()
 }
 
 fn suggestion(key: &str, command: &Command) -> String {
@@ -167,12 +195,13 @@ mod tests {
 
     use super::*;
 
-    fn flags(contents: &[u8]) -> std::result::Result<Vec<String>, String> {
+    fn flags(contents: &[u8]) -> std::result::Result<Vec<OsString>, String> {
         let (folder, root) = (tempfile::tempdir().unwrap(), Cli::command());
         let (path, mut train) = (folder.path().join("run.toml"), root.find_subcommand("train").unwrap().clone());
         fs::write(&path, contents).unwrap();
         let given = train.try_get_matches_from_mut(["train"]).unwrap();
-        file_flags(&path, &train, &train, &given, &mut Console::default()).map_err(|failure| failure.message)
+        file_flags(&path, &train, &train, &given, &mut Vec::new(), &mut Console::default())
+            .map_err(|failure| failure.message)
     }
 
     proptest! {
@@ -187,7 +216,7 @@ mod tests {
         fn a_count_is_read_as_meant_or_refused_with_its_line(digit in 1..10u128, exponent in 0..30u32) {
             let count = digit * 10u128.pow(exponent);
             match flags(format!("\n\nsteps = {digit}e{exponent}").as_bytes()) {
-                Ok(flags) => prop_assert_eq!(flags, [format!("--steps={count}")]),
+                Ok(flags) => prop_assert_eq!(flags, [OsString::from(format!("--steps={count}"))]),
                 Err(error) => prop_assert!(count > u64::MAX.into() && error.contains("run.toml:3: `steps`"), "{error}"),
             }
         }

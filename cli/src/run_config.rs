@@ -3,11 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use fp8_core::Recipe;
-use fp8_models::{Course, Progress, RunFolder, Settings, Source, State};
+use fp8_models::{Course, Progress, RunFolder, Schedule, Settings, Source, State};
 use serde_json::json;
 use toml::Value;
 
-use crate::args::{DEFAULT_MODEL, TrainArgs};
+use crate::args::{DEFAULT_MODEL, RecipeChoice, TrainArgs};
 use crate::config_file;
 use crate::console::Console;
 use crate::device::is_plugin;
@@ -71,7 +71,7 @@ impl RunConfig {
     }
 
     /// What the run in `out` has, if it got as far as writing it.
-    fn saved(out: &Path) -> Result<Option<Self>> {
+    pub fn saved(out: &Path) -> Result<Option<Self>> {
         let path = RunFolder::config(out);
         let entries = path.exists().then(|| config_file::read(&path)).transpose()?;
         Ok(entries.map(|entries| Self(entries.into_iter().map(|(_, key, value)| (key, value)).collect())))
@@ -79,6 +79,28 @@ impl RunConfig {
 
     fn get(&self, key: &str) -> Option<&Value> {
         self.0.iter().find(|(name, _)| name == key).map(|(_, value)| value)
+    }
+
+    /// The value of a key, without quotes. It is empty if there is none.
+    pub fn text(&self, key: &str) -> String {
+        self.get(key).map(|value| value.as_str().map_or_else(|| value.to_string(), str::to_owned)).unwrap_or_default()
+    }
+
+    /// The strings in the list of a key.
+    fn list(&self, key: &str) -> impl Iterator<Item = &str> {
+        self.get(key).and_then(Value::as_array).into_iter().flatten().filter_map(Value::as_str)
+    }
+
+    /// The keys of either that the two do not agree on.
+    pub fn differences<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = &'a str> {
+        let entries = self.0.iter().chain(other.0.iter().filter(|(key, _)| self.get(key).is_none()));
+        entries.map(|(key, _)| &key[..]).filter(|key| self.get(key) != other.get(key))
+    }
+
+    /// Whether its `min_lr` is what its `lr` would give anyway.
+    pub fn has_default_min_lr(&self) -> bool {
+        let [lr, min_lr] = ["lr", "min_lr"].map(|key| self.get(key).and_then(Value::as_float));
+        lr.map(|lr| Schedule::new(1, lr).min_lr) == min_lr
     }
 
     /// Starts a new folder with it, or writes it into the one that is `resumed` and says what has changed.
@@ -90,8 +112,9 @@ impl RunConfig {
             console.note(&format!("the run in {} has no checkpoint, so it starts again", out.display()));
         }
         if let Some(saved) = Self::saved(out)? {
-            for (key, new) in self.0.iter().filter(|(key, new)| saved.get(key) != Some(new)) {
-                let old = saved.get(key).map_or("not set".into(), Value::to_string);
+            for key in self.differences(&saved) {
+                let [old, new] =
+                    [&saved, self].map(|config| config.get(key).map_or("not set".into(), Value::to_string));
                 console.note(&format!("`{key}` was {old}, and is {new} from step {}", folder.step() + 1));
             }
         }
@@ -103,12 +126,11 @@ impl RunConfig {
 /// What `--recipe auto` chose for the run in `out`. Timing it again could change the run halfway.
 pub fn chosen_recipe(out: &Path, source: &mut Source) -> Result<Recipe> {
     let saved = RunConfig::saved(out)?.unwrap_or(RunConfig(Vec::new()));
-    let names = saved.get("bf16_layers").and_then(Value::as_array).into_iter().flatten();
-    source.keep_in_bf16(&names.filter_map(Value::as_str).map(String::from).collect::<Vec<_>>(), &mut ())?;
-    let recipe = saved.get("recipe").and_then(Value::as_str).and_then(|name| name.parse().ok());
-    recipe.ok_or_else(|| {
-        Failure::input(format!("the config of {} names no recipe; give one with --recipe", out.display()))
-    })
+    source.keep_in_bf16(&saved.list("bf16_layers").map(String::from).collect::<Vec<_>>(), &mut ())?;
+    saved
+        .text("recipe")
+        .parse()
+        .map_err(|_| Failure::input(format!("the config of {} names no recipe; give one with --recipe", out.display())))
 }
 
 /// A run resumes with the model in its checkpoint, so flags that name another would be ignored in silence.
@@ -129,6 +151,18 @@ pub fn check_model(args: &TrainArgs, out: &Path) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Of the flags that people change from one experiment to the next, the first that differs from the run in `out`.
+pub fn changed_flag(args: &TrainArgs, out: &Path) -> Result<Option<&'static str>> {
+    let Some(saved) = RunConfig::saved(out)? else { return Ok(None) };
+    let (data, recipe) = (Vec::from_iter(saved.list("data").map(PathBuf::from)), saved.text("recipe").parse().ok());
+    let changes = [
+        ("--data", paths(&args.data)? != paths(&data)?),
+        ("--lr", args.lr.is_some_and(|lr| saved.text("lr").parse() != Ok(lr))),
+        ("--recipe", matches!(args.step.recipe, RecipeChoice::Named(given) if Some(given) != recipe)),
+    ];
+    Ok(changes.into_iter().find_map(|(flag, differs)| differs.then_some(flag)))
 }
 
 fn name_or_path(name: &str, is_path: bool) -> Result<String> {

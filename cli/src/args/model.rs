@@ -58,6 +58,9 @@ impl InferenceArgs {
         let mut source =
             self.template.apply(Source::open(&self.model, self.tokenizer.as_deref(), console)?, console)?;
         source.keep_in_bf16(&self.bf16.bf16_layers, console)?;
+        if !self.recipe.is_fp8() && !self.bf16.bf16_layers.is_empty() {
+            console.note("without a --recipe in FP8, --bf16-layers has no effect");
+        }
         if !source.is_pretrained() {
             console.note(&format!("{} is only a shape, so its weights are random", self.model));
         }

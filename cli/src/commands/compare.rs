@@ -60,7 +60,7 @@ pub fn run(CompareArgs { recipes, train }: &CompareArgs, console: &mut Console) 
         console.say(&format!("run {number} of {}: {name}", plan.len()));
         (args.step.recipe, args.step.seed, args.out) = (RecipeChoice::Named(recipe), Some(seed), Some(folder.clone()));
         if train.resume && folder.join("model").exists() {
-            console.say(&format!("note: {name} has finished before, and stays as it is whatever the flags say now"));
+            console.say(&format!("note: {name} has finished before, and stays as it is"));
         }
         let diverged = match train::sit(&args, &mut corpora, console) {
             Ok(_) if console.signals.received() => return Err(Failure::stopped()),
@@ -73,12 +73,12 @@ pub fn run(CompareArgs { recipes, train }: &CompareArgs, console: &mut Console) 
         };
         let run = Run::read(&folder, name)?;
         let first = runs.first().map_or(&run, |(first, _)| first);
-        if let Some(key) = run.differences(first).find(|key| !FREE.contains(key)) {
+        if let Some(key) = run.config.differences(&first.config).find(|key| !FREE.contains(key)) {
             let (name, out) = (&run.name, out.display());
             return Err(Failure::input(format!("in {out}, {name} and {BASELINE} differ in `{key}`; change --out")));
         }
         // Left to itself, each run would take the most precise state that it has room for.
-        args.step.state = values::state(&run.setting("state")).ok();
+        args.step.state = values::state(&run.config.text("state")).ok();
         runs.push((run, diverged));
     }
     conclude(runs, &out.join("report.html"), console)
@@ -119,7 +119,7 @@ fn conclude(runs: Vec<(Run, bool)>, page: &Path, console: &Console) -> Result<()
             verdict.clone(),
         ];
         let json = json!({
-            "run": run.name, "recipe": run.setting("recipe"), "tokens_per_s": run.speed(), "speed": speed,
+            "run": run.name, "recipe": run.config.text("recipe"), "tokens_per_s": run.speed(), "speed": speed,
             "val_loss": loss, "gap": gap, "skipped_steps": run.skipped, "harmed_operands": run.harmed(),
             "verdict": verdict,
         });

@@ -38,6 +38,9 @@ pub fn run(args: &GenerateArgs, console: &mut Console) -> Result<()> {
     sampling.temperature = args.temperature.unwrap_or(sampling.temperature);
     sampling.seed = inference.seed;
 
+    if inference.template.chat_template.is_some() && !args.chat {
+        return Err(Failure::input("--chat-template has no effect on plain text; add --chat"));
+    }
     let source = inference.source(console)?;
     source.note_missing_tokenizer(console);
     let stream = inference.device.open(Some(inference.recipe), console)?;

@@ -1,10 +1,10 @@
 //! `fp8 train`
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use fp8_core::Recipe;
 use fp8_models::{
-    Corpus, Course, Model, RunFolder, Sampling, Schedule, Settings, Source, Summary, Trainer, read_metrics,
+    Corpus, Course, Model, Progress, RunFolder, Sampling, Schedule, Settings, Source, Summary, Trainer, read_metrics,
 };
 use indicatif::HumanCount;
 use serde_json::{Value, json};
@@ -19,6 +19,8 @@ const MANUAL: &[&str] = include!(concat!(env!("OUT_DIR"), "/manual.rs"));
 /// The default length of a run from random weights on the manual: about a minute for `tiny` on two cores.
 const MANUAL_STEPS: u64 = 500;
 const SAMPLE_PROMPT: &str = "The";
+/// A share of `--epochs` that counts for nothing: in binary, 1.1 times 100 is more than 110.
+const ROUNDING_ERROR: f64 = 1e-12;
 
 /// The data to train on, and that to validate on.
 pub type Corpora = (Corpus, Option<Corpus>);
@@ -100,7 +102,7 @@ pub fn sit(args: &TrainArgs, read: &mut Option<Corpora>, console: &mut Console) 
     json["predicted_peak_gib"] = gib(trainer.predicted_peak()).into();
     if let Some(out) = args.out.as_ref().filter(|_| !summary.finished) {
         text +=
-            &format!("\nstopped after step {}; to go on: fp8 train --resume --out {}", summary.steps, out.display());
+            &format!("\nstopped after step {}; to go on: fp8 train --resume --out {}", summary.steps, for_a_shell(out));
     } else if let Some(model) = folder.map(|folder| folder.model()) {
         text += &format!("\nsaved the model in {}", model.display());
         json["model"] = model.to_string_lossy().into();
@@ -124,6 +126,9 @@ fn earlier_run(args: &TrainArgs, console: &mut Console) -> Result<Option<RunFold
         Some(_) => run_config::check_model(args, out)?,
         None => RunFolder::check(out)?,
     }
+    if args.resume && resumed.is_none() {
+        console.note(&format!("{} has no run to resume, so a new one starts", out.display()));
+    }
     Ok(resumed)
 }
 
@@ -139,9 +144,17 @@ fn finished_before(args: &TrainArgs, folder: &RunFolder, summary: &Summary) -> R
         read_metrics(out, |line| epochs = line["epoch"].as_f64().unwrap_or(epochs))?;
     }
     // Epochs were rounded up to whole steps, so only a number beyond rounding errors asks for more.
-    let more_epochs = args.epochs.is_some_and(|asked| asked > epochs * (1.0 + 1e-12));
+    let more_epochs = args.epochs.is_some_and(|asked| asked > epochs * (1.0 + ROUNDING_ERROR));
     if more_epochs || args.steps.is_some_and(|asked| asked != steps) {
         return Err(Failure::input(format!("the run has finished, after {steps} steps; {further}")));
+    }
+    if let Some(out) = &args.out
+        && let Some(flag) = run_config::changed_flag(args, out)?
+    {
+        let out = out.display();
+        return Err(Failure::input(format!(
+            "the run in {out} has finished with another {flag}; for a new one, change --out"
+        )));
     }
     let mut json = json!(summary);
     json["model"] = model.to_string_lossy().into();
@@ -158,6 +171,9 @@ fn corpora(args: &TrainArgs, source: &Source, seq_len: usize, console: &mut Cons
         _ => Corpus::read_field(paths, &args.records.field, source, seq_len, console).map(Some),
     };
     let (data, validation) = (read(&args.data)?, read(&args.val)?);
+    if let Some(shared) = args.val.iter().find(|path| args.data.iter().any(|data| lies_within(path, data))) {
+        console.note(&format!("--data includes {}, so the validation is on what the model learns", shared.display()));
+    }
     let data =
         data.map_or_else(|| Corpus::from_documents("the built-in manual", MANUAL, source, seq_len, console), Ok)?;
     let (data, validation) = match args.val_fraction.map(|fraction| data.clone().hold_out(fraction)).transpose()? {
@@ -171,6 +187,10 @@ fn corpora(args: &TrainArgs, source: &Source, seq_len: usize, console: &mut Cons
     Ok((mask(data)?, validation.map(mask).transpose()?))
 }
 
+fn lies_within(path: &Path, other: &Path) -> bool {
+    path.canonicalize().is_ok_and(|path| other.canonicalize().is_ok_and(|other| path.starts_with(other)))
+}
+
 fn course(args: &TrainArgs, source: &Source, settings: &Settings, data: &Corpus) -> Result<Course> {
     if args.eval_every.is_some() && args.val.is_empty() && args.val_fraction.is_none() {
         return Err(Failure::input("--eval-every has nothing to validate on; give --val or --val-fraction"));
@@ -181,7 +201,10 @@ fn course(args: &TrainArgs, source: &Source, settings: &Settings, data: &Corpus)
     let steps = match (args.steps, args.epochs) {
         (Some(steps), _) => steps,
         (None, None) if args.data.is_empty() && !source.is_pretrained() => MANUAL_STEPS,
-        (None, epochs) => (epochs.unwrap_or(1.0) * data.windows() as f64 / settings.windows() as f64).ceil() as u64,
+        (None, epochs) => {
+            let steps = epochs.unwrap_or(1.0) * data.windows() as f64 / settings.windows() as f64;
+            (steps * (1.0 - ROUNDING_ERROR / 2.0)).ceil() as u64
+        }
     };
     let mut schedule = Schedule::new(steps, args.lr.unwrap_or_else(|| source.default_lr()));
     schedule.min_lr = args.min_lr.unwrap_or(schedule.min_lr);
@@ -217,7 +240,7 @@ fn announce_model(
 
 fn announce_course(args: &TrainArgs, settings: &Settings, data: &Corpus, course: &Course, console: &Console) {
     let Settings { seq_len, batch, grad_accum, .. } = *settings;
-    let (Schedule { steps, lr, .. }, tokens) = (course.schedule, HumanCount(data.tokens() as u64));
+    let (Schedule { steps, lr, warmup, .. }, tokens) = (course.schedule, HumanCount(data.tokens() as u64));
     let text = if args.data.is_empty() { "its own manual" } else { "data" };
     let micro_batches = settings.windows() / batch;
     console.say(&format!(
@@ -226,6 +249,9 @@ fn announce_course(args: &TrainArgs, settings: &Settings, data: &Corpus, course:
     if let idle @ 1.. = grad_accum * console.ranks().count() - micro_batches {
         console
             .say(&format!("note: the micro-batches do not go round, so ranks idle through {idle} more in each step"));
+    }
+    if warmup > steps {
+        console.say(&format!("note: the run ends within its --warmup of {warmup} steps, so it never reaches --lr"));
     }
     if args.out.is_none() {
         console.say("note: without --out, the result is not saved");
@@ -240,6 +266,12 @@ fn announce_example(stretches: &[(String, bool)], console: &Console) {
     for (text, learned) in stretches {
         console.say(&format!("  {:7} {text:?}", if *learned { "learned" } else { "given" }));
     }
+}
+
+fn for_a_shell(path: &Path) -> String {
+    let text = path.to_string_lossy();
+    let is_plain = text.chars().all(|c| c.is_alphanumeric() || "/._-".contains(c));
+    if is_plain { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
 }
 
 /// What `fp8 generate` would write.

@@ -71,8 +71,8 @@ fn overview(runs: &[Run]) -> Html {
     let number = |value: Option<f64>| value.map_or("–".into(), |value| format!("{value:.4}"));
     let row = |(index, run): (usize, &Run)| {
         let texts = [
-            run.setting("model"),
-            run.setting("recipe"),
+            run.config.text("model"),
+            run.config.text("recipe"),
             HumanCount(run.steps).to_string(),
             number(run.last("loss")),
             number(run.last("val_loss")),

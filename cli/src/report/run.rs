@@ -3,11 +3,10 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
-use fp8_models::{Health, Loss, Reading, Router, RunFolder, read_health, read_metrics};
-use toml::Value;
+use fp8_models::{Health, Loss, Reading, Router, read_health, read_metrics};
 
-use crate::config_file;
 use crate::failure::{Failure, Result};
+use crate::run_config::RunConfig;
 
 /// The keys of the curves that come from `health.jsonl`.
 pub const SNR: &str = "min_snr_db";
@@ -15,7 +14,7 @@ pub const LOST: &str = "max_lost";
 
 pub struct Run {
     pub name: String,
-    config: Vec<(usize, String, Value)>,
+    pub config: RunConfig,
     pub steps: u64,
     pub skipped: u64,
     /// Each number of the metrics, as pairs of a step and a finite value.
@@ -28,11 +27,9 @@ pub struct Run {
 
 impl Run {
     pub fn read(folder: &Path, name: String) -> Result<Self> {
-        let config = RunFolder::config(folder);
-        if !config.exists() {
+        let Some(config) = RunConfig::saved(folder)? else {
             return Err(Failure::input(format!("{} holds no run; name the --out of `fp8 train`", folder.display())));
-        }
-        let config = config_file::read(&config)?;
+        };
         let mut run =
             Self { name, config, steps: 0, skipped: 0, curves: BTreeMap::new(), operands: Vec::new(), routers: None };
         read_metrics(folder, |line| {
@@ -87,18 +84,6 @@ impl Run {
     /// The number of operands that have earned a warning.
     pub fn harmed(&self) -> usize {
         self.operands.iter().filter(|(_, loss)| loss.problem().is_some()).count()
-    }
-
-    /// The keys of its config, and of `other`'s, that the two do not agree on.
-    pub fn differences<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = &'a str> {
-        let keys = self.config.iter().chain(&other.config).map(|(_, key, _)| &key[..]);
-        keys.filter(|key| self.setting(key) != other.setting(key))
-    }
-
-    /// A key of its config, as text.
-    pub fn setting(&self, key: &str) -> String {
-        let value = self.config.iter().find(|(_, name, _)| name == key).map(|(.., value)| value);
-        value.map(|value| value.as_str().map_or_else(|| value.to_string(), str::to_owned)).unwrap_or_default()
     }
 }
 

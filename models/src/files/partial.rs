@@ -8,8 +8,8 @@ use tempfile::TempDir;
 
 use crate::error::{Result, refuse};
 
-/// The start of the name of anything that is not whole, or no longer.
-const PREFIX: &str = ".partial";
+/// The start of the name of anything that is not whole, or no longer. [`sweep`] goes by it, so no user's folder may have it.
+const PREFIX: &str = ".fp8-partial-";
 
 /// A folder that is being filled out of sight. Dropping it removes it.
 pub(crate) struct Partial {

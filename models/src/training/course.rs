@@ -39,7 +39,7 @@ impl Course {
         not_negative("--lr", lr)?;
         not_negative("--min-lr", min_lr)?;
         if min_lr > lr {
-            refuse!("--min-lr ({min_lr}) must not be above --lr ({lr})");
+            refuse!("--min-lr ({min_lr}) must not be above --lr ({lr}); lower it too");
         }
         let counts = [
             ("--eval-every", self.eval_every),

@@ -82,3 +82,31 @@ fn a_bad_line_is_reported_with_its_number() {
     }
     sandbox.fp8("train --config absent.toml").is_refused(&["absent.toml", "check the path"]);
 }
+
+#[test]
+fn false_and_an_empty_list_win_over_the_config_of_a_resumed_run() {
+    let sandbox = Sandbox::default();
+    let line = "train --model llama --data tokens.npy --seq-len 8 --resume --out run";
+    sandbox.fp8(&format!("{line} --no-fuse --bf16-layers o_proj --stop-at 1")).exits(0);
+    sandbox.write("run.toml", "no_fuse = false\nbf16_layers = []");
+    let said = sandbox.fp8(&format!("{line} --config run.toml --stop-at 2")).exits(0).stderr;
+    assert!(
+        said.contains("`no_fuse` was true, and is false") && said.contains("[\"o_proj\"], and is not set"),
+        "{said}"
+    );
+}
+
+#[test]
+#[cfg(unix)]
+fn a_path_may_start_at_home_and_is_no_pattern() {
+    let sandbox = Sandbox::default();
+    sandbox.write("home/ids.npy", sandbox.read("tokens.npy"));
+    let train = |data: &str| {
+        sandbox.write("run.toml", format!("model = 'llama'\ndata = {data}\nseq_len = 8\nsteps = 1\nout = '~/run'"));
+        sandbox.fp8("train --config run.toml").env("HOME", sandbox.path("home"))
+    };
+    train("'~/*.npy'").is_refused(&["only a shell expands"]);
+    train("[]").is_refused(&["not empty"]);
+    train("['~/ids.npy']").exits(0);
+    assert!(sandbox.path("home/run/model").exists() && !sandbox.path("~").exists());
+}

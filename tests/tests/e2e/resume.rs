@@ -93,6 +93,27 @@ fn what_decides_the_data_cannot_change_and_the_rest_changes_aloud() {
 }
 
 #[test]
+fn the_last_rate_follows_a_new_one_unless_it_was_chosen() {
+    let sandbox = Sandbox::default();
+    for (out, flags, last) in [("a", "", 1e-5), ("b", "--min-lr 5e-5", 5e-5)] {
+        sandbox.fp8(&format!("{TRAIN} --model llama {flags} --stop-at 1 --out {out}")).exits(0);
+        sandbox.fp8(&format!("train --resume --out {out} --lr 1e-4 --steps 2")).exits(0);
+        assert!((number(&sandbox.metrics(out)[1], "lr") / last - 1.0).abs() < 1e-9, "{out}");
+    }
+}
+
+#[test]
+#[cfg(unix)]
+fn a_run_says_that_it_is_new_and_how_to_go_on_in_words_that_a_shell_takes() {
+    let sandbox = Sandbox::default();
+    let start = sandbox.fp8(&format!("{TRAIN} --model llama --stop-at 8 --resume")).flag("--out", "it's $1").exits(0);
+    assert!(start.stderr.contains("has no run to resume"), "{}", start.stderr);
+    let advice = format!("\"$0\" {}", start.stdout.split_once("to go on: fp8 ").unwrap().1);
+    sandbox.fp8("").through(&["sh", "-c", &advice]).exits(0);
+    assert_eq!(sandbox.metrics("it's $1").len(), 9);
+}
+
+#[test]
 fn a_job_that_is_queued_again_after_its_end_changes_nothing() {
     let sandbox = Sandbox::default();
     let line = format!("{TRAIN} --model llama --save-every 2 --keep 3 --resume --out run");
@@ -101,6 +122,9 @@ fn a_job_that_is_queued_again_after_its_end_changes_nothing() {
     let again = sandbox.fp8(&line).result();
     assert!(["steps", "tokens", "loss", "finished", "model"].iter().all(|key| again[key] == first[key]), "{again}");
     sandbox.fp8("train --resume --out run --steps 12").is_refused(&["has finished", "move run/model away"]);
+    for (flag, value) in [("--data", "llama/config.json"), ("--lr", "1e-3"), ("--recipe", "bf16")] {
+        sandbox.fp8("train --resume --out run").flag(flag, value).is_refused(&["has finished with another", flag]);
+    }
     assert!(sandbox.files("run") == files);
 
     fs::rename(sandbox.path("run/model"), sandbox.path("nine")).unwrap();

@@ -132,3 +132,32 @@ fn a_run_that_has_diverged_fails_and_saves_no_model() {
     let last = sandbox.metrics("run").pop().unwrap();
     assert!(last["skipped"] == true && last["grad_norm"].is_null() && !sandbox.path("run/model").exists());
 }
+
+#[test]
+fn a_run_leaves_alone_what_else_its_folder_holds() {
+    let sandbox = Sandbox::default();
+    sandbox.write("mine/.partials/notes.txt", "mine");
+    sandbox.fp8(&format!("{TRAIN} --steps 1 --out mine")).exits(0);
+    assert_eq!(sandbox.read("mine/.partials/notes.txt"), b"mine");
+}
+
+#[test]
+fn epochs_are_not_rounded_up_for_an_error_of_binary_numbers() {
+    let line = "train --model llama --data ids.npy --seq-len 1 --batch 10 --epochs 1.1";
+    let sandbox = Sandbox::default();
+    sandbox.write("ids.npy", crate::data::npy("|u1", 101, &[7; 101]));
+    assert_eq!(sandbox.fp8(line).result()["steps"], 11);
+}
+
+#[test]
+fn flags_that_do_not_do_what_they_seem_to_are_said() {
+    let sandbox = Sandbox::default();
+    ["a", "b"].into_iter().for_each(|name| sandbox.write(&format!("ids/{name}.npy"), sandbox.read("tokens.npy")));
+    let said = |line: &str| sandbox.fp8(&format!("{line} --model llama --seq-len 48")).exits(0).stderr;
+    let unsound = said("train --steps 1 --data ids --val ./ids/b.npy --warmup 2");
+    assert!(unsound.contains("--data includes ./ids/b.npy") && unsound.contains("never reaches --lr"), "{unsound}");
+    let sound = said("train --steps 1 --data ids --val tokens.npy --warmup 1");
+    assert!(!sound.contains("--data includes") && !sound.contains("never reaches"), "{sound}");
+    assert!(said("eval --data ids --bf16-layers o_proj").contains("--bf16-layers has no effect"));
+    sandbox.fp8("generate --model llama --chat-template turns.jinja").is_refused(&["add --chat"]);
+}
