@@ -6,13 +6,14 @@ template <int DTYPE, int DOWN, int ACROSS, int RULE, bool TILED> struct Operand 
   const void* scales;
   i64 down_stride, across_stride, scales_per_matrix;
 
-  DEVICE i64 scale_index(i64 matrix, int row, int column) const {
-    const i64 unit = unit_of<TILED ? 128 : DOWN>(row) * down_stride + unit_of<TILED ? 128 : ACROSS>(column) * across_stride;
+  // An Index of 32 bits is cheaper, where it is enough.
+  template <class Index = i64> DEVICE Index scale_index(i64 matrix, int row, int column) const {
+    const Index unit = unit_of<TILED ? 128 : DOWN>(row) * (Index)down_stride + unit_of<TILED ? 128 : ACROSS>(column) * (Index)across_stride;
     return matrix * scales_per_matrix + unit + (TILED ? in_scale_tile(row) + unit_of<32>(column) % 4 : 0);
   }
 
-  DEVICE float scale(i64 matrix, int row, int column) const {
-    const i64 index = scale_index(matrix, row, column);
+  template <class Index = i64> DEVICE float scale(i64 matrix, int row, int column) const {
+    const Index index = scale_index<Index>(matrix, row, column);
     if constexpr (RULE == 0) return 1;
     else if constexpr (RULE >= MX_CEIL || TILED) return ((const e8m0*)scales)[index];
     else return ((const float*)scales)[index];

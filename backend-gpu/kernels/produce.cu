@@ -54,12 +54,8 @@ constexpr bool MEET_DOWN = Rows::PRESENT && Rows::MEASURED ? Rows::BY_COLUMN : T
 DEVICE u32 reduce(const Eight<bf16> (&values)[8], const Patch& at, Shared& s) {
   Eight<bf16> rows = {}, columns = {};
   UNROLLED for (int i = 0; i < 8; ++i) {
-    u32 both = 0;
-    UNROLLED for (int j = 0; j < 4; ++j) {
-      const u32 magnitudes = values[i].pairs[j] & 0x7FFF7FFF;
-      both = max_u16x2(both, magnitudes);
-      columns.pairs[j] = max_u16x2(columns.pairs[j], magnitudes);
-    }
+    UNROLLED for (int j = 0; j < 4; ++j) columns.pairs[j] = max_u16x2(columns.pairs[j], values[i].pairs[j] & 0x7FFF7FFF);
+    const u32 both = largest_pair(values[i]);
     rows.pairs[i / 2] |= greater(both & 0xFFFF, both >> 16) << i % 2 * 16;
   }
   if ((Rows::REDUCES && Rows::BY_ROW) || (Transposed::REDUCES && Transposed::BY_ROW)) {
@@ -69,7 +65,7 @@ DEVICE u32 reduce(const Eight<bf16> (&values)[8], const Patch& at, Shared& s) {
     *(Eight<bf16>*)&s.partial[at.y][TILE + at.x * 8] = columns;
   }
   if constexpr (SEEN_AMAX || (Rows::REDUCES && Rows::SQUARE) || (Transposed::REDUCES && Transposed::SQUARE)) {
-    const u32 both = max_u16x2(max_u16x2(columns.pairs[0], columns.pairs[1]), max_u16x2(columns.pairs[2], columns.pairs[3]));
+    const u32 both = largest_pair(columns);
     return to_bits(across_block(from_bits(greater(both << 16, both & 0xFFFF0000)), MaxBits(), s.scratch));
   } else {
     if (Rows::REDUCES || Transposed::REDUCES) barrier();
@@ -77,7 +73,7 @@ DEVICE u32 reduce(const Eight<bf16> (&values)[8], const Patch& at, Shared& s) {
   }
 }
 
-// One thread per line, so that each IEEE division happens once. RAISING stops at the amaxes in memory.
+// One thread per line, so that each scale is found once. RAISING stops at the amaxes in memory.
 template <class S, bool RAISING> DEVICE void find_scales(const Arguments& p, const Patch& at, Shared& s, int line, u32 tile_amax) {
   const Image& image = p.images[S::INDEX];
   auto write = [&](i64 down, i64 across, u32 stored) {
@@ -95,9 +91,8 @@ template <class S, bool RAISING> DEVICE void find_scales(const Arguments& p, con
     u32 amax = S::SQUARE ? tile_amax : 0;
     if constexpr (S::REDUCES && !S::SQUARE) {
       constexpr int PATCHES = 16 / S::UNITS_PER_LINE;
-      UNROLLED for (int i = 0; i < PATCHES; ++i) {
-        amax = greater(amax, (u32)s.partial[unit * PATCHES + i][S::BY_COLUMN * TILE + line] << 16);
-      }
+      UNROLLED for (int i = 0; i < PATCHES; ++i) amax = greater(amax, (u32)s.partial[unit * PATCHES + i][S::BY_COLUMN * TILE + line]);
+      amax <<= 16;
     }
     if constexpr (S::MEASURED) {
       // A group gathers its amax where its first scales are.
@@ -141,39 +136,44 @@ template <class S, bool RAISING> DEVICE void find_scales(const Arguments& p, con
 // Eight bytes of an image: row `line` of the patch, or for the transposed image its column `line`.
 template <class S> DEVICE Bytes cast(const Eight<bf16> (&values)[8], const Patch& at, const Shared& s, int line) {
   const float* const multipliers = s.multipliers[S::INDEX][(S::BY_ROW ? at.x : at.y) * S::UNITS_PER_LINE / 16];
-  float scaled[8];
-  UNROLLED for (int k = 0; k < 8; ++k) {
+  return to_fp8<S::FORMAT>([&](int k) {
     const int i = S::INDEX ? k : line, j = S::INDEX ? line : k;
-    scaled[k] = values[i][j] * multipliers[S::BY_ROW ? at.y * 8 + i : S::BY_COLUMN ? at.x * 8 + j : 0];
-  }
-  return {pack_fp8<S::FORMAT>(scaled), pack_fp8<S::FORMAT>(scaled + 4)};
+    return values[i][j] * multipliers[S::BY_ROW ? at.y * 8 + i : S::BY_COLUMN ? at.x * 8 + j : 0];
+  });
 }
 
-// An image of `rows` by `columns` takes these eight bytes if they are inside it or in a row's padding.
-DEVICE void put(const Image& image, int matrix, int row, int column, int rows, int columns, Bytes bytes) {
-  if (row >= rows || column >= ceil_div(columns, 16) * 16) return;
-  *(Bytes*)(image.data + matrix * image.matrix_stride + row * image.stride + column) = bytes;
-}
+// A thread's eight lines of eight bytes in an image of `rows` by `columns`, which takes those inside it or in a row's padding.
+struct Lines {
+  u8* const first;
+  const i64 stride;
+  const int count;
+  DEVICE Lines(const Image& image, const Patch& at, int top, int left, int rows, int columns)
+      : first(below(image.data + at.matrix * image.matrix_stride + left + at.x * 8, top + at.y * 8, image.stride)),
+        stride(image.stride),
+        count(left + at.x / 2 * 16 < columns ? rows - top - at.y * 8 : 0) {}
+
+  DEVICE void put(int i, Bytes bytes) const {
+    if (i < count) *(Bytes*)below(first, i, stride) = bytes;
+  }
+};
 
 template <class R, class T> DEVICE void write_images(const Arguments& p, const Eight<bf16> (&values)[8], const Patch& at, Shared& s) {
+  const Lines rows(p.images[0], at, at.top, at.left, p.rows, p.columns);
   UNROLLED for (int i = 0; i < 8; ++i) {
-    if constexpr (R::PRESENT) {
-      put(p.images[0], at.matrix, at.top + at.y * 8 + i, at.left + at.x * 8, p.rows, p.columns, cast<R>(values, at, s, i));
-    }
+    if constexpr (R::PRESENT) rows.put(i, cast<R>(values, at, s, i));
     if constexpr (T::PRESENT) s.exchange[i][at.x][at.y] = cast<T>(values, at, s, i);
   }
   if constexpr (T::PRESENT) {
     // Threads (y, x) and (x, y) swap patches, so that 16 neighbours again write one line of 128 bytes.
     barrier();
-    UNROLLED for (int i = 0; i < 8; ++i) {
-      put(p.images[1], at.matrix, at.left + at.y * 8 + i, at.top + at.x * 8, p.columns, p.rows, s.exchange[i][at.y][at.x]);
-    }
+    const Lines columns(p.images[1], at, at.left, at.top, p.columns, p.rows);
+    UNROLLED for (int i = 0; i < 8; ++i) columns.put(i, s.exchange[i][at.y][at.x]);
   }
 }
 
 DEVICE Patch patch_in(const Arguments& p, int matrix, int top, int left, const Group& group) {
-  const int x = thread_index() % 16, column = lesser(left + x * 8, (p.columns - 1) / 8 * 8);
-  return {matrix, top, left, thread_index() / 16, x, column, VECTORS ? 8 : p.columns - column, p.rows, p.columns, group};
+  const int x = thread_index() & 15, column = lesser(left + x * 8, (p.columns - 1) / 8 * 8);
+  return {matrix, top, left, thread_index() >> 4, x, column, VECTORS ? 8 : p.columns - column, p.rows, p.columns, group};
 }
 
 DEVICE Patch own_patch(const Arguments& p) {
@@ -221,7 +221,7 @@ struct Strip {
 template <class Row> DEVICE void compute(const Arguments& p, const Patch& at, Eight<bf16> (&values)[8], Row row) {
   const int first_row = at.top + at.y * 8;
   const bool column_exists = at.left + at.x * 8 < p.columns;
-  UNROLLED for (int i = 0; i < 8; ++i) values[i] = row(lesser(first_row + i, p.rows - 1), i, first_row + i < p.rows);
+  UNROLLED for (int i = 0; i < 8; ++i) values[i] = row(at.row(i), i, first_row + i < p.rows);
   if (at.top + TILE > p.rows || at.left + TILE > p.columns) {
     UNROLLED for (int i = 0; i < 8; ++i) {
       const int count = column_exists && first_row + i < p.rows ? at.count : 0;
@@ -229,7 +229,7 @@ template <class Row> DEVICE void compute(const Arguments& p, const Patch& at, Ei
     }
   }
   UNROLLED for (int i = 0; i < 8; ++i) {
-    if (PLAIN && column_exists && first_row + i < p.rows) store8(p.plain[first_row + i] + at.column, values[i], at.count);
+    if (PLAIN && column_exists && first_row + i < p.rows) store8(below(p.plain.data + at.column, first_row + i, p.plain.stride), values[i], at.count);
   }
 }
 

@@ -694,6 +694,8 @@ typedef struct Fp8Swiglu {
   Fp8Outputs outputs;
   // The groups of the rows.
   const Fp8View *groups; // Or null.
+  // Receives a float `gate_up` as `quantize` writes it by rows, for the backward pass.
+  const Fp8View *image; // Written, or null.
 } Fp8Swiglu;
 #define FP8_OP_SWIGLU 18
 

@@ -77,7 +77,8 @@ fn header() -> String {
             let (kind, note) = match field.kind {
                 FieldKind::View(abi::Access::Read) => ("const Fp8View *", ""),
                 FieldKind::View(abi::Access::Write) => ("const Fp8View *", " // Written."),
-                FieldKind::OptionalView => ("const Fp8View *", " // Or null."),
+                FieldKind::OptionalView(abi::Access::Read) => ("const Fp8View *", " // Or null."),
+                FieldKind::OptionalView(abi::Access::Write) => ("const Fp8View *", " // Written, or null."),
                 FieldKind::Outputs => ("Fp8Outputs ", ""),
                 FieldKind::Flag => ("Fp8Flag ", ""),
                 FieldKind::Integer => ("uint64_t ", ""),
@@ -141,7 +142,7 @@ fn the_c_compiler_agrees_on_the_layout() {
             FieldKind::Outputs => {
                 ["plain", "rows", "transposed", "fixed_amax", "seen_amax"].map(|name| ("outputs.", name, true)).to_vec()
             }
-            kind => vec![("", field.name, matches!(kind, FieldKind::View(_) | FieldKind::OptionalView))],
+            kind => vec![("", field.name, matches!(kind, FieldKind::View(_) | FieldKind::OptionalView(_)))],
         });
         let fields: Vec<_> = fields.collect();
         let views: Vec<_> =

@@ -19,7 +19,7 @@ struct Producer : ProducerBase {
   DEVICE Eight<bf16> row(int row, int, bool) {
     const int source = in.sources[row];
     const u32 pick = lesser((u32)source, (u32)in.picks - 1);
-    auto x = load8(in.x[pick / in.top_k] + at.column, at.count);
+    auto x = at.load(in.x, pick / in.top_k);
     if constexpr (WEIGHTED) {
       const float weight = in.weights[pick];
       x = Eight<bf16>::from([&](int i) { return x[i] * weight; });

@@ -14,7 +14,7 @@ struct Producer : ProducerBase {
   DEVICE Producer(const Inputs& in, const Patch& at) : in(in), at(at), weight(load8(in.weight + at.column, at.count)) {}
 
   DEVICE Eight<bf16> row(int row, int, bool) {
-    const auto x = load8(in.x[row] + at.column, at.count);
+    const auto x = at.load(in.x, row);
     const float rstd = in.rstd[row];
     return Eight<bf16>::from([&](int i) { return x[i] * rstd * weight[i]; });
   }

@@ -19,8 +19,8 @@ struct Producer : ProducerBase {
   DEVICE Producer(const Inputs& in, const Patch& at) : in(in), at(at), weight(load8(in.weight + at.column, at.count)) {}
 
   DEVICE Eight<bf16> row(int row, int, bool counts) {
-    const auto grad_out = load8(in.grad_out[row] + at.column, at.count), x = load8(in.x[row] + at.column, at.count);
-    const auto residual = RESIDUAL ? load8(in.grad_residual[row] + at.column, at.count) : Eight<bf16>{};
+    const auto grad_out = at.load(in.grad_out, row), x = at.load(in.x, row);
+    const auto residual = RESIDUAL ? at.load(in.grad_residual, row) : Eight<bf16>{};
     const float rstd = in.rstd[row], mean = in.means[row];
     return Eight<bf16>::from([&](int i) {
       const float n = x[i] * rstd;

@@ -26,7 +26,7 @@ struct Producer : ProducerBase {
   }
 
   DEVICE Eight<bf16> row(int row, int place, bool) {
-    const auto grad_out = load([&](int column, int count) { return load8(in.grad_out[row] + column, count); });
+    const auto grad_out = load([&](int column, int count) { return load8(below(in.grad_out.data + column, row, in.grad_out.stride), count); });
     auto half = [&](int first) { return load([&](int column, int count) { return load_gate_up(in.gate_up, row, first + column, count); }); };
     const auto gate = half(0), up = is_gate(0) ? half(hidden) : gate;
     float of_gate[8], of_up[8];

@@ -12,12 +12,21 @@ enum { WRITING, MEASURING, MEETING };  // The passes of produce.cu.
 constexpr int TILE = 128;
 static_assert(THREADS == 256);
 
+// The place so many rows below `first`. That is one instruction, since no stride reaches 4 GiB.
+template <class T> DEVICE T* below(T* first, int rows, i64 stride) {
+  return (T*)((const u8*)first + (u64)(u32)rows * (u32)(stride * sizeof(T)));
+}
+
 struct Patch {
   int matrix, top, left;  // Of the tile.
   int y, x;               // The thread's place among 16x16.
   int column, count;      // Where to read, and how many of the eight columns exist there.
   int rows, columns;      // Of the whole result.
   Group group;            // That of the tile, or all rows.
+
+  // The patch's i-th row, and its eight values in a row of a matrix.
+  DEVICE int row(int i) const { return lesser(top + y * 8 + i, rows - 1); }
+  template <class T> DEVICE Eight<T> load(const Matrix<T>& from, int row) const { return load8(below(from.data + column, row, from.stride), count); }
 };
 
 struct ProducerBase {
@@ -27,5 +36,17 @@ struct ProducerBase {
   // Runs in every thread once the results are written.
   DEVICE void finish(Shared&) {}
 };
+
+// The largest magnitudes at the even and at the odd places.
+DEVICE u32 largest_pair(const Eight<bf16>& x) {
+  u32 both = 0;
+  UNROLLED for (u32 pair : x.pairs) both = max_u16x2(both, pair & 0x7FFF7FFF);
+  return both;
+}
+
+template <int FORMAT, class F> DEVICE Bytes to_fp8(F value) {
+  const auto scaled = Eight<float>::from(value);
+  return {pack_fp8<FORMAT>(scaled.values), pack_fp8<FORMAT>(scaled.values + 4)};
+}
 
 DEVICE float sigmoid(float x) { return fast_divide(1, 1 + fast_exp(-x)); }

@@ -86,6 +86,17 @@ impl Image {
 impl Sequence {
     /// Completes a launch that has its producer.
     pub(super) fn produce(&mut self, producer: Launch, extent: Extent, outputs: &Outputs<View>) -> Result<()> {
+        self.produce_with(producer, Launch::clone, extent, outputs)
+    }
+
+    /// The same for a producer that does more in its first pass than it must `repeat` in a second.
+    pub(super) fn produce_with(
+        &mut self,
+        producer: Launch,
+        repeat: impl FnOnce(&Launch) -> Launch,
+        extent: Extent,
+        outputs: &Outputs<View>,
+    ) -> Result<()> {
         let [matrices, down, across] = extent.tiles();
         let (images, arrivals) = self.clear_images(outputs, matrices * down * across)?;
         let measured = images.map(|image| image.filter(|image| image.amaxes.is_some()));
@@ -102,7 +113,7 @@ impl Sequence {
             self.pass(producer, extent, outputs, images, Pass::Meeting { arrivals })
         } else {
             // The plain result, if it is wanted, is cheaper to read again than the producer's inputs.
-            let again = outputs.plain.as_ref().map_or_else(|| producer.clone(), copy);
+            let again = outputs.plain.as_ref().map_or_else(|| repeat(&producer), copy);
             let rest = Extent { twins: extent.twins && outputs.plain.is_none(), ..extent };
             self.pass(producer, extent, outputs, measured, Pass::Measuring)?;
             self.pass(again, rest, &Outputs { plain: None, seen_amax: None, ..*outputs }, images, Pass::Writing)

@@ -35,6 +35,9 @@ impl Sequence {
     pub fn of(op: &Op<View>, geometry: Geometry, flash: bool, workspace: u64) -> Result<Self> {
         let mut sequence =
             Self { launches: Vec::new(), workspace_bytes: 0, workspace: Buffer(workspace), geometry, flash };
+        if op.outputs().is_some() || matches!(op, Op::Amax(_)) {
+            producers::require_near_rows(op)?;
+        }
         match op {
             Op::Fill(op) => sequence.fill(&op.out, op.value),
             Op::Cast(op) => sequence.elementwise(&op.to, &[op.from], 0.0),

@@ -1,6 +1,7 @@
 //! The ops that can write their result as quantized images: what each puts into `produce.cu`.
 
-use fp8_core::abi::{Amax, Dispatch, Outputs, Quantize, RmsNorm, RmsNormBackward, SwiGlu, SwiGluBackward, View};
+use fp8_core::abi::{Amax, Dispatch, Op, Outputs, Quantize, RmsNorm, RmsNormBackward, SwiGlu, SwiGluBackward, View};
+use fp8_core::{DType, Unit};
 use fp8_sdk::{Error, Result};
 
 use super::Sequence;
@@ -16,9 +17,9 @@ macro_rules! producer {
             $name,
             &[
                 kernel_file!("groups.h"),
+                kernel_file!("scale.h"),
                 kernel_file!("producers/tile.h"),
                 $(kernel_file!($file),)+
-                kernel_file!("scale.h"),
                 kernel_file!("produce.cu"),
             ],
             256,
@@ -43,6 +44,27 @@ fn reads_vectors<'a>(gate_up: &'a View, activations: impl Iterator<Item = &'a Vi
         return Err(Error::unsupported(format!("no GPU kernel takes SwiGLU of {gate_up}")));
     }
     Ok(vectors)
+}
+
+/// Whether each row of a tile has one f32 scale, and there are no others to write.
+fn has_scales_by_tile_row(image: &View) -> bool {
+    let grid = image.scale_grid();
+    image.scales.scaling.unit == Unit::BLOCK_1X128
+        && image.scales.dtype() == DType::F32
+        && grid.len == grid.rows * grid.columns
+}
+
+/// Producers step from row to row, and among a matrix's scales, in 32 bits.
+pub(super) fn require_near_rows(op: &Op<View>) -> Result<()> {
+    let is_near = |view: &View| {
+        let ([_, rows, _], scales) = (view.as_stack(), if view.dtype.is_fp8() { view.scale_grid().len } else { 0 });
+        rows == 1 || (matrix(view)[1] * view.dtype.bytes()).max(scales) < 1 << 32
+    };
+    let check = |name, _, view: &View| match view.rank < 2 || is_near(view) {
+        true => Ok(()),
+        false => Err(Error::unsupported(format!("`{name}` has rows that are 4 GiB apart, or as many scales"))),
+    };
+    op.try_map(check).map(drop)
 }
 
 impl Sequence {
@@ -115,10 +137,23 @@ impl Sequence {
     pub(super) fn swiglu(&mut self, op: &SwiGlu<View>) -> Result<()> {
         let (tokens, hidden) = (op.gate_up.shape[0], op.gate_up.shape[1] / 2);
         let vectors = reads_vectors(&op.gate_up, op.outputs.plain.iter())?;
-        let producer = producer!("swiglu", ["operand.h", "producers/gate_up.h", "producers/swiglu.h"], vectors)
-            .scheme("GATE_UP", op.gate_up.dtype, op.gate_up.scales)
-            .argument("inputs.gate_up", operand(&op.gate_up));
-        self.produce(producer, Extent::new([1, tokens, hidden], op.groups.as_ref()), &op.outputs)
+        let fused = op.image.filter(|image| vectors && hidden.is_multiple_of(128) && has_scales_by_tile_row(image));
+        op.image_alone().filter(|_| fused.is_none()).map_or(Ok(()), |alone| self.quantize(&alone))?;
+        let producer = |image: Option<View>| {
+            let [data, stride, _, _, scales, down_stride, across_stride, _] = image.as_ref().map_or([0; 8], operand);
+            let (dtype, rule) = image.map(|image| (image.dtype, image.scales.scaling.rule)).unwrap_or_default();
+            producer!("swiglu", ["operand.h", "producers/gate_up.h", "producers/swiglu.h"], vectors)
+                .scheme("GATE_UP", op.gate_up.dtype, op.gate_up.scales)
+                .constant("IMAGE", dtype.0)
+                .constant("IMAGE_RULE", rule.0)
+                .argument("inputs.gate_up", operand(&op.gate_up))
+                .argument("inputs.image", [data, stride])
+                .argument("inputs.scales", scales)
+                .argument("inputs.down_stride", down_stride)
+                .argument("inputs.across_stride", across_stride)
+        };
+        let extent = Extent::new([1, tokens, hidden], op.groups.as_ref());
+        self.produce_with(producer(fused), |_| producer(None), extent, &op.outputs)
     }
 
     pub(super) fn swiglu_backward(&mut self, op: &SwiGluBackward<View>) -> Result<()> {
@@ -144,5 +179,22 @@ impl Sequence {
                 .argument("inputs.picks", int(tokens.saturating_mul(op.top_k))?)
                 .argument("inputs.top_k", int(op.top_k)?);
         self.produce(producer, Extent::new([1, op.sources.elements(), width], Some(&op.groups)), &op.outputs)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use fp8_core::abi::Buffer;
+
+    use super::*;
+
+    #[test]
+    fn rows_that_32_bits_cannot_step_between_are_refused() {
+        let is_taken = |rows, stride| {
+            let mut x = View::packed(Buffer(0), 0, DType::BF16, &[rows, 8]);
+            x.strides[0] = stride;
+            require_near_rows(&Amax::new(x, View::packed(Buffer(0), 0, DType::F32, &[1])).into()).is_ok()
+        };
+        assert_eq!([is_taken(2, (1 << 31) - 1), is_taken(2, 1 << 31), is_taken(1, 1 << 40)], [true, false, true]);
     }
 }

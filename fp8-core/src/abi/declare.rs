@@ -75,8 +75,8 @@ impl<V> Outputs<V> {
 pub enum FieldKind {
     /// A pointer to a view.
     View(Access),
-    /// A pointer to a view that is only read, or null.
-    OptionalView,
+    /// A pointer to a view, or null.
+    OptionalView(Access),
     /// An [`Outputs`].
     Outputs,
     /// A [`Flag`].
@@ -120,7 +120,7 @@ pub(super) trait Optional<V>: Default {
 
     fn try_map<'a, W, E>(
         &'a self,
-        name: &'static str,
+        field: (&'static str, Access),
         f: &mut impl FnMut(&'static str, Access, &'a V) -> Result<W, E>,
     ) -> Result<Self::With<W>, E>
     where
@@ -133,18 +133,18 @@ pub(super) trait Optional<V>: Default {
 }
 
 impl<V> Optional<V> for Option<V> {
-    const KIND: FieldKind = FieldKind::OptionalView;
+    const KIND: FieldKind = FieldKind::OptionalView(Access::Read);
     type With<W> = Option<W>;
 
     fn try_map<'a, W, E>(
         &'a self,
-        name: &'static str,
+        (name, access): (&'static str, Access),
         f: &mut impl FnMut(&'static str, Access, &'a V) -> Result<W, E>,
     ) -> Result<Option<W>, E>
     where
         V: 'a,
     {
-        self.as_ref().map(|view| f(name, Access::Read, view)).transpose()
+        self.as_ref().map(|view| f(name, access, view)).transpose()
     }
 }
 
@@ -154,7 +154,7 @@ impl<V> Optional<V> for Outputs<V> {
 
     fn try_map<'a, W, E>(
         &'a self,
-        _: &'static str,
+        _: (&'static str, Access),
         f: &mut impl FnMut(&'static str, Access, &'a V) -> Result<W, E>,
     ) -> Result<Outputs<W>, E>
     where
@@ -179,7 +179,7 @@ macro_rules! numbers {
 
             fn try_map<'a, W, E>(
                 &'a self,
-                _: &'static str,
+                _: (&'static str, Access),
                 _: &mut impl FnMut(&'static str, Access, &'a V) -> Result<W, E>,
             ) -> Result<Self, E> where V: 'a {
                 Ok(*self)
@@ -201,13 +201,14 @@ numbers! {
 /// Declares every op: its argument struct with a builder, and its place in `Op`.
 ///
 /// The views in parentheses are required and never change. The fields in braces may be zero, and new ones go last.
+/// A view among those is read, unless it is declared `as Write`.
 macro_rules! declare_ops {
     ($(
         $(#[doc = $doc:literal])*
         $Op:ident = $code:literal, $name:literal (
             $($(#[doc = $view_doc:literal])* $view:ident: $access:ident,)*
         ) {
-            $($(#[doc = $option_doc:literal])* $option:ident: $Option:ty,)*
+            $($(#[doc = $option_doc:literal])* $option:ident: $Option:ty $(as $written:ident)?,)*
         }
     )*) => {
         use core::convert::Infallible;
@@ -236,7 +237,11 @@ macro_rules! declare_ops {
                     docs: &[$($doc),*],
                     fields: &[
                         $(Field { name: stringify!($view), kind: FieldKind::View(Access::$access), docs: &[$($view_doc),*] },)*
-                        $(Field { name: stringify!($option), kind: <$Option as Optional<V>>::KIND, docs: &[$($option_doc),*] },)*
+                        $(Field {
+                            name: stringify!($option),
+                            kind: [$(FieldKind::OptionalView(Access::$written),)? <$Option as Optional<V>>::KIND][0],
+                            docs: &[$($option_doc),*],
+                        },)*
                     ],
                 };
 
@@ -306,7 +311,10 @@ macro_rules! declare_ops {
                     $(Self::$Op(op) => Op::$Op($Op {
                         size: op.size,
                         $($view: f(stringify!($view), Access::$access, &op.$view)?,)*
-                        $($option: Optional::<V>::try_map(&op.$option, stringify!($option), &mut f)?,)*
+                        $($option: {
+                            let access = [$(Access::$written,)? Access::Read][0];
+                            Optional::<V>::try_map(&op.$option, (stringify!($option), access), &mut f)?
+                        },)*
                     }),)*
                 })
             }

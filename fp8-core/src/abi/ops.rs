@@ -292,6 +292,8 @@ declare_ops! {
         outputs: Outputs<V>,
         /// The groups of the rows.
         groups: Option<V>,
+        /// Receives a float `gate_up` as `quantize` writes it by rows, for the backward pass.
+        image: Option<V> as Write,
     }
 
     /// Produces the gradient of `gate_up`.
@@ -477,6 +479,14 @@ impl<V> Op<V> {
             Self::Dispatch(op) => op.outputs(outputs).into(),
             other => other,
         }
+    }
+}
+
+impl<V: Copy> SwiGlu<V> {
+    /// The op that writes its `image` alone.
+    pub fn image_alone(&self) -> Option<Quantize<V>> {
+        let outputs = Outputs { rows: Some(self.image?), ..Outputs::default() };
+        Some(Quantize::new(self.gate_up).groups(self.groups).outputs(outputs))
     }
 }
 

@@ -399,6 +399,13 @@ impl Op<View> {
                     .into_iter()
                     .try_for_each(|view| Named(if quantized { "plain" } else { "gate_up" }, view).float().map(drop))?;
                 named!(op.gate_up).is(width.is_multiple_of(2), "of an even width")?;
+                if let Some(quantize) = op.image_alone() {
+                    Self::from(quantize).validate().map_err(|invalid| match invalid.field {
+                        "x" => Invalid { field: "gate_up", ..invalid },
+                        "rows" => Invalid { field: "image", ..invalid },
+                        _ => invalid,
+                    })?;
+                }
                 outputs(&op.outputs, typical.unwrap_or(&op.gate_up), &[tokens, width / 2])
             }
             Self::SwiGluBackward(op) => {

@@ -1,6 +1,6 @@
 //! `down(silu(gate(x)) * up(x))`
 
-use fp8_core::abi::{Quantize, SwiGlu, SwiGluBackward};
+use fp8_core::abi::{SwiGlu, SwiGluBackward};
 use fp8_core::{Quantization, Role, ScaleRule, Scaling, Unit};
 use fp8_host::Tensor;
 
@@ -46,25 +46,25 @@ impl FeedForward {
     pub fn forward(&self, step: &mut Step, x: Operand, residual: Option<&Tensor>) -> Result<(Tensor, Saved)> {
         let groups = x.groups.clone();
         let (gate_up, x) = self.gate_up.forward(step, x, None)?;
-        let (forms, in_fp8) = (self.down.input_forms(step), step.keeps_swiglu_input_in_fp8());
-        let hidden = swiglu(step, &gate_up, groups.as_ref(), if in_fp8 { forms.only_rows() } else { forms })?;
-        let (y, hidden) = self.down.forward(step, hidden, residual)?;
-        if !in_fp8 {
-            return Ok((y, Saved { x, gate_up, hidden }));
-        }
         // As DeepSeek-V3 does: the forward pass is exact, and the backward pass sees only this image.
-        let forms = Forms { rows: Some(KEPT_INPUT), ..Forms::default() };
-        let gate_up =
-            step.produce(Quantize::new(&gate_up).groups(groups.as_ref()), &gate_up.shape(), forms)?.by_rows()?;
-        Ok((y, Saved { x, gate_up, hidden: hidden.with_input(Operand::default()) }))
+        let image =
+            step.keeps_swiglu_input_in_fp8().then(|| step.image(KEPT_INPUT, &gate_up.shape(), None)).transpose()?;
+        let forms = self.down.input_forms(step);
+        let op = SwiGlu::new(&gate_up).groups(groups.as_ref()).image(image.as_ref());
+        let hidden = swiglu(step, op, if image.is_some() { forms.only_rows() } else { forms })?;
+        let (y, hidden) = self.down.forward(step, hidden, residual)?;
+        Ok(match image {
+            Some(gate_up) => (y, Saved { x, gate_up, hidden: hidden.with_input(Operand::default()) }),
+            None => (y, Saved { x, gate_up, hidden }),
+        })
     }
 
     /// The gradient of `x`, plus `addend`.
     pub fn backward(&self, step: &mut Step, saved: Saved, grad_y: Operand, addend: Option<&Tensor>) -> Result<Tensor> {
         let (Saved { x, gate_up, mut hidden }, groups) = (saved, grad_y.groups.clone());
         if gate_up.dtype().is_fp8() {
-            hidden =
-                hidden.with_input(swiglu(step, &gate_up, groups.as_ref(), self.down.input_forms(step).only_columns())?);
+            let op = SwiGlu::new(&gate_up).groups(groups.as_ref());
+            hidden = hidden.with_input(swiglu(step, op, self.down.input_forms(step).only_columns())?);
         }
         let grad_hidden = self.down.backward(step, hidden, grad_y, None)?;
         let op = SwiGluBackward::new(&grad_hidden, &gate_up).groups(groups.as_ref());
@@ -74,9 +74,9 @@ impl FeedForward {
     }
 }
 
-fn swiglu(step: &Step, gate_up: &Tensor, groups: Option<&Tensor>, forms: Forms) -> Result<Operand> {
-    let [rows, both] = gate_up.dims()?;
-    step.produce(SwiGlu::new(gate_up).groups(groups), &[rows, both / 2], forms)
+fn swiglu(step: &Step, op: SwiGlu<&Tensor>, forms: Forms) -> Result<Operand> {
+    let [rows, both] = op.gate_up.dims()?;
+    step.produce(op, &[rows, both / 2], forms)
 }
 
 impl Branch for FeedForward {

@@ -1,6 +1,6 @@
 //! What a block's forward pass allocates and runs, and which of its ops a given end needs.
 
-use fp8_core::abi::{Access, Op};
+use fp8_core::abi::{Access, Op, SwiGlu};
 use fp8_core::{DType, Format, Scaling};
 use fp8_host::{Device, Tensor};
 
@@ -54,6 +54,8 @@ pub(crate) enum Origin {
     Operand(Identity),
     /// The result of the product with this weight.
     Product(Parameter),
+    /// The image that SwiGLU makes of its input.
+    SwiGluInput,
     /// The result of any other op.
     Op(&'static str),
 }
@@ -181,6 +183,11 @@ impl Tracer {
         });
         if self.in_backward {
             return node.reads.iter().for_each(|&value| self.trace.values[value].saved = true);
+        }
+        if let Op::SwiGlu(SwiGlu { image: Some(image), .. }) = op
+            && let Some(value) = self.value_of(image)
+        {
+            self.trace.values[value].origin = Origin::SwiGluInput;
         }
         let origin = self.weight.filter(|_| matches!(op, Op::Gemm(_))).map_or(Origin::Op(op.name()), Origin::Product);
         for &value in node.writes.iter().chain(&node.optional) {

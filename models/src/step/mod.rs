@@ -204,6 +204,11 @@ impl<'a> Step<'a> {
         self.allocate(None, |device| device.tensor(dtype, shape))
     }
 
+    /// A new quantized matrix, which may be one of a linear layer's operands.
+    pub fn image(&self, how: Quantization, shape: &[usize], identity: Option<Identity>) -> Result<Tensor> {
+        self.allocate(identity, |device| device.quantized(how.role.format(device.info().flavor), shape, how.scaling))
+    }
+
     /// A new tensor of the type that values have between ops.
     pub fn activation(&self, shape: &[usize]) -> Result<Tensor> {
         self.tensor(self.recipe().activations(), shape)
@@ -281,15 +286,10 @@ impl<'a> Step<'a> {
     fn write(&self, op: Op<&Tensor>, shape: &[usize], forms: Forms, spare: Option<&Tensor>) -> Result<Operand> {
         let (dtype, mut swapped) = (self.recipe().activations(), shape.to_vec());
         swapped.swap(shape.len() - 2, shape.len() - 1);
-        let image = |how: Quantization, shape| {
-            self.allocate(forms.identity, |device| {
-                device.quantized(how.role.format(device.info().flavor), shape, how.scaling)
-            })
-        };
         // What the backward pass keeps comes first, so that it leaves no hole below itself.
         let result = Operand {
-            transposed: forms.transposed.map(|how| image(how, &swapped)).transpose()?,
-            rows: forms.rows.map(|how| image(how, shape)).transpose()?,
+            transposed: forms.transposed.map(|how| self.image(how, &swapped, forms.identity)).transpose()?,
+            rows: forms.rows.map(|how| self.image(how, shape, forms.identity)).transpose()?,
             plain: forms
                 .plain
                 .then(|| self.allocate(forms.identity, |device| device.tensor(dtype, shape)))

@@ -126,6 +126,7 @@ fn values(choices: &Choices, layout: &Layout) -> Vec<PlannedValue> {
             }
             Origin::Operand(identity) => format!("{} {}", module(layout, identity.parts().0), identity.parts().1),
             Origin::Product(weight) => format!("{} result", module(layout, weight)),
+            Origin::SwiGluInput => "swiglu input".into(),
             Origin::Op(op) => format!("{op} result"),
         };
         let is_the_same = |other: &PlannedValue| {

@@ -9,7 +9,7 @@ use crate::{Result, Stream, Tensor, lock};
 
 impl Stream {
     /// A producer writes its values and then quantizes them; a product is followed by its addition; SwiGLU reads
-    /// a dequantized copy.
+    /// a dequantized copy, and leaves the image of its input to a quantizer.
     pub(crate) fn unfuse(&self, op: &Op<&Tensor>) -> Result<bool> {
         match (op, op.outputs()) {
             (Op::Gemm(gemm), _) => {
@@ -27,6 +27,10 @@ impl Stream {
                 let values = self.device().tensor(dtype, &gate_up.shape())?;
                 self.run(Dequantize::new(*gate_up, &values))?;
                 self.run(op.map(|name, _, tensor| if name == "gate_up" { &values } else { *tensor }))?;
+            }
+            (Op::SwiGlu(swiglu), _) if let Some(quantize) = swiglu.image_alone() => {
+                self.run(quantize)?;
+                self.run(swiglu.image(None))?;
             }
             (Op::Quantize(_), _) => return Ok(false),
             (_, Some(outputs)) if outputs.has_images() => {

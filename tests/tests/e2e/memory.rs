@@ -24,7 +24,7 @@ fn llama3_8b_fills_an_h100_and_repeats_only_its_cheapest_products() {
         assert_eq!(remade(&plan, "attention result") + remade(&plan, "self_attn.q_proj+k_proj+v_proj result"), 0);
     }
     let plan = sandbox.fp8(&format!("{LLAMA3_8B} --fp8-swiglu-input")).result();
-    assert_eq!(remade(&plan, "quantize result"), 0);
+    assert_eq!(remade(&plan, "swiglu input"), 0);
 
     let text = sandbox.fp8(&LLAMA3_8B.replace("h100", "mi300x")).exits(0).stdout;
     assert!(text.contains("fp32 state, on mi300x") && text.contains("nothing is made again"), "{text}");

@@ -1,6 +1,6 @@
 //! Random operands, and the stopwatch.
 
-use fp8_core::abi::{Cast, Fill, Op, Outputs, Quantize};
+use fp8_core::abi::{Cast, Fill, Op, Outputs, Quantize, SwiGlu};
 use fp8_core::{DType, Quantization};
 use fp8_host::{Device, Result, Stream, Tensor};
 use rand::{Rng, SeedableRng};
@@ -70,7 +70,7 @@ impl Bench {
     pub fn produce<'a>(&self, op: impl Into<Op<&'a Tensor>>, [m, n]: [usize; 2], images: Images) -> Result<Timing> {
         let op = op.into();
         let wants_plain = match op {
-            Op::Quantize(_) => false,
+            Op::Quantize(_) | Op::SwiGlu(SwiGlu { image: Some(_), .. }) => false,
             Op::RmsNormBackward(_) => true,
             _ => images.transposed.is_none(),
         };

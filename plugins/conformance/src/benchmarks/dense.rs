@@ -8,7 +8,7 @@ use fp8_core::{DType, Recipe};
 use fp8_host::{Result, Tensor};
 
 use super::{Bench, List};
-use crate::cases::{Matrix, by, fp8_recipes};
+use crate::cases::{Images, KEPT, Matrix, by, fp8_recipes};
 
 #[derive(Clone, Copy)]
 struct Model {
@@ -61,7 +61,26 @@ fn producers(list: &mut List, Model { tokens, width, hidden, .. }: Model) {
             let (grad_out, gate_up) = (bench.random(DType::BF16, &narrow)?, bench.random(DType::BF16, &wide)?);
             bench.produce(SwiGluBackward::new(&grad_out, &gate_up), wide, gradients)
         });
+        if [Recipe::Tensorwise, Recipe::Tilewise].contains(&recipe) {
+            swiglu_with_kept_input(list, recipe, [tokens, hidden]);
+        }
     }
+}
+
+/// The three launches of a layer that keeps SwiGLU's input in FP8.
+fn swiglu_with_kept_input(list: &mut List, recipe: Recipe, narrow: [usize; 2]) {
+    let (wide, inputs) = ([narrow[0], 2 * narrow[1]], Matrix::Input.images(recipe));
+    list.add(format!("swiglu/{recipe}/with_image/{}", by(&narrow)), move |bench| {
+        let (gate_up, image) = (bench.random(DType::BF16, &wide)?, bench.image(&wide, KEPT)?);
+        bench.produce(SwiGlu::new(&gate_up).image(&image), narrow, Images { transposed: None, ..inputs })
+    });
+    list.add(format!("swiglu/{recipe}/from_fp8/{}", by(&narrow)), move |bench| {
+        bench.produce(SwiGlu::new(&bench.operand(&wide, Some(KEPT), false)?), narrow, Images { rows: None, ..inputs })
+    });
+    list.add(format!("swiglu_backward/{recipe}/from_fp8/{}", by(&narrow)), move |bench| {
+        let (grad_out, gate_up) = (bench.random(DType::BF16, &narrow)?, bench.operand(&wide, Some(KEPT), false)?);
+        bench.produce(SwiGluBackward::new(&grad_out, &gate_up), wide, Matrix::Gradient.images(recipe))
+    });
 }
 
 fn products(list: &mut List, Model { tokens, width, hidden, heads, kv_heads, .. }: Model) {

@@ -1,10 +1,10 @@
 //! The producers whose rows are experts' groups.
 
 use fp8_core::abi::{Dequantize, Dispatch, Op, Outputs, SwiGlu, SwiGluBackward};
-use fp8_core::{DType, Quantization, Recipe, ScaleRule, Unit};
+use fp8_core::{DType, Quantization, Recipe};
 use fp8_host::Tensor;
 
-use super::producers::{Destinations, distinct_images, e4m3, quantize};
+use super::producers::{Destinations, KEPT, distinct_images, quantize};
 use super::{Images, List, Matrix};
 use crate::compare::Tolerance;
 use crate::groups::{Groups, within_groups};
@@ -65,6 +65,8 @@ pub fn add(list: &mut List) {
         });
     }
 
+    list.add("swiglu/with_image/grouped", with_image);
+
     let fused: [(&str, Matrix, Producer); 4] = [
         ("swiglu/grouped", Matrix::Input, swiglu),
         ("swiglu_backward/grouped", Matrix::Gradient, swiglu_backward),
@@ -91,9 +93,9 @@ pub fn add(list: &mut List) {
 
 /// Both passes of SwiGLU read an input that was kept in FP8. Without `grouped`, the spare rows are rows of NaN.
 fn from_fp8(rig: &mut Rig, backward: bool, grouped: bool) -> Checked {
-    let (data, groups, strips) = (UNEVEN, UNEVEN.groups, e4m3(Unit::BLOCK_1X128, ScaleRule::POWER_OF_TWO));
+    let (data, groups) = (UNEVEN, UNEVEN.groups);
     let (rows, values, table) = (groups.rows(), groups.uneven(rig, 2 * data.width), groups.upload(rig)?);
-    let gate_up = rig.quantized_in_groups(&[rows, 2 * data.width], strips, &values, Some((groups, 0)))?;
+    let gate_up = rig.quantized_in_groups(&[rows, 2 * data.width], KEPT, &values, Some((groups, 0)))?;
     let (grad_out, table) = (data.matrix(rig, data.width)?, grouped.then_some(&table));
     let (op, shape, matrix): (Op<_>, _, _) = match backward {
         true => {
@@ -107,6 +109,14 @@ fn from_fp8(rig: &mut Rig, backward: bool, grouped: bool) -> Checked {
     rig.run(op.with_outputs(images.outputs(None)))?;
     images.expect(rig, &plain)?;
     rig.compare("plain", &plain, Tolerance::rounding(data.dtype))
+}
+
+fn with_image(rig: &mut Rig) -> Checked {
+    let data = Data { width: 128, ..UNEVEN };
+    let (gate_up, groups) = (data.matrix(rig, 2 * data.width)?, data.groups.upload(rig)?);
+    let image = rig.image(&gate_up.shape(), KEPT)?;
+    produce(rig, SwiGlu::new(&gate_up).groups(&groups).image(&image), data, Images::default())?;
+    rig.expect_image("image", &image, &rig.read(&gate_up)?, None, Some((data.groups, 0)))
 }
 
 /// A reader needs no groups, since a group's scale is stored for each block of its rows.

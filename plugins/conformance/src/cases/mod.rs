@@ -15,6 +15,7 @@ mod tokens;
 use std::fmt;
 
 use fp8_core::{DType, Quantization, Recipe};
+pub(crate) use producers::KEPT;
 
 use crate::groups::{Groups, within_groups};
 use crate::rig::{Checked, Rig};

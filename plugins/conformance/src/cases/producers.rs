@@ -62,6 +62,7 @@ type Producer = fn(&mut Rig, Data, Images) -> Checked;
 pub fn add(list: &mut List) {
     quantizers(list);
     dequantizers(list);
+    swiglu_with_images(list);
     let fused: [(&str, Matrix, Producer); 4] = [
         ("rms_norm", Matrix::Input, rms_norm),
         ("rms_norm_backward", Matrix::Gradient, rms_norm_backward),
@@ -163,6 +164,9 @@ pub const fn e4m3(unit: Unit, rule: ScaleRule) -> Quantization {
     Quantization { role: Role::E4M3, scaling: Scaling { unit, rule } }
 }
 
+/// How a trainer keeps SwiGLU's input.
+pub const KEPT: Quantization = e4m3(Unit::BLOCK_1X128, ScaleRule::POWER_OF_TWO);
+
 fn quantizers(list: &mut List) {
     let mut add = |variant: &str, data: Data, images| {
         list.add(format!("quantize/{variant}/{}", data.name()), move |rig| {
@@ -196,6 +200,15 @@ fn quantizers(list: &mut List) {
             let values = rig.uneven([3 * 130, 40]);
             let x = rig.input(DType::BF16, &[3, 130, 40], &values)?;
             quantize(rig, &x, Matrix::Weight.images(recipe)).map(drop)
+        });
+    }
+    for recipe in [Recipe::Tilewise, Recipe::Mxfp8] {
+        list.add(format!("quantize/{recipe}/amaxes_at_each_step"), move |rig| {
+            // In every binade: its ends, and the mantissas around those of 448 and 240.
+            let amaxes = (0..255).flat_map(|exponent| [0, 0x60, 0x61, 0x70, 0x71, 0x7F].map(|low| exponent << 7 | low));
+            let values: Vec<f32> = amaxes.flat_map(|bits| [widen_bf16(bits); 8]).collect();
+            let x = rig.input(DType::BF16, &[values.len() / 8, 8], &values)?;
+            quantize(rig, &x, Matrix::Input.images(recipe)).map(drop)
         });
     }
     for matrix in [Matrix::Input, Matrix::Gradient] {
@@ -273,6 +286,30 @@ fn rms_norm_backward(rig: &mut Rig, data: Data, images: Images) -> Checked {
 fn swiglu(rig: &mut Rig, data: Data, images: Images) -> Checked {
     let gate_up = data.matrix(rig, 2 * data.shape[1])?;
     produce(rig, SwiGlu::new(&gate_up), data, images)
+}
+
+/// SwiGLU also quantizes its input, in one pass or two, and with or without whole units and padded scales.
+fn swiglu_with_images(list: &mut List) {
+    let whole = data([132, 256], 8);
+    let cases = [
+        (Recipe::Tilewise, whole),
+        (Recipe::Tilewise, Data { non_finite: true, ..whole }),
+        (Recipe::Tilewise, data([3, 128], 0)),
+        (Recipe::Tilewise, data([40, 136], 0)),
+        (Recipe::Tensorwise, whole),
+    ];
+    for (recipe, data) in cases {
+        list.add(format!("swiglu/with_image/{recipe}/{}", data.name()), move |rig| {
+            let gate_up = data.matrix(rig, 2 * data.shape[1])?;
+            let (image, plain) = (rig.image(&gate_up.shape(), KEPT)?, rig.output(data.dtype, &data.shape)?);
+            let rows =
+                Destinations::new(rig, &data.shape, Images { transposed: None, ..Matrix::Input.images(recipe) })?;
+            rig.run(SwiGlu::new(&gate_up).outputs(Outputs::plain(&plain)))?;
+            rig.run(SwiGlu::new(&gate_up).image(&image).outputs(rows.outputs(None)))?;
+            rows.expect(rig, &plain)?;
+            rig.expect_image("image", &image, &rig.read(&gate_up)?, None, None)
+        });
+    }
 }
 
 fn swiglu_backward(rig: &mut Rig, data: Data, images: Images) -> Checked {

@@ -11,6 +11,7 @@ use crate::constant;
 chip!(Sm120, Nvidia, TILED);
 // Its scales are fetched from other lanes, as on sm_100.
 chip!(WithoutMxUnits, Nvidia, TILED, "MX_UNITS = true" => "MX_UNITS = false");
+chip!(WithF32Scales, Nvidia, ALIGNED);
 
 const TARGETS: [&str; 4] = ["sm_120a", "sm_100a", "sm_90a", "sm_89"];
 /// The most that Ada and sm_120 give a block.
@@ -74,6 +75,17 @@ fn tiled_scales_are_applied_without_mx_units() {
     let outcomes = crate::check::<WithoutMxUnits>("gemm/mxfp8 gemm/tilewise/whole_tiles", false);
     let outcomes: Vec<_> = outcomes.map(|(_, outcome)| outcome.to_string()).collect();
     assert!(outcomes.len() > 1 && outcomes.iter().all(|outcome| outcome == "passed"), "{outcomes:?}");
+}
+
+#[test]
+#[ignore = "needs Clang and NVRTC"]
+fn swiglu_quantizes_its_input_itself_where_scales_are_f32() {
+    let mut outcomes = crate::check::<WithF32Scales>("swiglu/with_image", false);
+    assert_eq!(outcomes.find(|(_, outcome)| outcome.to_string() != "passed").map(|(name, _)| name), None);
+    let mut fused = loaded_kernels::<WithF32Scales>();
+    fused.retain(|kernel| constant(&kernel.source(Platform::Nvidia), "IMAGE") != 0);
+    let all: Vec<_> = fused.iter().flat_map(|kernel| faults(kernel, "sm_90a")).collect();
+    assert!(fused.len() > 1 && all.is_empty(), "{}", all.join("\n"));
 }
 
 #[test]
