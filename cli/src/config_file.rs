@@ -69,9 +69,13 @@ fn named_config(flags: &ArgMatches) -> Option<PathBuf> {
     flags.try_get_one("config").ok()?.cloned()
 }
 
+/// The run whose config fills in for `flags`. One that saved nothing has no say in a start that is described anew, whose
+/// defaults, such as the steps of an epoch, may be others.
 fn resumed_run(flags: &ArgMatches) -> Option<&PathBuf> {
-    let (&resume, out) = (flags.try_get_one("resume").ok()??, flags.try_get_one("out").ok()??);
-    Some(out).filter(|_| resume)
+    let (&resume, out) = (flags.try_get_one("resume").ok()??, flags.try_get_one::<PathBuf>("out").ok()??);
+    let is_described = ["model", "data"].iter().all(|id| flags.value_source(id) == Some(ValueSource::CommandLine));
+    let has_saved = ["checkpoints", "model"].iter().any(|name| out.join(name).exists());
+    (resume && (has_saved || !is_described)).then_some(out)
 }
 
 /// The flags of `command` that the file sets and the command line does not. A file describes a `run`; a benchmark or a

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use super::{header, prepared};
 use crate::error::{Error, Result};
 use crate::progress::Progress;
+use crate::training::RunFolder;
 
 const COMPRESSED: [&str; 4] = ["gz", "gzip", "zst", "zstd"];
 const JSON_LINES: [&str; 3] = ["jsonl", "ndjson", "json"];
@@ -71,7 +72,7 @@ pub(super) fn expand(paths: &[PathBuf], progress: &mut dyn Progress) -> Result<V
     Ok(inputs)
 }
 
-fn walk(path: &Path, depth: usize, found: &mut Vec<PathBuf>, hidden: &mut Vec<PathBuf>) -> Result<()> {
+fn walk(path: &Path, depth: usize, found: &mut Vec<PathBuf>, left_out: &mut Vec<PathBuf>) -> Result<()> {
     if !path.is_dir() || prepared::is_in(path) {
         found.push(path.to_owned());
         return Ok(());
@@ -83,9 +84,10 @@ fn walk(path: &Path, depth: usize, found: &mut Vec<PathBuf>, hidden: &mut Vec<Pa
     let mut names = list().map_err(|cause| Error::reading(path, cause))?;
     names.sort();
     for name in names {
-        match name.as_encoded_bytes().starts_with(b".") {
-            true => hidden.push(path.join(name)),
-            false => walk(&path.join(name), depth + 1, found, hidden)?,
+        // A run may lie in the folder of its own data, and must find the same when it resumes.
+        match name.as_encoded_bytes().starts_with(b".") || RunFolder::is_in(&path.join(&name)) {
+            true => left_out.push(path.join(name)),
+            false => walk(&path.join(name), depth + 1, found, left_out)?,
         }
     }
     Ok(())

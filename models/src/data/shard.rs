@@ -42,8 +42,9 @@ impl Shard {
     pub fn of_text(name: &Path, documents: Documents, source: &Source, progress: &mut dyn Progress) -> Result<Self> {
         source.note_missing_tokenizer(progress);
         let create = |_: &str| Ok(SpooledTempFile::new(SPOOL_BYTES));
+        let place = format!("TMPDIR ({})", env::temp_dir().display());
         let Encoded { ids, starts, learned, contents } =
-            encode(documents, &source.tokenizer, &create, &env::temp_dir(), progress)?;
+            encode(documents, &source.tokenizer, &create, place.as_ref(), progress)?;
         let array = |file| Array::spooled(name, file);
         Self { ids: array(ids), starts: Some(array(starts)), learned: learned.map(array), contents }.fitting(source)
     }

@@ -94,6 +94,10 @@ impl RunFolder {
         Ok(Self { path: path.to_owned(), metrics, shelf, checkpoint: None })
     }
 
+    pub(crate) fn is_in(path: &Path) -> bool {
+        has(path, CONFIG) && has(path, METRICS)
+    }
+
     /// Where a run in `path` keeps the text that repeats it.
     pub fn config(path: &Path) -> PathBuf {
         path.join(CONFIG)

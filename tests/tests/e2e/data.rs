@@ -191,3 +191,11 @@ fn a_table_that_is_read_as_plain_text_is_said_to_be() {
     let notes = sandbox.fp8("tokenize --data rows.CSV --field text --out corpus").exits(0).stderr;
     assert!(notes.contains("rows.CSV is read as plain text"), "{notes}");
 }
+
+#[test]
+#[cfg(unix)]
+fn a_temporary_folder_without_room_for_the_ids_is_named_by_its_variable() {
+    let sandbox = Sandbox::default();
+    sandbox.write("long.txt", "word ".repeat(2 << 20));
+    sandbox.fp8(&format!("{TRAIN} --data long.txt")).env("TMPDIR", "absent").fails(1, &["TMPDIR (absent)"]);
+}

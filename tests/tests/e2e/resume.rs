@@ -93,6 +93,24 @@ fn what_decides_the_data_cannot_change_and_the_rest_changes_aloud() {
 }
 
 #[test]
+fn a_run_that_saved_nothing_starts_again_with_the_defaults_of_its_new_flags() {
+    let sandbox = Sandbox::default();
+    let line = "train --model llama --seq-len 48 --batch 1 --resume --out run --data tokens.npy";
+    sandbox.fp8(&format!("{line} --lr 1e38")).fails(1, &["not finite"]);
+    sandbox.fp8("train --resume --out run").fails(1, &["not finite"]);
+    let summary = sandbox.fp8(&format!("{line} tokens.npy")).result();
+    assert!(summary["steps"] == 40 && summary["skipped_steps"] == 0, "{summary}");
+}
+
+#[test]
+fn a_run_inside_the_folder_of_its_data_resumes() {
+    let sandbox = Sandbox::default();
+    sandbox.write("book/one.txt", "It was a dark and stormy night.");
+    sandbox.fp8("train --model llama --data book --seq-len 8 --steps 2 --stop-at 1 --out book/runs/a").exits(0);
+    assert_eq!(sandbox.fp8("train --resume --out book/runs/a").result()["finished"], true);
+}
+
+#[test]
 fn the_last_rate_follows_a_new_one_unless_it_was_chosen() {
     let sandbox = Sandbox::default();
     for (out, flags, last) in [("a", "", 1e-5), ("b", "--min-lr 5e-5", 5e-5)] {
