@@ -1,5 +1,7 @@
 //! Prepares and launches an op in each of the ways that the chip has.
 
+use std::sync::OnceLock;
+
 use fp8_backend_gpu::{BlasLt, Chooser, Matmul, Plan as Portable, address};
 use fp8_core::abi::{DeviceOptions, Op, Status, Stream, View};
 use fp8_sdk::{Error, Result};
@@ -23,8 +25,8 @@ enum Path {
 
 struct Libraries {
     cublaslt: BlasLt,
-    /// Or why it is missing.
-    cudnn: Result<Cudnn>,
+    /// Or why it is missing. Only attention loads it, since a framework in this process may have another version.
+    cudnn: OnceLock<Result<Cudnn>>,
 }
 
 pub(crate) struct Dispatcher {
@@ -43,7 +45,7 @@ impl Dispatcher {
         if !options.plain.is_set() {
             let (cublaslt, version) = cublaslt::start(chip.scale_modes())?;
             machine += &format!(" and cuBLASLt {version}");
-            libraries = Some(Libraries { cublaslt, cudnn: Cudnn::new() });
+            libraries = Some(Libraries { cublaslt, cudnn: OnceLock::new() });
         }
         let chooser = Chooser::new(machine, chip.is_proven(), !deterministic);
         Ok(Self { chip, modules: Modules::new(context, &chip), libraries, chooser, deterministic })
@@ -67,7 +69,8 @@ impl Dispatcher {
             (Way::Tcgen05, Op::Gemm(op), _) => as_plans([(TmaGemm::new(modules, tma::sm100(op)?)?, 0)], Path::Tma),
             (Way::CublasLt, Op::Gemm(op), Some(all)) => as_plans(all.cublaslt.prepare(modules, op)?, Path::CublasLt),
             (Way::Cudnn, _, Some(Libraries { cudnn, .. })) => {
-                let cudnn = cudnn.as_ref().map_err(|missing| Error::unsupported(missing.to_string()))?;
+                let cudnn = cudnn.get_or_init(Cudnn::new).as_ref();
+                let cudnn = cudnn.map_err(|missing| Error::unsupported(missing.to_string()))?;
                 as_plans([cudnn.prepare(modules, op, self.deterministic)?], Path::Cudnn)
             }
             _ => return Err(Error::unsupported(format!("{way} does not run {}", op.name()))),
@@ -86,7 +89,7 @@ impl Dispatcher {
                 (Path::CublasLt(matmul), Op::Gemm(gemm), Some(libraries)) => {
                     libraries.cublaslt.launch(&self.modules, stream, matmul, gemm, workspace)
                 }
-                (Path::Cudnn(fused), _, Some(Libraries { cudnn: Ok(cudnn), .. })) => {
+                (Path::Cudnn(fused), _, Some(libraries)) if let Some(Ok(cudnn)) = libraries.cudnn.get() => {
                     cudnn.launch(stream, fused, op, scratch)
                 }
                 _ => Err(Error::new(Status::INVALID, "the plan was prepared for another op")),
