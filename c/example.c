@@ -36,6 +36,9 @@ int main(int count, char **arguments) {
   Fp8Host *host;
   Fp8Stream stream = 0; // On a GPU, your `cudaStream_t` or `hipStream_t`.
   check(fp8_open(count > 1 ? arguments[1] : "cpu", 0, NULL, &stream, &host));
+  Fp8DeviceInfo info = {.size = sizeof info};
+  check(fp8_info(host, &info));
+  if (!info.host_memory) return fprintf(stderr, "error: %s cannot read what `malloc` gives\n", info.name.bytes), 1;
 
   Fp8View x = quantized(host, 4, 200, 0.5f, FP8_UNIT_BLOCK_1X128);
   Fp8View w = quantized(host, 2, 200, 3.0f, FP8_UNIT_BLOCK_128X128);

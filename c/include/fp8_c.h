@@ -1,6 +1,7 @@
 // The kernels of fp8, on your own memory and stream. Link with -lfp8_c; fp8.h has the views and the ops.
 //
 // A function that fails gives a status other than FP8_STATUS_OK, and nothing unwinds out of one. Any thread may call.
+// On a GPU, a call leaves the host's device as the thread's current one.
 
 #ifndef FP8_C_H
 #define FP8_C_H

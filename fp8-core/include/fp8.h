@@ -112,7 +112,6 @@ typedef struct Fp8DeviceInfo {
   uint64_t max_allocation;
   // It is software that stands in for a GPU, and is used only when it is named.
   Fp8Flag simulated;
-  uint32_t reserved;
 } Fp8DeviceInfo;
 
 // An allocation. Where the device has addresses this is the address, so another framework's memory can be named.

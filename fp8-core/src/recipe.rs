@@ -40,6 +40,7 @@ pub struct Quantization {
 
 /// One FP8 product, `a bᵀ`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub struct Product {
     /// The left operand.
     pub a: Quantization,
@@ -51,6 +52,7 @@ pub struct Product {
 
 /// The products of `Y = X Wᵀ` with `G = dY`. `None` is a product of unquantized operands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub struct Products {
     /// `Y`, from `a = X [tokens, inputs]` and `b = W [outputs, inputs]`.
     pub forward: Option<Product>,
@@ -154,6 +156,7 @@ impl FromStr for Recipe {
 
 /// A name that is no recipe's. Its message lists the recipes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct UnknownRecipe;
 
 impl fmt::Display for UnknownRecipe {

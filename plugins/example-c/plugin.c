@@ -180,11 +180,11 @@ static Fp8Status open_device(uint32_t ordinal, const Fp8DeviceOptions *options, 
 }
 
 static Fp8Status info(Fp8Device, Fp8DeviceInfo *info) {
-  // A host of version 1.0 or later has room for all of these. The memory is what it lets a run plan with.
-  *info = (Fp8DeviceInfo){.size = info->size, .name = {"An example in C"}, .architecture = {"c"},
-                          .flavor = FP8_FLAVOR_OCP, .scale_layout = FP8_SCALE_LAYOUT_DENSE, .host_memory = 1,
-                          .total_memory = 4ull << 30, .free_memory = 4ull << 30};
-  return FP8_STATUS_OK;
+  // The memory is what it lets a run plan with. An older host has room for fewer fields.
+  Fp8DeviceInfo all = {.size = info->size, .name = {"An example in C"}, .architecture = {"c"},
+                       .flavor = FP8_FLAVOR_OCP, .scale_layout = FP8_SCALE_LAYOUT_DENSE, .host_memory = 1,
+                       .total_memory = 4ull << 30, .free_memory = 4ull << 30};
+  return memcpy(info, &all, all.size < sizeof all ? all.size : sizeof all), FP8_STATUS_OK;
 }
 
 static Fp8Status allocate(Fp8Device, uint64_t bytes, Fp8Buffer *buffer) {

@@ -23,7 +23,7 @@ pub fn as_json(grouped: bool) -> String {
 
 /// The form of each operand, and whether it may accumulate fast.
 fn product(product: Option<Product>, a_unit: impl Fn(Unit) -> Unit, b_unit: impl Fn(Unit) -> Unit) -> String {
-    let Some(Product { a, b, fast_accumulation }) = product else { return "[[], [], false]".into() };
+    let Some(Product { a, b, fast_accumulation, .. }) = product else { return "[[], [], false]".into() };
     format!("[{:?}, {:?}, {fast_accumulation}]", form(a, a_unit), form(b, b_unit))
 }
 

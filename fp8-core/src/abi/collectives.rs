@@ -46,6 +46,7 @@ pub struct Piece {
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 #[cfg_attr(feature = "layout", derive(abi_stable::StableAbi))]
+#[non_exhaustive]
 pub struct Collectives {
     /// The size of this table in bytes.
     pub size: u64,
@@ -94,4 +95,12 @@ pub struct Collectives {
             receive_count: u64,
         ) -> Status,
     >,
+}
+
+impl Collectives {
+    /// A table of this version that has no functions yet.
+    pub const fn empty() -> Self {
+        // SAFETY: zero is absent in every field.
+        Self { size: size_of::<Self>() as u64, ..unsafe { core::mem::zeroed() } }
+    }
 }

@@ -15,10 +15,12 @@ pub const ENTRY_SYMBOL: &CStr = c"fp8_backend";
 
 /// What a Rust plugin also exports: an `extern "C" fn() -> &'static TypeLayout` that returns its [`layout`].
 #[cfg(feature = "layout")]
+#[doc(hidden)]
 pub const LAYOUT_SYMBOL: &CStr = c"fp8_backend_layout";
 
 /// The layout of every type that crosses the ABI, op arguments included.
 #[cfg(feature = "layout")]
+#[doc(hidden)]
 pub fn layout() -> &'static abi_stable::type_layout::TypeLayout {
     #[repr(C)]
     #[derive(abi_stable::StableAbi)]
@@ -120,7 +122,6 @@ pub struct DeviceInfo {
     pub max_allocation: u64,
     /// It is software that stands in for a GPU, and is used only when it is named.
     pub simulated: super::Flag,
-    reserved: u32,
 }
 
 // SAFETY: `repr(C)`, starts with its size, holds only numbers.
@@ -142,7 +143,6 @@ impl Default for DeviceInfo {
             peak_fp8: 0.0,
             max_allocation: 0,
             simulated: false.into(),
-            reserved: 0,
         }
     }
 }
@@ -153,6 +153,7 @@ impl Default for DeviceInfo {
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 #[cfg_attr(feature = "layout", derive(abi_stable::StableAbi))]
+#[non_exhaustive]
 pub struct Backend {
     /// The [`MAJOR`] version that it was built with.
     pub major: u32,
@@ -248,6 +249,15 @@ pub struct Backend {
 
     /// Null if its devices only work alone.
     pub collectives: *const Collectives,
+}
+
+impl Backend {
+    /// A table of this version that has no functions yet.
+    pub const fn new(name: &'static CStr) -> Self {
+        // SAFETY: zero is absent in every field.
+        let absent = unsafe { core::mem::zeroed() };
+        Self { major: MAJOR, minor: MINOR, size: size_of::<Self>() as u64, name: name.as_ptr(), ..absent }
+    }
 }
 
 // SAFETY: a table is never changed, nor is what it points to.

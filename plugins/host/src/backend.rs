@@ -93,7 +93,7 @@ impl Backend {
                 "it is for ABI {major}.{minor}, and this program speaks {ours}.{our_minor}; use a build for ABI {ours}.x"
             ));
         }
-        // SAFETY: the caller's promise. All zeros are a valid table, so what an older one lacks is absent.
+        // SAFETY: the caller's promise. All zeros are a valid table.
         let table = unsafe {
             let size = (&raw const (*table).size).read() as usize;
             if size < FIRST_TABLE_SIZE {
@@ -101,9 +101,7 @@ impl Backend {
                     "its table has {size} bytes, and ABI {major}.0 has {FIRST_TABLE_SIZE}; rebuild it"
                 ));
             }
-            let mut ours = MaybeUninit::<abi::Backend>::zeroed();
-            ptr::copy_nonoverlapping(table.cast::<u8>(), ours.as_mut_ptr().cast(), size.min(size_of::<abi::Backend>()));
-            ours.assume_init()
+            known_part(table, size)
         };
         if let Some(function) = missing_function(&table) {
             return bad(format!("its table lacks `{function}`, which every backend must have"));
@@ -152,6 +150,19 @@ impl Backend {
             text.map(|text| CStr::from_ptr(text).to_string_lossy().into_owned())
         };
         Err(Error::from_status(status, message.unwrap_or_else(|| format!("{} gave status {}", self.name, status.0))))
+    }
+}
+
+/// A table of any version as one of ours, in which what an older one lacks is absent.
+///
+/// # Safety
+/// `table` has `size` bytes, and zero is valid in every field of a `T`.
+pub(crate) unsafe fn known_part<T>(table: *const T, size: usize) -> T {
+    let mut ours = MaybeUninit::<T>::zeroed();
+    // SAFETY: the caller's promise.
+    unsafe {
+        ptr::copy_nonoverlapping(table.cast::<u8>(), ours.as_mut_ptr().cast(), size.min(size_of::<T>()));
+        ours.assume_init()
     }
 }
 

@@ -14,6 +14,7 @@ use crate::{Call, Element, Error, Ranks, Result, Tensor};
 /// A collective that a dry run was asked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(hidden)]
 pub struct Traffic {
     /// As in `all_gather`.
     pub name: &'static str,
@@ -147,6 +148,7 @@ impl Ranks {
     }
 
     /// A number from each rank, in their order. Imaginary ranks give only this one's.
+    #[doc(hidden)]
     pub fn each(&self, number: u64) -> Result<Vec<u64>> {
         let Peers::Joined(..) = &self.peers else { return Ok(vec![number]) };
         let mut halves = vec![[0; 2]; self.count()];
@@ -156,6 +158,7 @@ impl Ranks {
     }
 
     /// The same for a short text.
+    #[doc(hidden)]
     pub fn exchange(&self, text: &str) -> Result<Vec<String>> {
         let Peers::Joined(world, _) = &self.peers else { return Ok(vec![text.to_owned()]) };
         // Each ends with a line feed, so that none is empty.

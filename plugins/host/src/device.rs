@@ -17,6 +17,7 @@ use crate::{Backend, Error, ErrorKind, MemoryUse, Result, Stream, Tensor, Traffi
 /// What a dry run was asked to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(hidden)]
 pub enum Call {
     /// Launch the op of this name.
     Launch(&'static str),
@@ -83,6 +84,7 @@ impl Device {
 
     /// A [dry run](Self::dry_run) of a GPU that is not there, and that `info` describes. It takes every valid op, but for
     /// products with MX scales where the architecture lacks them, and its workspaces are estimates.
+    #[doc(hidden)]
     pub fn dry_run_as(&self, info: DeviceInfo) -> Self {
         self.stand_in(info, true)
     }
@@ -99,6 +101,7 @@ impl Device {
     }
 
     /// What a dry run has been asked to do since this was last called. A real device records nothing.
+    #[doc(hidden)]
     pub fn take_calls(&self) -> Vec<Call> {
         std::mem::take(&mut lock(&self.0.journal).calls)
     }
@@ -177,6 +180,7 @@ impl Device {
 
     /// The number of the call on its stream that has not returned, if there is one. A number that stays for long means
     /// that the device hangs, as it does when another rank has died.
+    #[doc(hidden)]
     pub fn call_in_progress(&self) -> Option<u64> {
         self.0.driver.call_in_progress()
     }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use fp8_core::abi;
 
-use crate::backend::call;
+use crate::backend::{call, known_part};
 use crate::driver::Driver;
 use crate::{Device, Error, ErrorKind, Result, lock};
 
@@ -76,6 +76,7 @@ impl Ranks {
     }
 
     /// One of `count` ranks that are not there, for a [dry run](Device::dry_run).
+    #[doc(hidden)]
     pub fn imaginary(rank: usize, count: usize) -> Self {
         Self { rank, count: count.max(rank + 1), stride: 1, peers: Peers::Imaginary }
     }
@@ -129,13 +130,13 @@ fn table(device: &Device) -> Result<abi::Collectives> {
     if !backend.has_collectives() {
         return Err(Error::new(ErrorKind::Unsupported, format!("{device} has no collectives, so it runs alone")));
     }
-    // SAFETY: the table starts with its size, and is as long as it says.
-    let whole = unsafe { (table.cast::<u64>().read() as usize >= size_of::<abi::Collectives>()).then(|| table.read()) };
+    // SAFETY: the table starts with its size, and is as long as it says. All zeros are a valid one.
+    let known = unsafe { known_part(table, table.cast::<u64>().read() as usize) };
     let complete = |table: &abi::Collectives| {
         let abi::Collectives { join, split, leave, all_reduce, reduce_scatter, all_gather, all_to_all, .. } = table;
         join.and(*split).and(*leave).and(*all_reduce).and(*reduce_scatter).and(*all_gather).and(*all_to_all).is_some()
     };
-    whole.filter(complete).ok_or_else(|| {
+    Some(known).filter(complete).ok_or_else(|| {
         Error::new(ErrorKind::BadPlugin, format!("{} lacks some of the collectives; rebuild it", backend.name()))
     })
 }

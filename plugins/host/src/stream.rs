@@ -71,6 +71,7 @@ impl Stream {
 
     /// Lets `work` run on a [stand-in](Device::dry_run_as) that prepares nothing, and then prepares its ops side by side,
     /// so that their kernels compile on all cores. That only saves time, and is skipped where there are no kernels.
+    #[doc(hidden)]
     pub fn prepare_ahead(&self, work: impl FnOnce(&Self)) {
         if !self.device.0.absent && !self.device.info().host_memory.is_set() {
             let device = self.device.dry_run_as(*self.device.info());
@@ -92,6 +93,7 @@ impl Stream {
 
     /// With `true`, a launch gets a workspace full of NaNs, and fails if it writes next to it. Slow; for testing backends.
     #[must_use]
+    #[doc(hidden)]
     pub fn with_workspace_checks(self, workspace_checks: bool) -> Self {
         Self { workspace_checks, ..self }
     }

@@ -147,6 +147,7 @@ impl Tensor {
     }
 
     /// These packed bytes as the codes of a quantized tensor whose `scales` lie row by row, whatever its device prefers.
+    #[doc(hidden)]
     pub fn with_dense_scales(&self, scales: &Self, format: Format, shape: &[usize], scaling: Scaling) -> Result<Self> {
         if !scales.is_in(&self.data.pool) {
             return Err(self.cannot("take scales from another device"));

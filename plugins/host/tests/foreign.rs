@@ -1,8 +1,10 @@
 //! Memory and streams that belong to somebody else.
 
+mod common;
+
 use std::sync::Mutex;
 
-use fp8_backend_cpu::Cpu;
+use common::cpu_but;
 use fp8_core::DType;
 use fp8_core::abi::{self, Add, Buffer, DeviceOptions, Status, View};
 use fp8_host::{Backend, ErrorKind};
@@ -36,8 +38,7 @@ fn a_lent_stream_is_used_and_never_destroyed() {
         CALLS.lock().unwrap().push((if WAIT { "wait" } else { "destroy" }, stream.0));
         Status::OK
     }
-    let table =
-        abi::Backend { wait: Some(note::<true>), destroy_stream: Some(note::<false>), ..fp8_sdk::table::<Cpu>() };
+    let table = cpu_but!(wait: Some(note::<true>), destroy_stream: Some(note::<false>));
     // SAFETY: the table is the CPU's, whose streams are nothing.
     drop(
         unsafe { Backend::from_table(&table).unwrap().open_on(0, &DeviceOptions::default(), abi::Stream(7)) }.unwrap(),

@@ -1,9 +1,11 @@
 //! Dry runs, reserved memory and the profiler.
 
+mod common;
+
 use std::ffi::c_void;
 use std::sync::Mutex;
 
-use fp8_backend_cpu::Cpu;
+use common::{CPU, cpu_but};
 use fp8_core::abi::{self, Fill, Gemm, Outputs, SwiGlu};
 use fp8_core::{DType, Format, ScaleRule, Scaling, Unit};
 use fp8_host::{Backend, Call, Device, Result};
@@ -70,14 +72,13 @@ fn a_profile_sums_the_launches_of_each_shape() {
 
 #[test]
 fn a_device_with_a_largest_allocation_reserves_several() {
-    const CPU: abi::Backend = fp8_sdk::table::<Cpu>();
     const LIMIT: u64 = 20_000;
     unsafe extern "C" fn info(device: abi::Device, info: *mut abi::DeviceInfo) -> abi::Status {
         // SAFETY: the host's promises, handed on.
         unsafe { (CPU.info.unwrap()(device, info), (*info).max_allocation = LIMIT).0 }
     }
     // SAFETY: the table keeps the contract.
-    let backend = unsafe { Backend::from_table(&abi::Backend { info: Some(info), ..CPU }) }.unwrap();
+    let backend = unsafe { Backend::from_table(&cpu_but!(info: Some(info))) }.unwrap();
     let device = backend.open(0, &Default::default()).unwrap();
     let dry = device.dry_run();
     step(&dry).unwrap();
@@ -91,7 +92,6 @@ fn a_device_with_a_largest_allocation_reserves_several() {
 
 #[test]
 fn preparing_ahead_leaves_only_the_products() {
-    const CPU: abi::Backend = fp8_sdk::table::<Cpu>();
     static PREPARED: Mutex<Vec<abi::OpCode>> = Mutex::new(Vec::new());
     unsafe extern "C" fn info(device: abi::Device, info: *mut abi::DeviceInfo) -> abi::Status {
         // SAFETY: the host's promises, handed on.
@@ -109,7 +109,7 @@ fn preparing_ahead_leaves_only_the_products() {
         unsafe { CPU.prepare.unwrap()(device, op, arguments, plan, workspace) }
     }
     // SAFETY: the table keeps the contract.
-    let backend = unsafe { Backend::from_table(&abi::Backend { info: Some(info), prepare: Some(prepare), ..CPU }) };
+    let backend = unsafe { Backend::from_table(&cpu_but!(info: Some(info), prepare: Some(prepare))) };
     let device = backend.unwrap().open(0, &Default::default()).unwrap();
     let prepared = || std::mem::take(&mut *PREPARED.lock().unwrap());
 

@@ -1,16 +1,16 @@
 //! The sizes that a plugin replies with are checked before anything is done with them.
 
+mod common;
+
 use std::cell::Cell;
 use std::ffi::c_void;
 
-use fp8_backend_cpu::Cpu;
+use common::{CPU, cpu_but};
 use fp8_core::DType;
 use fp8_core::abi::{self, Fill, OpCode, Plan, Status};
 use fp8_host::{Backend, ErrorKind};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-
-const CPU: abi::Backend = fp8_sdk::table::<Cpu>();
 
 thread_local!(static REPLY: Cell<u64> = const { Cell::new(0) });
 
@@ -38,8 +38,7 @@ unsafe extern "C" fn prepare(
 fn replying(number: u64) -> Backend {
     REPLY.set(number);
     // SAFETY: the table keeps the contract.
-    unsafe { Backend::from_table(&abi::Backend { device_count: Some(device_count), prepare: Some(prepare), ..CPU }) }
-        .unwrap()
+    unsafe { Backend::from_table(&cpu_but!(device_count: Some(device_count), prepare: Some(prepare))) }.unwrap()
 }
 
 proptest! {

@@ -3,16 +3,16 @@
 //! The other version is played by a table that stands between this host and the CPU backend, and hands on each op as
 //! that version would have written it.
 
+mod common;
+
 use std::cell::Cell;
 use std::ffi::c_void;
 use std::slice;
 
-use fp8_backend_cpu::Cpu;
+use common::{CPU, cpu_but};
 use fp8_core::DType;
 use fp8_core::abi::{self, Fill, Gemm, OpCode, Plan, Status, View};
 use fp8_host::{Backend, ErrorKind, Result};
-
-const CPU: abi::Backend = fp8_sdk::table::<Cpu>();
 
 /// Changes an op's number, and its argument struct as 8-byte words.
 type Rewrite = fn(&mut OpCode, &mut Vec<u64>);
@@ -61,8 +61,7 @@ unsafe extern "C" fn launch(
 fn product_through(rewrite: Rewrite) -> Result<(f32, u64)> {
     REWRITE.set(rewrite);
     // SAFETY: the table keeps the contract.
-    let backend =
-        unsafe { Backend::from_table(&abi::Backend { prepare: Some(prepare), launch: Some(launch), ..CPU }) }?;
+    let backend = unsafe { Backend::from_table(&cpu_but!(prepare: Some(prepare), launch: Some(launch))) }?;
     let device = backend.open(0, &Default::default())?;
     let (stream, x, out) = (
         device.stream().with_cpu_fallback(false),
@@ -108,7 +107,7 @@ fn an_older_hosts_shorter_structs_are_served() {
 fn a_newer_plugins_longer_table_is_read() {
     #[repr(C)]
     struct Longer(abi::Backend, [usize; 3]);
-    let table = Longer(abi::Backend { minor: abi::MINOR + 1, size: size_of::<Longer>() as u64, ..CPU }, [1; 3]);
+    let table = Longer(cpu_but!(minor: abi::MINOR + 1, size: size_of::<Longer>() as u64), [1; 3]);
     // SAFETY: the table is as long as it says.
     let backend = unsafe { Backend::from_table((&raw const table).cast()) }.unwrap();
     assert_eq!((backend.name(), backend.device_count().unwrap()), ("cpu", 1));
@@ -118,7 +117,7 @@ fn a_newer_plugins_longer_table_is_read() {
 fn a_table_with_parts_missing_is_refused() {
     // SAFETY: what these tables lack is found before it is used.
     let refusal = |table: abi::Backend| unsafe { Backend::from_table(&table) }.unwrap_err().to_string();
-    assert!(refusal(abi::Backend { size: 24, ..CPU }).contains("24 bytes"));
-    assert!(refusal(abi::Backend { wait: None, ..CPU }).contains("lacks `wait`"));
-    assert!(refusal(abi::Backend { name: std::ptr::null(), ..CPU }).contains("no name"));
+    assert!(refusal(cpu_but!(size: 24)).contains("24 bytes"));
+    assert!(refusal(cpu_but!(wait: None)).contains("lacks `wait`"));
+    assert!(refusal(cpu_but!(name: std::ptr::null())).contains("no name"));
 }

@@ -39,19 +39,19 @@ pub trait Collectives: Sized + Send + Sync + 'static {
 
 /// The table of a backend that has collectives.
 pub const fn table_with<B: Backend, C: Collectives<Backend = B>>() -> abi::Backend {
-    let collectives = &const {
-        abi::Collectives {
-            size: size_of::<abi::Collectives>() as u64,
-            join: Some(join::<C>),
-            split: Some(split::<C>),
-            leave: Some(leave::<C>),
-            all_reduce: Some(all_reduce::<C>),
-            reduce_scatter: Some(reduce_scatter::<C>),
-            all_gather: Some(all_gather::<C>),
-            all_to_all: Some(all_to_all::<C>),
-        }
+    let mut backend = table::<B>();
+    backend.collectives = &const {
+        let mut table = abi::Collectives::empty();
+        table.join = Some(join::<C>);
+        table.split = Some(split::<C>);
+        table.leave = Some(leave::<C>);
+        table.all_reduce = Some(all_reduce::<C>);
+        table.reduce_scatter = Some(reduce_scatter::<C>);
+        table.all_gather = Some(all_gather::<C>);
+        table.all_to_all = Some(all_to_all::<C>);
+        table
     };
-    abi::Backend { collectives, ..table::<B>() }
+    backend
 }
 
 fn handle<C>(group: C) -> Group {

@@ -24,6 +24,7 @@ pub mod __private {
 }
 
 /// A backend that is linked into the program. The host finds these through `inventory`.
+#[doc(hidden)]
 pub struct BuiltIn(fp8_core::abi::Backend);
 
 impl BuiltIn {

@@ -13,33 +13,28 @@ use crate::{Backend, Error, Result};
 
 /// The table through which a host drives `B`.
 pub const fn table<B: Backend>() -> abi::Backend {
-    abi::Backend {
-        major: abi::MAJOR,
-        minor: abi::MINOR,
-        size: size_of::<abi::Backend>() as u64,
-        name: B::NAME.as_ptr(),
-        priority: B::PRIORITY,
-        last_error: Some(last_error),
-        device_count: Some(device_count::<B>),
-        open: Some(open::<B>),
-        close: Some(close::<B>),
-        info: Some(info::<B>),
-        allocate: Some(allocate::<B>),
-        free: Some(free::<B>),
-        upload: Some(upload::<B>),
-        download: Some(download::<B>),
-        create_stream: Some(create_stream::<B>),
-        destroy_stream: Some(destroy_stream::<B>),
-        wait: Some(wait::<B>),
-        record_event: Some(record_event::<B>),
-        destroy_event: Some(destroy_event::<B>),
-        follow_event: Some(follow_event::<B>),
-        elapsed: Some(elapsed::<B>),
-        prepare: Some(prepare::<B>),
-        release: Some(release::<B>),
-        launch: Some(launch::<B>),
-        collectives: std::ptr::null(),
-    }
+    let mut table = abi::Backend::new(B::NAME);
+    table.priority = B::PRIORITY;
+    table.last_error = Some(last_error);
+    table.device_count = Some(device_count::<B>);
+    table.open = Some(open::<B>);
+    table.close = Some(close::<B>);
+    table.info = Some(info::<B>);
+    table.allocate = Some(allocate::<B>);
+    table.free = Some(free::<B>);
+    table.upload = Some(upload::<B>);
+    table.download = Some(download::<B>);
+    table.create_stream = Some(create_stream::<B>);
+    table.destroy_stream = Some(destroy_stream::<B>);
+    table.wait = Some(wait::<B>);
+    table.record_event = Some(record_event::<B>);
+    table.destroy_event = Some(destroy_event::<B>);
+    table.follow_event = Some(follow_event::<B>);
+    table.elapsed = Some(elapsed::<B>);
+    table.prepare = Some(prepare::<B>);
+    table.release = Some(release::<B>);
+    table.launch = Some(launch::<B>);
+    table
 }
 
 thread_local! {
