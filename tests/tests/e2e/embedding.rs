@@ -6,34 +6,43 @@ use std::process::{Command, Output};
 
 use fp8_tests::{Sandbox, library, number, package_file};
 
-const PLUGIN: &str = "libfp8_plugin_example.so";
+pub const PLUGIN: &str = "libfp8_plugin_example.so";
+pub const HEADERS: [&str; 2] = ["fp8-core/include/fp8.h", "c/include/fp8_c.h"];
 
-/// Compiles with nothing of ours in reach but the headers.
+/// A sandbox with nothing of ours for a compiler to find but these headers.
+pub fn with_headers(paths: [&str; 2]) -> Sandbox {
+    let sandbox = Sandbox::default();
+    paths.iter().for_each(|path| sandbox.write(path.rsplit('/').next().unwrap(), text(path)));
+    sandbox
+}
+
 fn gcc(sandbox: &Sandbox, source: &str, out: &str, flags: &[&str]) {
     sandbox.write("source.c", source);
-    sandbox.write("fp8.h", text("fp8-core/include/fp8.h"));
-    sandbox.write("fp8_c.h", text("c/include/fp8_c.h"));
     sandbox.write(out, "");
     let mut gcc = Command::new("gcc");
     gcc.args(["-O2", "-Wall", "-Wextra", "-Werror", "source.c", "-o", out]).args(flags).current_dir(sandbox.path(""));
     printed(gcc.output().unwrap());
 }
 
-fn text(path: &str) -> String {
+pub fn text(path: &str) -> String {
     fs::read_to_string(package_file("..").join(path)).unwrap()
 }
 
 #[track_caller]
-fn printed(output: Output) -> String {
+pub fn printed(output: Output) -> String {
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap()
 }
 
+pub fn build_plugin(sandbox: &Sandbox, source: &str) {
+    gcc(sandbox, source, &format!("plugins/{PLUGIN}"), &["-shared", "-fPIC", "-lm"]);
+}
+
 /// Builds the example plugin in the folder `plugins`, with one piece of its source replaced.
 fn with_plugin(old: &str, new: &str) -> Sandbox {
-    let (sandbox, source) = (Sandbox::default(), text("plugins/example-c/plugin.c"));
+    let (sandbox, source) = (with_headers(HEADERS), text("plugins/example-c/plugin.c"));
     assert!(source.contains(old));
-    gcc(&sandbox, &source.replacen(old, new, 1), &format!("plugins/{PLUGIN}"), &["-shared", "-fPIC", "-lm"]);
+    build_plugin(&sandbox, &source.replacen(old, new, 1));
     sandbox
 }
 
@@ -41,9 +50,8 @@ fn train(backend: &str) -> String {
     format!("train --backend {backend} --model llama --data tokens.npy --seq-len 48 --steps 5 --lr 3e-3")
 }
 
-#[test]
-fn the_c_plugin_conforms_and_trains_with_the_cpus_losses() {
-    let (sandbox, plugin) = (with_plugin("", ""), format!("plugins/{PLUGIN}"));
+pub fn assert_plugin_conforms_and_trains(sandbox: &Sandbox) {
+    let plugin = format!("plugins/{PLUGIN}");
     let checked = sandbox.fp8(&format!("check --quick --backend {plugin}")).result();
     assert!(checked["failed"] == 0 && number(&checked, "passed") > 50.0, "{checked}");
     let [ours, cpus] = [(plugin.as_str(), "c"), ("cpu", "cpu")].map(|(backend, out)| {
@@ -52,6 +60,11 @@ fn the_c_plugin_conforms_and_trains_with_the_cpus_losses() {
         sandbox.metrics(out).iter().map(|line| number(line, "loss")).collect::<Vec<_>>()
     });
     assert!(ours.len() == 5 && ours == cpus, "{ours:?} {cpus:?}");
+}
+
+#[test]
+fn the_c_plugin_conforms_and_trains_with_the_cpus_losses() {
+    assert_plugin_conforms_and_trains(&with_plugin("", ""));
 }
 
 #[test]
@@ -74,7 +87,7 @@ fn plugins_are_found_by_name_but_never_through_the_current_folder() {
     assert!(sandbox.fp8("devices --backend mpi").env("FP8_PLUGIN_PATH", "").exits(0).stdout.contains("cpu:0"));
 }
 
-fn run_c(sandbox: &Sandbox, source: &str, arguments: &[&str]) -> Output {
+pub fn run_c(sandbox: &Sandbox, source: &str, arguments: &[&str]) -> Output {
     gcc(sandbox, source, "program", &[library("fp8_c").to_str().unwrap()]);
     Command::new(sandbox.path("program")).args(arguments).current_dir(sandbox.path("")).output().unwrap()
 }
@@ -89,7 +102,7 @@ fn the_c_example_multiplies_on_the_cpu_and_through_a_plugin() {
 
 #[test]
 fn the_c_library_names_what_is_wrong() {
-    let (sandbox, source) = (Sandbox::default(), text("c/example.c"));
+    let (sandbox, source) = (with_headers(HEADERS), text("c/example.c"));
     for (old, new, words) in [
         ("\"cpu\"", "\"abacus\"", "no backend `abacus`"),
         ("fp8_wait(host)", "fp8_wait(NULL)", "`host` is null"),

@@ -11,6 +11,7 @@ mod errors;
 mod examples;
 mod experts;
 mod export;
+mod frozen;
 mod health;
 mod hub;
 mod large;
