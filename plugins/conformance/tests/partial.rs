@@ -55,7 +55,7 @@ fn the_cpu_runs_what_a_plugin_in_host_memory_lacks() {
 
     let error = stream.with_cpu_fallback(false).run(Add::new(&x, &x, &y)).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Unsupported);
-    assert_eq!(error.to_string(), "altered cannot run add(a: f32[3], b: f32[3], out: f32[3]): not written yet");
+    assert_eq!(error.to_string(), "altered cannot run add: not written yet; in add(a: f32[3], b: f32[3], out: f32[3])");
 }
 
 /// The launches of a fused SwiGLU, and of a product of its image with an addend.

@@ -158,7 +158,10 @@ impl Driver {
                 // SAFETY: the op is valid, and `prepare` touches no buffer.
                 unsafe { call!(self.backend, prepare(self.device, code, arguments, plan, workspace)) }
             })
-            .map_err(|error| error.context(format_args!("{} cannot run {}", self.backend.name(), describe(op))))?;
+            .map_err(|error| {
+                let (backend, name) = (self.backend.name(), op.name());
+                Error::new(error.kind(), format!("{backend} cannot run {name}: {error}; in {}", describe(op)))
+            })?;
         let mut limit = SPARE_WORKSPACE;
         op.map(|_, _, view| limit += 4 * view.span());
         if prepared.workspace > limit {
