@@ -1,18 +1,19 @@
-"""Forward plus backward of the PyTorch package's layers, beside compiled torchao. One JSON line per shape.
+"""Forward plus backward of the PyTorch package's layers, beside torchao's. One JSON line per shape.
 
-    python torch_layers.py [linear] [grouped]
-
-Times are medians in milliseconds. `ratio` is the time of torchao's fastest recipe over that of our default one, and
-`error` is the largest distance of our results from BF16's, as a share of their norm.
+Times are medians in milliseconds, of rounds in which all take turns. `ratio` is torchao's best time over that of our
+default settings, compiled as torchao is. `error` is the largest distance of our results from BF16's, as a share of their norm.
 """
 
+import argparse
 import json
-import sys
-from collections.abc import Callable
+import statistics
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.profiler import ProfilerActivity, profile
 from torch_kernels import EXPERTS, LLAMA3_8B, TOKENS, randn
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 from torchao.prototype.moe_training import _to_fp8_rowwise_then_scaled_grouped_mm
@@ -21,63 +22,93 @@ from triton.testing import do_bench
 import fp8
 
 Layer = Callable[[Tensor], Tensor]
+ROUNDS = 3
 
 
-def compare(
-    case: str, x: Tensor, weight: Tensor, exact: Layer, ours: dict[str, Layer], peers: dict[str, Layer]
-) -> None:
-    grad = torch.randn_like(exact(x))
-
-    def step(layer: Layer) -> tuple[Tensor, ...]:
-        y = layer(x)
-        return y.detach(), *torch.autograd.grad(y, (x, weight), grad)
-
-    def time(layer: Layer) -> float:
-        torch.compiler.reset()
-        compiled = torch.compile(layer, dynamic=False)
-        return round(do_bench(lambda: step(compiled), warmup=50, rep=300, return_mode="median"), 3)
-
-    error = max(float((a - b).norm() / b.norm()) for a, b in zip(step(ours["tilewise"]), step(exact)))
-    times = {name: time(layer) for name, layer in ({"bf16": exact} | ours | peers).items()}
-    ratio = min(times[name] for name in peers) / times["tilewise"]
-    print(json.dumps({"case": case} | times | {"ratio": round(ratio, 2), "error": round(error, 3)}), flush=True)
+class Case(NamedTuple):
+    name: str
+    x: Tensor
+    weight: Tensor
+    exact: Layer
+    ours: Callable[..., Tensor]
+    peers: dict[str, Layer]
 
 
-def linear() -> None:
-    def torchao(weight: nn.Parameter, recipe: str) -> Layer:
-        layer = nn.Linear(*weight.shape[::-1], bias=False, device="meta")
+def linear(name: str, n: int, k: int) -> Case:
+    weight = nn.Parameter(randn(n, k))
+
+    def torchao(recipe: str) -> Layer:
+        layer = nn.Linear(k, n, bias=False, device="meta")
         layer.weight = weight
         return convert_to_float8_training(layer, config=Float8LinearConfig.from_recipe_name(recipe))
 
-    for name, (n, k) in LLAMA3_8B.items():
-        x, weight = randn(TOKENS, k).requires_grad_(), nn.Parameter(randn(n, k))
-        recipes = ("tensorwise", "rowwise")
-        ours: dict[str, Layer] = {r: partial(fp8.linear, weight=weight, recipe=r) for r in ("tilewise", *recipes)}
-        peers = {f"torchao_{recipe}": torchao(weight, recipe) for recipe in recipes}
-        compare(f"linear/{name}", x, weight, partial(nn.functional.linear, weight=weight), ours, peers)
+    exact, ours = (partial(product, weight=weight) for product in (nn.functional.linear, fp8.linear))
+    peers = {f"torchao_{recipe}": torchao(recipe) for recipe in ("tensorwise", "rowwise")}
+    return Case(f"linear/{name}", randn(TOKENS, k).requires_grad_(), weight, exact, ours, peers)
 
 
-def grouped() -> None:
+def grouped(name: str, experts: int, m: int, n: int, k: int) -> Case:
     """Group sizes are uneven (log-normal, sigma 0.5, seed 0), and multiples of 16, as torchao needs them."""
+    shares = torch.randn(experts, generator=torch.Generator().manual_seed(0)).mul(0.5).softmax(0)
+    weights = nn.Parameter(randn(experts, n, k))
+    ends = (shares.cumsum(0) * m / 16).round().mul(16).int().to(weights.device)
 
-    def one(name: str, experts: int, m: int, n: int, k: int) -> None:
-        shares = torch.randn(experts, generator=torch.Generator().manual_seed(0)).mul(0.5).softmax(0)
-        ends = (shares.cumsum(0) * m / 16).round().mul(16).int().cuda()
-        weights = randn(experts, n, k).requires_grad_()
+    def layer(product: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        return lambda x, **options: product(x, weights.mT, ends, **options)
 
-        def layer(product: Callable[..., Tensor], **options: bool) -> Layer:
-            return lambda x: product(x, weights.mT, ends, **options)
+    peer = partial(layer(_to_fp8_rowwise_then_scaled_grouped_mm), pad_token_groups_for_grouped_mm=False)
+    x, exact = randn(m, k).requires_grad_(), layer(torch._grouped_mm)
+    return Case(f"grouped/{name}", x, weights, exact, layer(fp8.grouped_mm), {"torchao_rowwise": peer})
 
-        peer = layer(_to_fp8_rowwise_then_scaled_grouped_mm, pad_token_groups_for_grouped_mm=False)
-        x, ours = randn(m, k).requires_grad_(), {"tilewise": layer(fp8.grouped_mm)}
-        compare(f"grouped/{name}", x, weights, layer(torch._grouped_mm), ours, {"torchao_rowwise": peer})
 
-    for name, shape in EXPERTS.items():
-        one(name, *shape)
+def compare(case: Case, tune: bool, with_profile: bool) -> Iterator[dict]:
+    grad = torch.randn_like(case.exact(case.x))
+
+    def step(layer: Layer) -> tuple[Tensor, ...]:
+        y = layer(case.x)
+        return y.detach(), *torch.autograd.grad(y, (case.x, case.weight), grad)
+
+    torch.compiler.reset()
+    compiled = partial(torch.compile, dynamic=False, options={"coordinate_descent_tuning": tune})
+    layers = {name: compiled(layer) for name, layer in ({"fp8": case.ours} | case.peers).items()}
+    layers |= {
+        "fp8_eager": case.ours,
+        "fp8_eager_not_keeping": partial(case.ours, keep_weight=False),
+        "bf16": case.exact,
+    }
+    error = max(float((a - b).norm() / b.norm()) for a, b in zip(step(layers["fp8"]), step(case.exact)))
+
+    steps = {name: partial(step, layer) for name, layer in layers.items()}
+    rounds = [
+        [do_bench(run, warmup=20, rep=150, return_mode="median") for run in steps.values()] for _ in range(ROUNDS)
+    ]
+    times = {name: round(statistics.median(found), 3) for name, found in zip(steps, zip(*rounds))}
+    best = min(case.peers, key=times.__getitem__)
+    yield times | {"ratio": round(times[best] / times["fp8"], 3), "error": round(error, 3)}
+
+    for name in ("fp8", best) if with_profile else ():
+        with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+            steps[name]()
+            torch.cuda.synchronize()
+        kernels = [(event.name[:40], round(event.device_time_total)) for event in profiler.events()]
+        yield {"profile": name, "us": [(kernel, time) for kernel, time in kernels if time > 0]}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", help="parts of the names to run, such as `linear` or `dsv3`")
+    parser.add_argument("--tune", action="store_true", help="let Inductor tune its kernels, which takes minutes")
+    parser.add_argument("--profile", action="store_true", help="also list the kernels of one step of each side")
+    args = parser.parse_args()
+    print(json.dumps({"card": torch.cuda.get_device_name(), "torch": torch.__version__}), flush=True)
+    families: list[tuple[Callable[..., Case], dict]] = [(grouped, EXPERTS), (linear, LLAMA3_8B)]
+    for make, shapes in families:
+        for name, shape in shapes.items():
+            if not args.cases or any(part in f"{make.__name__}/{name}" for part in args.cases):
+                case = make(name, *shape)
+                for line in compare(case, args.tune, args.profile):
+                    print(json.dumps({"case": case.name} | line), flush=True)
 
 
 if __name__ == "__main__":
-    groups = {f.__name__: f for f in (linear, grouped)}
-    print(json.dumps({"card": torch.cuda.get_device_name(), "torch": torch.__version__}))
-    for group in sys.argv[1:] or groups:
-        groups[group]()
+    main()
