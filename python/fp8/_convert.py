@@ -11,7 +11,7 @@ _HEADS = {"lm_head", "head", "output", "embed_out", "score", "classifier"}
 _ROUTERS = {"gate", "router", "shared_expert_gate"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Report:
     """What `convert` did with each linear layer, by its name."""
 
@@ -25,7 +25,11 @@ class Report:
 
 
 def convert(
-    model: nn.Module, recipe: str = DEFAULT_RECIPE, *, filter: Callable[[nn.Linear, str], bool] | None = None
+    model: nn.Module,
+    recipe: str = DEFAULT_RECIPE,
+    *,
+    filter: Callable[[nn.Linear, str], bool] | None = None,
+    keep_weight: bool | None = None,
 ) -> Report:
     """Makes each `nn.Linear` of `model` a `Linear`, in place, but for heads, routers and those that `filter` refuses.
 
@@ -39,6 +43,8 @@ def convert(
         *parents, last = name.split(".")
         if type(layer) not in (nn.Linear, Linear):
             return f"its class is {type(layer).__name__}"
+        if "forward" in vars(layer):
+            return "its `forward` has been replaced"
         if layer is head or id(layer.weight) in tables or last in _HEADS and not any(map(str.isdigit, parents)):
             return "an output head"
         if last in _ROUTERS or "router" in parents:
@@ -47,7 +53,8 @@ def convert(
 
     layers = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
     left = {name: reason for name, layer in layers.items() if (reason := objection(layer, name))}
-    report = Report([name for name in layers if name not in left], left)
+    report = Report(converted=[name for name in layers if name not in left], left=left)
     for name in report.converted:
-        layers[name].__class__, layers[name].recipe = Linear, recipe
+        layer = layers[name]
+        layer.__class__, layer.recipe, layer.keep_weight = Linear, recipe, keep_weight
     return report

@@ -1,10 +1,9 @@
 """Hands PyTorch's tensors and streams to the backends."""
 
-import contextlib
 import ctypes
 import functools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -18,54 +17,62 @@ ROW_ALIGNMENT = 16
 GROUP_ALIGNMENT = 128
 
 
-@contextlib.contextmanager
-def device_of(*tensors: Tensor | None, flavor: int = 0) -> Iterator[int]:
-    """The device that holds `tensors`, on its current stream."""
+def run(op: Callable[..., None], tensors: Sequence[Tensor | None], *arguments: object, flavor: int = 0) -> None:
+    """Calls an op of `_native` on the device that holds `tensors`, and on its current stream."""
     device, *others = {tensor.device for tensor in tensors if tensor is not None}
     if others:
         raise ValueError(f"the tensors must be on one device, and are on {device} and {others[0]}")
+    deterministic = torch.are_deterministic_algorithms_enabled()
     if device.type == "cpu":
-        yield _open("cpu", 0, 0, flavor)
+        op(_open("cpu", 0, 0, flavor, deterministic), *arguments)
     elif device.type == "cuda":
         # A backend makes its device the thread's, and the guard puts the caller's back.
-        with torch.cuda.device(device):
-            stream = torch.cuda.current_stream().cuda_stream
-            yield _open("rocm" if torch.version.hip else "cuda", device.index, stream, flavor)
+        with torch.cuda.device(device.index):
+            if torch.cuda.is_current_stream_capturing():
+                raise RuntimeError("fp8 cannot be captured in a CUDA graph, which would outlive its workspaces")
+            stream = torch._C._cuda_getCurrentRawStream(device.index)
+            op(_open("rocm" if torch.version.hip else "cuda", device.index, stream, flavor, deterministic), *arguments)
     else:
         raise ValueError(f"fp8 runs on the CPU and on NVIDIA's and AMD's GPUs, and not on {device}")
 
 
 @functools.cache
-def _open(backend: str, ordinal: int, stream: int, flavor: int) -> int:
+def _open(backend: str, ordinal: int, stream: int, flavor: int, deterministic: bool) -> int:
     if backend == "cuda":
         _load_from_wheels()
-    return _native.open(backend, ordinal, stream, flavor)
+    return _native.open(backend, ordinal, stream, flavor, deterministic)
 
 
+@functools.cache
 def _load_from_wheels() -> None:
-    """Loads what pip installed for this interpreter and PyTorch's CUDA, so that the backend finds it by name."""
-    major = torch.version.cuda.split(".")[0]
-    for name in (f"libnvrtc-builtins.so.{major}.*", f"libnvrtc.so.{major}", f"libcublasLt.so.{major}"):
-        if path := next(
-            (path for folder in sys.path if folder for path in Path(folder).glob(f"nvidia/*/lib/{name}")), None
-        ):
+    """Loads the newest of what pip installed for this interpreter, so that the backend finds it by name."""
+    for name in ("libnvrtc-builtins.so.{}.*", "libnvrtc.so.{}", "libcublasLt.so.{}"):
+        patterns = (f"nvidia/*/lib/{name.format(major)}" for major in (13, 12))
+        paths = (path for pattern in patterns for folder in sys.path if folder for path in Path(folder).glob(pattern))
+        if path := next(paths, None):
             ctypes.CDLL(str(path))
 
 
-def describe(
-    values: Tensor | None, scales: Tensor | None = None, form: Sequence[int] = (), dense: bool = False
-) -> tuple | None:
-    """A tensor of at most three axes, for `_native`. With `scales` it is the codes of a quantized one.
-
-    A form is 1 for E5M2 or else 0, the rows and columns of a unit, and the ABI's rule. `dense` scales lie row by row.
-    """
+def describe(values: Tensor | None) -> tuple | None:
+    """A tensor of at most three axes, for `_native`."""
     if values is None:
         return None
     if values.dtype not in DTYPES:
         raise TypeError(f"fp8 computes on float32 and bfloat16, and not on {values.dtype}")
-    rest = (0,) * (3 - values.dim())
-    plain = values.data_ptr(), DTYPES[values.dtype], values.dim(), (*values.shape, *rest), (*values.stride(), *rest)
-    return plain if scales is None else (*plain, scales.data_ptr(), scales.nbytes, tuple(form), dense)
+    return _fields(values, values.shape)
+
+
+def describe_image(codes: Tensor, scales: Tensor, columns: int, form: Sequence[int], dense: bool = False) -> tuple:
+    """A quantized tensor, whose codes are padding from `columns` on. `dense` scales lie row by row.
+
+    A form is 1 for E5M2 or else 0, the rows and columns of a unit, and the ABI's rule.
+    """
+    return *_fields(codes, (*codes.shape[:-1], columns)), scales.data_ptr(), scales.nbytes, tuple(form), dense
+
+
+def _fields(x: Tensor, shape: Sequence[int]) -> tuple:
+    rest = (0,) * (3 - len(shape))
+    return x.data_ptr(), DTYPES[x.dtype], len(shape), (*shape, *rest), (*x.stride(), *rest)
 
 
 def with_packed_rows(x: Tensor) -> Tensor:

@@ -11,19 +11,19 @@ from fp8 import _native
 from fp8._ops import grouping, images, product
 
 DEFAULT_RECIPE = "tilewise"
-# Without groups and with them: each recipe's three products.
-_RECIPES = [json.loads(_native.recipes(grouped)) for grouped in (False, True)]
+# Each recipe's three products: the forms of both operands, and whether it may accumulate fast.
+_DENSE, _GROUPED = json.loads(_native.recipes(False)), json.loads(_native.recipes(True))
 
 
 def check_recipe(recipe: str) -> None:
-    if recipe not in _RECIPES[0]:
-        raise ValueError(f"the PyTorch layers have no recipe {recipe!r}; choose one of {', '.join(_RECIPES[0])}")
+    if recipe not in _DENSE:
+        raise ValueError(f"the PyTorch layers have no recipe {recipe!r}; choose one of {', '.join(_DENSE)}")
 
 
 def _operands(
     x: Tensor, rows: Sequence[int], columns: Sequence[int] | None, groups: Tensor | None, sources: Tensor | None
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """A matrix of tokens for a product that sums along its `rows`, and for one that sums along its `columns`."""
+    """A matrix for a product that sums along its `rows`, and for one that sums along its `columns`."""
     plain = columns is not None and not columns
     spread = plain and groups is not None
     made = images(x, rows, columns or [], spread, groups, sources) if rows or columns or spread else []
@@ -31,8 +31,13 @@ def _operands(
     return by_rows, [(by_columns[0] if spread else x).mT] if plain else by_columns
 
 
+# If Dynamo looks inside, PyTorch 2.11 forgets that it is checkpointed, and keeps all its activations.
+@torch.compiler.allow_in_graph
 class _Multiply(torch.autograd.Function):
-    """The weight is quantized at each use: under FSDP its values change while the tensor and its version do not."""
+    """The weight is quantized in each forward pass: under FSDP its values change while the tensor and its version do not.
+
+    With groups, the products' rows are padded. Indexing takes the padding out, and a compiler can fuse it into what follows.
+    """
 
     @staticmethod
     def forward(
@@ -40,74 +45,102 @@ class _Multiply(torch.autograd.Function):
         x: Tensor,
         weight: Tensor,
         recipe: str,
-        learning: bool,
+        keep_x: bool,
+        keep_weight: bool,
         groups: Tensor | None,
         sources: Tensor | None,
         slots: Tensor | None,
     ) -> Tensor:
-        (x_form, w_form, fast), _, (_, kept_form, _) = _RECIPES[groups is not None][recipe]
-        x8, kept = _operands(x, x_form, kept_form if learning else None, groups, sources)
-        w8 = images(weight, w_form, [], False, None, None)
-        ctx.recipe = recipe
-        ctx.save_for_backward(weight, groups, sources, slots, *kept)
-        return product(x8, x_form, w8, w_form, x.shape[1], x.dtype, fast, groups, slots)
+        (x_form, w_form, fast), (_, wt_form, _), (_, xt_form, _) = (_DENSE if groups is None else _GROUPED)[recipe]
+        x8, xt8 = _operands(x, x_form, xt_form if keep_x else None, groups, sources)
+        w8, wt8 = _operands(weight, w_form, wt_form if keep_weight else None, None, None)
+        ctx.recipe, ctx.weight_dtype = recipe, weight.dtype
+        ctx.save_for_backward(groups, sources, slots, *([None, *wt8] if keep_weight else [weight, None, None]), *xt8)
+        y = product(x8, x_form, w8, w_form, x.shape[1], x.dtype, fast, groups)
+        return y if slots is None else y[slots]
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weight, groups, sources, slots, *kept = ctx.saved_tensors
-        _, (g_form, w_form, _), (gt_form, kept_form, _) = _RECIPES[groups is not None][ctx.recipe]
+        # `once_differentiable` would take these gradients for constants, and so drop a penalty on them.
+        if torch.is_grad_enabled():
+            raise RuntimeError("fp8's layers have no second derivative, so `create_graph` must be False")
+        groups, sources, slots, weight, wt_codes, wt_scales, *xt8 = ctx.saved_tensors
+        _, (g_form, wt_form, _), (gt_form, xt_form, _) = (_DENSE if groups is None else _GROUPED)[ctx.recipe]
         for_x, for_weight = ctx.needs_input_grad[:2]
         g8, gt8 = _operands(grad, g_form if for_x else [], gt_form if for_weight else None, groups, sources)
         grad_x = grad_weight = None
         if for_x:
-            wt8 = images(weight, [], w_form, False, None, None)
-            grad_x = product(g8, g_form, wt8, w_form, grad.shape[1], grad.dtype, False, groups, slots)
+            wt8 = [wt_codes, wt_scales] if weight is None else images(weight, [], wt_form, False, None, None)
+            grad_x = product(g8, g_form, wt8, wt_form, grad.shape[1], grad.dtype, False, groups)
+            grad_x = grad_x if slots is None else grad_x[slots]
         if for_weight:
             tokens = (grad if sources is None else sources).shape[0]
-            grad_weight = product(gt8, gt_form, kept, kept_form, tokens, weight.dtype, False, groups, None)
-        return grad_x, grad_weight, None, None, None, None, None
+            grad_weight = product(gt8, gt_form, xt8, xt_form, tokens, ctx.weight_dtype, False, groups)
+        return grad_x, grad_weight, None, None, None, None, None, None
 
 
-def _multiply(x: Tensor, weight: Tensor, recipe: str, *tables: Tensor | None) -> Tensor:
+def _multiply(x: Tensor, weight: Tensor, offs: Tensor | None, recipe: str, keep_weight: bool | None) -> Tensor:
+    check_recipe(recipe)
     if x.device.type != "meta" and torch.is_autocast_enabled(x.device.type):
+        if (dtype := torch.get_autocast_dtype(x.device.type)) != torch.bfloat16:
+            raise TypeError(f"fp8 needs autocast with `dtype=torch.bfloat16`, and not {dtype}")
         # Quantizers round what they read to BF16, so the weight needs no copy.
-        x = x.to(torch.get_autocast_dtype(x.device.type))
+        x = x.to(dtype)
     for tensor in (x, weight):
         if tensor.dtype not in (torch.float32, torch.bfloat16):
             raise TypeError(f"fp8 computes on float32 and bfloat16, and not on {tensor.dtype}")
     if x.numel() == 0 or weight.numel() == 0:
-        return x @ (weight if weight.dim() == 2 else weight[0]).mT.to(x.dtype)
-    return _Multiply.apply(x, weight, recipe, torch.is_grad_enabled() and weight.requires_grad, *tables)
+        return x @ (weight if offs is None else weight.sum(0)).mT.to(x.dtype)
+    if keep_weight is None:
+        # Whole copies of every weight would undo sharding.
+        keep_weight = not (torch.distributed.is_available() and torch.distributed.is_initialized())
+    learning = torch.is_grad_enabled()
+    keep = learning and weight.requires_grad, learning and x.requires_grad and keep_weight
+    tables = [None] * 3 if offs is None else grouping(offs, x.shape[0])
+    return _Multiply.apply(x, weight, recipe, *keep, *tables)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, recipe: str = DEFAULT_RECIPE) -> Tensor:
-    """`torch.nn.functional.linear`, with its three products in FP8."""
-    check_recipe(recipe)
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    recipe: str = DEFAULT_RECIPE,
+    keep_weight: bool | None = None,
+) -> Tensor:
+    """`torch.nn.functional.linear`, with its three products in FP8.
+
+    `keep_weight` keeps the weight in FP8 for the backward pass, which otherwise quantizes it again. It changes no result,
+    and by default holds unless `torch.distributed` is initialized.
+    """
     if weight.dim() != 2 or x.shape[-1:] != weight.shape[1:]:
         raise ValueError(f"an input of {tuple(x.shape)} does not fit a weight of {tuple(weight.shape)}")
-    y = _multiply(torch.atleast_2d(x).flatten(0, -2), weight, recipe, None, None, None)
-    y = y.reshape(*x.shape[:-1], weight.shape[0])
+    y = _multiply(x[None] if x.dim() == 1 else x.flatten(0, -2), weight, None, recipe, keep_weight)
+    y = y if x.dim() == 2 else y.reshape(*x.shape[:-1], weight.shape[0])
     return y if bias is None else y + bias.to(y.dtype)
 
 
-def grouped_mm(x: Tensor, weights: Tensor, offs: Tensor, *, recipe: str = DEFAULT_RECIPE) -> Tensor:
+def grouped_mm(
+    x: Tensor, weights: Tensor, offs: Tensor, *, recipe: str = DEFAULT_RECIPE, keep_weight: bool | None = None
+) -> Tensor:
     """`torch.nn.functional.grouped_mm` for experts, with its three products in FP8.
 
     `x` is `[rows, inputs]` and `weights` is `[groups, inputs, outputs]`, usually the `.mT` of a parameter. Group `i`
     is the rows from `offs[i - 1]` to `offs[i]`, of any number. Rows after the last group give zeros.
     """
-    check_recipe(recipe)
     if x.dim() != 2 or weights.dim() != 3 or x.shape[1] != weights.shape[1] or offs.shape != weights.shape[:1]:
         shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (x, weights, offs))
         raise ValueError(f"the shapes must be [rows, inputs], [groups, inputs, outputs] and [groups], not {shapes}")
     if offs.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"`offs` must be int32 or int64, not {offs.dtype}")
-    return _multiply(x, weights.mT, recipe, *grouping(offs, x.shape[0]))
+    return _multiply(x, weights.mT, offs, recipe, keep_weight)
 
 
 class Linear(nn.Linear):
     """`torch.nn.Linear`, with the same parameters and its three products in FP8."""
+
+    # Pickles then name the class where it will stay.
+    __module__ = "fp8"
 
     def __init__(
         self,
@@ -118,13 +151,14 @@ class Linear(nn.Linear):
         dtype: torch.dtype | None = None,
         *,
         recipe: str = DEFAULT_RECIPE,
+        keep_weight: bool | None = None,
     ) -> None:
         check_recipe(recipe)
         super().__init__(in_features, out_features, bias, device, dtype)
-        self.recipe = recipe
+        self.recipe, self.keep_weight = recipe, keep_weight
 
     def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias, recipe=self.recipe)
+        return linear(input, self.weight, self.bias, recipe=self.recipe, keep_weight=self.keep_weight)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, recipe={self.recipe}"

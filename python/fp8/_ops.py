@@ -1,16 +1,32 @@
 """The steps of a layer as PyTorch operators, which `torch.compile` calls without looking inside.
 
-A form says how an operand is quantized, as `describe` has it. An empty one leaves it as it is.
+A form says how an operand is quantized, as `describe_image` has it. An empty one leaves it as it is.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from fp8 import _native
-from fp8._device import GROUP_ALIGNMENT, describe, device_of, empty_codes, round_up, with_packed_rows
+from fp8._device import GROUP_ALIGNMENT, describe, describe_image, empty_codes, round_up, run, with_packed_rows
+
+
+def _operator(allocate: Callable) -> Callable[[Callable], Callable]:
+    """Registers a function, and the one that makes its results without filling them.
+
+    `torch.library.custom_op` would add an autograd kernel in Python, which takes longer than a small product.
+    """
+
+    def register(function: Callable) -> Callable:
+        name, schema = function.__name__, torch.library.infer_schema(function, mutates_args=())
+        torch.library.define(f"fp8::{name}", schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe))
+        torch.library.impl(f"fp8::{name}", "default", torch.compiler.disable(function))
+        torch.library.register_fake(f"fp8::{name}", allocate)
+        return getattr(torch.ops.fp8, name).default
+
+    return register
 
 
 def _empty_image(like: Tensor, shape: Sequence[int], form: Sequence[int]) -> list[Tensor]:
@@ -40,7 +56,7 @@ def _empty_images(
     ]
 
 
-@torch.library.custom_op("fp8::images", mutates_args=())
+@_operator(_empty_images)
 def images(
     x: Tensor, rows: Sequence[int], columns: Sequence[int], plain: bool, groups: Tensor | None, sources: Tensor | None
 ) -> list[Tensor]:
@@ -52,56 +68,17 @@ def images(
     parts = iter(made)
     height, width = x.shape[-2] if sources is None else sources.shape[0], x.shape[-1]
     both = [
-        describe(next(parts)[..., :length], next(parts), form) if form else None
+        describe_image(next(parts), next(parts), length, form) if form else None
         for form, length in ((rows, width), (columns, height))
     ]
     if groups is None and x.stride(-1) != 1 and x.stride(-2) == 1:
         x, both = x.mT, both[::-1]
     x = with_packed_rows(x)
-    with device_of(x, groups, sources) as device:
-        _native.quantize(device, (describe(x), describe(next(parts, None)), *both, describe(groups), describe(sources)))
+    tensors = describe(x), describe(next(parts, None)), *both, describe(groups), describe(sources)
+    run(_native.quantize, (x, groups, sources), tensors)
     return made
 
 
-images.register_fake(_empty_images)
-
-
-@torch.library.custom_op("fp8::product", mutates_args=())
-def product(
-    a: Sequence[Tensor],
-    a_form: Sequence[int],
-    b: Sequence[Tensor],
-    b_form: Sequence[int],
-    depth: int,
-    dtype: torch.dtype,
-    fast: bool,
-    groups: Tensor | None,
-    slots: Tensor | None,
-) -> Tensor:
-    """`a @ b.mT`, summed over `depth` columns. An operand is its codes and scales, or its values alone.
-
-    With `groups` and `slots`, they are rows of `a`, and row `i` of the result is row `slots[i]` of the product, or
-    zero if that is one past the end. With `groups` alone they are stretches of the sum, and the result is a stack.
-    """
-    rows, columns = a[0].shape[0], b[0].shape[-2]
-    if slots is None:
-        out = written = _empty_product(a, a_form, b, b_form, depth, dtype, fast, groups, slots)
-    else:
-        out = a[0].new_empty(rows + 1, columns, dtype=dtype)
-        out[rows].zero_()
-        written = out[:rows]
-    operands = [
-        (x[0][..., :depth], x[1], form) if form else (x[0] if 1 in x[0].stride() else x[0].contiguous(),)
-        for x, form in ((a, a_form), (b, b_form))
-    ]
-    with device_of(*a, *b, groups) as device:
-        _native.multiply(
-            device, (*(describe(*operand) for operand in operands), describe(written), describe(groups)), fast
-        )
-    return out if slots is None else out.index_select(0, slots)
-
-
-@product.register_fake
 def _empty_product(
     a: Sequence[Tensor],
     a_form: Sequence[int],
@@ -111,34 +88,53 @@ def _empty_product(
     dtype: torch.dtype,
     fast: bool,
     groups: Tensor | None,
-    slots: Tensor | None,
 ) -> Tensor:
-    stack = [groups.shape[0]] if groups is not None and slots is None else []
-    return a[0].new_empty(*stack, (a[0] if slots is None else slots).shape[0], b[0].shape[-2], dtype=dtype)
+    rows, (*experts, columns, _) = a[0].shape[0], b[0].shape
+    stack = [] if groups is None or experts else [groups.shape[0]]
+    return a[0].new_empty(*stack, rows + 1 if experts else rows, columns, dtype=dtype)
 
 
-@torch.library.custom_op("fp8::grouping", mutates_args=())
+@_operator(_empty_product)
+def product(
+    a: Sequence[Tensor],
+    a_form: Sequence[int],
+    b: Sequence[Tensor],
+    b_form: Sequence[int],
+    depth: int,
+    dtype: torch.dtype,
+    fast: bool,
+    groups: Tensor | None,
+) -> Tensor:
+    """`a @ b.mT`, summed over `depth` columns. An operand is its codes and scales, or its values alone.
+
+    If `b` is a stack, the `groups` are rows of `a`, and the result has one more row, of zeros. If not, they are
+    stretches of the sum, and the result is a stack.
+    """
+    out = written = _empty_product(a, a_form, b, b_form, depth, dtype, fast, groups)
+    if b[0].dim() == 3:
+        out[-1].zero_()
+        written = out[:-1]
+    a, b = ([x if 1 in x.stride() else x.contiguous() for x in operand] for operand in (a, b))
+    operands = (
+        describe_image(x[0], x[1], depth, form) if form else describe(x[0]) for x, form in ((a, a_form), (b, b_form))
+    )
+    run(_native.multiply, (a[0], b[0], groups), (*operands, describe(written), describe(groups)), fast)
+    return out
+
+
+def _empty_grouping(offs: Tensor, rows: int) -> list[Tensor]:
+    room = (rows + offs.shape[0] * (GROUP_ALIGNMENT - 1)) // GROUP_ALIGNMENT * GROUP_ALIGNMENT
+    return [offs.new_empty(shape, dtype=torch.int32) for shape in ((offs.shape[0], 2), (room,), (rows,))]
+
+
+@_operator(_empty_grouping)
 def grouping(offs: Tensor, rows: int) -> list[Tensor]:
     """The kernels start each group at a multiple of 128. Gives their table, the source of each of their rows, and
-    the slot among those of each of ours."""
-    lengths = offs.diff(prepend=offs.new_zeros(1))
-    torch._assert_async((lengths >= 0).all() & (offs[-1] <= rows), "`offs` must not fall, or exceed the rows of `x`")
-    padded = lengths + -lengths % GROUP_ALIGNMENT
-    starts = padded.cumsum(0) - padded
-    room, own = _room(offs, rows), torch.arange(rows, device=offs.device, dtype=torch.int32)
-    group = torch.searchsorted(offs.int().contiguous(), own, right=True)
-    # The rows after the last group all go one past the end.
-    shifts = torch.cat([starts - (offs - lengths), starts.new_full((1,), room)])
-    slots = (own + shifts[group]).clamp_(max=room)
-    sources = own.new_full((room + 1,), -1).scatter_(0, slots, own)
-    return [torch.stack([starts, lengths], 1).int(), sources[:room], slots]
-
-
-@grouping.register_fake
-def _empty_grouping(offs: Tensor, rows: int) -> list[Tensor]:
-    tables = [offs.new_empty(shape, dtype=torch.int32) for shape in ((offs.shape[0], 2), (_room(offs, rows),))]
-    return [*tables, offs.new_empty(rows, dtype=torch.int64)]
-
-
-def _room(offs: Tensor, rows: int) -> int:
-    return (rows + offs.shape[0] * (GROUP_ALIGNMENT - 1)) // GROUP_ALIGNMENT * GROUP_ALIGNMENT
+    the slot among those of each of ours, which is -1 after the last group."""
+    is_sound = (offs.clamp(0, rows).cummax(0).values == offs).all()
+    torch._assert_async(is_sound, "`offs` must not fall, or exceed the rows of `x`")
+    own = torch.arange(rows, device=offs.device, dtype=offs.dtype)
+    picks = torch.searchsorted(offs.contiguous(), own, right=True, out_int32=True)
+    groups, sources, slots = made = _empty_grouping(offs, rows)
+    run(_native.assign, (offs,), tuple(map(describe, (picks[:, None], groups, slots[:, None], sources))))
+    return made

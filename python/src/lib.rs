@@ -9,7 +9,7 @@ mod recipes;
 use std::ffi::{CStr, CString, c_char};
 use std::ptr::{null, null_mut};
 
-use fp8_core::abi::{self, Dequantize, DeviceOptions, Dispatch, Gemm, Op, Outputs, Quantize, Status};
+use fp8_core::abi::{self, Assign, Dequantize, DeviceOptions, Dispatch, Gemm, Op, Outputs, Quantize, Status};
 use fp8_host::{Backend, Stream, Tensor};
 use fp8_sdk::__private::{guard, last_error};
 use fp8_sdk::{Error, Result};
@@ -57,7 +57,7 @@ macro_rules! module {
 module! {
     c"open" => fn open(arguments) {
         let (mut name, mut ordinal, mut stream, mut options) = (null::<c_char>(), 0u32, 0u64, DeviceOptions::default());
-        parse!(arguments, c"sIKI", name, ordinal, stream, options.flavor.0);
+        parse!(arguments, c"sIKIK", name, ordinal, stream, options.flavor.0, options.deterministic.0);
         let backend = Backend::named(&CStr::from_ptr(name).to_string_lossy())?;
         let device = backend.open_on(ordinal, &options, abi::Stream(stream))?;
         // It stays open, since at exit the vendor's runtime may be gone first.
@@ -86,6 +86,13 @@ module! {
             return Err(missing());
         };
         run(stream, Gemm::new(a, b, out).groups(groups.as_ref()).fast_accumulation(*fast))
+    }
+
+    c"assign" => fn assign(arguments) {
+        let (stream, [Some(picks), Some(groups), Some(slots), Some(sources)], _) = &matrix::tensors(arguments)? else {
+            return Err(missing());
+        };
+        run(stream, Assign::new(picks, groups, slots, sources))
     }
 
     c"recipes" => fn list_recipes(arguments) {

@@ -29,23 +29,26 @@ def train(model, tokens):
 
 
 def test_a_converted_llama_keeps_its_parameters_and_trains(device):
-    model = llama()
+    with torch.device("cpu"):
+        model, plain = llama().to(device), llama().to(device)
     parameters, keys = list(map(id, model.parameters())), list(model.state_dict())
     report = fp8.convert(model)
     assert len(report.converted) == 14 and str(report).endswith("left 1\n  lm_head: an output head")
     assert list(map(id, model.parameters())) == parameters and list(model.state_dict()) == keys
     assert model.lm_head.weight is model.model.embed_tokens.weight
-    ours, exact = train(model, batch()), train(llama(), batch())
+    ours, exact = train(model, batch()), train(plain, batch())
     assert ours[-1] < ours[0] / 2 and not torch.equal(ours, exact)
     torch.testing.assert_close(ours, exact, rtol=0.02, atol=0)
 
 
 def test_what_is_left_is_reported():
-    block = nn.ModuleDict({name: nn.Linear(8, 8) for name in ("gate", "gate_proj", "output", "small")})
+    block = nn.ModuleDict({name: nn.Linear(8, 8) for name in ("gate", "gate_proj", "output", "small", "hooked")})
+    # As accelerate does for a `device_map`.
+    block.hooked.forward = block.hooked.forward
     model = nn.ModuleDict({"0": block, "attention": nn.MultiheadAttention(8, 2), "output": nn.Linear(8, 8)})
     report = fp8.convert(model, "rowwise", filter=lambda _, name: "small" not in name)
     assert report.converted == ["0.gate_proj", "0.output"] and block.output.recipe == "rowwise"
-    assert list(report.left) == ["0.gate", "0.small", "attention.out_proj", "output"]
+    assert list(report.left) == ["0.gate", "0.small", "0.hooked", "attention.out_proj", "output"]
     assert not any(isinstance(model.get_submodule(name), fp8.Linear) for name in report.left)
 
 

@@ -18,6 +18,6 @@ def test_gpu_kernels_give_the_cpus_results(monkeypatch):
         y = fp8.linear(x, w[0]) + fp8.grouped_mm(x, w.mT, torch.tensor([3, 38]))
         return y, *torch.autograd.grad(y.sum(), (x, w)), fp8.dequantize(fp8.quantize(x))
 
-    expected, gpu = results(), _native.open("rocm", 0, 0, 0)
+    expected, gpu = results(), _native.open("rocm", 0, 0, 0, False)
     monkeypatch.setattr(_device, "_open", lambda *_: gpu)
     torch.testing.assert_close(results(), expected)

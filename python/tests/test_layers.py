@@ -1,4 +1,6 @@
 import copy
+import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -22,13 +24,18 @@ INPUTS = {
 
 
 def randn(*shape):
-    return torch.randn(*shape, dtype=torch.bfloat16)
+    return here(torch.randn(*shape, dtype=torch.bfloat16, device="cpu"))
+
+
+def here(x):
+    """Numbers are drawn on the CPU, so that every device gets the same."""
+    return x.to(torch.get_default_device())
 
 
 def results(run, *inputs):
     """The output, and the gradients of the inputs that have one."""
     y = run()
-    grad = torch.randn(y.shape, generator=torch.Generator(y.device).manual_seed(1)).to(y.dtype)
+    grad = torch.randn(y.shape, generator=torch.Generator().manual_seed(1), device="cpu").to(y)
     return y, *torch.autograd.grad(y, [x for x in inputs if x.requires_grad], grad)
 
 
@@ -57,7 +64,7 @@ def test_the_layer_matches_torchao(recipe, kind, variant):
 @pytest.mark.parametrize("shape", [(131, 200, 77), (1, 5, 1), (0, 8, 4)])
 def test_any_shape_is_near_the_exact_product(recipe, shape):
     tokens, inputs, outputs = shape
-    x, w = torch.rand(tokens, inputs, requires_grad=True), torch.rand(outputs, inputs, requires_grad=True)
+    x, w = (here(torch.rand(rows, inputs, device="cpu")).requires_grad_() for rows in (tokens, outputs))
     assert_close(results(lambda: fp8.linear(x, w, recipe=recipe), x, w), results(lambda: x @ w.T, x, w), 0.08)
 
 
@@ -76,6 +83,58 @@ def test_each_group_is_a_linear_layer(recipe, stored):
     assert_close(grouped, results(one_by_one, x, w), 2**-8)
 
 
+@pytest.mark.parametrize("rows, ends", [(4, [0, 0]), (0, [0, 0]), (4, [])])
+def test_rows_in_no_group_give_zeros(rows, ends):
+    x, w = torch.full((rows, 32), torch.nan, requires_grad=True), randn(len(ends), 32, 16).requires_grad_()
+    y, *gradients = results(lambda: fp8.grouped_mm(x, w, torch.tensor(ends, dtype=torch.int32)), x, w)
+    assert y.shape == (rows, 16) and not any(tensor.any() for tensor in gradients)
+    assert not ends or not y.any()
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_keeping_the_weight_changes_no_result(recipe):
+    x, w, ends = (
+        randn(280, 72).requires_grad_(),
+        randn(5, 136, 72).requires_grad_(),
+        torch.tensor([3, 3, 133, 261, 270]),
+    )
+
+    def both(keep):
+        how = {"recipe": recipe, "keep_weight": keep}
+        return results(lambda: fp8.linear(x, w[0], **how) + fp8.grouped_mm(x, w.mT, ends, **how), x, w)
+
+    assert_close(both(True), both(False), 0)
+
+
+def test_only_what_the_backward_pass_needs_is_kept():
+    def kept(x_learns, w_learns, keep_weight):
+        x, w, shapes = randn(48, 160).requires_grad_(x_learns), randn(96, 160).requires_grad_(w_learns), set()
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: shapes.add(t.shape), lambda _: None):
+            fp8.linear(x, w, keep_weight=keep_weight)
+        return shapes & {(160, 48), (160, 96)}
+
+    assert kept(True, True, None) == {(160, 48), (160, 96)}
+    assert kept(True, True, False) == kept(False, True, True) == {(160, 48)}
+    assert kept(True, False, True) == {(160, 96)}
+
+
+def test_a_second_derivative_is_refused():
+    x = randn(4, 32).requires_grad_()
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(fp8.linear(x, x.detach()).sum(), x, create_graph=True)
+
+
+def test_copies_threads_and_inference_agree():
+    layer, x = fp8.Linear(32, 16, recipe="rowwise"), torch.randn(4, 32)
+    expected, stored = layer(x), pickle.dumps(layer)
+    assert b"fp8._" not in stored
+    with ThreadPoolExecutor(2) as pool:
+        found = list(pool.map(lambda layer: layer(x), [pickle.loads(stored), copy.deepcopy(layer)] * 4))
+    with torch.inference_mode():
+        found.append(layer(x))
+    assert all(torch.equal(y, expected) for y in found)
+
+
 def test_a_weight_that_changes_unseen_is_quantized_again():
     layer, x = fp8.Linear(32, 16, bias=False), torch.randn(4, 32)
     before, version = layer(x), layer.weight._version
@@ -89,6 +148,8 @@ def test_autocast_gives_bf16_and_f32_gradients(device):
         ours = results(lambda: layer(x), x, layer.weight)
         assert_close(ours, results(lambda: nn.Linear.forward(layer, x), x, layer.weight), 0.08)
     assert [tensor.dtype for tensor in ours] == [torch.bfloat16, torch.float32, torch.float32]
+    with torch.autocast(device, torch.float16), pytest.raises(TypeError, match="autocast with"):
+        layer(x)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -99,20 +160,32 @@ def test_checkpointing_changes_nothing(reentrant):
     assert_close([x.grad, layer.weight.grad], expected, 0)
 
 
-@pytest.mark.parametrize("recipe, backend", [("tilewise", "inductor"), ("rowwise_with_gw_hp", "aot_eager")])
-def test_compiling_changes_nothing(recipe, backend):
+@pytest.mark.parametrize(
+    "recipe, keep_weight, backend", [("tilewise", None, "inductor"), ("rowwise_with_gw_hp", False, "aot_eager")]
+)
+def test_compiling_changes_nothing(recipe, keep_weight, backend):
+    how = {"recipe": recipe, "keep_weight": keep_weight}
     w, experts = randn(40, 24).requires_grad_(), randn(2, 56, 40).requires_grad_()
 
     def model(x, ends):
-        return fp8.grouped_mm(fp8.linear(x, w, recipe=recipe), experts.mT, ends, recipe=recipe)
+        return fp8.grouped_mm(fp8.linear(x, w, **how), experts.mT, ends, **how)
 
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=backend)
     for tokens in (7, 150):
-        x, ends = randn(tokens, 24).requires_grad_(), torch.tensor([2, tokens], dtype=torch.int32)
+        x, ends = randn(tokens, 24).requires_grad_(), torch.tensor([2, tokens - 1], dtype=torch.int32)
         ours, eager = (
             results(lambda run=run, x=x, ends=ends: run(x, ends), x, w, experts) for run in (compiled, model)
         )
         assert_close(ours, eager, 0)
+
+
+def test_a_compiled_checkpoint_keeps_only_its_inputs():
+    layer, x, kept = fp8.Linear(32, 16), torch.randn(4, 32, requires_grad=True), set()
+    compiled = torch.compile(lambda x: checkpoint(layer, x, use_reentrant=False), fullgraph=True, backend="aot_eager")
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.add(t.dtype) or t, lambda t: t):
+        y = compiled(x)
+    assert kept == {torch.float32}
+    assert_close(results(lambda: y, x, layer.weight), results(lambda: layer(x), x, layer.weight), 0)
 
 
 def test_work_follows_the_current_stream(device):
@@ -127,6 +200,14 @@ def test_work_follows_the_current_stream(device):
         y = fp8.linear(2 * x, w)
     torch.cuda.current_stream().wait_stream(side)
     assert_close([y], [2 * expected], 2**-8)
+
+
+def test_a_cuda_graph_is_refused(device):
+    if device == "cpu":
+        pytest.skip("the CPU has no graphs")
+    x = randn(32, 32)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="CUDA graph"):
+        fp8.linear(2 * x, x)
 
 
 def test_a_nan_stays_visible():
@@ -144,6 +225,7 @@ def test_bad_input_is_named():
         (ValueError, "shapes must be", lambda: fp8.grouped_mm(x, w, torch.tensor([4]))),
         (TypeError, "int32", lambda: fp8.grouped_mm(x, w, torch.ones(2))),
         (RuntimeError, "must not fall", lambda: fp8.grouped_mm(x.cpu(), w.cpu(), torch.tensor([3, 2]).cpu())),
+        (RuntimeError, "must not fall", lambda: fp8.grouped_mm(x.cpu(), w.cpu(), torch.tensor([-1, 2]).cpu())),
         (RuntimeError, "exceed the rows", lambda: fp8.grouped_mm(x.cpu(), w.cpu(), torch.tensor([3, 5]).cpu())),
     ]:
         with pytest.raises(error, match=words):

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -29,20 +31,34 @@ def test_numpy_arrays_of_any_strides():
     whole.flags.writeable = False
     for x in (whole, whole[:, 1:], whole.T, whole[::-1, ::2]):
         quantized = fp8.quantize(x)
-        arrays = quantized._replace(codes=np.from_dlpack(quantized.codes).copy(), scales=quantized.scales.numpy())
+        arrays = replace(quantized, codes=np.from_dlpack(quantized.codes).copy(), scales=quantized.scales.numpy())
         assert np.array_equal(fp8.dequantize(arrays), x)
+
+
+@pytest.mark.parametrize("shape, scales", [((300,), (3,)), ((2, 3, 4, 130), (2, 3, 4, 2)), ((0, 8), (0, 1))])
+@pytest.mark.parametrize("dtype", [np.float16, np.float64])
+def test_any_rank_and_float_type(shape, scales, dtype):
+    x = np.random.default_rng(0).integers(-8, 8, shape).astype(dtype)
+    quantized = fp8.quantize(x)
+    assert quantized.scales.shape == scales and np.array_equal(fp8.dequantize(quantized), x)
+
+
+def test_pytorchs_own_fp8_types_are_read():
+    codes, scales = torch.tensor([[1.5] * 32]).to(torch.float8_e5m2), torch.tensor([[4.0]]).to(torch.float8_e8m0fnu)
+    assert fp8.dequantize(fp8.Quantized(codes, scales, "e5m2", (1, 32))).tolist() == [[6.0] * 32]
 
 
 def test_bad_input_is_named():
     x = torch.ones(4, 8)
     for error, words, call in [
-        (TypeError, "float64", lambda: fp8.quantize(np.ones((2, 2)))),
-        (ValueError, "only a matrix", lambda: fp8.quantize(x[0])),
+        (TypeError, "int64", lambda: fp8.quantize(x.long())),
+        (TypeError, "list is no DLPack", lambda: fp8.quantize([[1.0]])),
+        (ValueError, "without axes", lambda: fp8.quantize(x[0, 0])),
+        (TypeError, "e4m3fn, and", lambda: fp8.dequantize(replace(fp8.quantize(x), codes=x.to(torch.float8_e5m2)))),
         (ValueError, "no format 'e3m4'", lambda: fp8.quantize(x, "e3m4")),
         (ValueError, "a block is", lambda: fp8.quantize(x, block=(-1, 2))),
-        (ValueError, "no tensor has the shape", lambda: fp8.quantize(x[:0])),
         (ValueError, "not on meta", lambda: fp8.quantize(x.to("meta"))),
-        (ValueError, r"has \(1, 1\) scales", lambda: fp8.dequantize(fp8.quantize(x)._replace(block=(0, 0)))),
+        (ValueError, r"has \(1, 1\) scales", lambda: fp8.dequantize(replace(fp8.quantize(x), block=(0, 0)))),
     ]:
         with pytest.raises(error, match=words):
             call()
