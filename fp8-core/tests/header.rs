@@ -159,7 +159,8 @@ fn the_c_compiler_agrees_on_the_layout() {
         decoded.for_each_number(|name, bits| assert_eq!(fields[bits as usize].1, name));
     }
 
-    let flags = ["-std=c11", "-Wall", "-Wextra", "-Wpedantic", "-Werror", "-fsyntax-only", "-xc", "-"];
+    // In padding, a later version's field could hide behind an unchanged size.
+    let flags = ["-std=c11", "-Wall", "-Wextra", "-Wpedantic", "-Wpadded", "-Werror", "-fsyntax-only", "-xc", "-"];
     let mut compiler = Command::new("cc").args(flags).stdin(Stdio::piped()).spawn().unwrap();
     compiler.stdin.take().unwrap().write_all(program.as_bytes()).unwrap();
     assert!(compiler.wait().unwrap().success());
