@@ -1,4 +1,4 @@
-//! Several ranks under a real `mpirun`, against one.
+//! Several ranks under a real `mpirun`, or on NCCL, against one.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -11,6 +11,9 @@ use serde_json::{Value, json};
 use crate::health::plant_in;
 
 const STEP: &str = "--data tokens.npy --seq-len 48 --lr 3e-3 --warmup 0 --schedule constant";
+/// How far the loss, the gradients' norm and a tensor may be from one rank's, unless all is f32.
+const DENSE: [f64; 3] = [0.06, 0.05, 1e-4];
+const SPARSE: [f64; 3] = [0.15, 0.15, 1e-3];
 /// It never ends by itself.
 const LONG_RUN: &str = "train --model llama --data tokens.npy --seq-len 48 --batch 1 --steps 100000 --out run --json";
 
@@ -26,6 +29,12 @@ fn scripted(count: usize, script: &str, fp8: Fp8) -> Fp8 {
 
 fn on(count: usize, fp8: Fp8) -> Fp8 {
     if count == 1 { fp8 } else { scripted(count, r#"echo $$ > rank-$rank; exec "$@""#, fp8) }
+}
+
+/// NCCL takes ranks with different host ids for different machines, and so lets them share a GPU.
+fn on_one_gpu(count: usize, fp8: Fp8) -> Fp8 {
+    let fp8 = fp8.env("CUDA_VISIBLE_DEVICES", "0").env("NCCL_HOSTID", "test").env("NCCL_IB_DISABLE", "1");
+    fp8.flag("--backend", "cuda").flag("--gpus", count.to_string())
 }
 
 fn process(sandbox: &Sandbox, rank: usize) -> u32 {
@@ -87,7 +96,17 @@ fn awkward() -> Sandbox {
 }
 
 /// Trains alone, and as each number of ranks with its flags. Four micro-batches leave the last of three ranks idle.
-fn assert_agree(sandbox: &Sandbox, flags: &str, jobs: &[(usize, &str)], [loss, norm, tensor]: [f64; 3]) {
+fn assert_agree(sandbox: &Sandbox, flags: &str, jobs: &[(usize, &str)], tolerances: [f64; 3]) {
+    assert_agree_on(on, sandbox, flags, jobs, tolerances);
+}
+
+fn assert_agree_on(
+    on: fn(usize, Fp8) -> Fp8,
+    sandbox: &Sandbox,
+    flags: &str,
+    jobs: &[(usize, &str)],
+    [loss, norm, tensor]: [f64; 3],
+) {
     let train = |count, own: &str| {
         let out = format!("{flags} on {count} {own}").replace("--", "").trim().replace(' ', "-");
         let line =
@@ -124,7 +143,7 @@ fn one_two_and_three_ranks_agree_in_fp32() {
     let bias = "model.layers.1.mlp.gate.e_score_correction_bias";
     plant_in(&sandbox, "deepseek", bias, -100.0, |_, expert| (4..8).contains(&expert));
     assert_agree(&sandbox, "--model deepseek --recipe fp32", &[(3, "")], exact);
-    assert_agree(&sandbox, "--model deepseek --recipe tilewise", &[(3, "")], [0.15, 0.15, 1e-3]);
+    assert_agree(&sandbox, "--model deepseek --recipe tilewise", &[(3, "")], SPARSE);
     let health = sandbox.json("model-deepseek-recipe-fp32-on-3/health.jsonl");
     assert!(health["routers"][0]["loads"].as_array().unwrap()[4..8].iter().all(|load| *load == 0.0));
 }
@@ -136,10 +155,31 @@ fn one_two_and_three_ranks_agree_in_fp8() {
     for (recipe, counts) in [("tilewise", &[2, 3][..]), ("tensorwise", &[3]), ("delayed", &[2]), ("mxfp8", &[3])] {
         let jobs: Vec<_> = counts.iter().map(|&count| (count, "")).collect();
         // Gathered weights have the very values of one rank's, so the gradients differ only by the order of their sums.
-        assert_agree(&sandbox, &format!("--model dense.json --recipe {recipe}"), &jobs, [0.06, 0.05, 1e-4]);
+        assert_agree(&sandbox, &format!("--model dense.json --recipe {recipe}"), &jobs, DENSE);
         // A scale for all of an expert's tokens spans those of all ranks, and so differs.
-        let apart = if matches!(recipe, "tensorwise" | "delayed") { 0.3 } else { 1e-3 };
-        assert_agree(&sandbox, &format!("--model sparse.json --recipe {recipe}"), &jobs, [0.15, 0.15, apart]);
+        let apart = if matches!(recipe, "tensorwise" | "delayed") { 0.3 } else { SPARSE[2] };
+        assert_agree(&sandbox, &format!("--model sparse.json --recipe {recipe}"), &jobs, [SPARSE[0], SPARSE[1], apart]);
+    }
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU and NCCL"]
+fn on_a_gpu_one_and_two_ranks_agree() {
+    let sandbox = awkward();
+    // No token picks an expert of the second rank.
+    let bias = "model.layers.1.mlp.gate.e_score_correction_bias";
+    plant_in(&sandbox, "deepseek", bias, -100.0, |_, expert| expert >= 6);
+    std::thread::scope(|scope| {
+        for (model, tolerances) in [("dense.json", DENSE), ("sparse.json", SPARSE), ("deepseek", SPARSE)] {
+            for recipe in ["bf16", "tilewise"] {
+                let (sandbox, flags) = (&sandbox, format!("--model {model} --recipe {recipe}"));
+                scope.spawn(move || assert_agree_on(on_one_gpu, sandbox, &flags, &[(2, "")], tolerances));
+            }
+        }
+    });
+    for recipe in ["bf16", "tilewise"] {
+        let health = sandbox.json(&format!("model-deepseek-recipe-{recipe}-on-2/health.jsonl"));
+        assert!(health["routers"][0]["loads"].as_array().unwrap()[6..].iter().all(|load| *load == 0.0));
     }
 }
 
