@@ -1,6 +1,7 @@
 //! `fp8 plan`
 
 use clap::Args;
+use fp8_core::Recipe;
 use fp8_host::{Ranks, Traffic};
 use fp8_models::{MemoryPlan, PlannedValue};
 use serde_json::{Value, json};
@@ -9,7 +10,8 @@ use crate::args::StepArgs;
 use crate::args::values::card;
 use crate::cards::Card;
 use crate::console::{Console, gib, speed};
-use crate::failure::Result;
+use crate::device::DeviceArgs;
+use crate::failure::{Failure, Result};
 use crate::projection::Projection;
 
 /// Smaller values are left out of the text, where they would only be noise.
@@ -36,7 +38,16 @@ pub fn run(args: &PlanArgs, console: &mut Console) -> Result<()> {
     let ranks = Ranks::imaginary(0, args.step.ranks.gpus.map_or(1, usize::from));
     let mut settings = args.step.settings_on(ranks.count(), &mut source, console)?;
     let stream = match args.card {
-        Some(card) => card.stand_in()?.stream().with_fusion(!args.step.device.no_fuse),
+        Some(_) if settings.recipe == Recipe::Fp32 => {
+            return Err(Failure::input("only the CPU computes the fp32 recipe; leave out --card"));
+        }
+        Some(card) => {
+            let DeviceArgs { flavor, plain, .. } = args.step.device.device;
+            if flavor.is_some() || plain {
+                console.note("--card stands for the whole device, so --flavor and --plain are ignored");
+            }
+            card.stand_in()?.stream().with_fusion(!args.step.device.no_fuse)
+        }
         None => args.step.device.open(Some(settings.recipe), console)?,
     }
     .with_ranks(&ranks);

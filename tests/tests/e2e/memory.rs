@@ -50,6 +50,7 @@ fn a_run_that_cannot_fit_is_refused_with_settings_that_do() {
     plan("--seq-len 131072 --batch 1").is_refused(&["; --seq-len 32768 --batch 1 --grad-accum 4 fits"]);
     plan("--memory 40").is_refused(&["--memory allows 40.0 GiB", "smaller model"]);
     plan("--memory 0").exits(2);
+    plan("--recipe fp32").is_refused(&["only the CPU"]);
     sandbox.fp8("plan --card h100 --model deepseek-v3").is_refused(&["smaller model"]);
     assert!(sandbox.fp8("plan --card gtx").exits(2).stderr.contains("h100"));
 }
