@@ -3,7 +3,7 @@
 use clap::Args;
 use fp8_core::Recipe;
 use fp8_host::{Ranks, Traffic};
-use fp8_models::{MemoryPlan, PlannedValue};
+use fp8_models::{MemoryPlan, PlannedValue, Progress};
 use serde_json::{Value, json};
 
 use crate::args::StepArgs;
