@@ -47,7 +47,7 @@ impl Dispatcher {
             machine += &format!(" and cuBLASLt {version}");
             libraries = Some(Libraries { cublaslt, cudnn: OnceLock::new() });
         }
-        let chooser = Chooser::new(machine, chip.is_proven(), !deterministic);
+        let chooser = Chooser::new(machine, chip.is_proven(), !deterministic).with_sources(tma::SOURCES);
         Ok(Self { chip, modules: Modules::new(context, &chip), libraries, chooser, deterministic })
     }
 

@@ -15,6 +15,7 @@ const NOTICEABLE_WORK: u64 = 1 << 32;
 /// Chooses for one device.
 pub struct Chooser {
     machine: String,
+    sources: &'static [&'static str],
     proven: bool,
     timed: bool,
     warned: Once,
@@ -24,7 +25,13 @@ impl Chooser {
     /// `machine` names the card and the libraries' versions. Unless its ways are `proven` on such hardware, each must
     /// pass a self-check. Unless they may be `timed`, the first of equals is taken.
     pub fn new(machine: String, proven: bool, timed: bool) -> Self {
-        Self { machine, proven, timed, warned: Once::new() }
+        Self { machine, sources: &[], proven, timed, warned: Once::new() }
+    }
+
+    /// Adds the sources of a vendor's own kernels to those whose change calls for a new self-check.
+    #[must_use]
+    pub fn with_sources(self, sources: &'static [&'static str]) -> Self {
+        Self { sources, ..self }
     }
 
     /// The fastest plan of the first of the `tiers` in which a way takes the op, with the bytes of its workspace.
@@ -40,11 +47,11 @@ impl Chooser {
     ) -> Result<(B::Plan, u64)> {
         let checked = |way: W| {
             let (all, favourite) = (plans(way, op)?, |op: &_| plans(way, op).map(|mut all| all.swap_remove(0)));
-            match self.proven {
-                true => Ok(all),
+            if !self.proven {
                 // SAFETY: the caller's promise.
-                false => unsafe { self_check(device, &self.machine, &way.to_string(), op, favourite) }.map(|()| all),
+                unsafe { self_check(device, &self.machine, self.sources, &way.to_string(), op, favourite) }?;
             }
+            Ok(all)
         };
         let mut errors = Vec::new();
         for tier in tiers {

@@ -45,6 +45,7 @@ const TOKENS: u64 = 200;
 pub(crate) unsafe fn self_check<B: Backend>(
     device: &B,
     machine: &str,
+    own_sources: &[&str],
     way: &str,
     op: &Op<View>,
     prepare: impl Fn(&Op<View>) -> Result<(B::Plan, u64)>,
@@ -52,7 +53,8 @@ pub(crate) unsafe fn self_check<B: Backend>(
     static WARNED: Mutex<Vec<String>> = Mutex::new(Vec::new());
     let Some(small) = miniature(op) else { return Ok(()) };
     let version = env!("CARGO_PKG_VERSION");
-    let difference = compile_cached(&format!("self-check {version} {machine} {way} {small:?} {SOURCES:?}"), || {
+    let key = format!("self-check {version} {machine} {way} {small:?} {SOURCES:?} {own_sources:?}");
+    let difference = compile_cached(&key, || {
         let mut options = DeviceOptions::default();
         (options.plain, options.flavor) = (true.into(), device.info()?.flavor);
         let (cpu, mut contents) = (<Cpu>::open(0, &options)?, Contents::of(&small));

@@ -11,7 +11,7 @@ use fp8_core::abi::{Gemm, Stream, View};
 use fp8_sdk::Result;
 use tensor_map::tensor_map;
 use variants::Variant;
-pub(crate) use variants::{sm90, sm100};
+pub(crate) use variants::{SOURCES, sm90, sm100};
 
 use crate::modules::{Function, Modules};
 

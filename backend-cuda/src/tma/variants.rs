@@ -10,6 +10,9 @@ use fp8_sdk::{Error, Result};
 use super::tensor_map::is_copyable;
 
 const SHARED: &str = concat!(include_str!("../../kernels/tma.h"), include_str!("../../kernels/tile_stream.h"));
+const SM90: &str = concat!(include_str!("../../kernels/wgmma.h"), include_str!("../../kernels/sm90_gemm.cu"));
+const SM100: &str = concat!(include_str!("../../kernels/tcgen05.h"), include_str!("../../kernels/sm100_gemm.cu"));
+pub(crate) const SOURCES: &[&str] = &[SHARED, SM90, SM100];
 
 pub(crate) struct Variant {
     pub(super) name: &'static str,
@@ -39,8 +42,7 @@ pub(crate) fn sm90(op: &Gemm<View>) -> Result<Variant> {
     let (depth, tail) = if op.a.dtype.is_fp8() { (32, String::new()) } else { (16, format!(", {a}, {b}")) };
     let (a, b) = (element(&op.a)?.0, element(&op.b)?.0);
     let types = format!("#define WGMMA_TYPES \"k{depth}.f32.{a}.{b}\"\n#define WGMMA_TAIL \"{tail}\"\n");
-    let own = concat!(include_str!("../../kernels/wgmma.h"), include_str!("../../kernels/sm90_gemm.cu"));
-    Ok(Variant { name: "sm90_gemm", threads: 384, source: constants + &types + SHARED + own })
+    Ok(Variant { name: "sm90_gemm", threads: 384, source: constants + &types + SHARED + SM90 })
 }
 
 pub(crate) fn sm100(op: &Gemm<View>) -> Result<Variant> {
@@ -49,8 +51,7 @@ pub(crate) fn sm100(op: &Gemm<View>) -> Result<Variant> {
     if op.addend.is_some() || !(tiled || is_uniform(&op.a) && is_uniform(&op.b) && op.b.scales.scaling.unit.rows == 0) {
         return Err(Error::unsupported("the sm_100 kernel takes no addend, and only tiled scales or one per matrix"));
     }
-    let own = concat!(include_str!("../../kernels/tcgen05.h"), include_str!("../../kernels/sm100_gemm.cu"));
-    Ok(Variant { name: "sm100_gemm", threads: 320, source: constants(op, &[("TILED", tiled)])? + SHARED + own })
+    Ok(Variant { name: "sm100_gemm", threads: 320, source: constants(op, &[("TILED", tiled)])? + SHARED + SM100 })
 }
 
 /// Those of both kernels, and these `flags`.
