@@ -9,6 +9,7 @@ use fp8_backend_gpu::{BlasLt, Dialect, ScaleMode};
 use fp8_core::DType;
 use fp8_sdk::Result;
 
+use crate::functions;
 use crate::libraries::CUBLASLT;
 
 const DIALECT: Dialect = Dialect {
@@ -42,7 +43,7 @@ const DIALECT: Dialect = Dialect {
 pub(crate) fn start(scale_modes: &'static [ScaleMode]) -> Result<(BlasLt, usize)> {
     let library = CUBLASLT.open()?;
     // SAFETY: the library is loaded.
-    let version = unsafe { sys::cublasLtGetVersion() };
+    let version = unsafe { functions::cublasLtGetVersion() };
     if version < 120_900 {
         return Err(CUBLASLT.unfit(format!("{}.{}", version / 10_000, version / 100 % 100), "12.9 or later"));
     }

@@ -25,7 +25,7 @@ enum Path {
 
 struct Libraries {
     cublaslt: BlasLt,
-    /// Or why it is missing. Only attention loads it, since a framework in this process may have another version.
+    /// Or why it is missing. Only attention loads it, which spares a framework in this process its time and memory.
     cudnn: OnceLock<Result<Cudnn>>,
 }
 

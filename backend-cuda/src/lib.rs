@@ -9,6 +9,7 @@ mod cudnn;
 mod device;
 mod dispatch;
 mod driver;
+mod functions;
 mod libraries;
 mod modules;
 mod nvrtc;

@@ -1,4 +1,4 @@
-//! Finds NVIDIA's libraries before `cudarc` looks for them, which would panic, and in the places where pip puts them.
+//! Finds NVIDIA's libraries, also in the places where pip puts them.
 
 use std::path::{Path, PathBuf};
 use std::{env, fs};
@@ -33,7 +33,7 @@ pub(crate) const NCCL: Library =
     Library { title: "NCCL", files: &["libnccl.so.2"], companion: None, package: "nvidia-nccl-cu13" };
 
 impl Library {
-    /// Loads it for good. `cudarc` then finds it by name.
+    /// Loads it for good.
     pub fn open(&self) -> Result<&'static libloading::Library> {
         let in_folders = |file| folders().iter().find_map(|folder| self.open_in(folder, file));
         if let Some(library) =

@@ -4,11 +4,12 @@ use std::ffi::{CString, c_char};
 use std::ptr;
 use std::sync::OnceLock;
 
-use cudarc::nvrtc::sys::{self, nvrtcProgram, nvrtcResult};
+use cudarc::nvrtc::sys::{nvrtcProgram, nvrtcResult};
 use fp8_backend_gpu::compile_cached;
 use fp8_sdk::{Error, Result};
 
 use crate::driver::{Check, returned};
+use crate::functions;
 use crate::libraries::NVRTC;
 
 impl Check for nvrtcResult {
@@ -24,7 +25,7 @@ pub(crate) fn open() -> Result<(i32, i32)> {
         NVRTC.open()?;
         let (mut major, mut minor) = (0, 0);
         // SAFETY: the library is loaded.
-        unsafe { sys::nvrtcVersion(&mut major, &mut minor) }.check("tell its version")?;
+        unsafe { functions::nvrtcVersion(&mut major, &mut minor) }.check("tell its version")?;
         if (major, minor) < (12, 9) {
             Err(NVRTC.unfit(format!("{major}.{minor}"), "12.9 or later"))
         } else {
@@ -72,16 +73,16 @@ fn build(source: &str, options: &[String]) -> Result<Built> {
     // SAFETY: the strings outlive the calls, and the program is destroyed once, last.
     unsafe {
         let mut program = returned("read a kernel", |program| {
-            sys::nvrtcCreateProgram(program, source.as_ptr(), c"kernel.cu".as_ptr(), 0, ptr::null(), ptr::null())
+            functions::nvrtcCreateProgram(program, source.as_ptr(), c"kernel.cu".as_ptr(), 0, ptr::null(), ptr::null())
         })?;
-        let compiled = sys::nvrtcCompileProgram(program, options.len() as i32, options.as_ptr());
+        let compiled = functions::nvrtcCompileProgram(program, options.len() as i32, options.as_ptr());
         let text = |size, get| String::from_utf8_lossy(&fetch(program, size, get).unwrap_or_default()).into_owned();
-        let log = text(sys::nvrtcGetProgramLogSize, sys::nvrtcGetProgramLog);
-        let ptx = text(sys::nvrtcGetPTXSize, sys::nvrtcGetPTX);
+        let log = text(functions::nvrtcGetProgramLogSize, functions::nvrtcGetProgramLog);
+        let ptx = text(functions::nvrtcGetPTXSize, functions::nvrtcGetPTX);
         let cubin = compiled
             .check("compile a kernel")
-            .and_then(|()| fetch(program, sys::nvrtcGetCUBINSize, sys::nvrtcGetCUBIN));
-        sys::nvrtcDestroyProgram(&mut program);
+            .and_then(|()| fetch(program, functions::nvrtcGetCUBINSize, functions::nvrtcGetCUBIN));
+        functions::nvrtcDestroyProgram(&mut program);
         let cubin = cubin.map_err(|error| Error::failed(format!("{error}\n{log}")))?;
         Ok(Built { cubin, ptx, log, spilled_bytes: 0 })
     }

@@ -8,6 +8,7 @@ use cudarc::cudnn::sys::{self, cudnnBackendAttributeName_t as Attribute, cudnnBa
 use fp8_sdk::{Error, Result};
 
 use crate::driver::{Check, returned};
+use crate::functions;
 
 impl Check for cudnnStatus_t {
     fn check(self, what: &str) -> Result<()> {
@@ -16,7 +17,7 @@ impl Check for cudnnStatus_t {
         }
         let mut text = [0u8; 400];
         // SAFETY: the last byte stays zero.
-        unsafe { sys::cudnnGetLastErrorString(text.as_mut_ptr().cast(), text.len() - 1) };
+        unsafe { functions::cudnnGetLastErrorString(text.as_mut_ptr().cast(), text.len() - 1) };
         let reason = CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy();
         Err(Error::failed(format!("cuDNN cannot {what}: {self:?} {}", reason.lines().next().unwrap_or(""))))
     }
@@ -67,7 +68,7 @@ unsafe impl Sync for Descriptor {}
 impl Descriptor {
     pub fn new(kind: cudnnBackendDescriptorType_t) -> Result<Self> {
         // SAFETY: the call writes its result.
-        unsafe { returned("make a descriptor", |made| sys::cudnnBackendCreateDescriptor(kind, made)) }.map(Self)
+        unsafe { returned("make a descriptor", |made| functions::cudnnBackendCreateDescriptor(kind, made)) }.map(Self)
     }
 
     pub fn link(&self) -> Link {
@@ -88,7 +89,7 @@ impl Descriptor {
     pub fn set_all<T: Value>(self, attribute: Attribute, values: &[T]) -> Result<Self> {
         // SAFETY: the values have the stated type and count.
         unsafe {
-            sys::cudnnBackendSetAttribute(self.0, attribute, T::TYPE, values.len() as i64, values.as_ptr().cast())
+            functions::cudnnBackendSetAttribute(self.0, attribute, T::TYPE, values.len() as i64, values.as_ptr().cast())
         }
         .check("take an attribute")
         .map(|()| self)
@@ -96,7 +97,7 @@ impl Descriptor {
 
     pub fn finish(self) -> Result<Self> {
         // SAFETY: the descriptor is live, and so are those that it links to.
-        unsafe { sys::cudnnBackendFinalize(self.0) }.check("build this attention").map(|()| self)
+        unsafe { functions::cudnnBackendFinalize(self.0) }.check("build this attention").map(|()| self)
     }
 
     /// Fills the start of `values`, and returns how many there are.
@@ -105,7 +106,7 @@ impl Descriptor {
         // SAFETY: there is room for the stated type and count.
         unsafe {
             returned("read an attribute", |count| {
-                sys::cudnnBackendGetAttribute(self.0, attribute, T::TYPE, room, count, to)
+                functions::cudnnBackendGetAttribute(self.0, attribute, T::TYPE, room, count, to)
             })
         }
         .map(|count| count.clamp(0, room) as usize)
@@ -115,6 +116,6 @@ impl Descriptor {
 impl Drop for Descriptor {
     fn drop(&mut self) {
         // SAFETY: it is destroyed once.
-        unsafe { sys::cudnnBackendDestroyDescriptor(self.0) };
+        unsafe { functions::cudnnBackendDestroyDescriptor(self.0) };
     }
 }

@@ -20,6 +20,7 @@ use graph::Source;
 use ragged::Translator;
 
 use crate::driver::{Check, raw, returned};
+use crate::functions;
 use crate::libraries::CUDNN;
 use crate::modules::Modules;
 
@@ -36,12 +37,12 @@ impl Cudnn {
         // SAFETY: the library is loaded, and a context is current.
         unsafe {
             // Attention has known faults in 9.10.0 and 9.10.1.
-            let version = sys::cudnnGetVersion();
+            let version = functions::cudnnGetVersion();
             if version < 91_002 {
                 let found = format!("{}.{}.{}", version / 10_000, version / 100 % 100, version % 100);
                 return Err(CUDNN.unfit(found, "9.10.2 or later"));
             }
-            returned("start", |handle| sys::cudnnCreate(handle)).map(|handle| Self(Mutex::new(handle)))
+            returned("start", |handle| functions::cudnnCreate(handle)).map(|handle| Self(Mutex::new(handle)))
         }
     }
 
@@ -94,8 +95,8 @@ impl Cudnn {
             let translate =
                 |after| fused.translator.iter().try_for_each(|own| own.launch(stream, op, workspace, after));
             translate(false)?;
-            sys::cudnnSetStream(*handle, raw(stream)).check("select a stream")?;
-            sys::cudnnBackendExecute(*handle, fused.plan.link().0, pack.link().0).check("run attention")?;
+            functions::cudnnSetStream(*handle, raw(stream)).check("select a stream")?;
+            functions::cudnnBackendExecute(*handle, fused.plan.link().0, pack.link().0).check("run attention")?;
             translate(true)
         }
     }
@@ -104,6 +105,6 @@ impl Cudnn {
 impl Drop for Cudnn {
     fn drop(&mut self) {
         // SAFETY: it is destroyed once, after its plans.
-        unsafe { sys::cudnnDestroy(*self.0.get_mut().unwrap_or_else(PoisonError::into_inner)) };
+        unsafe { functions::cudnnDestroy(*self.0.get_mut().unwrap_or_else(PoisonError::into_inner)) };
     }
 }

@@ -55,6 +55,15 @@ fn an_old_driver_card_or_library_is_named_with_its_remedy() {
 }
 
 #[test]
+fn an_older_toolkit_does_not_shadow_the_library_that_was_found() {
+    let sandbox = Sandbox::default();
+    install(&sandbox, 13_000, 9, &["libcuda.so.1", "libnvrtc.so.13"]);
+    let toolkit = format!("const VERSION: i32 = 0; const MAJOR: i32 = 0; {}", DRIVER.replace("(12, 4)", "(11, 8)"));
+    fs::copy(sandbox.path(&sandbox.library("toolkit", &toolkit)), sandbox.path("libnvrtc.so")).unwrap();
+    fp8(&sandbox, "train --backend cuda").is_refused(&["NVRTC is version 12.4"]);
+}
+
+#[test]
 #[ignore = "needs a machine without the CUDA toolkit"]
 fn a_missing_library_is_named_with_its_package() {
     let sandbox = Sandbox::default();
