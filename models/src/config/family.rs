@@ -64,7 +64,8 @@ impl Family {
 
     pub(super) fn defaults(self) -> Defaults {
         let (kv_heads, head_dim, context) = match self {
-            Self::Llama | Self::DeepSeekV2 | Self::DeepSeekV3 => (None, None, 2048),
+            Self::Llama | Self::DeepSeekV2 => (None, None, 2048),
+            Self::DeepSeekV3 => (None, None, 4096),
             Self::Mistral => (Some(8), None, 131_072),
             Self::Qwen2 => (Some(32), None, 32_768),
             Self::Qwen3 => (Some(32), Some(128), 32_768),

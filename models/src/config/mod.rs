@@ -200,6 +200,8 @@ impl ModelConfig {
         let mut keys = self.source.clone();
         keys.shift_remove("transformers_version");
         keys.shift_remove(quantization::KEY);
+        // It names Python files that are not copied.
+        keys.shift_remove("auto_map");
         keys.entry("architectures").or_insert(json!([self.family.architecture()]));
         if let Some(Value::Array(kinds)) = keys.get_mut("layer_types") {
             kinds.resize(self.layers, "full_attention".into());
@@ -208,8 +210,6 @@ impl ModelConfig {
             // transformers would take 128, whatever the number of heads.
             keys.insert("num_key_value_heads".into(), self.kv_heads.into());
             keys.insert("num_nextn_predict_layers".into(), 0.into());
-            // It names Python files that are not copied.
-            keys.shift_remove("auto_map");
         }
         keys.insert("num_hidden_layers".into(), self.layers.into());
         keys.insert("max_position_embeddings".into(), context.into());
@@ -240,6 +240,15 @@ fn refuse_what_we_lack(keys: Keys, family: Family) -> Result<()> {
     }
     if keys.get("attention_dropout").is_some_and(|rate| rate.as_f64() != Some(0.0)) {
         refuse!("`attention_dropout` is not supported; set it to 0");
+    }
+    if !keys.flag_or("is_causal", true)? {
+        refuse!("`is_causal` must be true; attention that sees later tokens is not supported");
+    }
+    if keys.get("per_layer_config").is_some_and(|layers| *layers != json!({})) {
+        refuse!("`per_layer_config` is not supported; use a model whose layers have the same settings");
+    }
+    if keys.get("transformers_weights").is_some() {
+        refuse!("`transformers_weights` is not supported; name that file model.safetensors, and remove the key");
     }
     family.refuse_sliding_window(keys)?;
     quantization::check(keys)

@@ -6,36 +6,59 @@ use super::keys::Keys;
 use crate::error::{Result, refuse};
 use crate::rope::{Llama3Scaling, RopeConfig, RopeScaling, Yarn};
 
+const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
+
 /// Newer configs hold everything in `rope_parameters`; older ones have `rope_theta` beside `rope_scaling`.
 pub(super) fn parse(keys: Keys) -> Result<RopeConfig> {
+    let (older, newer) = (settings(keys, "rope_scaling")?, settings(keys, "rope_parameters")?);
     let empty = Map::new();
-    let inner = match ["rope_scaling", "rope_parameters"].into_iter().find_map(|key| Some((key, keys.get(key)?))) {
-        None => Keys(&empty),
-        Some((_, Value::Object(inner))) => Keys(inner),
-        Some((key, other)) => refuse!("`{key}` must be an object, not {other}"),
-    };
+    let inner = older.or(newer).unwrap_or(Keys(&empty));
     for place in [keys, inner] {
         if place.positive("partial_rotary_factor", Some(1.0))? != 1.0 {
             refuse!("`partial_rotary_factor` is not supported; use a model that rotates whole heads");
         }
     }
     let theta = inner.positive("rope_theta", Some(keys.positive("rope_theta", Some(1e4))?))?;
+    if let Some(hidden) = newer.and_then(|newer| newer.get("rope_theta")).filter(|own| own.as_f64() != Some(theta)) {
+        refuse!(
+            "`rope_scaling` replaces all of `rope_parameters`, so its `rope_theta` of {hidden} would become {theta}; \
+             move the scaling into `rope_parameters`"
+        );
+    }
+    // transformers prefers the outer one.
+    let original_context =
+        || if keys.get(ORIGINAL_CONTEXT).is_some() { keys } else { inner }.positive(ORIGINAL_CONTEXT, None);
     let scaling = match inner.get("rope_type").or(inner.get("type")) {
         None => None,
         Some(kind) if kind == "default" => None,
-        Some(kind) if kind == "llama3" => Some(RopeScaling::Llama3(llama3(inner)?)),
-        Some(kind) if kind == "yarn" => Some(RopeScaling::Yarn(yarn(inner, theta)?)),
+        Some(kind) if kind == "llama3" => Some(RopeScaling::Llama3(llama3(inner, original_context()?)?)),
+        Some(kind) if kind == "yarn" => Some(RopeScaling::Yarn(yarn(inner, theta, original_context()?)?)),
         Some(kind) => refuse!("`rope_type` {kind} is not supported; only \"default\", \"llama3\" and \"yarn\" are"),
     };
     Ok(RopeConfig { theta, scaling })
 }
 
-fn llama3(keys: Keys) -> Result<Llama3Scaling> {
+/// The object under `key`. An empty one counts as absent, as it does in transformers.
+fn settings<'a>(keys: Keys<'a>, key: &str) -> Result<Option<Keys<'a>>> {
+    match keys.get(key) {
+        None => Ok(None),
+        Some(Value::Object(inner)) if inner.values().any(Value::is_object) => {
+            refuse!("`{key}` by kind of layer is not supported; give one setting for all layers")
+        }
+        Some(Value::Object(inner)) => Ok((!inner.is_empty()).then_some(Keys(inner))),
+        Some(other) => refuse!("`{key}` must be an object, not {other}"),
+    }
+}
+
+fn llama3(keys: Keys, original_context: f64) -> Result<Llama3Scaling> {
+    if keys.get("mscale_all_dim").is_some() {
+        refuse!("`mscale_all_dim` is supported only with YaRN; remove it");
+    }
     let scaling = Llama3Scaling {
         factor: keys.positive("factor", None)?,
         low_frequency_factor: keys.positive("low_freq_factor", None)?,
         high_frequency_factor: keys.positive("high_freq_factor", None)?,
-        original_context: keys.positive("original_max_position_embeddings", None)?,
+        original_context,
     };
     if scaling.high_frequency_factor <= scaling.low_frequency_factor {
         refuse!("`high_freq_factor` must be greater than `low_freq_factor`");
@@ -43,7 +66,7 @@ fn llama3(keys: Keys) -> Result<Llama3Scaling> {
     Ok(scaling)
 }
 
-fn yarn(keys: Keys, theta: f64) -> Result<Yarn> {
+fn yarn(keys: Keys, theta: f64, original_context: f64) -> Result<Yarn> {
     if theta <= 1.0 {
         refuse!("`rope_theta` must be above 1 with YaRN, not {theta}");
     }
@@ -56,7 +79,7 @@ fn yarn(keys: Keys, theta: f64) -> Result<Yarn> {
     let amplitude = rotated.zip(whole).map_or(magnitude(1.0), |(rotated, whole)| rotated / whole);
     Ok(Yarn {
         factor,
-        original_context: keys.positive("original_max_position_embeddings", None)?,
+        original_context,
         turns: [given("beta_fast")?.unwrap_or(32.0), given("beta_slow")?.unwrap_or(1.0)],
         truncate: keys.flag_or("truncate", true)?,
         amplitude: keys.positive("attention_factor", Some(amplitude))?,

@@ -29,6 +29,10 @@ fn old_and_new_rope_spellings_agree() {
         let old = parse(json!({"rope_theta": 500000, "rope_scaling": scaling(json!({key: "llama3"}))}));
         assert_eq!(old.unwrap().rope, new);
     }
+    let parameters = scaling(json!({"rope_type": "llama3", "rope_theta": 5e5}));
+    assert_eq!(parse(json!({"rope_scaling": {}, "rope_parameters": parameters})).unwrap().rope, new);
+    let outer = parse(json!({"original_max_position_embeddings": 16, "rope_parameters": parameters})).unwrap().rope;
+    assert!(matches!(outer.scaling, Some(RopeScaling::Llama3(scaling)) if scaling.original_context == 16.0));
 }
 
 #[test]
@@ -56,6 +60,15 @@ fn what_we_lack_and_absurd_sizes_are_refused_by_name() {
         (json!({"quantization_config": {"quant_method": "fp8", "activation_scheme": "static"}}), "static"),
         (json!({"rope_scaling": {"type": "dynamic", "factor": 2}}), "dynamic"),
         (json!({"rope_parameters": {"partial_rotary_factor": 0.5}}), "partial_rotary_factor"),
+        (json!({"rope_parameters": {"full_attention": {"rope_theta": 50}}}), "by kind of layer"),
+        (json!({"rope_parameters": {"rope_theta": 50}, "rope_scaling": {"type": "default"}}), "50 would become 10000"),
+        (
+            json!({"rope_scaling": {"type": "llama3", "original_max_position_embeddings": 8, "mscale_all_dim": 1}}),
+            "mscale_all_dim",
+        ),
+        (json!({"is_causal": false}), "is_causal"),
+        (json!({"per_layer_config": {"0": {"rms_norm_eps": 1}}}), "per_layer_config"),
+        (json!({"transformers_weights": "other.safetensors"}), "transformers_weights"),
         (json!({"num_key_value_heads": 3}), "num_key_value_heads"),
         (json!({"vocab_size": 1u64 << 40}), "vocab_size"),
         (json!({"hidden_size": 0}), "hidden_size"),
@@ -135,6 +148,8 @@ fn what_we_lack_of_llamas_neighbours_is_refused_by_name() {
 
 #[test]
 fn an_export_keeps_keys_that_we_do_not_read() {
-    let exported = parse(json!({"use_cache": false, "torch_dtype": "float16"})).unwrap().to_json("float32", 64);
+    let exported =
+        parse(json!({"use_cache": false, "torch_dtype": "float16", "auto_map": {}})).unwrap().to_json("float32", 64);
+    assert!(exported.get("auto_map").is_none(), "its Python files are not exported");
     assert_eq!((&exported["use_cache"], &exported["torch_dtype"]), (&json!(false), &json!("float32")));
 }
