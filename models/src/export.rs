@@ -21,7 +21,6 @@ use crate::layers::linear::Linear;
 use crate::layout::{Layout, Part};
 use crate::progress::Progress;
 use crate::source::Source;
-use crate::tokenizer::Tokenizer;
 use crate::{deepseek, selection, weights};
 
 /// How an export stores the weights of linear layers.
@@ -98,11 +97,6 @@ impl Source {
         let mut output = Output::new(out, Output::SMALL_BACKLOG)?;
         output.json(CONFIG, &config)?;
         self.save_companions(&mut output)?;
-        if self.tokenizer.is_bytes() {
-            // A tokenizer that we cannot read may still be one that the server can.
-            let files = Tokenizer::companions_in(checkpoint.folder())?;
-            files.iter().try_for_each(|(name, contents)| output.file(name, contents))?;
-        }
         let bytes = convert(checkpoint, &entries, &mut output, progress)?;
         output.commit()?;
         let quantized = entries.iter().filter(|entry| entry.form == Form::Fp8);

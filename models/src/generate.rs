@@ -14,8 +14,8 @@ use crate::step::Step;
 
 /// A long prompt is read in pieces of this many tokens, which bounds its activations.
 const PROMPT_CHUNK: usize = 1024;
-/// A token's text can depend on those just before it: on the start of a character, or on being first.
-const DECODING_CONTEXT: usize = 8;
+/// The tokens for which text is held back while its last character is not whole.
+const LONGEST_WAIT: usize = 8;
 
 /// How tokens are chosen.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -73,14 +73,16 @@ impl Model<'_> {
         let mut random = generator(sampling.seed, Purpose::Sampling, 0);
         // A vocabulary may be padded with ids that have no text.
         let choices = tokenizer.len().min(self.source.config.vocab);
-        let mut written = prompt_length;
+        // A token's text can depend on those before it, so decoding begins with the last piece that was written. Begun
+        // within a character, a tokenizer that falls back to bytes would give up on the whole run of them.
+        let (mut start, mut written) = (0, prompt_length);
         let mut unwritten = |text: &[u32], last: bool| {
-            let start = written.saturating_sub(DECODING_CONTEXT);
             let (old, new) = (tokenizer.decode(&text[start..written])?, tokenizer.decode(&text[start..])?);
             // The rest of a character may come with the next token.
-            if last || !new.ends_with(char::REPLACEMENT_CHARACTER) || text.len() - written >= DECODING_CONTEXT {
-                write(&new[new.floor_char_boundary(old.len())..]);
-                written = text.len();
+            if last || !new.ends_with(char::REPLACEMENT_CHARACTER) || text.len() - written >= LONGEST_WAIT {
+                let piece = &new[new.floor_char_boundary(old.len())..];
+                write(piece);
+                (start, written) = (if piece.is_empty() { start } else { written }, text.len());
             }
             Ok::<_, Error>(())
         };

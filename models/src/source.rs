@@ -9,12 +9,14 @@ use crate::error::{Error, Result, refuse};
 use crate::files::hub::{self, Snapshot};
 use crate::files::output::Output;
 use crate::files::reader::Checkpoint;
-use crate::files::{self, CONFIG, GENERATION_CONFIG};
+use crate::files::{self, CONFIG, Companions, GENERATION_CONFIG};
 use crate::presets;
 use crate::progress::Progress;
 use crate::tokenizer::Tokenizer;
 
 const WEIGHT_FILES: [&str; 5] = ["safetensors", "gguf", "bin", "pt", "pth"];
+/// Where tokenizers of older kinds have their tokens.
+const VOCABULARIES: [&str; 2] = ["tokenizer.model", "vocab.json"];
 
 /// A model as it lies on disk, checked but not loaded.
 pub struct Source {
@@ -22,6 +24,8 @@ pub struct Source {
     pub(crate) tokenizer: Tokenizer,
     /// `None` stands for random weights.
     pub(crate) checkpoint: Option<Checkpoint>,
+    /// The files of a pretrained model's tokenizer that has no `tokenizer.json`. Other programs can read them.
+    unread: Companions,
 }
 
 impl Source {
@@ -33,7 +37,7 @@ impl Source {
             if path.join(CONFIG).exists() {
                 progress.note(&format!("`{model}` is the preset; for the folder of that name, write ./{model}"));
             }
-            Self { config, tokenizer: Tokenizer::default(), checkpoint: None }
+            Self::shape(config, Tokenizer::default())
         } else if path.is_dir() {
             Self::in_folder(path)?
         } else if path.is_file() && path.extension().is_some_and(|kind| WEIGHT_FILES.iter().any(|known| kind == *known))
@@ -41,7 +45,7 @@ impl Source {
             refuse!("{model} holds only weights; name a Hugging Face folder, with a config.json and safetensors");
         } else if path.exists() {
             let tokenizer = Tokenizer::of_model(path.parent().unwrap_or(path))?;
-            Self { config: ModelConfig::read(path)?, tokenizer, checkpoint: None }
+            Self::shape(ModelConfig::read(path)?, tokenizer)
         } else if means_hub(model) {
             Self::in_folder(&download(model, progress)?)?
         } else {
@@ -51,7 +55,7 @@ impl Source {
             );
         };
         if let Some(name) = tokenizer {
-            source.tokenizer = Tokenizer::open(name, progress)?;
+            (source.tokenizer, source.unread) = (Tokenizer::open(name, progress)?, Companions::default());
             let (tokens, vocab) = (source.tokenizer.len(), source.config.vocab);
             if tokens > vocab {
                 refuse!(
@@ -62,6 +66,10 @@ impl Source {
         }
         source.settle_end_tokens();
         Ok(source)
+    }
+
+    pub(crate) fn shape(config: ModelConfig, tokenizer: Tokenizer) -> Self {
+        Self { config, tokenizer, checkpoint: None, unread: Companions::default() }
     }
 
     pub(crate) fn in_folder(folder: &Path) -> Result<Self> {
@@ -76,11 +84,9 @@ impl Source {
             };
             return Err(Error::in_file(folder, format_args!("has no {CONFIG}; {remedy}")));
         }
-        Ok(Self {
-            config: ModelConfig::read(&folder.join(CONFIG))?,
-            tokenizer: Tokenizer::of_model(folder)?,
-            checkpoint: Some(Checkpoint::open(folder)?),
-        })
+        let (config, tokenizer) = (ModelConfig::read(&folder.join(CONFIG))?, Tokenizer::of_model(folder)?);
+        let unread = if tokenizer.is_bytes() { Tokenizer::companions_in(folder)? } else { Companions::default() };
+        Ok(Self { config, tokenizer, checkpoint: Some(Checkpoint::open(folder)?), unread })
     }
 
     /// Whether `model` names a preset, which wins over a file of that name.
@@ -145,11 +151,19 @@ impl Source {
         }
     }
 
-    /// Says so if a model with more tokens than there are bytes is about to read text as bytes.
-    pub fn note_missing_tokenizer(&self, progress: &mut dyn Progress) {
+    /// To be asked before text is read. Bytes are refused for a model that has a tokenizer of another kind, and get a
+    /// note if it has more tokens than there are bytes.
+    pub fn check_tokenizer(&self, progress: &mut dyn Progress) -> Result<()> {
+        if let Some(name) = VOCABULARIES.into_iter().find(|name| self.unread.get(name).is_some()) {
+            refuse!(
+                "the model's tokenizer is a {name}, and only a tokenizer.json can be read; transformers' \
+                 `AutoTokenizer.from_pretrained(MODEL).save_pretrained(DIR)` writes one for --tokenizer"
+            );
+        }
         if self.tokenizer.is_bytes() && self.config.vocab > 256 {
             progress.note("the model has no tokenizer.json, so text is read as bytes; --tokenizer names one");
         }
+        Ok(())
     }
 
     /// The same shape with another depth, and so with random weights.
@@ -195,7 +209,9 @@ impl Source {
     /// Writes the tokenizer's files, and the settings for generation.
     pub(crate) fn save_companions(&self, output: &mut Output) -> Result<()> {
         let own = self.checkpoint.iter().flat_map(|checkpoint| checkpoint.companions.iter());
-        own.chain(self.tokenizer.files()).try_for_each(|(name, contents)| output.file(name, contents))
+        own.chain(self.tokenizer.files())
+            .chain(self.unread.iter())
+            .try_for_each(|(name, contents)| output.file(name, contents))
     }
 }
 

@@ -106,12 +106,15 @@ impl Tokenizer {
 
     /// The ids of the start of a document, with whatever the tokenizer puts before one.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        self.ids(text, true)
+        let [before, _] = self.frame()?;
+        Ok([before, self.encode_bare(text)?].concat())
     }
 
     /// The ids of `text` alone.
     pub fn encode_bare(&self, text: &str) -> Result<Vec<u32>> {
-        self.ids(text, false)
+        let Some(trained) = &self.0 else { return Ok(text.bytes().map(u32::from).collect()) };
+        let encoding = trained.tokenizer.encode_fast(text, false).map_err(|cause| trained.cannot_encode(&cause))?;
+        Ok(encoding.get_ids().to_vec())
     }
 
     /// [`encode_bare`](Self::encode_bare), with the bytes at which each token starts and ends.
@@ -142,18 +145,6 @@ impl Tokenizer {
         // Some tokenizers add the end token themselves.
         let end = self.end().filter(|end| after.last() != Some(end));
         Ok([before.to_vec(), after.iter().copied().chain(end).collect()])
-    }
-
-    fn ids(&self, text: &str, framed: bool) -> Result<Vec<u32>> {
-        let Some(trained) = &self.0 else {
-            return Ok(text.bytes().map(u32::from).collect());
-        };
-        Ok(trained
-            .tokenizer
-            .encode_fast(text, framed)
-            .map_err(|cause| trained.cannot_encode(&cause))?
-            .get_ids()
-            .to_vec())
     }
 
     /// The text of `ids`, without special tokens. Bytes that are not UTF-8 become U+FFFD.

@@ -42,7 +42,7 @@ pub fn run(args: &GenerateArgs, console: &mut Console) -> Result<()> {
         return Err(Failure::input("--chat-template has no effect on plain text; add --chat"));
     }
     let source = inference.source(console)?;
-    source.note_missing_tokenizer(console);
+    source.check_tokenizer(console)?;
     let stream = inference.device.open(Some(inference.recipe), console)?;
     let model = Model::load(&stream, &source, inference.recipe, inference.seed, console)?;
     match args.chat {

@@ -40,7 +40,7 @@ pub(super) struct Contents {
 impl Shard {
     /// Tokenizes documents for this process alone.
     pub fn of_text(name: &Path, documents: Documents, source: &Source, progress: &mut dyn Progress) -> Result<Self> {
-        source.note_missing_tokenizer(progress);
+        source.check_tokenizer(progress)?;
         let create = |_: &str| Ok(SpooledTempFile::new(SPOOL_BYTES));
         let place = format!("TMPDIR ({})", env::temp_dir().display());
         let Encoded { ids, starts, learned, contents } =

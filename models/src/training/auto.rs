@@ -45,7 +45,7 @@ impl Source {
             progress.note(&format!("--recipe auto chose bf16: {device} has no FP8 matrix units"));
             return Ok(Recipe::Bf16);
         }
-        let sample = Source { config: self.config.sample(), tokenizer: Default::default(), checkpoint: None };
+        let sample = Source::shape(self.config.sample(), Default::default());
         let (job, layers) = (Job { stream, source: self, settings, validation: None }, layers(&sample));
         let timed = !device.options().deterministic.is_set() && !device.is_dry_run();
         let times = timed.then(|| slower_by_timing(job, &sample, &layers)).transpose()?.flatten();
@@ -168,7 +168,7 @@ mod tests {
     #[test]
     fn a_trial_times_each_kind_of_layer_once_and_gives_its_memory_back() {
         let (stream, source) = (cpu(), awkward_experts(json!({"num_hidden_layers": 5, "first_k_dense_replace": 2})));
-        let sample = Source { config: source.config.sample(), tokenizer: Default::default(), checkpoint: None };
+        let sample = Source::shape(source.config.sample(), Default::default());
         let job = Job {
             stream: &stream,
             source: &source,

@@ -48,7 +48,7 @@ pub(super) fn awkward(extra: Value) -> Source {
     });
     let keys = keys.as_object_mut().unwrap();
     keys.extend(extra.as_object().unwrap().clone());
-    Source { config: crate::ModelConfig::parse(keys.clone()).unwrap(), tokenizer: Default::default(), checkpoint: None }
+    Source::shape(crate::ModelConfig::parse(keys.clone()).unwrap(), Default::default())
 }
 
 pub(super) fn corpus(source: &Source, seq_len: usize) -> Corpus {

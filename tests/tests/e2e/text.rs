@@ -62,6 +62,14 @@ fn a_model_learns_a_text_keeps_its_tokenizer_and_stops_at_the_end_token() {
             generate("--recipe tilewise --tokens 2").result(),
             json!({"prompt": "", "text": "one two", "tokens": 2})
         );
+
+        // A prompt is not ended, even by a tokenizer that ends each document itself.
+        let mut definition = sandbox.json("run/model/tokenizer.json");
+        let processor = &mut definition["post_processor"];
+        processor["single"].as_array_mut().unwrap().push(json!({"SpecialToken": {"id": "</s>", "type_id": 0}}));
+        processor["special_tokens"]["</s>"] = json!({"id": "</s>", "ids": [2], "tokens": ["</s>"]});
+        sandbox.write("run/model/tokenizer.json", definition.to_string());
+        assert_eq!(generate("--prompt one").exits(0).stdout, "one two three four\n");
     }
 }
 
@@ -83,8 +91,14 @@ fn characters_of_several_bytes_come_out_whole_even_past_the_context() {
     sandbox.write("short.json", config.to_string());
     sandbox.write("signs.txt", "aé€𝄞z".repeat(100));
     sandbox.fp8("train --model short.json --data signs.txt --steps 40 --lr 1e-2 --out run").exits(0);
-    let output = sandbox.fp8("generate --model run/model --prompt aé --temperature 0 --tokens 52").exits(0);
-    assert_eq!(output.stdout, "aé€𝄞z".repeat(5) + "\n");
+    // As Mistral's tokenizer spells the characters that it has no token for.
+    let vocab: Value = (0..256).map(|byte| (format!("<0x{byte:02X}>"), byte)).collect();
+    let model = json!({"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": true});
+    sandbox.write("fallback.json", json!({"model": model, "decoder": {"type": "ByteFallback"}}).to_string());
+    for flags in ["", "--tokenizer fallback.json"] {
+        let line = format!("generate --model run/model --prompt aé --temperature 0 --tokens 52 {flags}");
+        assert_eq!(sandbox.fp8(&line).exits(0).stdout, "aé€𝄞z".repeat(5) + "\n");
+    }
     sandbox.fp8("generate --model run/model --prompt seventeen-letters").is_refused(&["17 tokens", "context is 16"]);
 }
 
@@ -107,4 +121,17 @@ fn a_tokenizer_that_does_not_fit_is_refused() {
     sandbox.fp8("train --model six.json --tokenizer words").is_refused(&["7 tokens", "only 6", "vocab_size"]);
     sandbox.fp8("train --tokenizer six.json").is_refused(&["six.json", "not a Hugging Face tokenizer.json"]);
     sandbox.fp8("train --tokenizer llama").is_refused(&["tokenizer.json", "no such file"]);
+}
+
+#[test]
+fn a_tokenizer_that_we_cannot_read_is_not_replaced_by_bytes_and_stays_with_its_model() {
+    let sandbox = Sandbox::default();
+    sandbox.write("llama/tokenizer.model", "pieces");
+    sandbox.write("a.txt", "one two three four");
+    for line in ["generate --model llama", "train --model llama --data a.txt --seq-len 8"] {
+        sandbox.fp8(line).is_refused(&["tokenizer.model", "tokenizer.json"]);
+    }
+    sandbox.fp8("train --model llama --data tokens.npy --seq-len 8 --steps 2 --stop-at 1 --out run").exits(0);
+    sandbox.fp8("train --resume --out run").exits(0);
+    assert_eq!(sandbox.read("run/model/tokenizer.model"), b"pieces");
 }
