@@ -36,6 +36,12 @@ pub fn run(CompareArgs { recipes, train }: &CompareArgs, console: &mut Console) 
         return Err(Failure::input("a comparison runs on one device; leave out --gpus"));
     }
     let out = check(train)?;
+    if train.no_shuffle && train.step.source(console)?.is_pretrained() {
+        return Err(Failure::input(
+            "with pretrained weights, only the order of the data makes the noise that a comparison measures; leave \
+             out --no-shuffle",
+        ));
+    }
     let seed = train.step.seed.unwrap_or(0);
     let mut plan = vec![(BASELINE, seed), (BASELINE, seed ^ 1)];
     let RecipeChoice::Named(first) = train.step.recipe else {

@@ -69,6 +69,7 @@ fn a_comparison_is_of_the_runs_that_train_would_make() {
     assert_eq!(more.stderr.matches("has finished before").count(), 4, "{}", more.stderr);
     sandbox.fp8(&format!("{line} --resume --recipes rowwise --clip 2")).is_refused(&["rowwise", "`clip`"]);
     sandbox.fp8("compare --out none").is_refused(&["--val"]);
+    sandbox.fp8(&format!("compare --model llama {SETUP} --no-shuffle --out none")).is_refused(&["--no-shuffle"]);
 }
 
 #[test]
