@@ -59,6 +59,13 @@ fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
+/// A folder from the environment. As in Hugging Face's clients, `~` is the home folder even where no shell has said so.
+fn folder_variable(name: &str) -> Option<PathBuf> {
+    let path = PathBuf::from(variable(name)?);
+    let at_home = path.strip_prefix("~").ok().and_then(|rest| Some(std::env::home_dir()?.join(rest)));
+    Some(at_home.unwrap_or(path))
+}
+
 impl Snapshot {
     /// The newest commit of `name`, which must hold `file`. Without the hub, the commit that is in the cache.
     pub fn open(name: &str, file: &str, progress: &mut dyn Progress) -> Result<Self> {
@@ -145,11 +152,9 @@ impl Snapshot {
 
 impl Repository {
     fn new(name: &str) -> Result<Self> {
-        let caches =
-            variable("XDG_CACHE_HOME").map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".cache")));
-        let home = variable("HF_HOME").map(PathBuf::from).or_else(|| Some(caches?.join("huggingface")));
-        let Some(cache) = variable("HF_HUB_CACHE").map(PathBuf::from).or_else(|| Some(home.as_ref()?.join("hub")))
-        else {
+        let caches = folder_variable("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")));
+        let home = folder_variable("HF_HOME").or_else(|| Some(caches?.join("huggingface")));
+        let Some(cache) = folder_variable("HF_HUB_CACHE").or_else(|| Some(home.as_ref()?.join("hub"))) else {
             refuse!("there is no home folder to download {name} into; set HF_HOME");
         };
         let token = variable("HF_TOKEN").or_else(|| fs::read_to_string(home?.join("token")).ok());

@@ -125,6 +125,8 @@ fn a_sharded_model_is_downloaded_once_into_the_hubs_own_layout() {
     hub.with(|state| state.is_down = true);
     assert!(hub.fp8(&sandbox, &format!("{EVAL} acme/small")).exits(0).stderr.contains("cached copy"));
     assert_eq!(hub.fp8(&sandbox, &format!("{EVAL} acme/small")).env("HF_HUB_OFFLINE", "1").result(), expected);
+    let at_home = hub.fp8(&sandbox, &format!("{EVAL} acme/small")).env("HOME", sandbox.path("")).env("HF_HOME", "~/hf");
+    assert_eq!(at_home.result(), expected);
 }
 
 #[test]
