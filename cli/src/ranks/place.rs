@@ -14,8 +14,9 @@ const LAUNCHERS: [[&str; 3]; 4] = [
 /// Those that hold the number of ranks on this machine. Slurm's is a plain number if there is one machine.
 const NEIGHBOURS: [&str; 4] =
     ["LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_STEP_TASKS_PER_NODE"];
-/// Those that tell one job from another on the same machine.
-const JOB_NAMES: [&str; 3] = ["SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE"];
+/// Those that tell one job from another on the same machine. The first set that a job has any of counts: within Slurm,
+/// Open MPI starts a step for the other machines, so the ranks on its own have no such number.
+const JOB_NAMES: [&[&str]; 2] = [&["PMIX_NAMESPACE"], &["SLURM_JOB_ID", "SLURM_STEP_ID"]];
 
 #[derive(Debug, PartialEq)]
 pub struct Place {
@@ -48,7 +49,8 @@ impl Place {
             return Err(Failure::input(format!("{} is {rank}, and must be below {}, {count}", names[0], names[1])));
         }
         let on_one_machine = variable(neighbours) == Some(count.to_string());
-        let job = JOB_NAMES.into_iter().filter_map(&variable).flat_map(String::into_bytes);
+        let jobs = JOB_NAMES.map(|names| names.iter().filter_map(|name| variable(name)).collect::<String>());
+        let job = jobs.into_iter().find(|job| !job.is_empty()).unwrap_or_default().into_bytes().into_iter();
         let port = match number("MASTER_PORT")? {
             // torchrun listens there itself.
             Some(port) => port + usize::from(variable("TORCHELASTIC_RUN_ID").is_some()),
@@ -88,6 +90,10 @@ mod tests {
         ] {
             assert_eq!(place(&variables).unwrap(), expected, "{variables}");
         }
+        let mpirun = "OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_LOCAL_RANK=0 MASTER_ADDR=n1";
+        let [here, there, other] = ["PMIX_NAMESPACE=1", "PMIX_NAMESPACE=1 SLURM_STEP_ID=0", "PMIX_NAMESPACE=2"]
+            .map(|job| place(&format!("{mpirun} SLURM_JOB_ID=7 {job}")).unwrap());
+        assert!(here == there && here != other, "{here}, {there}, {other}");
         for (variables, words) in [
             ("RANK=2 WORLD_SIZE=2 LOCAL_RANK=0", "below WORLD_SIZE"),
             ("RANK=x WORLD_SIZE=2 LOCAL_RANK=0", "not `x`"),

@@ -16,7 +16,7 @@ use super::settings::Settings;
 use super::shelf::{Shelf, unused};
 use crate::data::Corpus;
 use crate::error::{Error, Result, refuse};
-use crate::files::partial;
+use crate::files::partial::{self, Partial};
 use crate::progress::Progress;
 use crate::source::Source;
 
@@ -52,6 +52,7 @@ impl RunFolder {
 
     /// Makes the folder of a new run, and writes `config`, the text that repeats it.
     pub fn create(path: &Path, config: &str, ranks: &Ranks, progress: &mut dyn Progress) -> Result<Self> {
+        check_shared(path, ranks)?;
         if ranks.is_first() {
             Self::check(path)?;
             // Of two runs that start at once, only one can make this file.
@@ -188,6 +189,24 @@ impl RunFolder {
         });
         let last_finite = if proven { resumed + 1 } else { resumed.saturating_sub(skipped_in_a_row) };
         Ok(Saver::new(self.shelf.clone(), self.metrics.try_clone()?.file, run, course, [resumed, last_finite]))
+    }
+}
+
+/// Refuses a `folder` that is not the same one for all ranks, which would otherwise show only in the first save.
+fn check_shared(folder: &Path, ranks: &Ranks) -> Result<()> {
+    if ranks.count() == 1 {
+        return Ok(());
+    }
+    // NFS remembers for a minute that a name was missing. So each rank makes the folder, and the mark has a new name.
+    let mark = fs::create_dir_all(folder)
+        .and_then(|()| ranks.is_first().then(|| Partial::new(&folder.join(MODEL))).transpose())
+        .map_err(|cause| unusable(folder, cause))?;
+    let names = ranks.exchange(&mark.as_ref().map(Partial::scratch_name).unwrap_or_default())?;
+    match ranks.each(has(folder, &names[0]).into())?.iter().position(|&sees| sees == 0) {
+        Some(rank) => {
+            refuse!("rank {rank} has another {} than rank 0; give --out a folder that all share", folder.display())
+        }
+        None => Ok(()),
     }
 }
 
