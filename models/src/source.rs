@@ -90,6 +90,7 @@ impl Source {
     }
 
     /// Whether `model` names a preset, which wins over a file of that name.
+    #[doc(hidden)]
     pub fn is_preset(model: &str) -> bool {
         presets::find(model).is_some()
     }
@@ -105,6 +106,7 @@ impl Source {
     }
 
     /// Gives random weights without a tokenizer the one that `data` was prepared with, so that the result has it.
+    #[doc(hidden)]
     pub fn adopt_tokenizer(&mut self, data: &[PathBuf]) -> Result<()> {
         if let Some(folder) = data.iter().find(|path| is_prepared(path))
             && self.tokenizer.is_bytes()
@@ -125,6 +127,7 @@ impl Source {
 
     /// Makes generation stop at the token that ends the assistant's turn, also in what is saved. A model that is to
     /// learn chats needs this, as one that was trained on text stops only at the end of a document.
+    #[doc(hidden)]
     pub fn stop_after_turns(&mut self) -> Result<()> {
         let Some(end) = ChatFormat::new(&self.tokenizer)?.end_of_turn()? else { return Ok(()) };
         if !self.config.end_tokens.contains(&end) {
@@ -153,6 +156,7 @@ impl Source {
 
     /// To be asked before text is read. Bytes are refused for a model that has a tokenizer of another kind, and get a
     /// note if it has more tokens than there are bytes.
+    #[doc(hidden)]
     pub fn check_tokenizer(&self, progress: &mut dyn Progress) -> Result<()> {
         if let Some(name) = VOCABULARIES.into_iter().find(|name| self.unread.get(name).is_some()) {
             refuse!(

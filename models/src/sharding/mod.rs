@@ -59,6 +59,7 @@ pub(crate) fn total(ranks: &Ranks, term: f64) -> Result<f64> {
 }
 
 /// Refuses to go on unless every rank gives the same `lines`, each of which names what it holds.
+#[doc(hidden)]
 pub fn agree(ranks: &Ranks, lines: &str) -> Result<()> {
     let all = ranks.exchange(lines)?;
     let Some(rank) = all.iter().position(|other| *other != all[0]) else { return Ok(()) };

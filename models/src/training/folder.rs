@@ -37,6 +37,7 @@ pub struct RunFolder {
 
 impl RunFolder {
     /// Refuses a place where a new run would overwrite something. Worth asking before a long preparation.
+    #[doc(hidden)]
     pub fn check(path: &Path) -> Result<()> {
         if path.exists() && !path.is_dir() {
             refuse!("{} is a file; give --out a folder", path.display());
@@ -100,6 +101,7 @@ impl RunFolder {
     }
 
     /// Where a run in `path` keeps the text that repeats it.
+    #[doc(hidden)]
     pub fn config(path: &Path) -> PathBuf {
         path.join(CONFIG)
     }
@@ -115,11 +117,13 @@ impl RunFolder {
     }
 
     /// The windows of each step up to that checkpoint, which later steps must have too.
+    #[doc(hidden)]
     pub fn global_batch(&self) -> Option<usize> {
         self.checkpoint.as_ref().map(|checkpoint| checkpoint.manifest.run.global_batch)
     }
 
     /// Whether it has any checkpoint, whole or not.
+    #[doc(hidden)]
     pub fn has_checkpoints(&self) -> Result<bool> {
         Ok(!self.shelf.steps()?.is_empty())
     }
@@ -130,6 +134,7 @@ impl RunFolder {
     }
 
     /// How the run ended, if it has saved its model.
+    #[doc(hidden)]
     pub fn outcome(&self) -> Result<Option<Summary>> {
         let mut summary = Summary { finished: true, ..Summary::default() };
         let read = || read_metrics(&self.path, |line| summary.recall(&line));
@@ -137,6 +142,7 @@ impl RunFolder {
     }
 
     /// Refuses a run that cannot go on from here. Worth asking before a long preparation.
+    #[doc(hidden)]
     pub fn admit(&self, settings: &Settings, data: &Corpus, course: &Course) -> Result<()> {
         if has(&self.path, MODEL) {
             refuse!("the run in {} has finished; choose another --out", self.path.display());
@@ -149,6 +155,7 @@ impl RunFolder {
     }
 
     /// Writes the text that repeats the run. A different one from before is kept, with the step at which it ended.
+    #[doc(hidden)]
     pub fn set_config(&self, config: &str) -> Result<()> {
         let path = Self::config(&self.path);
         let kept = match fs::read(&path) {

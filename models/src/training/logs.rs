@@ -48,11 +48,13 @@ impl Logs {
 }
 
 /// Shows `visit` each line of the `metrics.jsonl` of the run in `folder`, which may be live.
+#[doc(hidden)]
 pub fn read_metrics(folder: &Path, visit: impl FnMut(Value)) -> Result<()> {
     journal::read(&folder.join(METRICS), u64::MAX, visit).map(drop)
 }
 
 /// The same for its `health.jsonl`, if it has one.
+#[doc(hidden)]
 pub fn read_health(folder: &Path, mut visit: impl FnMut(Health)) -> Result<()> {
     let (path, mut damage) = (folder.join(HEALTH), None);
     let mut parse = |line: Value| {
