@@ -211,7 +211,10 @@ fn check_shared(folder: &Path, ranks: &Ranks) -> Result<()> {
     let names = ranks.exchange(&mark.as_ref().map(Partial::scratch_name).unwrap_or_default())?;
     match ranks.each(has(folder, &names[0]).into())?.iter().position(|&sees| sees == 0) {
         Some(rank) => {
-            refuse!("rank {rank} has another {} than rank 0; give --out a folder that all share", folder.display())
+            refuse!(
+                "--out {} is not the same folder for ranks 0 and {rank}; choose one that all share",
+                folder.display()
+            )
         }
         None => Ok(()),
     }
