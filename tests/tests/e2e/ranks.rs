@@ -276,6 +276,9 @@ fn ranks_that_differ_refuse_to_start() {
     }
     scripted(2, r#"cd $rank; exec "$@""#, fp8()).is_refused(&["`layers: 1` where rank 1 has `layers: 2`"]);
     assert!(!sandbox.path("run").exists() && !sandbox.path("0/run").exists());
+
+    sandbox.write("1/shape.json", sandbox.read("0/shape.json"));
+    scripted(2, r#"cd $rank; exec "$@""#, fp8()).is_refused(&["--out run is not the same folder"]);
 }
 
 #[test]
