@@ -261,8 +261,11 @@ template <class Maker> DEVICE void make_tile(const Arguments& p, Shared& s, cons
   for (int turn = 0;; ++turn) {
     const Patch at = turn == 0 ? own : strip.after(turn);
     Maker producer(p.inputs, at);
-    Eight<bf16> values[8];
+    Eight<bf16> values[8], twins[8];
     compute(p, at, values, [&](int row, int i, bool counts) { return producer.row(row, i, counts); });
+    // Any later, and the compiler keeps what they are made of, which spills.
+    const Patch twin = patch_in(p, at.matrix, at.top, at.left + p.columns / 2, at.group);
+    if constexpr (TWINS) compute(p, twin, twins, [&](int, int i, bool) { return producer.twin(i); });
     const u32 tile_amax = measure(p, at, s, values);
     if constexpr (PASS == MEETING) {
       if (turn > 0) barrier();
@@ -270,10 +273,8 @@ template <class Maker> DEVICE void make_tile(const Arguments& p, Shared& s, cons
     }
     quantize(p, at, s, values, tile_amax);
     if constexpr (TWINS) {
-      const Patch twin = patch_in(p, at.matrix, at.top, at.left + p.columns / 2, at.group);
-      compute(p, twin, values, [&](int, int i, bool) { return producer.twin(i); });
       barrier();
-      quantize(p, twin, s, values, measure(p, twin, s, values));
+      quantize(p, twin, s, twins, measure(p, twin, s, twins));
     }
     return producer.finish(s.producer);
   }
