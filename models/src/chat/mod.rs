@@ -33,6 +33,8 @@ pub(crate) struct Rendered {
     pub ids: Vec<u32>,
     /// For each token, whether it is one to predict.
     pub learned: Vec<bool>,
+    /// Whether the chat has tools, or calls of them, that its text lacks.
+    pub lacks_tools: bool,
 }
 
 impl<'a> ChatFormat<'a> {
@@ -56,7 +58,7 @@ impl<'a> ChatFormat<'a> {
 
     /// The token with which the assistant ends its turn.
     pub fn end_of_turn(&self) -> Result<Option<u32>> {
-        let Rendered { ids, learned } = self.render(&Chat::of(&[("user", "Hello"), ("assistant", "Hello")]))?;
+        let Rendered { ids, learned, .. } = self.render(&Chat::of(&[("user", "Hello"), ("assistant", "Hello")]))?;
         Ok(zip(ids, learned).rfind(|&(_, learned)| learned).map(|(id, _)| id))
     }
 
@@ -105,7 +107,13 @@ impl<'a> ChatFormat<'a> {
         if !learned.iter().skip(1).any(|&learned| learned) {
             refuse!("the chat template leaves out all that the assistant says");
         }
-        Ok(Rendered { ids, learned })
+        Ok(Rendered { ids, learned, lacks_tools: self.leaves_out_tools(chat, &text) })
+    }
+
+    /// Tools count as there if `text` names them, since many chats repeat them in a system message.
+    fn leaves_out_tools(&self, chat: &Chat, text: &str) -> bool {
+        let is_same = |messages: Vec<_>| self.template.render(&messages, &chat.tools, false).is_ok_and(|t| t == text);
+        chat.tool_names().any(|name| !text.contains(name)) || chat.without_calls().is_some_and(is_same)
     }
 }
 

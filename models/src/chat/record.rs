@@ -61,6 +61,21 @@ impl Chat {
         self.messages.iter().map(|message| message["role"].as_str().unwrap_or_default())
     }
 
+    pub(super) fn tool_names(&self) -> impl Iterator<Item = &str> {
+        let tools = self.tools.as_array().into_iter().flatten();
+        tools.filter_map(|tool| tool.get("function").unwrap_or(tool)["name"].as_str())
+    }
+
+    /// The messages without their `tool_calls`, if any has one.
+    pub(super) fn without_calls(&self) -> Option<Vec<Value>> {
+        let calls = |message: &Value| !message["tool_calls"][0].is_null();
+        let mut messages = self.messages.iter().any(calls).then(|| self.messages.clone())?;
+        for message in messages.iter_mut().filter_map(Value::as_object_mut) {
+            message.swap_remove("tool_calls");
+        }
+        Some(messages)
+    }
+
     /// The indices of the messages to learn.
     pub(super) fn answers(&self) -> impl Iterator<Item = usize> {
         let is_answer = |message: &Value| message["role"] == "assistant" && message["weight"] != 0.0;

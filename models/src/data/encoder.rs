@@ -1,6 +1,7 @@
 //! Tokenizes documents on all threads, in order, in a fixed amount of memory.
 
 use std::io::{self, Seek, Write};
+use std::iter::zip;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{LazyLock, mpsc};
@@ -55,6 +56,7 @@ pub(super) fn encode<F: Write + Seek>(
     let mut output = Output::new(create, frame.iter().flatten().fold(highest, |a, &b| a.max(b))).map_err(writing)?;
     let (done, total) = (&AtomicU64::new(0), documents.bytes());
     let format = LazyLock::new(|| ChatFormat::new(tokenizer));
+    let (mut lacking_tools, mut first_lacking) = (0, None);
     thread::scope(|scope| {
         // One batch is read while another is tokenized.
         let (sender, batches) = mpsc::sync_channel(0);
@@ -67,10 +69,14 @@ pub(super) fn encode<F: Write + Seek>(
                 Some(line) => Tokens::of_chat(line, format.as_ref().map_err(|error| Error::Input(error.to_string()))?),
                 None => Tokens::of(piece, tokenizer, &frame),
             });
-            for tokens in tokens.collect::<Vec<_>>() {
+            for (piece, tokens) in zip(&batch, tokens.collect::<Vec<_>>()) {
                 let tokens = tokens?;
                 if output.starts.len() > 0 && tokens.learned.is_some() != output.learned.is_some() {
                     return Err(super::mixed());
+                }
+                if let Some(ChatLine { path, number, .. }) = piece.chat.as_deref().filter(|_| tokens.lacks_tools) {
+                    first_lacking.get_or_insert_with(|| format!("{}:{number}", path.display()));
+                    lacking_tools += 1;
                 }
                 output.add(&tokens).map_err(writing)?;
             }
@@ -79,6 +85,13 @@ pub(super) fn encode<F: Write + Seek>(
         progress.transfer("tokenizing", total, total);
         reader.join().unwrap_or_else(|_| refuse!("a file of the data is so damaged that its reader has crashed"))
     })?;
+    if let Some(first) = first_lacking {
+        progress.warn(&format!(
+            "the chat template leaves out the `tools` or `tool_calls` of {lacking_tools} of {} chats, first at {first}, \
+             so they are not learned; give a --chat-template that renders them",
+            output.starts.len()
+        ));
+    }
     output.finish().map_err(writing)
 }
 
@@ -109,23 +122,24 @@ struct Tokens {
     starts_document: bool,
     highest: u32,
     learned: Option<Vec<bool>>,
+    lacks_tools: bool,
 }
 
 impl Tokens {
     fn of(piece: &Piece, tokenizer: &Tokenizer, [before, after]: &[Vec<u32>; 2]) -> Result<Self> {
         let before = if piece.continues { &[] } else { &before[..] };
         let ids = [before, &piece.ids(tokenizer)?, if piece.ends { after } else { &[] }].concat();
-        Ok(Self::new(ids, !piece.continues, None))
+        Ok(Self::new(ids, !piece.continues))
     }
 
     fn of_chat(ChatLine { chat, path, number }: &ChatLine, format: &ChatFormat) -> Result<Self> {
-        let Rendered { ids, learned } =
+        let Rendered { ids, learned, lacks_tools } =
             format.render(chat).map_err(|problem| Error::at_line(path, *number, problem))?;
-        Ok(Self::new(ids, true, Some(learned)))
+        Ok(Self { learned: Some(learned), lacks_tools, ..Self::new(ids, true) })
     }
 
-    fn new(ids: Vec<u32>, starts_document: bool, learned: Option<Vec<bool>>) -> Self {
-        Self { highest: ids.iter().fold(0, |a, &b| a.max(b)), ids, starts_document, learned }
+    fn new(ids: Vec<u32>, starts_document: bool) -> Self {
+        Self { highest: ids.iter().fold(0, |a, &b| a.max(b)), ids, starts_document, learned: None, lacks_tools: false }
     }
 }
 

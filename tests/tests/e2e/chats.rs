@@ -214,6 +214,25 @@ fn what_would_teach_the_wrong_thing_is_refused_with_its_line() {
 }
 
 #[test]
+fn a_template_that_leaves_out_tools_or_their_calls_is_warned_of() {
+    let sandbox = sandbox();
+    let line = |tool: &str, calls: Value| {
+        let answer = json!({"role": "assistant", "content": "two", "tool_calls": calls});
+        let tools = json!([{"type": "function", "function": {"name": tool}}]);
+        format!("{}\n", json!({"tools": tools, "messages": [{"role": "user", "content": "three"}, answer]}))
+    };
+    let lines = [line("three", json!([])), line("four", Value::Null), line("three", json!([{"name": "three"}]))];
+    sandbox.write("chats.jsonl", lines.concat());
+    let said = || sandbox.fp8(&format!("eval --model tiny --data chats.jsonl {FLAGS}")).exits(0).stderr;
+    let warning = said();
+    assert!(warning.contains("`tool_calls` of 2 of 3 chats, first at chats.jsonl:2"), "{warning}");
+
+    let with_calls = TEMPLATE.replace("<unk>", "{{ message.tool_calls[0].name if message.tool_calls }} <unk>");
+    sandbox.write("turns.jinja", format!("{{{{ tools[0].function.name if tools }}}} {with_calls}"));
+    assert!(!said().contains("tool_calls"));
+}
+
+#[test]
 #[ignore = "needs the hub, and transformers, in FP8_TEST_PYTHON"]
 fn the_guide_works_and_transformers_agrees_on_ids_masks_loss_and_answer() {
     const ANSWER: &str = "I am Octavia, and I think in eight bits.";
