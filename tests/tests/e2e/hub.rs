@@ -9,10 +9,12 @@ use std::thread;
 use fp8_tests::{Fp8, Sandbox};
 use safetensors::SafeTensors;
 use serde_json::{Map, json};
+use sha2::{Digest, Sha256};
 
 use crate::text::write_tokenizer;
 
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
+const BLOBS: &str = "hf/hub/models--acme--small/blobs";
 const EVAL: &str = "eval --data tokens.npy --seq-len 48 --model";
 
 #[derive(Default)]
@@ -20,7 +22,11 @@ struct State {
     /// The files of `acme/small`, which was once called `acme/old`.
     files: HashMap<String, Vec<u8>>,
     token: Option<&'static str>,
-    cuts_weights_short: bool,
+    /// The bytes of weights after which each of the next answers breaks off, the last first.
+    cuts: Vec<usize>,
+    ignores_ranges: bool,
+    /// The bytes of weights that have been sent.
+    traffic: usize,
     is_down: bool,
     /// The files whose contents were asked for.
     sent: Vec<String>,
@@ -63,19 +69,25 @@ fn serve(mut client: TcpStream, endpoint: &str, state: &Mutex<State>) {
         state.token.is_some_and(|token| !request.iter().any(|line| line.ends_with(&format!("Bearer {token}"))));
     let name = path.rsplit('/').next().unwrap();
     let file = state.files.get(name).cloned();
+    let start: Option<usize> = request
+        .iter()
+        .find_map(|line| line.to_lowercase().strip_prefix("range: bytes=")?.strip_suffix('-')?.parse().ok());
     let (status, headers, mut body) = match file {
         _ if state.is_down => (503, String::new(), Vec::new()),
         _ if denied => (401, String::new(), Vec::new()),
         _ if path.starts_with("/acme/old/") => {
             (307, format!("Location: {}\r\n", path.replace("old", "small")), Vec::new())
         }
-        Some(body) if path.starts_with("/storage/") => (200, "ETag: \"of-the-storage\"\r\n".into(), body),
+        Some(body) if path.starts_with("/storage/") => match start.filter(|_| !state.ignores_ranges) {
+            Some(start) => (206, String::new(), body[start..].to_vec()),
+            None => (200, "ETag: \"of-the-storage\"\r\n".into(), body),
+        },
         Some(body) if path.starts_with("/acme/small/resolve/") && name.ends_with(".safetensors") => {
-            let linked = format!("X-Linked-Etag: \"tag-{name}\"\r\nX-Linked-Size: {}\r\n", body.len());
+            let linked = format!("X-Linked-Etag: \"{}\"\r\nX-Linked-Size: {}\r\n", tag(name, &body), body.len());
             (302, format!("{linked}X-Repo-Commit: {COMMIT}\r\nLocation: {endpoint}/storage/{name}\r\n"), Vec::new())
         }
         Some(body) if path.starts_with("/acme/small/resolve/") => {
-            (200, format!("ETag: W/\"tag-{name}\"\r\nX-Repo-Commit: {COMMIT}\r\n"), body)
+            (200, format!("ETag: W/\"{}\"\r\nX-Repo-Commit: {COMMIT}\r\n", tag(name, &body)), body)
         }
         _ => (404, String::new(), Vec::new()),
     };
@@ -85,10 +97,15 @@ fn serve(mut client: TcpStream, endpoint: &str, state: &Mutex<State>) {
     } else if status == 200 {
         state.sent.push(name.into());
     }
-    if state.cuts_weights_short && name.ends_with(".safetensors") {
-        body.truncate(1000);
+    if path.starts_with("/storage/") {
+        body.truncate(state.cuts.pop().unwrap_or(usize::MAX));
+        state.traffic += body.len();
     }
     let _ = client.write_all(&[head.as_bytes(), &body].concat());
+}
+
+fn tag(name: &str, contents: &[u8]) -> String {
+    if name.ends_with(".safetensors") { format!("{:x}", Sha256::digest(contents)) } else { format!("tag-{name}") }
 }
 
 /// Splits the sandbox's `llama` into two shards and an index.
@@ -118,8 +135,9 @@ fn a_sharded_model_is_downloaded_once_into_the_hubs_own_layout() {
     let cache = "hf/hub/models--acme--small";
     assert_eq!(sandbox.read(&format!("{cache}/refs/main")), COMMIT.as_bytes());
     assert_eq!(sandbox.list(&format!("{cache}/snapshots/{COMMIT}")), sandbox.list("llama"));
-    let tags: Vec<_> = sandbox.list("llama").iter().map(|name| format!("tag-{name}")).collect();
-    assert_eq!(sandbox.list(&format!("{cache}/blobs")), tags);
+    let mut tags: Vec<_> = hub.with(|state| state.files.iter().map(|(name, file)| tag(name, file)).collect());
+    tags.sort();
+    assert_eq!(sandbox.list(BLOBS), tags);
 
     assert_eq!(hub.fp8(&sandbox, &format!("{EVAL} acme/old")).result(), expected, "a renamed model is followed");
     hub.with(|state| state.is_down = true);
@@ -142,14 +160,38 @@ fn weights_are_fetched_neither_for_a_tokenizer_nor_for_a_model_that_we_refuse() 
 }
 
 #[test]
-fn a_download_that_breaks_off_leaves_nothing_and_the_next_succeeds() {
+fn a_download_that_breaks_off_goes_on_and_never_joins_damaged_pieces() {
+    for (is_damaged, ignores_ranges) in [(false, false), (true, false), (true, true)] {
+        let sandbox = Sandbox::default();
+        let (hub, weights) = (Hub::start(&sandbox), sandbox.read("llama/model.safetensors"));
+        let (eval, name) = (|| hub.fp8(&sandbox, &format!("{EVAL} acme/small")), tag("model.safetensors", &weights));
+        hub.with(|state| state.cuts = vec![0, 500, 1000]);
+        eval().fails(1, &["model.safetensors", "try again"]);
+        let partial = format!("{BLOBS}/{name}.fp8-partial");
+        assert_eq!(sandbox.read(&partial), weights[..1500]);
+
+        hub.with(|state| state.ignores_ranges = ignores_ranges);
+        if is_damaged {
+            sandbox.write(&partial, [0; 1500]);
+        }
+        if is_damaged && !ignores_ranges {
+            eval().fails(1, &["model.safetensors", "damaged", "try again"]);
+        }
+        eval().exits(0);
+        assert_eq!(sandbox.list(BLOBS), [&name, "tag-config.json"]);
+        assert!(sandbox.read(&format!("{BLOBS}/{name}")) == weights);
+        assert_eq!(hub.with(|state| state.traffic) == weights.len(), !is_damaged);
+    }
+}
+
+#[test]
+fn runs_that_share_a_cache_download_the_weights_once() {
     let sandbox = Sandbox::default();
     let hub = Hub::start(&sandbox);
-    hub.with(|state| state.cuts_weights_short = true);
-    hub.fp8(&sandbox, &format!("{EVAL} acme/small")).fails(1, &["model.safetensors", "try again"]);
-    assert_eq!(sandbox.list("hf/hub/models--acme--small/blobs"), ["tag-config.json"]);
-    hub.with(|state| state.cuts_weights_short = false);
-    hub.fp8(&sandbox, &format!("{EVAL} acme/small")).exits(0);
+    let runs = [(); 4].map(|()| hub.fp8(&sandbox, &format!("{EVAL} acme/small")).start());
+    runs.into_iter().for_each(|run| drop(run.ends(0)));
+    assert_eq!(hub.with(|state| state.traffic), sandbox.read("llama/model.safetensors").len());
+    assert_eq!(sandbox.list(BLOBS).len(), 2);
 }
 
 #[test]

@@ -6,8 +6,10 @@
 //!                     snapshots/COMMIT/FILE   a link to its blob
 //! ```
 
+mod download;
+
 use std::fs;
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -16,6 +18,7 @@ use ureq::http::{Response, StatusCode};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body, RequestBuilder};
 
+use self::download::Download;
 use super::reader::shard_names;
 use super::{WEIGHTS, WEIGHTS_INDEX, is_plain_name};
 use crate::error::{Error, Result, refuse};
@@ -84,8 +87,7 @@ impl Snapshot {
             Ok(Some(remote)) => {
                 let snapshot = Self { repository, commit: remote.commit, online: true };
                 snapshot.require(file, progress)?;
-                write_whole(&reference, |out| out.write_all(snapshot.commit.as_bytes()))
-                    .map_err(|cause| Error::writing(&reference, cause))?;
+                write_whole(&reference, &snapshot.commit).map_err(|cause| Error::writing(&reference, cause))?;
                 Ok(snapshot)
             }
             Ok(None) => refuse!("{name} is no file or folder, nor a model with a {file} on the hub; check the name"),
@@ -118,7 +120,7 @@ impl Snapshot {
         };
         let blob = self.repository.cache.join("blobs").join(&remote.etag);
         if !blob.exists() {
-            self.repository.download(&self.commit, file, remote.size, &blob, progress)?;
+            self.repository.download(file, &remote, &blob, progress)?;
         }
         fs::create_dir_all(self.folder())
             .and_then(|()| link(&blob, &path))
@@ -234,43 +236,39 @@ impl Repository {
         Err(Error::Run(format!("{url} does not answer as a model hub does; check HF_ENDPOINT and any proxy")))
     }
 
-    fn download(
-        &self,
-        commit: &str,
-        file: &str,
-        size: Option<u64>,
-        blob: &Path,
-        progress: &mut dyn Progress,
-    ) -> Result<()> {
+    /// Asks for the rest for as long as each answer brings more.
+    fn download(&self, file: &str, remote: &RemoteFile, blob: &Path, progress: &mut dyn Progress) -> Result<()> {
         let failed = |cause| Error::Run(format!("downloading {file} of {} failed: {cause}; try again", self.name));
-        let response =
-            self.send(self.agent.get(self.url(commit, file)))?.filter(|response| response.status().is_success());
-        let mut body = response.ok_or_else(|| failed(io::ErrorKind::NotFound.into()))?.into_body().into_reader();
-        write_whole(blob, |out| {
-            let (mut buffer, mut done) = (vec![0; 1 << 20], 0);
-            while let count @ 1.. = body.read(&mut buffer)? {
-                out.write_all(&buffer[..count])?;
-                done += count as u64;
-                if let Some(size) = size {
-                    progress.transfer(&format!("downloading {file}"), done, size);
-                }
+        let waiting = || progress.note(&format!("another process is downloading {file}, and this one waits for it"));
+        let Some(mut download) = Download::open(blob, remote.size, waiting).map_err(failed)? else {
+            return Ok(());
+        };
+        while !download.is_whole() {
+            let (before, mut request) = (download.len(), self.agent.get(self.url(&remote.commit, file)));
+            if before > 0 {
+                request = request.header("Range", format!("bytes={before}-"));
             }
-            match size {
-                Some(size) if size != done => Err(io::Error::other(format!("{done} of {size} bytes came"))),
-                _ => Ok(()),
+            let response = self.send(request)?.filter(|response| response.status().is_success());
+            let response = response.ok_or_else(|| failed(io::ErrorKind::NotFound.into()))?;
+            let start = if response.status() == StatusCode::PARTIAL_CONTENT { before } else { 0 };
+            let report = |done, size| progress.transfer(&format!("downloading {file}"), done, size);
+            match download.receive(start, response.into_body().into_reader(), report) {
+                Ok(()) => break,
+                Err(_) if download.len() > before => {}
+                Err(cause) => return Err(failed(cause)),
             }
-        })
-        .map_err(failed)
+        }
+        download.finish().map_err(failed)
     }
 }
 
 /// Writes a file so that others who share the cache see all of it or nothing.
-fn write_whole(path: &Path, write: impl FnOnce(&mut fs::File) -> io::Result<()>) -> io::Result<()> {
+fn write_whole(path: &Path, contents: &str) -> io::Result<()> {
     let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
     fs::create_dir_all(folder)?;
     let mut partial =
         tempfile::Builder::new().suffix(".incomplete").make_in(folder, |path| fs::File::create_new(path))?;
-    write(partial.as_file_mut())?;
+    partial.write_all(contents.as_bytes())?;
     partial.persist(path)?;
     Ok(())
 }
