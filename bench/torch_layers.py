@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.profiler import ProfilerActivity, profile
-from torch_kernels import EXPERTS, LLAMA3_8B, TOKENS, randn
+from torch_kernels import EXPERTS, LLAMA3_8B, TOKENS, randn, uneven_ends
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 from torchao.prototype.moe_training import _to_fp8_rowwise_then_scaled_grouped_mm
 from triton.testing import do_bench
@@ -48,10 +48,7 @@ def linear(name: str, n: int, k: int) -> Case:
 
 
 def grouped(name: str, experts: int, m: int, n: int, k: int) -> Case:
-    """Group sizes are uneven (log-normal, sigma 0.5, seed 0), and multiples of 16, as torchao needs them."""
-    shares = torch.randn(experts, generator=torch.Generator().manual_seed(0)).mul(0.5).softmax(0)
-    weights = nn.Parameter(randn(experts, n, k))
-    ends = (shares.cumsum(0) * m / 16).round().mul(16).int().to(weights.device)
+    weights, ends = nn.Parameter(randn(experts, n, k)), uneven_ends(experts, m)
 
     def layer(product: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return lambda x, **options: product(x, weights.mT, ends, **options)
