@@ -26,6 +26,7 @@ def _operands(
     """A matrix for a product that sums along its `rows`, and for one that sums along its `columns`."""
     plain = columns is not None and not columns
     spread = plain and groups is not None
+    x = x if groups is None else x.bfloat16()  # A GPU gathers no other type, and quantizers round to it anyway.
     made = images(x, rows, columns or [], spread, groups, sources) if rows or columns or spread else []
     by_rows, by_columns = (made[:2], made[2:]) if rows else ([], made)
     return by_rows, [(by_columns[0] if spread else x).mT] if plain else by_columns

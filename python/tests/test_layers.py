@@ -83,6 +83,17 @@ def test_each_group_is_a_linear_layer(recipe, stored):
     assert_close(grouped, results(one_by_one, x, w), 2**-8)
 
 
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_groups_in_float32_are_those_in_bfloat16(recipe):
+    x, w, ends = randn(140, 72), randn(2, 72, 136), torch.tensor([3, 133])
+
+    def run(dtype):
+        inputs = [tensor.to(dtype).detach().requires_grad_() for tensor in (x, w)]
+        return results(lambda: fp8.grouped_mm(*inputs, ends, recipe=recipe), *inputs)
+
+    assert_close(run(torch.float32), [tensor.float() for tensor in run(torch.bfloat16)], 2**-8)
+
+
 @pytest.mark.parametrize("rows, ends", [(4, [0, 0]), (0, [0, 0]), (4, [])])
 def test_rows_in_no_group_give_zeros(rows, ends):
     x, w = torch.full((rows, 32), torch.nan, requires_grad=True), randn(len(ends), 32, 16).requires_grad_()
