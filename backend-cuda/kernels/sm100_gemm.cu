@@ -24,11 +24,11 @@ DEVICE i64 scale_index(const Scales& of, int matrix, int row, int step) {
 
 DEVICE void load(const Problem& p, Shared& s) {
   Ring ring;
-  for_each_tile(p, [&](const Tile& t, int first_step, bool same_b) {
-    ROLLED for (int step = first_step; step < first_step + t.steps; ++step, ring.advance()) {
+  for_each_tile(p, [&](const Tile& t) {
+    ROLLED for (int step = t.first_step; step < t.first_step + t.steps; ++step, ring.advance()) {
       u64& full = s.full[ring.stage];
       barrier_wait(s.empty[ring.stage], ring.parity ^ 1);
-      load_operands(p, t, step, same_b, s.a[ring.stage], s.b[ring.stage], full);
+      load_operands(p, t, step, s.a[ring.stage], s.b[ring.stage], full);
       u32 bytes = sizeof s.a[0] + sizeof s.b[0];
       // Rows past the edge keep stale scales, and are never stored.
       auto load_scales = [&](ScaleTile& to, const Scales& from, int matrix, int row, int rows) {
@@ -48,7 +48,7 @@ DEVICE void load(const Problem& p, Shared& s) {
 DEVICE void issue(const Problem& p, Shared& s, u32 memory) {
   Ring ring;
   u32 parity = 0;
-  for_each_tile(p, [&](const Tile& t, int, bool) {
+  for_each_tile(p, [&](const Tile& t) {
     if (t.steps == 0) return;
     barrier_wait(s.taken, parity ^= 1);
     ROLLED for (int step = 0; step < t.steps; ++step, ring.advance()) {
@@ -73,7 +73,7 @@ DEVICE void issue(const Problem& p, Shared& s, u32 memory) {
 DEVICE void store(const Problem& p, Shared& s, u32 memory, int warp, int lane) {
   const int first_row = warp % 4 * 32 + warp / 4 * 16;
   u32 parity = 1;
-  for_each_tile(p, [&](const Tile& t, int first_step, bool) {
+  for_each_tile(p, [&](const Tile& t) {
     Accumulator sums[2] = {};
     if (t.steps > 0) {
       barrier_wait(s.summed, parity ^= 1);
@@ -82,14 +82,14 @@ DEVICE void store(const Problem& p, Shared& s, u32 memory, int warp, int lane) {
       UNROLLED for (int part = 0; part < 2; ++part) read_sums(sums[part], memory + (first_row << 16) + part * 128);
       before_barrier();
       __syncwarp();
-      if (lane == 0) barrier_arrive_in_block(s.taken, blockIdx.x % 2);
+      if (lane == 0) barrier_arrive(s.taken);
       if constexpr (BYTES == 1 && !TILED) {
-        const float a = p.a_scales.data[scale_index(p.a_scales, 0, t.row, first_step)];
-        const float b = p.b_scales.data[scale_index(p.b_scales, t.expert(), 0, first_step)];
+        const float a = p.a_scales.data[scale_index(p.a_scales, 0, t.row, t.first_step)];
+        const float b = p.b_scales.data[scale_index(p.b_scales, t.expert(), 0, t.first_step)];
         UNROLLED for (int x = 0; x < 128; ++x) sums[x / 64][x % 64] *= a * b;
       }
     }
-    const Place place = {GROUPING == GROUPED_K ? t.group : 0, t.row + first_row, t.column};
+    const Place place = {t.matrix(), t.row + first_row, t.column};
     UNROLLED for (int part = 0; part < 2; ++part) store_sums(p, place, part, sums[part], s.out[warp], lane);
   });
   tma_wait_read<0>();

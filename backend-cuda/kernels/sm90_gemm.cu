@@ -1,7 +1,7 @@
 // out = a b^T for Hopper, dense or grouped, in FP8 with any of the recipes' f32 scales, or in BF16.
 //
-// A block has 384 threads. One of them, the loader, walks the tiles and feeds the ring. Two warpgroups multiply 64 rows
-// of a tile each. For each tile the ring carries:
+// A block has 384 threads. One of them, the planner, walks the tiles. Another, the loader, feeds the ring. Two
+// warpgroups multiply 64 rows of a tile each. For each tile the ring carries:
 //   a stage per step of K     128 bytes of each row of a and b, and the scales that change by step; the first also
 //                             says which tile this is
 //   then, if needed, one      the scales that hold for all steps, and the left half of the addend
@@ -20,6 +20,9 @@ struct alignas(1024) Shared {  // The swizzle repeats every 1,024 bytes of the a
   float a_scales[STAGES][TILE_M], b_scales[STAGES][COLUMN_SCALES_BY_STEP ? TILE_N : 2];
   Tile tiles[STAGES];
   u64 full[STAGES], empty[STAGES];
+  Tile plan;
+  u64 planned, taken;
+  int turns[2 * STAGES];  // The ring keeps one block from getting so many tiles ahead of the other.
 
   // The stage after the steps keeps the constant scales where `a` was.
   DEVICE float* last_a_scales(u32 stage) { return (float*)a[stage]; }
@@ -27,6 +30,30 @@ struct alignas(1024) Shared {  // The swizzle repeats every 1,024 bytes of the a
 };
 static_assert(sizeof(Shared) <= 232448, "more than a multiprocessor can give one block");
 extern "C" { __device__ u32 shared_bytes = sizeof(Shared); }
+
+// ---- The planner ----
+
+// Finds the next tile while the loader feeds one. A pair's first block draws each turn from a counter, and tells the
+// second. In a fixed rotation, pairs would drift apart until L2 has lost what they share, and read twice as much.
+DEVICE void plan(const Problem& p, Shared& s) {
+  const bool draws = blockIdx.x % 2 == 0;
+  const u32 pairs = gridDim.x / 2;
+  u32 count = 0;
+  auto hand_over = [&](const Tile& t) {
+    s.plan = t;
+    barrier_arrive(s.planned);
+    barrier_wait(s.taken, count++ % 2);
+  };
+  for_each_tile(p, hand_over, [&](int last) {
+    int &word = s.turns[count % (2 * STAGES)], turn;
+    if (draws) post_in_block(word, 1, turn = pairs + atomicAdd(p.counters, 1));
+    else ROLLED do turn = posted(word); while (turn <= last);
+    return turn;
+  });
+  hand_over({0, 0, 0, -1});
+  // The second counter is of the pairs that are done, and wraps.
+  if (draws && atomicInc(p.counters + 1, pairs - 1) == pairs - 1) atomicExch(p.counters, 0);
+}
 
 // ---- The loader ----
 
@@ -61,21 +88,24 @@ struct Loader {
     }
   }
 
-  DEVICE void feed(const Tile& t, int first_step, bool same_b) {
+  DEVICE void feed(const Tile& t) {
     const int expert = t.expert();
     acquire();
     s.tiles[ring.stage] = t;
     if (t.steps == 0) return send(0);
 
-    ROLLED for (int step = first_step; step < first_step + t.steps; ++step) {
+    ROLLED for (int step = t.first_step; step < t.first_step + t.steps; ++step) {
       acquire();
       const u32 stage = ring.stage;
-      load_operands(p, t, step, same_b, s.a[stage], s.b[stage], s.full[stage]);
+      load_operands(p, t, step, s.a[stage], s.b[stage], s.full[stage]);
       u32 bytes = sizeof s.a[0] + sizeof s.b[0];
       if (A_BY_STEP) bytes += load_scales<A_BY_ROW, TILE_M>(s.a_scales[stage], p.a_scales, 0, t.row, p.m, step);
       if (B_BY_STEP) bytes += load_scales<B_BY_ROW, TILE_N>(s.b_scales[stage], p.b_scales, expert, t.column, p.n, step);
       send(bytes);
     }
+
+    // Additions that miss L2 hold up the math warps.
+    ROLLED for (int i = 0; p.accumulate && i < TILE_N; i += OUT_BOX) tma_prefetch(p.addend, t.matrix(), t.row, t.column + i);
 
     ROLLED for (int part = 0; part < (ADDEND ? 2 : CONSTANT_SCALES); ++part) {
       u64& full = acquire();
@@ -85,20 +115,23 @@ struct Loader {
         tma_load(s.b[stage] + i * TILE_M, p.addend, 0, t.row, t.column + part * 128 + i * 64, full);
       }
       if (SCALED && !A_BY_STEP && part == 0) {
-        bytes += load_scales<A_BY_ROW, TILE_M>(s.last_a_scales(stage), p.a_scales, 0, t.row, p.m, first_step);
+        bytes += load_scales<A_BY_ROW, TILE_M>(s.last_a_scales(stage), p.a_scales, 0, t.row, p.m, t.first_step);
       }
       if (SCALED && !B_BY_STEP && part == 0) {
-        bytes += load_scales<B_BY_ROW, TILE_N>(s.last_b_scales(stage), p.b_scales, expert, t.column, p.n, first_step);
+        bytes += load_scales<B_BY_ROW, TILE_N>(s.last_b_scales(stage), p.b_scales, expert, t.column, p.n, t.first_step);
       }
       send(bytes);
     }
   }
 
   DEVICE void run() {
-    for_each_tile(p, [&](const Tile& t, int first_step, bool same_b) { feed(t, first_step, same_b); });
-    acquire();
-    s.tiles[ring.stage].rows = -1;
-    send(0);
+    ROLLED for (u32 parity = 0;; parity ^= 1) {
+      barrier_wait(s.planned, parity);
+      const Tile t = s.plan;
+      barrier_arrive(s.taken);
+      feed(t);
+      if (t.rows < 0) return;
+    }
   }
 };
 
@@ -246,7 +279,7 @@ struct Multiplier {
         multiply<2>(steps - overlaps);
       }
       if (steps > 0) finish();
-      place = {GROUPING == GROUPED_K ? t.group : 0, t.row + warp * 16, column};
+      place = {t.matrix(), t.row + warp * 16, column};
     }
   }
 };
@@ -260,6 +293,8 @@ extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1) s
     barrier_init(s.empty[threadIdx.x], 2 * MATH_WARPS);  // A loader writes into both blocks, so it waits for both.
     publish_to_tma();
   }
+  if (threadIdx.x == 0) barrier_init(s.planned, 1), barrier_init(s.taken, 1);
+  if (threadIdx.x < 2 * STAGES) s.turns[threadIdx.x] = 0;
   cluster_sync();
   if (warp < MATH_WARPS) {
     grow_registers<MATH_REGISTERS>();
@@ -267,6 +302,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1) s
   } else {
     shrink_registers<3 * 168 - 2 * MATH_REGISTERS>();
     if (warp == MATH_WARPS && elect_one()) Loader{p, s}.run();
+    if (warp == MATH_WARPS + 1 && elect_one()) plan(p, s);
   }
   cluster_sync();  // No block may leave while the other can still signal its barriers.
 }

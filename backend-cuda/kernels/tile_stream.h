@@ -5,7 +5,7 @@
 
 enum { DENSE, GROUPED_ROWS, GROUPED_K };
 constexpr int TILE_M = 128, TILE_N = 256, TILE_K = 128 / BYTES, STAGES = 4;
-constexpr int BAND = GROUPING == DENSE ? 16 : 8;
+constexpr int BAND = 16, OUT_BOX = OUT_F32 ? 32 : 64;
 
 // The scale of a row at a step is at data + matrix * matrix_stride + step * step_stride, plus the row if each has its
 // own, or else plus row / 128 * block_stride.
@@ -15,16 +15,20 @@ struct Scales {
 };
 
 struct Problem {
-  TensorMap a, b, out, addend;
+  TensorMap a, b, out, addend;  // Without an addend, that is `out` in boxes of a tile's height.
   Scales a_scales, b_scales;
   const int* groups;
+  u32* counters;  // Two, which no other stream uses. They are zero between launches.
   int group_count, m, n, k, accumulate;
 };
 
-// `rows` counts those that are not padding. Below zero, there are no more tiles.
 struct Tile {
-  int group, row, column, rows, steps;
+  int group, row, column;
+  int rows;  // Those that are not padding. Below zero, there are no more tiles.
+  int first_step, steps;
+  bool same_b;  // Whether the other block's tile lies above or below.
   DEVICE int expert() const { return GROUPING == GROUPED_ROWS ? group : 0; }
+  DEVICE int matrix() const { return GROUPING == GROUPED_K ? group : 0; }  // Of the result.
 };
 
 // Runs on across tiles, so that the next tile loads while this one is stored.
@@ -37,10 +41,10 @@ struct Ring {
 
 // Pairs take turns. A band of tile rows is walked column by column, so that the tiles in flight share their operands
 // in L2. If a band has an odd row, a pair takes two of its tiles side by side, once for every two columns.
-// `visit(tile, first_step, same_b)` gets this block's tiles. With `same_b`, the other block's lies above or below.
-template <class Visit> DEVICE void for_each_tile(const Problem& p, Visit visit) {
+// `visit(tile)` gets this block's tiles, and after each, `next(turn)` gives the pair a later turn.
+template <class Visit, class Next> DEVICE void for_each_tile(const Problem& p, Visit visit, Next next) {
   const int across = ceil_div(p.n, TILE_N), second = blockIdx.x % 2;
-  int turn = blockIdx.x / 2;
+  int turn = blockIdx.x / 2, first = 0;
   ROLLED for (int group = 0; group < p.group_count; ++group) {
     const int total = GROUPING == GROUPED_K ? p.k : p.m;
     const int start = GROUPING == DENSE ? 0 : min(max(__ldg(p.groups + 2 * group), 0), total) & ~127;
@@ -52,15 +56,20 @@ template <class Visit> DEVICE void for_each_tile(const Problem& p, Visit visit) 
     ROLLED for (int top = GROUPING == GROUPED_K ? 0 : start; top < end;) {
       const int left = ceil_div(end - top, TILE_M), height = left < BAND * 3 / 2 ? left : BAND;
       const int pairs = height / 2, odd = height % 2, turns = pairs * across + odd * ceil_div(across, 2);
-      ROLLED for (; turn < turns; turn += gridDim.x / 2) {
-        const int two_columns = (u32)turn / height, place = turn - two_columns * height - odd;
+      ROLLED for (; turn - first < turns; turn = next(turn)) {
+        const int two_columns = (u32)(turn - first) / height, place = turn - first - two_columns * height - odd;
         const int down = place < 0 ? height - 1 : (place < pairs ? place : place - pairs) * 2 + second;
         const int column = (two_columns * 2 + (place < 0 ? second : place >= pairs)) * TILE_N, row = top + down * TILE_M;
-        visit(Tile{group, row, column, end - row, steps}, GROUPING == GROUPED_K ? start / TILE_K : 0, place >= 0);
+        visit(Tile{group, row, column, end - row, GROUPING == GROUPED_K ? start / TILE_K : 0, steps, place >= 0});
       }
-      turn -= turns, top += height * TILE_M;
+      first += turns, top += height * TILE_M;
     }
   }
+}
+
+// The same in a fixed rotation.
+template <class Visit> DEVICE void for_each_tile(const Problem& p, Visit visit) {
+  for_each_tile(p, visit, [](int turn) { return turn + gridDim.x / 2; });
 }
 
 // 128 rows of an operand. A transposed one comes as two boxes of 64.
@@ -73,11 +82,11 @@ template <bool TRANSPOSED> DEVICE void load_rows(BoxRow* to, const TensorMap& ma
 }
 
 // With `same_b`, each block of the pair loads half of b for both.
-DEVICE void load_operands(const Problem& p, const Tile& t, int step, bool same_b, BoxRow* a, BoxRow* b, u64& full) {
+DEVICE void load_operands(const Problem& p, const Tile& t, int step, BoxRow* a, BoxRow* b, u64& full) {
   const int half = blockIdx.x % 2 * 128;
   load_rows<A_TRANSPOSED>(a, p.a, 0, t.row, step, false, full);
-  load_rows<B_TRANSPOSED>(b + half, p.b, t.expert(), t.column + half, step, same_b, full);
-  if (!same_b) load_rows<B_TRANSPOSED>(b + (half ^ 128), p.b, t.expert(), t.column + (half ^ 128), step, false, full);
+  load_rows<B_TRANSPOSED>(b + half, p.b, t.expert(), t.column + half, step, t.same_b, full);
+  if (!t.same_b) load_rows<B_TRANSPOSED>(b + (half ^ 128), p.b, t.expert(), t.column + (half ^ 128), step, false, full);
 }
 
 // 128 bytes of each of the warp's 16 rows.
@@ -98,16 +107,15 @@ struct Place { int matrix, row, column; };
 // The left or right `part` of those. Each warp has its own slots, so warps never wait for one another.
 template <int SLOTS>
 DEVICE void store_sums(const Problem& p, const Place& place, int part, const Accumulator& sums, BoxRow (&slots)[SLOTS][16], int lane) {
-  constexpr int WIDTH = OUT_F32 ? 32 : 64;
-  UNROLLED for (int first = 0; first < 128; first += SLOTS * WIDTH) {
+  UNROLLED for (int first = 0; first < 128; first += SLOTS * OUT_BOX) {
     tma_wait_read<0>();
     __syncwarp();
-    UNROLLED for (int i = 0; i < SLOTS; ++i) fill_slot(slots[i], &sums[(first + i * WIDTH) / 2], lane);
+    UNROLLED for (int i = 0; i < SLOTS; ++i) fill_slot(slots[i], &sums[(first + i * OUT_BOX) / 2], lane);
     publish_to_tma();
     __syncwarp();
     if (place.row < p.m && elect_one()) {
       UNROLLED for (int i = 0; i < SLOTS; ++i) {
-        const int column = place.column + part * 128 + first + i * WIDTH;
+        const int column = place.column + part * 128 + first + i * OUT_BOX;
         if (column >= p.n) break;
         if (p.accumulate) tma_add(slots[i], p.out, place.matrix, place.row, column);
         else tma_store(slots[i], p.out, place.matrix, place.row, column);

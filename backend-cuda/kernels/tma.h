@@ -35,12 +35,25 @@ DEVICE void barrier_wait(u64& barrier, u32 parity) {
   asm volatile("{.reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again;}"
                ::"r"(address(&barrier)), "r"(parity) : "memory");
 }
+DEVICE void barrier_arrive(u64& barrier) { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address(&barrier)) : "memory"); }
 DEVICE void barrier_arrive_expecting(u64& barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address(&barrier)), "r"(bytes) : "memory");
 }
 DEVICE void barrier_arrive_in_block(u64& barrier, u32 rank) {
   asm volatile("{.reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [a];}"
                ::"r"(address(&barrier)), "r"(rank) : "memory");
+}
+
+// ---- A word that one block of a cluster leaves in the other's shared memory ----
+
+DEVICE void post_in_block(int& word, u32 rank, int value) {
+  asm volatile("{.reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; st.relaxed.cluster.shared::cluster.s32 [a], %2;}"
+               ::"r"(address(&word)), "r"(rank), "r"(value) : "memory");
+}
+DEVICE int posted(const int& word) {
+  int value;
+  asm volatile("ld.relaxed.cluster.shared.s32 %0, [%1];" : "=r"(value) : "r"(address(&word)) : "memory");
+  return value;
 }
 
 // ---- Copies. A load signals its barrier; reads past a tensor's edge give zeros, and writes there are dropped. ----
@@ -68,12 +81,18 @@ DEVICE void tma_load_for_pair(void* box, const TensorMap& map, int matrix, int r
   asm volatile(TMA_LOAD ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;"
                ::TMA_OPERANDS, "r"(address(&barrier)), "h"((short)0b11) : "memory");
 }
+// Into L2.
+DEVICE void tma_prefetch(const TensorMap& map, int matrix, int row, int column) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(column), "r"(row), "r"(matrix));
+}
+// Results leave L2 before operands do.
+#define TMA_WRITE(opcode) \
+  "{.reg .b64 p; createpolicy.fractional.L2::evict_first.b64 p;" opcode ".bulk_group.L2::cache_hint [%1, {%2, %3, %4}], [%0], p;}"
 DEVICE void tma_store(const void* box, const TensorMap& map, int matrix, int row, int column) {
-  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%1, {%2, %3, %4}], [%0];" ::TMA_OPERANDS : "memory");
+  asm volatile(TMA_WRITE("cp.async.bulk.tensor.3d.global.shared::cta") ::TMA_OPERANDS : "memory");
 }
 DEVICE void tma_add(const void* box, const TensorMap& map, int matrix, int row, int column) {
-  asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%1, {%2, %3, %4}], [%0];"
-               ::TMA_OPERANDS : "memory");
+  asm volatile(TMA_WRITE("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add") ::TMA_OPERANDS : "memory");
 }
 DEVICE void tma_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 // Returns once all but this thread's last N commits have finished reading shared memory.

@@ -10,7 +10,7 @@ use crate::chip::{Chip, Way};
 use crate::cudnn::{Cudnn, Fused};
 use crate::driver::Context;
 use crate::modules::Modules;
-use crate::tma::{self, TmaGemm};
+use crate::tma::{self, Counters, TmaGemm};
 use crate::{Cuda, cublaslt, nvrtc};
 
 /// A prepared op.
@@ -32,6 +32,7 @@ struct Libraries {
 pub(crate) struct Dispatcher {
     pub chip: Chip,
     modules: Modules,
+    counters: Counters,
     /// Absent on a device that was opened `plain`.
     libraries: Option<Libraries>,
     chooser: Chooser,
@@ -48,7 +49,8 @@ impl Dispatcher {
             libraries = Some(Libraries { cublaslt, cudnn: OnceLock::new() });
         }
         let chooser = Chooser::new(machine, chip.is_proven(), !deterministic).with_sources(tma::SOURCES);
-        Ok(Self { chip, modules: Modules::new(context, &chip), libraries, chooser, deterministic })
+        let (modules, counters) = (Modules::new(context, &chip), Counters::default());
+        Ok(Self { chip, modules, counters, libraries, chooser, deterministic })
     }
 
     pub fn prepare(&self, device: &Cuda, op: &Op<View>) -> Result<(Plan, u64)> {
@@ -85,7 +87,7 @@ impl Dispatcher {
         unsafe {
             match (&plan.0, op, &self.libraries) {
                 (Path::Portable(plan), ..) => plan.launch(&self.modules, stream, op, workspace),
-                (Path::Tma(own), Op::Gemm(gemm), _) => own.launch(stream, gemm),
+                (Path::Tma(own), Op::Gemm(gemm), _) => own.launch(stream, &self.counters, gemm),
                 (Path::CublasLt(matmul), Op::Gemm(gemm), Some(libraries)) => {
                     libraries.cublaslt.launch(&self.modules, stream, matmul, gemm, workspace)
                 }

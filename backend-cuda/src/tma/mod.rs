@@ -1,10 +1,12 @@
 //! Our own products on the tensor memory accelerator: the launch code of `sm90_gemm.cu` and `sm100_gemm.cu`.
 
+mod counters;
 mod tensor_map;
 mod variants;
 
 use std::ptr;
 
+pub(crate) use counters::Counters;
 use cudarc::driver::sys::CUtensorMap;
 use fp8_backend_gpu::{Runtime, address};
 use fp8_core::abi::{Gemm, Stream, View};
@@ -40,6 +42,7 @@ struct Problem {
     maps: [CUtensorMap; 4],
     scales: [Scales; 2],
     groups: u64,
+    counters: u64,
     group_count: u32,
     m: u32,
     n: u32,
@@ -59,16 +62,17 @@ impl TmaGemm {
     }
 
     /// # Safety
-    /// It was made for this op, whose views are live device memory.
-    pub unsafe fn launch(&self, stream: Stream, op: &Gemm<View>) -> Result<()> {
+    /// It was made for this op, whose views are live device memory, and the stream is live.
+    pub unsafe fn launch(&self, stream: Stream, counters: &Counters, op: &Gemm<View>) -> Result<()> {
         let operand = |view: &View| tensor_map(view, if view.has_packed_rows() { 128 } else { 64 });
-        let out = tensor_map(&op.out, 16)?;
-        let addend = op.addend.map_or(Ok(out), |addend| tensor_map(&addend, 128))?;
+        let (out, addend) = (tensor_map(&op.out, 16)?, tensor_map(&op.addend.unwrap_or(op.out), 128)?);
         let [_, m, n] = op.out.as_stack();
         let problem = Problem {
             maps: [operand(&op.a)?, operand(&op.b)?, out, addend],
             scales: [Scales::of(&op.a), Scales::of(&op.b)],
             groups: op.groups.as_ref().map_or(0, address),
+            // SAFETY: the caller's promise.
+            counters: unsafe { counters.of(stream) }?,
             group_count: op.groups.map_or(1, |groups| groups.shape[0] as u32),
             m: m as u32,
             n: n as u32,

@@ -1,0 +1,48 @@
+//! The counters from which a product's blocks draw their tiles.
+
+use std::collections::HashMap;
+use std::sync::{Mutex, PoisonError};
+
+use cudarc::driver::sys;
+use fp8_core::abi::Stream;
+use fp8_sdk::Result;
+
+use crate::driver::{Check, raw, returned};
+
+const WORDS: usize = 2;
+
+/// Each stream has its own, since only products on the same stream are sure not to overlap. A kernel leaves them at
+/// zero, which spares every launch a clearing.
+#[derive(Default)]
+pub(crate) struct Counters {
+    /// By the stream's number, which unlike its handle is never that of another.
+    addresses: Mutex<HashMap<u64, u64>>,
+}
+
+impl Counters {
+    /// # Safety
+    /// The stream is live, and its device's context is current.
+    pub(super) unsafe fn of(&self, stream: Stream) -> Result<u64> {
+        let mut addresses = self.addresses.lock().unwrap_or_else(PoisonError::into_inner);
+        // SAFETY: the caller's promise; the first two calls write their results.
+        unsafe {
+            let number = returned("identify a stream", |number| sys::cuStreamGetId(raw(stream), number))?;
+            if let Some(&address) = addresses.get(&number) {
+                return Ok(address);
+            }
+            let address = returned("allocate", |made| sys::cuMemAlloc_v2(made, 4 * WORDS))?;
+            sys::cuMemsetD32Async(address, 0, WORDS, raw(stream)).check("clear memory")?;
+            addresses.insert(number, address);
+            Ok(address)
+        }
+    }
+}
+
+impl Drop for Counters {
+    fn drop(&mut self) {
+        for &address in self.addresses.get_mut().unwrap_or_else(PoisonError::into_inner).values() {
+            // SAFETY: each was allocated once, and the device's work is done.
+            unsafe { sys::cuMemFree_v2(address) };
+        }
+    }
+}
