@@ -101,8 +101,8 @@ impl Sequence {
         let (images, arrivals) = self.clear_images(outputs, matrices * down * across)?;
         let measured = images.map(|image| image.filter(|image| image.amaxes.is_some()));
         let units = || measured.iter().flatten().map(|image| image.scaling().unit);
-        // Every producer has room for two blocks on a multiprocessor.
-        let room = 2 * u64::from(self.geometry.multiprocessors);
+        // A block of the quantizer takes 32 KiB of shared memory, and a third of a multiprocessor's registers.
+        let room = u64::from((self.geometry.shared_bytes / (32 << 10)).min(3) * self.geometry.multiprocessors);
         // A producer that computes has too few blocks in flight to let some wait, as measured on Hopper.
         let meets = producer.kernel.name == "quantize"
             && (units().all(|unit| unit.rows == 1) && across <= room.min(32)
