@@ -64,10 +64,13 @@ impl Trainer<'_> {
             starts.sort_unstable();
             batch.push_documents(ids, starts);
         }
-        let outcome = self.step(&batch, RATE)?;
+        let mut outcome = self.step(&batch, RATE)?;
         // Such a step skips its update, so its time would flatter.
         if outcome.was_skipped() {
-            return Err(Error::Run("the gradient is not finite, so the step was not timed; run `fp8 check`".into()));
+            let step = self.optimizer.updates + 1;
+            let origin = self.health(step, &mut outcome)?.map(|health| format!(", {}", health.origin()));
+            let problem = format!("the gradient of step {step} was not finite{}", origin.unwrap_or_default());
+            return Err(Error::Run(format!("{problem}, so nothing was timed; run `fp8 check`")));
         }
         Ok(outcome)
     }

@@ -183,7 +183,7 @@ impl Trainer<'_> {
     }
 
     /// What the step has measured. One that was skipped is measured now, to find where it went wrong.
-    fn health(&self, step: u64, outcome: &mut Outcome) -> Result<Option<Health>> {
+    pub(super) fn health(&self, step: u64, outcome: &mut Outcome) -> Result<Option<Health>> {
         let replays = outcome.was_skipped() && self.settings.health_every > 0;
         let operands = outcome.readings.take().map(Ok).or_else(|| replays.then(|| self.replay())).transpose()?;
         Ok(operands.map(|operands| Health { step, operands, routers: outcome.routers.clone() }))
