@@ -108,7 +108,7 @@ mod tests {
     use crate::nvrtc::inspect;
     use crate::testing::products;
 
-    /// A few bytes spill in Hopper's loader, which has 40 registers. Sums that spill cost a fifth of the speed.
+    /// A few bytes may spill in Hopper's planner and loader, which have 40 registers. Sums that spill cost a fifth of the speed.
     #[test]
     #[ignore = "needs NVRTC"]
     fn no_hopper_variant_spills_its_sums_or_serializes_its_products() {
