@@ -149,11 +149,14 @@ struct Multiplier {
 
   DEVICE void wait(const Ring& at) const { barrier_wait(s.full[at.stage], at.parity); }
 
-  // Hands a stage back to both loaders. The warp must have read everything in it, the scales too.
+  // Hands a stage back to both loaders. All that the warp reads of it must have arrived, the scales too.
   DEVICE void release(u32 stage) const {
     __syncwarp();
     if (lane < 2) barrier_arrive_in_block(s.empty[stage], lane);
   }
+
+  // A barrier alone does not wait for loads in flight, and the tensor cores can hold one up until TMA has refilled the stage.
+  DEVICE void release_after_loads(u32 stage) const { publish_to_tma(), release(stage); }
 
   // The descriptors of the i-th 32 bytes of K in a stage. They count in units of 16 bytes.
   DEVICE u32 a(u32 stage, int i) const { return first_a + stage * TILE_M * 8 + i * (A_TRANSPOSED ? 128 : 2); }
@@ -201,7 +204,7 @@ struct Multiplier {
         sum[j][x] = fmaf(value, now.at[j][x / 2 % 2], FIRST ? 0 : sum[j][x]);
       }
       pin(sum[j]);  // Or the compiler may put this off, and need registers for two parts.
-      if (last && COLUMN_SCALES_BY_STEP) release(stage);
+      if (last && COLUMN_SCALES_BY_STEP) release_after_loads(stage);
     }
   }
 
@@ -249,7 +252,7 @@ struct Multiplier {
         BoxRow* const box = s.b[ring.stage] + x / 4 * TILE_M + warp * 16;
         add_16x16(&sum[part][x * 8], swizzled(box, lane % 16, x % 4 * 2 + lane / 16));
       }
-      release(ring.stage);
+      release_after_loads(ring.stage);
     }
   }
 
