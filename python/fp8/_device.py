@@ -12,28 +12,32 @@ from torch import Tensor
 from fp8 import _native
 
 # These are the ABI's.
-DTYPES = {torch.float32: 1, torch.bfloat16: 2, torch.int32: 4, torch.uint8: 10}
+DTYPES = {torch.float32: 1, torch.bfloat16: 2, torch.int32: 4}
 ROW_ALIGNMENT = 16
 GROUP_ALIGNMENT = 128
+
+_GPU = "rocm" if torch.version.hip else "cuda"
 
 
 def run(op: Callable[..., None], tensors: Sequence[Tensor | None], *arguments: object, flavor: int = 0) -> None:
     """Calls an op of `_native` on the device that holds `tensors`, and on its current stream."""
-    device, *others = {tensor.device for tensor in tensors if tensor is not None}
-    if others:
-        raise ValueError(f"the tensors must be on one device, and are on {device} and {others[0]}")
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    if device.type == "cpu":
+    device, *others = [tensor.device for tensor in tensors if tensor is not None]
+    for other in others:
+        if other != device:
+            raise ValueError(f"the tensors must be on one device, and are on {device} and {other}")
+    kind, ordinal, deterministic = device.type, device.index, torch.are_deterministic_algorithms_enabled()
+    if kind == "cpu":
         op(_open("cpu", 0, 0, flavor, deterministic), *arguments)
-    elif device.type == "cuda":
-        # A backend makes its device the thread's, and the guard puts the caller's back.
-        with torch.cuda.device(device.index):
-            if torch.cuda.is_current_stream_capturing():
-                raise RuntimeError("fp8 cannot be captured in a CUDA graph, which would outlive its workspaces")
-            stream = torch._C._cuda_getCurrentRawStream(device.index)
-            op(_open("rocm" if torch.version.hip else "cuda", device.index, stream, flavor, deterministic), *arguments)
-    else:
+    elif kind != "cuda":
         raise ValueError(f"fp8 runs on the CPU and on NVIDIA's and AMD's GPUs, and not on {device}")
+    elif ordinal != torch._C._cuda_getDevice():
+        # A backend makes its device the thread's, and the guard puts the caller's back.
+        with torch.cuda.device(ordinal):
+            run(op, tensors, *arguments, flavor=flavor)
+    elif torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("fp8 cannot be captured in a CUDA graph, which would outlive its workspaces")
+    else:
+        op(_open(_GPU, ordinal, torch._C._cuda_getCurrentRawStream(ordinal), flavor, deterministic), *arguments)
 
 
 @functools.cache
@@ -59,7 +63,7 @@ def describe(values: Tensor | None) -> tuple | None:
         return None
     if values.dtype not in DTYPES:
         raise TypeError(f"fp8 computes on float32 and bfloat16, and not on {values.dtype}")
-    return _fields(values, values.shape)
+    return values.data_ptr(), DTYPES[values.dtype], values.shape, values.stride()
 
 
 def describe_image(codes: Tensor, scales: Tensor, columns: int, form: Sequence[int], dense: bool = False) -> tuple:
@@ -67,12 +71,7 @@ def describe_image(codes: Tensor, scales: Tensor, columns: int, form: Sequence[i
 
     A form is 1 for E5M2 or else 0, the rows and columns of a unit, and the ABI's rule.
     """
-    return *_fields(codes, (*codes.shape[:-1], columns)), scales.data_ptr(), scales.nbytes, tuple(form), dense
-
-
-def _fields(x: Tensor, shape: Sequence[int]) -> tuple:
-    rest = (0,) * (3 - len(shape))
-    return x.data_ptr(), DTYPES[x.dtype], len(shape), (*shape, *rest), (*x.stride(), *rest)
+    return codes.data_ptr(), 0, codes.shape, codes.stride(), columns, scales.data_ptr(), scales.nbytes, form, dense
 
 
 def with_packed_rows(x: Tensor) -> Tensor:
@@ -86,4 +85,4 @@ def round_up(count: int, multiple: int) -> int:
 
 def empty_codes(like: Tensor, shape: Sequence[int]) -> Tensor:
     """Bytes for a quantized matrix of `shape`, with the padding of its rows as further columns."""
-    return like.new_empty(*shape[:-1], round_up(shape[-1], ROW_ALIGNMENT), dtype=torch.uint8)
+    return like.new_empty((*shape[:-1], round_up(shape[-1], ROW_ALIGNMENT)), dtype=torch.uint8)

@@ -17,6 +17,7 @@ def _operator(allocate: Callable) -> Callable[[Callable], Callable]:
     """Registers a function, and the one that makes its results without filling them.
 
     `torch.library.custom_op` would add an autograd kernel in Python, which takes longer than a small product.
+    Inductor's cache on disk keeps the shapes of results by the operator's name, so new shapes need a new name.
     """
 
     def register(function: Callable) -> Callable:
@@ -29,20 +30,13 @@ def _operator(allocate: Callable) -> Callable[[Callable], Callable]:
     return register
 
 
-def _empty_image(like: Tensor, shape: Sequence[int], form: Sequence[int]) -> list[Tensor]:
-    """Codes and scales. Tracing has no device to ask for its order of scales, so they get room for any."""
-    *stack, rows, columns = shape
-    # A group's scale is stored again for every 128 of its tokens.
-    units = [
-        (length - 1) // min(size, GROUP_ALIGNMENT) + 1 if size else 1
-        for length, size in zip((rows, columns), form[1:3])
-    ]
-    aligned = 4 * round_up(units[0], 4) * round_up(units[1], 4)
-    tiled = round_up(rows, 128) * round_up(columns, 128) // 32
-    return [
-        empty_codes(like, shape),
-        like.new_empty(math.prod(stack) * torch.sym_max(aligned, tiled), dtype=torch.uint8),
-    ]
+def _empty_image(like: Tensor, stack: Sequence[int], rows: int, columns: int) -> list[Tensor]:
+    """Codes and scales. Tracing has no device to ask for its order of scales, so they get room for any.
+
+    At most, 32 values have a byte of scale, and both axes of the scales are padded.
+    """
+    room = math.prod(stack) * round_up(rows, 128) * (round_up(columns, 512) // 32)
+    return [empty_codes(like, (*stack, rows, columns)), like.new_empty(room, dtype=torch.uint8)]
 
 
 def _empty_images(
@@ -50,9 +44,9 @@ def _empty_images(
 ) -> list[Tensor]:
     *stack, height, width = x.shape if sources is None else (sources.shape[0], x.shape[1])
     return [
-        *(_empty_image(x, (*stack, height, width), rows) if rows else []),
-        *(_empty_image(x, (*stack, width, height), columns) if columns else []),
-        *([x.new_empty(height, width)] if plain else []),
+        *(_empty_image(x, stack, height, width) if rows else ()),
+        *(_empty_image(x, stack, width, height) if columns else ()),
+        *([x.new_empty(height, width)] if plain else ()),
     ]
 
 
@@ -65,16 +59,15 @@ def images(
     With `groups`, row `i` is `x[sources[i]]`, or zero where that is negative. Only then can the values be asked for.
     """
     made = _empty_images(x, rows, columns, plain, groups, sources)
-    parts = iter(made)
-    height, width = x.shape[-2] if sources is None else sources.shape[0], x.shape[-1]
-    both = [
-        describe_image(next(parts), next(parts), length, form) if form else None
-        for form, length in ((rows, width), (columns, height))
-    ]
-    if groups is None and x.stride(-1) != 1 and x.stride(-2) == 1:
-        x, both = x.mT, both[::-1]
-    x = with_packed_rows(x)
-    tensors = describe(x), describe(next(parts, None)), *both, describe(groups), describe(sources)
+    height, width = x.shape[-2:] if sources is None else (sources.shape[0], x.shape[1])
+    by_rows = describe_image(made[0], made[1], width, rows) if rows else None
+    by_columns = describe_image(made[-2 - plain], made[-1 - plain], height, columns) if columns else None
+    if x.stride(-1) != 1:
+        if groups is None and x.stride(-2) == 1:
+            x, by_rows, by_columns = x.mT, by_columns, by_rows
+        x = with_packed_rows(x)
+    values = describe(made[-1]) if plain else None
+    tensors = describe(x), values, by_rows, by_columns, describe(groups), describe(sources)
     run(_native.quantize, (x, groups, sources), tensors)
     return made
 
@@ -91,7 +84,7 @@ def _empty_product(
 ) -> Tensor:
     rows, (*experts, columns, _) = a[0].shape[0], b[0].shape
     stack = [] if groups is None or experts else [groups.shape[0]]
-    return a[0].new_empty(*stack, rows + 1 if experts else rows, columns, dtype=dtype)
+    return a[0].new_empty((*stack, rows + 1 if experts else rows, columns), dtype=dtype)
 
 
 @_operator(_empty_product)
@@ -114,12 +107,19 @@ def product(
     if b[0].dim() == 3:
         out[-1].zero_()
         written = out[:-1]
-    a, b = ([x if 1 in x.stride() else x.contiguous() for x in operand] for operand in (a, b))
-    operands = (
-        describe_image(x[0], x[1], depth, form) if form else describe(x[0]) for x, form in ((a, a_form), (b, b_form))
+    left, right = _with_a_packed_axis(a[0]), _with_a_packed_axis(b[0])
+    tensors = (
+        describe_image(left, a[1], depth, a_form) if a_form else describe(left),
+        describe_image(right, b[1], depth, b_form) if b_form else describe(right),
+        describe(written),
+        describe(groups),
     )
-    run(_native.multiply, (a[0], b[0], groups), (*operands, describe(written), describe(groups)), fast)
+    run(_native.multiply, (left, right, groups), tensors, fast)
     return out
+
+
+def _with_a_packed_axis(x: Tensor) -> Tensor:
+    return x if 1 in x.stride() else x.contiguous()
 
 
 def _empty_grouping(offs: Tensor, rows: int) -> list[Tensor]:

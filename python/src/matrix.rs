@@ -1,10 +1,12 @@
 //! Tensors as `describe` in `fp8/_device.py` gives them.
 
+use std::ptr::null_mut;
+
 use fp8_core::abi::{Buffer, Scales, View};
 use fp8_core::{DType, Role, ScaleLayout, ScaleRule, Scaling};
 use fp8_host::{Device, Stream, Tensor};
 use fp8_sdk::{Error, Result};
-use pyo3_ffi::{Py_None, PyObject, PyTuple_GetItem, PyTuple_Size};
+use pyo3_ffi::{Py_None, PyLong_AsUnsignedLongLong, PyObject, PyTuple_GetItem, PyTuple_Size};
 
 use crate::parse;
 
@@ -15,7 +17,7 @@ use crate::parse;
 pub unsafe fn tensors<const N: usize>(
     arguments: *mut PyObject,
 ) -> Result<(&'static Stream, [Option<Tensor>; N], bool)> {
-    let (mut stream, mut tuple, mut flag) = (0u64, std::ptr::null_mut::<PyObject>(), 0i32);
+    let (mut stream, mut tuple, mut flag) = (0u64, null_mut::<PyObject>(), 0i32);
     // SAFETY: the caller's promise, and the format has the variables' types.
     unsafe {
         parse!(arguments, c"KO|p", stream, tuple, flag);
@@ -31,23 +33,19 @@ pub unsafe fn tensors<const N: usize>(
 
 unsafe fn wrap(item: *mut PyObject, device: &Device) -> Result<Tensor> {
     let (mut view, mut scaling) = (View::packed(Buffer(0), 0, DType::U8, &[]), Scaling::default());
-    let (mut scales, mut room, mut wide, mut dense) = (0u64, 0u64, 0i32, 0i32);
-    // SAFETY: the caller has Python's lock, and the format has the variables' types.
+    let (mut shape, mut strides) = (null_mut::<PyObject>(), null_mut::<PyObject>());
+    let (mut columns, mut scales, mut room, mut wide, mut dense) = (0u64, 0u64, 0u64, 0i32, 0i32);
+    // SAFETY: the caller has Python's lock, the format has the variables' types, and both objects are tuples.
     unsafe {
-        let View { buffer, dtype, rank, shape, strides, .. } = &mut view;
-        let Scaling { unit, rule } = &mut scaling;
+        let (View { buffer, dtype, .. }, Scaling { unit, rule }) = (&mut view, &mut scaling);
         parse!(
             item,
-            c"KII(KKK)(KKK)|KK(pIII)p",
+            c"KIOO|KKK(pIII)p",
             buffer.0,
             dtype.0,
-            *rank,
-            shape[0],
-            shape[1],
-            shape[2],
-            strides[0],
-            strides[1],
-            strides[2],
+            shape,
+            strides,
+            columns,
             scales,
             room,
             wide,
@@ -56,8 +54,14 @@ unsafe fn wrap(item: *mut PyObject, device: &Device) -> Result<Tensor> {
             rule.0,
             dense
         );
+        view.rank = PyTuple_Size(shape) as u32;
+        for axis in 0..view.rank as usize {
+            [view.shape[axis], view.strides[axis]] =
+                [shape, strides].map(|sizes| PyLong_AsUnsignedLongLong(PyTuple_GetItem(sizes, axis as isize)));
+        }
     }
     if scaling.rule != ScaleRule::default() {
+        view.shape[view.rank as usize - 1] = columns;
         let layout = if dense != 0 { ScaleLayout::DENSE } else { device.info().scale_layout.of(scaling) };
         view.dtype = if wide != 0 { Role::E5M2 } else { Role::E4M3 }.format(device.info().flavor).dtype();
         view.scales = Scales { buffer: Buffer(scales), offset: 0, scaling, layout };
