@@ -12,6 +12,7 @@ struct Producer : ProducerBase {
   DEVICE Producer(const Inputs& in, const Patch& at) : in(in), at(at) {}
 
   DEVICE Eight<bf16> row(int row, int, bool) {
+    row = lesser(row, at.group.start + at.group.length);  // Padding is zeros, so its first row stands for all.
     const auto x = at.load(Matrix<Element<X>>{in.x.data + at.matrix * in.matrix_stride, in.x.stride}, row);
     if constexpr (X == BF16) return (const Eight<bf16>&)x;
     else return Eight<bf16>::from([&](int i) { return x[i]; });
