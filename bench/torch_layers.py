@@ -98,6 +98,8 @@ def main() -> None:
     parser.add_argument("--profile", action="store_true", help="also list the kernels of one step of each side")
     args = parser.parse_args()
     print(json.dumps({"card": torch.cuda.get_device_name(), "torch": torch.__version__}), flush=True)
+    # A model wakes the thread of the backward pass once for all its layers. In a virtual machine that can outlast a layer.
+    torch.autograd.set_multithreading_enabled(False)
     families: list[tuple[Callable[..., Case], dict]] = [(grouped, EXPERTS), (linear, LLAMA3_8B)]
     for make, shapes in families:
         for name, shape in shapes.items():
