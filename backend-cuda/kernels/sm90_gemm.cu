@@ -197,14 +197,16 @@ struct Multiplier {
 
       wgmma_wait<0>();
       pin(part);
-      if (last && !COLUMN_SCALES_BY_STEP) release(stage);
+      // The first of two parts has used the factors, so they have arrived.
+      constexpr bool EARLY = PARTS == 2 && !COLUMN_SCALES_BY_STEP;
+      if (last && EARLY) release(stage);
       UNROLLED for (int x = 0; x < 64; ++x) {
         if (COLUMN_SCALES_BY_STEP && x >= 32 && x % 4 == 0) columns[x / 4] = column_scales[x];
         const float value = !COLUMN_SCALES_BY_STEP ? part[x] : part[x] * (x % 2 ? columns[x / 4].y : columns[x / 4].x);
         sum[j][x] = fmaf(value, now.at[j][x / 2 % 2], FIRST ? 0 : sum[j][x]);
       }
       pin(sum[j]);  // Or the compiler may put this off, and need registers for two parts.
-      if (last && COLUMN_SCALES_BY_STEP) release_after_loads(stage);
+      if (last && !EARLY) release_after_loads(stage);
     }
   }
 
@@ -275,7 +277,7 @@ struct Multiplier {
         UNROLLED for (int x = 0; x < 128; ++x) sum[x / 64][x % 64] = 0;
       }
       if (idle) {
-        ROLLED for (int step = 0; step < max(steps, 1); ++step, ring.advance()) wait(ring), release(ring.stage);
+        ROLLED for (int step = 0; step < max(steps, 1); ++step, ring.advance()) wait(ring), release_after_loads(ring.stage);
       } else if (narrow) {
         multiply<1>(steps);
       } else {
