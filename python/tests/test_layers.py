@@ -213,16 +213,17 @@ def test_work_follows_the_current_stream(device):
     assert_close([y], [2 * expected], 2**-8)
 
 
-def test_thousands_of_large_products_give_the_same_bits(device):
+@pytest.mark.parametrize("recipe", ["rowwise", "tilewise"])
+def test_thousands_of_large_products_give_the_same_bits(device, recipe):
     """A race between the warps of a kernel may show in one of a thousand."""
     if device == "cpu":
         pytest.skip("it would take hours")
-    x, w = randn(8192, 14336).requires_grad_(), randn(1, 4096, 14336)
-    y = fp8.grouped_mm(x, w.mT, torch.tensor([8192]), recipe="rowwise")
+    x, w = randn(8192, 14336).requires_grad_(), randn(1, 4096, 14336).requires_grad_()
+    y = fp8.grouped_mm(x, w.mT, torch.tensor([8192]), recipe=recipe)
     grad = torch.randn_like(y)
-    grads = (torch.autograd.grad(y, x, grad, retain_graph=True)[0] for _ in range(4000))
+    grads = (torch.autograd.grad(y, (x, w), grad, retain_graph=True) for _ in range(3000))
     first = next(grads)
-    assert all(torch.equal(first, other) for other in grads)
+    assert all(all(map(torch.equal, first, other)) for other in grads)
 
 
 def test_a_cuda_graph_is_refused(device):

@@ -24,6 +24,9 @@ const UNEVEN: Data = Data { dtype: DType::BF16, groups: Groups::UNEVEN, width: 1
 const FAULTY: Data = Data { width: 16, faulty: true, ..UNEVEN };
 const ONE_HAS_ALL: Data = Data { groups: Groups::ONE_HAS_ALL, width: 22, ..UNEVEN };
 const LARGE: Data = Data { groups: Groups::LARGE, width: 272, ..UNEVEN };
+/// Columns of nearly as many tiles as an H100 runs at once, and of more.
+const TALL: [Groups; 2] =
+    [Groups { name: "tall", lengths: &[49_000, 130] }, Groups { name: "taller", lengths: &[130, 52_000] }];
 
 impl Data {
     fn name(self) -> String {
@@ -51,6 +54,13 @@ pub fn add(list: &mut List) {
                 quantize(rig, &x, images.in_groups(Some(data.groups))).map(drop)
             });
         }
+    }
+    for groups in TALL {
+        let data = Data { groups, ..LARGE };
+        list.add_heavy(format!("quantize/grouped/columns/{}", data.name()), move |rig| {
+            let x = data.matrix(rig, data.width)?;
+            quantize(rig, &x, columns.in_groups(Some(groups))).map(drop)
+        });
     }
     for recipe in [Recipe::Tensorwise, Recipe::Rowwise] {
         list.add(format!("dequantize/grouped/{recipe}"), move |rig| dequantize(rig, recipe));
