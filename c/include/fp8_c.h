@@ -21,7 +21,7 @@ const char *fp8_last_error(void);
 // Opens a device of `backend`: "cpu", "cuda", "rocm", or the name or path of a plugin whose buffers are addresses.
 //
 // `options` may be null. `stream` points to the vendor's handle, such as a `cudaStream_t`, which must outlive the host.
-// If it is null, the host makes a stream of its own.
+// If it is null, the host makes a stream of its own. It must not be captured in a graph, since workspaces are reused.
 Fp8Status fp8_open(const char *backend, uint32_t ordinal, const Fp8DeviceOptions *options, const Fp8Stream *stream,
                    Fp8Host **host);
 

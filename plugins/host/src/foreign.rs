@@ -11,7 +11,7 @@ const BUFFER_ALIGNMENT: u64 = 16;
 impl Backend {
     /// Opens a device that queues all its work on `stream`, the vendor's own handle, such as a `cudaStream_t`.
     ///
-    /// Its memory is reused in the order of that one stream, so open a device for each stream.
+    /// Its memory is reused in the order of that one stream, so open a device for each stream, and capture no graph of it.
     ///
     /// # Safety
     /// `stream` belongs to that device, and outlives what this returns, its clones and its tensors.
