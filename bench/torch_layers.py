@@ -1,7 +1,10 @@
-"""Forward plus backward of the PyTorch package's layers, beside torchao's. One JSON line per shape.
+"""Forward plus backward of the PyTorch package's layers, beside torchao's. Two JSON lines per shape.
 
 Times are medians in milliseconds, of rounds in which all take turns. `ratio` is torchao's best time over that of our
 default settings, compiled as torchao is. `error` is the largest distance of our results from BF16's, as a share of their norm.
+
+`threaded` is PyTorch's default, in which the backward pass has a thread of its own. A model wakes that once for all its
+layers. Here each layer does, and in a virtual machine that can outlast the layer.
 """
 
 import argparse
@@ -76,12 +79,14 @@ def compare(case: Case, tune: bool, with_profile: bool) -> Iterator[dict]:
     error = max(float((a - b).norm() / b.norm()) for a, b in zip(step(layers["fp8"]), step(case.exact)))
 
     steps = {name: partial(step, layer) for name, layer in layers.items()}
-    rounds = [
-        [do_bench(run, warmup=20, rep=150, return_mode="median") for run in steps.values()] for _ in range(ROUNDS)
-    ]
-    times = {name: round(statistics.median(found), 3) for name, found in zip(steps, zip(*rounds))}
-    best = min(case.peers, key=times.__getitem__)
-    yield times | {"ratio": round(times[best] / times["fp8"], 3), "error": round(error, 3)}
+    timed = partial(do_bench, warmup=20, rep=150, return_mode="median")
+    for threaded in (True, False):
+        with torch.autograd.set_multithreading_enabled(threaded):
+            rounds = [[timed(run) for run in steps.values()] for _ in range(ROUNDS)]
+        times = {name: round(statistics.median(found), 3) for name, found in zip(steps, zip(*rounds))}
+        best = min(case.peers, key=times.__getitem__)
+        ratio = round(times[best] / times["fp8"], 3)
+        yield {"threaded": threaded} | times | {"ratio": ratio, "error": round(error, 3)}
 
     for name in ("fp8", best) if with_profile else ():
         with profile(activities=[ProfilerActivity.CUDA]) as profiler:
@@ -98,8 +103,6 @@ def main() -> None:
     parser.add_argument("--profile", action="store_true", help="also list the kernels of one step of each side")
     args = parser.parse_args()
     print(json.dumps({"card": torch.cuda.get_device_name(), "torch": torch.__version__}), flush=True)
-    # A model wakes the thread of the backward pass once for all its layers. In a virtual machine that can outlast a layer.
-    torch.autograd.set_multithreading_enabled(False)
     families: list[tuple[Callable[..., Case], dict]] = [(grouped, EXPERTS), (linear, LLAMA3_8B)]
     for make, shapes in families:
         for name, shape in shapes.items():
