@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
+use std::time::Instant;
 
 use fp8_tests::{Fp8, Running, Sandbox, number, signal};
 use safetensors::SafeTensors;
@@ -250,7 +251,10 @@ fn a_rank_that_dies_or_hangs_ends_the_others_and_the_last_checkpoint_is_whole() 
     for (name, timeout, status) in [("KILL", 600, 128 + 9), ("STOP", 4, 1)] {
         let (sandbox, job, timeout) = saving_job(timeout);
         signal(process(&sandbox, 1), name);
-        let said = job.ends(status).stderr;
+        let (signalled, said) = (Instant::now(), job.ends(status).stderr);
+        // The manual says about 2 s, and a busy machine gets some more.
+        let late = signalled.elapsed().as_secs_f64() - if name == "STOP" { timeout as f64 } else { 0.0 };
+        assert!(late < 20.0, "the others ended {late} s late");
         assert_eq!(said.contains(&format!("has waited {timeout} s")), name == "STOP", "{said}");
         // `mpirun` may end before the ranks that it has killed, and the first holds this lock.
         let metrics = fs::File::open(sandbox.path("run/metrics.jsonl")).unwrap();
