@@ -5,7 +5,10 @@ struct Lane {
   unsigned thread, block;
   void (*meet)(const Lane*, bool whole_block);
 };
-static thread_local const Lane* current;
+
+// Each loaded kernel has its own statics, and runs on one thread at a time. They must not be `thread_local`: Clang keeps
+// values in the registers of AVX-512 across `__tls_get_addr`, which overwrites them once other libraries have been loaded.
+static const Lane* current;
 
 inline void meet(bool whole_block) {
   const Lane* const self = current;  // Other lanes run in between.
@@ -16,9 +19,9 @@ inline void meet(bool whole_block) {
 inline int own_lane() { return current->thread % HOST_LANES; }
 
 // Every lane's value. It stays readable until the lane gathers again, by when a faster lane may have written the other half.
-template <class T> const T* gather(const T& own) {
-  static thread_local T halves[2][HOST_LANES];
-  static thread_local bool turns[1024];
+template <class T> static const T* gather(const T& own) {
+  static T halves[2][HOST_LANES];
+  static bool turns[1024];
   T* const all = halves[turns[current->thread] ^= 1];
   all[own_lane()] = own;
   meet(false);

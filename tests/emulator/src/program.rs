@@ -12,7 +12,7 @@ use crate::block::{Entry, Scheduler};
 
 /// Misaligned vectors and indices outside an array stop the process, as they would stop a GPU.
 const OPTIONS: &str = "-x c++ -std=c++17 -O1 -march=native -ffp-contract=off -fno-strict-aliasing -fPIC -shared -w \
-    -nostdlib++ -fsanitize=alignment,array-bounds -fsanitize-trap=all -fno-unroll-loops -ftls-model=local-dynamic";
+    -nostdlib++ -fsanitize=alignment,array-bounds -fsanitize-trap=all -fno-unroll-loops";
 
 /// Runs Clang, which `FP8_CLANG` may name, on `source`, and returns the file that it writes.
 pub fn clang(source: &str, options: &str) -> Result<Vec<u8>> {
@@ -69,7 +69,8 @@ impl Target {
 
 /// A kernel that is ready to run on the host.
 pub struct Program {
-    entry: Entry,
+    /// Locked for a launch, since the kernel's statics serve one.
+    entry: Mutex<Entry>,
     lanes: usize,
     /// The size of its `Shared`.
     pub shared_bytes: usize,
@@ -90,7 +91,7 @@ impl Program {
                 let library = Library::new(file.path())?;
                 let size = |name: &str| library.get::<*const u64>(name).map(|size| **size as usize);
                 let (shared_bytes, argument_bytes) = (size("shared_bytes")?, size("argument_bytes")?);
-                let (entry, lanes) = (*library.get::<Entry>("entry")?, target.lanes() as usize);
+                let (entry, lanes) = (Mutex::new(*library.get::<Entry>("entry")?), target.lanes() as usize);
                 Ok(Self { entry, lanes, shared_bytes, argument_bytes, _library: library })
             }
         };
@@ -106,13 +107,14 @@ impl Program {
         assert_eq!(arguments.len(), self.argument_bytes);
         let arguments: Vec<u64> = arguments.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).collect();
         let mut shared = vec![0u128; self.shared_bytes.div_ceil(16)];
+        let entry = self.entry.lock().unwrap();
         let mut scheduler = IDLE.lock().unwrap().pop().unwrap_or_default();
         scheduler.start(self.lanes);
         let outcome = scheduler.order(blocks as usize).into_iter().try_for_each(|block| {
             shared.fill(u128::MAX); // NaN in every type.
             // SAFETY: the caller vouches for the arguments, and `shared` has the kernel's size.
             unsafe {
-                scheduler.run(self.entry, block as u32, threads, arguments.as_ptr().cast(), shared.as_mut_ptr().cast())
+                scheduler.run(*entry, block as u32, threads, arguments.as_ptr().cast(), shared.as_mut_ptr().cast())
             }
         });
         IDLE.lock().unwrap().push(scheduler);

@@ -18,6 +18,7 @@ mod amd;
 mod faults;
 mod mfma;
 mod nvidia;
+mod threads;
 
 use fp8_backend_gpu::Kernel;
 use fp8_conformance::{Checker, Outcome, cases};

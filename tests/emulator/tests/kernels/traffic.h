@@ -1,6 +1,6 @@
 // Counts what a kernel moves. COUNTS is the address of: accesses to shared memory, bank conflicts, bytes of global memory.
 
-static thread_local bool reading;
+static bool reading;
 
 // Lanes conflict if they are served together and use the same banks. A write serves neighbours. A read of 16 bytes serves
 // lanes 0-3 with 20-23, 4-7 with 16-19, and so on; with gfx950's 64 banks, two such sets at once.
