@@ -178,11 +178,11 @@ impl Device {
         self.0.pool.usage()
     }
 
-    /// The number of the call on its stream that has not returned, if there is one. A number that stays for long means
+    /// While a call waits for the backend, the number of those that have returned. A number that stays for long means
     /// that the device hangs, as it does when another rank has died.
     #[doc(hidden)]
     pub fn call_in_progress(&self) -> Option<u64> {
-        self.0.driver.call_in_progress()
+        self.0.driver.calls.in_progress()
     }
 
     /// What the device answers to `prepare`.

@@ -1,12 +1,12 @@
 //! An open device and its stream, as thin calls into the table.
 
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::{ptr, thread};
 
 use fp8_core::abi::{self, Buffer, DeviceInfo, DeviceOptions, Op, View};
 
 use crate::backend::call;
+use crate::calls::Calls;
 use crate::error::describe;
 use crate::plans::{Plans, Prepared};
 use crate::{Backend, Error, ErrorKind, Result, lock};
@@ -21,8 +21,8 @@ pub(crate) struct Driver {
     stream: Mutex<Option<abi::Stream>>,
     /// The stream belongs to another framework.
     lent: bool,
-    /// Counts the starts and the ends of calls on the stream, so it is odd during one.
-    ticks: AtomicU64,
+    /// The calls that may wait for the device. On a GPU, even allocating and preparing may.
+    pub calls: Calls,
     plans: Mutex<Plans>,
 }
 
@@ -32,8 +32,8 @@ impl Driver {
         let (mut device, mut stream) = (abi::Device::default(), lent.unwrap_or_default());
         // SAFETY: `options` is a whole struct, and `device` a place for the result.
         unsafe { call!(backend, open(ordinal, options, &mut device)) }?;
-        let lent = lent.is_some();
-        let driver = Self { backend, device, stream: Mutex::new(None), lent, ticks: 0.into(), plans: Mutex::default() };
+        let (lent, calls) = (lent.is_some(), Calls::default());
+        let driver = Self { backend, device, stream: Mutex::new(None), lent, calls, plans: Mutex::default() };
         if !lent {
             // SAFETY: the device is open.
             unsafe { call!(backend, create_stream(device, &mut stream)) }?;
@@ -44,14 +44,7 @@ impl Driver {
 
     pub fn on_stream<T>(&self, call: impl FnOnce(abi::Stream) -> T) -> T {
         let stream = lock(&self.stream);
-        self.ticks.fetch_add(1, Ordering::Relaxed);
-        let result = call(stream.expect("an open driver has a stream"));
-        self.ticks.fetch_add(1, Ordering::Relaxed);
-        result
-    }
-
-    pub fn call_in_progress(&self) -> Option<u64> {
-        Some(self.ticks.load(Ordering::Relaxed)).filter(|ticks| ticks % 2 == 1)
+        self.calls.count(|| call(stream.expect("an open driver has a stream")))
     }
 
     pub fn info(&self) -> Result<DeviceInfo> {
@@ -63,7 +56,7 @@ impl Driver {
     pub fn allocate(&self, bytes: u64) -> Result<Buffer> {
         let mut buffer = Buffer::default();
         // SAFETY: the device is open.
-        unsafe { call!(self.backend, allocate(self.device, bytes, &mut buffer)) }.map(|()| buffer)
+        self.calls.count(|| unsafe { call!(self.backend, allocate(self.device, bytes, &mut buffer)) }).map(|()| buffer)
     }
 
     /// Waits for the work that may still use `buffer`, and frees it.
@@ -73,7 +66,7 @@ impl Driver {
     pub unsafe fn free(&self, buffer: Buffer, bytes: u64) -> Result<()> {
         self.wait()?;
         // SAFETY: the caller's promise.
-        unsafe { call!(self.backend, free(self.device, buffer, bytes)) }
+        self.calls.count(|| unsafe { call!(self.backend, free(self.device, buffer, bytes)) })
     }
 
     /// # Safety
@@ -111,7 +104,9 @@ impl Driver {
     pub unsafe fn elapsed(&self, start: abi::Event, end: abi::Event) -> Result<f64> {
         let mut seconds = 0.0;
         // SAFETY: the caller's promise.
-        unsafe { call!(self.backend, elapsed(self.device, start, end, &mut seconds)) }.map(|()| seconds)
+        self.calls
+            .count(|| unsafe { call!(self.backend, elapsed(self.device, start, end, &mut seconds)) })
+            .map(|()| seconds)
     }
 
     /// # Safety
@@ -156,7 +151,8 @@ impl Driver {
         op.map(|_, _, view| view.signature())
             .encode(|code, arguments| {
                 // SAFETY: the op is valid, and `prepare` touches no buffer.
-                unsafe { call!(self.backend, prepare(self.device, code, arguments, plan, workspace)) }
+                self.calls
+                    .count(|| unsafe { call!(self.backend, prepare(self.device, code, arguments, plan, workspace)) })
             })
             .map_err(|error| {
                 let (backend, name) = (self.backend.name(), op.name());

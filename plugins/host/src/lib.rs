@@ -25,6 +25,7 @@
 mod aliasing;
 mod arena;
 mod backend;
+mod calls;
 mod collectives;
 mod device;
 mod driver;
