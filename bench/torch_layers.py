@@ -4,7 +4,8 @@ Times are medians in milliseconds, of rounds in which all take turns. `ratio` is
 default settings, compiled as torchao is. `error` is the largest distance of our results from BF16's, as a share of their norm.
 
 `threaded` is PyTorch's default, in which the backward pass has a thread of its own. A model wakes that once for all its
-layers. Here each layer does, and in a virtual machine that can outlast the layer.
+layers. A layer alone does too, and in a virtual machine that can outlast the layer. With `--layers`, several of one
+shape share a backward pass, and the times are for each.
 """
 
 import argparse
@@ -26,6 +27,8 @@ import fp8
 
 Layer = Callable[[Tensor], Tensor]
 ROUNDS = 3
+# Otherwise a side could silently run uncompiled.
+torch._dynamo.config.fail_on_recompile_limit_hit = True
 
 
 class Case(NamedTuple):
@@ -61,30 +64,31 @@ def grouped(name: str, experts: int, m: int, n: int, k: int) -> Case:
     return Case(f"grouped/{name}", x, weights, exact, layer(fp8.grouped_mm), {"torchao_rowwise": peer})
 
 
-def compare(case: Case, tune: bool, with_profile: bool) -> Iterator[dict]:
-    grad = torch.randn_like(case.exact(case.x))
-
-    def step(layer: Layer) -> tuple[Tensor, ...]:
-        y = layer(case.x)
-        return y.detach(), *torch.autograd.grad(y, (case.x, case.weight), grad)
-
-    torch.compiler.reset()
+def contenders(case: Case, tune: bool) -> dict[str, Layer]:
     compiled = partial(torch.compile, dynamic=False, options={"coordinate_descent_tuning": tune})
     layers = {name: compiled(layer) for name, layer in ({"fp8": case.ours} | case.peers).items()}
-    layers |= {
-        "fp8_eager": case.ours,
-        "fp8_eager_not_keeping": partial(case.ours, keep_weight=False),
-        "bf16": case.exact,
-    }
-    error = max(float((a - b).norm() / b.norm()) for a, b in zip(step(layers["fp8"]), step(case.exact)))
+    not_keeping = partial(case.ours, keep_weight=False)
+    return layers | {"fp8_eager": case.ours, "fp8_eager_not_keeping": not_keeping, "bf16": case.exact}
 
-    steps = {name: partial(step, layer) for name, layer in layers.items()}
+
+def compare(cases: list[Case], tune: bool, with_profile: bool) -> Iterator[dict]:
+    torch.compiler.reset()
+    layers = [contenders(case, tune) for case in cases]
+    grads = [torch.randn_like(case.exact(case.x)) for case in cases]
+    leaves = [leaf for case in cases for leaf in (case.x, case.weight)]
+
+    def step(name: str) -> tuple[Tensor, ...]:
+        ys = [own[name](case.x) for own, case in zip(layers, cases)]
+        return *(y.detach() for y in ys), *torch.autograd.grad(ys, leaves, grads)
+
+    error = max(float((a - b).norm() / b.norm()) for a, b in zip(step("fp8"), step("bf16")))
+    steps = {name: partial(step, name) for name in layers[0]}
     timed = partial(do_bench, warmup=20, rep=150, return_mode="median")
     for threaded in (True, False):
         with torch.autograd.set_multithreading_enabled(threaded):
-            rounds = [[timed(run) for run in steps.values()] for _ in range(ROUNDS)]
+            rounds = [[timed(run) / len(cases) for run in steps.values()] for _ in range(ROUNDS)]
         times = {name: round(statistics.median(found), 3) for name, found in zip(steps, zip(*rounds))}
-        best = min(case.peers, key=times.__getitem__)
+        best = min(cases[0].peers, key=times.__getitem__)
         ratio = round(times[best] / times["fp8"], 3)
         yield {"threaded": threaded} | times | {"ratio": ratio, "error": round(error, 3)}
 
@@ -99,6 +103,7 @@ def compare(case: Case, tune: bool, with_profile: bool) -> Iterator[dict]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help="parts of the names to run, such as `linear` or `dsv3`")
+    parser.add_argument("--layers", type=int, default=1, help="the layers in a backward pass")
     parser.add_argument("--tune", action="store_true", help="let Inductor tune its kernels, which takes minutes")
     parser.add_argument("--profile", action="store_true", help="also list the kernels of one step of each side")
     args = parser.parse_args()
@@ -107,9 +112,9 @@ def main() -> None:
     for make, shapes in families:
         for name, shape in shapes.items():
             if not args.cases or any(part in f"{make.__name__}/{name}" for part in args.cases):
-                case = make(name, *shape)
-                for line in compare(case, args.tune, args.profile):
-                    print(json.dumps({"case": case.name} | line), flush=True)
+                cases = [make(name, *shape) for _ in range(args.layers)]
+                for line in compare(cases, args.tune, args.profile):
+                    print(json.dumps({"case": cases[0].name, "layers": args.layers} | line), flush=True)
 
 
 if __name__ == "__main__":
