@@ -76,7 +76,7 @@ fn mpi_plugin() -> Result<Backend> {
     })
 }
 
-/// Ends the process once one call on its device has lasted for so many `seconds`. No engine gives it up by itself.
+/// Ends the process once it has waited so many `seconds` for any call to its device to return. No engine gives up by itself.
 fn watch(device: Device, rank: usize, seconds: u64) {
     thread::spawn(move || {
         await_hang(seconds, || {
