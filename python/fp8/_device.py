@@ -66,12 +66,15 @@ def describe(values: Tensor | None) -> tuple | None:
     return values.data_ptr(), DTYPES[values.dtype], values.shape, values.stride()
 
 
-def describe_image(codes: Tensor, scales: Tensor, columns: int, form: Sequence[int], dense: bool = False) -> tuple:
-    """A quantized tensor, whose codes are padding from `columns` on. `dense` scales lie row by row.
+def describe_image(codes: Tensor, shape: tuple[int, ...], form: Sequence[int], scales: Tensor | None = None) -> tuple:
+    """A quantized matrix or stack, of which only the rows are padded.
 
-    A form is 1 for E5M2 or else 0, the rows and columns of a unit, and the ABI's rule.
+    A form is 1 for E5M2 or else 0, the rows and columns of a unit, and the ABI's rule. `scales` lie row by row. Without
+    them, the scales follow the codes in their tensor, in the device's order.
     """
-    return codes.data_ptr(), 0, codes.shape, codes.stride(), columns, scales.data_ptr(), scales.nbytes, form, dense
+    if scales is None:
+        return codes.data_ptr(), shape, form, 0, codes.nbytes
+    return codes.data_ptr(), shape, form, scales.data_ptr(), scales.nbytes
 
 
 def with_packed_rows(x: Tensor) -> Tensor:
@@ -81,8 +84,3 @@ def with_packed_rows(x: Tensor) -> Tensor:
 
 def round_up(count: int, multiple: int) -> int:
     return (count + multiple - 1) // multiple * multiple
-
-
-def empty_codes(like: Tensor, shape: Sequence[int]) -> Tensor:
-    """Bytes for a quantized matrix of `shape`, with the padding of its rows as further columns."""
-    return like.new_empty((*shape[:-1], round_up(shape[-1], ROW_ALIGNMENT)), dtype=torch.uint8)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fp8 import _native
-from fp8._ops import grouping, images, product
+from fp8._ops import grouping, make_images, product
 
 DEFAULT_RECIPE = "tilewise"
 # Each recipe's three products: the forms of both operands, and whether it may accumulate fast.
@@ -22,14 +22,14 @@ def check_recipe(recipe: str) -> None:
 
 def _operands(
     x: Tensor, rows: Sequence[int], columns: Sequence[int] | None, groups: Tensor | None, sources: Tensor | None
-) -> tuple[list[Tensor], list[Tensor]]:
+) -> tuple[Tensor | None, Tensor | None]:
     """A matrix for a product that sums along its `rows`, and for one that sums along its `columns`."""
     plain = columns is not None and not columns
     spread = plain and groups is not None
     x = x if groups is None else x.bfloat16()  # A GPU gathers no other type, and quantizers round to it anyway.
-    made = images(x, rows, columns or [], spread, groups, sources) if rows or columns or spread else []
-    by_rows, by_columns = (made[:2], made[2:]) if rows else ([], made)
-    return by_rows, [(by_columns[0] if spread else x).mT] if plain else by_columns
+    made = make_images(x, rows, columns or [], spread, groups, sources) if rows or columns or spread else []
+    by_columns = (made[-1] if spread else x).mT if plain else made[-1] if columns else None
+    return made[0] if rows else None, by_columns
 
 
 # If Dynamo looks inside, PyTorch 2.11 forgets that it is checkpointed, and keeps all its activations.
@@ -55,9 +55,10 @@ class _Multiply(torch.autograd.Function):
         (x_form, w_form, fast), (_, wt_form, _), (_, xt_form, _) = (_DENSE if groups is None else _GROUPED)[recipe]
         x8, xt8 = _operands(x, x_form, xt_form if keep_x else None, groups, sources)
         w8, wt8 = _operands(weight, w_form, wt_form if keep_weight else None, None, None)
-        ctx.recipe, ctx.weight_dtype = recipe, weight.dtype
-        ctx.save_for_backward(groups, sources, slots, *([None, *wt8] if keep_weight else [weight, None, None]), *xt8)
-        y = product(x8, x_form, w8, w_form, x.shape[1], x.dtype, fast, groups)
+        tokens, (*experts, outputs, inputs) = (x if sources is None else sources).shape[0], weight.shape
+        ctx.recipe, ctx.weight_dtype, ctx.sizes = recipe, weight.dtype, (experts, tokens, outputs, inputs)
+        ctx.save_for_backward(groups, sources, slots, None if keep_weight else weight, wt8, xt8)
+        y = product(x8, x_form, w8, w_form, (*experts, tokens, outputs, inputs), x.dtype, fast, groups)
         return y if slots is None else y[slots]
 
     @staticmethod
@@ -65,18 +66,20 @@ class _Multiply(torch.autograd.Function):
         # `once_differentiable` would take these gradients for constants, and so drop a penalty on them.
         if torch.is_grad_enabled():
             raise RuntimeError("fp8's layers have no second derivative, so `create_graph` must be False")
-        groups, sources, slots, weight, wt_codes, wt_scales, *xt8 = ctx.saved_tensors
+        groups, sources, slots, weight, wt8, xt8 = ctx.saved_tensors
+        experts, tokens, outputs, inputs = ctx.sizes
         _, (g_form, wt_form, _), (gt_form, xt_form, _) = (_DENSE if groups is None else _GROUPED)[ctx.recipe]
         for_x, for_weight = ctx.needs_input_grad[:2]
         g8, gt8 = _operands(grad, g_form if for_x else [], gt_form if for_weight else None, groups, sources)
         grad_x = grad_weight = None
         if for_x:
-            wt8 = [wt_codes, wt_scales] if weight is None else images(weight, [], wt_form, False, None, None)
-            grad_x = product(g8, g_form, wt8, wt_form, grad.shape[1], grad.dtype, False, groups)
+            wt8 = wt8 if weight is None else _operands(weight, [], wt_form, None, None)[1]
+            grad_x = product(g8, g_form, wt8, wt_form, (*experts, tokens, inputs, outputs), grad.dtype, False, groups)
             grad_x = grad_x if slots is None else grad_x[slots]
         if for_weight:
-            tokens = (grad if sources is None else sources).shape[0]
-            grad_weight = product(gt8, gt_form, xt8, xt_form, tokens, ctx.weight_dtype, False, groups)
+            grad_weight = product(
+                gt8, gt_form, xt8, xt_form, (outputs, inputs, tokens), ctx.weight_dtype, False, groups
+            )
         return grad_x, grad_weight, None, None, None, None, None, None
 
 

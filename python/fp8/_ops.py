@@ -1,6 +1,7 @@
 """The steps of a layer as PyTorch operators, which `torch.compile` calls without looking inside.
 
 A form says how an operand is quantized, as `describe_image` has it. An empty one leaves it as it is.
+An image is one run of bytes, its codes and then its scales, since a small layer waits for each tensor that the host makes.
 """
 
 import math
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fp8 import _native
-from fp8._device import GROUP_ALIGNMENT, describe, describe_image, empty_codes, round_up, run, with_packed_rows
+from fp8._device import GROUP_ALIGNMENT, ROW_ALIGNMENT, describe, describe_image, round_up, run, with_packed_rows
 
 
 def _operator(allocate: Callable) -> Callable[[Callable], Callable]:
@@ -30,38 +31,36 @@ def _operator(allocate: Callable) -> Callable[[Callable], Callable]:
     return register
 
 
-def _empty_image(like: Tensor, stack: Sequence[int], rows: int, columns: int) -> list[Tensor]:
-    """Codes and scales. Tracing has no device to ask for its order of scales, so they get room for any.
+def _empty_image(like: Tensor, matrices: int, rows: int, columns: int) -> Tensor:
+    """Tracing has no device to ask for its order of scales, so they get room for any.
 
     At most, 32 values have a byte of scale, and both axes of the scales are padded.
     """
-    room = math.prod(stack) * round_up(rows, 128) * (round_up(columns, 512) // 32)
-    return [empty_codes(like, (*stack, rows, columns)), like.new_empty(room, dtype=torch.uint8)]
+    codes, scales = rows * round_up(columns, ROW_ALIGNMENT), round_up(rows, 128) * (round_up(columns, 512) // 32)
+    return like.new_empty(matrices * (codes + scales), dtype=torch.uint8)
 
 
 def _empty_images(
     x: Tensor, rows: Sequence[int], columns: Sequence[int], plain: bool, groups: Tensor | None, sources: Tensor | None
 ) -> list[Tensor]:
     *stack, height, width = x.shape if sources is None else (sources.shape[0], x.shape[1])
-    return [
-        *(_empty_image(x, stack, height, width) if rows else ()),
-        *(_empty_image(x, stack, width, height) if columns else ()),
-        *([x.new_empty(height, width)] if plain else ()),
-    ]
+    made = [_empty_image(x, math.prod(stack), height, width)] if rows else []
+    made += [_empty_image(x, math.prod(stack), width, height)] if columns else []
+    return [*made, x.new_empty(height, width)] if plain else made
 
 
 @_operator(_empty_images)
-def images(
+def make_images(
     x: Tensor, rows: Sequence[int], columns: Sequence[int], plain: bool, groups: Tensor | None, sources: Tensor | None
 ) -> list[Tensor]:
-    """In one pass, those that are asked for: the codes and scales of `x`, those of its transpose, and its values.
+    """In one pass, those that are asked for: the image of `x`, that of its transpose, and its values.
 
     With `groups`, row `i` is `x[sources[i]]`, or zero where that is negative. Only then can the values be asked for.
     """
     made = _empty_images(x, rows, columns, plain, groups, sources)
-    height, width = x.shape[-2:] if sources is None else (sources.shape[0], x.shape[1])
-    by_rows = describe_image(made[0], made[1], width, rows) if rows else None
-    by_columns = describe_image(made[-2 - plain], made[-1 - plain], height, columns) if columns else None
+    *stack, height, width = x.shape if sources is None else (sources.shape[0], x.shape[1])
+    by_rows = describe_image(made[0], (*stack, height, width), rows) if rows else None
+    by_columns = describe_image(made[-1 - plain], (*stack, width, height), columns) if columns else None
     if x.stride(-1) != 1:
         if groups is None and x.stride(-2) == 1:
             x, by_rows, by_columns = x.mT, by_columns, by_rows
@@ -73,48 +72,44 @@ def images(
 
 
 def _empty_product(
-    a: Sequence[Tensor],
+    a: Tensor,
     a_form: Sequence[int],
-    b: Sequence[Tensor],
+    b: Tensor,
     b_form: Sequence[int],
-    depth: int,
+    sizes: Sequence[int],
     dtype: torch.dtype,
     fast: bool,
     groups: Tensor | None,
 ) -> Tensor:
-    rows, (*experts, columns, _) = a[0].shape[0], b[0].shape
+    *experts, rows, columns, _ = sizes
     stack = [] if groups is None or experts else [groups.shape[0]]
-    return a[0].new_empty((*stack, rows + 1 if experts else rows, columns), dtype=dtype)
+    return a.new_empty((*stack, rows + 1 if experts else rows, columns), dtype=dtype)
 
 
 @_operator(_empty_product)
 def product(
-    a: Sequence[Tensor],
+    a: Tensor,
     a_form: Sequence[int],
-    b: Sequence[Tensor],
+    b: Tensor,
     b_form: Sequence[int],
-    depth: int,
+    sizes: Sequence[int],
     dtype: torch.dtype,
     fast: bool,
     groups: Tensor | None,
 ) -> Tensor:
-    """`a @ b.mT`, summed over `depth` columns. An operand is its codes and scales, or its values alone.
+    """`a @ b.mT`, of images or of values. The `sizes` are `b`'s experts, if it has any, the result's two, and the sum's.
 
-    If `b` is a stack, the `groups` are rows of `a`, and the result has one more row, of zeros. If not, they are
-    stretches of the sum, and the result is a stack.
+    With experts, the `groups` are rows of `a`, and the result has one more row, of zeros. Without, they are stretches
+    of the sum, and the result is a stack.
     """
-    out = written = _empty_product(a, a_form, b, b_form, depth, dtype, fast, groups)
-    if b[0].dim() == 3:
+    *experts, rows, columns, depth = sizes
+    out = written = _empty_product(a, a_form, b, b_form, sizes, dtype, fast, groups)
+    if experts:
         out[-1].zero_()
         written = out[:-1]
-    left, right = _with_a_packed_axis(a[0]), _with_a_packed_axis(b[0])
-    tensors = (
-        describe_image(left, a[1], depth, a_form) if a_form else describe(left),
-        describe_image(right, b[1], depth, b_form) if b_form else describe(right),
-        describe(written),
-        describe(groups),
-    )
-    run(_native.multiply, (left, right, groups), tensors, fast)
+    left = describe_image(a, (rows, depth), a_form) if a_form else describe(a := _with_a_packed_axis(a))
+    right = describe_image(b, (*experts, columns, depth), b_form) if b_form else describe(b := _with_a_packed_axis(b))
+    run(_native.multiply, (a, b, groups), (left, right, describe(written), describe(groups)), fast)
     return out
 
 

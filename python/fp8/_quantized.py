@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fp8 import _native
-from fp8._device import describe, describe_image, empty_codes, run, with_packed_rows
+from fp8._device import ROW_ALIGNMENT, describe, describe_image, round_up, run, with_packed_rows
 
 # The ABI's flavor, and whether it is E5M2.
 _FORMATS = {"e4m3fn": (1, 0), "e5m2": (1, 1), "e4m3fnuz": (2, 0), "e5m2fnuz": (2, 1)}
@@ -47,11 +47,11 @@ def quantize(
     if not x.is_floating_point():
         raise TypeError(f"only floating-point values can be quantized, and not {x.dtype}")
     values = with_packed_rows(_stack(x if x.dtype == torch.float32 else x.bfloat16()))
-    codes, scales = empty_codes(x, x.shape), x.new_zeros(_blocks(x, block), dtype=dtype)
+    codes, scales = _padded(x)[..., : x.shape[-1]], x.new_zeros(_blocks(x, block), dtype=dtype)
     if x.numel() > 0:
-        image = describe_image(_stack(codes), scales, x.shape[-1], (wide, *block, code), dense=True)
+        image = describe_image(codes, values.shape, (wide, *block, code), scales)
         run(_native.quantize, (x,), (describe(values), None, image, None, None, None), flavor=flavor)
-    return Quantized(codes[..., : x.shape[-1]], scales, format, block)
+    return Quantized(codes, scales, format, block)
 
 
 @torch.compiler.disable
@@ -70,13 +70,18 @@ def dequantize(quantized: Quantized, dtype: torch.dtype = torch.float32) -> Tens
     if out.numel() == 0:
         return out
     # Kernels read whole, aligned runs of 16 bytes.
-    if not codes.is_contiguous() or any(count % 16 for count in (out.shape[-1], *codes.stride()[:2], codes.data_ptr())):
-        codes = empty_codes(codes, codes.shape).zero_()[..., : codes.shape[-1]].copy_(codes)
+    if not codes.is_contiguous() or out.shape[-1] % 16 or codes.data_ptr() % 16:
+        codes = _padded(codes).zero_()[..., : codes.shape[-1]].copy_(codes)
     if not scales.is_contiguous() or scales.data_ptr() % 16:
         scales = scales.clone(memory_format=torch.contiguous_format)
-    image = describe_image(codes, scales, out.shape[-1], (wide, *block, rules[scales.dtype]), dense=True)
+    image = describe_image(codes, codes.shape, (wide, *block, rules[scales.dtype]), scales)
     run(_native.dequantize, (codes, scales), (image, describe(_stack(out))), flavor=flavor)
     return out
+
+
+def _padded(like: Tensor) -> Tensor:
+    """Bytes for its codes, with the padding of their rows as further columns."""
+    return like.new_empty((*like.shape[:-1], round_up(like.shape[-1], ROW_ALIGNMENT)), dtype=torch.uint8)
 
 
 def _adopt(x: Any) -> Tensor:

@@ -1,9 +1,9 @@
-//! Tensors as `describe` in `fp8/_device.py` gives them.
+//! Tensors as `describe` and `describe_image` in `fp8/_device.py` give them.
 
 use std::ptr::null_mut;
 
-use fp8_core::abi::{Buffer, Scales, View};
-use fp8_core::{DType, Role, ScaleLayout, ScaleRule, Scaling};
+use fp8_core::abi::{Buffer, MAX_RANK, Scales, View};
+use fp8_core::{DType, Role, ScaleLayout, Scaling};
 use fp8_host::{Device, Stream, Tensor};
 use fp8_sdk::{Error, Result};
 use pyo3_ffi::{Py_None, PyLong_AsUnsignedLongLong, PyObject, PyTuple_GetItem, PyTuple_Size};
@@ -32,43 +32,56 @@ pub unsafe fn tensors<const N: usize>(
 }
 
 unsafe fn wrap(item: *mut PyObject, device: &Device) -> Result<Tensor> {
-    let (mut view, mut scaling) = (View::packed(Buffer(0), 0, DType::U8, &[]), Scaling::default());
-    let (mut shape, mut strides) = (null_mut::<PyObject>(), null_mut::<PyObject>());
-    let (mut columns, mut scales, mut room, mut wide, mut dense) = (0u64, 0u64, 0u64, 0i32, 0i32);
+    // SAFETY: the caller's promise.
+    unsafe {
+        let view = if PyTuple_Size(item) == 4 { values(item)? } else { image(item, device)? };
+        Ok(device.wrap(&view)?)
+    }
+}
+
+unsafe fn values(item: *mut PyObject) -> Result<View> {
+    let (mut address, mut dtype, mut shape, mut strides) = (0u64, 0u32, null_mut::<PyObject>(), null_mut::<PyObject>());
     // SAFETY: the caller has Python's lock, the format has the variables' types, and both objects are tuples.
     unsafe {
-        let (View { buffer, dtype, .. }, Scaling { unit, rule }) = (&mut view, &mut scaling);
-        parse!(
-            item,
-            c"KIOO|KKK(pIII)p",
-            buffer.0,
-            dtype.0,
-            shape,
-            strides,
-            columns,
-            scales,
-            room,
-            wide,
-            unit.rows,
-            unit.columns,
-            rule.0,
-            dense
-        );
-        view.rank = PyTuple_Size(shape) as u32;
-        for axis in 0..view.rank as usize {
-            [view.shape[axis], view.strides[axis]] =
-                [shape, strides].map(|sizes| PyLong_AsUnsignedLongLong(PyTuple_GetItem(sizes, axis as isize)));
-        }
+        parse!(item, c"KIOO", address, dtype, shape, strides);
+        let ((shape, rank), (strides, _)) = (axes(shape), axes(strides));
+        let mut view = View::packed(Buffer(address), 0, DType(dtype), &shape[..rank]);
+        view.strides = strides;
+        Ok(view)
     }
-    if scaling.rule != ScaleRule::default() {
-        view.shape[view.rank as usize - 1] = columns;
-        let layout = if dense != 0 { ScaleLayout::DENSE } else { device.info().scale_layout.of(scaling) };
-        view.dtype = if wide != 0 { Role::E5M2 } else { Role::E4M3 }.format(device.info().flavor).dtype();
-        view.scales = Scales { buffer: Buffer(scales), offset: 0, scaling, layout };
-        if view.scale_span() > room {
-            return Err(Error::failed(format!("{room} bytes are too few for the scales of {view}")));
-        }
+}
+
+unsafe fn image(item: *mut PyObject, device: &Device) -> Result<View> {
+    let (mut codes, mut dense, mut room, mut wide) = (0u64, 0u64, 0u64, 0i32);
+    let (mut shape, mut scaling) = (null_mut::<PyObject>(), Scaling::default());
+    // SAFETY: the caller has Python's lock, the format has the variables' types, and the shape is a tuple.
+    let (shape, rank) = unsafe {
+        let Scaling { unit, rule } = &mut scaling;
+        parse!(item, c"KO(pIII)KK", codes, shape, wide, unit.rows, unit.columns, rule.0, dense, room);
+        axes(shape)
+    };
+    let dtype = if wide != 0 { Role::E5M2 } else { Role::E4M3 }.format(device.info().flavor).dtype();
+    let mut view = View::packed(Buffer(codes), 0, dtype, &shape[..rank]);
+    let (start, layout, room) = match dense {
+        0 => (codes + view.span(), device.info().scale_layout.of(scaling), room.saturating_sub(view.span())),
+        _ => (dense, ScaleLayout::DENSE, room),
+    };
+    view.scales = Scales { buffer: Buffer(start), offset: 0, scaling, layout };
+    if view.scale_span() > room {
+        return Err(Error::failed(format!("{room} bytes are too few for the scales of {view}")));
     }
-    // SAFETY: the caller's promise.
-    Ok(unsafe { device.wrap(&view) }?)
+    Ok(view)
+}
+
+/// The numbers of a tuple, and how many they are.
+unsafe fn axes(tuple: *mut PyObject) -> ([u64; MAX_RANK], usize) {
+    let mut numbers = [0; MAX_RANK];
+    // SAFETY: the caller has Python's lock.
+    unsafe {
+        let rank = PyTuple_Size(tuple) as usize;
+        for (axis, number) in numbers[..rank].iter_mut().enumerate() {
+            *number = PyLong_AsUnsignedLongLong(PyTuple_GetItem(tuple, axis as isize));
+        }
+        (numbers, rank)
+    }
 }

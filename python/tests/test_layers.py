@@ -119,14 +119,14 @@ def test_keeping_the_weight_changes_no_result(recipe):
 
 def test_only_what_the_backward_pass_needs_is_kept():
     def kept(x_learns, w_learns, keep_weight):
-        x, w, shapes = randn(48, 160).requires_grad_(x_learns), randn(96, 160).requires_grad_(w_learns), set()
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: shapes.add(t.shape), lambda _: None):
+        x, w, saved = randn(48, 160).requires_grad_(x_learns), randn(960, 160).requires_grad_(w_learns), []
+        with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
             fp8.linear(x, w, keep_weight=keep_weight)
-        return shapes & {(160, 48), (160, 96)}
+        return sorted("x" if image.nbytes < w.numel() else "w" for image in saved if image.dtype == torch.uint8)
 
-    assert kept(True, True, None) == {(160, 48), (160, 96)}
-    assert kept(True, True, False) == kept(False, True, True) == {(160, 48)}
-    assert kept(True, False, True) == {(160, 96)}
+    assert kept(True, True, None) == ["w", "x"]
+    assert kept(True, True, False) == kept(False, True, True) == ["x"]
+    assert kept(True, False, True) == ["w"]
 
 
 def test_a_second_derivative_is_refused():
