@@ -26,7 +26,6 @@ from triton.testing import do_bench
 import fp8
 
 Layer = Callable[[Tensor], Tensor]
-ROUNDS = 3
 # Otherwise a side could silently run uncompiled.
 torch._dynamo.config.fail_on_recompile_limit_hit = True
 
@@ -71,7 +70,7 @@ def contenders(case: Case, tune: bool) -> dict[str, Layer]:
     return layers | {"fp8_eager": case.ours, "fp8_eager_not_keeping": not_keeping, "bf16": case.exact}
 
 
-def compare(cases: list[Case], tune: bool, with_profile: bool) -> Iterator[dict]:
+def compare(cases: list[Case], tune: bool, count: int, with_profile: bool) -> Iterator[dict]:
     torch.compiler.reset()
     layers = [contenders(case, tune) for case in cases]
     grads = [torch.randn_like(case.exact(case.x)) for case in cases]
@@ -86,7 +85,7 @@ def compare(cases: list[Case], tune: bool, with_profile: bool) -> Iterator[dict]
     timed = partial(do_bench, warmup=20, rep=150, return_mode="median")
     for threaded in (True, False):
         with torch.autograd.set_multithreading_enabled(threaded):
-            rounds = [[timed(run) / len(cases) for run in steps.values()] for _ in range(ROUNDS)]
+            rounds = [[timed(run) / len(cases) for run in steps.values()] for _ in range(count)]
         times = {name: round(statistics.median(found), 3) for name, found in zip(steps, zip(*rounds))}
         best = min(cases[0].peers, key=times.__getitem__)
         ratio = round(times[best] / times["fp8"], 3)
@@ -104,6 +103,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help="parts of the names to run, such as `linear` or `dsv3`")
     parser.add_argument("--layers", type=int, default=1, help="the layers in a backward pass")
+    parser.add_argument("--rounds", type=int, default=9, help="the turns that each side takes")
     parser.add_argument("--tune", action="store_true", help="let Inductor tune its kernels, which takes minutes")
     parser.add_argument("--profile", action="store_true", help="also list the kernels of one step of each side")
     args = parser.parse_args()
@@ -113,7 +113,7 @@ def main() -> None:
         for name, shape in shapes.items():
             if not args.cases or any(part in f"{make.__name__}/{name}" for part in args.cases):
                 cases = [make(name, *shape) for _ in range(args.layers)]
-                for line in compare(cases, args.tune, args.profile):
+                for line in compare(cases, args.tune, args.rounds, args.profile):
                     print(json.dumps({"case": cases[0].name, "layers": args.layers} | line), flush=True)
 
 
