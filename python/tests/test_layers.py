@@ -190,6 +190,12 @@ def test_compiling_changes_nothing(recipe, keep_weight, backend):
         assert_close(ours, eager, 0)
 
 
+def test_compiled_groups_are_checked_too():
+    compiled, x = torch.compile(fp8.grouped_mm, fullgraph=True, backend="aot_eager"), randn(4, 8).cpu()
+    with pytest.raises(RuntimeError, match="must not fall"):
+        compiled(x, randn(2, 8, 8).cpu(), torch.tensor([3, 2]).cpu())
+
+
 def test_a_compiled_checkpoint_keeps_only_its_inputs():
     layer, x, kept = fp8.Linear(32, 16), torch.randn(4, 32, requires_grad=True), set()
     compiled = torch.compile(lambda x: checkpoint(layer, x, use_reentrant=False), fullgraph=True, backend="aot_eager")
@@ -213,17 +219,20 @@ def test_work_follows_the_current_stream(device):
     assert_close([y], [2 * expected], 2**-8)
 
 
-@pytest.mark.parametrize("recipe", ["rowwise", "tilewise"])
-def test_thousands_of_large_products_give_the_same_bits(device, recipe):
-    """A race between the warps of a kernel may show in one of a thousand."""
+@pytest.mark.parametrize("recipe, grouped", [("rowwise", False), ("tilewise", False), ("tilewise", True)])
+def test_thousands_of_large_products_give_the_same_bits(device, recipe, grouped):
+    """A race between the warps of a kernel may show in one of a thousand, and only in some shapes."""
     if device == "cpu":
         pytest.skip("it would take hours")
-    x, w = randn(8192, 14336).requires_grad_(), randn(1, 4096, 14336).requires_grad_()
-    y = fp8.grouped_mm(x, w.mT, torch.tensor([8192]), recipe=recipe)
-    grad = torch.randn_like(y)
-    grads = (torch.autograd.grad(y, (x, w), grad, retain_graph=True) for _ in range(3000))
-    first = next(grads)
-    assert all(all(map(torch.equal, first, other)) for other in grads)
+    x, w = randn(8192, 14336).requires_grad_(), randn(4096, 14336).requires_grad_()
+    grad, ends = randn(8192, 4096), torch.tensor([8192])
+
+    def step():
+        y = fp8.grouped_mm(x, w[None].mT, ends, recipe=recipe) if grouped else fp8.linear(x, w, recipe=recipe)
+        return y.detach(), *torch.autograd.grad(y, (x, w), grad)
+
+    first = step()
+    assert sum((a != b).any() for _ in range(3000) for a, b in zip(first, step())) == 0
 
 
 def test_a_cuda_graph_is_refused(device):
