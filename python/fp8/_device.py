@@ -34,10 +34,11 @@ def run(op: Callable[..., None], tensors: Sequence[Tensor | None], *arguments: o
         # A backend makes its device the thread's, and the guard puts the caller's back.
         with torch.cuda.device(ordinal):
             run(op, tensors, *arguments, flavor=flavor)
-    elif torch.cuda.is_current_stream_capturing():
+    # The default stream, which is 0, cannot capture.
+    elif (stream := torch._C._cuda_getCurrentRawStream(ordinal)) and torch.cuda.is_current_stream_capturing():
         raise RuntimeError("fp8 cannot be captured in a CUDA graph, which would outlive its workspaces")
     else:
-        op(_open(_GPU, ordinal, torch._C._cuda_getCurrentRawStream(ordinal), flavor, deterministic), *arguments)
+        op(_open(_GPU, ordinal, stream, flavor, deterministic), *arguments)
 
 
 @functools.cache

@@ -1,44 +1,51 @@
 """`Y = X Wᵀ` and its gradients under a recipe, for one weight or for a stack of experts' weights."""
 
-import json
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fp8 import _native
-from fp8._ops import grouping, make_images, product
+from fp8._ops import DENSE, GROUPED, assign, make_images, product
 
 DEFAULT_RECIPE = "tilewise"
-# Each recipe's three products: the forms of both operands, and whether it may accumulate fast.
-_DENSE, _GROUPED = json.loads(_native.recipes(False)), json.loads(_native.recipes(True))
 
 
 def check_recipe(recipe: str) -> None:
-    if recipe not in _DENSE:
-        raise ValueError(f"the PyTorch layers have no recipe {recipe!r}; choose one of {', '.join(_DENSE)}")
+    if recipe not in DENSE:
+        raise ValueError(f"the PyTorch layers have no recipe {recipe!r}; choose one of {', '.join(DENSE)}")
 
 
 def _operands(
-    x: Tensor, rows: Sequence[int], columns: Sequence[int] | None, groups: Tensor | None, sources: Tensor | None
+    x: Tensor, rows: int, columns: int | None, groups: Tensor | None, sources: Tensor | None
 ) -> tuple[Tensor | None, Tensor | None]:
     """A matrix for a product that sums along its `rows`, and for one that sums along its `columns`."""
-    plain = columns is not None and not columns
+    plain = columns == 0
     spread = plain and groups is not None
     x = x if groups is None else x.bfloat16()  # A GPU gathers no other type, and quantizers round to it anyway.
-    made = make_images(x, rows, columns or [], spread, groups, sources) if rows or columns or spread else []
+    made = make_images(x, rows, columns or 0, spread, groups, sources) if rows or columns or spread else []
     by_columns = (made[-1] if spread else x).mT if plain else made[-1] if columns else None
     return made[0] if rows else None, by_columns
+
+
+def _tables(offs: Tensor, rows: int) -> list[Tensor]:
+    """The small steps lie outside the operator, where a compiler can make two kernels of them."""
+    is_sound = ((nn.functional.pad(offs, (1, -1)) <= offs) & (offs <= rows)).all()
+    own = torch.arange(rows, device=offs.device, dtype=offs.dtype)
+    return assign(torch.searchsorted(offs.contiguous(), own, right=True, out_int32=True), offs.shape[0], is_sound)
+
+
+def _unpadded(result: Tensor, slots: Tensor | None) -> Tensor:
+    """Our rows of a product's result. A compiler can fuse this into what follows."""
+    if slots is None:
+        return result
+    result[-1].zero_()
+    return result[slots]
 
 
 # If Dynamo looks inside, PyTorch 2.11 forgets that it is checkpointed, and keeps all its activations.
 @torch.compiler.allow_in_graph
 class _Multiply(torch.autograd.Function):
-    """The weight is quantized in each forward pass: under FSDP its values change while the tensor and its version do not.
-
-    With groups, the products' rows are padded. Indexing takes the padding out, and a compiler can fuse it into what follows.
-    """
+    """The weight is quantized in each forward pass: under FSDP its values change while the tensor and its version do not."""
 
     @staticmethod
     def forward(
@@ -52,14 +59,14 @@ class _Multiply(torch.autograd.Function):
         sources: Tensor | None,
         slots: Tensor | None,
     ) -> Tensor:
-        (x_form, w_form, fast), (_, wt_form, _), (_, xt_form, _) = (_DENSE if groups is None else _GROUPED)[recipe]
+        (x_form, w_form, fast), (_, wt_form, _), (_, xt_form, _) = (DENSE if groups is None else GROUPED)[recipe]
         x8, xt8 = _operands(x, x_form, xt_form if keep_x else None, groups, sources)
         w8, wt8 = _operands(weight, w_form, wt_form if keep_weight else None, None, None)
         tokens, (*experts, outputs, inputs) = (x if sources is None else sources).shape[0], weight.shape
-        ctx.recipe, ctx.weight_dtype, ctx.sizes = recipe, weight.dtype, (experts, tokens, outputs, inputs)
+        ctx.problem = recipe, weight.dtype, experts, tokens, outputs, inputs
         ctx.save_for_backward(groups, sources, slots, None if keep_weight else weight, wt8, xt8)
         y = product(x8, x_form, w8, w_form, (*experts, tokens, outputs, inputs), x.dtype, fast, groups)
-        return y if slots is None else y[slots]
+        return _unpadded(y, slots)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -67,19 +74,17 @@ class _Multiply(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise RuntimeError("fp8's layers have no second derivative, so `create_graph` must be False")
         groups, sources, slots, weight, wt8, xt8 = ctx.saved_tensors
-        experts, tokens, outputs, inputs = ctx.sizes
-        _, (g_form, wt_form, _), (gt_form, xt_form, _) = (_DENSE if groups is None else _GROUPED)[ctx.recipe]
+        recipe, weight_dtype, experts, tokens, outputs, inputs = ctx.problem
+        _, (g_form, wt_form, _), (gt_form, xt_form, _) = (DENSE if groups is None else GROUPED)[recipe]
         for_x, for_weight = ctx.needs_input_grad[:2]
-        g8, gt8 = _operands(grad, g_form if for_x else [], gt_form if for_weight else None, groups, sources)
+        g8, gt8 = _operands(grad, g_form if for_x else 0, gt_form if for_weight else None, groups, sources)
         grad_x = grad_weight = None
         if for_x:
-            wt8 = wt8 if weight is None else _operands(weight, [], wt_form, None, None)[1]
+            wt8 = wt8 if weight is None else _operands(weight, 0, wt_form, None, None)[1]
             grad_x = product(g8, g_form, wt8, wt_form, (*experts, tokens, inputs, outputs), grad.dtype, False, groups)
-            grad_x = grad_x if slots is None else grad_x[slots]
+            grad_x = _unpadded(grad_x, slots)
         if for_weight:
-            grad_weight = product(
-                gt8, gt_form, xt8, xt_form, (outputs, inputs, tokens), ctx.weight_dtype, False, groups
-            )
+            grad_weight = product(gt8, gt_form, xt8, xt_form, (outputs, inputs, tokens), weight_dtype, False, groups)
         return grad_x, grad_weight, None, None, None, None, None, None
 
 
@@ -100,7 +105,7 @@ def _multiply(x: Tensor, weight: Tensor, offs: Tensor | None, recipe: str, keep_
         keep_weight = not (torch.distributed.is_available() and torch.distributed.is_initialized())
     learning = torch.is_grad_enabled()
     keep = learning and weight.requires_grad, learning and x.requires_grad and keep_weight
-    tables = [None] * 3 if offs is None else grouping(offs, x.shape[0])
+    tables = [None] * 3 if offs is None else _tables(offs, x.shape[0])
     return _Multiply.apply(x, weight, recipe, *keep, *tables)
 
 

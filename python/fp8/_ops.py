@@ -1,9 +1,10 @@
 """The steps of a layer as PyTorch operators, which `torch.compile` calls without looking inside.
 
-A form says how an operand is quantized, as `describe_image` has it. An empty one leaves it as it is.
-An image is one run of bytes, its codes and then its scales, since a small layer waits for each tensor that the host makes.
+A small layer waits for the host, which pays for each tensor and list that an operator takes or gives. So an image is one
+run of bytes, its codes and then its scales, and a form is its number in `FORMS`.
 """
 
+import json
 import math
 from collections.abc import Callable, Sequence
 
@@ -13,11 +14,15 @@ from torch import Tensor
 from fp8 import _native
 from fp8._device import GROUP_ALIGNMENT, ROW_ALIGNMENT, describe, describe_image, round_up, run, with_packed_rows
 
+# The forms, as `describe_image` has them, of which number 0 leaves an operand as it is. Then, without groups and with them,
+# each recipe's three products: the forms of both operands, and whether it may accumulate fast.
+FORMS, DENSE, GROUPED = json.loads(_native.recipes())
+
 
 def _operator(allocate: Callable) -> Callable[[Callable], Callable]:
     """Registers a function, and the one that makes its results without filling them.
 
-    `torch.library.custom_op` would add an autograd kernel in Python, which takes longer than a small product.
+    The layers bring the gradients. `torch.library.custom_op` would add an autograd kernel, slower than a small product.
     Inductor's cache on disk keeps the shapes of results by the operator's name, so new shapes need a new name.
     """
 
@@ -25,6 +30,7 @@ def _operator(allocate: Callable) -> Callable[[Callable], Callable]:
         name, schema = function.__name__, torch.library.infer_schema(function, mutates_args=())
         torch.library.define(f"fp8::{name}", schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe))
         torch.library.impl(f"fp8::{name}", "default", torch.compiler.disable(function))
+        torch.library.impl(f"fp8::{name}", "Autograd", torch.library.fallthrough_kernel)
         torch.library.register_fake(f"fp8::{name}", allocate)
         return getattr(torch.ops.fp8, name).default
 
@@ -41,7 +47,7 @@ def _empty_image(like: Tensor, matrices: int, rows: int, columns: int) -> Tensor
 
 
 def _empty_images(
-    x: Tensor, rows: Sequence[int], columns: Sequence[int], plain: bool, groups: Tensor | None, sources: Tensor | None
+    x: Tensor, rows: int, columns: int, plain: bool, groups: Tensor | None, sources: Tensor | None
 ) -> list[Tensor]:
     *stack, height, width = x.shape if sources is None else (sources.shape[0], x.shape[1])
     made = [_empty_image(x, math.prod(stack), height, width)] if rows else []
@@ -51,7 +57,7 @@ def _empty_images(
 
 @_operator(_empty_images)
 def make_images(
-    x: Tensor, rows: Sequence[int], columns: Sequence[int], plain: bool, groups: Tensor | None, sources: Tensor | None
+    x: Tensor, rows: int, columns: int, plain: bool, groups: Tensor | None, sources: Tensor | None
 ) -> list[Tensor]:
     """In one pass, those that are asked for: the image of `x`, that of its transpose, and its values.
 
@@ -59,8 +65,8 @@ def make_images(
     """
     made = _empty_images(x, rows, columns, plain, groups, sources)
     *stack, height, width = x.shape if sources is None else (sources.shape[0], x.shape[1])
-    by_rows = describe_image(made[0], (*stack, height, width), rows) if rows else None
-    by_columns = describe_image(made[-1 - plain], (*stack, width, height), columns) if columns else None
+    by_rows = describe_image(made[0], (*stack, height, width), FORMS[rows]) if rows else None
+    by_columns = describe_image(made[-1 - plain], (*stack, width, height), FORMS[columns]) if columns else None
     if x.stride(-1) != 1:
         if groups is None and x.stride(-2) == 1:
             x, by_rows, by_columns = x.mT, by_columns, by_rows
@@ -73,9 +79,9 @@ def make_images(
 
 def _empty_product(
     a: Tensor,
-    a_form: Sequence[int],
+    a_form: int,
     b: Tensor,
-    b_form: Sequence[int],
+    b_form: int,
     sizes: Sequence[int],
     dtype: torch.dtype,
     fast: bool,
@@ -89,9 +95,9 @@ def _empty_product(
 @_operator(_empty_product)
 def product(
     a: Tensor,
-    a_form: Sequence[int],
+    a_form: int,
     b: Tensor,
-    b_form: Sequence[int],
+    b_form: int,
     sizes: Sequence[int],
     dtype: torch.dtype,
     fast: bool,
@@ -99,17 +105,15 @@ def product(
 ) -> Tensor:
     """`a @ b.mT`, of images or of values. The `sizes` are `b`'s experts, if it has any, the result's two, and the sum's.
 
-    With experts, the `groups` are rows of `a`, and the result has one more row, of zeros. Without, they are stretches
-    of the sum, and the result is a stack.
+    With experts, the `groups` are rows of `a`, and the result has one more row, which is not written. Without, they
+    are stretches of the sum, and the result is a stack.
     """
     *experts, rows, columns, depth = sizes
-    out = written = _empty_product(a, a_form, b, b_form, sizes, dtype, fast, groups)
-    if experts:
-        out[-1].zero_()
-        written = out[:-1]
-    left = describe_image(a, (rows, depth), a_form) if a_form else describe(a := _with_a_packed_axis(a))
-    right = describe_image(b, (*experts, columns, depth), b_form) if b_form else describe(b := _with_a_packed_axis(b))
-    run(_native.multiply, (a, b, groups), (left, right, describe(written), describe(groups)), fast)
+    out = _empty_product(a, a_form, b, b_form, sizes, dtype, fast, groups)
+    a, b = a if a_form else _with_a_packed_axis(a), b if b_form else _with_a_packed_axis(b)
+    left = describe_image(a, (rows, depth), FORMS[a_form]) if a_form else describe(a)
+    right = describe_image(b, (*experts, columns, depth), FORMS[b_form]) if b_form else describe(b)
+    run(_native.multiply, (a, b, groups), (left, right, describe(out[:-1] if experts else out), describe(groups)), fast)
     return out
 
 
@@ -117,19 +121,16 @@ def _with_a_packed_axis(x: Tensor) -> Tensor:
     return x if 1 in x.stride() else x.contiguous()
 
 
-def _empty_grouping(offs: Tensor, rows: int) -> list[Tensor]:
-    room = (rows + offs.shape[0] * (GROUP_ALIGNMENT - 1)) // GROUP_ALIGNMENT * GROUP_ALIGNMENT
-    return [offs.new_empty(shape, dtype=torch.int32) for shape in ((offs.shape[0], 2), (room,), (rows,))]
+def _empty_tables(picks: Tensor, count: int, is_sound: Tensor) -> list[Tensor]:
+    room = (picks.shape[0] + count * (GROUP_ALIGNMENT - 1)) // GROUP_ALIGNMENT * GROUP_ALIGNMENT
+    return [picks.new_empty(shape) for shape in ((count, 2), (room,), picks.shape)]
 
 
-@_operator(_empty_grouping)
-def grouping(offs: Tensor, rows: int) -> list[Tensor]:
-    """The kernels start each group at a multiple of 128. Gives their table, the source of each of their rows, and
-    the slot among those of each of ours, which is -1 after the last group."""
-    is_sound = (offs.clamp(0, rows).cummax(0).values == offs).all()
+@_operator(_empty_tables)
+def assign(picks: Tensor, count: int, is_sound: Tensor) -> list[Tensor]:
+    """The kernels start each of `count` groups at a multiple of 128. From the group of each of our rows, gives their table,
+    the source of each of their rows, and the slot among those of each of ours, which is -1 after the last group."""
     torch._assert_async(is_sound, "`offs` must not fall, or exceed the rows of `x`")
-    own = torch.arange(rows, device=offs.device, dtype=offs.dtype)
-    picks = torch.searchsorted(offs.contiguous(), own, right=True, out_int32=True)
-    groups, sources, slots = made = _empty_grouping(offs, rows)
-    run(_native.assign, (offs,), tuple(map(describe, (picks[:, None], groups, slots[:, None], sources))))
+    groups, sources, slots = made = _empty_tables(picks, count, is_sound)
+    run(_native.assign, (picks,), tuple(map(describe, (picks.unsqueeze(1), groups, slots.unsqueeze(1), sources))))
     return made

@@ -95,10 +95,8 @@ module! {
         run(stream, Assign::new(picks, groups, slots, sources))
     }
 
-    c"recipes" => fn list_recipes(arguments) {
-        let mut grouped = 0i32;
-        parse!(arguments, c"p", grouped);
-        let text = CString::new(recipes::as_json(grouped != 0)).unwrap_or_default();
+    c"recipes" => fn list_recipes(_arguments) {
+        let text = CString::new(recipes::as_json()).unwrap_or_default();
         Ok(PyUnicode_FromString(text.as_ptr()))
     }
 }
