@@ -1,5 +1,7 @@
 //! DeepSeek-V3's block, under Hugging Face's names.
 
+use std::collections::HashSet;
+
 use crate::config::{LatentConfig, ModelConfig};
 use crate::layers::block::Block;
 use crate::layers::latent_attention::LatentAttention;
@@ -18,8 +20,12 @@ pub(crate) fn bias_names(config: &ModelConfig) -> Vec<String> {
 }
 
 /// Whether a checkpoint's tensor belongs to the layers after the last block, which predict further tokens.
-pub(crate) fn is_of_further_prediction(config: &ModelConfig, name: &str) -> bool {
+///
+/// Only those have an `eh_proj` among the `stored` names. Any other is a block that the config leaves out.
+pub(crate) fn is_of_further_prediction(config: &ModelConfig, stored: &HashSet<&str>, name: &str) -> bool {
     let layer = name.strip_prefix("model.layers.").and_then(|rest| rest.split('.').next()?.parse().ok());
     let further = config.layers..config.layers + config.deepseek.map_or(0, |deepseek| deepseek.prediction_layers);
-    layer.is_some_and(|layer: usize| further.contains(&layer))
+    layer.is_some_and(|layer: usize| {
+        further.contains(&layer) && stored.contains(&*format!("model.layers.{layer}.eh_proj.weight"))
+    })
 }

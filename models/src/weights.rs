@@ -158,10 +158,11 @@ pub(crate) fn check(
     let (parts, biases, mut skipped) = (layout.parts(), bias_names(config), 0);
     parts.iter().try_for_each(|part| checkpoint.tensor(part.name, &part.shape).map(drop))?;
     let used: HashSet<_> = parts.iter().map(|part| part.name).chain(biases.iter().map(String::as_str)).collect();
+    let stored: HashSet<_> = checkpoint.names().collect();
     // Old checkpoints store RoPE's frequencies.
     for name in checkpoint.names().filter(|name| !used.contains(name) && !name.ends_with("rotary_emb.inv_freq")) {
         let problem = match name {
-            _ if is_of_further_prediction(config, name) => {
+            _ if is_of_further_prediction(config, &stored, name) => {
                 skipped += 1;
                 continue;
             }

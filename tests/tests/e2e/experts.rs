@@ -1,7 +1,11 @@
 //! Models with experts, as a user meets them.
 
 use fp8_tests::{Sandbox, backends, number, package_file};
+use safetensors::Dtype;
+use safetensors::tensor::TensorView;
 use serde_json::{Value, json};
+
+use crate::export::edit;
 
 const TRAIN: &str = "train --model deepseek --data tokens.npy --seq-len 48 --steps 3";
 
@@ -49,8 +53,12 @@ fn the_layers_that_predict_further_tokens_are_skipped_aloud_and_no_others_are() 
     let mut config = sandbox.json("deepseek/config.json");
     config["num_hidden_layers"] = json!(1);
     sandbox.write("deepseek/config.json", config.to_string());
+    sandbox.fp8(TRAIN).is_refused(&["model.layers.1.", "no place"]);
+
+    let projection = TensorView::new(Dtype::BF16, vec![1, 2], &[0; 4]).unwrap();
+    edit(&sandbox, "deepseek", "model.layers.1.eh_proj.weight", Some(projection));
     let notes = sandbox.fp8(&format!("{TRAIN} --out run")).exits(0).stderr;
-    assert!(notes.contains("skipped 50 tensors for multi-token prediction"), "{notes}");
+    assert!(notes.contains("skipped 51 tensors for multi-token prediction"), "{notes}");
     assert_eq!(sandbox.json("run/model/config.json")["num_nextn_predict_layers"], 0);
 
     config["num_nextn_predict_layers"] = json!(0);

@@ -47,8 +47,8 @@ fn stored(sandbox: &Sandbox, model: &str, name: &str) -> (Dtype, Vec<usize>) {
     (tensor.dtype(), tensor.shape().to_vec())
 }
 
-/// Replaces or removes one tensor.
-fn edit(sandbox: &Sandbox, model: &str, name: &str, new: Option<TensorView>) {
+/// Adds, replaces or removes one tensor.
+pub fn edit(sandbox: &Sandbox, model: &str, name: &str, new: Option<TensorView>) {
     let path = format!("{model}/model.safetensors");
     let file = sandbox.read(&path);
     let others = SafeTensors::deserialize(&file).unwrap().tensors().into_iter().filter(|(other, _)| other != name);
