@@ -1,6 +1,7 @@
 //! The linear layers that stay in BF16 whatever the recipe.
 
 use std::collections::HashSet;
+use std::slice;
 
 use crate::decoder::Decoder;
 use crate::error::{Result, refuse};
@@ -24,6 +25,9 @@ impl Source {
         if let Some(name) = names.iter().find(|name| !parts.iter().any(|part| is_named(part.name, name))) {
             let example = decoder.linears().last().map_or(String::new(), |linear| layer_name(&layout, linear.weight));
             refuse!("--bf16-layers: the model has no layer `{name}`; give a name like `{example}`, or a part of one");
+        }
+        for name in names.iter().filter(|&name| chosen(&decoder, &layout, slice::from_ref(name)).is_empty()) {
+            progress.note(&format!("`{name}` is never in FP8, so --bf16-layers changes nothing for it"));
         }
         let new: Vec<_> = names.iter().filter(|name| !self.config.bf16_layers.contains(name)).cloned().collect();
         self.config.bf16_layers.extend(new);

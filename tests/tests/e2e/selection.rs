@@ -34,7 +34,9 @@ fn a_stale_name_is_refused_and_a_shared_product_is_said() {
         sandbox.fp8(&format!("{TRAIN} --bf16-layers {name}")).is_refused(&[&format!("no layer `{name}`"), "down_proj"]);
     }
     let notes = sandbox.fp8(&format!("{TRAIN} --bf16-layers layers.0.mlp.gate_proj")).exits(0).stderr;
-    assert!(notes.contains("also keeps `model.layers.0.mlp.up_proj.weight`"), "{notes}");
+    assert!(notes.contains("also keeps `model.layers.0.mlp.up_proj.weight`") && !notes.contains("never"), "{notes}");
+    let notes = sandbox.fp8(&format!("{TRAIN} --bf16-layers input_layernorm")).exits(0).stderr;
+    assert!(notes.contains("`input_layernorm` is never in FP8"), "{notes}");
 }
 
 #[test]
