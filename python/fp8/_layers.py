@@ -29,16 +29,20 @@ def _operands(
 
 def _tables(offs: Tensor, rows: int) -> list[Tensor]:
     """The small steps lie outside the operator, where a compiler can make two kernels of them."""
-    is_sound = ((nn.functional.pad(offs, (1, -1)) <= offs) & (offs <= rows)).all()
+    # The search needs a tensor of its own: compiled for a GPU, PyTorch 2.11 searches a slice from the start of its base.
+    ends = offs.clamp(max=rows)
+    is_sound = (nn.functional.pad(offs, (1, -1)).maximum(offs) == ends).all()
     own = torch.arange(rows, device=offs.device, dtype=offs.dtype)
-    return assign(torch.searchsorted(offs.contiguous(), own, right=True, out_int32=True), offs.shape[0], is_sound)
+    return assign(torch.searchsorted(ends, own, right=True, out_int32=True), offs.shape[0], is_sound)
 
 
 def _unpadded(result: Tensor, slots: Tensor | None) -> Tensor:
     """Our rows of a product's result. A compiler can fuse this into what follows."""
     if slots is None:
         return result
-    result[-1].zero_()
+    # A selective checkpoint may have kept the result, and would refuse it if its version moved.
+    with torch._C._AutoDispatchBelowADInplaceOrView():
+        result[-1].zero_()
     return result[slots]
 
 

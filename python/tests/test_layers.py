@@ -1,11 +1,12 @@
 import copy
+import functools
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
 import fp8
@@ -171,6 +172,21 @@ def test_checkpointing_changes_nothing(reentrant):
     assert_close([x.grad, layer.weight.grad], expected, 0)
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_selective_checkpoint_can_keep_the_experts_product(compiled):
+    x, w, ends = randn(20, 32).requires_grad_(), randn(2, 32, 16).requires_grad_(), torch.tensor([3, 17])
+    policy = functools.partial(create_selective_checkpoint_contexts, [torch.ops.fp8.product.default])
+
+    def model():
+        return fp8.grouped_mm(x, w, ends).square()
+
+    def selective():
+        return checkpoint(model, use_reentrant=False, context_fn=policy)
+
+    run = torch.compile(selective, fullgraph=True, backend="aot_eager") if compiled else selective
+    assert_close(results(run, x, w), results(model, x, w), 0)
+
+
 @pytest.mark.parametrize(
     "recipe, keep_weight, backend", [("tilewise", None, "inductor"), ("rowwise_with_gw_hp", False, "aot_eager")]
 )
@@ -194,6 +210,20 @@ def test_compiled_groups_are_checked_too():
     compiled, x = torch.compile(fp8.grouped_mm, fullgraph=True, backend="aot_eager"), randn(4, 8).cpu()
     with pytest.raises(RuntimeError, match="must not fall"):
         compiled(x, randn(2, 8, 8).cpu(), torch.tensor([3, 2]).cpu())
+
+
+def test_compiled_groups_may_be_a_slice():
+    x, w, starts, searched = randn(20, 32), randn(2, 32, 16), torch.tensor([0, 3, 17]), []
+
+    def inductor(graph, inputs):
+        searches = graph.graph.find_nodes(op="call_function", target=torch.searchsorted)
+        searched.extend(node.args[0].meta["example_value"] for node in searches)
+        return torch._inductor.compile(graph, inputs)
+
+    y = torch.compile(lambda: fp8.grouped_mm(x, w, starts[1:]), fullgraph=True, backend=inductor)()
+    assert torch.equal(y, fp8.grouped_mm(x, w, starts[1:]))
+    # Only a GPU's search drops the offset, so the result alone would show nothing on the CPU.
+    assert [ends.storage_offset() for ends in searched] == [0]
 
 
 def test_a_compiled_checkpoint_keeps_only_its_inputs():
