@@ -63,6 +63,8 @@ class _Multiply(torch.autograd.Function):
         sources: Tensor | None,
         slots: Tensor | None,
     ) -> Tensor:
+        if torch.compiler.is_exporting():
+            raise RuntimeError("torch.export would lose the gradients of fp8's layers; export an unconverted model")
         (x_form, w_form, fast), (_, wt_form, _), (_, xt_form, _) = (DENSE if groups is None else GROUPED)[recipe]
         x8, xt8 = _operands(x, x_form, xt_form if keep_x else None, groups, sources)
         w8, wt8 = _operands(weight, w_form, wt_form if keep_weight else None, None, None)
@@ -94,6 +96,10 @@ class _Multiply(torch.autograd.Function):
 
 def _multiply(x: Tensor, weight: Tensor, offs: Tensor | None, recipe: str, keep_weight: bool | None) -> Tensor:
     check_recipe(recipe)
+    # One tensor on the meta device would keep an operator from running, and leave its result unwritten.
+    for other in (weight,) if offs is None else (weight, offs):
+        if other.device != x.device:
+            raise ValueError(f"the tensors must be on one device, and are on {x.device} and {other.device}")
     if x.device.type != "meta" and torch.is_autocast_enabled(x.device.type):
         if (dtype := torch.get_autocast_dtype(x.device.type)) != torch.bfloat16:
             raise TypeError(f"fp8 needs autocast with `dtype=torch.bfloat16`, and not {dtype}")
