@@ -19,12 +19,17 @@ GROUP_ALIGNMENT = 128
 _GPU = "rocm" if torch.version.hip else "cuda"
 
 
-def run(op: Callable[..., None], tensors: Sequence[Tensor | None], *arguments: object, flavor: int = 0) -> None:
-    """Calls an op of `_native` on the device that holds `tensors`, and on its current stream."""
+def common_device(tensors: Sequence[Tensor | None]) -> torch.device:
     device, *others = [tensor.device for tensor in tensors if tensor is not None]
     for other in others:
         if other != device:
             raise ValueError(f"the tensors must be on one device, and are on {device} and {other}")
+    return device
+
+
+def run(op: Callable[..., None], tensors: Sequence[Tensor | None], *arguments: object, flavor: int = 0) -> None:
+    """Calls an op of `_native` on the device that holds `tensors`, and on its current stream."""
+    device = common_device(tensors)
     kind, ordinal, deterministic = device.type, device.index, torch.are_deterministic_algorithms_enabled()
     if kind == "cpu":
         op(_open("cpu", 0, 0, flavor, deterministic), *arguments)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fp8._device import common_device
 from fp8._ops import DENSE, GROUPED, assign, make_images, product
 
 DEFAULT_RECIPE = "tilewise"
@@ -28,7 +29,7 @@ def _operands(
 
 
 def _tables(offs: Tensor, rows: int) -> list[Tensor]:
-    """The small steps lie outside the operator, where a compiler can make two kernels of them."""
+    """The small steps lie outside the operator, where a compiler can fuse them."""
     # The search needs a tensor of its own: compiled for a GPU, PyTorch 2.11 searches a slice from the start of its base.
     ends = offs.clamp(max=rows)
     is_sound = (nn.functional.pad(offs, (1, -1)).maximum(offs) == ends).all()
@@ -97,11 +98,9 @@ class _Multiply(torch.autograd.Function):
 def _multiply(x: Tensor, weight: Tensor, offs: Tensor | None, recipe: str, keep_weight: bool | None) -> Tensor:
     check_recipe(recipe)
     # One tensor on the meta device would keep an operator from running, and leave its result unwritten.
-    for other in (weight,) if offs is None else (weight, offs):
-        if other.device != x.device:
-            raise ValueError(f"the tensors must be on one device, and are on {x.device} and {other.device}")
-    if x.device.type != "meta" and torch.is_autocast_enabled(x.device.type):
-        if (dtype := torch.get_autocast_dtype(x.device.type)) != torch.bfloat16:
+    kind = common_device((x, weight, offs)).type
+    if kind != "meta" and torch.is_autocast_enabled(kind):
+        if (dtype := torch.get_autocast_dtype(kind)) != torch.bfloat16:
             raise TypeError(f"fp8 needs autocast with `dtype=torch.bfloat16`, and not {dtype}")
         # Quantizers round what they read to BF16, so the weight needs no copy.
         x = x.to(dtype)
