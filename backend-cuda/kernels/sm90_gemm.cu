@@ -1,4 +1,4 @@
-// out = a b^T for Hopper, dense or grouped, in FP8 with any of the recipes' f32 scales, or in BF16.
+// out = a b^T for Hopper, dense or grouped, in FP8 with any of the recipes' f32 scales, or in BF16. SwiGLU may follow.
 //
 // A block has 384 threads. One of them, the planner, walks the tiles. Another, the loader, feeds the ring. Two
 // warpgroups multiply 64 rows of a tile each. For each tile the ring carries:
@@ -20,6 +20,7 @@ struct alignas(1024) Shared {  // The swizzle repeats every 1,024 bytes of the a
   float a_scales[STAGES][TILE_M], b_scales[STAGES][COLUMN_SCALES_BY_STEP ? TILE_N : 2];
   Tile tiles[STAGES];
   u64 full[STAGES], empty[STAGES];
+  u32 amaxes[MATH_WARPS];
   Tile plan;
   u64 planned, taken;
   int turns[2 * STAGES];  // The ring keeps one block from getting so many tiles ahead of the other.
@@ -74,22 +75,31 @@ struct Loader {
   }
 
   // Returns the bytes that the barrier must expect. Rows past the edge keep stale scales, and are never stored.
-  template <bool BY_ROW, int ROWS> DEVICE u32 load_scales(float* to, const Scales& from, int matrix, int row, int rows, int step) {
+  template <bool BY_ROW, int COUNT> DEVICE u32 load_scales(float* to, const Scales& from, int matrix, int row, int rows, int step) {
     const float* const line = from.data + matrix * from.matrix_stride + step * from.step_stride;
     if constexpr (BY_ROW) {
-      const int bytes = min(ROWS, (rows - row + 3) & ~3) * 4;
+      const int bytes = min(COUNT, (rows - row + 3) & ~3) * 4;
       if (bytes > 0) load_bytes(to, line + row, bytes, s.full[ring.stage]);
       return max(bytes, 0);
     } else {
-      UNROLLED for (int i = 0; i < ROWS / 128; ++i) {
+      UNROLLED for (int i = 0; i < COUNT / 128; ++i) {
         if (row + i * 128 < rows) load_float(to + i, line + ((u32)row / 128 + i) * from.block_stride, s.full[ring.stage]);
       }
       return 0;
     }
   }
 
+  DEVICE u32 load_b_scales(float* to, const Tile& t, int step) {
+    constexpr int RUN = SWIGLU ? 128 : TILE_N;
+    u32 bytes = 0;
+    UNROLLED for (int part = 0; part < TILE_N / RUN; ++part) {
+      float* const own = to + part * (B_BY_ROW ? 128 : 1);
+      bytes += load_scales<B_BY_ROW, RUN>(own, p.b_scales, t.expert(), part_column(p, t.column, part), p.n, step);
+    }
+    return bytes;
+  }
+
   DEVICE void feed(const Tile& t) {
-    const int expert = t.expert();
     acquire();
     s.tiles[ring.stage] = t;
     if (t.steps == 0) return send(0);
@@ -100,7 +110,7 @@ struct Loader {
       load_operands(p, t, step, s.a[stage], s.b[stage], s.full[stage]);
       u32 bytes = sizeof s.a[0] + sizeof s.b[0];
       if (A_BY_STEP) bytes += load_scales<A_BY_ROW, TILE_M>(s.a_scales[stage], p.a_scales, 0, t.row, p.m, step);
-      if (B_BY_STEP) bytes += load_scales<B_BY_ROW, TILE_N>(s.b_scales[stage], p.b_scales, expert, t.column, p.n, step);
+      if (B_BY_STEP) bytes += load_b_scales(s.b_scales[stage], t, step);
       send(bytes);
     }
 
@@ -117,9 +127,7 @@ struct Loader {
       if (SCALED && !A_BY_STEP && part == 0) {
         bytes += load_scales<A_BY_ROW, TILE_M>(s.last_a_scales(stage), p.a_scales, 0, t.row, p.m, t.first_step);
       }
-      if (SCALED && !B_BY_STEP && part == 0) {
-        bytes += load_scales<B_BY_ROW, TILE_N>(s.last_b_scales(stage), p.b_scales, expert, t.column, p.n, t.first_step);
-      }
+      if (SCALED && !B_BY_STEP && part == 0) bytes += load_b_scales(s.last_b_scales(stage), t, t.first_step);
       send(bytes);
     }
   }
@@ -258,7 +266,9 @@ struct Multiplier {
     }
   }
 
-  DEVICE void store(int part) { store_sums(p, place, part, sum[part], s.out[warp], lane); }
+  DEVICE void store(int part) {
+    if (KEEPS_PRODUCT) store_sums(p, place, part, sum[part], s.out[warp], lane);
+  }
 
   DEVICE void run() {
     for (;;) {
@@ -284,6 +294,7 @@ struct Multiplier {
         multiply<2>(steps - overlaps);
       }
       if (steps > 0) finish();
+      if (SWIGLU && column < p.n) Epilogue<MATH_WARPS, OUT_SLOTS>{p, s.out, s.amaxes, warp, lane, t.row, column / 2}.run(sum);
       place = {t.matrix(), t.row + warp * 16, column};
     }
   }

@@ -16,7 +16,8 @@ struct Scales {
 
 struct Problem {
   TensorMap a, b, out, addend;  // Without an addend, that is `out` in boxes of a tile's height.
-  Scales a_scales, b_scales;
+  TensorMap plain, rows, transposed, image;  // Those of SWIGLU.
+  Scales a_scales, b_scales, rows_scales, transposed_scales, image_scales;
   const int* groups;
   u32* counters;  // Two, which no other stream uses. They are zero between launches.
   int group_count, m, n, k, accumulate;
@@ -30,6 +31,11 @@ struct Tile {
   DEVICE int expert() const { return GROUPING == GROUPED_ROWS ? group : 0; }
   DEVICE int matrix() const { return GROUPING == GROUPED_K ? group : 0; }  // Of the result.
 };
+
+// Where the left or right `part` of a tile starts. For SWIGLU, a tile takes one from each half of the product.
+DEVICE int part_column(const Problem& p, int column, int part) {
+  return SWIGLU && column < p.n ? (u32)(column + part * p.n) / 2 : column + part * 128;
+}
 
 // Runs on across tiles, so that the next tile loads while this one is stored.
 struct Ring {
@@ -83,10 +89,10 @@ template <bool TRANSPOSED> DEVICE void load_rows(BoxRow* to, const TensorMap& ma
 
 // With `same_b`, each block of the pair loads half of b for both.
 DEVICE void load_operands(const Problem& p, const Tile& t, int step, BoxRow* a, BoxRow* b, u64& full) {
-  const int half = blockIdx.x % 2 * 128;
+  const int own = blockIdx.x % 2, other = own ^ 1;
   load_rows<A_TRANSPOSED>(a, p.a, 0, t.row, step, false, full);
-  load_rows<B_TRANSPOSED>(b + half, p.b, t.expert(), t.column + half, step, t.same_b, full);
-  if (!t.same_b) load_rows<B_TRANSPOSED>(b + (half ^ 128), p.b, t.expert(), t.column + (half ^ 128), step, false, full);
+  load_rows<B_TRANSPOSED>(b + own * 128, p.b, t.expert(), part_column(p, t.column, own), step, t.same_b, full);
+  if (!t.same_b) load_rows<B_TRANSPOSED>(b + other * 128, p.b, t.expert(), part_column(p, t.column, other), step, false, full);
 }
 
 // 128 bytes of each of the warp's 16 rows.
@@ -115,7 +121,7 @@ DEVICE void store_sums(const Problem& p, const Place& place, int part, const Acc
     __syncwarp();
     if (place.row < p.m && elect_one()) {
       UNROLLED for (int i = 0; i < SLOTS; ++i) {
-        const int column = place.column + part * 128 + first + i * OUT_BOX;
+        const int column = part_column(p, place.column, part) + first + i * OUT_BOX;
         if (column >= p.n) break;
         if (p.accumulate) tma_add(slots[i], p.out, place.matrix, place.row, column);
         else tma_store(slots[i], p.out, place.matrix, place.row, column);

@@ -23,6 +23,8 @@ DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
 // A uniform value that the compiler cannot see through, and so does not compute again on the critical path.
 DEVICE u32 kept(u32 value) { return uniform(value + threadIdx.x % 32); }
 DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+// A barrier for the block's first N threads.
+template <int N> DEVICE void sync_threads() { asm volatile("bar.sync 1, %0;" ::"n"(N) : "memory"); }
 DEVICE void publish_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // ---- mbarriers ----
@@ -108,6 +110,11 @@ DEVICE u32 pack_bf16(float low, float high) {
   u32 pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
+}
+// In each half, with any sign. A NaN wins.
+DEVICE u32 larger_magnitudes(u32 a, u32 b) {
+  asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
 }
 DEVICE void store_16x16(void* to, const float* v) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"

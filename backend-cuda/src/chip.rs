@@ -89,6 +89,8 @@ impl Chip {
                 [Cudnn, Portable, Rows][usize::from(own)..].iter().map(|&way| vec![way]).collect()
             }
             Op::Gemm(gemm) if !plain => match (self.is_proven(), gemm.a.scales.scaling.unit.columns) {
+                // A product that is kept may be made again without SwiGLU, and must then have the same bits.
+                (true, 0) if gemm.swiglu.is_set() && !gemm.scratch.is_set() && gemm.groups.is_none() => vec![],
                 (true, 0) => vec![vec![CublasLt, Wgmma], vec![Portable]],
                 // With block scales, our kernel is usually the faster.
                 (true, _) => vec![vec![Wgmma, CublasLt], vec![Portable]],

@@ -18,7 +18,8 @@ pub struct Plan(Path);
 
 enum Path {
     Portable(Portable<Modules>),
-    Tma(TmaGemm),
+    /// With the quantizer that finishes its epilogue, if it needs one.
+    Tma(TmaGemm, Option<Portable<Modules>>),
     CublasLt(Matmul<Modules>),
     Cudnn(Fused),
 }
@@ -67,8 +68,15 @@ impl Dispatcher {
         Ok(match (way, op, &self.libraries) {
             (Way::Portable, ..) => as_plans([Portable::new(modules, op)?], Path::Portable),
             (Way::Rows, ..) => as_plans([Portable::without_flash(modules, op)?], Path::Portable),
-            (Way::Wgmma, Op::Gemm(op), _) => as_plans([(TmaGemm::new(modules, tma::sm90(op)?)?, 0)], Path::Tma),
-            (Way::Tcgen05, Op::Gemm(op), _) => as_plans([(TmaGemm::new(modules, tma::sm100(op)?)?, 0)], Path::Tma),
+            (Way::Wgmma, Op::Gemm(op), _) => {
+                let (product, rest) = tma::divide(op);
+                let product = TmaGemm::new(modules, tma::sm90(&product)?)?;
+                let (rest, bytes) = rest.map(|rest| Portable::new(modules, &rest)).transpose()?.unzip();
+                vec![(Plan(Path::Tma(product, rest)), bytes.unwrap_or(0))]
+            }
+            (Way::Tcgen05, Op::Gemm(op), _) => {
+                vec![(Plan(Path::Tma(TmaGemm::new(modules, tma::sm100(op)?)?, None)), 0)]
+            }
             (Way::CublasLt, Op::Gemm(op), Some(all)) => as_plans(all.cublaslt.prepare(modules, op)?, Path::CublasLt),
             (Way::Cudnn, _, Some(Libraries { cudnn, .. })) => {
                 let cudnn = cudnn.get_or_init(Cudnn::new).as_ref();
@@ -87,7 +95,12 @@ impl Dispatcher {
         unsafe {
             match (&plan.0, op, &self.libraries) {
                 (Path::Portable(plan), ..) => plan.launch(&self.modules, stream, op, workspace),
-                (Path::Tma(own), Op::Gemm(gemm), _) => own.launch(stream, &self.counters, gemm),
+                (Path::Tma(own, quantizer), Op::Gemm(gemm), _) => {
+                    let (product, rest) = tma::divide(gemm);
+                    own.launch(stream, &self.counters, &product)?;
+                    let rest = quantizer.as_ref().zip(rest);
+                    rest.map_or(Ok(()), |(plan, op)| plan.launch(&self.modules, stream, &op, workspace))
+                }
                 (Path::CublasLt(matmul), Op::Gemm(gemm), Some(libraries)) => {
                     libraries.cublaslt.launch(&self.modules, stream, matmul, gemm, workspace)
                 }

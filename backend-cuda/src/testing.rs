@@ -1,6 +1,6 @@
 //! The products of a recipe, for tests that need no GPU.
 
-use fp8_core::abi::{Buffer, Gemm, View};
+use fp8_core::abi::{Buffer, Gemm, Outputs, View};
 use fp8_core::{DType, Flavor, Quantization, Recipe, ScaleLayout, Unit};
 
 /// Its three products: dense, dense with an addend, and grouped.
@@ -37,4 +37,26 @@ pub(crate) fn products(recipe: Recipe, layout: ScaleLayout) -> Vec<Gemm<View>> {
         ops.extend([dense, dense.addend((index < 2).then_some(dense.out)), grouped.groups(Some(groups))]);
     }
     ops
+}
+
+/// Its forward product with SwiGLU, dense and grouped: as it trains, as it trains with the product in FP8, and as it infers.
+pub(crate) fn products_with_swiglu(recipe: Recipe) -> Vec<Gemm<View>> {
+    let [dense, _, grouped, ..] = products(recipe, ScaleLayout::ALIGNED)[..] else { unreachable!() };
+    let (all, half) = (recipe.products(), |shape| View::packed(Buffer(0), 0, DType::BF16, shape));
+    let image = |shape, how: Quantization| {
+        let mut view = View::packed(Buffer(0), 0, how.role.format(Flavor::OCP).dtype(), shape);
+        (view.scales.scaling, view.scales.layout) = (how.scaling, ScaleLayout::ALIGNED);
+        view
+    };
+    let rows = all.forward.map(|product| image(&[256, 128], product.a));
+    let transposed = all.weight_gradient.map(|product| image(&[128, 256], product.b));
+    let plain = |wanted: bool| wanted.then(|| half(&[256, 128]));
+    let inferring = Outputs { plain: plain(rows.is_none()), rows, ..Outputs::default() };
+    let training = Outputs { plain: plain(transposed.is_none()), transposed, ..inferring };
+    let kept = Recipe::Tilewise.products().forward.map(|product| image(&[256, 256], product.a));
+    let of = |op: Gemm<View>| {
+        let scratch = op.swiglu(true).outputs(inferring).scratch(true);
+        [op.swiglu(true).outputs(training), scratch.image(kept), scratch]
+    };
+    [of(dense), of(grouped)].concat()
 }

@@ -194,8 +194,8 @@ impl BlasLt {
     /// The library's choices for a product, its favourite first, each with the bytes of workspace that it needs.
     pub fn prepare<R: Runtime>(&self, runtime: &R, op: &Gemm<View>) -> Result<Vec<(Matmul<R>, u64)>> {
         let Dialect { title, choice_words: [words, workspace_word], .. } = self.dialect;
-        if op.groups.is_some() {
-            return Err(Error::unsupported(format!("{title} has no grouped product")));
+        if op.groups.is_some() || op.swiglu.is_set() {
+            return Err(Error::unsupported(format!("{title} has neither groups nor SwiGLU")));
         }
         let views = matrices(op);
         let (description, preference) = (self.description(op)?, self.preference(&views)?);

@@ -19,6 +19,17 @@ macro_rules! kernel_file {
 }
 pub(crate) use kernel_file;
 
+/// How the portable kernels scale, cast and take SwiGLU, as the namespace `portable` for kernels that are NVIDIA's alone.
+pub const NVIDIA_ARITHMETIC: &str = concat!(
+    "namespace portable {\nconstexpr int THREADS = 32, VECTORS = 1;\n",
+    include_str!("../kernels/prelude.h"),
+    include_str!("../kernels/platform/nvidia.h"),
+    include_str!("../kernels/common.h"),
+    include_str!("../kernels/scale.h"),
+    include_str!("../kernels/silu.h"),
+    "}\n",
+);
+
 /// What a kernel is compiled for.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]

@@ -19,7 +19,7 @@ mod self_check;
 pub use blaslt::{BlasLt, Dialect, Matmul, ScaleMode};
 pub use cache::compile_cached;
 pub use choice::Chooser;
-pub use kernel::{Kernel, Platform};
+pub use kernel::{Kernel, NVIDIA_ARITHMETIC, Platform};
 pub use launch::address;
 pub use nccl::{Nccl, Vendor};
 pub use ops::Grouping;

@@ -58,6 +58,9 @@ impl Sequence {
             Op::Amax(op) => of(&INSPECT).blocks(spread(&op.x)),
             Op::Inspect(op) if op.image.is_none() => of(&INSPECT).blocks(spread(&op.x)),
             Op::Inspect(op) => self.sum(of(&INSPECT).blocks(spread(&op.x)), spread(&op.x), &op.sums),
+            Op::Gemm(op) if op.swiglu.is_set() => {
+                return Err(Error::unsupported("the Vulkan backend takes SwiGLU in a pass of its own"));
+            }
             Op::Gemm(op) => self.gemm(op)?,
             Op::SumSquares(op) => self.sum(of(&SUM_OF_SQUARES).blocks(spread(&op.x)), spread(&op.x), &op.sum),
             Op::AdamW(op) => of(&ADAMW)

@@ -25,7 +25,7 @@ extern "C" {
 #define FP8_MAJOR 1
 
 // Changes when something is added. Any two minor versions work together.
-#define FP8_MINOR 0
+#define FP8_MINOR 1
 
 // How a call ended. After anything but `OK`, the table's `last_error` has the reason.
 typedef uint32_t Fp8Status;
@@ -491,6 +491,15 @@ typedef struct Fp8Gemm {
   const Fp8View *addend; // Or null.
   // Makes it a grouped product.
   const Fp8View *groups; // Or null.
+  // Goes on to `swiglu` of `out`, with the same groups of rows and that op's very bits. Not together with
+  // `accumulate` or `addend`. It and the fields after it, which need it, are since version 1.1.
+  Fp8Flag swiglu;
+  // Those of `swiglu`.
+  Fp8Outputs outputs;
+  // That of `swiglu`.
+  const Fp8View *image; // Written, or null.
+  // Nothing reads `out` afterwards, so it may be left with anything in it.
+  Fp8Flag scratch;
 } Fp8Gemm;
 #define FP8_OP_GEMM 7
 

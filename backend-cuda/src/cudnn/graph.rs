@@ -256,7 +256,8 @@ impl Graph {
         self.operation(operation, result)
     }
 
-    /// Takes the first engine of the heuristic that builds. Also returns the bytes of workspace that it needs.
+    /// Takes the first engine of the heuristic that builds: on Hopper the only other is half as fast. Also returns the
+    /// bytes of workspace that it needs.
     pub fn compile(mut self, handle: sys::cudnnHandle_t, translator: Option<Translator>) -> Result<(Fused, u64)> {
         let graph = Descriptor::new(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR)?
             .set(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, handle)?

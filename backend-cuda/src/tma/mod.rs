@@ -1,15 +1,17 @@
 //! Our own products on the tensor memory accelerator: the launch code of `sm90_gemm.cu` and `sm100_gemm.cu`.
 
 mod counters;
+mod epilogue;
 mod tensor_map;
 mod variants;
 
-use std::ptr;
+use std::{mem, ptr};
 
 pub(crate) use counters::Counters;
 use cudarc::driver::sys::CUtensorMap;
+pub(crate) use epilogue::divide;
 use fp8_backend_gpu::{Runtime, address};
-use fp8_core::abi::{Gemm, Stream, View};
+use fp8_core::abi::{Gemm, Outputs, Stream, View};
 use fp8_sdk::Result;
 use tensor_map::tensor_map;
 use variants::Variant;
@@ -18,6 +20,7 @@ pub(crate) use variants::{SOURCES, sm90, sm100};
 use crate::modules::{Function, Modules};
 
 #[repr(C)]
+#[derive(Default)]
 struct Scales {
     data: u64,
     matrix_stride: u64,
@@ -39,8 +42,8 @@ impl Scales {
 
 #[repr(C)]
 struct Problem {
-    maps: [CUtensorMap; 4],
-    scales: [Scales; 2],
+    maps: [CUtensorMap; 8],
+    scales: [Scales; 5],
     groups: u64,
     counters: u64,
     group_count: u32,
@@ -67,9 +70,14 @@ impl TmaGemm {
         let operand = |view: &View| tensor_map(view, if view.has_packed_rows() { 128 } else { 64 });
         let (out, addend) = (tensor_map(&op.out, 16)?, tensor_map(&op.addend.unwrap_or(op.out), 128)?);
         let [_, m, n] = op.out.as_stack();
+        let Outputs { plain, rows, transposed, .. } = op.outputs;
+        // SAFETY: a map is plain bytes, and the kernel reads none that the op lacks.
+        let result = |view: Option<View>| view.map_or(Ok(unsafe { mem::zeroed() }), |view| tensor_map(&view, 16));
+        let (a, b) = (operand(&op.a)?, operand(&op.b)?);
+        let images = [Some(op.a), Some(op.b), rows, transposed, op.image];
         let problem = Problem {
-            maps: [operand(&op.a)?, operand(&op.b)?, out, addend],
-            scales: [Scales::of(&op.a), Scales::of(&op.b)],
+            maps: [a, b, out, addend, result(plain)?, result(rows)?, result(transposed)?, result(op.image)?],
+            scales: images.map(|image| image.as_ref().map(Scales::of).unwrap_or_default()),
             groups: op.groups.as_ref().map_or(0, address),
             // SAFETY: the caller's promise.
             counters: unsafe { counters.of(stream) }?,

@@ -2,15 +2,20 @@
 
 use std::fmt::Write;
 
-use fp8_backend_gpu::Grouping;
+use fp8_backend_gpu::{Grouping, NVIDIA_ARITHMETIC};
 use fp8_core::abi::{Gemm, View};
 use fp8_core::{DType, ScaleLayout, Unit};
 use fp8_sdk::{Error, Result};
 
+use super::epilogue;
 use super::tensor_map::is_copyable;
 
 const SHARED: &str = concat!(include_str!("../../kernels/tma.h"), include_str!("../../kernels/tile_stream.h"));
-const SM90: &str = concat!(include_str!("../../kernels/wgmma.h"), include_str!("../../kernels/sm90_gemm.cu"));
+const SM90: &str = concat!(
+    include_str!("../../kernels/wgmma.h"),
+    include_str!("../../kernels/swiglu_epilogue.h"),
+    include_str!("../../kernels/sm90_gemm.cu")
+);
 const SM100: &str = concat!(include_str!("../../kernels/tcgen05.h"), include_str!("../../kernels/sm100_gemm.cu"));
 pub(crate) const SOURCES: &[&str] = &[SHARED, SM90, SM100];
 
@@ -26,30 +31,32 @@ pub(crate) fn sm90(op: &Gemm<View>) -> Result<Variant> {
     }
     let ([a_by_row, a_by_step], [b_by_row, b_by_step]) = (scale_kind(op, &op.a)?, scale_kind(op, &op.b)?);
     let promote = op.a.dtype.is_fp8() && (a_by_step || b_by_step || !op.fast_accumulation.is_set());
-    let constants = constants(
-        op,
-        &[
-            ("A_BY_ROW", a_by_row),
-            ("A_BY_STEP", a_by_step),
-            ("B_BY_ROW", b_by_row),
-            ("B_BY_STEP", b_by_step),
-            ("PROMOTE", promote),
-            ("ADDEND", op.addend.is_some()),
-        ],
-    )?;
+    if op.swiglu.is_set() && b_by_row && b_by_step {
+        return Err(Error::unsupported("the scales of `b` take the room that the Hopper kernel's epilogue needs"));
+    }
+    let flags = [
+        ("A_BY_ROW", a_by_row),
+        ("A_BY_STEP", a_by_step),
+        ("B_BY_ROW", b_by_row),
+        ("B_BY_STEP", b_by_step),
+        ("PROMOTE", promote),
+        ("ADDEND", op.addend.is_some()),
+    ];
+    let constants = constants(op, &[&flags[..], &epilogue::flags(op)?].concat())?;
 
     let [a, b] = [op.a, op.b].map(|view| u32::from(!view.has_packed_rows()));
     let (depth, tail) = if op.a.dtype.is_fp8() { (32, String::new()) } else { (16, format!(", {a}, {b}")) };
     let (a, b) = (element(&op.a)?.0, element(&op.b)?.0);
     let types = format!("#define WGMMA_TYPES \"k{depth}.f32.{a}.{b}\"\n#define WGMMA_TAIL \"{tail}\"\n");
-    Ok(Variant { name: "sm90_gemm", threads: 384, source: constants + &types + SHARED + SM90 })
+    Ok(Variant { name: "sm90_gemm", threads: 384, source: constants + &types + NVIDIA_ARITHMETIC + SHARED + SM90 })
 }
 
 pub(crate) fn sm100(op: &Gemm<View>) -> Result<Variant> {
     let tiled = [op.a, op.b].iter().all(|view| view.scales.layout == ScaleLayout::TILED);
     let is_uniform = |view| scale_kind(op, view).is_ok_and(|kind| kind == [false; 2]);
-    if op.addend.is_some() || !(tiled || is_uniform(&op.a) && is_uniform(&op.b) && op.b.scales.scaling.unit.rows == 0) {
-        return Err(Error::unsupported("the sm_100 kernel takes no addend, and only tiled scales or one per matrix"));
+    let has_one_scale = is_uniform(&op.a) && is_uniform(&op.b) && op.b.scales.scaling.unit.rows == 0;
+    if op.addend.is_some() || op.swiglu.is_set() || !(tiled || has_one_scale) {
+        return Err(Error::unsupported("the sm_100 kernel takes no epilogue, and only tiled scales or one per matrix"));
     }
     Ok(Variant { name: "sm100_gemm", threads: 320, source: constants(op, &[("TILED", tiled)])? + SHARED + SM100 })
 }
@@ -67,6 +74,7 @@ fn constants(op: &Gemm<View>, flags: &[(&str, bool)]) -> Result<String> {
         ("B_FORMAT", element(&op.b)?.1),
         ("A_TRANSPOSED", (!op.a.has_packed_rows()).into()),
         ("B_TRANSPOSED", (!op.b.has_packed_rows()).into()),
+        ("SWIGLU", op.swiglu.is_set().into()),
         ("OUT_F32", (op.out.dtype == DType::F32).into()),
     ];
     let mut source = String::new();
@@ -106,7 +114,7 @@ mod tests {
 
     use super::*;
     use crate::nvrtc::inspect;
-    use crate::testing::products;
+    use crate::testing::{products, products_with_swiglu};
 
     /// A few bytes may spill in Hopper's planner and loader, which have 40 registers. Sums that spill cost a fifth of the speed.
     #[test]
@@ -114,8 +122,11 @@ mod tests {
     fn no_hopper_variant_spills_its_sums_or_serializes_its_products() {
         let recipes = Recipe::ALL.iter().filter(|recipe| ![Recipe::Fp32, Recipe::Mxfp8].contains(recipe));
         let ops = recipes.flat_map(|&recipe| products(recipe, ScaleLayout::ALIGNED));
-        let sources: HashSet<_> = ops.map(|op| sm90(&op).unwrap().source).collect();
-        assert!(sources.len() > 10);
+        let mut sources: HashSet<_> = ops.map(|op| sm90(&op).unwrap().source).collect();
+        let without_swiglu = sources.len();
+        let fused = Recipe::ALL.iter().flat_map(|&recipe| products_with_swiglu(recipe));
+        sources.extend(fused.filter_map(|op| Some(sm90(&epilogue::divide(&op).0).ok()?.source)));
+        assert!(without_swiglu > 10 && sources.len() > without_swiglu + 10);
         for source in sources {
             let built = inspect(&source, "sm_90a").unwrap();
             let is_fast = built.spilled_bytes <= 32 && !built.log.contains("Performance Loss");

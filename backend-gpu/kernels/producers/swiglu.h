@@ -46,6 +46,6 @@ struct Producer : ProducerBase {
     if (place + AHEAD < 8) load(place + AHEAD);
     const auto &gate = gates[place], &up = ups[place];
     write_image(gate, up, row);
-    return Eight<bf16>::from([&](int i) { return gate[i] * sigmoid(gate[i]) * up[i]; });
+    return Eight<bf16>::from([&](int i) { return swiglu_of(gate[i], up[i]); });
   }
 };

@@ -48,5 +48,3 @@ template <int FORMAT, class F> DEVICE Bytes to_fp8(F value) {
   const auto scaled = Eight<float>::from(value);
   return {pack_fp8<FORMAT>(scaled.values), pack_fp8<FORMAT>(scaled.values + 4)};
 }
-
-DEVICE float sigmoid(float x) { return fast_divide(1, 1 + fast_exp(-x)); }

@@ -107,9 +107,11 @@ impl Sequence {
         Ok(())
     }
 
-    /// Refuses what the matrix instructions cannot take. The host then runs an FP8 product in BF16.
+    /// Refuses what the kernel cannot take. The host then runs SwiGLU apart, or an FP8 product in BF16.
     fn require_tiles(&self, op: &Gemm<View>) -> Result<()> {
-        if !op.a.dtype.is_fp8() {
+        if op.swiglu.is_set() {
+            return Err(Error::unsupported("the portable product leaves SwiGLU to a pass of its own"));
+        } else if !op.a.dtype.is_fp8() {
             return require_bf16(&op.a);
         }
         let by_steps = |view: &View| {

@@ -142,7 +142,7 @@ impl Sequence {
         let producer = |image: Option<View>| {
             let [data, stride, _, _, scales, down_stride, across_stride, _] = image.as_ref().map_or([0; 8], operand);
             let (dtype, rule) = image.map(|image| (image.dtype, image.scales.scaling.rule)).unwrap_or_default();
-            producer!("swiglu", ["operand.h", "producers/gate_up.h", "producers/swiglu.h"], vectors)
+            producer!("swiglu", ["operand.h", "silu.h", "producers/gate_up.h", "producers/swiglu.h"], vectors)
                 .scheme("GATE_UP", op.gate_up.dtype, op.gate_up.scales)
                 .constant("IMAGE", dtype.0)
                 .constant("IMAGE_RULE", rule.0)
@@ -158,11 +158,14 @@ impl Sequence {
 
     pub(super) fn swiglu_backward(&mut self, op: &SwiGluBackward<View>) -> Result<()> {
         let vectors = reads_vectors(&op.gate_up, [&op.grad_out].into_iter().chain(&op.outputs.plain))?;
-        let producer =
-            producer!("swiglu_backward", ["operand.h", "producers/gate_up.h", "producers/swiglu_backward.h"], vectors)
-                .scheme("GATE_UP", op.gate_up.dtype, op.gate_up.scales)
-                .argument("inputs.gate_up", operand(&op.gate_up))
-                .argument("inputs.grad_out", matrix(&op.grad_out));
+        let producer = producer!(
+            "swiglu_backward",
+            ["operand.h", "silu.h", "producers/gate_up.h", "producers/swiglu_backward.h"],
+            vectors
+        )
+        .scheme("GATE_UP", op.gate_up.dtype, op.gate_up.scales)
+        .argument("inputs.gate_up", operand(&op.gate_up))
+        .argument("inputs.grad_out", matrix(&op.grad_out));
         let twins = vectors && op.grad_out.shape[1].is_multiple_of(128);
         self.produce(producer, Extent { twins, ..Extent::new(op.gate_up.as_stack(), op.groups.as_ref()) }, &op.outputs)
     }

@@ -104,6 +104,15 @@ declare_ops! {
         addend: Option<V>,
         /// Makes it a grouped product.
         groups: Option<V>,
+        /// Goes on to `swiglu` of `out`, with the same groups of rows and that op's very bits. Not together with
+        /// `accumulate` or `addend`. It and the fields after it, which need it, are since version 1.1.
+        swiglu: Flag,
+        /// Those of `swiglu`.
+        outputs: Outputs<V>,
+        /// That of `swiglu`.
+        image: Option<V> as Write,
+        /// Nothing reads `out` afterwards, so it may be left with anything in it.
+        scratch: Flag,
     }
 
     /// Adds the sum of the squares of `x` to `sum`, in an order that does not change from run to run.
@@ -452,6 +461,7 @@ impl<V> Op<V> {
             | Self::SwiGlu(SwiGlu { outputs, .. })
             | Self::SwiGluBackward(SwiGluBackward { outputs, .. })
             | Self::Dispatch(Dispatch { outputs, .. }) => Some(outputs),
+            Self::Gemm(op) if op.swiglu.is_set() => Some(&op.outputs),
             _ => None,
         }
     }
@@ -463,6 +473,7 @@ impl<V> Op<V> {
             | Self::SwiGlu(SwiGlu { groups, .. })
             | Self::SwiGluBackward(SwiGluBackward { groups, .. }) => groups.as_ref(),
             Self::Dispatch(op) => Some(&op.groups),
+            Self::Gemm(op) if op.swiglu.is_set() => op.groups.as_ref(),
             _ => None,
         }
     }
@@ -477,8 +488,18 @@ impl<V> Op<V> {
             Self::SwiGlu(op) => op.outputs(outputs).into(),
             Self::SwiGluBackward(op) => op.outputs(outputs).into(),
             Self::Dispatch(op) => op.outputs(outputs).into(),
+            Self::Gemm(op) if op.swiglu.is_set() => op.outputs(outputs).into(),
             other => other,
         }
+    }
+}
+
+impl<V: Copy> Gemm<V> {
+    /// The two ops that a product with `swiglu` stands for.
+    pub fn split(&self) -> Option<(Self, SwiGlu<V>)> {
+        let product = self.swiglu(false).outputs(Outputs::default()).image(None).scratch(false);
+        let swiglu = SwiGlu::new(self.out).groups(self.groups).outputs(self.outputs).image(self.image);
+        self.swiglu.is_set().then_some((product, swiglu))
     }
 }
 

@@ -233,6 +233,15 @@ fn gemm(op: &Gemm<View>) -> Checked {
             operand.float()?.typed_as(&op.a)?.is(packed, "packed along one of its axes")?;
         }
     }
+    if let Some((_, swiglu)) = op.split() {
+        require(!op.accumulate.is_set() && op.addend.is_none(), "swiglu", "absent with `accumulate` or `addend`")?;
+        return Op::from(swiglu).validate().map_err(|invalid| match invalid.field {
+            "gate_up" => Invalid { field: "out", ..invalid },
+            _ => invalid,
+        });
+    }
+    let bare = op.outputs == Outputs::default() && op.image.is_none() && !op.scratch.is_set();
+    require(bare, "swiglu", "set if there are `outputs`, an `image` or `scratch`")?;
     let alone = !op.accumulate.is_set() && op.groups.is_none();
     op.addend
         .iter()

@@ -44,14 +44,14 @@ impl FeedForward {
     }
 
     pub fn forward(&self, step: &mut Step, x: Operand, residual: Option<&Tensor>) -> Result<(Tensor, Saved)> {
-        let groups = x.groups.clone();
-        let (gate_up, x) = self.gate_up.forward(step, x, None)?;
+        let (product, x) = self.gate_up.product(step, x)?;
+        let (op, forms) = (product.op().swiglu(true), self.down.input_forms(step));
         // As DeepSeek-V3 does: the forward pass is exact, and the backward pass sees only this image.
         let image =
-            step.keeps_swiglu_input_in_fp8().then(|| step.image(KEPT_INPUT, &gate_up.shape(), None)).transpose()?;
-        let forms = self.down.input_forms(step);
-        let op = SwiGlu::new(&gate_up).groups(groups.as_ref()).image(image.as_ref());
-        let hidden = swiglu(step, op, if image.is_some() { forms.only_rows() } else { forms })?;
+            step.keeps_swiglu_input_in_fp8().then(|| step.image(KEPT_INPUT, &op.out.shape(), None)).transpose()?;
+        let op = op.image(image.as_ref()).scratch(image.is_some() || !step.is_training());
+        let hidden = step.produce(op, &half_of(op.out)?, if image.is_some() { forms.only_rows() } else { forms })?;
+        let gate_up = product.into_out();
         let (y, hidden) = self.down.forward(step, hidden, residual)?;
         Ok(match image {
             Some(gate_up) => (y, Saved { x, gate_up, hidden: hidden.with_input(Operand::default()) }),
@@ -63,8 +63,8 @@ impl FeedForward {
     pub fn backward(&self, step: &mut Step, saved: Saved, grad_y: Operand, addend: Option<&Tensor>) -> Result<Tensor> {
         let (Saved { x, gate_up, mut hidden }, groups) = (saved, grad_y.groups.clone());
         if gate_up.dtype().is_fp8() {
-            let op = SwiGlu::new(&gate_up).groups(groups.as_ref());
-            hidden = hidden.with_input(swiglu(step, op, self.down.input_forms(step).only_columns())?);
+            let (op, forms) = (SwiGlu::new(&gate_up).groups(groups.as_ref()), self.down.input_forms(step));
+            hidden = hidden.with_input(step.produce(op, &half_of(&gate_up)?, forms.only_columns())?);
         }
         let grad_hidden = self.down.backward(step, hidden, grad_y, None)?;
         let op = SwiGluBackward::new(&grad_hidden, &gate_up).groups(groups.as_ref());
@@ -74,9 +74,10 @@ impl FeedForward {
     }
 }
 
-fn swiglu(step: &Step, op: SwiGlu<&Tensor>, forms: Forms) -> Result<Operand> {
-    let [rows, both] = op.gate_up.dims()?;
-    step.produce(op, &[rows, both / 2], forms)
+/// The shape of SwiGLU's result.
+fn half_of(gate_up: &Tensor) -> Result<[usize; 2]> {
+    let [rows, both] = gate_up.dims()?;
+    Ok([rows, both / 2])
 }
 
 impl Branch for FeedForward {

@@ -29,6 +29,37 @@ impl Saved {
     }
 }
 
+/// `tokens weightᵀ`, which has its room and has not run.
+pub(crate) struct Pending {
+    tokens: Tensor,
+    weight: Tensor,
+    groups: Option<Tensor>,
+    fast: bool,
+    out: Tensor,
+}
+
+impl Pending {
+    fn new(step: &Step, tokens: &Operand, weight: Tensor, fast: bool) -> Result<Self> {
+        let rows = tokens.by_rows()?;
+        let ([m, _], [_, n, _]) = (rows.dims()?, weight.view().as_stack());
+        Ok(Self { out: step.activation(&[m, n as usize])?, tokens: rows, weight, groups: tokens.groups.clone(), fast })
+    }
+
+    pub fn op(&self) -> Gemm<&Tensor> {
+        Gemm::new(&self.tokens, &self.weight, &self.out).groups(self.groups.as_ref()).fast_accumulation(self.fast)
+    }
+
+    /// Frees the operands.
+    pub fn into_out(self) -> Tensor {
+        self.out
+    }
+
+    fn run(self, step: &Step, addend: Option<&Tensor>) -> Result<Tensor> {
+        step.run(self.op().addend(addend))?;
+        Ok(self.into_out())
+    }
+}
+
 impl Linear {
     /// Packs the modules `prefix.name`, each with its number of outputs, into one.
     pub fn new(layout: &mut Layout, prefix: &str, modules: &[(&str, usize)], inputs: usize) -> Self {
@@ -53,12 +84,18 @@ impl Linear {
 
     /// `x Wᵀ + residual`
     pub fn forward(&self, step: &mut Step, x: Operand, residual: Option<&Tensor>) -> Result<(Tensor, Saved)> {
+        let (product, saved) = self.product(step, x)?;
+        Ok((product.run(step, residual)?, saved))
+    }
+
+    /// `x Wᵀ`, for a caller that runs it with an epilogue.
+    pub fn product(&self, step: &mut Step, x: Operand) -> Result<(Pending, Saved)> {
         let Products { forward, input_gradient, .. } = self.products(step);
         let forms = forms(step, Identity::Weight(self.weight), right(forward), right(input_gradient));
         let weight = step.weight_operand(self.weight, forms)?;
         let fast = forward.is_some_and(|product| product.fast_accumulation);
-        let y = multiply(step, &x, &weight.by_rows()?, residual, fast)?;
-        Ok((y, Saved { x: x.keep_columns(), weight: step.keep_weight(self.weight, weight, forms) }))
+        let product = Pending::new(step, &x, weight.by_rows()?, fast)?;
+        Ok((product, Saved { x: x.keep_columns(), weight: step.keep_weight(self.weight, weight, forms) }))
     }
 
     /// Adds `Gᵀ X` to the weight's gradient, and returns `G W + addend`.
@@ -71,7 +108,7 @@ impl Linear {
     ) -> Result<Tensor> {
         step.add_to_gradient(self.weight, &grad_y.by_columns()?, &x.by_columns()?, grad_y.groups.as_ref())?;
         drop(x);
-        multiply(step, &grad_y.keep_rows(), &step.weight_by_columns(weight)?, addend, false)
+        Pending::new(step, &grad_y.keep_rows(), step.weight_by_columns(weight)?, false)?.run(step, addend)
     }
 
     fn products(&self, step: &Step) -> Products {
@@ -99,15 +136,6 @@ impl Linear {
 
 fn parts(prefix: &str, modules: &[(&str, usize)]) -> Vec<(String, usize)> {
     modules.iter().map(|&(name, outputs)| (format!("{prefix}.{name}.weight"), outputs)).collect()
-}
-
-/// `tokens weightᵀ + addend`
-fn multiply(step: &Step, tokens: &Operand, weight: &Tensor, addend: Option<&Tensor>, fast: bool) -> Result<Tensor> {
-    let rows = tokens.by_rows()?;
-    let ([m, _], [_, n, _]) = (rows.dims()?, weight.view().as_stack());
-    let out = step.activation(&[m, n as usize])?;
-    step.run(Gemm::new(&rows, weight, &out).groups(tokens.groups.as_ref()).addend(addend).fast_accumulation(fast))?;
-    Ok(out)
 }
 
 fn left(product: Option<Product>) -> Option<Quantization> {

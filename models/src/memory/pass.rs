@@ -79,12 +79,27 @@ impl<'a> Pass<'a> {
 
     /// Moves past the next op, and says whether it is needed.
     pub fn advance(&mut self) -> bool {
+        let needed = self.is_next_needed();
         self.next_op += 1;
-        self.whole || self.work.runs[self.next_op - 1]
+        needed
+    }
+
+    fn is_next_needed(&self) -> bool {
+        self.whole || self.work.runs[self.next_op]
     }
 
     /// Runs the next op if it is needed. A producer writes only the forms that are.
     pub fn run(&mut self, stream: &Stream, op: Op<&Tensor>) -> Result<()> {
+        // The trace has the two halves, and they stay one op where both are needed.
+        if let Op::Gemm(gemm) = op
+            && let Some((product, swiglu)) = gemm.split()
+        {
+            if !self.advance() {
+                return self.run(stream, swiglu.into());
+            } else if !self.is_next_needed() {
+                stream.run(product)?;
+            }
+        }
         let index = self.next_op;
         if !self.advance() {
             return Ok(());

@@ -170,6 +170,13 @@ impl Tracer {
     }
 
     pub fn ran(&mut self, op: &Op<&Tensor>) {
+        // Either half may be needed without the other.
+        if let Op::Gemm(gemm) = op
+            && let Some((product, swiglu)) = gemm.split()
+        {
+            self.ran(&product.into());
+            return self.ran(&swiglu.into());
+        }
         let (mut node, mut bytes) = (Node::default(), 0);
         op.map(|name, access, tensor| {
             let optional = op.outputs().is_some() && matches!(name, "plain" | "rows" | "transposed");

@@ -16,7 +16,7 @@ fn outcomes(refuses: fn(&Op<View>) -> bool, prefix: &str) -> Vec<(String, Outcom
 
 fn is_fused(op: &Op<View>) -> bool {
     match op {
-        Op::Gemm(op) => op.addend.is_some(),
+        Op::Gemm(op) => op.addend.is_some() || op.swiglu.is_set(),
         Op::Quantize(op) => op.outputs.rows.is_some() && op.outputs.transposed.is_some(),
         _ => op.outputs().is_some_and(Outputs::has_images),
     }
@@ -31,6 +31,7 @@ fn a_backend_of_primitives_passes_every_case() {
     for (name, outcome) in outcomes(|op| is_fused(op) || is_mx_product(op), "") {
         let Outcome::Passed { lowered, emulated } = outcome else { panic!("{name}: {outcome}") };
         assert!(lowered || !name.starts_with("swiglu/tilewise") && !name.ends_with("addend"), "{name}");
+        assert!(lowered || !name.contains("with_swiglu"), "{name}");
         assert!(emulated == name.contains("mxfp8") || !name.starts_with("gemm/"), "{name}");
     }
 }

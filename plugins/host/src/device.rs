@@ -192,8 +192,9 @@ impl Device {
         }
         op.validate().map_err(|invalid| Error::invalid(invalid.to_string()).context(describe(op)))?;
         // Products are left out because a backend times them, and needs the device to itself for that.
-        if !matches!(op, Op::Gemm(_)) {
-            self.0.driver.expect(op);
+        match op {
+            Op::Gemm(op) => op.split().into_iter().for_each(|(_, swiglu)| self.0.driver.expect(&swiglu.into())),
+            _ => self.0.driver.expect(op),
         }
         let has_mx = Architecture::find(self.info().architecture.as_str()).is_some_and(|architecture| architecture.mx);
         let workspace = match op {

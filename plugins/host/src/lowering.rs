@@ -8,10 +8,14 @@ use fp8_core::{DType, Unit};
 use crate::{Result, Stream, Tensor, lock};
 
 impl Stream {
-    /// A producer writes its values and then quantizes them; a product is followed by its addition; SwiGLU reads
-    /// a dequantized copy, and leaves the image of its input to a quantizer.
+    /// A producer writes its values and then quantizes them; a product is followed by its addition or its SwiGLU;
+    /// SwiGLU reads a dequantized copy, and leaves the image of its input to a quantizer.
     pub(crate) fn unfuse(&self, op: &Op<&Tensor>) -> Result<bool> {
         match (op, op.outputs()) {
+            (Op::Gemm(gemm), _) if let Some((product, swiglu)) = gemm.split() => {
+                self.run(product)?;
+                self.run(swiglu)?;
+            }
             (Op::Gemm(gemm), _) => {
                 let Some(addend) = gemm.addend else { return Ok(false) };
                 self.run(gemm.addend(None))?;
@@ -71,11 +75,11 @@ impl Stream {
         Ok(true)
     }
 
-    /// An FP8 product runs on BF16 copies of its operands, unless only its addend is in the way.
+    /// An FP8 product runs on BF16 copies of its operands, unless a fusion may be what is in the way.
     pub(crate) fn emulate(&self, op: &Op<&Tensor>) -> Result<bool> {
         let Op::Gemm(gemm) = op else { return Ok(false) };
         let bare = Op::from(gemm.addend(None)).map(|_, _, tensor| *tensor.view());
-        if !gemm.a.dtype().is_fp8() || self.device().plan(&bare).is_ok() {
+        if !gemm.a.dtype().is_fp8() || gemm.swiglu.is_set() || self.device().plan(&bare).is_ok() {
             return Ok(false);
         }
         let widen = |operand: &Tensor| -> Result<Tensor> {

@@ -38,7 +38,7 @@ fn bench_train_reports_the_median_step_and_its_time_by_op() {
 fn check_passes_the_cpu_and_refuses_a_filter_that_matches_nothing() {
     let sandbox = Sandbox::default();
     for (backend, flags) in backends().into_iter().zip(["--plain", "--flavor fnuz"]) {
-        let line = format!("check rope/ swiglu/ --quick --json {flags}");
+        let line = format!("check rope/ swiglu/plain --quick --json {flags}");
         let mut lines = json_lines(&sandbox.fp8(&line).flag("--backend", backend).exits(0).stdout);
         let summary = lines.pop().unwrap();
         assert!(summary["passed"] == lines.len() && summary["failed"] == 0, "{summary}");

@@ -1,6 +1,6 @@
 //! Random operands, and the stopwatch.
 
-use fp8_core::abi::{Cast, Fill, Op, Outputs, Quantize, SwiGlu};
+use fp8_core::abi::{Cast, Fill, Gemm, Op, Outputs, Quantize, SwiGlu};
 use fp8_core::{DType, Quantization};
 use fp8_host::{Device, Result, Stream, Tensor};
 use rand::{Rng, SeedableRng};
@@ -71,6 +71,7 @@ impl Bench {
         let op = op.into();
         let wants_plain = match op {
             Op::Quantize(_) | Op::SwiGlu(SwiGlu { image: Some(_), .. }) => false,
+            Op::Gemm(Gemm { image: Some(_), .. }) => false,
             Op::RmsNormBackward(_) => true,
             _ => images.transposed.is_none(),
         };
@@ -82,9 +83,11 @@ impl Bench {
         let [plain, rows, transposed, fixed_amax, seen_amax] = owned.each_ref().map(Option::as_ref);
         let outputs = Outputs { plain, rows, transposed, fixed_amax, seen_amax };
         let op = op.map(|_, _, tensor| *tensor).with_outputs(outputs);
-        match images.groups {
-            Some(groups) => self.grouped_bandwidth(&[op], m, groups.lengths.iter().sum()),
-            None => self.bandwidth(op, &[]),
+        let used = images.groups.map(|groups| groups.lengths.iter().sum());
+        match (op, used) {
+            (Op::Gemm(gemm), _) => self.compute(op, 4 * used.unwrap_or(m) * n * gemm.a.shape()[1]),
+            (_, Some(used)) => self.grouped_bandwidth(&[op], m, used),
+            (_, None) => self.bandwidth(op, &[]),
         }
     }
 

@@ -62,14 +62,22 @@ fn producers(list: &mut List, Model { tokens, width, hidden, .. }: Model) {
             bench.produce(SwiGluBackward::new(&grad_out, &gate_up), wide, gradients)
         });
         if [Recipe::Tensorwise, Recipe::Tilewise].contains(&recipe) {
-            swiglu_with_kept_input(list, recipe, [tokens, hidden]);
+            swiglu_with_kept_input(list, recipe, [tokens, hidden], width);
         }
     }
 }
 
-/// The three launches of a layer that keeps SwiGLU's input in FP8.
-fn swiglu_with_kept_input(list: &mut List, recipe: Recipe, narrow: [usize; 2]) {
+/// The ops of a layer that keeps SwiGLU's input in FP8. The first runs alone, or else after its product.
+fn swiglu_with_kept_input(list: &mut List, recipe: Recipe, narrow: [usize; 2], width: usize) {
     let (wide, inputs) = ([narrow[0], 2 * narrow[1]], Matrix::Input.images(recipe));
+    list.add(format!("gemm/{recipe}/with_swiglu/gate_up"), move |bench| {
+        let product = recipe.products().forward;
+        let a = bench.operand(&[wide[0], width], product.map(|product| product.a), false)?;
+        let b = bench.operand(&[wide[1], width], product.map(|product| product.b), false)?;
+        let (out, image) = (bench.device.tensor(DType::BF16, &wide)?, bench.image(&wide, KEPT)?);
+        let op = Gemm::new(&a, &b, &out).fast_accumulation(product.is_some_and(|product| product.fast_accumulation));
+        bench.produce(op.swiglu(true).image(&image).scratch(true), narrow, Images { transposed: None, ..inputs })
+    });
     list.add(format!("swiglu/{recipe}/with_image/{}", by(&narrow)), move |bench| {
         let (gate_up, image) = (bench.random(DType::BF16, &wide)?, bench.image(&wide, KEPT)?);
         bench.produce(SwiGlu::new(&gate_up).image(&image), narrow, Images { transposed: None, ..inputs })

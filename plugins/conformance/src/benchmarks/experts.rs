@@ -154,14 +154,23 @@ fn products(list: &mut List, layer: Layer) {
                 ("forward", all.forward, [outputs, inputs]),
                 ("input_gradient", all.input_gradient, [inputs, outputs]),
             ];
-            for (role, product, [n, k]) in by_token {
+            let with_swiglu = (matrix == "gate_up").then_some(("with_swiglu", all.forward, [outputs, inputs]));
+            for (role, product, [n, k]) in by_token.into_iter().chain(with_swiglu) {
                 list.add(name(role), move |bench| {
                     let a = layer.operand(bench, k, product.map(|product| product.a), false)?;
-                    let b =
-                        bench.operand(&[layer.experts(), n, k], product.map(|product| product.b), role != "forward")?;
+                    let b = bench.operand(
+                        &[layer.experts(), n, k],
+                        product.map(|product| product.b),
+                        role == "input_gradient",
+                    )?;
                     let (out, table) = (bench.device.tensor(DType::BF16, &[layer.rows(), n])?, layer.table(bench)?);
                     let fast = product.is_some_and(|product| product.fast_accumulation);
-                    bench.compute(Gemm::new(&a, &b, &out).groups(&table).fast_accumulation(fast), flops)
+                    let op = Gemm::new(&a, &b, &out).groups(&table).fast_accumulation(fast);
+                    let images = Matrix::Input.images(recipe).in_groups(Some(layer.groups));
+                    match role {
+                        "with_swiglu" => bench.produce(op.swiglu(true), [layer.rows(), hidden], images),
+                        _ => bench.compute(op, flops),
+                    }
                 });
             }
             list.add(name("weight_gradient"), move |bench| {

@@ -4,6 +4,7 @@ mod attention;
 mod elementwise;
 mod faults;
 mod gemm;
+mod gemm_swiglu;
 mod grouped_gemm;
 mod grouped_producers;
 mod inspect;
@@ -57,7 +58,8 @@ impl fmt::Debug for Case {
 pub fn cases() -> Vec<Case> {
     let mut list = List(Vec::new());
     let dense = [elementwise::add, producers::add, gemm::add, optimizer::add, tokens::add, attention::add, faults::add];
-    for add in dense.into_iter().chain([routing::add, grouped_producers::add, grouped_gemm::add, inspect::add]) {
+    let grouped = [routing::add, grouped_producers::add, grouped_gemm::add, gemm_swiglu::add, inspect::add];
+    for add in dense.into_iter().chain(grouped) {
         add(&mut list);
     }
     list.0.sort_by_key(Case::is_heavy);

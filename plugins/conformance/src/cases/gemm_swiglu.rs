@@ -1,0 +1,104 @@
+//! A product that goes on to SwiGLU. Its sums are exact in any order, so every image has one right answer.
+
+use fp8_core::Recipe;
+use fp8_core::abi::{Gemm, Outputs, SwiGlu};
+use fp8_host::Tensor;
+
+use super::producers::Destinations;
+use super::{Images, KEPT, List, Matrix, by};
+use crate::compare::Tolerance;
+use crate::groups::{Groups, within_groups};
+use crate::rig::{Checked, Rig};
+
+#[derive(Clone, Copy)]
+struct Layer {
+    recipe: Recipe,
+    /// Tokens, hidden and width.
+    shape: [usize; 3],
+    groups: Option<Groups>,
+    /// A NaN in the second token.
+    non_finite: bool,
+}
+
+pub fn add(list: &mut List) {
+    for &recipe in Recipe::ALL {
+        let dense = |shape| Layer { recipe, shape, groups: None, non_finite: false };
+        let grouped = |groups: Groups, [hidden, width]: [usize; 2]| Layer {
+            groups: Some(groups),
+            ..dense([groups.rows(), hidden, width])
+        };
+        let tuned = recipe == Recipe::Tilewise;
+        let layers = [
+            (dense([144, 128, 144]), false),
+            (dense([3, 20, 40]), !tuned),
+            (Layer { non_finite: true, ..dense([16, 128, 32]) }, !tuned),
+            (grouped(Groups::UNEVEN, [128, 32]), !tuned),
+            (dense([592, 384, 272]), true),
+            (grouped(Groups::LARGE, [640, 144]), true),
+        ];
+        for (layer, heavy) in layers.into_iter().take(if tuned { 6 } else { 5 }) {
+            let kind = layer.groups.map_or(if layer.non_finite { "non_finite" } else { "dense" }, |groups| groups.name);
+            list.push(format!("gemm/{recipe}/with_swiglu/{kind}/{}", by(&layer.shape)), heavy, move |rig| {
+                layer.check(rig)
+            });
+        }
+    }
+}
+
+/// Whole numbers up to 7, times a power of two that goes by the row and its block. The largest of a format is 7 or 15
+/// times such a power, so on OCP's scales no value is rounded.
+fn small_numbers(rig: &mut Rig, [rows, columns]: [usize; 2]) -> Vec<f32> {
+    let (sizes, numbers) = (rig.indices(rows, 2), rig.indices(rows * columns, 15));
+    let size = |row: usize| 0.5f32.powi(2 + sizes[row] + (row / 128 % 3) as i32);
+    numbers.iter().enumerate().map(|(i, &number)| (number - 7) as f32 * size(i / columns)).collect()
+}
+
+impl Layer {
+    fn operands(self, rig: &mut Rig) -> Checked<[Tensor; 2]> {
+        let (Self { recipe, shape: [tokens, hidden, width], groups, .. }, dtype) = (self, self.recipe.activations());
+        let stack = [groups.map_or(1, |groups| groups.lengths.len()), 2 * hidden, width];
+        let (mut a, b) = (small_numbers(rig, [tokens, width]), small_numbers(rig, [stack[0] * stack[1], width]));
+        groups.inspect(|groups| groups.pad(&mut a));
+        if self.non_finite {
+            a[width] = f32::NAN;
+        }
+        let (shape, stack) = ([tokens, width], &stack[usize::from(groups.is_none())..]);
+        let Some(product) = recipe.products().forward else {
+            return Ok([rig.input(dtype, &shape, &a)?, rig.input(dtype, stack, &b)?]);
+        };
+        let how = if groups.is_some() { within_groups(product.a, false) } else { product.a };
+        let a = rig.quantized_in_groups(&shape, how, &a, groups.map(|groups| (groups, 0)))?;
+        Ok([a, rig.quantized(stack, product.b, &b)?])
+    }
+
+    fn check(self, rig: &mut Rig) -> Checked {
+        let (Self { recipe, shape: [tokens, hidden, _], groups, .. }, dtype) = (self, self.recipe.activations());
+        let ([a, b], table) = (self.operands(rig)?, groups.map(|groups| groups.upload(rig)).transpose()?);
+        let fast = recipe.products().forward.is_some_and(|product| product.fast_accumulation);
+        let product = |out| Gemm::new(&a, &b, out).groups(table.as_ref()).fast_accumulation(fast).swiglu(true);
+        let (wide, narrow) = ([tokens, 2 * hidden], [tokens, hidden]);
+        let [out, again, scratch] = [rig.output(dtype, &wide)?, rig.output(dtype, &wide)?, rig.output(dtype, &wide)?];
+
+        let plain = rig.output_matrix(dtype, narrow, 8)?;
+        rig.run(product(&out).outputs(Outputs::plain(&plain)))?;
+        rig.compare("out", &out, Tolerance::rounding(dtype))?;
+        let apart = rig.output(dtype, &narrow)?;
+        rig.run(SwiGlu::new(&out).groups(table.as_ref()).outputs(Outputs::plain(&apart)))?;
+        rig.expect("plain", &plain, &rig.read(&apart)?, Tolerance::EXACT)?;
+
+        // As a trainer asks for it: first for a backward pass that reads the product, then for one that reads its image.
+        let both = Matrix::Input.images(recipe).in_groups(groups);
+        let image = rig.image(&wide, KEPT)?;
+        let runs = [
+            (product(&again), both),
+            (product(&scratch).image(&image).scratch(true), Images { transposed: None, ..both }),
+        ];
+        for (op, images) in runs {
+            let destinations = Destinations::new(rig, &narrow, images)?;
+            rig.run(op.outputs(destinations.outputs(images.rows.is_none().then_some(&plain))))?;
+            destinations.expect(rig, &plain)?;
+        }
+        rig.expect("out, beside images", &again, &rig.read(&out)?, Tolerance::EXACT)?;
+        rig.expect_image("image", &image, &rig.read(&out)?, None, groups.map(|groups| (groups, 0)))
+    }
+}
