@@ -7,6 +7,8 @@ use fp8_core::abi::{Attention, AttentionBackward, Op, View};
 use fp8_core::{Architecture, ScaleLayout};
 use fp8_sdk::{Error, Result};
 
+use crate::tma;
+
 /// A kernel or a library.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Way {
@@ -92,7 +94,8 @@ impl Chip {
                 // A product that is kept may be made again without SwiGLU, and must then have the same bits.
                 (true, 0) if gemm.swiglu.is_set() && !gemm.scratch.is_set() && gemm.groups.is_none() => vec![],
                 (true, 0) => vec![vec![CublasLt, Wgmma], vec![Portable]],
-                // With block scales, our kernel is usually the faster.
+                // With block scales, our kernel is usually the faster. It alone takes what may also run with SwiGLU.
+                (true, _) if tma::may_take_swiglu(gemm) => vec![vec![Wgmma]],
                 (true, _) => vec![vec![Wgmma, CublasLt], vec![Portable]],
                 _ if has_tcgen05 && self.wants_tcgen05 => vec![vec![CublasLt, Tcgen05], vec![Portable]],
                 _ => vec![vec![CublasLt, Portable]],
@@ -133,7 +136,7 @@ mod tests {
 
     use super::Way::*;
     use super::*;
-    use crate::testing::products;
+    use crate::testing::{products, products_with_swiglu};
 
     fn chip(own: &str, acts_as: &str, wants_tcgen05: bool) -> Chip {
         Chip { own: known(own).unwrap(), acts_as: known(acts_as).unwrap(), wants_tcgen05 }
@@ -154,12 +157,26 @@ mod tests {
             assert_eq!((chip.target().as_str(), chip.scale_layout()), (target, layout));
             assert_eq!(chip.is_proven(), expected[0].contains(&Wgmma), "{chip}");
             assert_eq!(chip.scale_modes().contains(&ScaleMode::Mx), layout == ScaleLayout::TILED);
-            for gemm in products(Recipe::Tilewise, layout) {
+            for gemm in products(Recipe::Tilewise, layout).into_iter().map(|gemm| gemm.accumulate(true)) {
                 assert_eq!(&chip.tiers(&gemm.into(), false), expected, "{chip}");
                 assert_eq!(chip.tiers(&gemm.into(), true), [[Portable]]);
                 assert_eq!(chip.tiers(&Fill::new(gemm.out).into(), false), [[Portable]]);
             }
         }
+    }
+
+    #[test]
+    fn a_kept_product_runs_on_one_kernel_with_and_without_swiglu() {
+        let hopper = chip("sm_90", "sm_90", false);
+        let kept = Recipe::ALL.iter().flat_map(|&recipe| products_with_swiglu(recipe));
+        let mut fused = 0;
+        for gemm in kept.filter(|gemm| !gemm.scratch.is_set() && gemm.groups.is_none()) {
+            if hopper.tiers(&gemm.into(), false).concat().contains(&Wgmma) && tma::sm90(&gemm).is_ok() {
+                assert_eq!(hopper.tiers(&gemm.split().unwrap().0.into(), false), [[Wgmma]]);
+                fused += 1;
+            }
+        }
+        assert!(fused > 0);
     }
 
     #[test]

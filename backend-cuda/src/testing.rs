@@ -40,6 +40,7 @@ pub(crate) fn products(recipe: Recipe, layout: ScaleLayout) -> Vec<Gemm<View>> {
 }
 
 /// Its forward product with SwiGLU, dense and grouped: as it trains, as it trains with the product in FP8, and as it infers.
+/// A step that measures health also wants the plain result, and one that makes values again may want one image alone.
 pub(crate) fn products_with_swiglu(recipe: Recipe) -> Vec<Gemm<View>> {
     let [dense, _, grouped, ..] = products(recipe, ScaleLayout::ALIGNED)[..] else { unreachable!() };
     let (all, half) = (recipe.products(), |shape| View::packed(Buffer(0), 0, DType::BF16, shape));
@@ -56,7 +57,10 @@ pub(crate) fn products_with_swiglu(recipe: Recipe) -> Vec<Gemm<View>> {
     let kept = Recipe::Tilewise.products().forward.map(|product| image(&[256, 256], product.a));
     let of = |op: Gemm<View>| {
         let scratch = op.swiglu(true).outputs(inferring).scratch(true);
-        [op.swiglu(true).outputs(training), scratch.image(kept), scratch]
+        let measuring = |op: Gemm<View>| op.outputs(Outputs { plain: plain(true), ..op.outputs });
+        let [both, by_rows, by_columns] =
+            [training, inferring, Outputs { rows: None, ..training }].map(|outputs| op.swiglu(true).outputs(outputs));
+        [both, measuring(both), by_rows, by_columns, scratch.image(kept), measuring(scratch.image(kept)), scratch]
     };
     [of(dense), of(grouped)].concat()
 }

@@ -191,7 +191,8 @@ impl Device {
             return self.0.driver.plan(op);
         }
         op.validate().map_err(|invalid| Error::invalid(invalid.to_string()).context(describe(op)))?;
-        // Products are left out because a backend times them, and needs the device to itself for that.
+        // Products are left out because a backend times them, and needs the device to itself for that. Whether it takes
+        // their SwiGLU with them is not known yet.
         match op {
             Op::Gemm(op) => op.split().into_iter().for_each(|(_, swiglu)| self.0.driver.expect(&swiglu.into())),
             _ => self.0.driver.expect(op),

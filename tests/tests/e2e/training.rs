@@ -1,7 +1,7 @@
 //! What a run does with its steps, and what it leaves behind.
 
 use fp8_tests::{Sandbox, backends, json_lines, number};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 const TRAIN: &str = "train --model llama --data tokens.npy --seq-len 48";
 
@@ -113,6 +113,31 @@ fn a_deterministic_run_has_the_same_bits_on_any_number_of_threads() {
         sandbox.read(&format!("{threads}/model/model.safetensors"))
     });
     assert!(one == three);
+}
+
+/// A race between the warps of a product or its epilogue may show in one launch of a thousand, and only in large shapes.
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn on_a_gpu_a_long_deterministic_run_repeats_itself() {
+    let sandbox = Sandbox::default();
+    // One dense layer, and one of experts.
+    let model = json!({
+        "model_type": "deepseek_v3", "num_hidden_layers": 2, "first_k_dense_replace": 1, "vocab_size": 512,
+        "hidden_size": 2048, "intermediate_size": 8192, "moe_intermediate_size": 1024, "n_routed_experts": 16,
+        "n_shared_experts": 1, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1, "num_attention_heads": 8,
+        "q_lora_rank": null, "kv_lora_rank": 256, "qk_nope_head_dim": 64, "qk_rope_head_dim": 64, "v_head_dim": 128,
+    });
+    sandbox.write("model.json", model.to_string());
+    let line = "train --backend cuda --model model.json --seq-len 128 --batch 64 --grad-accum 2 --steps 400 --state bf16 \
+        --deterministic --json";
+    for recipe in ["tilewise", "tilewise --fp8-swiglu-input", "tensorwise"] {
+        let [first, second] = [(); 2].map(|()| {
+            let fp8 = sandbox.fp8(&format!("{line} --recipe {recipe}")).env("CUDA_VISIBLE_DEVICES", "0");
+            let lines = json_lines(&fp8.exits(0).stdout);
+            ["loss", "grad_norm"].map(|key| column(&lines[..400], key))
+        });
+        assert!(first == second, "{recipe}");
+    }
 }
 
 #[test]

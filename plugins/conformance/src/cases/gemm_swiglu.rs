@@ -20,6 +20,14 @@ struct Layer {
     non_finite: bool,
 }
 
+/// What the backward pass reads of the product.
+#[derive(Clone, Copy, PartialEq)]
+enum Kept {
+    Product,
+    Image,
+    Nothing,
+}
+
 pub fn add(list: &mut List) {
     for &recipe in Recipe::ALL {
         let dense = |shape| Layer { recipe, shape, groups: None, non_finite: false };
@@ -75,30 +83,41 @@ impl Layer {
         let (Self { recipe, shape: [tokens, hidden, _], groups, .. }, dtype) = (self, self.recipe.activations());
         let ([a, b], table) = (self.operands(rig)?, groups.map(|groups| groups.upload(rig)).transpose()?);
         let fast = recipe.products().forward.is_some_and(|product| product.fast_accumulation);
-        let product = |out| Gemm::new(&a, &b, out).groups(table.as_ref()).fast_accumulation(fast).swiglu(true);
         let (wide, narrow) = ([tokens, 2 * hidden], [tokens, hidden]);
-        let [out, again, scratch] = [rig.output(dtype, &wide)?, rig.output(dtype, &wide)?, rig.output(dtype, &wide)?];
 
-        let plain = rig.output_matrix(dtype, narrow, 8)?;
-        rig.run(product(&out).outputs(Outputs::plain(&plain)))?;
+        let (out, plain) = (rig.output(dtype, &wide)?, rig.output_matrix(dtype, narrow, 8)?);
+        let product = Gemm::new(&a, &b, &out).groups(table.as_ref()).fast_accumulation(fast).swiglu(true);
+        rig.run(product.outputs(Outputs::plain(&plain)))?;
         rig.compare("out", &out, Tolerance::rounding(dtype))?;
         let apart = rig.output(dtype, &narrow)?;
         rig.run(SwiGlu::new(&out).groups(table.as_ref()).outputs(Outputs::plain(&apart)))?;
         rig.expect("plain", &plain, &rig.read(&apart)?, Tolerance::EXACT)?;
 
-        // As a trainer asks for it: first for a backward pass that reads the product, then for one that reads its image.
+        // As trainers ask for it, with whether they measure the plain result too.
         let both = Matrix::Input.images(recipe).in_groups(groups);
-        let image = rig.image(&wide, KEPT)?;
-        let runs = [
-            (product(&again), both),
-            (product(&scratch).image(&image).scratch(true), Images { transposed: None, ..both }),
-        ];
-        for (op, images) in runs {
-            let destinations = Destinations::new(rig, &narrow, images)?;
-            rig.run(op.outputs(destinations.outputs(images.rows.is_none().then_some(&plain))))?;
-            destinations.expect(rig, &plain)?;
+        let (rows, transposed) = (Images { transposed: None, ..both }, Images { rows: None, ..both });
+        let mut runs = vec![(Kept::Product, both, false), (Kept::Image, rows, false), (Kept::Nothing, rows, false)];
+        if recipe == Recipe::Tilewise {
+            runs.extend([(Kept::Product, both, true), (Kept::Image, rows, true)]);
+            runs.extend([(Kept::Product, rows, false), (Kept::Product, transposed, false)]);
         }
-        rig.expect("out, beside images", &again, &rig.read(&out)?, Tolerance::EXACT)?;
-        rig.expect_image("image", &image, &rig.read(&out)?, None, groups.map(|groups| (groups, 0)))
+        for (kept, images, measured) in runs {
+            let (again, destinations) = (rig.output(dtype, &wide)?, Destinations::new(rig, &narrow, images)?);
+            let image = (kept == Kept::Image).then(|| rig.image(&wide, KEPT)).transpose()?;
+            let values = (measured || both.rows.is_none()).then(|| rig.output(dtype, &narrow)).transpose()?;
+            let mut op = product.image(image.as_ref()).scratch(kept != Kept::Product);
+            op.out = &again;
+            rig.run(op.outputs(destinations.outputs(values.as_ref())))?;
+            destinations.expect(rig, &plain)?;
+            if let Some(values) = values {
+                rig.expect("plain, beside images", &values, &rig.read(&plain)?, Tolerance::EXACT)?;
+            }
+            if let Some(image) = image {
+                rig.expect_image("image", &image, &rig.read(&out)?, None, groups.map(|groups| (groups, 0)))?;
+            } else if kept == Kept::Product {
+                rig.expect("out, beside images", &again, &rig.read(&out)?, Tolerance::EXACT)?;
+            }
+        }
+        Ok(())
     }
 }
