@@ -7,8 +7,6 @@ use fp8_core::abi::{Attention, AttentionBackward, Op, View};
 use fp8_core::{Architecture, ScaleLayout};
 use fp8_sdk::{Error, Result};
 
-use crate::tma;
-
 /// A kernel or a library.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Way {
@@ -91,11 +89,10 @@ impl Chip {
                 [Cudnn, Portable, Rows][usize::from(own)..].iter().map(|&way| vec![way]).collect()
             }
             Op::Gemm(gemm) if !plain => match (self.is_proven(), gemm.a.scales.scaling.unit.columns) {
-                // A product that is kept may be made again without SwiGLU, and must then have the same bits.
+                // A product that is kept may be made again without SwiGLU. Untimed, both must take the same kernel.
                 (true, 0) if gemm.swiglu.is_set() && !gemm.scratch.is_set() && gemm.groups.is_none() => vec![],
                 (true, 0) => vec![vec![CublasLt, Wgmma], vec![Portable]],
-                // With block scales, our kernel is usually the faster. It alone takes what may also run with SwiGLU.
-                (true, _) if tma::may_take_swiglu(gemm) => vec![vec![Wgmma]],
+                // With block scales, our kernel is usually the faster.
                 (true, _) => vec![vec![Wgmma, CublasLt], vec![Portable]],
                 _ if has_tcgen05 && self.wants_tcgen05 => vec![vec![CublasLt, Tcgen05], vec![Portable]],
                 _ => vec![vec![CublasLt, Portable]],
@@ -132,7 +129,7 @@ fn known(target: &str) -> std::result::Result<Architecture, String> {
 #[cfg(test)]
 mod tests {
     use fp8_core::Recipe;
-    use fp8_core::abi::Fill;
+    use fp8_core::abi::{Fill, Gemm};
 
     use super::Way::*;
     use super::*;
@@ -157,7 +154,7 @@ mod tests {
             assert_eq!((chip.target().as_str(), chip.scale_layout()), (target, layout));
             assert_eq!(chip.is_proven(), expected[0].contains(&Wgmma), "{chip}");
             assert_eq!(chip.scale_modes().contains(&ScaleMode::Mx), layout == ScaleLayout::TILED);
-            for gemm in products(Recipe::Tilewise, layout).into_iter().map(|gemm| gemm.accumulate(true)) {
+            for gemm in products(Recipe::Tilewise, layout) {
                 assert_eq!(&chip.tiers(&gemm.into(), false), expected, "{chip}");
                 assert_eq!(chip.tiers(&gemm.into(), true), [[Portable]]);
                 assert_eq!(chip.tiers(&Fill::new(gemm.out).into(), false), [[Portable]]);
@@ -166,17 +163,16 @@ mod tests {
     }
 
     #[test]
-    fn a_kept_product_runs_on_one_kernel_with_and_without_swiglu() {
-        let hopper = chip("sm_90", "sm_90", false);
-        let kept = Recipe::ALL.iter().flat_map(|&recipe| products_with_swiglu(recipe));
-        let mut fused = 0;
-        for gemm in kept.filter(|gemm| !gemm.scratch.is_set() && gemm.groups.is_none()) {
-            if hopper.tiers(&gemm.into(), false).concat().contains(&Wgmma) && tma::sm90(&gemm).is_ok() {
-                assert_eq!(hopper.tiers(&gemm.split().unwrap().0.into(), false), [[Wgmma]]);
-                fused += 1;
-            }
+    fn untimed_a_kept_product_takes_one_kernel_with_and_without_swiglu() {
+        let first =
+            |gemm: Gemm<View>| chip("sm_90", "sm_90", false).tiers(&gemm.into(), false).concat().first().copied();
+        let all = Recipe::ALL.iter().flat_map(|&recipe| products_with_swiglu(recipe));
+        let kept_and_dense = all.filter(|gemm| !gemm.scratch.is_set() && gemm.groups.is_none());
+        let fused: Vec<_> = kept_and_dense.filter(|&gemm| first(gemm).is_some()).collect();
+        assert!(!fused.is_empty());
+        for gemm in fused {
+            assert_eq!([first(gemm), first(gemm.split().unwrap().0)], [Some(Wgmma); 2]);
         }
-        assert!(fused > 0);
     }
 
     #[test]

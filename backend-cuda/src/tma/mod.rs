@@ -15,7 +15,7 @@ use fp8_core::abi::{Gemm, Outputs, Stream, View};
 use fp8_sdk::Result;
 use tensor_map::tensor_map;
 use variants::Variant;
-pub(crate) use variants::{SOURCES, may_take_swiglu, sm90, sm100};
+pub(crate) use variants::{SOURCES, sm90, sm100};
 
 use crate::modules::{Function, Modules};
 

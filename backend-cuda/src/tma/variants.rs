@@ -51,12 +51,6 @@ pub(crate) fn sm90(op: &Gemm<View>) -> Result<Variant> {
     Ok(Variant { name: "sm90_gemm", threads: 384, source: constants + &types + NVIDIA_ARITHMETIC + SHARED + SM90 })
 }
 
-/// Whether the Hopper kernel has a variant of this product that goes on to SwiGLU.
-pub(crate) fn may_take_swiglu(op: &Gemm<View>) -> bool {
-    let product = op.split().map_or(*op, |(product, _)| product);
-    op.addend.is_none() && !op.accumulate.is_set() && sm90(&product.swiglu(true)).is_ok()
-}
-
 pub(crate) fn sm100(op: &Gemm<View>) -> Result<Variant> {
     let tiled = [op.a, op.b].iter().all(|view| view.scales.layout == ScaleLayout::TILED);
     let is_uniform = |view| scale_kind(op, view).is_ok_and(|kind| kind == [false; 2]);
