@@ -1,5 +1,5 @@
 //! What was written against version 1.0 of the ABI keeps working. `tests/fixtures/abi-v1` has that version's headers, plugin
-//! and program, and never changes.
+//! and program, and what each later version added. Those files never change.
 
 use crate::embedding::{HEADERS, assert_plugin_conforms_and_trains, build_plugin, printed, run_c, text, with_headers};
 
@@ -44,8 +44,9 @@ fn broken(old: &str, new: &str) -> Vec<String> {
 /// `fp8-core/tests/header.rs` ties the header to the Rust types.
 #[test]
 fn the_headers_have_only_grown() {
-    for (frozen, current) in FROZEN.into_iter().zip(HEADERS) {
-        assert_eq!(broken(&text(frozen), &text(current)), [""; 0], "{current}");
+    let later = [("tests/fixtures/abi-v1/grown-in-1.1.h", HEADERS[0])];
+    for (frozen, current) in FROZEN.into_iter().zip(HEADERS).chain(later) {
+        assert_eq!(broken(&text(frozen), &text(current)), [""; 0], "{frozen}");
     }
 }
 
