@@ -93,13 +93,17 @@ impl Layer {
         rig.run(SwiGlu::new(&out).groups(table.as_ref()).outputs(Outputs::plain(&apart)))?;
         rig.expect("plain", &plain, &rig.read(&apart)?, Tolerance::EXACT)?;
 
-        // As trainers ask for it, with whether they measure the plain result too.
+        // The ways in which trainers ask for it. A step that measures health wants the plain result too.
         let both = Matrix::Input.images(recipe).in_groups(groups);
         let (rows, transposed) = (Images { transposed: None, ..both }, Images { rows: None, ..both });
-        let mut runs = vec![(Kept::Product, both, false), (Kept::Image, rows, false), (Kept::Nothing, rows, false)];
+        let mut runs = vec![(Kept::Product, both, false), (Kept::Nothing, rows, false)];
+        runs.extend([false, true].map(|measured| (Kept::Image, rows, measured)));
         if recipe == Recipe::Tilewise {
-            runs.extend([(Kept::Product, both, true), (Kept::Image, rows, true)]);
-            runs.extend([(Kept::Product, rows, false), (Kept::Product, transposed, false)]);
+            runs.extend([
+                (Kept::Product, both, true),
+                (Kept::Product, rows, false),
+                (Kept::Product, transposed, false),
+            ]);
         }
         for (kept, images, measured) in runs {
             let (again, destinations) = (rig.output(dtype, &wide)?, Destinations::new(rig, &narrow, images)?);
