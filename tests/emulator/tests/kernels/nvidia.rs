@@ -73,8 +73,13 @@ fn pass_at_32_lanes_and_compile_for_each_generation() {
 #[ignore = "needs Clang"]
 fn tiled_scales_are_applied_without_mx_units() {
     let outcomes = crate::check::<WithoutMxUnits>("gemm/mxfp8 gemm/tilewise/whole_tiles", false);
-    let outcomes: Vec<_> = outcomes.map(|(_, outcome)| outcome.to_string()).collect();
-    assert!(outcomes.len() > 1 && outcomes.iter().all(|outcome| outcome == "passed"), "{outcomes:?}");
+    let outcomes: Vec<_> = outcomes.collect();
+    assert!(outcomes.len() > 1);
+    for (name, outcome) in outcomes {
+        // The portable product has no epilogue.
+        let expected = if name.contains("with_swiglu") { "passed (lowered)" } else { "passed" };
+        assert_eq!(outcome.to_string(), expected, "{name}");
+    }
 }
 
 #[test]
