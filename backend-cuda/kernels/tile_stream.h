@@ -18,7 +18,7 @@ struct Problem {
   TensorMap a, b, out, addend;  // Without an addend, that is `out` in boxes of a tile's height.
   TensorMap plain, rows, transposed, image;  // Those of SWIGLU.
   Scales a_scales, b_scales, rows_scales, transposed_scales, image_scales;
-  const int* groups;
+  const int* groups;  // If null, groups of K are equal parts of it.
   u32* counters;  // Two, which no other stream uses. They are zero between launches.
   int group_count, m, n, k, accumulate;
 };
@@ -53,8 +53,10 @@ template <class Visit, class Next> DEVICE void for_each_tile(const Problem& p, V
   int turn = blockIdx.x / 2, first = 0;
   ROLLED for (int group = 0; group < p.group_count; ++group) {
     const int total = GROUPING == GROUPED_K ? p.k : p.m;
-    const int start = GROUPING == DENSE ? 0 : min(max(__ldg(p.groups + 2 * group), 0), total) & ~127;
-    const int length = GROUPING == DENSE ? total : min(max(__ldg(p.groups + 2 * group + 1), 0), total - start);
+    const bool listed = GROUPING == GROUPED_ROWS || (GROUPING == GROUPED_K && p.groups);
+    const int part = GROUPING == DENSE ? total : ceil_div(ceil_div(total, 128), p.group_count) * 128;
+    const int start = GROUPING == DENSE ? 0 : min(max(listed ? __ldg(p.groups + 2 * group) : group * part, 0), total) & ~127;
+    const int length = min(max(listed ? __ldg(p.groups + 2 * group + 1) : part, 0), total - start);
     const int end = GROUPING == GROUPED_K ? p.m : start + length;
     const int steps = ceil_div(GROUPING == GROUPED_K ? length : p.k, TILE_K);
     if (steps == 0 && p.accumulate) continue;

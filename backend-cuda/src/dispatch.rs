@@ -2,14 +2,15 @@
 
 use std::sync::OnceLock;
 
-use fp8_backend_gpu::{BlasLt, Chooser, Matmul, Plan as Portable, address};
-use fp8_core::abi::{DeviceOptions, Op, Status, Stream, View};
+use fp8_backend_gpu::{BlasLt, Chooser, Matmul, Plan as Portable, Runtime, address};
+use fp8_core::abi::{DeviceOptions, Gemm, Op, Status, Stream, View};
 use fp8_sdk::{Error, Result};
 
 use crate::chip::{Chip, Way};
 use crate::cudnn::{Cudnn, Fused};
 use crate::driver::Context;
 use crate::modules::Modules;
+use crate::tma::parts::{self, InParts};
 use crate::tma::{self, Counters, TmaGemm};
 use crate::{Cuda, cublaslt, nvrtc};
 
@@ -20,6 +21,7 @@ enum Path {
     Portable(Portable<Modules>),
     /// With the quantizer that finishes its epilogue, if it needs one.
     Tma(TmaGemm, Option<Portable<Modules>>),
+    InParts(InParts),
     CublasLt(Matmul<Modules>),
     Cudnn(Fused),
 }
@@ -68,12 +70,7 @@ impl Dispatcher {
         Ok(match (way, op, &self.libraries) {
             (Way::Portable, ..) => as_plans([Portable::new(modules, op)?], Path::Portable),
             (Way::Rows, ..) => as_plans([Portable::without_flash(modules, op)?], Path::Portable),
-            (Way::Wgmma, Op::Gemm(op), _) => {
-                let (product, rest) = tma::divide(op);
-                let product = TmaGemm::new(modules, tma::sm90(&product)?)?;
-                let (rest, bytes) = rest.map(|rest| Portable::new(modules, &rest)).transpose()?.unzip();
-                vec![(Plan(Path::Tma(product, rest)), bytes.unwrap_or(0))]
-            }
+            (Way::Wgmma, Op::Gemm(op), _) => self.wgmma_plans(op)?,
             (Way::Tcgen05, Op::Gemm(op), _) => {
                 vec![(Plan(Path::Tma(TmaGemm::new(modules, tma::sm100(op)?)?, None)), 0)]
             }
@@ -85,6 +82,19 @@ impl Dispatcher {
             }
             _ => return Err(Error::unsupported(format!("{way} does not run {}", op.name()))),
         })
+    }
+
+    /// The product in parts, where that should pay, and whole.
+    fn wgmma_plans(&self, op: &Gemm<View>) -> Result<Vec<(Plan, u64)>> {
+        let (modules, (product, rest)) = (&self.modules, tma::divide(op));
+        let (variant, counts) = (tma::sm90(&product)?, parts::counts(op, modules.geometry().multiprocessors));
+        if op.swiglu.is_set() && !counts.is_empty() {
+            return Err(Error::unsupported("a product that is summed in parts leaves SwiGLU to a pass of its own"));
+        }
+        let in_parts = |count| InParts::new(modules, op, count).map(|(plan, bytes)| (Plan(Path::InParts(plan)), bytes));
+        let (rest, bytes) = rest.map(|rest| Portable::new(modules, &rest)).transpose()?.unzip();
+        let whole = (Plan(Path::Tma(TmaGemm::new(modules, variant)?, rest)), bytes.unwrap_or(0));
+        counts.into_iter().map(in_parts).chain([Ok(whole)]).collect()
     }
 
     /// # Safety
@@ -101,6 +111,7 @@ impl Dispatcher {
                     let rest = quantizer.as_ref().zip(rest);
                     rest.map_or(Ok(()), |(plan, op)| plan.launch(&self.modules, stream, &op, workspace))
                 }
+                (Path::InParts(own), Op::Gemm(gemm), _) => own.launch(stream, &self.counters, gemm, scratch),
                 (Path::CublasLt(matmul), Op::Gemm(gemm), Some(libraries)) => {
                     libraries.cublaslt.launch(&self.modules, stream, matmul, gemm, workspace)
                 }

@@ -2,6 +2,7 @@
 
 mod counters;
 mod epilogue;
+pub(crate) mod parts;
 mod tensor_map;
 mod variants;
 

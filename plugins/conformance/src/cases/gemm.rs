@@ -51,6 +51,15 @@ const OVER_TOKENS: [Problem; 5] = [
     problem([32, 272, 256], DType::BF16, Epilogue::None),
 ];
 
+/// A backend may split so long a sum among its blocks.
+const LONG_SUMS: [(Recipe, &str, Problem); 5] = [
+    (Recipe::Bf16, "", problem([24, 16, 1560], DType::BF16, Epilogue::None)),
+    (Recipe::Tilewise, "", problem([24, 16, 4200], DType::F32, Epilogue::Accumulate)),
+    (Recipe::Tilewise, "/addend", Problem { margin: 8, ..problem([3, 264, 4200], DType::BF16, Epilogue::Addend) }),
+    (Recipe::Blockwise, "", problem([136, 8, 4200], DType::BF16, Epilogue::None)),
+    (Recipe::Blockwise, "/accumulate", problem([8, 24, 4200], DType::BF16, Epilogue::Accumulate)),
+];
+
 pub fn add(list: &mut List) {
     // `delayed` has the products of `tensorwise`.
     for &recipe in Recipe::ALL.iter().filter(|recipe| !recipe.is_delayed()) {
@@ -76,18 +85,9 @@ pub fn add(list: &mut List) {
         }
     }
     list.add("gemm/bf16/only_a_transposed", |rig| multiply(rig, BY_TOKEN[3], None, DType::BF16, [true, false]));
-    // A backend may split so long a sum among its blocks.
-    for (recipe, out, epilogue) in
-        [(Recipe::Tilewise, DType::F32, Epilogue::Accumulate), (Recipe::Bf16, DType::BF16, Epilogue::None)]
-    {
-        list.add(format!("gemm/{recipe}/long_sum"), move |rig| {
-            multiply(
-                rig,
-                problem([24, 16, 1560], out, epilogue),
-                recipe.products().weight_gradient,
-                DType::BF16,
-                [true; 2],
-            )
+    for (recipe, name, problem) in LONG_SUMS {
+        list.add(format!("gemm/{recipe}/long_sum{name}"), move |rig| {
+            multiply(rig, problem, recipe.products().weight_gradient, DType::BF16, [true; 2])
         });
     }
     list.add("gemm/tilewise/whole_tiles", |rig| {
