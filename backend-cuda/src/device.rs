@@ -15,7 +15,7 @@ use crate::libraries::NCCL;
 
 /// An open NVIDIA GPU.
 pub struct Cuda {
-    dispatcher: Dispatcher,
+    pub(crate) dispatcher: Dispatcher,
     /// Last, so that it outlives what was made in it.
     context: Context,
 }

@@ -109,6 +109,7 @@ mod tests {
     #[test]
     fn only_long_sums_with_few_tiles_are_cut() {
         assert_eq!(counts_for([576, 576, 32768]), [8, 16, 24]);
+        assert_eq!(counts_for([576, 592, 32720]).len(), 3);
         assert_eq!(counts_for([136, 24, 4200]), [9]);
         for whole in [[4096, 4096, 8192], [32768, 576, 576], [256, 256, 384], [1, 8, 8], [1 << 29, 1 << 29, 1 << 29]] {
             assert_eq!(counts_for(whole), [], "{whole:?}");

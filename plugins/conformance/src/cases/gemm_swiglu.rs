@@ -43,8 +43,9 @@ pub fn add(list: &mut List) {
             (grouped(Groups::UNEVEN, [128, 32]), !tuned),
             (dense([592, 384, 272]), true),
             (grouped(Groups::LARGE, [640, 144]), true),
+            (dense([16, 128, 2048]), true),
         ];
-        for (layer, heavy) in layers.into_iter().take(if tuned { 6 } else { 5 }) {
+        for (layer, heavy) in layers.into_iter().take(if tuned { 7 } else { 5 }) {
             let kind = layer.groups.map_or(if layer.non_finite { "non_finite" } else { "dense" }, |groups| groups.name);
             list.push(format!("gemm/{recipe}/with_swiglu/{kind}/{}", by(&layer.shape)), heavy, move |rig| {
                 layer.check(rig)
