@@ -1,3 +1,4 @@
+import pytest
 import torch
 from torch import distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -52,12 +53,12 @@ def test_what_is_left_is_reported():
     assert not any(isinstance(model.get_submodule(name), fp8.Linear) for name in report.left)
 
 
-def train_shard(rank, folder):
+def train_shard(rank, recipe, folder):
     distributed.init_process_group("gloo", init_method=f"file://{folder}/ranks", rank=rank, world_size=2)
     torch.set_num_threads(1)
     with torch.device("meta"):
         model = llama()
-    fp8.convert(model, "mxfp8")
+    fp8.convert(model, recipe)
     mesh, whole = init_device_mesh("cpu", (2,)), llama()
     for module in (*model.model.layers, model):
         fully_shard(module, mesh=mesh)
@@ -70,10 +71,11 @@ def train_shard(rank, folder):
     distributed.destroy_process_group()
 
 
-def test_two_ranks_under_fsdp2_train_as_one_does(tmp_path):
-    torch.multiprocessing.spawn(train_shard, (tmp_path,), nprocs=2)
+@pytest.mark.parametrize("recipe", ["tilewise", "mxfp8"])
+def test_two_ranks_under_fsdp2_train_as_one_does(recipe, tmp_path):
+    torch.multiprocessing.spawn(train_shard, (recipe, tmp_path), nprocs=2)
     model = llama()
-    fp8.convert(model, "mxfp8")
+    fp8.convert(model, recipe)
     sharded = sum(torch.load(tmp_path / f"{rank}.pt") for rank in range(2)) / 2
     assert sharded[-1] < sharded[0] / 2
     torch.testing.assert_close(sharded, train(model, batch()), rtol=0.02, atol=0)
