@@ -15,6 +15,7 @@ struct Arguments {
 extern "C" { __device__ unsigned shared_bytes = 0; }
 
 extern "C" __global__ void __launch_bounds__(THREADS) ragged(const __grid_constant__ Arguments p) {
+  portable::await_stream();
   const long long index = (long long)blockIdx.x * THREADS + threadIdx.x;
   const int tokens = p.batch * p.length;
   if (index < p.entries) {

@@ -96,6 +96,7 @@ DEVICE void store(const Problem& p, Shared& s, u32 memory, int warp, int lane) {
 }
 
 extern "C" __global__ void __launch_bounds__(320, 1) __cluster_dims__(2, 1, 1) sm100_gemm(const __grid_constant__ Problem p) {
+  portable::await_stream();
   extern __shared__ Shared shared[];
   Shared& s = shared[0];
   const int warp = uniform(threadIdx.x / 32);

@@ -312,6 +312,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1) s
   if (threadIdx.x == 0) barrier_init(s.planned, 1), barrier_init(s.taken, 1);
   if (threadIdx.x < 2 * STAGES) s.turns[threadIdx.x] = 0;
   cluster_sync();
+  portable::await_stream();
   if (warp < MATH_WARPS) {
     grow_registers<MATH_REGISTERS>();
     Multiplier{p, s, warp, (int)(threadIdx.x % 32)}.run();

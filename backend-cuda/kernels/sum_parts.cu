@@ -14,6 +14,7 @@ struct Arguments {
 extern "C" { __device__ u32 shared_bytes = 0; }
 
 extern "C" __global__ void __launch_bounds__(THREADS) sum_parts(const __grid_constant__ Arguments p) {
+  portable::await_stream();
   const int index = blockIdx.x * THREADS + threadIdx.x, row = index / p.fours_in_row, four = index % p.fours_in_row;
   if (index >= p.fours) return;
 

@@ -55,8 +55,8 @@ template <class Visit, class Next> DEVICE void for_each_tile(const Problem& p, V
     const int total = GROUPING == GROUPED_K ? p.k : p.m;
     const bool listed = GROUPING == GROUPED_ROWS || (GROUPING == GROUPED_K && p.groups);
     const int part = GROUPING == DENSE ? total : ceil_div(ceil_div(total, 128), p.group_count) * 128;
-    const int start = GROUPING == DENSE ? 0 : min(max(listed ? __ldg(p.groups + 2 * group) : group * part, 0), total) & ~127;
-    const int length = min(max(listed ? __ldg(p.groups + 2 * group + 1) : part, 0), total - start);
+    const int start = GROUPING == DENSE ? 0 : min(max(listed ? p.groups[2 * group] : group * part, 0), total) & ~127;
+    const int length = min(max(listed ? p.groups[2 * group + 1] : part, 0), total - start);
     const int end = GROUPING == GROUPED_K ? p.m : start + length;
     const int steps = ceil_div(GROUPING == GROUPED_K ? length : p.k, TILE_K);
     if (steps == 0 && p.accumulate) continue;

@@ -55,6 +55,11 @@ impl Chip {
         format!("{}{}", self.own.target, if self.own.family == "Ada" { "" } else { "a" })
     }
 
+    /// Whether a kernel can be launched while the one before it ends: NVIDIA's programmatic dependent launch.
+    pub fn starts_kernels_early(&self) -> bool {
+        self.own.family != "Ada"
+    }
+
     /// Only Hopper's ways have run on their hardware.
     pub fn is_proven(&self) -> bool {
         [self.own, self.acts_as].iter().all(|architecture| architecture.family == "Hopper")

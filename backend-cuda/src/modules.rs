@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 use std::ffi::CString;
-use std::ptr;
 use std::sync::{Arc, Mutex, PoisonError};
+use std::{mem, ptr};
 
 use cudarc::driver::sys::{self, CUfunction_attribute};
 use fp8_backend_gpu::{Geometry, Kernel, Platform, Runtime};
@@ -21,6 +21,7 @@ pub(crate) struct Function {
     handle: sys::CUfunction,
     threads: u32,
     shared_bytes: u32,
+    starts_early: bool,
 }
 
 // SAFETY: the driver's handles may be used from any thread.
@@ -32,30 +33,33 @@ impl Function {
     /// # Safety
     /// `parameter` points to the kernel's one parameter, whose addresses lead to live device memory.
     pub unsafe fn launch(&self, stream: Stream, blocks: u32, parameter: *const u8) -> Result<()> {
-        let (mut parameters, Self { handle, threads, shared_bytes, .. }) = ([parameter.cast_mut().cast()], *self);
+        // SAFETY: it is plain data, for which zero is a value.
+        let mut early: sys::CUlaunchAttribute = unsafe { mem::zeroed() };
+        early.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+        early.value.programmaticStreamSerializationAllowed = 1;
+        let config = sys::CUlaunchConfig {
+            gridDimX: blocks,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: self.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: self.shared_bytes,
+            hStream: raw(stream),
+            attrs: &raw mut early,
+            numAttrs: self.starts_early.into(),
+        };
+        let mut parameters = [parameter.cast_mut().cast()];
         // SAFETY: the caller's promise. The driver copies the parameter.
-        unsafe {
-            sys::cuLaunchKernel(
-                handle,
-                blocks,
-                1,
-                1,
-                threads,
-                1,
-                1,
-                shared_bytes,
-                raw(stream),
-                parameters.as_mut_ptr(),
-                ptr::null_mut(),
-            )
-        }
-        .check("launch a kernel")
+        unsafe { sys::cuLaunchKernelEx(&config, self.handle, parameters.as_mut_ptr(), ptr::null_mut()) }
+            .check("launch a kernel")
     }
 }
 
 pub(crate) struct Modules {
     target: String,
     geometry: Geometry,
+    starts_early: bool,
     by_source: Mutex<HashMap<String, Arc<Mutex<Option<Function>>>>>,
 }
 
@@ -63,10 +67,11 @@ impl Modules {
     pub fn new(context: &Context, chip: &Chip) -> Self {
         let Context { multiprocessors, shared_bytes, .. } = *context;
         let geometry = Geometry { lanes: 32, multiprocessors, shared_bytes, mx: chip.applies_mx_scales() };
-        Self { target: chip.target(), geometry, by_source: Mutex::default() }
+        Self { target: chip.target(), geometry, starts_early: chip.starts_kernels_early(), by_source: Mutex::default() }
     }
 
-    /// The source has a global `shared_bytes`, which is the dynamic shared memory of a block.
+    /// The source has a global `shared_bytes`, which is the dynamic shared memory of a block, and its kernel calls
+    /// `await_stream`.
     pub fn function(&self, name: &str, source: String, threads: u32) -> Result<Function> {
         // Threads that want different kernels do not wait for each other.
         let slot =
@@ -86,7 +91,7 @@ impl Modules {
                 returned("read a kernel's size", |to: *mut u32| sys::cuMemcpyDtoH_v2(to.cast(), global, 4))?;
             let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
             sys::cuFuncSetAttribute(handle, limit, shared_bytes as i32).check("give a kernel its shared memory")?;
-            Function { module, handle, threads, shared_bytes }
+            Function { module, handle, threads, shared_bytes, starts_early: self.starts_early }
         };
         Ok(*loaded.insert(function))
     }

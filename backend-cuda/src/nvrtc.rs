@@ -53,13 +53,22 @@ pub struct Built {
     pub spilled_bytes: u32,
 }
 
-/// Compiles afresh, for tests.
+/// Compiles afresh, for tests. It refuses a kernel that could not be launched early.
 pub fn inspect(source: &str, target: &str) -> Result<Built> {
     open()?;
     let built = build(source, &[&options(target)[..], &["--ptxas-options=-v".into()]].concat())?;
+    if target != "sm_89" && !awaits_its_stream(&built.ptx) {
+        return Err(Error::failed("a kernel may touch global memory before `await_stream`"));
+    }
     let spilled = built.log.split_once(" bytes spill stores").and_then(|(start, _)| start.rsplit(' ').next());
     let spilled_bytes = spilled.and_then(|bytes| bytes.parse().ok());
     Ok(Built { spilled_bytes: spilled_bytes.ok_or_else(|| Error::failed("NVRTC did not report spills"))?, ..built })
+}
+
+/// The assembler may move a load through the read-only cache ahead of the wait.
+fn awaits_its_stream(ptx: &str) -> bool {
+    let before = ptx.split_once(".entry").and_then(|(_, code)| code.split_once("griddepcontrol.wait"));
+    before.is_some_and(|(before, _)| !before.contains(".global")) && !ptx.contains(".global.nc")
 }
 
 fn options(target: &str) -> [String; 3] {

@@ -19,7 +19,7 @@ macro_rules! kernel_file {
 }
 pub(crate) use kernel_file;
 
-/// How the portable kernels scale, cast and take SwiGLU, as the namespace `portable` for kernels that are NVIDIA's alone.
+/// How the portable kernels start, scale, cast and take SwiGLU, as the namespace `portable` for NVIDIA's own.
 pub const NVIDIA_ARITHMETIC: &str = concat!(
     "namespace portable {\nconstexpr int THREADS = 32, VECTORS = 1;\n",
     include_str!("../kernels/prelude.h"),

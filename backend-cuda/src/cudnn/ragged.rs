@@ -5,7 +5,7 @@
 
 use std::ptr;
 
-use fp8_backend_gpu::address;
+use fp8_backend_gpu::{NVIDIA_ARITHMETIC, address};
 use fp8_core::abi::{Op, Stream, View};
 use fp8_sdk::{Error, Result};
 
@@ -88,7 +88,7 @@ pub(super) struct Translator(Ragged, Function);
 
 impl Translator {
     pub fn new(modules: &Modules, ragged: Ragged) -> Result<Self> {
-        Ok(Self(ragged, modules.function("ragged", SOURCE.into(), THREADS as u32)?))
+        Ok(Self(ragged, modules.function("ragged", [NVIDIA_ARITHMETIC, SOURCE].concat(), THREADS as u32)?))
     }
 
     /// Queues what comes before cuDNN's kernels, or `after` them.
@@ -123,6 +123,7 @@ mod tests {
     #[ignore = "needs NVRTC"]
     fn the_kernel_compiles_with_arguments_of_our_size() {
         let check = format!("static_assert(sizeof(Arguments) == {}, \"\");", size_of::<super::Arguments>());
-        crate::nvrtc::compile(&format!("{}{check}", super::SOURCE), "sm_90a").unwrap_or_else(|error| panic!("{error}"));
+        crate::nvrtc::inspect(&[super::NVIDIA_ARITHMETIC, super::SOURCE, &check].concat(), "sm_90a")
+            .unwrap_or_else(|error| panic!("{error}"));
     }
 }

@@ -120,6 +120,6 @@ mod tests {
     #[ignore = "needs NVRTC"]
     fn the_kernel_compiles_with_arguments_of_our_size() {
         let check = format!("static_assert(sizeof(Arguments) == {}, \"\");", size_of::<Arguments>());
-        crate::nvrtc::compile(&(source() + &check), "sm_90a").unwrap_or_else(|error| panic!("{error}"));
+        crate::nvrtc::inspect(&(source() + &check), "sm_90a").unwrap_or_else(|error| panic!("{error}"));
     }
 }

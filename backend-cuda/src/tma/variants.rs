@@ -58,7 +58,8 @@ pub(crate) fn sm100(op: &Gemm<View>) -> Result<Variant> {
     if op.addend.is_some() || op.swiglu.is_set() || !(tiled || has_one_scale) {
         return Err(Error::unsupported("the sm_100 kernel takes no epilogue, and only tiled scales or one per matrix"));
     }
-    Ok(Variant { name: "sm100_gemm", threads: 320, source: constants(op, &[("TILED", tiled)])? + SHARED + SM100 })
+    let source = constants(op, &[("TILED", tiled)])? + NVIDIA_ARITHMETIC + SHARED + SM100;
+    Ok(Variant { name: "sm100_gemm", threads: 320, source })
 }
 
 /// Those of both kernels, and these `flags`.

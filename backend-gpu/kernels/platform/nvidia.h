@@ -8,8 +8,17 @@ constexpr bool MX_UNITS = __CUDA_ARCH__ / 100 == 12;  // Those of sm_100 take sc
   extern "C" { __device__ u32 shared_bytes = sizeof(Shared); } \
   extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) name(const __grid_constant__ Arguments a) { \
     extern __shared__ __align__(16) Shared s[]; \
+    await_stream(); \
     run(a, s[0]); \
   }
+
+// From sm_90 on, a kernel is launched while the one before it ends. So each calls this before it touches global memory,
+// and none loads through the read-only cache.
+DEVICE void await_stream() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
 
 DEVICE int thread_index() { return threadIdx.x; }
 DEVICE u32 block_index() { return blockIdx.x; }
