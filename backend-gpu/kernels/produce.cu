@@ -172,8 +172,7 @@ template <class R, class T> DEVICE void write_images(const Arguments& p, const E
 }
 
 DEVICE Patch patch_in(const Arguments& p, int matrix, int top, int left, const Group& group) {
-  const int x = thread_index() & 15, column = lesser(left + x * 8, (p.columns - 1) / 8 * 8);
-  return {matrix, top, left, thread_index() >> 4, x, column, VECTORS ? 8 : p.columns - column, p.rows, p.columns, group};
+  return Patch::of_tile(matrix, top, left, p.rows, p.columns, group);
 }
 
 DEVICE Patch own_patch(const Arguments& p) {
@@ -261,6 +260,7 @@ template <class Maker> DEVICE void make_tile(const Arguments& p, Shared& s, cons
   for (int turn = 0;; ++turn) {
     const Patch at = turn == 0 ? own : strip.after(turn);
     Maker producer(p.inputs, at);
+    producer.start(s.producer);
     Eight<bf16> values[8], twins[8];
     compute(p, at, values, [&](int row, int i, bool counts) { return producer.row(row, i, counts); });
     // Any later, and the compiler keeps what they are made of, which spills.

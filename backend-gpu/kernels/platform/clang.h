@@ -2,6 +2,9 @@
 
 #define OFFSET_OF(type, field) __builtin_offsetof(type, field)
 
+DEVICE void prefetch(const void*) {}
+DEVICE void obscure(u32&) {}
+
 DEVICE u32 to_bits(float x) { return __builtin_bit_cast(u32, x); }
 DEVICE float from_bits(u32 x) { return __builtin_bit_cast(float, x); }
 DEVICE float fused(float a, float b, float c) { return __builtin_fmaf(a, b, c); }

@@ -2,11 +2,13 @@
 
 constexpr int LANES = 32;
 constexpr bool MX_UNITS = __CUDA_ARCH__ / 100 == 12;  // Those of sm_100 take scales only through tcgen05.
+constexpr int MOST_BLOCKS = __CUDA_ARCH__ == 900 ? 4 : 3;  // With four, a norm spills on sm_100, and the rest lack shared memory.
 #define DEVICE __device__ __forceinline__
 #define OFFSET_OF(type, field) __INTADDR__(&((type*)0)->field)
 #define ENTRY(name) \
   extern "C" { __device__ u32 shared_bytes = sizeof(Shared); } \
-  extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) name(const __grid_constant__ Arguments a) { \
+  extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS < MOST_BLOCKS ? RESIDENT_BLOCKS : MOST_BLOCKS) \
+  name(const __grid_constant__ Arguments a) { \
     extern __shared__ __align__(16) Shared s[]; \
     await_stream(); \
     run(a, s[0]); \
@@ -33,6 +35,8 @@ DEVICE u32 load_fresh(const u32* at) {
   asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(value) : "l"(at) : "memory");
   return value;
 }
+DEVICE void prefetch(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
+DEVICE void obscure(u32& x) { asm("" : "+r"(x)); }
 
 DEVICE u32 to_bits(float x) { return __float_as_uint(x); }
 DEVICE float from_bits(u32 x) { return __uint_as_float(x); }

@@ -24,6 +24,12 @@ struct Patch {
   int rows, columns;      // Of the whole result.
   Group group;            // That of the tile, or all rows.
 
+  // The calling thread's.
+  static DEVICE Patch of_tile(int matrix, int top, int left, int rows, int columns, const Group& group) {
+    const int x = thread_index() & 15, column = lesser(left + x * 8, (columns - 1) / 8 * 8);
+    return {matrix, top, left, thread_index() >> 4, x, column, VECTORS ? 8 : columns - column, rows, columns, group};
+  }
+
   // The patch's i-th row, and its eight values in a row of a matrix.
   DEVICE int row(int i) const { return lesser(top + y * 8 + i, rows - 1); }
   template <class T> DEVICE Eight<T> load(const Matrix<T>& from, int row) const { return load8(below(from.data + column, row, from.stride), count); }
@@ -33,8 +39,9 @@ struct ProducerBase {
   struct Shared {};
   // Whether the tiles are taken strip by strip, and not row by row.
   static constexpr bool DOWN_FIRST = false;
-  // Runs in every thread once the results are written.
-  DEVICE void finish(Shared&) {}
+  // These run in every thread: before its first row, and once the results are written.
+  template <class S> DEVICE void start(S&) {}
+  template <class S> DEVICE void finish(S&) {}
 };
 
 // The largest magnitudes at the even and at the odd places.

@@ -78,60 +78,50 @@ impl Sequence {
 
     pub(super) fn rms_norm(&mut self, op: &RmsNorm<View>) -> Result<()> {
         require_bf16(&op.x)?;
-        self.row_statistic(&op.x, None, &op.rstd, op.epsilon)?;
+        let sums = self.row_sums(&op.x, &op.rstd);
         let vectors = vectors([&op.x, &op.weight].into_iter().chain(&op.outputs.plain));
-        let producer = producer!("rms_norm", ["producers/rms_norm.h"], vectors)
-            .dtype("WEIGHT", &op.weight)
-            .argument("inputs.x", matrix(&op.x))
-            .argument("inputs.weight", address(&op.weight))
-            .argument("inputs.rstd", address(&op.rstd));
-        self.produce(producer, op.x.as_stack().into(), &op.outputs)
+        let producer = |summing: bool| {
+            producer!("rms_norm", ["producers/row_sums.h", "producers/rms_norm.h"], vectors)
+                .constant("SUMMING", summing)
+                .dtype("WEIGHT", &op.weight)
+                .argument("inputs.sums", sums)
+                .argument("inputs.x", matrix(&op.x))
+                .argument("inputs.weight", address(&op.weight))
+                .argument("inputs.epsilon", op.epsilon as f32)
+        };
+        self.produce_with(producer(true), |_| producer(false), op.x.as_stack().into(), &op.outputs)
     }
 
     pub(super) fn rms_norm_backward(&mut self, op: &RmsNormBackward<View>) -> Result<()> {
         require_bf16(&op.x)?;
         let [_, tokens, width] = op.x.as_stack();
         let (means, partials) = (self.scratch(&[tokens]), self.scratch(&[tokens.div_ceil(128), width]));
-        self.row_statistic(&op.x, Some(op), &means, 0.0)?;
+        let sums = self.row_sums(&op.x, &means);
         let views = [&op.grad_out, &op.x, &op.weight].into_iter().chain(&op.grad_residual).chain(&op.outputs.plain);
-        let producer = producer!("rms_norm_backward", ["producers/rms_norm_backward.h"], vectors(views))
-            .dtype("WEIGHT", &op.weight)
-            .constant("RESIDUAL", op.grad_residual.is_some())
-            .argument("inputs.grad_out", matrix(&op.grad_out))
-            .argument("inputs.x", matrix(&op.x))
-            .argument("inputs.grad_residual", op.grad_residual.as_ref().map_or([0; 2], matrix))
-            .argument("inputs.weight", address(&op.weight))
-            .argument("inputs.rstd", address(&op.rstd))
-            .argument("inputs.means", address(&means))
-            .argument("inputs.partials", address(&partials));
-        self.produce(producer, op.x.as_stack().into(), &op.outputs)?;
+        let vectors = vectors(views);
+        let producer = |summing: bool| {
+            producer!("rms_norm_backward", ["producers/row_sums.h", "producers/rms_norm_backward.h"], vectors)
+                .constant("SUMMING", summing)
+                .dtype("WEIGHT", &op.weight)
+                .constant("RESIDUAL", op.grad_residual.is_some())
+                .argument("inputs.sums", sums)
+                .argument("inputs.grad_out", matrix(&op.grad_out))
+                .argument("inputs.x", matrix(&op.x))
+                .argument("inputs.grad_residual", op.grad_residual.as_ref().map_or([0; 2], matrix))
+                .argument("inputs.weight", address(&op.weight))
+                .argument("inputs.rstd", address(&op.rstd))
+                .argument("inputs.partials", address(&partials))
+        };
+        self.produce_with(producer(true), |_| producer(false), op.x.as_stack().into(), &op.outputs)?;
         self.add_partials(&partials, &op.grad_weight)
     }
 
-    fn row_statistic(
-        &mut self,
-        x: &View,
-        backward: Option<&RmsNormBackward<View>>,
-        out: &View,
-        epsilon: f64,
-    ) -> Result<()> {
+    /// The kernel's `RowSums` for a norm of `x`.
+    fn row_sums(&mut self, x: &View, statistics: &View) -> [u64; 2] {
         let [_, rows, columns] = x.as_stack();
-        let [grad_out, weight, rstd] = backward.map_or([x; 3], |op| [&op.grad_out, &op.weight, &op.rstd]);
-        self.push(
-            Launch::new("row_statistic", &[kernel_file!("row_statistic.cu")], 256, vectors([x, grad_out, weight]))
-                .constant("BACKWARD", backward.is_some())
-                .dtype("WEIGHT", weight)
-                .threads_in_all(rows * u64::from(self.geometry.lanes))
-                .argument("x", matrix(x))
-                .argument("grad_out", matrix(grad_out))
-                .argument("weight", address(weight))
-                .argument("rstd", address(rstd))
-                .argument("out", address(out))
-                .argument("rows", int(rows)?)
-                .argument("columns", int(columns)?)
-                .argument("epsilon", epsilon as f32),
-        );
-        Ok(())
+        let shares = self.scratch(&[rows.next_multiple_of(128), columns.div_ceil(128)]);
+        self.fill(&shares, 0.0);
+        [address(&shares), address(statistics)]
     }
 
     pub(super) fn swiglu(&mut self, op: &SwiGlu<View>) -> Result<()> {

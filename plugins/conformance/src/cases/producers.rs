@@ -36,6 +36,12 @@ const SHAPES: [Data; 6] = [
     data([33, 576], 0),
     data([130, 512], 0),
 ];
+/// For the norms, whose tiles share their rows' sums: many short rows, long ones, and one that no GPU holds at once.
+const MANY_TILES: [(Recipe, Data); 3] = [
+    (Recipe::Tensorwise, data([8_200, 576], 0)),
+    (Recipe::Tilewise, data([1_100, 4_104], 0)),
+    (Recipe::Bf16, data([3, 160_000], 0)),
+];
 const NON_FINITE: Data = Data { non_finite: true, ..data([130, 136], 0) };
 const IN_F32: Data = Data { dtype: DType::F32, ..data([130, 136], 0) };
 
@@ -87,6 +93,10 @@ pub fn add(list: &mut List) {
                 data([1, 576], 0),
                 Images { transposed: None, ..matrix.images(recipe) },
             );
+        }
+        for (recipe, data) in MANY_TILES.into_iter().filter(|_| op.starts_with("rms_norm")) {
+            let images = matrix.images(recipe);
+            list.add_heavy(format!("{op}/{recipe}/{}", data.name()), move |rig| script(rig, data, images));
         }
     }
 }
