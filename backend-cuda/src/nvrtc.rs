@@ -68,7 +68,11 @@ pub fn inspect(source: &str, target: &str) -> Result<Built> {
 /// The assembler may move a load through the read-only cache ahead of the wait.
 fn awaits_its_stream(ptx: &str) -> bool {
     let before = ptx.split_once(".entry").and_then(|(_, code)| code.split_once("griddepcontrol.wait"));
-    before.is_some_and(|(before, _)| !before.contains(".global")) && !ptx.contains(".global.nc")
+    let may_be_global = |word: &str| {
+        ["ld.", "st.", "atom.", "red.", "cp."].iter().any(|access| word.starts_with(access))
+            && (word.contains(".global") || ![".param", ".shared", ".local"].iter().any(|space| word.contains(space)))
+    };
+    before.is_some_and(|(before, _)| !before.split_whitespace().any(may_be_global)) && !ptx.contains(".global.nc")
 }
 
 fn options(target: &str) -> [String; 3] {

@@ -2,6 +2,8 @@
 
 #define OFFSET_OF(type, field) __builtin_offsetof(type, field)
 
+DEVICE void post(u32* at, u32 value) { __atomic_store_n(at, value, __ATOMIC_RELAXED); }
+DEVICE u32 peek(const u32* at) { return __atomic_load_n(at, __ATOMIC_RELAXED); }
 DEVICE void prefetch(const void*) {}
 DEVICE void obscure(u32&) {}
 

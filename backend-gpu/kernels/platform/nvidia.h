@@ -2,7 +2,8 @@
 
 constexpr int LANES = 32;
 constexpr bool MX_UNITS = __CUDA_ARCH__ / 100 == 12;  // Those of sm_100 take scales only through tcgen05.
-constexpr int MOST_BLOCKS = __CUDA_ARCH__ == 900 ? 4 : 3;  // With four, a norm spills on sm_100, and the rest lack shared memory.
+// A limit to RESIDENT_BLOCKS. With four producers, sm_100 spills, and Ada and sm_120 lack the shared memory.
+constexpr int MOST_BLOCKS = __CUDA_ARCH__ == 900 ? 4 : 3;
 #define DEVICE __device__ __forceinline__
 #define OFFSET_OF(type, field) __INTADDR__(&((type*)0)->field)
 #define ENTRY(name) \
@@ -35,6 +36,8 @@ DEVICE u32 load_fresh(const u32* at) {
   asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(value) : "l"(at) : "memory");
   return value;
 }
+DEVICE void post(u32* at, u32 value) { *(volatile u32*)at = value; }
+DEVICE u32 peek(const u32* at) { return *(const volatile u32*)at; }
 DEVICE void prefetch(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 DEVICE void obscure(u32& x) { asm("" : "+r"(x)); }
 

@@ -6,7 +6,7 @@ struct Inputs {
   const Element<WEIGHT>* weight;
   float epsilon;
 };
-constexpr int RESIDENT_BLOCKS = SUMMING && VECTORS ? 4 : 3;  // Blocks that wait load nothing.
+constexpr int RESIDENT_BLOCKS = SUMMING && VECTORS ? 4 : 3;  // Blocks that wait load nothing, so more must be resident.
 
 struct Producer : ProducerBase {
   using Shared = RowStatistics;

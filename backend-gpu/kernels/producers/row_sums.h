@@ -2,16 +2,17 @@
 //
 // A pass of its own would read the inputs twice. So a block keeps its tile in registers, leaves its share of the sums in
 // memory, and waits for the shares of the other tiles in its strip. A `Norm` is a producer with
+//   in.sums, at             its `RowSums` and its patch
 //   load(row), rows[8]      what it reads of a row for the sum, and room for that of its patch
 //   term(loaded)            the sum over those eight columns
 //   statistic(mean, row)    what it needs of a row
 
 struct RowSums {
   // [tiles down][tiles across][TILE], cleared before. A share is its own sign of arrival: none has the bits of +0.
-  volatile u32* shares;
+  u32* shares;
   float* statistics;  // A second pass, which is not SUMMING, reads them.
 
-  DEVICE volatile u32* of_strip(const Patch& at) const { return shares + (i64)at.top * ceil_div(at.columns, TILE); }
+  DEVICE u32* of_strip(const Patch& at) const { return shares + (i64)at.top * ceil_div(at.columns, TILE); }
 };
 constexpr u32 MINUS_ZERO = 0x80000000;
 
@@ -30,7 +31,7 @@ DEVICE u32 share_of(float term, const Patch& at) {
 
 // Two threads take each row, and every other tile. Returns whether all shares came, without which the results are void.
 template <class Norm> DEVICE bool gather_shares(const Norm& norm, RowStatistics& s, int line, int row) {
-  const volatile u32* const strip = norm.in.sums.of_strip(norm.at);
+  const u32* const strip = norm.in.sums.of_strip(norm.at);
   const int columns = norm.at.columns;
   int patience = 200;
   float sum = 0;
@@ -40,7 +41,7 @@ template <class Norm> DEVICE bool gather_shares(const Norm& norm, RowStatistics&
       least = ~0u;
       UNROLLED for (int i = 0; i < 4; ++i) {
         const int left = first + 2 * i * TILE;
-        least = lesser(least, shares[i] = left < columns ? strip[left + line] : MINUS_ZERO);
+        least = lesser(least, shares[i] = left < columns ? peek(strip + (left + line)) : MINUS_ZERO);
       }
     } while (least == 0 && --patience > 0);
     UNROLLED for (u32 share : shares) sum += from_bits(share);
@@ -67,7 +68,7 @@ template <class Norm> DEVICE const float* find_statistics(const Norm& norm, RowS
       const u32 share = share_of(norm.term(norm.rows[i]), at);
       own = at.x % 8 == i ? share : own;
     }
-    sums.of_strip(at)[at.left + at.y * 8 + at.x % 8] = own;
+    post(sums.of_strip(at) + (at.left + at.y * 8 + at.x % 8), own);
 
     // The blocks of a strip run side by side if the GPU starts blocks in order and has room, but nothing promises that.
     // One that waits in vain makes all the shares itself, with the same bits.
@@ -75,7 +76,8 @@ template <class Norm> DEVICE const float* find_statistics(const Norm& norm, RowS
       for (int turn = 0; turn < 8 * ceil_div(at.columns, TILE); ++turn) {
         const Patch patch = Patch::of_tile(0, at.top, turn / 8 * TILE, at.rows, at.columns, at.group);
         const Norm other(norm.in, patch);
-        sums.of_strip(at)[patch.left + at.y * 8 + turn % 8] = share_of(other.term(other.load(patch.row(turn % 8))), patch);
+        const u32 share = share_of(other.term(other.load(patch.row(turn % 8))), patch);
+        post(sums.of_strip(at) + (patch.left + at.y * 8 + turn % 8), share);
       }
       barrier();
     }

@@ -89,7 +89,7 @@ impl Sequence {
         self.produce_with(producer, Launch::clone, extent, outputs)
     }
 
-    /// The same for a producer that does more in its first pass than it must `repeat` in a second.
+    /// The same, where `repeat` gives the producer of a second pass, which may do less.
     pub(super) fn produce_with(
         &mut self,
         producer: Launch,
@@ -103,7 +103,7 @@ impl Sequence {
         let units = || measured.iter().flatten().map(|image| image.scaling().unit);
         // A block of the quantizer takes 32 KiB of shared memory, and a third of a multiprocessor's registers.
         let room = u64::from((self.geometry.shared_bytes / (32 << 10)).min(3) * self.geometry.multiprocessors);
-        // A producer that computes has too few blocks in flight to let some wait, as measured on Hopper.
+        // A producer that computes has too few blocks in flight to wait for amaxes, as measured on Hopper.
         let meets = producer.kernel.name == "quantize"
             && (units().all(|unit| unit.rows == 1) && across <= room.min(32)
                 || units().all(|unit| unit.columns == 1) && down <= room);

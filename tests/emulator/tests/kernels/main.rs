@@ -19,6 +19,7 @@ mod faults;
 mod mfma;
 mod nvidia;
 mod threads;
+mod waiting;
 
 use fp8_backend_gpu::Kernel;
 use fp8_conformance::{Checker, Outcome, cases};
