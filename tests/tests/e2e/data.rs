@@ -6,6 +6,7 @@ use flate2::write::GzEncoder;
 use fp8_tests::{Sandbox, number, package_file};
 use serde_json::{Value, json};
 
+use crate::resume::copy_fixture;
 use crate::text::write_tokenizer;
 
 const TRAIN: &str = "train --model llama --seq-len 32 --steps 3 --recipe bf16 --deterministic";
@@ -198,4 +199,31 @@ fn a_temporary_folder_without_room_for_the_ids_is_named_by_its_variable() {
     let sandbox = Sandbox::default();
     sandbox.write("long.txt", "word ".repeat(2 << 20));
     sandbox.fp8(&format!("{TRAIN} --data long.txt")).env("TMPDIR", "absent").fails(1, &["TMPDIR (absent)"]);
+}
+
+/// The fixture stays as it is: a new format adds another beside it. See `fixtures/README.md`.
+#[test]
+fn corpora_of_format_version_1_train_as_their_sources_do() {
+    let sandbox = Sandbox::default();
+    copy_fixture(&sandbox, "corpus-v1", ".");
+    let shape = json!({
+        "model_type": "llama", "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1,
+        "num_hidden_layers": 1, "vocab_size": 65568, "tie_word_embeddings": true,
+    });
+    sandbox.write("shape.json", shape.to_string());
+    for (corpus, source, flags) in [
+        ("bytes", "sources/text.jsonl", "--model llama --seq-len 32"),
+        ("text", "sources/text.jsonl", "--model shape.json --tokenizer text --seq-len 8"),
+        ("chats", "sources/chats.jsonl", "--model shape.json --tokenizer chats --seq-len 32"),
+    ] {
+        // Both the mask and what is held out depend on where documents start.
+        let line = format!("train {flags} --doc-mask --val-fraction 0.25 --recipe fp32 --deterministic --save-every 9");
+        let [stored, fresh] = [("stored", corpus), ("fresh", source)].map(|(name, data)| {
+            let out = format!("{corpus}-{name}");
+            let steps = number(&sandbox.fp8(&format!("{line} --data {data} --out {out}")).result(), "steps");
+            // The manifest has the checksums of the ids and of the weights.
+            (sandbox.untimed_metrics(&out), sandbox.json(&format!("{out}/checkpoints/step-{steps:08}/manifest.json")))
+        });
+        assert_eq!(stored, fresh, "{corpus}");
+    }
 }

@@ -159,17 +159,41 @@ fn more_epochs_of_a_finished_run_are_refused_with_a_remedy_that_does_not_start_a
     sandbox.fp8(&format!("{line} 0.31")).is_refused(&["has finished", "give run/model as --model"]);
 }
 
-/// The fixture stays as it is: a new format adds another beside it.
-#[test]
-fn a_checkpoint_of_format_version_1_resumes() {
-    let sandbox = Sandbox::default();
-    for (name, contents) in sandbox.files(package_file("fixtures/checkpoint-v1").to_str().unwrap()) {
-        sandbox.write(&name, contents);
+/// Copies the files of a fixture into a folder of the sandbox.
+pub fn copy_fixture(sandbox: &Sandbox, fixture: &str, folder: &str) {
+    for (name, contents) in sandbox.files(package_file("fixtures").join(fixture).to_str().unwrap()) {
+        sandbox.write(&format!("{folder}/{name}"), contents);
     }
-    sandbox.fp8("train --resume --out run").exits(0);
+}
+
+/// The fixture stays as it is: a new format adds another beside it. See `fixtures/README.md`.
+fn assert_frozen_run_resumes(sandbox: &Sandbox, fixture: &str) {
+    copy_fixture(sandbox, fixture, ".");
+    let config = || String::from_utf8(sandbox.read("run/config.toml")).unwrap();
+    let stored = config();
+    let said = sandbox.fp8("train --resume --out run").exits(0).stderr;
+    // A run that began again would have the same losses.
+    assert!(said.contains("resuming after step 3"), "{said}");
     let (metrics, expected) = (sandbox.metrics("run"), sandbox.metrics("expected"));
     assert_eq!(metrics.len(), expected.len());
     for (line, expected) in metrics.iter().zip(&expected) {
         assert!((number(line, "loss") - number(expected, "loss")).abs() < 2e-3, "{line} against {expected}");
     }
+    // Some keys do not show in the loss. Those with paths have been made absolute.
+    let (paths, resumed) = (["model =", "tokenizer =", "chat_template =", "data ="], config());
+    for line in stored.lines().skip(1).filter(|line| !paths.iter().any(|key| line.starts_with(key))) {
+        assert!(resumed.lines().any(|kept| kept == line), "no `{line}` in {resumed}");
+    }
+}
+
+#[test]
+fn a_checkpoint_of_format_version_1_resumes() {
+    assert_frozen_run_resumes(&Sandbox::default(), "checkpoint-v1");
+}
+
+#[test]
+fn a_checkpoint_of_format_version_1_with_experts_and_bf16_state_resumes_on_its_corpus() {
+    let sandbox = Sandbox::default();
+    copy_fixture(&sandbox, "corpus-v1", "corpus-v1");
+    assert_frozen_run_resumes(&sandbox, "checkpoint-v1-experts");
 }
