@@ -3,6 +3,7 @@
 //! Each kind of state has a subfolder of safetensors under Hugging Face's names, so nothing in it depends on the
 //! backend, the flavor or the way in which weights are packed.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
@@ -65,8 +66,13 @@ impl Checkpoint {
         // A run that changes its recipe to delayed scaling begins without a history.
         if self.manifest.files.keys().any(|name| Path::new(name).starts_with(AMAXES)) {
             let saved = Tensors::open(&self.folder.join(AMAXES))?;
-            for (name, history) in trainer.histories.named(&trainer.model.layout) {
-                *history = saved.vector(&name)?.into_iter().collect();
+            let names: HashSet<_> = saved.names().collect();
+            let histories: Vec<_> = trainer.histories.named(&trainer.model.layout).collect();
+            // So does one that takes a layer out of BF16: the plan has rehearsed steps with all histories and with none.
+            if histories.iter().all(|(name, _)| names.contains(name.as_str())) {
+                for (name, history) in histories {
+                    *history = saved.vector(&name)?.into_iter().collect();
+                }
             }
         }
         Ok(())

@@ -92,6 +92,22 @@ fn what_decides_the_data_cannot_change_and_the_rest_changes_aloud() {
     assert!(summary["steps"] == 7 && summary["recipe"] == "delayed");
 }
 
+/// Without a history, a step of delayed scaling is one of `tensorwise`.
+#[test]
+fn delayed_scaling_begins_anew_only_if_a_layer_leaves_bf16() {
+    let sandbox = Sandbox::default();
+    for (in_bf16, begins_anew) in [("layers.1", true), ("layers.0 layers.1.mlp", false)] {
+        let [delayed, tensorwise] = ["delayed", "tensorwise"].map(|recipe| {
+            let out = format!("--out {recipe}-{begins_anew}");
+            let first = format!("{TRAIN} --model llama --recipe delayed --bf16-layers layers.0 --stop-at 2 {out}");
+            sandbox.fp8(&first).exits(0);
+            let then = format!("train --resume --recipe {recipe} --bf16-layers {in_bf16} --stop-at 3 {out}");
+            number(&sandbox.fp8(&then).result(), "loss")
+        });
+        assert_eq!(delayed == tensorwise, begins_anew, "{in_bf16}");
+    }
+}
+
 #[test]
 fn a_run_that_saved_nothing_starts_again_with_the_defaults_of_its_new_flags() {
     let sandbox = Sandbox::default();
