@@ -6,7 +6,7 @@ use std::sync::Once;
 use fp8_core::abi::{Op, Status, View};
 use fp8_sdk::{Backend, Error, Result};
 
-use crate::race::{fastest, multiplications};
+use crate::race::{can_be_timed, fastest, multiplications};
 use crate::self_check::self_check;
 
 /// Above this many multiplications, missing the best ways costs enough to tell the user.
@@ -53,7 +53,7 @@ impl Chooser {
             }
             Ok(all)
         };
-        let mut errors = Vec::new();
+        let (mut errors, timed) = (Vec::new(), self.timed && can_be_timed(op));
         for tier in tiers {
             let (mut found, fell_back) = (Vec::new(), !errors.is_empty());
             for outcome in tier.iter().copied().map(checked) {
@@ -62,6 +62,10 @@ impl Chooser {
                     Err(error) if self.proven && has_failed(&error) => return Err(error),
                     Err(error) => errors.push(error),
                 }
+                // Elsewhere the other ways still take their self-checks, which tell the user of a faulty library.
+                if self.proven && !timed && !found.is_empty() {
+                    break;
+                }
             }
             if found.is_empty() {
                 continue;
@@ -69,10 +73,11 @@ impl Chooser {
             if let Some(failure) = errors.iter().find(|error| has_failed(error)) {
                 self.warned.call_once(|| eprintln!("warning: {} runs in another way: {failure}", op.name()));
             } else if fell_back && multiplications(op) > NOTICEABLE_WORK {
-                self.warned.call_once(|| eprintln!("warning: {} runs on a slower kernel: {}", op.name(), errors[0]));
+                let reasons = errors.iter().map(Error::to_string).collect::<Vec<_>>().join("; ");
+                self.warned.call_once(|| eprintln!("warning: {} runs on a slower kernel: {reasons}", op.name()));
             }
             // SAFETY: the caller's promise.
-            let winner = if self.timed { unsafe { fastest(device, &self.machine, op, &found) } } else { Ok(0) };
+            let winner = if timed { unsafe { fastest(device, &self.machine, op, &found) } } else { Ok(0) };
             return Ok(found.swap_remove(if self.proven { winner? } else { winner.unwrap_or(0) }));
         }
         let most_telling = errors.into_iter().max_by_key(has_failed);

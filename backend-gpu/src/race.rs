@@ -21,8 +21,15 @@ pub(crate) fn multiplications(op: &Op<View>) -> u64 {
     }
 }
 
-/// Which of the plans for an op is the fastest. They are timed once for each `machine`, a text that names the card and the
-/// libraries' versions. The first wins if the op is small or reads indices, or if there is no room to time it.
+/// Whether an op is large enough to time, and runs on any values, as one that reads indices does not.
+pub(crate) fn can_be_timed(op: &Op<View>) -> bool {
+    let mut reads_indices = false;
+    op.map(|_, _, view| reads_indices |= view.dtype == DType::I32);
+    !reads_indices && multiplications(op) >= LEAST_MULTIPLICATIONS
+}
+
+/// Which of the plans for such an op is the fastest. They are timed once for each `machine`, a text that names the card
+/// and the libraries' versions. The first wins if there is no room to time them.
 ///
 /// # Safety
 /// The device prepared each plan for this op, with that many bytes of workspace.
@@ -32,9 +39,7 @@ pub(crate) unsafe fn fastest<B: Backend>(
     op: &Op<View>,
     plans: &[(B::Plan, u64)],
 ) -> Result<usize> {
-    let mut reads_indices = false;
-    op.map(|_, _, view| reads_indices |= view.dtype == DType::I32);
-    if plans.len() < 2 || reads_indices || multiplications(op) < LEAST_MULTIPLICATIONS {
+    if plans.len() < 2 {
         return Ok(0);
     }
     let (version, signature) = (env!("CARGO_PKG_VERSION"), op.map(|_, _, view| view.signature()));
