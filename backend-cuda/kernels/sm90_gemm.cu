@@ -145,6 +145,15 @@ struct Loader {
 
 // ---- The math warps ----
 
+// WGMMA_TYPES is the opcode from its depth on, and WGMMA_TAIL its last operands.
+DEVICE void wgmma(Accumulator& d, u32 a, u32 b, bool add) {
+  asm volatile(WGMMA("128" WGMMA_TYPES, FIRST_SIXTY "%60,%61,%62,%63", "%64", "%65", "%66", WGMMA_TAIL) : REGS64(d) : "r"(a), "r"(b), "r"((u32)add));
+}
+DEVICE void wgmma(Accumulator& left, Accumulator& right, u32 a, u32 b) {
+  asm volatile(WGMMA("256" WGMMA_TYPES, FIRST_SIXTY TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) "%120,%121,%122,%123,%124,%125,%126,%127",
+                     "%128", "%129", "1", WGMMA_TAIL) : REGS64(left), REGS64(right) : "r"(a), "r"(b));
+}
+
 struct Multiplier {
   const Problem& p;
   Shared& s;

@@ -38,12 +38,7 @@ DEVICE int part_column(const Problem& p, int column, int part) {
 }
 
 // Runs on across tiles, so that the next tile loads while this one is stored.
-struct Ring {
-  u32 stage = 0, parity = 0;
-  DEVICE void advance() {
-    if (++stage == STAGES) stage = 0, parity ^= 1;
-  }
-};
+using Ring = RingOf<STAGES>;
 
 // Pairs take turns. A band of tile rows is walked column by column, so that the tiles in flight share their operands
 // in L2. If a band has an odd row, a pair takes two of its tiles side by side, once for every two columns.

@@ -46,6 +46,14 @@ DEVICE void barrier_arrive_in_block(u64& barrier, u32 rank) {
                ::"r"(address(&barrier)), "r"(rank) : "memory");
 }
 
+// A place in a ring of stages, and the parity of its barriers' phase.
+template <int STAGES> struct RingOf {
+  u32 stage = 0, parity = 0;
+  DEVICE void advance() {
+    if (++stage == STAGES) stage = 0, parity ^= 1;
+  }
+};
+
 // ---- A word that one block of a cluster leaves in the other's shared memory ----
 
 DEVICE void post_in_block(int& word, u32 rank, int value) {
@@ -96,6 +104,9 @@ DEVICE void tma_store(const void* box, const TensorMap& map, int matrix, int row
 DEVICE void tma_add(const void* box, const TensorMap& map, int matrix, int row, int column) {
   asm volatile(TMA_WRITE("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add") ::TMA_OPERANDS : "memory");
 }
+DEVICE void add_floats(void* to, const void* from, u32 bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to), "r"(address(from)), "r"(bytes) : "memory");
+}
 DEVICE void tma_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 // Returns once all but this thread's last N commits have finished reading shared memory.
 template <int N> DEVICE void tma_wait_read() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(N) : "memory"); }
@@ -116,10 +127,13 @@ DEVICE u32 larger_magnitudes(u32 a, u32 b) {
   asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
 }
-DEVICE void store_16x16(void* to, const float* v) {
+DEVICE void store_16x16(void* to, const u32* pairs) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-               ::"r"(address(to)), "r"(pack_bf16(v[0], v[1])), "r"(pack_bf16(v[2], v[3])),
-                 "r"(pack_bf16(v[4], v[5])), "r"(pack_bf16(v[6], v[7])) : "memory");
+               ::"r"(address(to)), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
+}
+DEVICE void store_16x16(void* to, const float* v) {
+  const u32 pairs[4] = {pack_bf16(v[0], v[1]), pack_bf16(v[2], v[3]), pack_bf16(v[4], v[5]), pack_bf16(v[6], v[7])};
+  store_16x16(to, pairs);
 }
 DEVICE void add_16x16(float* v, const void* from) {
   u32 pairs[4];

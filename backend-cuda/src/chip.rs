@@ -38,16 +38,19 @@ pub(crate) struct Chip {
     /// Whose choices it makes, as far as it can run them.
     acts_as: Architecture,
     wants_tcgen05: bool,
+    wants_wgmma_attention: bool,
 }
 
 impl Chip {
-    /// The card with this name and compute capability, as `FP8_CUDA_AS` and `FP8_CUDA_TCGEN05` would have it.
+    /// The card with this name and compute capability, as the `FP8_CUDA_` variables would have it.
     pub fn of(name: &str, capability: u32) -> Result<Self> {
         let own = known(&format!("sm_{capability}")).map_err(|why| Error::unsupported(format!("{name} is {why}")))?;
         let setting = |name| env::var(name).ok().filter(|value| !value.is_empty());
         let acts_as = setting("FP8_CUDA_AS").map_or(Ok(own), |target| known(&target));
         let acts_as = acts_as.map_err(|why| Error::unsupported(format!("FP8_CUDA_AS is {why}")))?;
-        Ok(Self { own, acts_as, wants_tcgen05: setting("FP8_CUDA_TCGEN05").is_some_and(|value| value != "0") })
+        let [wants_tcgen05, wants_wgmma_attention] = ["FP8_CUDA_TCGEN05", "FP8_CUDA_WGMMA_ATTENTION"]
+            .map(|name| setting(name).is_some_and(|value| value != "0"));
+        Ok(Self { own, acts_as, wants_tcgen05, wants_wgmma_attention })
     }
 
     /// The `a` adds the chip's own instructions.
@@ -60,7 +63,7 @@ impl Chip {
         self.own.family != "Ada"
     }
 
-    /// Only Hopper's ways have run on their hardware.
+    /// Only Hopper's usual ways have run on their hardware.
     pub fn is_proven(&self) -> bool {
         [self.own, self.acts_as].iter().all(|architecture| architecture.family == "Hopper")
     }
@@ -91,7 +94,12 @@ impl Chip {
             Op::Attention(Attention { q, documents, .. })
             | Op::AttentionBackward(AttentionBackward { q, documents, .. }) => {
                 let own = plain || documents.is_some_and(|table| are_many_and_short(table.shape[0] - 1, q));
-                [Cudnn, Portable, Rows][usize::from(own)..].iter().map(|&way| vec![way]).collect()
+                let mut tiers: Vec<_> =
+                    [Cudnn, Portable, Rows][usize::from(own)..].iter().map(|&way| vec![way]).collect();
+                if self.is_proven() && self.wants_wgmma_attention && !plain {
+                    tiers[0].insert(usize::from(!own && leaves_hopper_idle(op)), Wgmma);
+                }
+                tiers
             }
             Op::Gemm(gemm) if !plain => match (self.is_proven(), gemm.a.scales.scaling.unit.columns) {
                 // A product that is kept may be made again without SwiGLU. Untimed, both must take the same kernel.
@@ -111,6 +119,14 @@ impl Chip {
 fn are_many_and_short(documents: u64, q: &View) -> bool {
     let [batch, tokens, ..] = q.shape;
     documents > batch * (tokens / 100).max(16)
+}
+
+/// Our backward pass has a block for 128 keys, and cuDNN's one for each head of queries too. Long blocks are uneven, and
+/// an H100 needs nearly two waves of them.
+fn leaves_hopper_idle(op: &Op<View>) -> bool {
+    let Op::AttentionBackward(AttentionBackward { q, k, .. }) = op else { return false };
+    let [batch, tokens, kv_heads, _] = k.shape;
+    q.shape[2] > kv_heads && tokens > 512 && batch * kv_heads * tokens.div_ceil(128) < 224
 }
 
 impl fmt::Display for Chip {
@@ -133,15 +149,15 @@ fn known(target: &str) -> std::result::Result<Architecture, String> {
 
 #[cfg(test)]
 mod tests {
-    use fp8_core::Recipe;
-    use fp8_core::abi::{Fill, Gemm};
+    use fp8_core::abi::{Buffer, Fill, Gemm};
+    use fp8_core::{DType, Recipe};
 
     use super::Way::*;
     use super::*;
     use crate::testing::{products, products_with_swiglu};
 
     fn chip(own: &str, acts_as: &str, wants_tcgen05: bool) -> Chip {
-        Chip { own: known(own).unwrap(), acts_as: known(acts_as).unwrap(), wants_tcgen05 }
+        Chip { own: known(own).unwrap(), acts_as: known(acts_as).unwrap(), wants_tcgen05, wants_wgmma_attention: true }
     }
 
     #[test]
@@ -165,6 +181,23 @@ mod tests {
                 assert_eq!(chip.tiers(&Fill::new(gemm.out).into(), false), [[Portable]]);
             }
         }
+    }
+
+    #[test]
+    fn on_request_hopper_prefers_our_attention_where_that_has_blocks_enough() {
+        let first_tier = |chip: Chip, batch, documents: u64, plain| {
+            let [q, k] = [16, 2].map(|heads| View::packed(Buffer(0), 0, DType::BF16, &[batch, 4096, heads, 128]));
+            let table = View::packed(Buffer(0), 0, DType::I32, &[documents + 1]);
+            let op = AttentionBackward::new(q, k, k, q, q, q, q, k, k).documents(Some(table));
+            chip.tiers(&op.into(), plain).swap_remove(0)
+        };
+        let hopper = chip("sm_90", "sm_90", false);
+        assert_eq!(first_tier(hopper, 4, 8, false), [Wgmma, Cudnn]);
+        assert_eq!(first_tier(hopper, 1, 8, false), [Cudnn, Wgmma]);
+        assert_eq!(first_tier(hopper, 1, 100, false), [Wgmma, Portable]);
+        assert_eq!(first_tier(Chip { wants_wgmma_attention: false, ..hopper }, 4, 8, false), [Cudnn]);
+        assert_eq!(first_tier(hopper, 4, 8, true), [Portable]);
+        assert_eq!(first_tier(chip("sm_100", "sm_100", false), 4, 8, false), [Cudnn]);
     }
 
     #[test]

@@ -19,7 +19,7 @@ macro_rules! kernel_file {
 }
 pub(crate) use kernel_file;
 
-/// How the portable kernels start, scale, cast and take SwiGLU, as the namespace `portable` for NVIDIA's own.
+/// How the portable kernels start, scale, cast, take SwiGLU and find documents, as the namespace `portable` for NVIDIA's own.
 pub const NVIDIA_ARITHMETIC: &str = concat!(
     "namespace portable {\nconstexpr int THREADS = 32, VECTORS = 1;\n",
     include_str!("../kernels/prelude.h"),
@@ -27,6 +27,7 @@ pub const NVIDIA_ARITHMETIC: &str = concat!(
     include_str!("../kernels/common.h"),
     include_str!("../kernels/scale.h"),
     include_str!("../kernels/silu.h"),
+    include_str!("../kernels/sequences.h"),
     "}\n",
 );
 

@@ -1,4 +1,4 @@
-//! The counters from which a product's blocks draw their tiles.
+//! The counters from which a kernel's blocks draw their work.
 
 use std::collections::HashMap;
 use std::sync::{Mutex, PoisonError};
@@ -11,7 +11,7 @@ use crate::driver::{Check, raw, returned};
 
 const WORDS: usize = 2;
 
-/// Each stream has its own, since only products on the same stream are sure not to overlap. A kernel leaves them at
+/// Each stream has its own, since only kernels on the same stream are sure not to overlap. A kernel leaves them at
 /// zero, which spares every launch a clearing.
 #[derive(Default)]
 pub(crate) struct Counters {

@@ -1,5 +1,6 @@
-//! Our own products on the tensor memory accelerator: the launch code of `sm90_gemm.cu` and `sm100_gemm.cu`.
+//! Our own kernels on the tensor memory accelerator. This file launches the products, `sm90_gemm.cu` and `sm100_gemm.cu`.
 
+pub(crate) mod attention;
 mod counters;
 mod epilogue;
 pub(crate) mod parts;

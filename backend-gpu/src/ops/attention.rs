@@ -80,15 +80,20 @@ impl Sequence {
             Pass::KeyGradient | Pass::ValueGradient => (kv_heads, keys),
         };
         let launch = if self.flashes(op, gradients) {
-            const FILES: &[File] =
-                &[kernel_file!("tiles.h"), kernel_file!("attention.h"), kernel_file!("flash_attention.cu")];
+            const FILES: &[File] = &[
+                kernel_file!("tiles.h"),
+                kernel_file!("sequences.h"),
+                kernel_file!("attention.h"),
+                kernel_file!("flash_attention.cu"),
+            ];
             Launch::new("flash_attention", FILES, 8 * self.geometry.lanes, true)
                 .constant("SIZE", size.next_multiple_of(64) as u32)
                 .constant("VALUE_SIZE", value_size.next_multiple_of(64) as u32)
                 .constant("SHARED_BYTES", self.geometry.shared_bytes)
                 .blocks(batch * owned_heads * owned_tokens.div_ceil(FLASH_TOKENS))
         } else {
-            const FILES: &[File] = &[kernel_file!("attention.h"), kernel_file!("row_attention.cu")];
+            const FILES: &[File] =
+                &[kernel_file!("sequences.h"), kernel_file!("attention.h"), kernel_file!("row_attention.cu")];
             let vectors = vectors([&op.q, &op.k, &op.v, &op.out, grad_out]);
             Launch::new("row_attention", FILES, 128, vectors).blocks(batch * owned_heads * owned_tokens)
         };

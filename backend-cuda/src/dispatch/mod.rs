@@ -1,5 +1,8 @@
 //! Prepares and launches an op in each of the ways that the chip has.
 
+#[cfg(test)]
+mod tests;
+
 use std::sync::OnceLock;
 
 use fp8_backend_gpu::{BlasLt, Chooser, Matmul, Plan as Portable, Runtime, address};
@@ -11,7 +14,7 @@ use crate::cudnn::{Cudnn, Fused};
 use crate::driver::Context;
 use crate::modules::Modules;
 use crate::tma::parts::{self, InParts};
-use crate::tma::{self, Counters, TmaGemm};
+use crate::tma::{self, Counters, TmaGemm, attention};
 use crate::{Cuda, cublaslt, nvrtc};
 
 /// A prepared op.
@@ -22,6 +25,8 @@ enum Path {
     /// With the quantizer that finishes its epilogue, if it needs one.
     Tma(TmaGemm, Option<Portable<Modules>>),
     InParts(InParts),
+    Attention(attention::Forward),
+    AttentionBackward(attention::Backward),
     CublasLt(Matmul<Modules>),
     Cudnn(Fused),
 }
@@ -71,6 +76,15 @@ impl Dispatcher {
             (Way::Portable, ..) => as_plans([Portable::new(modules, op)?], Path::Portable),
             (Way::Rows, ..) => as_plans([Portable::without_flash(modules, op)?], Path::Portable),
             (Way::Wgmma, Op::Gemm(op), _) => self.wgmma_plans(op)?,
+            (Way::Wgmma, Op::Attention(op), _) => {
+                as_plans([(attention::Forward::new(modules, op)?, 0)], Path::Attention)
+            }
+            (Way::Wgmma, Op::AttentionBackward(_), _) if self.deterministic => {
+                return Err(Error::unsupported("Hopper's attention adds up the queries' gradient in no fixed order"));
+            }
+            (Way::Wgmma, Op::AttentionBackward(op), _) => {
+                as_plans([attention::Backward::new(modules, op)?], Path::AttentionBackward)
+            }
             (Way::Tcgen05, Op::Gemm(op), _) => {
                 vec![(Plan(Path::Tma(TmaGemm::new(modules, tma::sm100(op)?)?, None)), 0)]
             }
@@ -116,6 +130,8 @@ impl Dispatcher {
                     rest.map_or(Ok(()), |(plan, op)| plan.launch(&self.modules, stream, &op, workspace))
                 }
                 (Path::InParts(own), Op::Gemm(gemm), _) => own.launch(stream, &self.counters, gemm, scratch),
+                (Path::Attention(own), Op::Attention(op), _) => own.launch(stream, &self.counters, op),
+                (Path::AttentionBackward(own), Op::AttentionBackward(op), _) => own.launch(stream, op, scratch),
                 (Path::CublasLt(matmul), Op::Gemm(gemm), Some(libraries)) => {
                     libraries.cublaslt.launch(&self.modules, stream, matmul, gemm, workspace)
                 }
@@ -123,72 +139,6 @@ impl Dispatcher {
                     cudnn.launch(stream, fused, op, scratch)
                 }
                 _ => Err(Error::new(Status::INVALID, "the plan was prepared for another op")),
-            }
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use fp8_core::abi::Buffer;
-    use fp8_core::{DType, Format, Recipe, RoundingNoise, ScaleLayout, round_to_bf16};
-    use fp8_sdk::Backend;
-
-    use super::*;
-    use crate::testing::products;
-
-    /// A matrix like this one, of -1, 0 and 1 with scales of 1 and 2. Sums of those are exact in any order.
-    fn of_integers(device: &Cuda, stream: Stream, mut view: View, [rows, columns]: [u64; 2], seed: u32) -> View {
-        let strides = if view.has_packed_rows() { [columns, 1] } else { [1, rows] };
-        view.shape[..2].copy_from_slice(&[rows, columns]);
-        view.strides[..2].copy_from_slice(&strides);
-        let drawn = |bytes: u64, values: &[Vec<u8>]| {
-            let mut all = Vec::new();
-            while (all.len() as u64) < bytes {
-                all.extend(&values[usize::from(RoundingNoise::new(seed, all.len() as u64).weight) % values.len()]);
-            }
-            let buffer = device.allocate(bytes).unwrap();
-            // SAFETY: the buffer has that many bytes.
-            unsafe { device.upload(stream, buffer, 0, &all) }.unwrap();
-            buffer
-        };
-        let format = Format::from_dtype(view.dtype);
-        let encode = |x| format.map_or(round_to_bf16(x).to_le_bytes().to_vec(), |format| vec![format.encode(x)]);
-        view.buffer = drawn(view.span(), &[-1.0, 0.0, 1.0].map(encode));
-        let scales = [1f32, 2.0].map(|scale| scale.to_le_bytes().to_vec());
-        view.scales.buffer = if format.is_some() { drawn(view.scale_span(), &scales) } else { Buffer(0) };
-        view
-    }
-
-    /// `fp8 check` sees only the plan that is chosen.
-    #[test]
-    #[ignore = "needs a Hopper GPU"]
-    fn on_a_gpu_every_number_of_parts_gives_the_whole_product() {
-        assert!(Cuda::device_count().unwrap() > 0);
-        let device = Cuda::open(0, &DeviceOptions::default()).unwrap();
-        let (stream, [m, n, k]) = (device.create_stream().unwrap(), [576, 592, 32768 - 48]);
-        for recipe in [Recipe::Bf16, Recipe::Tensorwise, Recipe::Rowwise, Recipe::Blockwise, Recipe::Tilewise] {
-            for mut op in products(recipe, ScaleLayout::ALIGNED).into_iter().step_by(3) {
-                op.a = of_integers(&device, stream, op.a, [m, k], 0);
-                op.b = of_integers(&device, stream, op.b, [n, k], 1);
-                op.out = of_integers(&device, stream, op.out, [m, n], 2);
-                let result = |((plan, bytes), seed): (&(Plan, u64), u32)| {
-                    // Each starts from other values, so that what it leaves unwritten differs.
-                    let mut op = op;
-                    op.out = of_integers(&device, stream, op.out, [m, n], seed);
-                    let workspace = View::packed(device.allocate(*bytes).unwrap(), 0, DType::U8, &[*bytes]);
-                    let mut out = vec![0; op.out.span() as usize];
-                    // SAFETY: the plan is for this op, whose views lie in the buffers above.
-                    unsafe {
-                        device.launch(stream, plan, &op.into(), Some(&workspace)).unwrap();
-                        device.download(stream, op.out.buffer, 0, &mut out).unwrap();
-                    }
-                    out
-                };
-                let plans = device.dispatcher.wgmma_plans(&op).unwrap();
-                let results: Vec<_> = plans.iter().zip(3..).map(result).collect();
-                let (whole, in_parts) = results.split_last().unwrap();
-                assert!(in_parts.len() > 1 && in_parts.iter().all(|sum| sum == whole), "{recipe}: {op:?}");
             }
         }
     }

@@ -1,0 +1,38 @@
+// What the three kernels of attention's backward pass are given, and what they leave each other in the workspace.
+//
+// With scores S = Q K^T and weights P = exp(scale * S - log_sum_exp):
+//   dS = P * (dO V^T - delta), where a query's delta = dO . O
+//   dV = P^T dO,   dK = scale * dS^T Q,   dQ = scale * dS K
+
+using portable::Heads;
+
+// The tokens in a tile. A tile of queries has as many values at either SIZE of a head.
+constexpr int KEYS = 128, QUERIES = 8192 / SIZE;
+
+// What the sums of a tile's S and dP start from: -log_sum_exp / scale, and -delta. Past the last query they are zero.
+struct Starts { float scores[QUERIES], grad_weights[QUERIES]; };
+
+// A tile of dQ^T / scale in two halves of 64 x 64, as a warpgroup's sums lie. A four has rows r and r + 8 of columns c and c + 1.
+struct Sums { float4 fours[2][4][8][32]; };  // By half, warp, c / 8 and lane.
+
+struct Problem {
+  TensorMap q, k, v, grad_out, grad_k, grad_v;  // Each has a matrix for a sequence, and a row for a token.
+  Heads out_heads, grad_out_heads, grad_q_heads;
+  const float* log_sum_exp;
+  const int* documents;
+  Starts* starts;  // Both by sequence, head and tile.
+  Sums* sums;
+  struct { int q, k, v, grad_out, grad_k, grad_v; } head_columns;
+  int entries, batch, tokens, heads, kv_heads;
+  int multiprocessors, band;
+  float scale;
+
+  DEVICE int tiles() const { return ceil_div(tokens, QUERIES); }
+};
+
+// The tile of queries that a block of the first or the last kernel takes.
+struct QueryTile {
+  int batch, head, first;
+  DEVICE QueryTile(const Problem& p, u32 index)
+      : batch(index / p.tiles() / p.heads), head(index / p.tiles() % p.heads), first(index % p.tiles() * QUERIES) {}
+};

@@ -1,0 +1,30 @@
+// Products in BF16, in which a warpgroup takes 64 rows and 16 values of the summed axis, and 64 or 128 columns.
+
+#define SUMS32 TEN() TEN(1) TEN(2) "%30,%31"
+#define SUMS64 FIRST_SIXTY "%60,%61,%62,%63"
+#define REGS32(d) REGS16(d, 0), REGS16(d, 16)
+#define PAIRS(a) "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
+
+// From shared memory, where both operands have the summed axis along their rows, or both are TRANSPOSED.
+template <bool TRANSPOSED> DEVICE void wgmma_bf16(float (&d)[32], u32 a, u32 b, bool add) {
+  asm volatile(WGMMA("64k16.f32.bf16.bf16", SUMS32, "%32", "%33", "%34", ", %35, %35") : REGS32(d) : "r"(a), "r"(b), "r"((u32)add), "n"(+TRANSPOSED));
+}
+template <bool TRANSPOSED> DEVICE void wgmma_bf16(float (&d)[64], u32 a, u32 b, bool add) {
+  asm volatile(WGMMA("128k16.f32.bf16.bf16", SUMS64, "%64", "%65", "%66", ", %67, %67") : REGS64(d) : "r"(a), "r"(b), "r"((u32)add), "n"(+TRANSPOSED));
+}
+
+// With `a` in four registers, as eight sums lie once they are rounded in pairs, and `b` transposed.
+#define WGMMA_OF_REGISTERS(width, sums, a, b, add) \
+  "{.reg .b64 b; mov.b64 b, {" b ", " DESCRIPTOR_HIGH "}; .reg .pred add; setp.ne.u32 add, " add ", 0;" \
+  "wgmma.mma_async.sync.aligned.m64n" width "k16.f32.bf16.bf16 {" sums "}, {" a "}, b, add, 1, 1, 1;}"
+DEVICE void wgmma_bf16(float (&d)[32], const u32* a, u32 b, bool add) {
+  asm volatile(WGMMA_OF_REGISTERS("64", SUMS32, "%32,%33,%34,%35", "%36", "%37") : REGS32(d) : PAIRS(a), "r"(b), "r"((u32)add));
+}
+DEVICE void wgmma_bf16(float (&d)[64], const u32* a, u32 b, bool add) {
+  asm volatile(WGMMA_OF_REGISTERS("128", SUMS64, "%64,%65,%66,%67", "%68", "%69") : REGS64(d) : PAIRS(a), "r"(b), "r"((u32)add));
+}
+
+DEVICE void pin(float (&d)[32]) { asm volatile("" : REGS32(d)::"memory"); }
+template <int N> DEVICE void pin(u32 (&pairs)[N]) {
+  UNROLLED for (u32& pair : pairs) asm volatile("" : "+r"(pair)::"memory");
+}

@@ -1,0 +1,101 @@
+//! The backward pass, whose gradient of the queries is summed in the workspace.
+
+use std::ptr;
+
+use cudarc::driver::sys::CUtensorMap;
+use fp8_backend_gpu::{Runtime, address};
+use fp8_core::abi::{AttentionBackward, Stream, View};
+use fp8_sdk::Result;
+
+use super::{Variant, head_columns, to_load, to_store};
+use crate::modules::{Function, Modules};
+
+pub(super) const HEADER: &str = include_str!("../../../kernels/attention/backward.h");
+/// The name, source and threads of each, in the order in which they run.
+pub(super) const KERNELS: [(&str, &str, u32); 3] = [
+    ("attention_start", include_str!("../../../kernels/attention/start.cu"), 256),
+    ("sm90_attention_backward", include_str!("../../../kernels/attention/sm90_backward.cu"), 384),
+    ("attention_finish", include_str!("../../../kernels/attention/finish.cu"), 256),
+];
+/// The keys in a tile, and the values in a tile of queries.
+const KEYS: u64 = 128;
+const QUERY_VALUES: u64 = 8192;
+
+#[repr(C)]
+pub(super) struct Problem {
+    maps: [CUtensorMap; 6],
+    heads_of: [[u64; 4]; 3],
+    log_sum_exp: u64,
+    documents: u64,
+    starts: u64,
+    sums: u64,
+    head_columns: [u32; 6],
+    entries: u32,
+    batch: u32,
+    tokens: u32,
+    heads: u32,
+    kv_heads: u32,
+    multiprocessors: u32,
+    band: u32,
+    pub scale: f32,
+}
+
+pub(crate) struct Backward {
+    functions: Vec<Function>,
+    multiprocessors: u32,
+}
+
+impl Backward {
+    /// Also returns the bytes of workspace.
+    pub fn new(modules: &Modules, op: &AttentionBackward<View>) -> Result<(Self, u64)> {
+        let views = [op.q, op.k, op.v, op.out, op.grad_out, op.grad_q, op.grad_k, op.grad_v];
+        let variant = Variant::of(&views, op.score_scale(), op.documents)?;
+        let load = |(name, text, threads)| modules.function(name, variant.source(&[HEADER, text]), threads);
+        let functions = KERNELS.into_iter().map(load).collect::<Result<_>>()?;
+        let workspace = query_tiles(op) * 4 * (QUERY_VALUES + 2 * QUERY_VALUES / variant.size);
+        Ok((Self { functions, multiprocessors: modules.geometry().multiprocessors }, workspace))
+    }
+
+    /// # Safety
+    /// It was made for this op, whose views and workspace are live device memory, and the stream is live.
+    pub unsafe fn launch(&self, stream: Stream, op: &AttentionBackward<View>, workspace: u64) -> Result<()> {
+        let ([batch, tokens, heads, _], kv_heads) = (op.q.shape, op.k.shape[2]);
+        let (query_tiles, key_tiles) = (query_tiles(op), tokens.div_ceil(KEYS));
+        let by_head = |view: View| [address(&view), view.strides[0], view.strides[1], view.strides[2]];
+        let problem = Problem {
+            maps: [
+                to_load(op.q)?,
+                to_load(op.k)?,
+                to_load(op.v)?,
+                to_load(op.grad_out)?,
+                to_store(op.grad_k)?,
+                to_store(op.grad_v)?,
+            ],
+            heads_of: [op.out, op.grad_out, op.grad_q].map(by_head),
+            log_sum_exp: address(&op.log_sum_exp),
+            documents: op.documents.as_ref().map_or(0, address),
+            starts: workspace + query_tiles * 4 * QUERY_VALUES,
+            sums: workspace,
+            head_columns: [op.q, op.k, op.v, op.grad_out, op.grad_k, op.grad_v].map(head_columns),
+            entries: op.documents.map_or(0, |table| table.shape[0] as u32),
+            batch: batch as u32,
+            tokens: tokens as u32,
+            heads: heads as u32,
+            kv_heads: kv_heads as u32,
+            multiprocessors: self.multiprocessors,
+            // As many heads as give two waves of blocks.
+            band: (2 * u64::from(self.multiprocessors) / key_tiles).max(1) as u32,
+            scale: op.score_scale(),
+        };
+        let blocks = [query_tiles, batch * kv_heads * key_tiles, query_tiles];
+        self.functions.iter().zip(blocks).try_for_each(|(function, blocks)| {
+            // SAFETY: the caller's promise, and `Problem` is laid out as the kernels'.
+            unsafe { function.launch(stream, blocks as u32, ptr::from_ref(&problem).cast()) }
+        })
+    }
+}
+
+fn query_tiles(op: &AttentionBackward<View>) -> u64 {
+    let [batch, tokens, heads, size] = op.q.shape;
+    batch * heads * (tokens * size).div_ceil(QUERY_VALUES)
+}

@@ -1,0 +1,71 @@
+//! The forward pass, which is one kernel.
+
+use std::ptr;
+
+use cudarc::driver::sys::CUtensorMap;
+use fp8_backend_gpu::{Runtime, address};
+use fp8_core::abi::{Attention, Stream, View};
+use fp8_sdk::{Error, Result};
+
+use super::{Variant, head_columns, to_load, to_store};
+use crate::modules::{Function, Modules};
+use crate::tma::Counters;
+
+pub(super) const SOURCE: &str = include_str!("../../../kernels/attention/sm90_forward.cu");
+/// Of the keys and values of a band of heads. Each half of the L2 cache has a copy.
+const BAND_BYTES: u64 = 16 << 20;
+
+#[repr(C)]
+pub(super) struct Problem {
+    maps: [CUtensorMap; 4],
+    log_sum_exp: u64,
+    documents: u64,
+    counters: u64,
+    head_columns: [u32; 4],
+    entries: u32,
+    batch: u32,
+    tokens: u32,
+    heads: u32,
+    kv_heads: u32,
+    band: u32,
+    pub scale: f32,
+}
+
+pub(crate) struct Forward {
+    function: Function,
+    blocks: u32,
+}
+
+impl Forward {
+    pub fn new(modules: &Modules, op: &Attention<View>) -> Result<Self> {
+        if op.positions.is_some() {
+            return Err(Error::unsupported("Hopper's attention takes only whole sequences"));
+        }
+        let source = Variant::of(&[op.q, op.k, op.v, op.out], op.score_scale(), op.documents)?.source(&[SOURCE]);
+        let function = modules.function("sm90_attention", source, 512)?;
+        Ok(Self { function, blocks: modules.geometry().multiprocessors })
+    }
+
+    /// # Safety
+    /// It was made for this op, whose views are live device memory, and the stream is live.
+    pub unsafe fn launch(&self, stream: Stream, counters: &Counters, op: &Attention<View>) -> Result<()> {
+        let [batch, tokens, heads, size] = op.q.shape;
+        let problem = Problem {
+            maps: [to_load(op.q)?, to_load(op.k)?, to_load(op.v)?, to_store(op.out)?],
+            log_sum_exp: address(&op.log_sum_exp),
+            documents: op.documents.as_ref().map_or(0, address),
+            // SAFETY: the caller's promise.
+            counters: unsafe { counters.of(stream) }?,
+            head_columns: [op.q, op.k, op.v, op.out].map(head_columns),
+            entries: op.documents.map_or(0, |table| table.shape[0] as u32),
+            batch: batch as u32,
+            tokens: tokens as u32,
+            heads: heads as u32,
+            kv_heads: op.k.shape[2] as u32,
+            band: (BAND_BYTES / (4 * tokens * size)).max(1) as u32,
+            scale: op.score_scale(),
+        };
+        // SAFETY: the caller's promise, and `Problem` is laid out as the kernel's.
+        unsafe { self.function.launch(stream, self.blocks, ptr::from_ref(&problem).cast()) }
+    }
+}
