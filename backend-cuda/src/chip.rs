@@ -38,19 +38,16 @@ pub(crate) struct Chip {
     /// Whose choices it makes, as far as it can run them.
     acts_as: Architecture,
     wants_tcgen05: bool,
-    wants_wgmma_attention: bool,
 }
 
 impl Chip {
-    /// The card with this name and compute capability, as the `FP8_CUDA_` variables would have it.
+    /// The card with this name and compute capability, as `FP8_CUDA_AS` and `FP8_CUDA_TCGEN05` would have it.
     pub fn of(name: &str, capability: u32) -> Result<Self> {
         let own = known(&format!("sm_{capability}")).map_err(|why| Error::unsupported(format!("{name} is {why}")))?;
         let setting = |name| env::var(name).ok().filter(|value| !value.is_empty());
         let acts_as = setting("FP8_CUDA_AS").map_or(Ok(own), |target| known(&target));
         let acts_as = acts_as.map_err(|why| Error::unsupported(format!("FP8_CUDA_AS is {why}")))?;
-        let [wants_tcgen05, wants_wgmma_attention] = ["FP8_CUDA_TCGEN05", "FP8_CUDA_WGMMA_ATTENTION"]
-            .map(|name| setting(name).is_some_and(|value| value != "0"));
-        Ok(Self { own, acts_as, wants_tcgen05, wants_wgmma_attention })
+        Ok(Self { own, acts_as, wants_tcgen05: setting("FP8_CUDA_TCGEN05").is_some_and(|value| value != "0") })
     }
 
     /// The `a` adds the chip's own instructions.
@@ -63,7 +60,7 @@ impl Chip {
         self.own.family != "Ada"
     }
 
-    /// Only Hopper's usual ways have run on their hardware.
+    /// Only Hopper's ways have run on their hardware.
     pub fn is_proven(&self) -> bool {
         [self.own, self.acts_as].iter().all(|architecture| architecture.family == "Hopper")
     }
@@ -96,7 +93,7 @@ impl Chip {
                 let own = plain || documents.is_some_and(|table| are_many_and_short(table.shape[0] - 1, q));
                 let mut tiers: Vec<_> =
                     [Cudnn, Portable, Rows][usize::from(own)..].iter().map(|&way| vec![way]).collect();
-                if self.is_proven() && self.wants_wgmma_attention && !plain {
+                if self.is_proven() && !plain {
                     tiers[0].insert(usize::from(!own && leaves_hopper_idle(op)), Wgmma);
                 }
                 tiers
@@ -157,7 +154,7 @@ mod tests {
     use crate::testing::{products, products_with_swiglu};
 
     fn chip(own: &str, acts_as: &str, wants_tcgen05: bool) -> Chip {
-        Chip { own: known(own).unwrap(), acts_as: known(acts_as).unwrap(), wants_tcgen05, wants_wgmma_attention: true }
+        Chip { own: known(own).unwrap(), acts_as: known(acts_as).unwrap(), wants_tcgen05 }
     }
 
     #[test]
@@ -184,7 +181,7 @@ mod tests {
     }
 
     #[test]
-    fn on_request_hopper_prefers_our_attention_where_that_has_blocks_enough() {
+    fn hopper_prefers_our_attention_where_that_has_blocks_enough() {
         let first_tier = |chip: Chip, batch, documents: u64, plain| {
             let [q, k] = [16, 2].map(|heads| View::packed(Buffer(0), 0, DType::BF16, &[batch, 4096, heads, 128]));
             let table = View::packed(Buffer(0), 0, DType::I32, &[documents + 1]);
@@ -195,7 +192,6 @@ mod tests {
         assert_eq!(first_tier(hopper, 4, 8, false), [Wgmma, Cudnn]);
         assert_eq!(first_tier(hopper, 1, 8, false), [Cudnn, Wgmma]);
         assert_eq!(first_tier(hopper, 1, 100, false), [Wgmma, Portable]);
-        assert_eq!(first_tier(Chip { wants_wgmma_attention: false, ..hopper }, 4, 8, false), [Cudnn]);
         assert_eq!(first_tier(hopper, 4, 8, true), [Portable]);
         assert_eq!(first_tier(chip("sm_100", "sm_100", false), 4, 8, false), [Cudnn]);
     }

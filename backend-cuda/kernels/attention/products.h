@@ -24,6 +24,12 @@ DEVICE void wgmma_bf16(float (&d)[64], const u32* a, u32 b, bool add) {
   asm volatile(WGMMA_OF_REGISTERS("128", SUMS64, "%64,%65,%66,%67", "%68", "%69") : REGS64(d) : PAIRS(a), "r"(b), "r"((u32)add));
 }
 
+// Such an `a` from its transpose. Lane l names the 16 bytes of row l / 16 * 8 + l % 8, half l / 8 % 2.
+DEVICE void load_transposed(u32* a, const void* from) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3]) : "r"(address(from)) : "memory");
+}
+
 DEVICE void pin(float (&d)[32]) { asm volatile("" : REGS32(d)::"memory"); }
 template <int N> DEVICE void pin(u32 (&pairs)[N]) {
   UNROLLED for (u32& pair : pairs) asm volatile("" : "+r"(pair)::"memory");

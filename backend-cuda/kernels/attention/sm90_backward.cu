@@ -7,6 +7,7 @@
 
 constexpr int STAGES = 3, KEY_WARPS = 8;
 constexpr int KEY_REGISTERS = SIZE == 128 ? 208 : 216;  // Each warpgroup starts with 168, and the third gives up the difference.
+constexpr int HELD = SIZE == 128 ? 7 : 3;  // The third has registers for so many times 16 keys, which spares shared memory.
 constexpr int RUN = SIZE == 128 ? 8 : 4;  // Of a lane's 16 fours of dQ, so many leave together.
 
 struct alignas(1024) Shared {  // The swizzle repeats every 1,024 bytes of the address.
@@ -200,6 +201,10 @@ struct QueryWarp {
     }
     const u32 k = kept(descriptor(s.k)), even = kept(descriptor(s.grad_scores));
     barrier_wait(s.keys, 0);
+    u32 held[4 * HELD];  // Their first 64 columns, transposed.
+    UNROLLED for (int i = 0; i < HELD; ++i) {
+      load_transposed(held + 4 * i, swizzled(s.k[i / 4][0], i % 4 * 16 + lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2));
+    }
     RingOf<STAGES> ring;
     ROLLED for (int turn = 0; turn < work.turns; ++turn, at.advance(work), ahead.advance(work), ring.advance()) {
       barrier_wait(s.written[turn % 2], turn / 2 % 2);
@@ -209,7 +214,8 @@ struct QueryWarp {
         wgmma_fence();
         UNROLLED for (int i = 0; i < KEYS / 16; ++i) {
           const u32 a = k + (SIZE == 128) * half * 512 + down(i, BOXES), b = grad_scores + (SIZE == 64) * half * 512 + down(i, QUERIES / 64);
-          wgmma_bf16<true>(sums, a, b, i > 0);
+          if (i < HELD && (SIZE == 64 || half == 0)) wgmma_bf16(sums, held + 4 * i, b, i > 0);
+          else wgmma_bf16<true>(sums, a, b, i > 0);
         }
         wgmma_commit();
         if (half == 0 && turn + STAGES < work.turns && warp == 0 && elect_one()) load_queries(ahead, ring.stage);

@@ -6,8 +6,6 @@
 
 constexpr int KEYS = 128, UNITS = 3, MATH_WARPS = 4 * UNITS, STAGES = 512 / SIZE;
 constexpr int MATH_REGISTERS = 160;  // Each warpgroup starts with 128, and the loader's gives up the difference.
-// A row's weights are rescaled only when one would pass 2 to this power.
-constexpr float SLACK = 8;
 
 struct Problem {
   TensorMap q, k, v, out;
@@ -137,6 +135,7 @@ struct Mixer {
     }
   }
 
+  // A peak that lagged would save some rescaling. But the largest weight would then be rounded, which spoils small gradients.
   DEVICE void follow_peaks(const Accumulator& scores) {
     float highest[2];
     UNROLLED for (int lower = 0; lower < 2; ++lower) {
@@ -144,11 +143,10 @@ struct Mixer {
       UNROLLED for (int i = 2; i < 32; ++i) two[i % 2] = fmaxf(two[i % 2], scores[i / 2 * 4 + 2 * lower + i % 2]);
       highest[lower] = fmaxf(two[0], two[1]) * factor;
     }
-    if (!__any_sync(~0u, highest[0] > peaks[0] + SLACK || highest[1] > peaks[1] + SLACK)) return;
+    if (!__any_sync(~0u, highest[0] > peaks[0] || highest[1] > peaks[1])) return;
     UNROLLED for (int lower = 0; lower < 2; ++lower) {
       const float peak = across_row(highest[lower], portable::Max());
-      // A row goes by its own scores alone, so that no bit of it depends on the later queries.
-      const float next = peak > peaks[lower] + SLACK ? peak : peaks[lower], change = portable::fast_exp2(peaks[lower] - next);
+      const float next = peak > peaks[lower] ? peak : peaks[lower], change = portable::fast_exp2(peaks[lower] - next);
       peaks[lower] = next, totals[lower] *= change;
       UNROLLED for (int i = 0; i < SIZE / 4; ++i) mixed[i / 2 * 4 + 2 * lower + i % 2] *= change;
     }

@@ -139,7 +139,9 @@ fn on_a_gpu_the_ways_of_attention_agree_over_many_waves_of_blocks() {
             let op = op.scale(scale).documents(documents).into();
             run(&device, stream, &plans(way, &op)[0], &op, &all)
         };
-        let errors = [errors(&forward), errors(&backward)].concat();
-        assert!(errors.iter().all(|&error| error < 0.05), "{size}, {kv_heads}, {documents:?}: {errors:?}");
+        // Where one weight is nearly all, gradients cancel, and cuDNN's are 7% off too.
+        for (errors, limit) in [(errors(&forward), 0.01), (errors(&backward), if scale > 0.0 { 0.1 } else { 0.03 })] {
+            assert!(errors.iter().all(|&error| error < limit), "{size}, {kv_heads}, {documents:?}: {errors:?}");
+        }
     }
 }
