@@ -34,14 +34,12 @@ pub const NVIDIA_ARITHMETIC: &str = concat!(
 /// What a kernel is compiled for.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
-pub enum Platform<'a> {
+pub enum Platform {
     /// CUDA C++ for NVRTC, with `--fmad=false`. A block needs as much dynamic shared memory as the module's global
     /// `shared_bytes` says.
     Nvidia,
     /// HIP for gfx942 or gfx950, with `-ffp-contract=off`.
     Amd,
-    /// C++ for Clang, with a header of the caller's own in place of NVIDIA's.
-    Host(&'a str),
 }
 
 /// A kernel with all that is decided when it is compiled. Sizes and addresses are not among that.
@@ -81,20 +79,14 @@ impl Kernel {
         for ([stem, suffix], value) in &self.constants {
             let _ = writeln!(source, "constexpr int {stem}{suffix} = {};", value.cast_signed());
         }
-        let mut append = |name: &str, text: &str| source += &format!("#line 1 \"{name}\"\n{text}");
-        let (prelude, clang) = (kernel_file!("prelude.h"), kernel_file!("platform/clang.h"));
-        let mma_sync = kernel_file!("platform/mma_sync.h");
-        append(prelude.name, prelude.text);
         let headers: &[File] = match platform {
-            Platform::Nvidia => &[kernel_file!("platform/nvidia.h"), mma_sync],
-            Platform::Amd => &[kernel_file!("platform/amd.h"), clang, kernel_file!("platform/mfma.h")],
-            Platform::Host(header) => {
-                append("host.h", header);
-                &[clang, mma_sync]
-            }
+            Platform::Nvidia => &[kernel_file!("platform/nvidia.h"), kernel_file!("platform/mma_sync.h")],
+            Platform::Amd => &[kernel_file!("platform/amd.h"), kernel_file!("platform/mfma.h")],
         };
-        for file in headers.iter().chain([&kernel_file!("common.h")]).chain(self.files) {
-            append(file.name, file.text);
+        for File { name, text } in
+            [&[kernel_file!("prelude.h")], headers, &[kernel_file!("common.h")], self.files].concat()
+        {
+            let _ = write!(source, "#line 1 \"{name}\"\n{text}");
         }
         for (field, offset, size) in &self.fields {
             let layout =

@@ -13,7 +13,7 @@ use crate::scratch::Scratch;
 use crate::{Grouping, compile_cached};
 
 /// A change to any of these calls for a new check.
-const SOURCES: [File; 13] = [
+const SOURCES: [File; 12] = [
     kernel_file!("gemm.cu"),
     kernel_file!("flash_attention.cu"),
     kernel_file!("attention.h"),
@@ -23,7 +23,6 @@ const SOURCES: [File; 13] = [
     kernel_file!("prelude.h"),
     kernel_file!("tiles.h"),
     kernel_file!("platform/amd.h"),
-    kernel_file!("platform/clang.h"),
     kernel_file!("platform/mfma.h"),
     kernel_file!("platform/mma_sync.h"),
     kernel_file!("platform/nvidia.h"),

@@ -1,4 +1,4 @@
-"""The calls that a GPU gets, with its order of scales, on the stand-in for the HIP runtime in `tests/hip`."""
+"""The calls that a GPU gets, with its order of scales, on the stand-in for the HIP runtime in `tests/stand-in`."""
 
 import os
 

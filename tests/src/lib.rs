@@ -14,7 +14,7 @@ use tempfile::TempDir;
 
 pub use crate::running::{Running, signal};
 
-const LIBRARIES: [&str; 5] = ["fp8_c", "fp8_plugin_cpu", "fp8_plugin_rocm", "fp8_plugin_vulkan", "fp8_hip_stand_in"];
+const LIBRARIES: [&str; 5] = ["fp8_c", "fp8_plugin_cpu", "fp8_plugin_rocm", "fp8_plugin_vulkan", "fp8_stand_in"];
 
 struct Built {
     command: PathBuf,

@@ -19,9 +19,36 @@ inline float __builtin_amdgcn_exp2f(float x) { return __builtin_exp2f(x); }
 inline float __builtin_amdgcn_rcpf(float x) { return 1 / x; }
 inline float __builtin_amdgcn_fmed3f(float x, float low, float high) { return __builtin_fminf(__builtin_fmaxf(x, low), high); }
 
+// An FP8 format as the hardware has it, apart from what the kernels believe.
+struct Encoding {
+  bool e4m3, fnuz;
+  constexpr int mantissa() const { return e4m3 ? 3 : 2; }
+  constexpr int bias() const { return (e4m3 ? 7 : 15) + fnuz; }
+  constexpr unsigned largest_code() const { return fnuz ? 0x7F : e4m3 ? 0x7E : 0x7B; }
+
+  // Counts whole steps of the format's spacing at this magnitude. A carry into the next binade is the next exponent.
+  unsigned encode(float x) const {
+    const unsigned nan = fnuz ? 0x80 : 0x7F, sign = __builtin_signbit(x) ? 0x80 : 0;
+    if (x != x) return nan;
+    const float magnitude = __builtin_fminf(__builtin_fabsf(x), 1e6f);
+    const int exponent = __builtin_elementwise_max((int)(__builtin_bit_cast(unsigned, magnitude) >> 23) - 127, 1 - bias());
+    const float per_step = __builtin_bit_cast(float, (127 + mantissa() - exponent) << 23);
+    const unsigned code = ((exponent + bias() - 1) << mantissa()) + (unsigned)__builtin_rintf(magnitude * per_step);
+    if (code <= largest_code()) return code | (code || !fnuz ? sign : 0);
+    return e4m3 || fnuz ? nan : 0x7C | sign;
+  }
+
+  float decode(unsigned byte) const {
+    const unsigned code = byte & 0x7F, exponent = code >> mantissa(), fraction = code - (exponent << mantissa());
+    if (fnuz ? byte == 0x80 : code > largest_code()) return code == 0x7C ? (byte & 0x80 ? -1 : 1) * __builtin_inff() : __builtin_nanf("");
+    const int power = (exponent ? exponent : 1) - bias() - mantissa();
+    return (byte & 0x80 ? -1.f : 1.f) * (fraction + (exponent ? 1 << mantissa() : 0)) * __builtin_bit_cast(float, (127 + power) << 23);
+  }
+};
+
 // The conversions do not saturate.
 inline int convert_pair(bool e4m3, float x, float y, unsigned old, bool high) {
-  const unsigned pair = Encoding{e4m3, HOST_FNUZ}.encode(x, false) | Encoding{e4m3, HOST_FNUZ}.encode(y, false) << 8;
+  const unsigned pair = Encoding{e4m3, HOST_FNUZ}.encode(x) | Encoding{e4m3, HOST_FNUZ}.encode(y) << 8;
   return high ? (old & 0xFFFF) | pair << 16 : (old & 0xFFFF0000) | pair;
 }
 #define __builtin_amdgcn_cvt_pk_fp8_f32(...) convert_pair(true, __VA_ARGS__)
@@ -36,6 +63,28 @@ inline Decoded decode_pair(bool e4m3, unsigned bytes, bool high) {
 #define __builtin_amdgcn_cvt_pk_f32_bf8(...) decode_pair(false, __VA_ARGS__)
 
 // ---- MFMA. Lane l has a part of row l % 16 of A and of that column of B, and rows 4 * (l / 16) on of that column of D. ----
+
+// A lane's share of an operand of a matrix instruction.
+template <int N> struct Share {
+  float values[N];
+
+  static Share of_bf16(const void* from) {
+    Share share;
+    for (int i = 0; i < N; ++i) share.values[i] = __builtin_bit_cast(float, (unsigned)((const unsigned short*)from)[i] << 16);
+    return share;
+  }
+  static Share of_fp8(const void* from, Encoding encoding) {
+    Share share;
+    for (int i = 0; i < N; ++i) share.values[i] = encoding.decode(((const unsigned char*)from)[i]);
+    return share;
+  }
+
+  double dot(const Share& other, int first = 0, int count = N) const {
+    double sum = 0;
+    for (int i = first; i < first + count; ++i) sum += (double)values[i] * other.values[i];
+    return sum;
+  }
+};
 
 typedef float Results __attribute__((ext_vector_type(4)));
 

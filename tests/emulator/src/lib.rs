@@ -1,11 +1,13 @@
-//! A test backend that runs the portable GPU kernels on the host, one fiber per lane.
+//! Runs GPU kernels on the host, one fiber per lane: any of them as a [`Program`], and the portable ones as a backend.
 //!
-//! It finds faults of indexing, alignment and barriers without a GPU. It compiles the kernels' source with Clang, so it
-//! says nothing about a GPU's own compiler or instructions.
+//! It finds faults of indexing, alignment and barriers without a GPU. It compiles the kernels' source with Clang and
+//! imitates their instructions, so it says nothing about a GPU's own compiler.
 
-mod block;
+mod lane;
 mod program;
+mod ptx;
 mod runtime;
+mod scheduler;
 
 use std::alloc::{self, Layout};
 use std::any::TypeId;
@@ -18,6 +20,7 @@ use fp8_core::abi::{Buffer, DeviceInfo, DeviceOptions, Event, Name, Op, Stream, 
 use fp8_core::{Flavor, ScaleLayout};
 use fp8_sdk::{Backend, Error, Result};
 pub use program::{Program, Target, clang};
+pub use ptx::TensorMap;
 use runtime::Fibers;
 
 /// The GPU that an [`Emulator`] stands for.

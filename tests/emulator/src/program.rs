@@ -1,5 +1,6 @@
 //! Compiles a kernel for the host, and runs its grid.
 
+use std::ffi::{CStr, c_char};
 use std::process::Command;
 use std::sync::Mutex;
 use std::{env, fs};
@@ -8,7 +9,8 @@ use fp8_backend_gpu::{Kernel, Platform, compile_cached};
 use fp8_sdk::{Error, Result};
 use libloading::Library;
 
-use crate::block::{Entry, Scheduler};
+use crate::ptx::{Page, Statement, source};
+use crate::scheduler::{Entry, Grid, Scheduler};
 
 /// Misaligned vectors and indices outside an array stop the process, as they would stop a GPU.
 const OPTIONS: &str = "-x c++ -std=c++17 -O1 -march=native -ffp-contract=off -fno-strict-aliasing -fPIC -shared -w \
@@ -34,8 +36,8 @@ pub fn clang(source: &str, options: &str) -> Result<Vec<u8>> {
 /// A GPU whose instructions are imitated.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Target {
-    /// An NVIDIA sm_120, through a header that stands in for its assembly.
-    Nvidia,
+    /// An NVIDIA chip with this compute capability, such as 90, through its builtins and its PTX.
+    Sm(u32),
     /// An MI300, through its builtins.
     Gfx942,
     /// An MI350, through its builtins.
@@ -45,25 +47,40 @@ pub enum Target {
 impl Target {
     /// The lanes in a wave.
     pub fn lanes(self) -> u32 {
-        if self == Self::Nvidia { 32 } else { 64 }
+        if matches!(self, Self::Sm(_)) { 32 } else { 64 }
+    }
+
+    /// The most shared memory that a block can have.
+    pub fn shared_bytes(self) -> u32 {
+        match self {
+            Self::Sm(90..120) => 227 << 10,
+            Self::Sm(_) => 99 << 10,
+            Self::Gfx942 => 64 << 10,
+            Self::Gfx950 => 160 << 10,
+        }
     }
 
     /// The source of a kernel, as [`Target::compile`] takes it.
     pub fn source(self, kernel: &Kernel) -> String {
-        kernel.source(if self == Self::Nvidia { Platform::Host(include_str!("nvidia.h")) } else { Platform::Amd })
+        kernel.source(if matches!(self, Self::Sm(_)) { Platform::Nvidia } else { Platform::Amd })
     }
 
-    /// Makes a shared library of a kernel's source.
+    /// Makes a shared library of the source that the vendor's compiler would get.
     pub fn compile(self, source: &str) -> Result<Vec<u8>> {
-        let builtins = match self {
-            Self::Nvidia => "",
-            Self::Gfx942 => concat!("#define __gfx942__\n", include_str!("amd.h")),
-            Self::Gfx950 => concat!("#define __gfx950__\n", include_str!("amd.h")),
-        };
-        let (lanes, fiber, entry) = (self.lanes(), include_str!("fiber.h"), include_str!("entry.h"));
         // Unrolled and inlined as for a GPU, a kernel takes many seconds to compile.
         let source = source.replace("_Pragma(\"unroll\")", "").replace(", always_inline", "");
-        clang(&format!("constexpr int HOST_LANES = {lanes};\n{fiber}{builtins}{source}{entry}"), OPTIONS)
+        let start = format!("constexpr int HOST_LANES = {};\n{}", self.lanes(), include_str!("fiber.h"));
+        let (cuda, amd, entry) = (include_str!("cuda.h"), include_str!("amd.h"), include_str!("entry.h"));
+        let whole = match self {
+            Self::Sm(number) => {
+                let expanded = clang(&format!("{start}#define __CUDA_ARCH__ {number}0\n{cuda}{source}"), "-x c++ -E")?;
+                let rewritten = source::for_the_host(&String::from_utf8_lossy(&expanded));
+                rewritten.ok_or_else(|| Error::failed("a kernel's assembly or entry point is not understood"))?
+            }
+            Self::Gfx942 => format!("{start}#define __gfx942__\n{amd}{source}{entry}"),
+            Self::Gfx950 => format!("{start}#define __gfx950__\n{amd}{source}{entry}"),
+        };
+        clang(&whole, OPTIONS)
     }
 }
 
@@ -71,10 +88,12 @@ impl Target {
 pub struct Program {
     /// Locked for a launch, since the kernel's statics serve one.
     entry: Mutex<Entry>,
+    statements: Vec<Statement>,
     lanes: usize,
-    /// The size of its `Shared`.
-    pub shared_bytes: usize,
-    /// The size of its `Arguments`.
+    cluster_blocks: u32,
+    /// The shared memory of a block.
+    pub shared_bytes: u32,
+    /// The size of its one parameter.
     pub argument_bytes: usize,
     _library: Library,
 }
@@ -86,37 +105,45 @@ impl Program {
         let open = || -> std::result::Result<_, Box<dyn std::error::Error>> {
             let file = tempfile::NamedTempFile::new()?;
             fs::write(&file, binary)?;
-            // SAFETY: a kernel has no initializers, and `entry.h` gives these types.
+            // SAFETY: a kernel has no initializers, and `entry.h` gives these types, as `ptx/source.rs` does.
             unsafe {
                 let library = Library::new(file.path())?;
-                let size = |name: &str| library.get::<*const u64>(name).map(|size| **size as usize);
-                let (shared_bytes, argument_bytes) = (size("shared_bytes")?, size("argument_bytes")?);
-                let (entry, lanes) = (Mutex::new(*library.get::<Entry>("entry")?), target.lanes() as usize);
-                Ok(Self { entry, lanes, shared_bytes, argument_bytes, _library: library })
+                let number = |name: &str| library.get::<*const u32>(name).map(|number| **number);
+                let texts = *library.get::<*const *const c_char>("assembly_texts")?;
+                let texts = (0..).map(|index| *texts.add(index)).take_while(|text| !text.is_null());
+                let statements = texts.map(|text| Statement::parse(&CStr::from_ptr(text).to_string_lossy()));
+                Ok(Self {
+                    entry: Mutex::new(*library.get::<Entry>("entry")?),
+                    statements: statements.collect::<std::result::Result<_, _>>()?,
+                    lanes: target.lanes() as usize,
+                    cluster_blocks: number("cluster_blocks")?,
+                    shared_bytes: number("shared_bytes")?,
+                    argument_bytes: number("argument_bytes")? as usize,
+                    _library: library,
+                })
             }
         };
         open().map_err(|error| Error::failed(format!("cannot load a kernel: {error}")))
     }
 
-    /// Runs the blocks one after another, in shuffled order.
+    /// Runs the blocks one after another, or those of a cluster together, in shuffled order.
     ///
     /// # Safety
     /// The addresses in `arguments` lead to as much memory as its sizes say.
     pub unsafe fn run(&self, blocks: u32, threads: u32, arguments: &[u8]) -> Result<()> {
         static IDLE: Mutex<Vec<Scheduler>> = Mutex::new(Vec::new());
         assert_eq!(arguments.len(), self.argument_bytes);
-        let arguments: Vec<u64> = arguments.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).collect();
-        let mut shared = vec![0u128; self.shared_bytes.div_ceil(16)];
-        let entry = self.entry.lock().unwrap();
-        let mut scheduler = IDLE.lock().unwrap().pop().unwrap_or_default();
-        scheduler.start(self.lanes);
-        let outcome = scheduler.order(blocks as usize).into_iter().try_for_each(|block| {
-            shared.fill(u128::MAX); // NaN in every type.
-            // SAFETY: the caller vouches for the arguments, and `shared` has the kernel's size.
-            unsafe {
-                scheduler.run(*entry, block as u32, threads, arguments.as_ptr().cast(), shared.as_mut_ptr().cast())
-            }
-        });
+        let Self { lanes, cluster_blocks, shared_bytes, .. } = *self;
+        if !blocks.is_multiple_of(cluster_blocks) {
+            return Err(Error::failed(format!("{blocks} blocks make no clusters of {cluster_blocks}")));
+        }
+        let mut aligned = vec![Page([0; 1024]); arguments.len().div_ceil(1024)];
+        aligned.iter_mut().flat_map(|page| &mut page.0).zip(arguments).for_each(|(to, &byte)| *to = byte);
+        let (entry, mut scheduler) = (self.entry.lock().unwrap(), IDLE.lock().unwrap().pop().unwrap_or_default());
+        let (statements, arguments) = (&raw const *self.statements, aligned.as_ptr().cast());
+        let grid = Grid { entry: *entry, statements, arguments, shared_bytes, blocks, cluster_blocks, threads, lanes };
+        // SAFETY: the caller vouches for the arguments.
+        let outcome = unsafe { scheduler.run(grid) };
         IDLE.lock().unwrap().push(scheduler);
         outcome
     }

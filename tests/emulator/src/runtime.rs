@@ -24,13 +24,9 @@ impl<C: Chip> Runtime for Fibers<C> {
     type Loaded = (Arc<Program>, u32);
 
     fn geometry(&self) -> Geometry {
-        let shared_bytes = match C::TARGET {
-            Target::Nvidia => 99 << 10,
-            Target::Gfx942 => 64 << 10,
-            Target::Gfx950 => 160 << 10,
-        };
+        let (lanes, shared_bytes) = (C::TARGET.lanes(), C::TARGET.shared_bytes());
         // So few multiprocessors that small cases fall on both sides of what is decided by their number.
-        Geometry { lanes: C::TARGET.lanes(), multiprocessors: 2, shared_bytes, mx: C::TARGET != Target::Gfx942 }
+        Geometry { lanes, multiprocessors: 2, shared_bytes, mx: C::TARGET != Target::Gfx942 }
     }
 
     fn load(&self, kernel: &Kernel) -> Result<Self::Loaded> {

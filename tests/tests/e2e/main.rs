@@ -1,12 +1,12 @@
 //! End-to-end tests of the `fp8` command.
 
 mod accidents;
-mod amd;
 mod chats;
 mod commands;
 mod config;
 mod data;
 mod embedding;
+mod emulated;
 mod errors;
 mod examples;
 mod experts;

@@ -11,7 +11,7 @@ fn is_caught<C: Chip>(cases: &str) -> bool {
 #[test]
 #[ignore = "needs Clang"]
 fn a_dropped_barrier() {
-    chip!(Quantizer, Nvidia, ALIGNED, "barrier();\n    write_images" => "write_images");
+    chip!(Quantizer, Sm(90), ALIGNED, "barrier();\n    write_images" => "write_images");
     chip!(Product, Gfx942, ALIGNED, "if (!lead) barrier();" => "", "if (lead && fills) barrier();" => "");
     assert!(is_caught::<Quantizer>("quantize/tilewise") && is_caught::<Product>("gemm/tilewise"));
 }

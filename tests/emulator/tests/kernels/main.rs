@@ -2,10 +2,13 @@
 
 /// A chip, with texts of the kernels' source that are replaced.
 macro_rules! chip {
-    ($name:ident, $target:ident, $layout:ident $(, $from:expr => $to:expr)*) => {
+    ($name:ident, $target:expr, $layout:ident $(, $from:expr => $to:expr)*) => {
         struct $name;
         impl fp8_emulator::Chip for $name {
-            const TARGET: fp8_emulator::Target = fp8_emulator::Target::$target;
+            const TARGET: fp8_emulator::Target = {
+                use fp8_emulator::Target::*;
+                $target
+            };
             const SCALE_LAYOUT: fp8_core::ScaleLayout = fp8_core::ScaleLayout::$layout;
             fn edit(source: String) -> String {
                 source$(.replace($from, $to))*

@@ -8,10 +8,10 @@ use fp8_sdk::{Backend, Error};
 
 use crate::constant;
 
-chip!(Sm120, Nvidia, TILED);
-// Its scales are fetched from other lanes, as on sm_100.
-chip!(WithoutMxUnits, Nvidia, TILED, "MX_UNITS = true" => "MX_UNITS = false");
-chip!(WithF32Scales, Nvidia, ALIGNED);
+chip!(Sm120, Sm(120), TILED);
+// Its scales are fetched from other lanes.
+chip!(WithoutMxUnits, Sm(100), TILED);
+chip!(WithF32Scales, Sm(90), ALIGNED);
 
 const TARGETS: [&str; 4] = ["sm_120a", "sm_100a", "sm_90a", "sm_89"];
 /// The most that Ada and sm_120 give a block.

@@ -21,7 +21,7 @@ fn strips_agree<C: Chip>() -> fp8_host::Result<bool> {
 #[test]
 #[ignore = "needs Clang"]
 fn a_norm_has_the_same_bits_whichever_block_makes_a_share() {
-    chip!(Sound, Nvidia, ALIGNED);
-    chip!(RoundingOtherwise, Nvidia, ALIGNED, "turn % 8), share)" => "turn % 8), share ^ 8)");
+    chip!(Sound, Sm(90), ALIGNED);
+    chip!(RoundingOtherwise, Sm(90), ALIGNED, "turn % 8), share)" => "turn % 8), share ^ 8)");
     assert!(strips_agree::<Sound>().unwrap() && !strips_agree::<RoundingOtherwise>().unwrap());
 }

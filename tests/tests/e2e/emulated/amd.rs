@@ -3,16 +3,9 @@
 use std::os::unix::fs::symlink;
 use std::{env, fs};
 
-use fp8_tests::{Fp8, Sandbox, library, number, package_file};
+use fp8_tests::{Sandbox, library, package_file};
 
-/// `line` on the card that `gpu` describes, as `tests/hip` takes it.
-fn on(sandbox: &Sandbox, gpu: &str, line: &str) -> Fp8 {
-    for name in ["libamdhip64.so.7", "libhiprtc.so.7"] {
-        let _ = symlink(library("fp8_hip_stand_in"), sandbox.path(name));
-    }
-    let command = sandbox.fp8(line).flag("--backend", library("fp8_plugin_rocm"));
-    command.env("STAND_IN_GPU", gpu).env("LD_LIBRARY_PATH", sandbox.path(""))
-}
+use super::{on, passes_the_check, trains_as_the_cpu_does};
 
 #[test]
 fn each_card_has_its_format_and_its_dense_peaks() {
@@ -46,36 +39,12 @@ fn the_real_runtime_finds_no_device() {
 
 fn passes_the_check_and_trains_as_the_cpu_does(gpu: &str, flavor: &str, recipes: &[&str]) {
     let sandbox = Sandbox::default();
-    let checked = on(&sandbox, gpu, "check --quick --json").exits(0);
-    assert!(!checked.stderr.contains("warning"), "{}", checked.stderr);
-    let unsupported = checked.stdout.lines().filter(|line| line.contains(r#""outcome":"unsupported""#));
-    unsupported.for_each(|line| assert!(line.contains("activations in bf16"), "{line}"));
-
+    passes_the_check(on(&sandbox, gpu, "check --quick --json"));
     // The tolerances are those of the reference models.
     for (model, loss, norm) in [("llama", 0.06, 0.05), ("deepseek", 0.15, 0.15)] {
         for recipe in recipes {
             trains_as_the_cpu_does(&sandbox, [gpu, flavor], model, recipe, [loss, norm]);
         }
-    }
-}
-
-fn trains_as_the_cpu_does(
-    sandbox: &Sandbox,
-    [gpu, flavor]: [&str; 2],
-    model: &str,
-    recipe: &str,
-    [loss, norm]: [f64; 2],
-) {
-    let train = format!("train --model {model} --data tokens.npy --seq-len 48 --steps 3 --lr 3e-3 --recipe {recipe}");
-    let [cpu, amd] = ["cpu", "amd"].map(|device| format!("{device}-{model}-{recipe}"));
-    sandbox.fp8(&format!("{train} --backend cpu --flavor {flavor} --out {cpu}")).exits(0);
-    on(sandbox, gpu, &format!("{train} --out {amd}")).exits(0);
-    let (expected, found) = (sandbox.metrics(&cpu), sandbox.metrics(&amd));
-    assert_eq!(found.len(), 3);
-    for (expected, found) in expected.iter().zip(&found) {
-        let gap = number(found, "loss") - number(expected, "loss");
-        let ratio = number(found, "grad_norm") / number(expected, "grad_norm");
-        assert!(gap.abs() < loss && (ratio - 1.0).abs() < norm, "{amd}: {found} against {expected}");
     }
 }
 
@@ -108,7 +77,7 @@ fn what_fails_its_self_check_is_not_used() {
     let faulty = |fault: &str, case: &str, status| {
         let sandbox = Sandbox::default();
         if fault.is_empty() {
-            symlink(library("fp8_hip_stand_in"), sandbox.path("libhipblaslt.so.1")).unwrap();
+            symlink(library("fp8_stand_in"), sandbox.path("libhipblaslt.so.1")).unwrap();
         }
         let command =
             on(&sandbox, "gfx942", &format!("check --verbose {case}")).env("FP8_CACHE", sandbox.path("cache"));

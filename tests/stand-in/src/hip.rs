@@ -1,0 +1,46 @@
+//! What only HIP has: its description of a card, and its launch.
+
+use std::ffi::c_char;
+use std::slice;
+
+use fp8_emulator::Program;
+
+use crate::{INVALID_VALUE, functions, gpu, status};
+
+functions! {
+    fn hipGetErrorString(_: i32) -> *const c_char { c"the stand-in refused".as_ptr() }
+    // No release has this minor version, so what is cached for the stand-in is never taken for a real GPU's.
+    fn hipRuntimeGetVersion(version: &mut i32) { *version = gpu(2).parse::<i32>().unwrap() * 10_000_000 + 9_800_000 }
+    fn hipGetDeviceCount(count: &mut i32) { *count = 1 }
+    fn hipGetDevicePropertiesR0600(properties: &mut [u8; 1472]) {
+        properties.fill(0);
+        let architecture = format!("{}:sramecc+:xnack-", gpu(0));
+        for (offset, bytes) in [(0, gpu(1).as_bytes()), (388, &[2]), (1160, architecture.as_bytes())] {
+            properties[offset..][..bytes.len()].copy_from_slice(bytes);
+        }
+    }
+    fn hipSetDevice() {}
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hipModuleLaunchKernel(
+    program: &Program,
+    blocks: u32,
+    grid_y: u32,
+    grid_z: u32,
+    threads: u32,
+    block_y: u32,
+    block_z: u32,
+    _dynamic_shared: u32,
+    _stream: u64,
+    parameters: usize,
+    extra: &[usize; 5],
+) -> i32 {
+    let &[1, arguments, 2, size, 3] = extra else { return INVALID_VALUE };
+    let arguments = unsafe { slice::from_raw_parts(arguments as *const u8, *(size as *const usize)) };
+    let fits = blocks > 0 && threads <= 1024 && blocks.checked_mul(threads).is_some();
+    if !fits || parameters != 0 || [grid_y, grid_z, block_y, block_z] != [1; 4] {
+        return INVALID_VALUE;
+    }
+    status(unsafe { program.run(blocks, threads, arguments) })
+}
