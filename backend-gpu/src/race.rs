@@ -1,5 +1,7 @@
 //! Times several ways to run one op, and remembers the fastest.
 
+use std::sync::{Mutex, PoisonError};
+
 use fp8_core::DType;
 use fp8_core::abi::{Buffer, Cast, Op, Status, View};
 use fp8_sdk::{Backend, Result};
@@ -10,6 +12,10 @@ use crate::scratch::Scratch;
 const ROUNDS: usize = 5;
 /// Smaller ops are not worth the time that a race takes.
 const LEAST_MULTIPLICATIONS: u64 = 1 << 29;
+
+/// Ops are prepared side by side, and two races at once would time each other. A kernel that is loaded meanwhile delays one
+/// turn at most, which the median drops.
+static TRACK: Mutex<()> = Mutex::new(());
 
 /// The multiplications of a product or of attention, roughly. Other ops have none.
 pub(crate) fn multiplications(op: &Op<View>) -> u64 {
@@ -57,6 +63,7 @@ pub(crate) unsafe fn fastest<B: Backend>(
 
 /// The median seconds of each plan. They take turns, so that all meet the same clock speeds.
 unsafe fn race<B: Backend>(device: &B, op: &Op<View>, plans: &[(B::Plan, u64)]) -> Result<Vec<f64>> {
+    let _alone = TRACK.lock().unwrap_or_else(PoisonError::into_inner);
     let mut scratch = Scratch::new(device)?;
     let op = op.try_map(|_, _, view| stand_in(&mut scratch, view))?;
     let workspace = scratch.workspace(plans.iter().map(|plan| plan.1).max().unwrap_or(0))?;
@@ -106,4 +113,30 @@ fn repeated<B: Backend>(scratch: &mut Scratch<B>, pattern: &[u8], bytes: u64) ->
     let copy = Cast::new(from, to).into();
     // SAFETY: both views lie in the buffers above.
     unsafe { scratch.run(&scratch.device.prepare(&copy)?, &copy) }.map(|()| to.buffer)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::thread;
+    use std::time::Duration;
+
+    use fp8_backend_cpu::Cpu;
+    use fp8_core::abi::Gemm;
+
+    use super::*;
+
+    #[test]
+    fn a_race_waits_for_the_one_before_it() {
+        let (cpu, square) =
+            (<Cpu>::open(0, &Default::default()).unwrap(), View::packed(Buffer(0), 0, DType::F32, &[8, 8]));
+        let (op, another) = (Gemm::new(square, square, square).into(), TRACK.lock().unwrap());
+        thread::scope(|scope| {
+            // SAFETY: the plans are the CPU's, for this op.
+            let times = scope.spawn(|| unsafe { race(&cpu, &op, &[(); 2].map(|()| cpu.prepare(&op).unwrap())) });
+            thread::sleep(Duration::from_millis(200));
+            assert!(!times.is_finished());
+            drop(another);
+            assert_eq!(times.join().unwrap().unwrap().len(), 2);
+        });
+    }
 }
