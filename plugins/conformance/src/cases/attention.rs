@@ -19,17 +19,28 @@ struct Shape {
     value_size: usize,
     /// Laid out as latent attention has them.
     latent: bool,
+    /// With the sequences of a batch side by side, as `[tokens, batch, width]` has them.
+    tokens_first: bool,
 }
 
 const fn shape(batch: usize, tokens: usize, [heads, kv_heads]: [usize; 2], size: usize) -> Shape {
-    Shape { batch, tokens, heads, kv_heads, size, value_size: size, latent: false }
+    Shape { batch, tokens, heads, kv_heads, size, value_size: size, latent: false, tokens_first: false }
 }
 
 impl Shape {
     fn name(self) -> String {
         let Self { batch, tokens, heads, kv_heads, size, value_size, .. } = self;
         let sizes = if size == value_size { size.to_string() } else { format!("{size}_and_{value_size}") };
-        format!("{batch}x{tokens}/{heads}_on_{kv_heads}_heads_of_{sizes}")
+        let order = if self.tokens_first { "/tokens_first" } else { "" };
+        format!("{batch}x{tokens}/{heads}_on_{kv_heads}_heads_of_{sizes}{order}")
+    }
+
+    /// `[batch, tokens, ..row]` in its order, from what `packed` makes of a shape.
+    fn tensor(self, row: &[usize], packed: impl FnOnce(&[usize]) -> Checked<Tensor>) -> Checked<Tensor> {
+        match self.tokens_first {
+            true => Ok(packed(&[&[self.tokens, self.batch], row].concat())?.transpose(0, 1)?),
+            false => packed(&[&[self.batch, self.tokens], row].concat()),
+        }
     }
 
     fn width(self) -> usize {
@@ -64,6 +75,7 @@ pub fn add(list: &mut List) {
         (shape(2, 48, [4, 2], 16), 0.0, &[]),
         (shape(1, 130, [3, 1], 64), 0.0, &[]),
         (shape(1, 136, [2, 1], 128), 0.0, &[]),
+        (Shape { tokens_first: true, ..shape(3, 70, [2, 1], 64) }, 0.0, &[]),
         (Shape { value_size: 16, ..shape(1, 40, [2, 2], 24) }, 0.3, &[]),
         (latent, 0.1, &[]),
         // Documents of one token and of none, that end with a tile and within one, and that span several.
@@ -102,8 +114,8 @@ fn tolerance(dtype: DType) -> Tolerance {
 
 fn train(rig: &mut Rig, dtype: DType, shape: Shape, scale: f64, documents: &[i32], backward: bool) -> Checked {
     let Shape { batch, tokens, heads, value_size, .. } = shape;
-    let [q, k, v] = shape.split(&rig.normal(dtype, &[batch, tokens, shape.width()])?)?;
-    let out = rig.output(dtype, &[batch, tokens, heads, value_size])?;
+    let [q, k, v] = shape.split(&shape.tensor(&[shape.width()], |sizes| rig.normal(dtype, sizes))?)?;
+    let out = shape.tensor(&[heads, value_size], |sizes| rig.output(dtype, sizes))?;
     let log_sum_exp = rig.output(DType::F32, &[batch, heads, tokens])?;
     let documents = (!documents.is_empty()).then(|| rig.integers(&[documents.len()], documents)).transpose()?;
     rig.run(Attention::new(&q, &k, &v, &out, &log_sum_exp).scale(scale).documents(documents.as_ref()))?;
@@ -111,8 +123,8 @@ fn train(rig: &mut Rig, dtype: DType, shape: Shape, scale: f64, documents: &[i32
         rig.compare("out", &out, tolerance(dtype))?;
         return rig.compare("log_sum_exp", &log_sum_exp, Tolerance::rounding(DType::F32).at_least(2e-3));
     }
-    let grad_out = rig.normal(dtype, &out.shape())?;
-    let [grad_q, grad_k, grad_v] = shape.split(&rig.output(dtype, &[batch, tokens, shape.width()])?)?;
+    let grad_out = shape.tensor(&[heads, value_size], |sizes| rig.normal(dtype, sizes))?;
+    let [grad_q, grad_k, grad_v] = shape.split(&shape.tensor(&[shape.width()], |sizes| rig.output(dtype, sizes))?)?;
     let op = AttentionBackward::new(&q, &k, &v, &out, &log_sum_exp, &grad_out, &grad_q, &grad_k, &grad_v);
     rig.run(op.scale(scale).documents(documents.as_ref()))?;
     // A query with few keys has a small gradient, but the rounding of `out` reaches it in full.
