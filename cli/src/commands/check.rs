@@ -44,6 +44,7 @@ pub fn run(args: &CheckArgs, console: &mut Console) -> Result<()> {
 
     let (mut all, mut done) = (Tally::default(), 0);
     for group in cases.chunk_by(|a, b| op(a) == op(b)) {
+        checker.prepare(group);
         let mut tally = Tally::default();
         for case in group {
             let outcome = checker.run(case);

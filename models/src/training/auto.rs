@@ -88,11 +88,13 @@ fn slower_by_timing(job: Job, sample: &Source, layers: &[Layer]) -> Result<Optio
         return Ok(None);
     }
     let settings = Settings { grad_accum: job.settings.grad_accum.min(MICRO_BATCHES), health_every: 0, ..job.settings };
-    let trial = || {
-        let mut trainer =
-            Trainer::empty(Job { source: sample, settings, ..job }, Plan::new(state, Choices::default()))?;
-        // Tensor cores run faster on zeros, so the weights and the tokens are random.
-        trainer.model.fill(settings.seed, &mut ())?;
+    let trial = |stream: &Stream| {
+        let job = Job { stream, source: sample, settings, ..job };
+        let mut trainer = Trainer::empty(job, Plan::new(state, Choices::default()))?;
+        if !stream.device().is_dry_run() {
+            // Tensor cores run faster on zeros, so the weights and the tokens are random.
+            trainer.model.fill(settings.seed, &mut ())?;
+        }
         trainer.random_step()?;
         fastest(layers.len(), |slower| {
             let names: Vec<_> = layers
@@ -105,7 +107,8 @@ fn slower_by_timing(job: Job, sample: &Source, layers: &[Layer]) -> Result<Optio
             trainer.seconds_of_gradients()
         })
     };
-    let result = trial();
+    job.stream.prepare_ahead(|stream| drop(trial(stream)));
+    let result = trial(job.stream);
     // Gives the trial's memory back, so that the planner finds it free.
     job.stream.device().reserve(0)?;
     match result {
@@ -131,15 +134,19 @@ fn fastest(count: usize, mut seconds: impl FnMut(&[bool]) -> Result<f64>) -> Res
 }
 
 impl Trainer<'_> {
+    /// A dry run takes no time.
     fn seconds_of_gradients(&self) -> Result<f64> {
         let stream = &self.model.stream;
+        // The first run may compile.
+        self.sum_gradients(self.settings.grad_accum, None)?;
+        if stream.device().is_dry_run() {
+            return Ok(0.0);
+        }
         let run = || {
             let start = stream.event()?;
             self.sum_gradients(self.settings.grad_accum, None)?;
             Ok::<_, Error>(stream.event()?.seconds_since(&start)?)
         };
-        // The first compiles.
-        run()?;
         (0..RUNS).try_fold(f64::INFINITY, |least, _| Ok(least.min(run()?)))
     }
 }

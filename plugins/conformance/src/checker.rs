@@ -65,6 +65,14 @@ impl Checker {
         Ok(Self { device: device.clone(), reference: Backend::named("cpu")?.open(0, &options)? })
     }
 
+    /// Compiles the kernels of these cases on all cores, which only saves time.
+    #[doc(hidden)]
+    pub fn prepare(&self, cases: &[Case]) {
+        // The data of a heavy case takes longer to make than its kernels do.
+        let light = cases.iter().filter(|case| !case.is_heavy());
+        self.device.stream().prepare_ahead(|stream| light.for_each(|case| drop(observe(stream.device(), case))));
+    }
+
     /// Runs a case. The CPU does not stand in for ops that a plugin lacks: they are unsupported.
     pub fn run(&self, case: &Case) -> Outcome {
         let before = self.device.stream().detours();

@@ -191,11 +191,12 @@ impl Device {
             return self.0.driver.plan(op);
         }
         op.validate().map_err(|invalid| Error::invalid(invalid.to_string()).context(describe(op)))?;
-        // Products are left out because a backend times them, and needs the device to itself for that. Whether it takes
-        // their SwiGLU with them is not known yet.
-        match op {
-            Op::Gemm(op) => op.split().into_iter().for_each(|(_, swiglu)| self.0.driver.expect(&swiglu.into())),
-            _ => self.0.driver.expect(op),
+        self.0.driver.expect(op);
+        // Whether a product takes its SwiGLU with it is not known yet.
+        if let Op::Gemm(op) = op
+            && let Some((_, swiglu)) = op.split()
+        {
+            self.0.driver.expect(&swiglu.into());
         }
         let has_mx = Architecture::find(self.info().architecture.as_str()).is_some_and(|architecture| architecture.mx);
         let workspace = match op {

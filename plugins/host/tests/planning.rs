@@ -91,7 +91,7 @@ fn a_device_with_a_largest_allocation_reserves_several() {
 }
 
 #[test]
-fn preparing_ahead_leaves_only_the_products() {
+fn preparing_ahead_leaves_nothing_for_the_step() {
     static PREPARED: Mutex<Vec<abi::OpCode>> = Mutex::new(Vec::new());
     unsafe extern "C" fn info(device: abi::Device, info: *mut abi::DeviceInfo) -> abi::Status {
         // SAFETY: the host's promises, handed on.
@@ -113,12 +113,10 @@ fn preparing_ahead_leaves_only_the_products() {
     let device = backend.unwrap().open(0, &Default::default()).unwrap();
     let prepared = || std::mem::take(&mut *PREPARED.lock().unwrap());
 
-    for fills_and_swiglus in [6, 0] {
+    for ops in [9, 0] {
         device.stream().prepare_ahead(|stream| drop(step(stream.device()).unwrap()));
-        assert_eq!(prepared().len(), fills_and_swiglus);
+        assert_eq!(prepared().len(), ops);
     }
     assert!(step(&device).unwrap().iter().all(|&value| value > 1.0));
-    let (later, x) = (prepared(), ());
-    let count = |op: abi::Op<()>| later.iter().filter(|&&code| code == op.code()).count();
-    assert_eq!([count(Fill::new(x).into()), count(Gemm::new(x, x, x).into())], [0, 3]);
+    assert_eq!(prepared(), []);
 }
