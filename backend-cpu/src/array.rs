@@ -3,9 +3,12 @@
 use std::ops::Range;
 use std::slice;
 
-use fp8_core::abi::{Buffer, MAX_RANK, ROW_ALIGNMENT, View};
+use fp8_core::abi::{MAX_RANK, ROW_ALIGNMENT, View};
 use fp8_core::{DType, E8M0, Format, ScaleGrid, Scaling, Unit, round_to_bf16, widen_bf16};
 use half::f16;
+
+/// The rows by which a [prefetch](Array::prefetch) should lead.
+pub const AHEAD: usize = 8;
 
 /// A view that may be read and written for the length of one launch.
 ///
@@ -22,16 +25,6 @@ impl Array {
     /// The view is well formed, and lies in live host memory for as long as the array and its copies are used.
     pub unsafe fn new(view: &View) -> Self {
         Self { view: *view, whole: None }
-    }
-
-    /// A packed BF16 matrix at the start of `memory`.
-    ///
-    /// # Safety
-    /// `memory` is not otherwise used for as long as the array and its copies are.
-    pub unsafe fn bf16_in(memory: &mut [f32], [rows, columns]: [usize; 2]) -> Self {
-        assert!(rows * columns <= 2 * memory.len());
-        let view = View::packed(Buffer(memory.as_mut_ptr() as u64), 0, DType::BF16, &[rows as u64, columns as u64]);
-        Self { view, whole: None }
     }
 
     pub fn dtype(&self) -> DType {

@@ -36,10 +36,23 @@ pub fn allocate(bytes: u64) -> Result<Buffer> {
     if start.is_null() {
         return Err(out_of_memory());
     }
+    #[cfg(target_os = "linux")]
+    ask_for_huge_pages(start as usize, bytes as usize);
     let skipped = ALIGNMENT - 1 - start as u64 % ALIGNMENT;
     // SAFETY: this lies in the spare room.
     unsafe { start.add(skipped as usize).write(skipped as u8) };
     Ok(Buffer(start as u64 + skipped + 1))
+}
+
+/// They spare page faults, and a lookup for nearly every row when a kernel walks down the columns of a matrix.
+#[cfg(target_os = "linux")]
+fn ask_for_huge_pages(start: usize, bytes: usize) {
+    const HUGE_PAGE: usize = 2 << 20;
+    let (first, end) = (start.next_multiple_of(HUGE_PAGE), (start + bytes) / HUGE_PAGE * HUGE_PAGE);
+    if first < end {
+        // SAFETY: this advice changes no byte, and a system that refuses it is only slower.
+        unsafe { libc::madvise(first as *mut _, end - first, libc::MADV_HUGEPAGE) };
+    }
 }
 
 /// # Safety

@@ -12,7 +12,7 @@ use rayon::prelude::*;
 use super::isa::{Isa, LANES, Panels, TILE_ROWS};
 use super::runs::{add_scaled, decode, load, store};
 use super::tasks::{par_pieces, pieces, with_scratch};
-use crate::array::{Array, Quantized};
+use crate::array::{AHEAD, Array, Quantized};
 
 /// The most rows and columns of a task's block.
 const BLOCK: [usize; 2] = [768, 256];
@@ -43,7 +43,9 @@ pub fn gemm(isa: Isa, op: &Gemm<Array>) {
                 }
                 for (row, sums) in zip(rows, sums.chunks_mut(width)) {
                     let (start, sums) = ([row, columns.start], &mut sums[..columns.len()]);
+                    op.out.prefetch([row + AHEAD, columns.start], sums.len());
                     if let Some(addend) = &addend {
+                        addend.prefetch([row + AHEAD, columns.start], sums.len());
                         load(isa, addend, start, &mut spare[..sums.len()]);
                         add_scaled(isa, sums, 1.0, spare);
                     }
@@ -108,7 +110,6 @@ impl Operand {
 
     /// Reads along the axis that is packed. Callers go on to the next lines, in runs too short for the cache to foresee.
     pub fn load(&self, isa: Isa, row: usize, step: usize, values: &mut [f32]) {
-        const AHEAD: usize = 8;
         match self {
             Self::Quantized(Quantized { codes: matrix, .. }) | Self::Plain(matrix) => {
                 matrix.prefetch([row + AHEAD, step], values.len());

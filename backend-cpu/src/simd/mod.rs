@@ -30,7 +30,6 @@ use crate::reference;
 
 pub fn workspace_floats(op: &Op<View>) -> usize {
     match op {
-        Op::Quantize(op) => quantize::workspace_floats(op),
         Op::RmsNormBackward(op) => norm::workspace_floats(op),
         Op::AttentionBackward(op) => attention::workspace_floats(op),
         _ => 0,
@@ -43,7 +42,7 @@ pub fn run(isa: Isa, op: &Op<Array>, workspace: &mut [f32]) -> Result<()> {
         Op::Cast(op) if op.to.dtype() != DType::I32 => elementwise::cast(isa, op),
         Op::Add(op) => elementwise::add(isa, op),
         Op::Amax(op) => quantize::amax(isa, op),
-        Op::Quantize(op) => quantize::quantize(isa, op, workspace),
+        Op::Quantize(op) => quantize::quantize(isa, op),
         Op::Dequantize(op) => elementwise::dequantize(isa, op),
         Op::Inspect(op) => inspect::inspect(isa, op),
         Op::Gemm(op) => gemm::gemm(isa, op),

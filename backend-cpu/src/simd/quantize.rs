@@ -1,26 +1,25 @@
-//! Quantizers. A transposed image is the image by rows of a transposed BF16 copy.
+//! Quantizers. Each reads a unit twice, for its amax and for its codes.
 
 use std::iter::zip;
+use std::ops::Range;
 
-use fp8_core::abi::{Amax, Quantize, View};
+use fp8_core::abi::{Amax, Quantize};
 use fp8_core::{Scale, Unit, larger_magnitude};
 use rayon::prelude::*;
 
 use super::isa::{Isa, LANES, vectorized};
-use super::runs::{encode, load, load_as_bf16, store};
-use super::tasks::{GRAIN, par_pieces, pieces, with_scratch};
-use crate::array::{Array, Quantized};
+use super::runs::{encode, load_as_bf16};
+use super::tasks::{GRAIN, par_pieces, with_scratch};
+use crate::array::{AHEAD, Array, Quantized};
 
-pub fn workspace_floats(op: &Quantize<View>) -> usize {
-    let [_, rows, columns] = op.x.as_stack();
-    op.outputs.transposed.map_or(0, |_| (rows * columns).div_ceil(2) as usize)
-}
+/// Of the tiles in which a transposed image is written.
+const SIDE: usize = 8 * LANES;
 
 pub fn amax(isa: Isa, op: &Amax<Array>) {
     op.amax.set_scalar(larger_magnitude(op.amax.scalar(), whole_amax(isa, &op.x)));
 }
 
-pub fn quantize(isa: Isa, op: &Quantize<Array>, workspace: &mut [f32]) {
+pub fn quantize(isa: Isa, op: &Quantize<Array>) {
     let outputs = &op.outputs;
     let mut by_rows = outputs.rows.iter().flat_map(Array::quantized_matrices);
     let mut transposed = outputs.transposed.iter().flat_map(Array::quantized_matrices);
@@ -36,17 +35,14 @@ pub fn quantize(isa: Isa, op: &Quantize<Array>, workspace: &mut [f32]) {
             write_image(isa, &x, image, amax);
         }
         if let Some(image) = &images[1] {
-            // SAFETY: nothing else here uses the workspace.
-            let copy = unsafe { Array::bf16_in(workspace, image.codes.dims()) };
-            transpose(isa, &x, &copy);
-            write_image(isa, &copy, image, amax);
+            write_transposed(isa, &x, image, amax);
         }
     }
 }
 
 fn whole_amax(isa: Isa, x: &Array) -> f32 {
     let [rows, columns] = x.dims();
-    let of_band = |band: std::ops::Range<usize>| {
+    let of_band = |band: Range<usize>| {
         with_scratch([columns], |[values]| {
             band.fold(0.0, |amax, row| {
                 load_as_bf16(isa, x, [row, 0], values);
@@ -114,27 +110,77 @@ fn write_image(isa: Isa, x: &Array, image: &Quantized, whole_amax: f32) {
     });
 }
 
-/// Goes through tiles small enough for the first-level cache, and wide enough to use whole lines on both sides.
-fn transpose(isa: Isa, from: &Array, to: &Array) {
-    const SIDE: usize = 4 * LANES;
-    let [rows, columns] = from.dims();
-    par_pieces(rows, SIDE).for_each(|band| {
-        with_scratch([SIDE * SIDE, SIDE * SIDE, SIDE], |[tile, panels, line]| {
-            for strip in pieces(columns, SIDE) {
-                for (row, values) in zip(band.clone(), tile.chunks_mut(SIDE)) {
-                    load(isa, from, [row, strip.start], &mut values[..strip.len()]);
+/// A task takes whole units of `x`: a band of its rows, in a strip of its columns.
+fn write_transposed(isa: Isa, x: &Array, image: &Quantized, whole_amax: f32) {
+    let ([rows, columns], has_one_scale) = (x.dims(), image.scaling.unit == Unit::TENSOR);
+    let [width, height] = if has_one_scale { [SIDE; 2] } else { image.written_unit_size() };
+    let scale_of = |amax| Scale::new(amax, image.format, image.scaling.rule);
+    image.clear_padding();
+    if has_one_scale {
+        image.set_scale([0, 0], scale_of(whole_amax).stored);
+    }
+    let strips =
+        |band: Range<_>| par_pieces(columns, SIDE.next_multiple_of(width)).map(move |strip| (band.clone(), strip));
+    par_pieces(rows, height).flat_map(strips).for_each(|(band, strip)| {
+        with_scratch([strip.len(), strip.len(), LANES * SIDE, LANES * SIDE], |[by_column, values, lines, panel]| {
+            if has_one_scale {
+                by_column.fill(scale_of(whole_amax).multiplier);
+            } else {
+                by_column.fill(0.0);
+                for row in band.clone() {
+                    x.prefetch([row + AHEAD, strip.start], strip.len());
+                    load_as_bf16(isa, x, [row, strip.start], values);
+                    vectorized!(isa, zip(&mut *by_column, &*values).for_each(|(a, &v)| *a = larger_magnitude(*a, v)));
                 }
-                let panels = panels.as_chunks_mut::<LANES>().0;
-                for (rows, panel) in zip(tile.chunks(LANES * SIDE), panels.chunks_mut(SIDE)) {
-                    isa.transpose(rows, SIDE, panel);
+                // The amaxes of a unit's columns become its multiplier.
+                for (unit, slots) in zip(strip.start / width.., by_column.chunks_mut(width)) {
+                    let scale = scale_of(fp8_core::amax(slots));
+                    image.set_scale([unit, band.start / height], scale.stored);
+                    slots.fill(scale.multiplier);
                 }
-                for (step, column) in strip.enumerate() {
-                    for (lanes, panel) in zip(line.as_chunks_mut().0, panels.chunks(SIDE)) {
-                        *lanes = panel[step];
-                    }
-                    store(isa, to, [column, band.start], &line[..band.len()]);
+            }
+            for (left, multipliers) in zip(strip.step_by(SIDE), by_column.chunks(SIDE)) {
+                for top in band.clone().step_by(SIDE) {
+                    write_tile(isa, x, image, top..band.end.min(top + SIDE), left, multipliers, [lines, panel]);
                 }
             }
         });
     });
+}
+
+/// Up to [`SIDE`] rows of `x`, in as many columns from `left` on as there are multipliers.
+fn write_tile(
+    isa: Isa,
+    x: &Array,
+    image: &Quantized,
+    rows: Range<usize>,
+    left: usize,
+    multipliers: &[f32],
+    [lines, panel]: [&mut [f32]; 2],
+) {
+    let (width, mut codes) = (multipliers.len(), [[[0; LANES]; SIDE]; SIDE / LANES]);
+    for (top, codes) in zip(rows.clone().step_by(LANES), &mut codes) {
+        // The rows of the image are far apart, so each round asks the cache for a share of them.
+        for column in ((top - rows.start) / LANES..width).step_by(rows.len().div_ceil(LANES)) {
+            image.codes.prefetch([left + column, rows.start], rows.len());
+        }
+        for (row, values) in zip(top..rows.end, lines.chunks_mut(SIDE)) {
+            x.prefetch([row + AHEAD, left], width);
+            load_as_bf16(isa, x, [row, left], &mut values[..width]);
+        }
+        vectorized!(isa, {
+            for values in lines.chunks_mut(SIDE) {
+                zip(values, multipliers).for_each(|(value, multiplier)| *value *= multiplier);
+            }
+        });
+        isa.transpose(lines, SIDE, &mut panel.as_chunks_mut().0[..width]);
+        encode(isa, image.format, &panel[..LANES * width], 1.0, codes.as_flattened_mut());
+    }
+    for column in 0..width {
+        image.codes.update_run([left + column, rows.start], rows.len(), |line: &mut [u8]| {
+            let ((whole, rest), mut parts) = (line.as_chunks_mut(), codes.iter().map(|codes| &codes[column]));
+            zip(whole, &mut parts).for_each(|(to, from)| *to = *from);
+            zip(rest, parts.flatten()).for_each(|(to, from)| *to = *from);
+        });
+    }
 }
