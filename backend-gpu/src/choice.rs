@@ -8,6 +8,7 @@ use fp8_sdk::{Backend, Error, Result};
 
 use crate::race::{can_be_timed, fastest, multiplications};
 use crate::self_check::self_check;
+use crate::turns;
 
 /// Above this many multiplications, missing the best ways costs enough to tell the user.
 const NOTICEABLE_WORK: u64 = 1 << 32;
@@ -45,6 +46,10 @@ impl Chooser {
         tiers: &[Vec<W>],
         plans: impl Fn(W, &Op<View>) -> Result<Vec<(B::Plan, u64)>>,
     ) -> Result<(B::Plan, u64)> {
+        let plans = |way, op: &_| {
+            let _turn = turns::planning();
+            plans(way, op)
+        };
         let checked = |way: W| {
             let (all, favourite) = (plans(way, op)?, |op: &_| plans(way, op).map(|mut all| all.swap_remove(0)));
             if !self.proven {

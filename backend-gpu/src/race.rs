@@ -1,21 +1,15 @@
 //! Times several ways to run one op, and remembers the fastest.
 
-use std::sync::{Mutex, PoisonError};
-
 use fp8_core::DType;
 use fp8_core::abi::{Buffer, Cast, Op, Status, View};
 use fp8_sdk::{Backend, Result};
 
-use crate::compile_cached;
 use crate::scratch::Scratch;
+use crate::{compile_cached, turns};
 
 const ROUNDS: usize = 5;
 /// Smaller ops are not worth the time that a race takes.
 const LEAST_MULTIPLICATIONS: u64 = 1 << 29;
-
-/// Ops are prepared side by side, and two races at once would time each other. A kernel that is loaded meanwhile delays one
-/// turn at most, which the median drops.
-static TRACK: Mutex<()> = Mutex::new(());
 
 /// The multiplications of a product or of attention, roughly. Other ops have none.
 pub(crate) fn multiplications(op: &Op<View>) -> u64 {
@@ -63,11 +57,10 @@ pub(crate) unsafe fn fastest<B: Backend>(
 
 /// The median seconds of each plan. They take turns, so that all meet the same clock speeds.
 unsafe fn race<B: Backend>(device: &B, op: &Op<View>, plans: &[(B::Plan, u64)]) -> Result<Vec<f64>> {
-    let _alone = TRACK.lock().unwrap_or_else(PoisonError::into_inner);
     let mut scratch = Scratch::new(device)?;
     let op = op.try_map(|_, _, view| stand_in(&mut scratch, view))?;
     let workspace = scratch.workspace(plans.iter().map(|plan| plan.1).max().unwrap_or(0))?;
-    let mut events = Vec::new();
+    let (mut events, _quiet) = (Vec::new(), turns::timing());
     // SAFETY: the caller's promise; the op now lies in the scratch memory, and each event is destroyed once, last.
     unsafe {
         let mut take_turns = || {
@@ -125,18 +118,23 @@ mod tests {
 
     use super::*;
 
-    #[test]
-    fn a_race_waits_for_the_one_before_it() {
-        let (cpu, square) =
-            (<Cpu>::open(0, &Default::default()).unwrap(), View::packed(Buffer(0), 0, DType::F32, &[8, 8]));
-        let (op, another) = (Gemm::new(square, square, square).into(), TRACK.lock().unwrap());
+    fn waits_for<Turn>(turn: Turn) {
+        let cpu = <Cpu>::open(0, &Default::default()).unwrap();
+        let square = View::packed(Buffer(0), 0, DType::F32, &[8, 8]);
+        let op = Gemm::new(square, square, square).into();
         thread::scope(|scope| {
             // SAFETY: the plans are the CPU's, for this op.
             let times = scope.spawn(|| unsafe { race(&cpu, &op, &[(); 2].map(|()| cpu.prepare(&op).unwrap())) });
             thread::sleep(Duration::from_millis(200));
-            assert!(!times.is_finished());
-            drop(another);
-            assert_eq!(times.join().unwrap().unwrap().len(), 2);
+            let has_waited = !times.is_finished();
+            drop(turn);
+            assert!(times.join().unwrap().unwrap().len() == 2 && has_waited);
         });
+    }
+
+    #[test]
+    fn a_race_waits_for_other_trials_and_for_compilers() {
+        waits_for(Scratch::new(&<Cpu>::open(0, &Default::default()).unwrap()).unwrap());
+        waits_for(turns::planning());
     }
 }

@@ -1,18 +1,23 @@
-//! Memory and a stream of its own, for trying an op out.
+//! Memory and a stream of its own, for trying an op out. There is one at a time.
+
+use std::sync::MutexGuard;
 
 use fp8_core::DType;
 use fp8_core::abi::{Buffer, Op, Stream, View};
 use fp8_sdk::{Backend, Result};
 
+use crate::turns;
+
 pub(crate) struct Scratch<'a, B: Backend> {
     pub device: &'a B,
     pub stream: Stream,
     buffers: Vec<(Buffer, u64)>,
+    _turn: MutexGuard<'static, ()>,
 }
 
 impl<'a, B: Backend> Scratch<'a, B> {
     pub fn new(device: &'a B) -> Result<Self> {
-        Ok(Self { device, stream: device.create_stream()?, buffers: Vec::new() })
+        Ok(Self { _turn: turns::trying(), device, stream: device.create_stream()?, buffers: Vec::new() })
     }
 
     /// A buffer of `bytes` that begins with `start`.

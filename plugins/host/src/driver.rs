@@ -128,7 +128,10 @@ impl Driver {
 
     /// Prepares them side by side. An error is left for whoever asks for that plan.
     pub fn prepare_expected(&self) {
-        let ops = Mutex::new(lock(&self.plans).take_expected());
+        let mut ops = lock(&self.plans).take_expected();
+        // Products are taken last, since a backend that times them may hold the rest back.
+        ops.sort_by_key(|op| !matches!(op, Op::Gemm(_)));
+        let ops = Mutex::new(ops);
         let next = || lock(&ops).pop();
         let work = || {
             while let Some(op) = next() {

@@ -91,7 +91,7 @@ fn a_device_with_a_largest_allocation_reserves_several() {
 }
 
 #[test]
-fn preparing_ahead_leaves_nothing_for_the_step() {
+fn what_was_prepared_ahead_is_not_prepared_again() {
     static PREPARED: Mutex<Vec<abi::OpCode>> = Mutex::new(Vec::new());
     unsafe extern "C" fn info(device: abi::Device, info: *mut abi::DeviceInfo) -> abi::Status {
         // SAFETY: the host's promises, handed on.
