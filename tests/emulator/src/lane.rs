@@ -1,6 +1,6 @@
 //! A thread of a kernel, and how it lets the others run.
 
-use std::cell::{RefCell, RefMut};
+use std::cell::{Cell, RefCell, RefMut};
 
 use corosensei::Yielder;
 
@@ -49,6 +49,8 @@ pub(crate) struct Lane<'a> {
     pub yielder: &'a Yielder<(), Stop>,
     pub statements: &'a [Statement],
     pub cluster: &'a RefCell<Cluster>,
+    /// At the cluster's barrier.
+    pub has_arrived: Cell<bool>,
 }
 
 impl Lane<'_> {

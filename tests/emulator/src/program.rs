@@ -14,7 +14,7 @@ use crate::scheduler::{Entry, Grid, Scheduler};
 
 /// Misaligned vectors and indices outside an array stop the process, as they would stop a GPU.
 const OPTIONS: &str = "-x c++ -std=c++17 -O1 -march=native -ffp-contract=off -fno-strict-aliasing -fPIC -shared -w \
-    -nostdlib++ -fsanitize=alignment,array-bounds -fsanitize-trap=all -fno-unroll-loops";
+    -nostdlib++ -fsanitize=alignment,array-bounds -fsanitize-trap=all -fstrict-flex-arrays=3 -fno-unroll-loops";
 
 /// Runs Clang, which `FP8_CLANG` may name, on `source`, and returns the file that it writes.
 pub fn clang(source: &str, options: &str) -> Result<Vec<u8>> {

@@ -98,6 +98,7 @@ impl Scheduler {
                 yielder,
                 statements: &*grid.statements,
                 cluster,
+                has_arrived: false.into(),
             };
             (grid.entry)(&lane, grid.arguments);
             lane.cluster().leave(rank);

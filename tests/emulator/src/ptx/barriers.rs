@@ -54,9 +54,12 @@ impl Cluster {
 pub(super) fn execute(lane: &Lane, opcode: &str, o: &Operands) -> Outcome {
     match opcode {
         "bar.sync" => lane.stop(Stop::Barrier(Barrier::Named { name: o.word(0), threads: o.get(1) as usize })),
-        // Kernels wait right after they have arrived.
-        "barrier.cluster.arrive" => {}
-        "barrier.cluster.wait" => lane.stop(Stop::Barrier(Barrier::Cluster)),
+        // Kernels wait right after they have arrived, so both are one stop.
+        "barrier.cluster.arrive" => lane.has_arrived.set(true),
+        "barrier.cluster.wait" => {
+            require(lane.has_arrived.take(), "the thread has not arrived")?;
+            lane.stop(Stop::Barrier(Barrier::Cluster));
+        }
         "mbarrier.init.shared.b64" => {
             let arrivals = o.word(1) as i32;
             let barrier = Mbarrier { arrivals, missing_arrivals: arrivals, ..Mbarrier::default() };

@@ -28,8 +28,8 @@ pub(super) type Deferred = Box<dyn FnOnce(&mut Cluster) -> Outcome>;
 pub(super) enum Queue {
     /// A thread's copies out of shared memory.
     Stores(u32),
-    /// A warp's `wgmma`.
-    Products(usize),
+    /// What is on its way to a warp's registers, from `wgmma` or from tensor memory.
+    Sums(usize),
 }
 
 #[derive(Default)]

@@ -31,6 +31,28 @@ pub(super) fn place_of_sum(lane: usize, index: usize) -> (usize, usize) {
     (lane / 4 + 8 * (index / 2 % 2), 8 * (index / 4) + 2 * (lane % 4) + index % 2)
 }
 
+/// The variables of a warp's sums, lane by lane, which are written after their instruction has ended.
+pub(super) struct SumPlaces(Vec<*mut f32>);
+
+impl SumPlaces {
+    /// The first `count` operands of each lane.
+    pub fn of(warp: &[&Operands; LANES], count: usize) -> Self {
+        Self(warp.iter().flat_map(|own| (0..count).map(|index| own.place(index))).collect())
+    }
+
+    /// Sets each to what `sum` makes of its row, its column and its value.
+    pub fn update(&self, mut sum: impl FnMut(usize, usize, f32) -> Outcome<f32>) -> Outcome {
+        for (lane, places) in self.0.chunks(self.0.len() / LANES).enumerate() {
+            for (index, &place) in places.iter().enumerate() {
+                let (row, column) = place_of_sum(lane, index);
+                // SAFETY: a kernel keeps its sums until it has waited for them, and its lanes are stopped.
+                unsafe { *place = sum(row, column, *place)? };
+            }
+        }
+        Ok(())
+    }
+}
+
 /// The factor that an E8M0 byte stands for.
 pub(super) fn mx_scale(byte: u8) -> f64 {
     if byte == u8::MAX { f64::NAN } else { 2f64.powi(i32::from(byte) - 127) }

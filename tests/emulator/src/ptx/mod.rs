@@ -24,6 +24,16 @@ use crate::lane::Lane;
 type Outcome<T = ()> = Result<T, String>;
 
 const LANES: usize = 32;
+/// They concern caches, registers, or what runs side by side only on a GPU.
+const WITHOUT_EFFECT: [&str; 7] = [
+    "createpolicy.fractional.L2::evict_first.b64",
+    "fence.acq_rel.gpu",
+    "fence.proxy.async.shared::cta",
+    "griddepcontrol.wait",
+    "prefetch.global.L2",
+    "setmaxnreg.dec.sync.aligned.u32",
+    "setmaxnreg.inc.sync.aligned.u32",
+];
 
 /// Runs an instruction, by the first word of its opcode.
 fn execute(lane: &Lane, family: &str, opcode: &str, operands: &Operands) -> Outcome {
@@ -32,7 +42,7 @@ fn execute(lane: &Lane, family: &str, opcode: &str, operands: &Operands) -> Outc
         "cp" => copies::execute(lane, opcode, operands),
         "elect" | "ldmatrix" | "stmatrix" | "mma" | "wgmma" => warps::execute(lane, opcode, operands),
         "tcgen05" => tcgen05::execute(lane, opcode, operands),
-        "createpolicy" | "fence" | "griddepcontrol" | "prefetch" | "setmaxnreg" => Ok(()),
+        _ if WITHOUT_EFFECT.contains(&opcode) => Ok(()),
         _ => scalars::execute(lane, opcode, operands),
     }
 }

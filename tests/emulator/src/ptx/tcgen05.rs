@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 
 use fp8_core::DType;
 
-use super::cluster::{Cluster, Deferred, in_blocks, rank_of, together};
-use super::matrices::{Described, Descriptor, mx_scale, place_of_sum};
-use super::{Operands, Outcome, require, unknown};
+use super::cluster::{Cluster, Deferred, Queue, finish, in_blocks, rank_of, together, warp_of};
+use super::matrices::{Described, Descriptor, SumPlaces, mx_scale};
+use super::{LANES, Operands, Outcome, require, unknown};
 use crate::lane::Lane;
 
 const ROWS: usize = 128;
@@ -50,20 +50,12 @@ pub(super) fn execute(lane: &Lane, opcode: &str, o: &Operands) -> Outcome {
             require(memory.in_flight.is_empty(), "a product is in flight")
         }),
         "tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned"
-        | "tcgen05.wait::ld.sync.aligned"
         | "tcgen05.fence::before_thread_sync"
         | "tcgen05.fence::after_thread_sync" => Ok(()),
-        "tcgen05.ld.sync.aligned.16x256b.x16.b32" => together(lane, o, |warp| {
-            let (from, mut cluster) = (o.word(64), lane.cluster());
-            let quarters = [from >> 16, (from >> 16) + 15].map(|row| row / 32);
-            require(quarters == [lane.thread / 32 % 4; 2], "a warp reaches only its own quarter of the rows")?;
-            for (lane, o) in warp.iter().enumerate() {
-                for index in 0..64 {
-                    let (row, column) = place_of_sum(lane, index);
-                    o.set(index, *cluster.tensor_memory(rank).word(from, row, column)?);
-                }
-            }
-            Ok(())
+        "tcgen05.ld.sync.aligned.16x256b.x16.b32" => together(lane, o, |warp| load(lane, warp)),
+        "tcgen05.wait::ld.sync.aligned" => together(lane, o, |_| {
+            lane.cluster().commit(Queue::Sums(warp_of(lane)));
+            finish(lane, Queue::Sums(warp_of(lane)), 0)
         }),
         "tcgen05.cp.cta_group::1.32x128b.warpx4" => copy(&mut lane.cluster(), rank, o),
         "tcgen05.mma.cta_group::1.kind::f16" => multiply(&mut lane.cluster(), rank, o, Kind::Halves),
@@ -77,6 +69,20 @@ pub(super) fn execute(lane: &Lane, opcode: &str, o: &Operands) -> Outcome {
             _ => unknown(),
         },
     }
+}
+
+/// 16 rows of 128 sums, which reach the registers when the warp waits for them.
+fn load(lane: &Lane, warp: &[&Operands; LANES]) -> Outcome {
+    let (from, rank, places) = (warp[0].word(64), rank_of(lane.shared_address), SumPlaces::of(warp, 64));
+    let quarters = [from >> 16, (from >> 16) + 15].map(|row| row / 32);
+    require(quarters == [lane.thread / 32 % 4; 2], "a warp reaches only its own quarter of the rows")?;
+    let work = move |cluster: &mut Cluster| {
+        places.update(|row, column, _| {
+            cluster.tensor_memory(rank).word(from, row, column).map(|word| f32::from_bits(*word))
+        })
+    };
+    lane.cluster().defer(Queue::Sums(warp_of(lane)), Box::new(work));
+    Ok(())
 }
 
 fn commit(cluster: &mut Cluster, rank: u32, barrier: u32) -> Outcome {

@@ -3,7 +3,7 @@
 use fp8_core::DType;
 
 use super::cluster::{Queue, finish, rank_of, together, warp_of};
-use super::matrices::{Described, Descriptor, Matrix, element, mx_scale, place_of_sum};
+use super::matrices::{Described, Descriptor, Matrix, SumPlaces, element, mx_scale, place_of_sum};
 use super::{LANES, Operands, Outcome, require, unknown};
 use crate::lane::Lane;
 
@@ -13,7 +13,7 @@ const SWIZZLE_OF_128: u64 = 1 << 62;
 type Warp<'a> = [&'a Operands<'a>; LANES];
 
 pub(super) fn execute(lane: &Lane, opcode: &str, o: &Operands) -> Outcome {
-    let own = Queue::Products(warp_of(lane));
+    let own = Queue::Sums(warp_of(lane));
     together(lane, o, |warp| match opcode {
         "elect.sync" => {
             warp.iter().enumerate().for_each(|(index, o)| o.set(1, index == 0));
@@ -122,21 +122,14 @@ fn wgmma(lane: &Lane, warp: &Warp, shape: &str, [a_type, b_type]: [DType; 2]) ->
         None => Matrix::of_registers(a_type, warp, a_at..b_at),
     };
     let (b, adds) = (b_place.read(&mut cluster)?, o.get(b_at + 1) != 0);
-    let places: Vec<_> = warp.iter().flat_map(|o| (0..a_at).map(|index| o.place(index))).collect();
+    let places = SumPlaces::of(warp, a_at);
 
     let work = move |cluster: &mut _| {
         a_place.iter().try_for_each(|place| place.check_is_still(cluster, &a))?;
         b_place.check_is_still(cluster, &b)?;
         let sums = a.times(&b);
-        for (lane, places) in places.chunks(a_at).enumerate() {
-            for (index, &place) in places.iter().enumerate() {
-                let (row, column) = place_of_sum(lane, index);
-                // SAFETY: a kernel keeps its sums until it has waited for them, and its lanes are stopped.
-                unsafe { *place = sums[row * columns + column] + if adds { *place } else { 0.0 } };
-            }
-        }
-        Ok(())
+        places.update(|row, column, old| Ok(sums[row * columns + column] + if adds { old } else { 0.0 }))
     };
-    cluster.defer(Queue::Products(warp_of(lane)), Box::new(work));
+    cluster.defer(Queue::Sums(warp_of(lane)), Box::new(work));
     Ok(())
 }

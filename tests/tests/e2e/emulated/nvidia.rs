@@ -50,13 +50,15 @@ fn planted_faults_are_caught() {
         ("sm_90", "attention/bf16/2x330", "wgmma_wait<0>();\n    pin(scores);=>", "are off"),
         ("sm_90", backward, "barrier_wait(s.read[turn % 2], turn / 2 % 2 ^ 1);=>", changed),
         ("sm_90", "attention/bf16/2x330", "barrier_wait(s.done[side.stage], side.parity ^ 1);=>", "too many arrivals"),
-        ("sm_100", "gemm/mxfp8/forward/bf16/16x272x576", "block << 29=>0", "gemm by tcgen05 failed its self-check"),
+        ("sm_100", "gemm/mxfp8/forward/bf16/16x272x576", "block << 29=>0", "warning: gemm by tcgen05 failed"),
+        ("sm_90", long, "barrier.cluster.arrive;=>", "has not arrived"),
+        ("sm_100", grouped, "tcgen05.wait::ld.sync.aligned;=>", "work in flight\nwarning"),
         ("sm_100", grouped, "barrier_wait(s.taken, parity ^= 1);=>", "hangs"),
     ] {
         let sandbox = Sandbox::default();
         let command = with_own_kernels(&sandbox, gpu, &format!("check {case}")).env("STAND_IN_FAULT", fault);
-        // A self-check's outcome is kept, and a way that fails it gives way to one that passes.
-        let status = i32::from(!words.contains("self-check"));
+        // A self-check's outcome is kept, and a way that fails it gives way to the next, with a warning.
+        let status = i32::from(!words.contains("warning"));
         let output = command.env("FP8_CACHE", sandbox.path("cache")).exits(status);
         assert!(
             (output.stdout.clone() + &output.stderr).contains(words),
