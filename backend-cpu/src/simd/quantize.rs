@@ -110,7 +110,8 @@ fn write_image(isa: Isa, x: &Array, image: &Quantized, whole_amax: f32) {
     });
 }
 
-/// A task takes whole units of `x`: a band of its rows, in a strip of its columns.
+/// Goes through whole units of `x`, a band of its rows in a strip of its columns, so that most are still in the cache when
+/// they are read again. Large units are shared among the threads.
 fn write_transposed(isa: Isa, x: &Array, image: &Quantized, whole_amax: f32) {
     let ([rows, columns], has_one_scale) = (x.dims(), image.scaling.unit == Unit::TENSOR);
     let [width, height] = if has_one_scale { [SIDE; 2] } else { image.written_unit_size() };
@@ -119,33 +120,52 @@ fn write_transposed(isa: Isa, x: &Array, image: &Quantized, whole_amax: f32) {
     if has_one_scale {
         image.set_scale([0, 0], scale_of(whole_amax).stored);
     }
-    let strips =
-        |band: Range<_>| par_pieces(columns, SIDE.next_multiple_of(width)).map(move |strip| (band.clone(), strip));
-    par_pieces(rows, height).flat_map(strips).for_each(|(band, strip)| {
-        with_scratch([strip.len(), strip.len(), LANES * SIDE, LANES * SIDE], |[by_column, values, lines, panel]| {
-            if has_one_scale {
-                by_column.fill(scale_of(whole_amax).multiplier);
-            } else {
-                by_column.fill(0.0);
-                for row in band.clone() {
-                    x.prefetch([row + AHEAD, strip.start], strip.len());
-                    load_as_bf16(isa, x, [row, strip.start], values);
-                    vectorized!(isa, zip(&mut *by_column, &*values).for_each(|(a, &v)| *a = larger_magnitude(*a, v)));
+    let multipliers_of = |band: &Range<usize>, strip: &Range<usize>| {
+        if has_one_scale {
+            return vec![scale_of(whole_amax).multiplier; strip.len()];
+        }
+        // The amaxes of a unit's columns become its multiplier.
+        let mut by_column = column_amaxes(isa, x, band, strip);
+        for (unit, slots) in zip(strip.start / width.., by_column.chunks_mut(width)) {
+            let scale = scale_of(fp8_core::amax(slots));
+            image.set_scale([unit, band.start / height], scale.stored);
+            slots.fill(scale.multiplier);
+        }
+        by_column
+    };
+    par_pieces(rows, height).for_each(|band| {
+        par_pieces(columns, SIDE.next_multiple_of(width)).for_each(|strip| {
+            let by_column = multipliers_of(&band, &strip);
+            in_tiles(&band).for_each(|rows| {
+                for (left, multipliers) in zip(strip.clone().step_by(SIDE), by_column.chunks(SIDE)) {
+                    with_scratch([LANES * SIDE; 2], |room| {
+                        write_tile(isa, x, image, rows.clone(), left, multipliers, room)
+                    });
                 }
-                // The amaxes of a unit's columns become its multiplier.
-                for (unit, slots) in zip(strip.start / width.., by_column.chunks_mut(width)) {
-                    let scale = scale_of(fp8_core::amax(slots));
-                    image.set_scale([unit, band.start / height], scale.stored);
-                    slots.fill(scale.multiplier);
-                }
-            }
-            for (left, multipliers) in zip(strip.step_by(SIDE), by_column.chunks(SIDE)) {
-                for top in band.clone().step_by(SIDE) {
-                    write_tile(isa, x, image, top..band.end.min(top + SIDE), left, multipliers, [lines, panel]);
-                }
-            }
+            });
         });
     });
+}
+
+fn in_tiles(band: &Range<usize>) -> impl ParallelIterator<Item = Range<usize>> {
+    par_pieces(band.len(), SIDE).map(|rows| band.start + rows.start..band.start + rows.end)
+}
+
+fn column_amaxes(isa: Isa, x: &Array, band: &Range<usize>, strip: &Range<usize>) -> Vec<f32> {
+    let include = |mut amaxes: Vec<f32>, values: &[f32]| {
+        vectorized!(isa, zip(&mut amaxes, values).for_each(|(amax, &value)| *amax = larger_magnitude(*amax, value)));
+        amaxes
+    };
+    let of_rows = |rows: Range<usize>| {
+        with_scratch([strip.len()], |[values]| {
+            rows.fold(vec![0.0; strip.len()], |amaxes, row| {
+                x.prefetch([row + AHEAD, strip.start], strip.len());
+                load_as_bf16(isa, x, [row, strip.start], values);
+                include(amaxes, values)
+            })
+        })
+    };
+    in_tiles(band).map(of_rows).reduce_with(|amaxes, others| include(amaxes, &others)).unwrap_or_default()
 }
 
 /// Up to [`SIDE`] rows of `x`, in as many columns from `left` on as there are multipliers.

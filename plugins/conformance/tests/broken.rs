@@ -65,7 +65,7 @@ fn a_changed_input() {
 #[test]
 fn a_write_past_the_workspace() {
     let hooks = after(|_, workspace| workspace.into_iter().for_each(|workspace| flip(workspace, workspace.span())));
-    assert_caught(hooks, "quantize/", "wrote outside its workspace");
+    assert_caught(hooks, "swiglu/", "wrote outside its workspace");
 }
 
 #[test]
