@@ -65,7 +65,7 @@ impl Checker {
         Ok(Self { device: device.clone(), reference: Backend::named("cpu")?.open(0, &options)? })
     }
 
-    /// Compiles the kernels of these cases on all cores, which only saves time.
+    /// Prepares the ops of these cases on all cores, which only saves time.
     #[doc(hidden)]
     pub fn prepare(&self, cases: &[Case]) {
         // The data of a heavy case takes longer to make than its kernels do.

@@ -143,6 +143,9 @@ impl Rig {
         fixed_amax: Option<f32>,
         grouping: Grouping,
     ) -> Checked {
+        if self.is_dry() {
+            return Ok(());
+        }
         let (view, wrong) = (tensor.view(), |why: String| Err(Stop::Wrong(format!("{name}, {tensor:?}: {why}"))));
         let (mut found, mut expected) = (self.read_image(tensor)?, Image::of(view, values, fixed_amax, grouping));
         let columns = view.as_stack()[2] as usize;

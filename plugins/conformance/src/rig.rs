@@ -65,6 +65,11 @@ impl Rig {
         self.stream.device()
     }
 
+    /// A dry run only reads zeros, and must go on to a case's later ops.
+    pub fn is_dry(&self) -> bool {
+        self.device().is_dry_run()
+    }
+
     /// Standard normal numbers.
     pub fn normals(&mut self, count: usize) -> Vec<f32> {
         (0..count).map(|_| self.random.sample(StandardNormal)).collect()
@@ -192,12 +197,16 @@ impl Rig {
 
     /// Checks that a packed tensor still holds its poison.
     pub fn expect_untouched(&self, what: &str, tensor: &Tensor) -> Checked {
-        let untouched = self.stream.download::<u8>(&tensor.bytes())?.iter().all(|&byte| byte == POISON);
+        let untouched =
+            self.is_dry() || self.stream.download::<u8>(&tensor.bytes())?.iter().all(|&byte| byte == POISON);
         if untouched { Ok(()) } else { Err(Stop::Wrong(format!("{what} were written"))) }
     }
 
     /// Compares the tensor with a stated answer, repeated as often as it takes.
     pub fn expect(&self, name: &'static str, tensor: &Tensor, answer: &[f32], tolerance: Tolerance) -> Checked {
+        if self.is_dry() {
+            return Ok(());
+        }
         let answer: Vec<f32> = answer.iter().copied().cycle().take(tensor.elements()).collect();
         Observed { name, shape: tensor.shape(), values: self.read(tensor)?, tolerance }.compare(&answer)
     }
