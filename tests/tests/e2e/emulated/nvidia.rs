@@ -53,7 +53,7 @@ fn planted_faults_are_caught() {
         ("sm_100", "gemm/mxfp8/forward/bf16/16x272x576", "block << 29=>0", "warning: gemm by tcgen05 failed"),
         ("sm_90", long, "barrier.cluster.arrive;=>", "has not arrived"),
         ("sm_100", grouped, "tcgen05.wait::ld.sync.aligned;=>", "work in flight\nwarning"),
-        ("sm_100", grouped, "barrier_wait(s.taken, parity ^= 1);=>", "hangs"),
+        ("sm_100", grouped, "barrier_wait(s.taken, parity ^= 1);=>", "are off"),
     ] {
         let sandbox = Sandbox::default();
         let command = with_own_kernels(&sandbox, gpu, &format!("check {case}")).env("STAND_IN_FAULT", fault);
