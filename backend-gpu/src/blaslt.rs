@@ -191,6 +191,11 @@ impl BlasLt {
         }
     }
 
+    /// For the functions that only one of the libraries has.
+    pub fn handle(&self) -> *mut c_void {
+        self.handle.0
+    }
+
     /// The library's choices for a product, its favourite first, each with the bytes of workspace that it needs.
     pub fn prepare<R: Runtime>(&self, runtime: &R, op: &Gemm<View>) -> Result<Vec<(Matmul<R>, u64)>> {
         let Dialect { title, choice_words: [words, workspace_word], .. } = self.dialect;

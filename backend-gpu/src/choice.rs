@@ -8,6 +8,7 @@ use fp8_sdk::{Backend, Error, Result};
 
 use crate::race::{can_be_timed, fastest, multiplications};
 use crate::self_check::self_check;
+use crate::setting::Setting;
 use crate::turns;
 
 /// Above this many multiplications, missing the best ways costs enough to tell the user.
@@ -15,8 +16,7 @@ const NOTICEABLE_WORK: u64 = 1 << 32;
 
 /// Chooses for one device.
 pub struct Chooser {
-    machine: String,
-    sources: &'static [&'static str],
+    setting: Setting,
     proven: bool,
     timed: bool,
     warned: Once,
@@ -26,16 +26,17 @@ impl Chooser {
     /// `machine` names the card and the libraries' versions. Unless its ways are `proven` on such hardware, each must
     /// pass a self-check. Unless they may be `timed`, the first of equals is taken.
     pub fn new(machine: String, proven: bool, timed: bool) -> Self {
-        Self { machine, sources: &[], proven, timed, warned: Once::new() }
+        Self { setting: Setting::new(machine), proven, timed, warned: Once::new() }
     }
 
-    /// Adds the sources of a vendor's own kernels to those whose change calls for a new self-check.
+    /// Adds the sources of a vendor's own kernels to those whose change calls for new self-checks and races.
     #[must_use]
-    pub fn with_sources(self, sources: &'static [&'static str]) -> Self {
-        Self { sources, ..self }
+    pub fn with_sources(self, sources: &[&str]) -> Self {
+        Self { setting: self.setting.with_sources(sources), ..self }
     }
 
-    /// The fastest plan of the first of the `tiers` in which a way takes the op, with the bytes of its workspace.
+    /// The fastest plan of the first of the `tiers` in which a way takes the op, with the bytes of its workspace. A way's
+    /// name is read once it has made its plans, and tells what `machine` does not, such as a late library's version.
     ///
     /// # Safety
     /// `plans` returns one or more plans of this device for the op that it is given, each with its workspace.
@@ -54,16 +55,19 @@ impl Chooser {
             let (all, favourite) = (plans(way, op)?, |op: &_| plans(way, op).map(|mut all| all.swap_remove(0)));
             if !self.proven {
                 // SAFETY: the caller's promise.
-                unsafe { self_check(device, &self.machine, self.sources, &way.to_string(), op, favourite) }?;
+                unsafe { self_check(device, &self.setting, &way.to_string(), op, favourite) }?;
             }
             Ok(all)
         };
         let (mut errors, timed) = (Vec::new(), self.timed && can_be_timed(op));
         for tier in tiers {
-            let (mut found, fell_back) = (Vec::new(), !errors.is_empty());
-            for outcome in tier.iter().copied().map(checked) {
-                match outcome {
-                    Ok(all) => found.extend(all),
+            let (mut found, mut ways, fell_back) = (Vec::new(), Vec::new(), !errors.is_empty());
+            for &way in tier {
+                match checked(way) {
+                    Ok(all) => {
+                        found.extend(all);
+                        ways.push(way.to_string());
+                    }
                     Err(error) if self.proven && has_failed(&error) => return Err(error),
                     Err(error) => errors.push(error),
                 }
@@ -82,7 +86,7 @@ impl Chooser {
                 self.warned.call_once(|| eprintln!("warning: {} runs on a slower kernel: {reasons}", op.name()));
             }
             // SAFETY: the caller's promise.
-            let winner = if timed { unsafe { fastest(device, &self.machine, op, &found) } } else { Ok(0) };
+            let winner = if timed { unsafe { fastest(device, &self.setting, &ways, op, &found) } } else { Ok(0) };
             return Ok(found.swap_remove(if self.proven { winner? } else { winner.unwrap_or(0) }));
         }
         let most_telling = errors.into_iter().max_by_key(has_failed);

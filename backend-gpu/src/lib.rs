@@ -15,6 +15,7 @@ mod race;
 mod rendezvous;
 mod scratch;
 mod self_check;
+mod setting;
 mod turns;
 
 pub use blaslt::{BlasLt, Dialect, Matmul, ScaleMode};

@@ -5,7 +5,8 @@ use fp8_core::abi::{Buffer, Cast, Op, Status, View};
 use fp8_sdk::{Backend, Result};
 
 use crate::scratch::Scratch;
-use crate::{compile_cached, turns};
+use crate::setting::Setting;
+use crate::turns;
 
 const ROUNDS: usize = 5;
 /// Smaller ops are not worth the time that a race takes.
@@ -28,22 +29,23 @@ pub(crate) fn can_be_timed(op: &Op<View>) -> bool {
     !reads_indices && multiplications(op) >= LEAST_MULTIPLICATIONS
 }
 
-/// Which of the plans for such an op is the fastest. They are timed once for each `machine`, a text that names the card
-/// and the libraries' versions. The first wins if there is no room to time them.
+/// Which of the plans for such an op is the fastest. They are timed once for each `setting` and the `ways` that they
+/// are of. The first wins if there is no room to time them.
 ///
 /// # Safety
 /// The device prepared each plan for this op, with that many bytes of workspace.
 pub(crate) unsafe fn fastest<B: Backend>(
     device: &B,
-    machine: &str,
+    setting: &Setting,
+    ways: &[String],
     op: &Op<View>,
     plans: &[(B::Plan, u64)],
 ) -> Result<usize> {
     if plans.len() < 2 {
         return Ok(0);
     }
-    let (version, signature) = (env!("CARGO_PKG_VERSION"), op.map(|_, _, view| view.signature()));
-    let winner = compile_cached(&format!("race {version} {machine} {} {signature:?}", plans.len()), || {
+    let signature = op.map(|_, _, view| view.signature());
+    let winner = setting.remembered(&format!("race {ways:?} {} {signature:?}", plans.len()), || {
         // SAFETY: the caller's promise.
         let mut times = unsafe { race(device, op, plans) }?;
         times[0] *= 0.99; // The first stays unless it loses by more than noise.

@@ -8,25 +8,10 @@ use fp8_core::abi::{Access, Attention, AttentionBackward, Buffer, DeviceOptions,
 use fp8_core::{DType, Format, RoundingNoise, Unit, round_to_bf16, widen_bf16};
 use fp8_sdk::{Backend, Error, Result};
 
-use crate::kernel::{File, kernel_file};
+use crate::Grouping;
 use crate::scratch::Scratch;
-use crate::{Grouping, compile_cached};
+use crate::setting::Setting;
 
-/// A change to any of these calls for a new check.
-const SOURCES: [File; 12] = [
-    kernel_file!("gemm.cu"),
-    kernel_file!("flash_attention.cu"),
-    kernel_file!("attention.h"),
-    kernel_file!("common.h"),
-    kernel_file!("groups.h"),
-    kernel_file!("operand.h"),
-    kernel_file!("prelude.h"),
-    kernel_file!("tiles.h"),
-    kernel_file!("platform/amd.h"),
-    kernel_file!("platform/mfma.h"),
-    kernel_file!("platform/mma_sync.h"),
-    kernel_file!("platform/nvidia.h"),
-];
 /// How far a result may be off, as a share of the root mean square of them all. A wrong layout is off by about 1.
 const TOLERANCE: f32 = 0.1;
 /// A group of one tile, an empty one, and one of two.
@@ -37,23 +22,20 @@ const TOKENS: u64 = 200;
 
 /// Runs a miniature of `op`, with its types, scales and orientations, by the plan that `prepare` makes for it. If the
 /// results differ from the CPU's, it warns and answers "unsupported". The outcome is remembered for each `way` and
-/// `machine`, a text that names the card and the libraries' versions.
+/// `setting`.
 ///
 /// # Safety
 /// `prepare` returns a plan of this device for the op that it is given, and the bytes of that plan's workspace.
 pub(crate) unsafe fn self_check<B: Backend>(
     device: &B,
-    machine: &str,
-    own_sources: &[&str],
+    setting: &Setting,
     way: &str,
     op: &Op<View>,
     prepare: impl Fn(&Op<View>) -> Result<(B::Plan, u64)>,
 ) -> Result<()> {
     static WARNED: Mutex<Vec<String>> = Mutex::new(Vec::new());
     let Some(small) = miniature(op) else { return Ok(()) };
-    let version = env!("CARGO_PKG_VERSION");
-    let key = format!("self-check {version} {machine} {way} {small:?} {SOURCES:?} {own_sources:?}");
-    let difference = compile_cached(&key, || {
+    let difference = setting.remembered(&format!("self-check {way} {small:?}"), || {
         let mut options = DeviceOptions::default();
         (options.plain, options.flavor) = (true.into(), device.info()?.flavor);
         let (cpu, mut contents) = (<Cpu>::open(0, &options)?, Contents::of(&small));
@@ -73,7 +55,7 @@ pub(crate) unsafe fn self_check<B: Backend>(
         return Ok(());
     }
     let (what, how) = (format!("{} by {way}", op.name()), String::from_utf8_lossy(&difference));
-    let refusal = Error::unsupported(format!("{what} failed its self-check on {machine}: {how}"));
+    let refusal = Error::unsupported(format!("{what} failed its self-check on {}: {how}", setting.machine));
     let mut warned = WARNED.lock().unwrap_or_else(PoisonError::into_inner);
     if !warned.contains(&what) {
         eprintln!("warning: {refusal}; what fails is not used");

@@ -15,7 +15,7 @@ pub(crate) struct Card {
     pub architecture: Architecture,
     pub flavor: Flavor,
     pub geometry: Geometry,
-    pub rocm: (i32, i32),
+    pub rocm: (i32, i32, i32),
 }
 
 impl Card {
@@ -36,7 +36,7 @@ impl Card {
             (_, None) => return refuse(&format!("which has no FP8 matrix units; {NEEDED}")),
             _ => return refuse(&format!("for which the kernels are not built; {NEEDED}")),
         };
-        if rocm < oldest {
+        if (rocm.0, rocm.1) < oldest {
             return refuse(&format!("which needs ROCm {}.{} or later, not {}.{}", oldest.0, oldest.1, rocm.0, rocm.1));
         }
         let geometry =

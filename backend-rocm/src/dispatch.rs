@@ -31,12 +31,12 @@ pub(crate) struct Dispatcher {
 impl Dispatcher {
     pub fn new(hip: &'static Hip, card: &Card, options: &DeviceOptions) -> Result<Self> {
         let wants_library = !options.plain.is_set() && !options.deterministic.is_set();
-        let Card { name, target, rocm: (major, minor), .. } = card;
-        Ok(Self {
-            modules: Modules::new(hip, card)?,
-            hipblaslt: wants_library.then(hipblaslt::start).flatten(),
-            chooser: Chooser::new(format!("{name} ({target}) with ROCm {major}.{minor}"), false, true),
-        })
+        let Card { name, target, rocm: (major, minor, patch), .. } = card;
+        let modules = Modules::new(hip, card)?;
+        let (hipblaslt, version) = wants_library.then(hipblaslt::start).flatten().unzip();
+        let library = version.map(|version| format!(" and hipBLASLt {version}")).unwrap_or_default();
+        let machine = format!("{name} ({target}) with HIP {major}.{minor}.{patch}{library}");
+        Ok(Self { modules, hipblaslt, chooser: Chooser::new(machine, false, true) })
     }
 
     pub fn prepare(&self, device: &Rocm, op: &Op<View>) -> Result<(Plan, u64)> {

@@ -68,11 +68,11 @@ impl Hip {
         self.check(what, call(&mut result)).map(|()| result)
     }
 
-    /// The major and the minor version of ROCm.
-    pub fn version(&self) -> Result<(i32, i32)> {
+    /// The major and the minor version of ROCm, and HIP's own patch number.
+    pub fn version(&self) -> Result<(i32, i32, i32)> {
         // SAFETY: the call writes its result.
         let version = self.returned("tell its version", |version| unsafe { (self.hipRuntimeGetVersion)(version) })?;
-        Ok((version / 10_000_000, version / 100_000 % 100))
+        Ok((version / 10_000_000, version / 100_000 % 100, version % 100_000))
     }
 
     pub fn device_count(&self) -> Result<u32> {

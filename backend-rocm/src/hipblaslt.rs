@@ -1,5 +1,7 @@
 //! hipBLASLt's numbers, as the headers of ROCm 7 have them, for the code that drives it in `fp8-backend-gpu`.
 
+use std::ffi::c_void;
+
 use fp8_backend_gpu::{BlasLt, Dialect, ScaleMode};
 use fp8_core::DType;
 
@@ -21,9 +23,17 @@ const DIALECT: Dialect = Dialect {
     choice_words: [7, 3],
 };
 
-/// Starts the library on the current device, if it is installed.
-pub(crate) fn start() -> Option<BlasLt> {
-    let library = libraries::open(DIALECT.title, &["libhipblaslt.so.1"]).ok()?;
-    // SAFETY: the numbers are those of the version that has this file name.
-    unsafe { BlasLt::new(library, DIALECT) }.inspect_err(|error| eprintln!("warning: {error}, so it is not used")).ok()
+/// Starts the library on the current device, if it is installed, and returns its version too.
+pub(crate) fn start() -> Option<(BlasLt, i32)> {
+    type GetVersion = unsafe extern "C" fn(*mut c_void, &mut i32) -> i32;
+    let (library, mut version) = (libraries::open(DIALECT.title, &["libhipblaslt.so.1"]).ok()?, 0);
+    // SAFETY: the numbers and the function are those of the version that has this file name.
+    unsafe {
+        let started = BlasLt::new(library, DIALECT);
+        let started = started.inspect_err(|error| eprintln!("warning: {error}, so it is not used")).ok()?;
+        if let Ok(get_version) = library.get::<GetVersion>("hipblasLtGetVersion") {
+            get_version(started.handle(), &mut version);
+        }
+        Some((started, version))
+    }
 }

@@ -17,6 +17,7 @@ use fp8_core::abi::{Op, Stream, View};
 use fp8_sdk::{Error, Result};
 pub(crate) use graph::Fused;
 use graph::Source;
+pub(crate) use ragged::SOURCE;
 use ragged::Translator;
 
 use crate::driver::{Check, raw, returned};
@@ -24,7 +25,10 @@ use crate::functions;
 use crate::libraries::CUDNN;
 use crate::modules::Modules;
 
-pub(crate) struct Cudnn(Mutex<sys::cudnnHandle_t>);
+pub(crate) struct Cudnn {
+    handle: Mutex<sys::cudnnHandle_t>,
+    pub version: String,
+}
 
 // SAFETY: a handle may move between threads, and the lock keeps it to one at a time.
 unsafe impl Send for Cudnn {}
@@ -37,12 +41,13 @@ impl Cudnn {
         // SAFETY: the library is loaded, and a context is current.
         unsafe {
             // Attention has known faults in 9.10.0 and 9.10.1.
-            let version = functions::cudnnGetVersion();
-            if version < 91_002 {
-                let found = format!("{}.{}.{}", version / 10_000, version / 100 % 100, version % 100);
-                return Err(CUDNN.unfit(found, "9.10.2 or later"));
+            let number = functions::cudnnGetVersion();
+            let version = format!("{}.{}.{}", number / 10_000, number / 100 % 100, number % 100);
+            if number < 91_002 {
+                return Err(CUDNN.unfit(version, "9.10.2 or later"));
             }
-            returned("start", |handle| functions::cudnnCreate(handle)).map(|handle| Self(Mutex::new(handle)))
+            let handle = Mutex::new(returned("start", |handle| functions::cudnnCreate(handle))?);
+            Ok(Self { handle, version })
         }
     }
 
@@ -67,7 +72,7 @@ impl Cudnn {
         };
         let graph = graph.map_err(refusal)?;
         let translator = graph.ragged().map(|ragged| Translator::new(modules, ragged)).transpose()?;
-        graph.compile(*self.0.lock().unwrap_or_else(PoisonError::into_inner), translator).map_err(refusal)
+        graph.compile(*self.handle.lock().unwrap_or_else(PoisonError::into_inner), translator).map_err(refusal)
     }
 
     /// # Safety
@@ -89,7 +94,7 @@ impl Cudnn {
             .set_all(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, &pointers)?
             .set(CUDNN_ATTR_VARIANT_PACK_WORKSPACE, Pointer(workspace + fused.scratch_bytes))?
             .finish()?;
-        let handle = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let handle = self.handle.lock().unwrap_or_else(PoisonError::into_inner);
         // SAFETY: the caller's promise; the constants live in `fused`.
         unsafe {
             let translate =
@@ -105,6 +110,6 @@ impl Cudnn {
 impl Drop for Cudnn {
     fn drop(&mut self) {
         // SAFETY: it is destroyed once, after its plans.
-        unsafe { functions::cudnnDestroy(*self.0.get_mut().unwrap_or_else(PoisonError::into_inner)) };
+        unsafe { functions::cudnnDestroy(*self.handle.get_mut().unwrap_or_else(PoisonError::into_inner)) };
     }
 }

@@ -11,7 +11,7 @@ use fp8_sdk::{Error, Result};
 
 use crate::modules::{Function, Modules};
 
-const SOURCE: &str = include_str!("../../kernels/ragged.cu");
+pub(crate) const SOURCE: &str = include_str!("../../kernels/ragged.cu");
 const THREADS: u64 = 256;
 /// cuDNN reads whole tiles, so its arrays go on for so many tokens after the last.
 const SLACK: u64 = 128;

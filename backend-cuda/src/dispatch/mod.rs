@@ -3,6 +3,7 @@
 #[cfg(test)]
 mod tests;
 
+use std::fmt;
 use std::sync::OnceLock;
 
 use fp8_backend_gpu::{BlasLt, Chooser, Matmul, Plan as Portable, Runtime, address};
@@ -10,7 +11,7 @@ use fp8_core::abi::{DeviceOptions, Gemm, Op, Status, Stream, View};
 use fp8_sdk::{Error, Result};
 
 use crate::chip::{Chip, Way};
-use crate::cudnn::{Cudnn, Fused};
+use crate::cudnn::{self, Cudnn, Fused};
 use crate::driver::Context;
 use crate::modules::Modules;
 use crate::tma::parts::{self, InParts};
@@ -47,6 +48,22 @@ pub(crate) struct Dispatcher {
     deterministic: bool,
 }
 
+/// A way whose name tells apart what was checked or timed. cuDNN's version is known only once it has been asked for a plan.
+#[derive(Clone, Copy)]
+struct Named<'a>(Way, &'a Dispatcher);
+
+impl fmt::Display for Named<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self(way, Dispatcher { libraries, deterministic, .. }) = *self;
+        match libraries.as_ref().and_then(|libraries| libraries.cudnn.get()) {
+            Some(Ok(Cudnn { version, .. })) if way == Way::Cudnn => {
+                write!(f, "{}{way} {version}", if *deterministic { "deterministic " } else { "" })
+            }
+            _ => way.fmt(f),
+        }
+    }
+}
+
 impl Dispatcher {
     pub fn new(context: &Context, chip: Chip, options: &DeviceOptions) -> Result<Self> {
         let ((major, minor), deterministic) = (nvrtc::open()?, options.deterministic.is_set());
@@ -56,15 +73,17 @@ impl Dispatcher {
             machine += &format!(" and cuBLASLt {version}");
             libraries = Some(Libraries { cublaslt, cudnn: OnceLock::new() });
         }
-        let chooser = Chooser::new(machine, chip.is_proven(), !deterministic).with_sources(tma::SOURCES);
+        let chooser = Chooser::new(machine, chip.is_proven(), !deterministic);
+        let chooser = chooser.with_sources(&tma::sources()).with_sources(&[cudnn::SOURCE]);
         let (modules, counters) = (Modules::new(context, &chip), Counters::default());
         Ok(Self { chip, modules, counters, libraries, chooser, deterministic })
     }
 
     pub fn prepare(&self, device: &Cuda, op: &Op<View>) -> Result<(Plan, u64)> {
-        let tiers = self.chip.tiers(op, self.libraries.is_none());
+        let named = |tier: Vec<Way>| tier.into_iter().map(|way| Named(way, self)).collect();
+        let tiers: Vec<_> = self.chip.tiers(op, self.libraries.is_none()).into_iter().map(named).collect();
         // SAFETY: the plans are this device's.
-        unsafe { self.chooser.choose(device, op, &tiers, |way, op| self.plans(way, op)) }
+        unsafe { self.chooser.choose(device, op, &tiers, |Named(way, _), op| self.plans(way, op)) }
     }
 
     fn plans(&self, way: Way, op: &Op<View>) -> Result<Vec<(Plan, u64)>> {

@@ -17,9 +17,14 @@ use fp8_core::abi::{Gemm, Outputs, Stream, View};
 use fp8_sdk::Result;
 use tensor_map::tensor_map;
 use variants::Variant;
-pub(crate) use variants::{SOURCES, sm90, sm100};
+pub(crate) use variants::{sm90, sm100};
 
 use crate::modules::{Function, Modules};
+
+/// Those of all these kernels.
+pub(crate) fn sources() -> Vec<&'static str> {
+    [variants::SOURCES, &[parts::SOURCE], &attention::sources()].concat()
+}
 
 #[repr(C)]
 #[derive(Default)]

@@ -11,7 +11,7 @@ use fp8_sdk::Result;
 use super::{Counters, TmaGemm, sm90};
 use crate::modules::{Function, Modules};
 
-const SOURCE: &str = include_str!("../../kernels/sum_parts.cu");
+pub(super) const SOURCE: &str = include_str!("../../kernels/sum_parts.cu");
 const THREADS: u32 = 256;
 
 /// Costs are in steps of the kernel, which take about 0.9 us.

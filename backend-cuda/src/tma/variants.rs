@@ -17,7 +17,7 @@ const SM90: &str = concat!(
     include_str!("../../kernels/sm90_gemm.cu")
 );
 const SM100: &str = concat!(include_str!("../../kernels/tcgen05.h"), include_str!("../../kernels/sm100_gemm.cu"));
-pub(crate) const SOURCES: &[&str] = &[SHARED, SM90, SM100];
+pub(super) const SOURCES: &[&str] = &[SHARED, SM90, SM100];
 
 pub(crate) struct Variant {
     pub(super) name: &'static str,

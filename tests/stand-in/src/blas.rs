@@ -22,6 +22,7 @@ functions! {
     fn cublasLtMatmulAlgoGetHeuristic(_: u64, _: u64, _: u64, _: u64, _: u64, _: u64, _: u64, _: i32, _: u64, found: &mut i32) {
         *found = 0
     }
+    fn hipblasLtGetVersion(_: u64, version: &mut i32) { *version = 109_900 }
     fn cublasLtGetVersion() -> usize { 139_900 }
     fn cudnnGetVersion() -> usize { 0 }
 }

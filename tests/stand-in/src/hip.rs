@@ -10,7 +10,10 @@ use crate::{INVALID_VALUE, functions, gpu, status};
 functions! {
     fn hipGetErrorString(_: i32) -> *const c_char { c"the stand-in refused".as_ptr() }
     // No release has this minor version, so what is cached for the stand-in is never taken for a real GPU's.
-    fn hipRuntimeGetVersion(version: &mut i32) { *version = gpu(2).parse::<i32>().unwrap() * 10_000_000 + 9_800_000 }
+    fn hipRuntimeGetVersion(version: &mut i32) {
+        let [major, patch] = [2, 3].map(|part| gpu(part).parse::<i32>().unwrap());
+        *version = major * 10_000_000 + 9_800_000 + patch
+    }
     fn hipGetDeviceCount(count: &mut i32) { *count = 1 }
     fn hipGetDevicePropertiesR0600(properties: &mut [u8; 1472]) {
         properties.fill(0);

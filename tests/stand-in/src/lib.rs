@@ -2,7 +2,7 @@
 //!
 //! | Variable | Meaning |
 //! |---|---|
-//! | `STAND_IN_GPU` | The card's architecture, its name and ROCm's major version, as in `gfx942,AMD Instinct MI300X,7` or `sm_90` |
+//! | `STAND_IN_GPU` | The card's architecture, its name, ROCm's major version and HIP's patch number, as in `gfx942,AMD Instinct MI300X,7,0` or `sm_90` |
 //! | `STAND_IN_MULTIPROCESSORS` | How many an NVIDIA card has. With the default of 4, small cases give a block several tiles |
 //! | `STAND_IN_FAULT` | `a=>b` replaces a text in every kernel's source |
 //!
@@ -30,7 +30,7 @@ const OUT_OF_MEMORY: i32 = 2;
 /// Part of `STAND_IN_GPU`.
 fn gpu(part: usize) -> String {
     let gpu = env::var("STAND_IN_GPU").unwrap_or_default();
-    gpu.split(',').nth(part).unwrap_or(["", "An emulated GPU", "7"][part]).into()
+    gpu.split(',').nth(part).unwrap_or(["", "An emulated GPU", "7", "0"][part]).into()
 }
 
 fn target() -> Target {

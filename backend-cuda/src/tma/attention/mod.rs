@@ -20,6 +20,10 @@ const HEADERS: &str = concat!(
     include_str!("../../../kernels/attention/boxes.h"),
 );
 
+pub(super) fn sources() -> Vec<&'static str> {
+    [[HEADERS, forward::SOURCE, backward::HEADER], backward::KERNELS.map(|(_, source, _)| source)].concat()
+}
+
 /// What the kernels are compiled for.
 #[derive(Clone, Copy, Debug)]
 struct Variant {

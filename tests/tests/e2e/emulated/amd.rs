@@ -89,7 +89,21 @@ fn what_fails_its_self_check_is_not_used() {
     assert!(faulty("32_fp8_fp8(x, y=>32_fp8_fp8(y, x", "gemm/tilewise/whole_tiles", 0).contains("emulated"));
     let swapped = "four(b[0]), four(a[0])=>four(a[0]), four(b[0])";
     assert!(faulty(swapped, "attention_backward/bf16/2x48", 0).contains("attention_backward by MFMA"));
-    assert!(faulty("", "gemm/bf16/only_a_transposed", 0).contains("by hipBLASLt"));
+    let library = faulty("", "gemm/bf16/only_a_transposed", 0);
+    assert!(library.contains("by hipBLASLt") && library.contains("and hipBLASLt 109900"), "{library}");
     // Nothing is left to take a BF16 product.
     assert!(faulty(swapped, "gemm/bf16/only_a_transposed", 1).contains("unsupported"));
+}
+
+#[test]
+#[ignore = "needs Clang"]
+fn a_self_check_holds_until_hip_is_patched() {
+    let sandbox = Sandbox::default();
+    let has_failed = |patch: u32, fault: &str| {
+        let command = on(&sandbox, &format!("gfx942,A card,7,{patch}"), "check gemm/tilewise/whole_tiles");
+        let output = command.env("FP8_CACHE", sandbox.path("cache")).env("STAND_IN_FAULT", fault).exits(0);
+        output.stderr.contains("failed its self-check")
+    };
+    assert!(has_failed(1, "32_fp8_fp8(x, y=>32_fp8_fp8(y, x") && has_failed(1, ""));
+    assert!(!has_failed(2, ""));
 }
