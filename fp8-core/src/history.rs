@@ -26,9 +26,9 @@ impl<const STEPS: usize> AmaxHistory<STEPS> {
         }
     }
 
-    /// The amax to scale the next step by. An empty history has none: use the operand's current amax then.
+    /// The amax to scale the next step by. A history that is empty or all zeros has none: use the current amax then.
     pub fn amax(&self) -> Option<f32> {
-        (self.len > 0).then(|| crate::amax(&self.ring))
+        Some(crate::amax(&self.ring)).filter(|&amax| amax > 0.0)
     }
 
     /// The recorded amaxes, oldest first. Collecting them gives the same history again.

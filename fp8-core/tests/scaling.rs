@@ -66,6 +66,12 @@ fn a_history_ages_only_when_it_records() {
     assert!(history.iter().eq([8.0, 2.0]));
 }
 
+#[test]
+fn a_history_of_zeros_gives_no_amax() {
+    let amax = |amaxes: &[f32]| amaxes.iter().copied().collect::<AmaxHistory<2>>().amax();
+    assert_eq!([amax(&[0.0]), amax(&[3.0, 0.0]), amax(&[3.0, 0.0, 0.0])], [None, Some(3.0), None]);
+}
+
 fn units() -> impl Strategy<Value = Vec<f32>> {
     (prop::collection::vec(-1f32..1.0, 1..40), -20..100)
         .prop_map(|(values, exponent)| values.iter().map(|value| value * 2f32.powi(exponent)).collect())
@@ -106,7 +112,7 @@ proptest! {
     }
 
     #[test]
-    fn a_history_holds_the_last_steps(amaxes in prop::collection::vec(0f32..100.0, 1..20)) {
+    fn a_history_holds_the_last_steps(amaxes in prop::collection::vec(0.1f32..100.0, 1..20)) {
         let history: AmaxHistory<5> = amaxes.iter().copied().collect();
         let last = &amaxes[amaxes.len().saturating_sub(5)..];
         prop_assert!(history.iter().eq(last.iter().copied()));

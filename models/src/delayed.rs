@@ -18,8 +18,8 @@ pub(crate) struct Histories {
 /// The amaxes of one step, on the device: one element for each history.
 pub(crate) struct Amaxes<'a> {
     pub histories: &'a Histories,
-    /// Uploaded before the step.
-    pub fixed: Tensor,
+    /// Uploaded before the step, if the histories are [ready](Histories::are_ready).
+    pub fixed: Option<Tensor>,
     /// Zeroed before the step, and read after it.
     pub seen: Tensor,
 }
@@ -45,6 +45,11 @@ impl Histories {
         names.into_iter().zip(&mut self.histories)
     }
 
+    /// Whether each has an amax. Until then none is used, so a plan need rehearse only two kinds of step.
+    pub fn are_ready(&self) -> bool {
+        self.histories.iter().all(|history| history.amax().is_some())
+    }
+
     /// The contents of [`Amaxes::fixed`] for the next step.
     pub fn fixed(&self) -> impl Iterator<Item = f32> {
         self.histories.iter().map(|history| history.amax().unwrap_or(0.0))
@@ -57,12 +62,12 @@ impl Histories {
 }
 
 impl Amaxes<'_> {
-    /// The amax to scale `operand` by, unless its history is empty, and the place for its own amax.
+    /// The amax to scale `operand` by, unless that is the current one, and the place for its own amax.
     pub fn of(&self, operand: Identity) -> Result<(Option<Tensor>, Option<Tensor>)> {
         let Some(&slot) = self.histories.slots.get(&operand) else {
             return Ok((None, None));
         };
-        let fixed = self.histories.histories[slot].amax().map(|_| self.fixed.slice(0, slot..slot + 1));
+        let fixed = self.fixed.as_ref().map(|fixed| fixed.slice(0, slot..slot + 1));
         Ok((fixed.transpose()?, Some(self.seen.slice(0, slot..slot + 1)?)))
     }
 }

@@ -67,10 +67,9 @@ impl Checkpoint {
         if self.manifest.files.keys().any(|name| Path::new(name).starts_with(AMAXES)) {
             let saved = Tensors::open(&self.folder.join(AMAXES))?;
             let names: HashSet<_> = saved.names().collect();
-            let histories: Vec<_> = trainer.histories.named(&trainer.model.layout).collect();
-            // So does one that takes a layer out of BF16: the plan has rehearsed steps with all histories and with none.
-            if histories.iter().all(|(name, _)| names.contains(name.as_str())) {
-                for (name, history) in histories {
+            // So does a layer that leaves BF16.
+            for (name, history) in trainer.histories.named(&trainer.model.layout) {
+                if names.contains(name.as_str()) {
                     *history = saved.vector(&name)?.into_iter().collect();
                 }
             }

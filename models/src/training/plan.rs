@@ -154,6 +154,8 @@ impl Job<'_, '_> {
                 // The first micro-batch prepares the weights, and the second is like every later one.
                 trainer.step_over(&batch, 0.0, settings.grad_accum.min(2))?;
             }
+            // A dry run sees only zeros, which make no history.
+            trainer.histories.record(&vec![1.0; trainer.histories.len()]);
         }
         let detours = recorder.detours();
         if let Some(corpus) = self.validation {

@@ -247,6 +247,21 @@ fn delayed_scaling_starts_as_tensorwise_and_then_follows_its_history() {
 }
 
 #[test]
+fn delayed_scaling_does_not_wipe_weights_that_began_as_zeros() {
+    let source = reference();
+    let [delayed, tensorwise] = [Recipe::Delayed, Recipe::Tensorwise].map(|recipe| {
+        let mut trainer = trainer(&cpu(), &source, settings(recipe, [16, 1, 2]));
+        for part in trainer.model.layout.parts().iter().filter(|part| part.name.contains("down_proj")) {
+            let weights = trainer.model.weights.slice(0, part.range.clone()).unwrap();
+            trainer.model.stream.run(Fill::new(&weights)).unwrap();
+        }
+        let batch = first_batch(&trainer);
+        [(); 2].map(|()| trainer.step(&batch, 1e-2).unwrap().loss)
+    });
+    assert_eq!(delayed, tensorwise);
+}
+
+#[test]
 fn a_dry_run_predicts_the_peak_and_a_real_run_allocates_nothing() {
     let source = reference();
     let validation = corpus(&source, 48);

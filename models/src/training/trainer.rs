@@ -214,7 +214,10 @@ impl<'a> Trainer<'a> {
         let last = |tensor: &Tensor| tensor.slice(0, tensor.elements() - slots..tensor.elements());
         let amaxes = match slots {
             0 => None,
-            _ => Some(Amaxes { histories: &self.histories, fixed: last(&self.scalars)?, seen: last(&self.results)? }),
+            _ => {
+                let fixed = self.histories.are_ready().then(|| last(&self.scalars)).transpose()?;
+                Some(Amaxes { histories: &self.histories, fixed, seen: last(&self.results)? })
+            }
         };
         let training = Training {
             gradients: &self.optimizer.gradients,

@@ -94,17 +94,17 @@ fn what_decides_the_data_cannot_change_and_the_rest_changes_aloud() {
 
 /// Without a history, a step of delayed scaling is one of `tensorwise`.
 #[test]
-fn delayed_scaling_begins_anew_only_if_a_layer_leaves_bf16() {
+fn delayed_scaling_takes_current_amaxes_only_if_a_layer_leaves_bf16() {
     let sandbox = Sandbox::default();
-    for (in_bf16, begins_anew) in [("layers.1", true), ("layers.0 layers.1.mlp", false)] {
+    for (in_bf16, is_current) in [("layers.1", true), ("layers.0 layers.1.mlp", false)] {
         let [delayed, tensorwise] = ["delayed", "tensorwise"].map(|recipe| {
-            let out = format!("--out {recipe}-{begins_anew}");
+            let out = format!("--out {recipe}-{is_current}");
             let first = format!("{TRAIN} --model llama --recipe delayed --bf16-layers layers.0 --stop-at 2 {out}");
             sandbox.fp8(&first).exits(0);
             let then = format!("train --resume --recipe {recipe} --bf16-layers {in_bf16} --stop-at 3 {out}");
             number(&sandbox.fp8(&then).result(), "loss")
         });
-        assert_eq!(delayed == tensorwise, begins_anew, "{in_bf16}");
+        assert_eq!(delayed == tensorwise, is_current, "{in_bf16}");
     }
 }
 
