@@ -14,15 +14,18 @@ impl Source {
     /// Keeps the linear layers with these `names` in BF16.
     ///
     /// A name is a run of the words of a tensor's name, in which `*` stands for any one word: `down_proj`, `layers.0`,
-    /// `layers.3.self_attn.o_proj` or `experts.*.down_proj`. One that names no tensor is refused.
+    /// `layers.3.self_attn.o_proj` or `experts.*.down_proj`. One that names no tensor is refused, and a blank one skipped.
     pub fn keep_in_bf16(&mut self, names: &[String], progress: &mut dyn Progress) -> Result<()> {
+        let names: Vec<_> = names.iter().map(|name| name.trim().to_owned()).filter(|name| !name.is_empty()).collect();
         if names.is_empty() {
             return Ok(());
         }
         let mut layout = Layout::default();
         let decoder = Decoder::new(&mut layout, &self.config);
         let parts = layout.parts();
-        if let Some(name) = names.iter().find(|name| !parts.iter().any(|part| is_named(part.name, name))) {
+        // A head that is tied to the embedding has no tensor of its own.
+        let is_known = |name: &str| name == "lm_head" || parts.iter().any(|part| is_named(part.name, name));
+        if let Some(name) = names.iter().find(|name| !is_known(name)) {
             let example = decoder.linears().last().map_or(String::new(), |linear| layer_name(&layout, linear.weight));
             refuse!("--bf16-layers: the model has no layer `{name}`; give a name like `{example}`, or a part of one");
         }
@@ -37,7 +40,7 @@ impl Source {
         let mut tensors = weights.flat_map(|weight| layout.names(weight));
         if let Some(other) = tensors.find(|tensor| !names.iter().any(|name| is_named(tensor, name))) {
             progress.note(&format!(
-                "layers that share a product stay in BF16 together, so --bf16-layers also keeps `{other}`"
+                "layers that share a product stay in BF16 together, so --bf16-layers also keeps those like `{other}`"
             ));
         }
         Ok(())

@@ -57,7 +57,7 @@ pub fn positive(text: &str) -> Parsed<f64> {
     text.parse()
         .ok()
         .filter(|number: &f64| *number > 0.0 && number.is_finite())
-        .ok_or_else(|| "give a number above 0".into())
+        .ok_or_else(|| "give a number above 0, without a unit".into())
 }
 
 pub fn pair(text: &str) -> Parsed<[f64; 2]> {

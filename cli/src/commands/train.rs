@@ -69,7 +69,11 @@ pub fn sit(args: &TrainArgs, read: &mut Option<Corpora>, console: &mut Console) 
     let stream = args.step.device.open(Some(settings.recipe), console)?;
     let done = resumed.as_ref().map_or(0, RunFolder::step);
     settings.recipe = match args.out.as_ref().filter(|_| done > 0 && args.step.recipe == RecipeChoice::Auto) {
-        Some(out) => run_config::chosen_recipe(out, &mut source)?,
+        Some(out) => {
+            let recipe = run_config::chosen_recipe(out, &mut source)?;
+            console.note(&format!("--recipe auto keeps {recipe}, in which the run was saved"));
+            recipe
+        }
         None => args.step.choose_recipe(&stream, &mut source, settings, console)?,
     };
     let mut trainer = Trainer::new(&stream, &source, settings, validation.as_ref(), console)?;
@@ -93,7 +97,8 @@ pub fn sit(args: &TrainArgs, read: &mut Option<Corpora>, console: &mut Console) 
 
     let speed = speed(summary.tokens_per_s, summary.peak_share);
     let (steps, seconds) = (summary.steps - done, summary.seconds);
-    let mut text = format!("trained {steps} steps in {seconds:.1} s at {speed}: loss {:.4}", summary.loss);
+    let plural = if steps == 1 { "" } else { "s" };
+    let mut text = format!("trained {steps} step{plural} in {seconds:.1} s at {speed}: loss {:.4}", summary.loss);
     text.extend(summary.val_loss.map(|loss| format!(", validation loss {loss:.4}")));
     let mut json = json!(summary);
     json["recipe"] = settings.recipe.name().into();

@@ -58,10 +58,12 @@ impl Source {
         }
         let names: Vec<_> =
             layers.into_iter().zip(slower).filter(|(_, slower)| *slower).flat_map(|(layer, _)| layer.names).collect();
-        let choice =
-            if names.is_empty() { "for every layer".into() } else { format!("with --bf16-layers {}", names.join(",")) };
-        progress.note(&format!("--recipe auto chose {} {choice}, by {basis}", settings.recipe));
         self.keep_in_bf16(&names, &mut ())?;
+        let choice = match self.bf16_layers() {
+            [] => "for every layer".into(),
+            names => format!("with --bf16-layers {}", names.join(",")),
+        };
+        progress.note(&format!("--recipe auto chose {} {choice}, by {basis}", settings.recipe));
         Ok(settings.recipe)
     }
 }

@@ -18,6 +18,7 @@ mod optimizer;
 mod plan;
 #[cfg(test)]
 mod rank_tests;
+mod refusal;
 mod run;
 mod saver;
 mod schedule;

@@ -10,7 +10,7 @@ use super::health::Sampler;
 use super::settings::{Settings, State};
 use super::trainer::Trainer;
 use crate::data::{Batch, Corpus};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::feed::table_sizes;
 use crate::memory::{Choices, Ladder};
 use crate::progress::Progress;
@@ -85,7 +85,7 @@ impl Job<'_, '_> {
         Ok(plan)
     }
 
-    fn fit(self, state: State) -> Result<Fit> {
+    pub fn fit(self, state: State) -> Result<Fit> {
         // Rehearsing compiles kernels, which is not worth it for a run that is hopeless.
         if self.state_bytes(state) > self.room()? {
             return Ok(Err(self.state_bytes(state)));
@@ -185,61 +185,6 @@ impl Job<'_, '_> {
         let headroom = if ranks.count() > 1 && !device.info().host_memory.is_set() { COLLECTIVES_HEADROOM } else { 0 };
         let rooms = ranks.each(room(device)?.saturating_sub(headroom))?;
         Ok(rooms.into_iter().fold(self.settings.memory.unwrap_or(u64::MAX), u64::min))
-    }
-
-    /// What sets the [room](Self::room), in words.
-    fn limit(self) -> Result<String> {
-        let (device, room) = (self.stream.device(), self.room()?);
-        Ok(match self.settings.memory == Some(room) {
-            true => format!("--memory allows {}", gib(room)),
-            false => format!("{device} has {} free", gib(room)),
-        })
-    }
-
-    fn refusal(self, state: State, needed: u64) -> Result<Error> {
-        let least_state = self.state_bytes(State::Bf16);
-        let remedy = match self.nearest_fit(state, needed)? {
-            Some((flags, plan)) => format!("{flags} fits ({})", gib(plan.peak_bytes)),
-            None => format!(
-                "weights, gradients and moments alone take {} in bf16, so use a smaller model or more ranks",
-                gib(least_state)
-            ),
-        };
-        let (needed, state, limit) = (gib(needed), state.name(), self.limit()?);
-        Ok(Error::Input(format!("the run needs at least {needed} with --state {state}, and {limit}; {remedy}")))
-    }
-
-    /// The flags that change the run least and make it fit. The step keeps its tokens.
-    fn nearest_fit(self, state: State, needed: u64) -> Result<Option<(String, Plan)>> {
-        let Settings { seq_len, batch, .. } = self.settings;
-        let smaller_batches =
-            (1..=batch).rev().filter(|smaller| batch.is_multiple_of(*smaller)).map(|batch| (seq_len, batch));
-        let shorter_windows = (1..=seq_len.ilog2()).map(|halvings| (seq_len >> halvings, 1));
-        let shapes: Vec<_> = smaller_batches.chain(shorter_windows).collect();
-        // Whatever is not state shrinks at best in proportion to the micro-batch, which rules shapes out unrehearsed.
-        let per_token = needed.saturating_sub(self.state_bytes(state)) as f64 / (seq_len * batch) as f64;
-        // Smaller micro-batches change no result, a smaller state does, and shorter windows change the task.
-        let with_state =
-            |state, shapes: &[(usize, usize)]| shapes.iter().map(|&shape| (state, shape)).collect::<Vec<_>>();
-        let whole_windows = shapes.partition_point(|shape| shape.0 == seq_len);
-        let mut candidates = with_state(state, &shapes[1..whole_windows]);
-        candidates.extend(with_state(State::Bf16, &shapes[if state == State::Bf16 { whole_windows } else { 0 }..]));
-        for (other, (seq_len, batch)) in candidates {
-            if self.state_bytes(other) as f64 + per_token * (seq_len * batch) as f64 > self.room()? as f64 {
-                continue;
-            }
-            let grad_accum = self.settings.own_tokens() / (seq_len * batch);
-            let job =
-                Self { settings: Settings { seq_len, batch, grad_accum, ..self.settings }, validation: None, ..self };
-            let Ok(plan) = job.fit(other)? else { continue };
-            let flags = [
-                (other != state).then(|| format!("--state {}", other.name())),
-                (seq_len != self.settings.seq_len).then(|| format!("--seq-len {seq_len}")),
-                (grad_accum != self.settings.grad_accum).then(|| format!("--batch {batch} --grad-accum {grad_accum}")),
-            ];
-            return Ok(Some((flags.into_iter().flatten().collect::<Vec<_>>().join(" "), plan)));
-        }
-        Ok(None)
     }
 }
 

@@ -34,9 +34,26 @@ fn a_stale_name_is_refused_and_a_shared_product_is_said() {
         sandbox.fp8(&format!("{TRAIN} --bf16-layers {name}")).is_refused(&[&format!("no layer `{name}`"), "down_proj"]);
     }
     let notes = sandbox.fp8(&format!("{TRAIN} --bf16-layers layers.0.mlp.gate_proj")).exits(0).stderr;
-    assert!(notes.contains("also keeps `model.layers.0.mlp.up_proj.weight`") && !notes.contains("never"), "{notes}");
+    assert!(
+        notes.contains("also keeps those like `model.layers.0.mlp.up_proj.weight`") && !notes.contains("never"),
+        "{notes}"
+    );
     let notes = sandbox.fp8(&format!("{TRAIN} --bf16-layers input_layernorm")).exits(0).stderr;
     assert!(notes.contains("`input_layernorm` is never in FP8"), "{notes}");
+}
+
+#[test]
+fn names_may_have_spaces_and_an_empty_list_clears_them() {
+    let sandbox = Sandbox::default();
+    let plan = sandbox.fp8("plan --card h100 --model smollm2-135m --recipe auto");
+    let notes = plan.flag("--bf16-layers", "lm_head, down_proj,").exits(0).stderr;
+    assert!(notes.contains("chose tilewise with --bf16-layers lm_head,down_proj, by"), "{notes}");
+
+    let is_saved = || String::from_utf8(sandbox.read("run/config.toml")).unwrap().contains("o_proj");
+    sandbox.fp8(&format!("{TRAIN} --bf16-layers o_proj --out run --stop-at 2")).exits(0);
+    assert!(is_saved());
+    sandbox.fp8("train --resume --out run").flag("--bf16-layers", "").exits(0);
+    assert!(!is_saved());
 }
 
 #[test]
@@ -50,7 +67,8 @@ fn auto_says_and_saves_its_choice_and_a_resumed_run_keeps_it() {
     // As if it had been chosen on a GPU.
     sandbox.fp8(&format!("{TRAIN} --bf16-layers o_proj --out whole")).exits(0);
     sandbox.fp8(&format!("{TRAIN} --bf16-layers o_proj --out parts --stop-at 2")).exits(0);
-    sandbox.fp8(&format!("{auto} --out parts")).exits(0);
+    let notes = sandbox.fp8(&format!("{auto} --out parts")).exits(0).stderr;
+    assert!(notes.contains("auto keeps tilewise"), "{notes}");
     assert!(sandbox.files("parts/model") == sandbox.files("whole/model"));
 }
 
