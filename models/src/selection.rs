@@ -24,7 +24,8 @@ impl Source {
         let decoder = Decoder::new(&mut layout, &self.config);
         let parts = layout.parts();
         // A head that is tied to the embedding has no tensor of its own.
-        let is_known = |name: &str| name == "lm_head" || parts.iter().any(|part| is_named(part.name, name));
+        let is_known =
+            |name: &str| is_named("lm_head.weight", name) || parts.iter().any(|part| is_named(part.name, name));
         if let Some(name) = names.iter().find(|name| !is_known(name)) {
             let example = decoder.linears().last().map_or(String::new(), |linear| layer_name(&layout, linear.weight));
             refuse!("--bf16-layers: the model has no layer `{name}`; give a name like `{example}`, or a part of one");

@@ -1,8 +1,13 @@
 //! What a run that does not fit is told.
 
+use fp8_host::Ranks;
+
 use super::plan::{Job, Plan, gib};
 use super::settings::{Settings, State};
 use crate::error::{Error, Result};
+
+/// How many numbers of ranks are tried, each twice the last.
+const DOUBLINGS: usize = 3;
 
 impl Job<'_, '_> {
     /// What sets the [room](Self::room), in words.
@@ -15,25 +20,44 @@ impl Job<'_, '_> {
     }
 
     pub fn refusal(self, state: State, needed: u64) -> Result<Error> {
-        let remedy = match self.nearest_fit(state, needed)? {
+        let fitting = match self.nearest_fit(state, needed)? {
+            None => self.more_ranks(state)?,
+            nearest => nearest,
+        };
+        let remedy = match fitting {
             Some((flags, plan)) => format!("{flags} fits ({})", gib(plan.peak_bytes)),
-            None => self.last_resort()?,
+            None => "use a smaller model or more memory".into(),
         };
         let (needed, state, limit) = (gib(needed), state.name(), self.limit()?);
         Ok(Error::Input(format!("the run needs at least {needed} with --state {state}, and {limit}; {remedy}")))
     }
 
-    /// The advice when no shape of a step fits.
-    fn last_resort(self) -> Result<String> {
-        let (state, room, ranks) = (self.state_bytes(State::Bf16), self.room()?, self.stream.ranks().count() as u64);
-        let each = if ranks > 1 { " on each rank" } else { "" };
-        let memory = if self.settings.memory == Some(room) { "more --memory, " } else { "" };
-        let gpus = (state.saturating_mul(ranks) / room.max(1)).max(ranks).saturating_add(1);
-        Ok(format!(
-            "weights, gradients and moments alone take {}{each} in bf16, so use {memory}a smaller model or at least \
-             --gpus {gpus}",
-            gib(state)
-        ))
+    /// The flags for enough GPUs like this one, with the state spread over all. Ranks on the CPU would share its memory.
+    fn more_ranks(self, state: State) -> Result<Option<(String, Plan)>> {
+        let (device, ranks) = (self.stream.device(), self.stream.ranks().count());
+        let mut info = *device.info();
+        if info.host_memory.is_set() {
+            return Ok(None);
+        }
+        info.free_memory = device.free_memory()?;
+        let Settings { shard_ranks, expert_ranks, .. } = self.settings;
+        let groups = [shard_ranks.map(|_| "--shard-ranks"), expert_ranks.map(|_| "--expert-ranks")];
+        let groups = groups.into_iter().flatten().collect::<Vec<_>>().join(" and ");
+        let without = if groups.is_empty() { groups } else { format!(" without {groups}") };
+
+        let least = self.state_bytes(state).saturating_mul(ranks as u64).div_ceil(self.room()?.max(1));
+        let more = (1..u16::BITS).map(|power| 1 << power).filter(|&count| count > ranks && count as u64 >= least);
+        for count in (!without.is_empty()).then_some(ranks).into_iter().chain(more.take(DOUBLINGS)) {
+            let stream = &device.dry_run_as(info).stream().with_ranks(&Ranks::imaginary(0, count));
+            let Ok(settings) = Settings { shard_ranks: None, expert_ranks: None, ..self.settings }.on_ranks(count)
+            else {
+                break;
+            };
+            if let Ok(plan) = (Job { stream, settings, validation: None, source: self.source }).fit(state)? {
+                return Ok(Some((format!("--gpus {count}{without}"), plan)));
+            }
+        }
+        Ok(None)
     }
 
     /// The flags that change the run least and make it fit. The step keeps its tokens.

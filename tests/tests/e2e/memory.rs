@@ -49,12 +49,14 @@ fn a_run_that_cannot_fit_is_refused_with_settings_that_do() {
     plan("--seq-len 8192 --batch 4 --grad-accum 3").exits(0);
     plan("--seq-len 131072 --batch 1").is_refused(&["; --seq-len 32768 --batch 1 --grad-accum 4 fits"]);
     plan("--seq-len 131072 --global-batch 2").is_refused(&["; --seq-len 32768 --batch 1 --global-batch 8 fits"]);
-    plan("--memory 40")
-        .is_refused(&["--memory allows 40.0 GiB", "more --memory, a smaller model or at least --gpus 2"]);
+    plan("--memory 40").is_refused(&["--memory allows 40.0 GiB; --gpus 2 fits"]);
     plan("--memory 0").exits(2);
     plan("--recipe fp32").is_refused(&["only the CPU"]);
-    sandbox.fp8("plan --card h100 --model deepseek-v3").is_refused(&["so use a smaller model"]);
-    sandbox.fp8("plan --card h100 --model llama3-70b --gpus 4").is_refused(&["131.4 GiB on each rank", "--gpus 7"]);
+    plan("--memory 0.1").is_refused(&["smaller model"]);
+    let large = |flags: &str| sandbox.fp8(&format!("plan --card h100 --model llama3-70b {flags}"));
+    large("--gpus 4").is_refused(&["; --gpus 16 fits"]);
+    large("--gpus 16 --shard-ranks 2").is_refused(&["; --gpus 16 without --shard-ranks fits"]);
+    large("--gpus 16").exits(0);
     assert!(sandbox.fp8("plan --card gtx").exits(2).stderr.contains("h100"));
 }
 
