@@ -42,9 +42,9 @@ pub fn run(args: &PlanArgs, console: &mut Console) -> Result<()> {
             return Err(Failure::input("only the CPU computes the fp32 recipe; leave out --card"));
         }
         Some(card) => {
-            let DeviceArgs { flavor, plain, .. } = args.step.device.device;
-            if flavor.is_some() || plain {
-                console.note("--card stands for the whole device, so --flavor and --plain are ignored");
+            let DeviceArgs { ref backend, flavor, plain, .. } = args.step.device.device;
+            if !backend.eq_ignore_ascii_case("auto") || flavor.is_some() || plain {
+                console.note("--card stands for the whole device, so --backend, --flavor and --plain are ignored");
             }
             card.stand_in()?.stream().with_fusion(!args.step.device.no_fuse)
         }

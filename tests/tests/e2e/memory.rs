@@ -51,6 +51,9 @@ fn a_run_that_cannot_fit_is_refused_with_settings_that_do() {
     plan("--seq-len 131072 --global-batch 2").is_refused(&["; --seq-len 32768 --batch 1 --global-batch 8 fits"]);
     plan("--memory 40").is_refused(&["--memory allows 40.0 GiB; --gpus 2 fits"]);
     plan("--memory 0").exits(2);
+    assert!(
+        plan("--layers 1 --backend cuda:3").exits(0).stderr.contains("--backend, --flavor and --plain are ignored")
+    );
     plan("--recipe fp32").is_refused(&["only the CPU"]);
     plan("--memory 0.1").is_refused(&["smaller model"]);
     let large = |flags: &str| sandbox.fp8(&format!("plan --card h100 --model llama3-70b {flags}"));
