@@ -145,12 +145,18 @@ impl<const PORTABLE: bool> Backend for Cpu<PORTABLE> {
 
 /// A producer with images runs in two passes: it writes its values, and they are quantized. If the caller does not want
 /// the values, they go at the start of the workspace. The image of SwiGLU's input takes a third, and the product that
-/// makes that input comes before them all. Returns the passes, and the bytes that they take there.
+/// makes that input comes before them all. Its backward pass with `forward` is two producers. Returns the passes, and the
+/// bytes that they take there.
 fn passes(op: &Op<View>, workspace: Buffer, offset: u64) -> ([Option<Op<View>>; 4], u64) {
     let (outputs, dtype, shape) = match op {
         Op::Gemm(op) if let Some((product, swiglu)) = op.split() => {
             let ([_, values, quantize, image], bytes) = passes(&swiglu.into(), workspace, offset);
             return ([Some(product.into()), values, quantize, image], bytes);
+        }
+        Op::SwiGluBackward(op) if let Some(forward) = op.forward_alone() => {
+            let [([_, a, b, _], first), ([_, c, d, _], second)] =
+                [forward.into(), op.forward(None).into()].map(|half| passes(&half, workspace, offset));
+            return ([a, b, c, d], first.max(second));
         }
         Op::RmsNorm(op) => (op.outputs, op.x.dtype, [op.x.shape[0], op.x.shape[1]]),
         Op::RmsNormBackward(op) => (op.outputs, op.x.dtype, [op.x.shape[0], op.x.shape[1]]),

@@ -17,7 +17,7 @@ struct Image {
 struct Arguments {
   Inputs inputs;
   Matrix<bf16> plain;
-  Image images[2];  // By rows, and transposed.
+  Image images[3];  // By rows, transposed, and that of the thirds, which is transposed too.
   const float* fixed_amax;
   u32 *seen_amax, *arrivals;
   Groups groups;
@@ -40,7 +40,7 @@ template <int INDEX_, int FORMAT_, int DOWN_, int ACROSS_, int RULE_, bool TILED
   static constexpr int INDEX = INDEX_, FORMAT = FORMAT_, DOWN = DOWN_, ACROSS = ACROSS_, RULE = RULE_;
   static constexpr bool PRESENT = FORMAT != 0, BY_ROW = DOWN == 1, BY_COLUMN = ACROSS == 1, SQUARE = !BY_ROW && !BY_COLUMN;
   static constexpr int LENGTH = BY_ROW ? ACROSS : DOWN, UNITS_PER_LINE = LENGTH == 32 ? 4 : 1;
-  static constexpr bool TILED = TILED_, GIVEN_AMAX = FIXED_AMAX && SQUARE && LENGTH == 0;
+  static constexpr bool TURNED = INDEX > 0, TILED = TILED_, GIVEN_AMAX = FIXED_AMAX && INDEX < 2 && SQUARE && LENGTH == 0;
   // A given amax saves the measuring, if the scale is one word in which any tile can leave a NaN.
   static constexpr bool FIXED = GIVEN_AMAX && RULE < MX_CEIL && !TILED, MEASURED = LENGTH <= 0 && !FIXED;
   // Whether this pass takes the amax from the tile.
@@ -48,27 +48,29 @@ template <int INDEX_, int FORMAT_, int DOWN_, int ACROSS_, int RULE_, bool TILED
 };
 using Rows = Scheme<0, ROWS, ROWS_DOWN, ROWS_ACROSS, ROWS_RULE, ROWS_TILED>;
 using Transposed = Scheme<1, TRANSPOSED, TRANSPOSED_DOWN, TRANSPOSED_ACROSS, TRANSPOSED_RULE, TRANSPOSED_TILED>;
+using Third = Scheme<2, THIRD, THIRD_DOWN, THIRD_ACROSS, THIRD_RULE, THIRD_TILED>;
+using Absent = Scheme<0, 0, 0, 0, 0, false>;
 constexpr bool MEET_DOWN = Rows::PRESENT && Rows::MEASURED ? Rows::BY_COLUMN : Transposed::BY_COLUMN;
 
 // Leaves each patch's amax per row and per column in shared memory, and returns the tile's.
-DEVICE u32 reduce(const Eight<bf16> (&values)[8], const Patch& at, Shared& s) {
+template <class R, class T> DEVICE u32 reduce(const Eight<bf16> (&values)[8], const Patch& at, Shared& s) {
   Eight<bf16> rows = {}, columns = {};
   UNROLLED for (int i = 0; i < 8; ++i) {
     UNROLLED for (int j = 0; j < 4; ++j) columns.pairs[j] = max_u16x2(columns.pairs[j], values[i].pairs[j] & 0x7FFF7FFF);
     const u32 both = largest_pair(values[i]);
     rows.pairs[i / 2] |= greater(both & 0xFFFF, both >> 16) << i % 2 * 16;
   }
-  if ((Rows::REDUCES && Rows::BY_ROW) || (Transposed::REDUCES && Transposed::BY_ROW)) {
+  if ((R::REDUCES && R::BY_ROW) || (T::REDUCES && T::BY_ROW)) {
     *(Eight<bf16>*)&s.partial[at.x][at.y * 8] = rows;
   }
-  if ((Rows::REDUCES && Rows::BY_COLUMN) || (Transposed::REDUCES && Transposed::BY_COLUMN)) {
+  if ((R::REDUCES && R::BY_COLUMN) || (T::REDUCES && T::BY_COLUMN)) {
     *(Eight<bf16>*)&s.partial[at.y][TILE + at.x * 8] = columns;
   }
-  if constexpr (SEEN_AMAX || (Rows::REDUCES && Rows::SQUARE) || (Transposed::REDUCES && Transposed::SQUARE)) {
+  if constexpr (SEEN_AMAX || (R::REDUCES && R::SQUARE) || (T::REDUCES && T::SQUARE)) {
     const u32 both = largest_pair(columns);
     return to_bits(across_block(from_bits(greater(both << 16, both & 0xFFFF0000)), MaxBits(), s.scratch));
   } else {
-    if (Rows::REDUCES || Transposed::REDUCES) barrier();
+    if (R::REDUCES || T::REDUCES) barrier();
     return 0;
   }
 }
@@ -86,7 +88,7 @@ template <class S, bool RAISING> DEVICE void find_scales(const Arguments& p, con
   UNROLLED for (int unit = 0; unit < S::UNITS_PER_LINE; ++unit) {
     const int row = at.top + (S::BY_ROW ? line : unit * 32), column = at.left + (S::BY_COLUMN ? line : unit * 32);
     const int down = unit_of<S::DOWN>(row), across = unit_of<S::ACROSS>(column);
-    const bool inside = row < p.rows && column < p.columns;
+    const bool inside = row < p.rows && column < at.columns;
 
     u32 amax = S::SQUARE ? tile_amax : 0;
     if constexpr (S::REDUCES && !S::SQUARE) {
@@ -97,7 +99,7 @@ template <class S, bool RAISING> DEVICE void find_scales(const Arguments& p, con
     if constexpr (S::MEASURED) {
       // A group gathers its amax where its first scales are.
       const i64 first = (i64)at.matrix * (S::BY_ROW ? p.rows : 1) + (S::DOWN == GROUP ? unit_of<GROUP>(at.group.start) : down);
-      u32* const slot = image.amaxes + first * (S::BY_COLUMN ? p.columns : 1) + across;
+      u32* const slot = image.amaxes + first * (S::BY_COLUMN ? at.columns : 1) + across;
       if (RAISING && inside && (!S::SQUARE || line == 0)) atomic_max(slot, amax);
       if (!RAISING) amax = !inside ? 0 : PASS == MEETING ? load_fresh(slot) : *slot;
     }
@@ -105,7 +107,7 @@ template <class S, bool RAISING> DEVICE void find_scales(const Arguments& p, con
     if (S::GIVEN_AMAX && amax < INFINITE) amax = to_bits(*p.fixed_amax);
 
     const Scale scale = scale_for<S::FORMAT, S::RULE>(amax);
-    s.multipliers[S::INDEX][unit][line] = scale.multiplier;
+    s.multipliers[S::TURNED][unit][line] = scale.multiplier;
     const bool first_tile_of_unit = (S::DOWN || at.top == 0) && (S::ACROSS || at.left == 0);
     if constexpr (S::TILED) {
       const u32 byte = S::RULE >= MX_CEIL ? scale.stored : scale.stored >> 23 & 0xFF;
@@ -115,7 +117,7 @@ template <class S, bool RAISING> DEVICE void find_scales(const Arguments& p, con
       if (line == 0) atomic_max((u32*)image.scales, scale.stored);
     } else if constexpr (S::SQUARE) {
       if (!first_tile_of_unit) continue;
-      const bool lowest = !S::DOWN || at.top + TILE >= p.rows, rightmost = !S::ACROSS || at.left + TILE >= p.columns;
+      const bool lowest = !S::DOWN || at.top + TILE >= p.rows, rightmost = !S::ACROSS || at.left + TILE >= at.columns;
       if (line == 0) write(down, across, scale.stored);
       if (line > 0 && lowest && down + line < image.padded_down) write(down + line, across, 0);
       if (line > 0 && rightmost && across + line < image.padded_across) write(down, across + line, 0);
@@ -126,8 +128,8 @@ template <class S, bool RAISING> DEVICE void find_scales(const Arguments& p, con
 
   // The tile has a tile of scales to itself, in which a line is a row of the image.
   if constexpr (S::TILED && !RAISING) {
-    const int rows_left = p.rows - at.top, columns_left = p.columns - at.left;
-    const int length = line >= (S::INDEX ? columns_left : rows_left) ? 0 : S::INDEX ? rows_left : columns_left;
+    const int rows_left = p.rows - at.top, columns_left = at.columns - at.left;
+    const int length = line >= (S::TURNED ? columns_left : rows_left) ? 0 : S::TURNED ? rows_left : columns_left;
     const i64 tile = at.matrix * image.scales_per_matrix + at.top / TILE * image.down_stride + at.left / TILE * image.across_stride;
     *(u32*)((u8*)image.scales + tile + in_scale_tile(line)) = length > 96 ? tiled_bytes : tiled_bytes & (1 << 8 * ceil_div(length, 32)) - 1;
   }
@@ -135,9 +137,9 @@ template <class S, bool RAISING> DEVICE void find_scales(const Arguments& p, con
 
 // Eight bytes of an image: row `line` of the patch, or for the transposed image its column `line`.
 template <class S> DEVICE Bytes cast(const Eight<bf16> (&values)[8], const Patch& at, const Shared& s, int line) {
-  const float* const multipliers = s.multipliers[S::INDEX][(S::BY_ROW ? at.x : at.y) * S::UNITS_PER_LINE / 16];
+  const float* const multipliers = s.multipliers[S::TURNED][(S::BY_ROW ? at.x : at.y) * S::UNITS_PER_LINE / 16];
   return to_fp8<S::FORMAT>([&](int k) {
-    const int i = S::INDEX ? k : line, j = S::INDEX ? line : k;
+    const int i = S::TURNED ? k : line, j = S::TURNED ? line : k;
     return values[i][j] * multipliers[S::BY_ROW ? at.y * 8 + i : S::BY_COLUMN ? at.x * 8 + j : 0];
   });
 }
@@ -166,7 +168,7 @@ template <class R, class T> DEVICE void write_images(const Arguments& p, const E
   if constexpr (T::PRESENT) {
     // Threads (y, x) and (x, y) swap patches, so that 16 neighbours again write one line of 128 bytes.
     barrier();
-    const Lines columns(p.images[1], at, at.left, at.top, p.columns, p.rows);
+    const Lines columns(p.images[T::INDEX], at, at.left, at.top, at.columns, p.rows);
     UNROLLED for (int i = 0; i < 8; ++i) columns.put(i, s.exchange[i][at.y][at.x]);
   }
 }
@@ -232,25 +234,27 @@ template <class Row> DEVICE void compute(const Arguments& p, const Patch& at, Ei
   }
 }
 
-template <bool RAISING> DEVICE void scale_lines(const Arguments& p, const Patch& at, Shared& s, u32 tile_amax) {
+template <class R, class T, bool RAISING> DEVICE void scale_lines(const Arguments& p, const Patch& at, Shared& s, u32 tile_amax) {
   const int line = thread_index() % TILE;
-  if (Rows::PRESENT && thread_index() < TILE) find_scales<Rows, RAISING>(p, at, s, line, tile_amax);
-  if (Transposed::PRESENT && thread_index() >= TILE) find_scales<Transposed, RAISING>(p, at, s, line, tile_amax);
+  if (R::PRESENT && thread_index() < TILE) find_scales<R, RAISING>(p, at, s, line, tile_amax);
+  if (T::PRESENT && thread_index() >= TILE) find_scales<T, RAISING>(p, at, s, line, tile_amax);
 }
 
 // Reduces a tile, and raises the amaxes in memory that this pass raises.
+template <class R = Rows, class T = Transposed>
 DEVICE u32 measure(const Arguments& p, const Patch& at, Shared& s, const Eight<bf16> (&values)[8]) {
-  const u32 tile_amax = reduce(values, at, s);
-  if (SEEN_AMAX && thread_index() == 0) atomic_max(p.seen_amax, tile_amax);
-  if constexpr (PASS != WRITING) scale_lines<true>(p, at, s, tile_amax);
+  const u32 tile_amax = reduce<R, T>(values, at, s);
+  if (SEEN_AMAX && T::INDEX < 2 && thread_index() == 0) atomic_max(p.seen_amax, tile_amax);
+  if constexpr (PASS != WRITING) scale_lines<R, T, true>(p, at, s, tile_amax);
   return tile_amax;
 }
 
+template <class R = Rows, class T = Transposed>
 DEVICE void quantize(const Arguments& p, const Patch& at, Shared& s, const Eight<bf16> (&values)[8], u32 tile_amax) {
-  if constexpr (PASS != MEASURING && (Rows::PRESENT || Transposed::PRESENT)) {
-    scale_lines<false>(p, at, s, tile_amax);
+  if constexpr (PASS != MEASURING && (R::PRESENT || T::PRESENT)) {
+    scale_lines<R, T, false>(p, at, s, tile_amax);
     barrier();
-    write_images<Rows, Transposed>(p, values, at, s);
+    write_images<R, T>(p, values, at, s);
   }
 }
 
@@ -266,6 +270,13 @@ template <class Maker> DEVICE void make_tile(const Arguments& p, Shared& s, cons
     // Any later, and the compiler keeps what they are made of, which spills.
     const Patch twin = patch_in(p, at.matrix, at.top, at.left + p.columns / 2, at.group);
     if constexpr (TWINS) compute(p, twin, twins, [&](int, int i, bool) { return producer.twin(i); });
+    if constexpr (Third::PRESENT) {
+      Eight<bf16> thirds[8];
+      compute(p, at, thirds, [&](int, int i, bool) { return producer.third(i); });
+      const Patch narrow = Patch::of_tile(at.matrix, at.top, at.left, p.rows, p.columns / 2, at.group);
+      quantize<Absent, Third>(p, narrow, s, thirds, measure<Absent, Third>(p, narrow, s, thirds));
+      barrier();
+    }
     const u32 tile_amax = measure(p, at, s, values);
     if constexpr (PASS == MEETING) {
       if (turn > 0) barrier();
@@ -282,6 +293,7 @@ template <class Maker> DEVICE void make_tile(const Arguments& p, Shared& s, cons
 
 DEVICE void run(const Arguments& p, Shared& s) {
   static_assert(PASS != MEETING || !(TWINS || PLAIN));
+  static_assert(!Third::PRESENT || (TWINS && !PLAIN));
   const Patch own = own_patch(p);
   if (own.group.holds(own.top)) make_tile<Producer>(p, s, own);
 }

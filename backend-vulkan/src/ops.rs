@@ -99,7 +99,9 @@ impl Sequence {
             Op::SwiGlu(op) if !op.gate_up.dtype.is_fp8() && op.image.is_none() => {
                 of(&SWIGLU).threads(op.gate_up.elements() / 2)
             }
-            Op::SwiGluBackward(op) if !op.gate_up.dtype.is_fp8() => of(&SWIGLU).threads(op.grad_out.elements()),
+            Op::SwiGluBackward(op) if !op.gate_up.dtype.is_fp8() && op.forward.is_none() => {
+                of(&SWIGLU).threads(op.grad_out.elements())
+            }
             Op::Route(op) => {
                 let ranks = self.scratch(&[op.logits.shape[0], op.logits.shape[1] + op.clusters]);
                 of(&ROUTE).view("ranks", &ranks).threads(op.logits.shape[0])

@@ -25,7 +25,7 @@ extern "C" {
 #define FP8_MAJOR 1
 
 // Changes when something is added. Any two minor versions work together.
-#define FP8_MINOR 1
+#define FP8_MINOR 2
 
 // How a call ended. After anything but `OK`, the table's `last_error` has the reason.
 typedef uint32_t Fp8Status;
@@ -601,6 +601,8 @@ typedef struct Fp8RmsNorm {
   Fp8Outputs outputs;
   // Keeps the divisor above zero.
   double epsilon;
+  // `rstd` is as an earlier run on the same `x` left it, so it may be read instead. Since version 1.2.
+  Fp8Flag again;
 } Fp8RmsNorm;
 #define FP8_OP_RMS_NORM 13
 
@@ -718,6 +720,8 @@ typedef struct Fp8SwigluBackward {
   Fp8Outputs outputs;
   // The groups of the rows.
   const Fp8View *groups; // Or null.
+  // Receives what `swiglu` of `gate_up` writes as its `transposed`, with that op's very bits. Since version 1.2.
+  const Fp8View *forward; // Written, or null.
 } Fp8SwigluBackward;
 #define FP8_OP_SWIGLU_BACKWARD 19
 

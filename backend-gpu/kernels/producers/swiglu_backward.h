@@ -1,4 +1,4 @@
-// [grad_out * up * silu'(gate) | grad_out * silu(gate)]
+// [grad_out * up * silu'(gate) | grad_out * silu(gate)], and for a THIRD image also the forward pass's result
 
 struct Inputs {
   GateUp gate_up;
@@ -12,8 +12,9 @@ struct Producer : ProducerBase {
   const int hidden;
   DEVICE Producer(const Inputs& in, const Patch& at) : in(in), at(at), hidden(at.columns / 2) {}
 
-  Eight<bf16> twins[8];
+  Eight<bf16> twins[8], thirds[8];
   DEVICE Eight<bf16> twin(int i) const { return twins[i]; }
+  DEVICE Eight<bf16> third(int i) const { return thirds[i]; }
 
   // Only without VECTORS can eight columns lie in both halves.
   DEVICE bool is_gate(int i) const { return TWINS || at.column + (VECTORS ? 0 : i) < hidden; }
@@ -34,6 +35,7 @@ struct Producer : ProducerBase {
       const float open = sigmoid(gate[i]), passed = grad_out[i] * open;
       of_gate[i] = passed * (up[i] * fused(gate[i], 1 - open, 1)), of_up[i] = passed * gate[i];
     }
+    thirds[place] = Eight<bf16>::from([&](int i) { return swiglu_of(gate[i], up[i]); });
     twins[place] = Eight<bf16>::from([&](int i) { return of_up[i]; });
     return Eight<bf16>::from([&](int i) { return is_gate(i) ? of_gate[i] : of_up[i]; });
   }

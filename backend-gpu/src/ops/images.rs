@@ -28,11 +28,13 @@ pub(super) struct Extent<'a> {
     pub groups: Option<&'a View>,
     /// Whether a block makes a tile in each half of the columns.
     pub twins: bool,
+    /// The transposed image of a second result, of which a block with twins makes a third tile. Not with a plain output.
+    pub third: Option<View>,
 }
 
 impl<'a> Extent<'a> {
     pub fn new(shape: [u64; 3], groups: Option<&'a View>) -> Self {
-        Self { shape, groups, twins: false }
+        Self { shape, groups, twins: false, third: None }
     }
 
     fn tiles(&self) -> [u64; 3] {
@@ -98,7 +100,7 @@ impl Sequence {
         outputs: &Outputs<View>,
     ) -> Result<()> {
         let [matrices, down, across] = extent.tiles();
-        let (images, arrivals) = self.clear_images(outputs, matrices * down * across)?;
+        let (images, arrivals) = self.clear_images(outputs, extent.third, matrices * down * across)?;
         let measured = images.map(|image| image.filter(|image| image.amaxes.is_some()));
         let units = || measured.iter().flatten().map(|image| image.scaling().unit);
         // A block of the quantizer takes 32 KiB of shared memory, and a third of a multiprocessor's registers.
@@ -122,14 +124,20 @@ impl Sequence {
 
     /// Zeroes what the tiles will raise atomically: scales that come from a fixed amax, the amaxes of units that are
     /// larger than a tile, and with those a count of arrivals for each tile, whose address is returned.
-    fn clear_images(&mut self, outputs: &Outputs<View>, tiles: u64) -> Result<([Option<Image>; 2], u64)> {
-        let mut images = [(outputs.rows, false), (outputs.transposed, true)]
+    fn clear_images(
+        &mut self,
+        outputs: &Outputs<View>,
+        third: Option<View>,
+        tiles: u64,
+    ) -> Result<([Option<Image>; 3], u64)> {
+        let mut images = [(outputs.rows, false), (outputs.transposed, true), (third, true)]
             .map(|(view, transposed)| view.map(|view| Image { view, transposed, amaxes: None }));
         let mut amaxes = 0;
-        for image in images.iter_mut().flatten() {
+        for (image, fixed_amax) in images.iter_mut().zip([outputs.fixed_amax, outputs.fixed_amax, None]) {
+            let Some(image) = image else { continue };
             let (scales, [matrices, rows, columns]) = (image.view.scales, image.view.as_stack());
             let unit = scales.scaling.unit;
-            let fixed = unit == Unit::TENSOR && outputs.fixed_amax.is_some() && scales.dtype() == DType::F32;
+            let fixed = unit == Unit::TENSOR && fixed_amax.is_some() && scales.dtype() == DType::F32;
             if !(UNITS.contains(&unit) || UNITS.contains(&unit.transposed())) {
                 return Err(Error::unsupported(format!("no GPU kernel quantizes to {}", image.view)));
             }
@@ -157,7 +165,7 @@ impl Sequence {
         mut launch: Launch,
         extent: Extent,
         outputs: &Outputs<View>,
-        images: [Option<Image>; 2],
+        images: [Option<Image>; 3],
         pass: Pass,
     ) -> Result<()> {
         let [matrices, rows, columns] = extent.shape;
@@ -166,7 +174,7 @@ impl Sequence {
             Pass::Measuring => (1, 0),
             Pass::Meeting { arrivals } => (2, arrivals),
         };
-        for (name, image) in ["ROWS", "TRANSPOSED"].into_iter().zip(&images) {
+        for (name, image) in ["ROWS", "TRANSPOSED", "THIRD"].into_iter().zip(&images) {
             let scheme = |image: Image| (image.view.dtype, Scales { scaling: image.scaling(), ..image.view.scales });
             let (dtype, scales) = image.map(scheme).unwrap_or_default();
             launch = launch.scheme(name, dtype, scales);

@@ -78,7 +78,8 @@ impl Sequence {
 
     pub(super) fn rms_norm(&mut self, op: &RmsNorm<View>) -> Result<()> {
         require_bf16(&op.x)?;
-        let sums = self.row_sums(&op.x, &op.rstd);
+        let again = op.again.is_set();
+        let sums = if again { [0, address(&op.rstd)] } else { self.row_sums(&op.x, &op.rstd) };
         let vectors = vectors([&op.x, &op.weight].into_iter().chain(&op.outputs.plain));
         let producer = |summing: bool| {
             producer!("rms_norm", ["producers/row_sums.h", "producers/rms_norm.h"], vectors)
@@ -89,7 +90,7 @@ impl Sequence {
                 .argument("inputs.weight", address(&op.weight))
                 .argument("inputs.epsilon", op.epsilon as f32)
         };
-        self.produce_with(producer(true), |_| producer(false), op.x.as_stack().into(), &op.outputs)
+        self.produce_with(producer(!again), |_| producer(false), op.x.as_stack().into(), &op.outputs)
     }
 
     pub(super) fn rms_norm_backward(&mut self, op: &RmsNormBackward<View>) -> Result<()> {
@@ -157,7 +158,10 @@ impl Sequence {
         .argument("inputs.gate_up", operand(&op.gate_up))
         .argument("inputs.grad_out", matrix(&op.grad_out));
         let twins = vectors && op.grad_out.shape[1].is_multiple_of(128);
-        self.produce(producer, Extent { twins, ..Extent::new(op.gate_up.as_stack(), op.groups.as_ref()) }, &op.outputs)
+        let third = op.forward.filter(|_| twins && op.outputs.plain.is_none());
+        op.forward_alone().filter(|_| third.is_none()).map_or(Ok(()), |alone| self.swiglu(&alone))?;
+        let extent = Extent { twins, third, ..Extent::new(op.gate_up.as_stack(), op.groups.as_ref()) };
+        self.produce(producer, extent, &op.outputs)
     }
 
     pub(super) fn dispatch(&mut self, op: &Dispatch<View>) -> Result<()> {

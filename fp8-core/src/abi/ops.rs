@@ -205,6 +205,8 @@ declare_ops! {
         outputs: Outputs<V>,
         /// Keeps the divisor above zero.
         epsilon: f64,
+        /// `rstd` is as an earlier run on the same `x` left it, so it may be read instead. Since version 1.2.
+        again: Flag,
     }
 
     /// Produces the gradient of `x`: with `n = x * rstd` and `d = grad_out * weight`, it is
@@ -316,6 +318,8 @@ declare_ops! {
         outputs: Outputs<V>,
         /// The groups of the rows.
         groups: Option<V>,
+        /// Receives what `swiglu` of `gate_up` writes as its `transposed`, with that op's very bits. Since version 1.2.
+        forward: Option<V> as Write,
     }
 
     /// Picks each token's experts. With `p = sigmoid(logits)`, they are those of the highest `p + bias`, best first, and of
@@ -508,6 +512,14 @@ impl<V: Copy> SwiGlu<V> {
     pub fn image_alone(&self) -> Option<Quantize<V>> {
         let outputs = Outputs { rows: Some(self.image?), ..Outputs::default() };
         Some(Quantize::new(self.gate_up).groups(self.groups).outputs(outputs))
+    }
+}
+
+impl<V: Copy> SwiGluBackward<V> {
+    /// The op that writes its `forward` alone.
+    pub fn forward_alone(&self) -> Option<SwiGlu<V>> {
+        let outputs = Outputs { transposed: Some(self.forward?), ..Outputs::default() };
+        Some(SwiGlu::new(self.gate_up).groups(self.groups).outputs(outputs))
     }
 }
 

@@ -8,7 +8,7 @@ use super::{Buffer, Collectives, Device, Event, Flavor, Growable, OpCode, Plan, 
 /// Changes when something is removed or altered. A host refuses a plugin of another major version.
 pub const MAJOR: u32 = 1;
 /// Changes when something is added. Any two minor versions work together.
-pub const MINOR: u32 = 1;
+pub const MINOR: u32 = 2;
 
 /// What a plugin exports: `const Backend *fp8_backend(void)`.
 pub const ENTRY_SYMBOL: &CStr = c"fp8_backend";

@@ -423,6 +423,11 @@ impl Op<View> {
                 named!(op.gate_up)
                     .is(fits, "quantized, or of the type of `grad_out`")?
                     .shaped(&[tokens, 2 * hidden])?;
+                if let Some(forward) = &op.forward {
+                    Named("forward", forward).quantized()?.shaped(&[hidden, tokens])?;
+                }
+                let alone = op.forward_alone().map_or(Ok(()), |alone| Op::from(alone).validate());
+                alone.map_err(|invalid| Invalid { field: "forward", ..invalid })?;
                 outputs(&op.outputs, &op.grad_out, &[tokens, 2 * hidden])
             }
             Self::Route(op) => route(op),

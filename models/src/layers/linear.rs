@@ -23,9 +23,15 @@ pub(crate) struct Saved {
 }
 
 impl Saved {
-    /// The same with another input, for a layer that makes it anew.
-    pub fn with_input(self, x: Operand) -> Self {
-        Self { x, ..self }
+    /// For a layer that makes the input anew, and takes the two products of the backward pass apart.
+    pub fn without_input(mut self) -> Self {
+        self.x = Operand::default();
+        self
+    }
+
+    /// `G W + addend`
+    pub fn input_gradient(self, step: &Step, grad_y: &Operand, addend: Option<&Tensor>) -> Result<Tensor> {
+        Pending::new(step, grad_y, step.weight_by_columns(self.weight)?, false)?.run(step, addend)
     }
 }
 
@@ -99,16 +105,14 @@ impl Linear {
     }
 
     /// Adds `Gᵀ X` to the weight's gradient, and returns `G W + addend`.
-    pub fn backward(
-        &self,
-        step: &mut Step,
-        Saved { x, weight }: Saved,
-        grad_y: Operand,
-        addend: Option<&Tensor>,
-    ) -> Result<Tensor> {
-        step.add_to_gradient(self.weight, &grad_y.by_columns()?, &x.by_columns()?, grad_y.groups.as_ref())?;
-        drop(x);
-        Pending::new(step, &grad_y.keep_rows(), step.weight_by_columns(weight)?, false)?.run(step, addend)
+    pub fn backward(&self, step: &mut Step, saved: Saved, grad_y: Operand, addend: Option<&Tensor>) -> Result<Tensor> {
+        self.add_to_gradient(step, &saved.x, &grad_y)?;
+        saved.without_input().input_gradient(step, &grad_y.keep_rows(), addend)
+    }
+
+    /// Adds `Gᵀ X` to the weight's gradient.
+    pub fn add_to_gradient(&self, step: &mut Step, x: &Operand, grad_y: &Operand) -> Result<()> {
+        step.add_to_gradient(self.weight, &grad_y.by_columns()?, &x.by_columns()?, grad_y.groups.as_ref())
     }
 
     fn products(&self, step: &Step) -> Products {

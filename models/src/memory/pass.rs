@@ -104,6 +104,10 @@ impl<'a> Pass<'a> {
         if !self.advance() {
             return Ok(());
         }
+        let op = match op {
+            Op::RmsNorm(norm) => norm.again(self.again && self.trace.runs_for_forms_alone(index, &self.work)).into(),
+            other => other,
+        };
         let Some(&all) = op.outputs().filter(|_| !self.whole) else { return Ok(stream.run(op)?) };
         let mut values = self.trace.forms(index).iter();
         let mut wanted = |form: Option<_>| form.filter(|_| values.next().is_none_or(|&value| self.work.written[value]));

@@ -85,6 +85,11 @@ impl Trace {
         &self.ops[op].optional
     }
 
+    /// Whether all that an op must write is there already, though it is part of this `work`.
+    pub(super) fn runs_for_forms_alone(&self, op: usize, work: &Work) -> bool {
+        self.ops[op].writes.iter().all(|&value| !work.written[value])
+    }
+
     /// The first run gives the result, the `kept` values, and whatever the pass writes outside the block.
     pub(super) fn first_run(&self, kept: &[bool], present: &[bool]) -> Work {
         let wanted = (0..self.values.len()).map(|value| kept[value] || value == self.result);

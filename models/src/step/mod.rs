@@ -276,6 +276,14 @@ impl<'a> Step<'a> {
         Ok(result)
     }
 
+    /// Room for the transposed image in `forms`, which an op may write on the side, unless a probe or a history of amaxes
+    /// must see the operand.
+    pub fn unwatched_transpose(&self, [rows, columns]: [usize; 2], forms: Forms) -> Result<Option<Tensor>> {
+        let remembers = self.training.as_ref().is_some_and(|training| training.amaxes.is_some());
+        let how = forms.transposed.filter(|_| !remembers && self.probe(forms).is_none());
+        how.map(|how| self.image(how, &[columns, rows], forms.identity)).transpose()
+    }
+
     /// What measures an operand in `forms`, if this step does. What is made again has been measured already.
     fn probe(&self, forms: Forms) -> Option<&'a Probe> {
         let again = matches!(&*self.mode.borrow(), Mode::Following(pass) if pass.is_second());

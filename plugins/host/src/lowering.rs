@@ -9,7 +9,8 @@ use crate::{Result, Stream, Tensor, lock};
 
 impl Stream {
     /// A producer writes its values and then quantizes them; a product is followed by its addition or its SwiGLU;
-    /// SwiGLU reads a dequantized copy, and leaves the image of its input to a quantizer.
+    /// SwiGLU reads a dequantized copy, and leaves the image of its input to a quantizer; its passes run apart; a norm
+    /// finds its `rstd` anew.
     pub(crate) fn unfuse(&self, op: &Op<&Tensor>) -> Result<bool> {
         match (op, op.outputs()) {
             (Op::Gemm(gemm), _) if let Some((product, swiglu)) = gemm.split() => {
@@ -20,6 +21,11 @@ impl Stream {
                 let Some(addend) = gemm.addend else { return Ok(false) };
                 self.run(gemm.addend(None))?;
                 self.run(Add::new(gemm.out, addend, gemm.out))?;
+            }
+            (Op::RmsNorm(norm), _) if norm.again.is_set() => self.run(norm.again(false))?,
+            (Op::SwiGluBackward(backward), _) if let Some(forward) = backward.forward_alone() => {
+                self.run(forward)?;
+                self.run(backward.forward(None))?;
             }
             (Op::SwiGlu(SwiGlu { gate_up, .. }) | Op::SwiGluBackward(SwiGluBackward { gate_up, .. }), _)
                 if gate_up.dtype().is_fp8() =>

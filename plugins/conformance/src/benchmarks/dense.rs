@@ -82,12 +82,11 @@ fn swiglu_with_kept_input(list: &mut List, recipe: Recipe, narrow: [usize; 2], w
         let (gate_up, image) = (bench.random(DType::BF16, &wide)?, bench.image(&wide, KEPT)?);
         bench.produce(SwiGlu::new(&gate_up).image(&image), narrow, Images { transposed: None, ..inputs })
     });
-    list.add(format!("swiglu/{recipe}/from_fp8/{}", by(&narrow)), move |bench| {
-        bench.produce(SwiGlu::new(&bench.operand(&wide, Some(KEPT), false)?), narrow, Images { rows: None, ..inputs })
-    });
-    list.add(format!("swiglu_backward/{recipe}/from_fp8/{}", by(&narrow)), move |bench| {
+    list.add(format!("swiglu_backward/{recipe}/with_forward/{}", by(&narrow)), move |bench| {
         let (grad_out, gate_up) = (bench.random(DType::BF16, &narrow)?, bench.operand(&wide, Some(KEPT), false)?);
-        bench.produce(SwiGluBackward::new(&grad_out, &gate_up), wide, Matrix::Gradient.images(recipe))
+        let forward = inputs.transposed.map(|how| bench.image(&[narrow[1], narrow[0]], how)).transpose()?;
+        let op = SwiGluBackward::new(&grad_out, &gate_up).forward(forward.as_ref());
+        bench.produce(op, wide, Matrix::Gradient.images(recipe))
     });
 }
 

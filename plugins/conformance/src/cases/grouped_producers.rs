@@ -76,6 +76,20 @@ pub fn add(list: &mut List) {
     }
 
     list.add("swiglu/with_image/grouped", with_image);
+    // Only a width of whole tiles has both passes in one kernel.
+    let whole = Data { width: 256, ..UNEVEN };
+    let recipes = [Recipe::Tilewise, Recipe::Blockwise, Recipe::Tensorwise, Recipe::Rowwise, Recipe::Mxfp8];
+    let cases = recipes.into_iter().flat_map(|recipe| [false, true].map(|grouped| (recipe, whole, grouped)));
+    let others = [
+        (Recipe::Tilewise, UNEVEN, true),
+        (Recipe::Tilewise, Data { faulty: true, ..whole }, false),
+        (Recipe::Delayed, whole, false),
+    ];
+    for (recipe, data, grouped) in cases.chain(others) {
+        let name =
+            format!("swiglu_backward/with_forward{}/{recipe}/{}", if grouped { "/grouped" } else { "" }, data.name());
+        list.add(name, move |rig| with_forward(rig, recipe, data, grouped));
+    }
 
     let fused: [(&str, Matrix, Producer); 4] = [
         ("swiglu/grouped", Matrix::Input, swiglu),
@@ -119,6 +133,31 @@ fn from_fp8(rig: &mut Rig, backward: bool, grouped: bool) -> Checked {
     rig.run(op.with_outputs(images.outputs(None)))?;
     images.expect(rig, &plain)?;
     rig.compare("plain", &plain, Tolerance::rounding(data.dtype))
+}
+
+/// The backward pass also writes the image of the forward pass's result, which has no part in its amaxes.
+fn with_forward(rig: &mut Rig, recipe: Recipe, data: Data, grouped: bool) -> Checked {
+    let (groups, table) = (grouped.then_some(data.groups), data.groups.upload(rig)?);
+    let (rows, table) = (if grouped { data.groups.rows() } else { 200 }, grouped.then_some(&table));
+    let (narrow, wide) = ([rows, data.width], [rows, 2 * data.width]);
+    let mut values = |shape: [usize; 2]| if grouped { data.groups.uneven(rig, shape[1]) } else { rig.uneven(shape) };
+    let (mut gate_up, grad_out) = (values(wide), values(narrow));
+    if data.faulty {
+        gate_up[129 * wide[1] + 2] = f32::NAN;
+    }
+    let gate_up = rig.quantized_in_groups(&wide, KEPT, &gate_up, groups.map(|groups| (groups, 0)))?;
+    let grad_out = rig.input(data.dtype, &narrow, &grad_out)?;
+    let (result, gradient) = (rig.output(data.dtype, &narrow)?, rig.output(data.dtype, &wide)?);
+    let op = SwiGluBackward::new(&grad_out, &gate_up).groups(table);
+    rig.run(SwiGlu::new(&gate_up).groups(table).outputs(Outputs::plain(&result)))?;
+    rig.run(op.outputs(Outputs::plain(&gradient)))?;
+
+    let forward = Images { rows: None, delayed: false, ..Matrix::Input.images(recipe) };
+    let forward = Destinations::new(rig, &narrow, forward.in_groups(groups))?;
+    let images = Destinations::new(rig, &wide, Matrix::Gradient.images(recipe).in_groups(groups))?;
+    rig.run(op.outputs(images.outputs(None)).forward(forward.transposed.as_ref()))?;
+    forward.expect(rig, &result)?;
+    images.expect(rig, &gradient)
 }
 
 fn with_image(rig: &mut Rig) -> Checked {

@@ -69,6 +69,10 @@ pub fn add(list: &mut List) {
     quantizers(list);
     dequantizers(list);
     swiglu_with_images(list);
+    for (recipe, data) in [(Recipe::Tilewise, data([130, 512], 0)), (Recipe::Tensorwise, NON_FINITE)] {
+        let images = Images { rows: None, ..Matrix::Input.images(recipe) };
+        list.add(format!("rms_norm/again/{recipe}/{}", data.name()), move |rig| rms_norm_again(rig, data, images));
+    }
     let fused: [(&str, Matrix, Producer); 4] = [
         ("rms_norm", Matrix::Input, rms_norm),
         ("rms_norm_backward", Matrix::Gradient, rms_norm_backward),
@@ -275,6 +279,18 @@ fn rms_norm(rig: &mut Rig, data: Data, images: Images) -> Checked {
     let (x, weight) = (data.matrix(rig, width)?, rig.normal(weight_type(data), &[width])?);
     let rstd = rig.output(DType::F32, &[tokens])?;
     produce(rig, RmsNorm::new(&x, &weight, &rstd).epsilon(1e-2), data, images)?;
+    rig.compare("rstd", &rstd, Tolerance::rounding(DType::F32))
+}
+
+/// A norm that has its `rstd` gives the bits of the run that left it.
+fn rms_norm_again(rig: &mut Rig, data: Data, images: Images) -> Checked {
+    let [tokens, width] = data.shape;
+    let (x, weight) = (data.matrix(rig, width)?, rig.normal(weight_type(data), &[width])?);
+    let (rstd, plain) = (rig.output(DType::F32, &[tokens])?, rig.output(data.dtype, &data.shape)?);
+    let (op, images) = (RmsNorm::new(&x, &weight, &rstd).epsilon(1e-2), Destinations::new(rig, &data.shape, images)?);
+    rig.run(op.outputs(Outputs::plain(&plain)))?;
+    rig.run(op.again(true).outputs(images.outputs(None)))?;
+    images.expect(rig, &plain)?;
     rig.compare("rstd", &rstd, Tolerance::rounding(DType::F32))
 }
 
