@@ -36,7 +36,7 @@ impl Chooser {
     }
 
     /// The fastest plan of the first of the `tiers` in which a way takes the op, with the bytes of its workspace. A way's
-    /// name is read once it has made its plans, and tells what `machine` does not, such as a late library's version.
+    /// name is read only for a self-check or a race, and tells what `machine` does not, such as a late library's version.
     ///
     /// # Safety
     /// `plans` returns one or more plans of this device for the op that it is given, each with its workspace.
@@ -61,12 +61,21 @@ impl Chooser {
         };
         let (mut errors, timed) = (Vec::new(), self.timed && can_be_timed(op));
         for tier in tiers {
-            let (mut found, mut ways, fell_back) = (Vec::new(), Vec::new(), !errors.is_empty());
-            for &way in tier {
+            // A loser's plans may take seconds to make.
+            if self.proven
+                && timed
+                && let Some(&[way, number]) = self.setting.recalled(&race_of(tier, op)).as_deref()
+                && let Some(Ok(all)) = tier.get(usize::from(way)).map(|&way| plans(way, op))
+                && let Some(winner) = all.into_iter().nth(number.into())
+            {
+                return Ok(winner);
+            }
+            let (mut found, mut entrants, fell_back) = (Vec::new(), Vec::new(), !errors.is_empty());
+            for (place, &way) in (0..).zip(tier) {
                 match checked(way) {
                     Ok(all) => {
+                        entrants.extend((0..).take(all.len()).map(|number| [place, number]));
                         found.extend(all);
-                        ways.push(way.to_string());
                     }
                     Err(error) if self.proven && has_failed(&error) => return Err(error),
                     Err(error) => errors.push(error),
@@ -85,13 +94,27 @@ impl Chooser {
                 let reasons = errors.iter().map(Error::to_string).collect::<Vec<_>>().join("; ");
                 self.warned.call_once(|| eprintln!("warning: {} runs on a slower kernel: {reasons}", op.name()));
             }
+            if !timed || found.len() == 1 {
+                return Ok(found.swap_remove(0));
+            }
             // SAFETY: the caller's promise.
-            let winner = if timed { unsafe { fastest(device, &self.setting, &ways, op, &found) } } else { Ok(0) };
-            return Ok(found.swap_remove(if self.proven { winner? } else { winner.unwrap_or(0) }));
+            let race = || unsafe { fastest(device, op, &found) }.map(|index| entrants[index].to_vec());
+            let winner = match self.setting.remembered(&race_of(tier, op), race) {
+                // The first wins if there is no room to time them.
+                Err(error) if self.proven && error.status() != Status::OUT_OF_MEMORY => return Err(error),
+                winner => winner.unwrap_or_default(),
+            };
+            return Ok(found.swap_remove(entrants.iter().position(|entrant| *winner == *entrant).unwrap_or(0)));
         }
         let most_telling = errors.into_iter().max_by_key(has_failed);
         Err(most_telling.unwrap_or_else(|| Error::unsupported(format!("nothing here runs {}", op.name()))))
     }
+}
+
+/// The name under which the cache has the winner: the place of its way in the `tier`, and its number among that way's plans.
+fn race_of(tier: &[impl Display], op: &Op<View>) -> String {
+    let ways: Vec<_> = tier.iter().map(ToString::to_string).collect();
+    format!("winner of {ways:?} {:?}", op.map(|_, _, view| view.signature()))
 }
 
 fn has_failed(error: &Error) -> bool {

@@ -1,11 +1,10 @@
-//! Times several ways to run one op, and remembers the fastest.
+//! Times several ways to run one op.
 
 use fp8_core::DType;
-use fp8_core::abi::{Buffer, Cast, Op, Status, View};
+use fp8_core::abi::{Buffer, Cast, Op, View};
 use fp8_sdk::{Backend, Result};
 
 use crate::scratch::Scratch;
-use crate::setting::Setting;
 use crate::turns;
 
 const ROUNDS: usize = 5;
@@ -29,32 +28,15 @@ pub(crate) fn can_be_timed(op: &Op<View>) -> bool {
     !reads_indices && multiplications(op) >= LEAST_MULTIPLICATIONS
 }
 
-/// Which of the plans for such an op is the fastest. They are timed once for each `setting` and the `ways` that they
-/// are of. The first wins if there is no room to time them.
+/// Which of the plans for such an op is the fastest.
 ///
 /// # Safety
 /// The device prepared each plan for this op, with that many bytes of workspace.
-pub(crate) unsafe fn fastest<B: Backend>(
-    device: &B,
-    setting: &Setting,
-    ways: &[String],
-    op: &Op<View>,
-    plans: &[(B::Plan, u64)],
-) -> Result<usize> {
-    if plans.len() < 2 {
-        return Ok(0);
-    }
-    let signature = op.map(|_, _, view| view.signature());
-    let winner = setting.remembered(&format!("race {ways:?} {} {signature:?}", plans.len()), || {
-        // SAFETY: the caller's promise.
-        let mut times = unsafe { race(device, op, plans) }?;
-        times[0] *= 0.99; // The first stays unless it loses by more than noise.
-        Ok(vec![(0..times.len()).min_by(|&a, &b| times[a].total_cmp(&times[b])).unwrap_or(0) as u8])
-    });
-    match winner {
-        Err(error) if error.status() == Status::OUT_OF_MEMORY => Ok(0),
-        winner => Ok(winner?.first().map_or(0, |&index| usize::from(index)).min(plans.len() - 1)),
-    }
+pub(crate) unsafe fn fastest<B: Backend>(device: &B, op: &Op<View>, plans: &[(B::Plan, u64)]) -> Result<usize> {
+    // SAFETY: the caller's promise.
+    let mut times = unsafe { race(device, op, plans) }?;
+    times[0] *= 0.99; // The first stays unless it loses by more than noise.
+    Ok((0..times.len()).min_by(|&a, &b| times[a].total_cmp(&times[b])).unwrap_or(0))
 }
 
 /// The median seconds of each plan. They take turns, so that all meet the same clock speeds.

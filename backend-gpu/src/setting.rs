@@ -1,6 +1,6 @@
 //! What the outcome of a self-check or a race holds for.
 
-use fp8_sdk::Result;
+use fp8_sdk::{Error, Result};
 use sha2::{Digest, Sha256};
 
 use crate::compile_cached;
@@ -48,5 +48,10 @@ impl Setting {
     /// The outcome of the `trial`, which runs only if the cache has none of that `name` in this setting.
     pub fn remembered(&self, name: &str, trial: impl FnOnce() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
         compile_cached(&format!("{:x} {} {name}", self.code.clone().finalize(), self.machine), trial)
+    }
+
+    /// That outcome, if the cache has it.
+    pub fn recalled(&self, name: &str) -> Option<Vec<u8>> {
+        self.remembered(name, || Err(Error::failed("it has not run"))).ok()
     }
 }

@@ -6,7 +6,7 @@ mod graph;
 mod ragged;
 
 use std::ptr;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 use cudarc::cudnn::sys::cudnnBackendAttributeName_t::*;
 use cudarc::cudnn::sys::{self, cudnnBackendDescriptorType_t::CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR};
@@ -27,7 +27,6 @@ use crate::modules::Modules;
 
 pub(crate) struct Cudnn {
     handle: Mutex<sys::cudnnHandle_t>,
-    pub version: String,
 }
 
 // SAFETY: a handle may move between threads, and the lock keeps it to one at a time.
@@ -36,19 +35,24 @@ unsafe impl Send for Cudnn {}
 unsafe impl Sync for Cudnn {}
 
 impl Cudnn {
-    pub fn new() -> Result<Self> {
-        CUDNN.open()?;
-        // SAFETY: the library is loaded, and a context is current.
-        unsafe {
-            // Attention has known faults in 9.10.0 and 9.10.1.
-            let number = functions::cudnnGetVersion();
+    /// Opens the library without starting it, which would take much longer.
+    pub fn version() -> Result<String> {
+        static VERSION: OnceLock<Result<String>> = OnceLock::new();
+        let open = || {
+            CUDNN.open()?;
+            // SAFETY: the library is loaded.
+            let number = unsafe { functions::cudnnGetVersion() };
             let version = format!("{}.{}.{}", number / 10_000, number / 100 % 100, number % 100);
-            if number < 91_002 {
-                return Err(CUDNN.unfit(version, "9.10.2 or later"));
-            }
-            let handle = Mutex::new(returned("start", |handle| functions::cudnnCreate(handle))?);
-            Ok(Self { handle, version })
-        }
+            // Attention has known faults in 9.10.0 and 9.10.1.
+            if number < 91_002 { Err(CUDNN.unfit(version, "9.10.2 or later")) } else { Ok(version) }
+        };
+        VERSION.get_or_init(open).clone()
+    }
+
+    pub fn new() -> Result<Self> {
+        Self::version()?;
+        // SAFETY: the library is loaded, and a context is current.
+        Ok(Self { handle: Mutex::new(unsafe { returned("start", |handle| functions::cudnnCreate(handle)) }?) })
     }
 
     /// The fused kernel for an attention op, and the bytes of workspace that it needs.

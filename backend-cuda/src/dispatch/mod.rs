@@ -48,18 +48,17 @@ pub(crate) struct Dispatcher {
     deterministic: bool,
 }
 
-/// A way whose name tells apart what was checked or timed. cuDNN's version is known only once it has been asked for a plan.
+/// A way whose name tells apart what was checked or timed, on a device that may be deterministic.
 #[derive(Clone, Copy)]
-struct Named<'a>(Way, &'a Dispatcher);
+struct Named(Way, bool);
 
-impl fmt::Display for Named<'_> {
+impl fmt::Display for Named {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self(way, Dispatcher { libraries, deterministic, .. }) = *self;
-        match libraries.as_ref().and_then(|libraries| libraries.cudnn.get()) {
-            Some(Ok(Cudnn { version, .. })) if way == Way::Cudnn => {
-                write!(f, "{}{way} {version}", if *deterministic { "deterministic " } else { "" })
+        match *self {
+            Self(way @ Way::Cudnn, deterministic) if let Ok(version) = Cudnn::version() => {
+                write!(f, "{}{way} {version}", if deterministic { "deterministic " } else { "" })
             }
-            _ => way.fmt(f),
+            Self(way, _) => way.fmt(f),
         }
     }
 }
@@ -80,7 +79,7 @@ impl Dispatcher {
     }
 
     pub fn prepare(&self, device: &Cuda, op: &Op<View>) -> Result<(Plan, u64)> {
-        let named = |tier: Vec<Way>| tier.into_iter().map(|way| Named(way, self)).collect();
+        let named = |tier: Vec<Way>| tier.into_iter().map(|way| Named(way, self.deterministic)).collect();
         let tiers: Vec<_> = self.chip.tiers(op, self.libraries.is_none()).into_iter().map(named).collect();
         // SAFETY: the plans are this device's.
         unsafe { self.chooser.choose(device, op, &tiers, |Named(way, _), op| self.plans(way, op)) }
