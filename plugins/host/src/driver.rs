@@ -129,7 +129,7 @@ impl Driver {
     /// Prepares them side by side. An error is left for whoever asks for that plan.
     pub fn prepare_expected(&self) {
         let mut ops = lock(&self.plans).take_expected();
-        // Products are taken last, since a backend that times them may hold the rest back.
+        // Products are taken last, since a backend that times them may keep their threads until the rest are done.
         ops.sort_by_key(|op| !matches!(op, Op::Gemm(_)));
         let ops = Mutex::new(ops);
         let next = || lock(&ops).pop();
@@ -143,7 +143,8 @@ impl Driver {
                 }
             }
         };
-        let threads = thread::available_parallelism().map_or(1, usize::from).min(lock(&ops).len());
+        // Most threads soon wait, for a kernel that another compiles or for their turn to time one.
+        let threads = (4 * thread::available_parallelism().map_or(1, usize::from)).min(lock(&ops).len());
         thread::scope(|scope| (0..threads).for_each(|_| drop(scope.spawn(work))));
     }
 
