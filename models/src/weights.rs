@@ -1,4 +1,4 @@
-//! Fills a flat buffer of weights, at random or from a checkpoint, and saves it. The host holds one piece at a time.
+//! Fills a flat buffer of weights, at random or from a checkpoint, and saves it. The host holds two pieces at most.
 
 use std::collections::HashSet;
 use std::ops::Range;
@@ -60,38 +60,35 @@ impl Weights<'_> {
         })
     }
 
-    /// `fill(index, part, start, values)` gives the values of the `index`th part from `start` on.
+    /// `fill(index, part, start, values)` gives the values of the `index`th part from `start` on. It fills each piece
+    /// while the one before is uploaded.
     fn upload(
         &self,
         what: &str,
         progress: &mut dyn Progress,
-        fill: impl Fn(usize, &Part, usize, &mut [f32]) -> Result<()>,
+        fill: impl Fn(usize, &Part, usize, &mut [f32]) -> Result<()> + Sync,
     ) -> Result<()> {
         self.stream.run(Fill::new(self.flat))?;
-        let parts = self.layout.parts();
+        let (parts, dtype) = (self.layout.parts(), self.flat.dtype());
         let own = parts.iter().filter_map(|part| self.placement.locate(part.parameter, &part.range));
         let mut meter = self.meter(what, own.map(|(own, _)| own.len()).sum(), progress);
-        let mut buffer = vec![0.0; PIECE];
+        let (mut ready, mut next) = (Piece::default(), Piece::default());
         for (index, part) in parts.iter().enumerate() {
             for piece in pieces(part) {
                 let Some((own, place)) = self.placement.locate(part.parameter, &piece) else { continue };
                 // A random stream is drawn from its beginning, also where this rank's share begins later.
-                let skipped = (own.start - piece.start) % RANDOM_CHUNK;
-                let values = &mut buffer[..skipped + own.len()];
-                fill(index, part, own.start - skipped - part.range.start, values)?;
-                self.upload_piece(&self.flat.slice(0, place..place + own.len())?, &values[skipped..])?;
+                let (skipped, mut filled) = ((own.start - piece.start) % RANDOM_CHUNK, Ok(()));
+                let fill = |values: &mut _| fill(index, part, own.start - skipped - part.range.start, values);
+                rayon::in_place_scope(|scope| {
+                    scope.spawn(|_| filled = next.fill(place..place + own.len(), skipped, dtype, fill));
+                    ready.upload(self.stream, self.flat)
+                })?;
+                filled?;
+                std::mem::swap(&mut ready, &mut next);
                 meter(own.len());
             }
         }
-        Ok(())
-    }
-
-    /// Rounds on all threads, which matters for billions of values.
-    fn upload_piece(&self, to: &Tensor, values: &[f32]) -> Result<()> {
-        if to.dtype() == DType::F32 {
-            return Ok(self.stream.upload(to, values)?);
-        }
-        Ok(self.stream.upload(to, &values.par_iter().map(|&value| bf16::from_f32(value)).collect::<Vec<_>>())?)
+        ready.upload(self.stream, self.flat)
     }
 
     pub fn save(&self, output: &mut Output, progress: &mut dyn Progress) -> Result<()> {
@@ -140,6 +137,43 @@ impl Weights<'_> {
             done += values as u64 * width;
             progress.transfer(what, done, total);
         }
+    }
+}
+
+/// Values on their way to a `place` in the flat buffer. Its memory serves one after another.
+#[derive(Default)]
+struct Piece {
+    place: Range<usize>,
+    /// Those at the end count.
+    values: Vec<f32>,
+    rounded: Vec<bf16>,
+}
+
+impl Piece {
+    /// Rounds on all threads, which matters for billions of values.
+    fn fill(
+        &mut self,
+        place: Range<usize>,
+        skipped: usize,
+        dtype: DType,
+        fill: impl FnOnce(&mut [f32]) -> Result<()>,
+    ) -> Result<()> {
+        self.values.resize(skipped + place.len(), 0.0);
+        self.place = place;
+        fill(&mut self.values)?;
+        if dtype != DType::F32 {
+            self.values[skipped..].par_iter().map(|&value| bf16::from_f32(value)).collect_into_vec(&mut self.rounded);
+        }
+        Ok(())
+    }
+
+    fn upload(&self, stream: &Stream, flat: &Tensor) -> Result<()> {
+        let to = || flat.slice(0, self.place.clone());
+        Ok(match (self.place.len(), flat.dtype()) {
+            (0, _) => Ok(()),
+            (count, DType::F32) => stream.upload(&to()?, &self.values[self.values.len() - count..]),
+            _ => stream.upload(&to()?, &self.rounded),
+        }?)
     }
 }
 
