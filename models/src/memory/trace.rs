@@ -64,6 +64,8 @@ pub(crate) enum Origin {
 struct Node {
     /// Without the writing of its `optional` values.
     seconds: f64,
+    /// What it saves where all that it must write is there already.
+    saved_seconds: f64,
     reads: Vec<usize>,
     /// It cannot run without writing these.
     writes: Vec<usize>,
@@ -131,12 +133,11 @@ impl Trace {
                     .map(|&value| self.values[value].bytes)
                     .sum::<u64>()
             };
-            self.ops
-                .iter()
-                .zip(&work.runs)
-                .filter(|(_, runs)| **runs)
-                .map(|(op, _)| op.seconds + bytes(op) as f64 / BANDWIDTH)
-                .sum()
+            let seconds = |(index, op): (usize, &Node)| {
+                let saved = if self.runs_for_forms_alone(index, &work) { op.saved_seconds } else { 0.0 };
+                op.seconds - saved + bytes(op) as f64 / BANDWIDTH
+            };
+            self.ops.iter().enumerate().filter(|(index, _)| work.runs[*index]).map(seconds).sum()
         };
         let cached: Vec<bool> = self.values.iter().zip(kept).map(|(value, &kept)| kept && value.of_weights).collect();
         let (first, later) = (of(self.first_run(kept, &vec![false; kept.len()])), of(self.first_run(kept, &cached)));
@@ -208,6 +209,8 @@ impl Tracer {
             }
         }
         node.seconds = LAUNCH_SECONDS + arithmetic_seconds(op).max(bytes as f64 / BANDWIDTH);
+        // A norm that has its `rstd` is about a third faster.
+        node.saved_seconds = if matches!(op, Op::RmsNorm(_)) { bytes as f64 / BANDWIDTH / 2.0 } else { 0.0 };
         self.trace.ops.push(node);
     }
 
@@ -221,7 +224,7 @@ impl Tracer {
             return reads.iter().for_each(|&value| self.trace.values[value].saved = true);
         }
         writes.iter().for_each(|&value| self.trace.values[value].origin = Origin::Op("all_to_all"));
-        self.trace.ops.push(Node { seconds, reads, writes, optional: Vec::new() });
+        self.trace.ops.push(Node { seconds, reads, writes, ..Node::default() });
     }
 
     /// The forward pass has ended with this result.
