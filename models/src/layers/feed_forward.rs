@@ -54,44 +54,43 @@ impl FeedForward {
         let gate_up = product.into_out();
         let (y, hidden) = self.down.forward(step, hidden, residual)?;
         Ok(match image {
-            Some(gate_up) => (y, Saved { x, gate_up, hidden: hidden.without_input() }),
+            Some(gate_up) => (y, Saved { x, gate_up, hidden: hidden.with_input(Operand::default()) }),
             None => (y, Saved { x, gate_up, hidden }),
         })
     }
 
     /// The gradient of `x`, plus `addend`.
     pub fn backward(&self, step: &mut Step, saved: Saved, grad_y: Operand, addend: Option<&Tensor>) -> Result<Tensor> {
-        let (Saved { x, gate_up, hidden }, groups) = (saved, grad_y.groups.clone());
-        let grad_gate_up = if gate_up.dtype().is_fp8() {
-            self.backward_from_image(step, gate_up, hidden, grad_y)?
-        } else {
-            let grad_hidden = self.down.backward(step, hidden, grad_y, None)?;
-            let (gate_up, forms) = (gate_up, self.gate_up.gradient_forms(step));
-            step.produce(SwiGluBackward::new(&grad_hidden, &gate_up).groups(groups.as_ref()), &gate_up.shape(), forms)?
-        };
+        let (Saved { x, gate_up, mut hidden }, groups) = (saved, grad_y.groups.clone());
+        if gate_up.dtype().is_fp8() {
+            let (shape, forms) = (half_of(&gate_up)?, self.down.input_forms(step).only_columns());
+            if let Some(image) = step.unwatched_transpose(shape, forms)? {
+                let grad_gate_up = self.backward_remaking(step, gate_up, hidden, image, grad_y)?;
+                return self.gate_up.backward(step, x, grad_gate_up, addend);
+            }
+            hidden = hidden.with_input(step.produce(SwiGlu::new(&gate_up).groups(groups.as_ref()), &shape, forms)?);
+        }
+        let grad_hidden = self.down.backward(step, hidden, grad_y, None)?;
+        let op = SwiGluBackward::new(&grad_hidden, &gate_up).groups(groups.as_ref());
+        let grad_gate_up = step.produce(op, &gate_up.shape(), self.gate_up.gradient_forms(step))?;
+        drop((grad_hidden, gate_up));
         self.gate_up.backward(step, x, grad_gate_up, addend)
     }
 
-    /// The gradient of `gate_up`, whose image also gives `down` its input again: in the same pass, if that can be.
-    fn backward_from_image(
+    /// The gradient of `gate_up`, from a pass that also writes the `image` of `down`'s input.
+    fn backward_remaking(
         &self,
         step: &mut Step,
         gate_up: Tensor,
         down: linear::Saved,
+        image: Tensor,
         grad_y: Operand,
     ) -> Result<Operand> {
-        let grad_hidden = down.input_gradient(step, &grad_y, None)?;
-        let (grad_y, shape) = (grad_y.keep_columns(), half_of(&gate_up)?);
-        let (groups, forms) = (grad_y.groups.as_ref(), self.down.input_forms(step).only_columns());
-        let transposed = step.unwatched_transpose(shape, forms)?;
-        let op = SwiGluBackward::new(&grad_hidden, &gate_up).groups(groups).forward(transposed.as_ref());
+        let (grad_hidden, grad_y) = (down.input_gradient(step, &grad_y, None)?, grad_y.keep_columns());
+        let op = SwiGluBackward::new(&grad_hidden, &gate_up).groups(grad_y.groups.as_ref()).forward(&image);
         let grad_gate_up = step.produce(op, &gate_up.shape(), self.gate_up.gradient_forms(step))?;
-        drop(grad_hidden);
-        let hidden = match transposed {
-            Some(_) => Operand { transposed, ..Operand::default() },
-            None => step.produce(SwiGlu::new(&gate_up).groups(groups), &shape, forms)?,
-        };
-        self.down.add_to_gradient(step, &hidden, &grad_y).map(|()| grad_gate_up)
+        drop((grad_hidden, gate_up));
+        self.down.add_to_gradient(step, &image, &grad_y).map(|()| grad_gate_up)
     }
 }
 

@@ -23,9 +23,9 @@ pub(crate) struct Saved {
 }
 
 impl Saved {
-    /// For a layer that makes the input anew, and takes the two products of the backward pass apart.
-    pub fn without_input(mut self) -> Self {
-        self.x = Operand::default();
+    /// The same with another input, for a layer that makes it anew.
+    pub fn with_input(mut self, x: Operand) -> Self {
+        self.x = x;
         self
     }
 
@@ -106,13 +106,13 @@ impl Linear {
 
     /// Adds `Gᵀ X` to the weight's gradient, and returns `G W + addend`.
     pub fn backward(&self, step: &mut Step, saved: Saved, grad_y: Operand, addend: Option<&Tensor>) -> Result<Tensor> {
-        self.add_to_gradient(step, &saved.x, &grad_y)?;
-        saved.without_input().input_gradient(step, &grad_y.keep_rows(), addend)
+        self.add_to_gradient(step, &saved.x.by_columns()?, &grad_y)?;
+        saved.with_input(Operand::default()).input_gradient(step, &grad_y.keep_rows(), addend)
     }
 
     /// Adds `Gᵀ X` to the weight's gradient.
-    pub fn add_to_gradient(&self, step: &mut Step, x: &Operand, grad_y: &Operand) -> Result<()> {
-        step.add_to_gradient(self.weight, &grad_y.by_columns()?, &x.by_columns()?, grad_y.groups.as_ref())
+    pub fn add_to_gradient(&self, step: &mut Step, x_by_columns: &Tensor, grad_y: &Operand) -> Result<()> {
+        step.add_to_gradient(self.weight, &grad_y.by_columns()?, x_by_columns, grad_y.groups.as_ref())
     }
 
     fn products(&self, step: &Step) -> Products {
