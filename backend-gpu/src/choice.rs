@@ -64,8 +64,9 @@ impl Chooser {
             // A loser's plans may take seconds to make.
             if self.proven
                 && timed
-                && let Some(&[way, number]) = self.setting.recalled(&race_of(tier, op)).as_deref()
-                && let Some(Ok(all)) = tier.get(usize::from(way)).map(|&way| plans(way, op))
+                && let Some(&[place, number, count]) = self.setting.recalled(&race_of(tier, op)).as_deref()
+                && let Some(Ok(all)) = tier.get(usize::from(place)).map(|&way| plans(way, op))
+                && all.len() == usize::from(count)
                 && let Some(winner) = all.into_iter().nth(number.into())
             {
                 return Ok(winner);
@@ -74,7 +75,7 @@ impl Chooser {
             for (place, &way) in (0..).zip(tier) {
                 match checked(way) {
                     Ok(all) => {
-                        entrants.extend((0..).take(all.len()).map(|number| [place, number]));
+                        entrants.extend((0..all.len()).map(|number| [place, number as u8, all.len() as u8]));
                         found.extend(all);
                     }
                     Err(error) if self.proven && has_failed(&error) => return Err(error),
@@ -99,7 +100,10 @@ impl Chooser {
             }
             // SAFETY: the caller's promise.
             let race = || unsafe { fastest(device, op, &found) }.map(|index| entrants[index].to_vec());
-            let winner = match self.setting.remembered(&race_of(tier, op), race) {
+            let name = race_of(tier, op);
+            let outcome = self.setting.remembered(&format!("{name} among {entrants:?}"), race);
+            let _ = self.setting.remembered(&name, || outcome.clone());
+            let winner = match outcome {
                 // The first wins if there is no room to time them.
                 Err(error) if self.proven && error.status() != Status::OUT_OF_MEMORY => return Err(error),
                 winner => winner.unwrap_or_default(),
@@ -111,7 +115,8 @@ impl Chooser {
     }
 }
 
-/// The name under which the cache has the winner: the place of its way in the `tier`, and its number among that way's plans.
+/// The name under which the cache has the winner: the place of its way in the `tier`, its number among that
+/// way's plans, and their count.
 fn race_of(tier: &[impl Display], op: &Op<View>) -> String {
     let ways: Vec<_> = tier.iter().map(ToString::to_string).collect();
     format!("winner of {ways:?} {:?}", op.map(|_, _, view| view.signature()))

@@ -33,6 +33,6 @@ fn only_the_winner_of_an_earlier_race_makes_plans() {
     let (asked, winner) = choose(["a", "b"], "");
     let way = if winner < 2 { "a" } else { "b" };
     assert_eq!((asked.as_str(), choose(["a", "b"], "")), ("ab", (way.into(), winner)));
-    assert_eq!(choose(["a", "b"], way).1, if winner < 2 { 2 } else { 0 }, "the winner has gone");
+    assert_ne!(choose(["a", "b"], way).1 / 2, winner / 2, "the winner has gone");
     assert_eq!(choose(["a", "c"], "").0, "ac", "another version of a library");
 }
