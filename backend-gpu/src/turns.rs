@@ -3,7 +3,7 @@
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
 static DEVICE: Mutex<()> = Mutex::new(());
-/// The threads that are making plans. None can begin while it is locked.
+/// How many threads are making plans. None can begin while it is locked.
 static PLANNERS: Mutex<usize> = Mutex::new(0);
 static FEWER_PLANNERS: Condvar = Condvar::new();
 

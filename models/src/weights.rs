@@ -144,13 +144,13 @@ impl Weights<'_> {
 #[derive(Default)]
 struct Piece {
     place: Range<usize>,
-    /// Those at the end count.
+    /// Any that were skipped come first.
     values: Vec<f32>,
     rounded: Vec<bf16>,
 }
 
 impl Piece {
-    /// Rounds on all threads, which matters for billions of values.
+    /// Takes the values that `fill` gives after the `skipped` ones, and rounds them to `dtype` on all threads.
     fn fill(
         &mut self,
         place: Range<usize>,

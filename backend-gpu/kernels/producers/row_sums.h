@@ -10,7 +10,7 @@
 struct RowSums {
   // [tiles down][tiles across][TILE], cleared before. A share is its own sign of arrival: none has the bits of +0.
   u32* shares;
-  float* statistics;  // A second pass, which is not SUMMING, reads them.
+  float* statistics;  // A later pass or run, which is not SUMMING, reads them.
 
   DEVICE u32* of_strip(const Patch& at) const { return shares + (i64)at.top * ceil_div(at.columns, TILE); }
 };

@@ -126,7 +126,7 @@ impl Driver {
         lock(&self.plans).expect(op);
     }
 
-    /// Prepares them side by side. An error is left for whoever asks for that plan.
+    /// Prepares them side by side. An error, or an op that got no thread, is left for whoever asks for that plan.
     pub fn prepare_expected(&self) {
         let mut ops = lock(&self.plans).take_expected();
         // Products are taken last, since a backend that times them may keep their threads until the rest are done.
@@ -145,7 +145,7 @@ impl Driver {
         };
         // Most threads soon wait, for a kernel that another compiles or for their turn to time one.
         let threads = (4 * thread::available_parallelism().map_or(1, usize::from)).min(lock(&ops).len());
-        thread::scope(|scope| (0..threads).for_each(|_| drop(scope.spawn(work))));
+        thread::scope(|scope| (0..threads).for_each(|_| drop(thread::Builder::new().spawn_scoped(scope, work))));
     }
 
     fn prepare(&self, op: &Op<View>) -> Result<Prepared> {
