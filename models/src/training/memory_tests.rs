@@ -10,7 +10,7 @@ use super::expert_tests::awkward_experts;
 use super::plan::Job;
 use super::tests::{awkward, corpus, cpu, distance, first_batch, gradients, read, reference_of, settings, trainer};
 use super::{Settings, State, Trainer};
-use crate::memory::{Choices, Origin};
+use crate::memory::Choices;
 
 /// The bits of the losses, gradients, weights and amaxes of three steps, which also reach the rehearsed peak exactly.
 fn three_steps(job: Job, state: State, choices: Choices) -> Vec<u32> {
@@ -96,18 +96,6 @@ fn a_block_that_keeps_nothing_repeats_every_product_but_its_last() {
         ["gemm", "attention"].map(|name| calls.iter().filter(|&&call| call == Call::Launch(name)).count())
     });
     assert_eq!(least, [whole[0] + 2 * 3, whole[1] + 2]);
-}
-
-#[test]
-fn a_norms_statistic_is_among_the_last_values_to_go() {
-    let (source, recorder) = (reference_of("llama"), cpu().dry_run());
-    let job =
-        Job { stream: &recorder, source: &source, settings: settings(Recipe::Tilewise, [64, 2, 4]), validation: None };
-    let ladder = job.ladder(State::Bf16).unwrap();
-    let half = ladder.without(ladder.rungs.len() / 2);
-    let kept =
-        half.values().filter(|(_, value, _)| matches!(value.origin, Origin::Op("rms_norm"))).map(|(.., kept)| kept);
-    assert_eq!(kept.collect::<Vec<_>>(), [true; 4]);
 }
 
 #[test]

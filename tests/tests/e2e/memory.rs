@@ -25,6 +25,8 @@ fn llama3_8b_fills_an_h100_and_repeats_only_its_cheapest_products() {
     }
     let plan = sandbox.fp8(&format!("{LLAMA3_8B} --fp8-swiglu-input")).result();
     assert_eq!(remade(&plan, "swiglu input"), 0);
+    let statistics = plan["values"].as_array().unwrap().iter().filter(|value| value["name"] == "rms_norm result");
+    assert_eq!(statistics.map(|value| value["kept_in"].as_array().unwrap().len()).sum::<usize>(), 2 * 32);
 
     let text = sandbox.fp8(&LLAMA3_8B.replace("h100", "mi300x")).exits(0).stdout;
     assert!(text.contains("fp32 state, on mi300x") && text.contains("nothing is made again"), "{text}");
