@@ -601,7 +601,8 @@ typedef struct Fp8RmsNorm {
   Fp8Outputs outputs;
   // Keeps the divisor above zero.
   double epsilon;
-  // `rstd` is as an earlier run on the same `x` left it, so it may be read and not written. Since version 1.2.
+  // `rstd` is as an earlier run on the same `x` and `epsilon` left it, so it may be read and not written.
+  // Since version 1.2.
   Fp8Flag again;
 } Fp8RmsNorm;
 #define FP8_OP_RMS_NORM 13

@@ -205,7 +205,8 @@ declare_ops! {
         outputs: Outputs<V>,
         /// Keeps the divisor above zero.
         epsilon: f64,
-        /// `rstd` is as an earlier run on the same `x` left it, so it may be read and not written. Since version 1.2.
+        /// `rstd` is as an earlier run on the same `x` and `epsilon` left it, so it may be read and not written.
+        /// Since version 1.2.
         again: Flag,
     }
 
