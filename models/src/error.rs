@@ -26,22 +26,28 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl Error {
     pub(crate) fn in_file(path: &Path, problem: impl Display) -> Self {
-        Self::Input(format!("{}: {problem}", path.display()))
+        fp8_data::Error::in_file(path, problem).into()
     }
 
     pub(crate) fn at_line(path: &Path, line: u64, problem: impl Display) -> Self {
-        Self::Input(format!("{}:{line}: {problem}", path.display()))
+        fp8_data::Error::at_line(path, line, problem).into()
     }
 
     pub(crate) fn reading(path: &Path, cause: std::io::Error) -> Self {
-        match cause.kind() {
-            std::io::ErrorKind::NotFound => Self::in_file(path, "no such file; check the path"),
-            _ => Self::in_file(path, format_args!("cannot be read: {cause}")),
-        }
+        fp8_data::Error::reading(path, cause).into()
     }
 
     pub(crate) fn writing(path: &Path, cause: impl Display) -> Self {
-        Self::Run(format!("{}: cannot be written: {cause}", path.display()))
+        fp8_data::Error::writing(path, cause).into()
+    }
+}
+
+impl From<fp8_data::Error> for Error {
+    fn from(error: fp8_data::Error) -> Self {
+        match error {
+            fp8_data::Error::Input(message) => Self::Input(message),
+            fp8_data::Error::Run(message) => Self::Run(message),
+        }
     }
 }
 

@@ -1,11 +1,11 @@
 //! Continues a text, one token at a time, over a cache of keys and values.
 
 use fp8_core::DType;
+use fp8_data::chat::{Chat, ChatFormat};
+use fp8_data::corpus::within_vocabulary;
 use fp8_host::Tensor;
 use rand::Rng;
 
-use crate::chat::{Chat, ChatFormat};
-use crate::data::within_vocabulary;
 use crate::error::{Error, Result, refuse};
 use crate::layers::mixing::{Past, Sequences};
 use crate::model::Model;
@@ -72,7 +72,7 @@ impl Model<'_> {
         let mut reader = Reader::new(self, self.context.min(prompt_length.saturating_add(sampling.tokens)))?;
         let mut random = generator(sampling.seed, Purpose::Sampling, 0);
         // A vocabulary may be padded with ids that have no text.
-        let choices = tokenizer.len().min(self.source.config.vocab);
+        let choices = tokenizer.vocab_size().min(self.source.config.vocab);
         // A token's text can depend on those before it, so decoding begins with the last piece that was written. Begun
         // within a character, a tokenizer that falls back to bytes would give up on the whole run of them.
         let (mut start, mut written) = (0, prompt_length);

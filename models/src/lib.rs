@@ -6,7 +6,6 @@
 #![forbid(unsafe_code)]
 
 mod balance;
-mod chat;
 mod config;
 mod data;
 mod decoder;
@@ -33,7 +32,6 @@ mod selection;
 mod sharding;
 mod source;
 mod step;
-mod tokenizer;
 mod training;
 mod weights;
 

@@ -28,3 +28,24 @@ pub trait Progress {
 }
 
 impl Progress for () {}
+
+/// Passes on the news of `fp8-data`, which knows nothing of steps.
+pub(crate) struct Relay<'a>(pub &'a mut dyn Progress);
+
+impl fp8_data::Progress for Relay<'_> {
+    fn note(&mut self, message: &str) {
+        self.0.note(message);
+    }
+
+    fn warn(&mut self, message: &str) {
+        self.0.warn(message);
+    }
+
+    fn transfer(&mut self, what: &str, done: u64, total: u64) {
+        self.0.transfer(what, done, total);
+    }
+
+    fn should_stop(&mut self) -> bool {
+        self.0.should_stop()
+    }
+}

@@ -2,21 +2,20 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::chat::ChatFormat;
+use fp8_data::chat::ChatFormat;
+use fp8_data::corpus::{Vocabulary, is_prepared};
+use fp8_data::hub::{Snapshot, means_hub};
+use fp8_data::tokenizer::Tokenizer;
+
 use crate::config::{ModelConfig, token_ids};
-use crate::data::is_prepared;
 use crate::error::{Error, Result, refuse};
-use crate::files::hub::{self, Snapshot};
 use crate::files::output::Output;
-use crate::files::reader::Checkpoint;
-use crate::files::{self, CONFIG, Companions, GENERATION_CONFIG};
+use crate::files::reader::{Checkpoint, shard_names};
+use crate::files::{self, CONFIG, GENERATION_CONFIG, WEIGHTS, WEIGHTS_INDEX};
 use crate::presets;
-use crate::progress::Progress;
-use crate::tokenizer::Tokenizer;
+use crate::progress::{Progress, Relay};
 
 const WEIGHT_FILES: [&str; 5] = ["safetensors", "gguf", "bin", "pt", "pth"];
-/// Where tokenizers of older kinds have their tokens.
-const VOCABULARIES: [&str; 2] = ["tokenizer.model", "vocab.json"];
 
 /// A model as it lies on disk, checked but not loaded.
 pub struct Source {
@@ -24,8 +23,6 @@ pub struct Source {
     pub(crate) tokenizer: Tokenizer,
     /// `None` stands for random weights.
     pub(crate) checkpoint: Option<Checkpoint>,
-    /// The files of a pretrained model's tokenizer that has no `tokenizer.json`. Other programs can read them.
-    unread: Companions,
 }
 
 impl Source {
@@ -47,7 +44,7 @@ impl Source {
             let tokenizer = Tokenizer::of_model(path.parent().unwrap_or(path))?;
             Self::shape(ModelConfig::read(path)?, tokenizer)
         } else if means_hub(model) {
-            Self::in_folder(&download(model, progress)?)?
+            Self::in_folder(&download(model, &mut Relay(progress))?)?
         } else {
             refuse!(
                 "there is no model `{model}`; give a preset ({}), a config.json, a Hugging Face folder or a hub name",
@@ -55,8 +52,8 @@ impl Source {
             );
         };
         if let Some(name) = tokenizer {
-            (source.tokenizer, source.unread) = (Tokenizer::open(name, progress)?, Companions::default());
-            let (tokens, vocab) = (source.tokenizer.len(), source.config.vocab);
+            source.tokenizer = Tokenizer::open(name, &mut Relay(progress))?;
+            let (tokens, vocab) = (source.tokenizer.vocab_size(), source.config.vocab);
             if tokens > vocab {
                 refuse!(
                     "the tokenizer {name} has {tokens} tokens, and {model} only {vocab}; choose a smaller tokenizer, \
@@ -69,7 +66,7 @@ impl Source {
     }
 
     pub(crate) fn shape(config: ModelConfig, tokenizer: Tokenizer) -> Self {
-        Self { config, tokenizer, checkpoint: None, unread: Companions::default() }
+        Self { config, tokenizer, checkpoint: None }
     }
 
     pub(crate) fn in_folder(folder: &Path) -> Result<Self> {
@@ -84,9 +81,8 @@ impl Source {
             };
             return Err(Error::in_file(folder, format_args!("has no {CONFIG}; {remedy}")));
         }
-        let (config, tokenizer) = (ModelConfig::read(&folder.join(CONFIG))?, Tokenizer::of_model(folder)?);
-        let unread = if tokenizer.is_bytes() { Tokenizer::companions_in(folder)? } else { Companions::default() };
-        Ok(Self { config, tokenizer, checkpoint: Some(Checkpoint::open(folder)?), unread })
+        let (config, tokenizer) = (ModelConfig::read(&folder.join(CONFIG))?, Tokenizer::of_pretrained(folder)?);
+        Ok(Self { config, tokenizer, checkpoint: Some(Checkpoint::open(folder)?) })
     }
 
     /// Whether `model` names a preset, which wins over a file of that name.
@@ -98,6 +94,10 @@ impl Source {
     /// The model's shape.
     pub fn config(&self) -> &ModelConfig {
         &self.config
+    }
+
+    pub(crate) fn vocabulary(&self) -> Vocabulary<'_> {
+        Vocabulary { tokenizer: &self.tokenizer, size: self.config.vocab }
     }
 
     /// Whether there are weights to load.
@@ -121,8 +121,9 @@ impl Source {
     /// Replaces the chat template, also in what is saved. `name` is a file of Jinja, or a folder or hub name whose
     /// tokenizer has one.
     pub fn set_chat_template(&mut self, name: &str, progress: &mut dyn Progress) -> Result<()> {
-        self.tokenizer.set_chat_template(name, progress)?;
-        ChatFormat::new(&self.tokenizer).map(drop)
+        self.tokenizer.set_chat_template(name, &mut Relay(progress))?;
+        ChatFormat::new(&self.tokenizer)?;
+        Ok(())
     }
 
     /// Makes generation stop at the token that ends the assistant's turn, also in what is saved. A model that is to
@@ -158,16 +159,7 @@ impl Source {
     /// note if it has more tokens than there are bytes.
     #[doc(hidden)]
     pub fn check_tokenizer(&self, progress: &mut dyn Progress) -> Result<()> {
-        if let Some(name) = VOCABULARIES.into_iter().find(|name| self.unread.get(name).is_some()) {
-            refuse!(
-                "the model's tokenizer is a {name}, and only a tokenizer.json can be read; transformers' \
-                 `AutoTokenizer.from_pretrained(MODEL).save_pretrained(DIR)` writes one for --tokenizer"
-            );
-        }
-        if self.tokenizer.is_bytes() && self.config.vocab > 256 {
-            progress.note("the model has no tokenizer.json, so text is read as bytes; --tokenizer names one");
-        }
-        Ok(())
+        Ok(self.tokenizer.check(self.config.vocab, &mut Relay(progress))?)
     }
 
     /// The same shape with another depth, and so with random weights.
@@ -213,24 +205,23 @@ impl Source {
     /// Writes the tokenizer's files, and the settings for generation.
     pub(crate) fn save_companions(&self, output: &mut Output) -> Result<()> {
         let own = self.checkpoint.iter().flat_map(|checkpoint| checkpoint.companions.iter());
-        own.chain(self.tokenizer.files())
-            .chain(self.unread.iter())
-            .try_for_each(|(name, contents)| output.file(name, contents))
+        own.chain(self.tokenizer.files()).try_for_each(|(name, contents)| output.file(name, contents))
     }
 }
 
-/// Whether `name` is one for the hub, and not a path, whole or mistyped, that is no business of the hub's.
-pub(crate) fn means_hub(name: &str) -> bool {
-    let path = Path::new(name);
-    hub::is_name(name) && !name.ends_with(".json") && !path.parent().is_some_and(Path::exists)
-}
-
-fn download(name: &str, progress: &mut dyn Progress) -> Result<PathBuf> {
+fn download(name: &str, progress: &mut Relay) -> Result<PathBuf> {
     let snapshot = Snapshot::open(name, CONFIG, progress)?;
     // A model that we cannot run is refused before its weights are fetched.
     ModelConfig::read(&snapshot.folder().join(CONFIG))?;
     snapshot.fetch(GENERATION_CONFIG, progress)?;
     Tokenizer::fetch(&snapshot, progress)?;
-    snapshot.fetch_weights(progress)?;
+    if !snapshot.fetch(WEIGHTS, progress)? {
+        if !snapshot.fetch(WEIGHTS_INDEX, progress)? {
+            return Err(snapshot.lacks(WEIGHTS).into());
+        }
+        for shard in shard_names(&snapshot.folder().join(WEIGHTS_INDEX))? {
+            snapshot.require(&shard, progress)?;
+        }
+    }
     Ok(snapshot.folder())
 }

@@ -143,7 +143,7 @@ fn attach_scales(tensors: &mut BTreeMap<String, StoredTensor>) {
 }
 
 /// The files that an index names, all of which lie beside it.
-pub(super) fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
+pub(crate) fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
     let keys = read_json(index)?;
     let Some(map) = keys.get("weight_map").and_then(|map| map.as_object()) else {
         return Err(Error::in_file(index, "has no `weight_map`"));

@@ -96,10 +96,6 @@ impl RunFolder {
         Ok(Self { path: path.to_owned(), metrics, shelf, checkpoint: None })
     }
 
-    pub(crate) fn is_in(path: &Path) -> bool {
-        has(path, CONFIG) && has(path, METRICS)
-    }
-
     /// Where a run in `path` keeps the text that repeats it.
     #[doc(hidden)]
     pub fn config(path: &Path) -> PathBuf {

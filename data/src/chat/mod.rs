@@ -12,7 +12,8 @@ use std::ops::Range;
 
 use serde_json::Value;
 
-pub(crate) use self::record::Chat;
+pub use self::record::Chat;
+pub(crate) use self::record::DEFAULT_FIELD;
 use self::record::message;
 use self::template::Template;
 use crate::error::{Error, Result, refuse};
@@ -22,7 +23,7 @@ use crate::tokenizer::Tokenizer;
 const STAND_IN: &str = "\u{10FFFF}";
 
 /// A tokenizer with its chat template.
-pub(crate) struct ChatFormat<'a> {
+pub struct ChatFormat<'a> {
     tokenizer: &'a Tokenizer,
     template: Template,
     /// The text after which the assistant is asked to write.
@@ -38,6 +39,7 @@ pub(crate) struct Rendered {
 }
 
 impl<'a> ChatFormat<'a> {
+    /// Refuses a tokenizer without a template that works.
     pub fn new(tokenizer: &'a Tokenizer) -> Result<Self> {
         let Some(source) = tokenizer.chat_template() else {
             match tokenizer.is_bytes() {
@@ -62,7 +64,7 @@ impl<'a> ChatFormat<'a> {
         Ok(zip(ids, learned).rfind(|&(_, learned)| learned).map(|(id, _)| id))
     }
 
-    pub fn render(&self, chat: &Chat) -> Result<Rendered> {
+    pub(crate) fn render(&self, chat: &Chat) -> Result<Rendered> {
         let render = |messages: &[Value]| self.template.render(messages, &chat.tools, false).map_err(Error::Input);
         let (text, mut messages) = (render(&chat.messages)?, chat.messages.clone());
         let mut with_stand_in = |index: usize, role: &str| {

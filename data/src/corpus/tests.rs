@@ -4,15 +4,20 @@ use std::fs;
 use std::path::Path;
 
 use proptest::prelude::*;
+use rand::SeedableRng;
 use rand::seq::IndexedRandom;
+use rand_pcg::Pcg64Mcg;
 use serde_json::{Map, Value, json};
 
-use super::Corpus;
-use crate::Source;
-use crate::random::{Purpose, generator};
+use super::{Corpus, Vocabulary};
+use crate::tokenizer::Tokenizer;
 
-fn bytes() -> Source {
-    Source::open("tiny", None, &mut ()).unwrap()
+fn bytes() -> Tokenizer {
+    Tokenizer::default()
+}
+
+fn vocabulary(tokenizer: &Tokenizer) -> Vocabulary<'_> {
+    Vocabulary { tokenizer, size: 256 }
 }
 
 fn ids(corpus: &Corpus) -> Vec<u32> {
@@ -25,14 +30,20 @@ fn text(corpus: &Corpus) -> String {
 }
 
 /// The ids of files, to the last.
-fn read(folder: &Path, files: &[(&str, &[u8])], source: &Source) -> crate::Result<Corpus> {
+fn read(folder: &Path, files: &[(&str, &[u8])], tokenizer: &Tokenizer) -> crate::Result<Corpus> {
     files.iter().for_each(|(name, contents)| fs::write(folder.join(name), contents).unwrap());
-    Corpus::read(&files.iter().map(|(name, _)| folder.join(name)).collect::<Vec<_>>(), source, 1, &mut ())
+    Corpus::read(
+        &files.iter().map(|(name, _)| folder.join(name)).collect::<Vec<_>>(),
+        Corpus::FIELD,
+        vocabulary(tokenizer),
+        1,
+        &mut (),
+    )
 }
 
 #[test]
 fn windows_share_their_ends_and_a_short_rest_is_dropped() {
-    let corpus = |texts: &[&str]| Corpus::from_documents("data", texts, &bytes(), 3, &mut ());
+    let corpus = |texts: &[&str]| Corpus::from_documents("data", texts, vocabulary(&bytes()), 3, &mut ());
     let nine = corpus(&["\0\x01", "", "\x02\x03\x04\x05\x06\x07\x08"]).unwrap();
     assert_eq!((nine.windows(), nine.window(1).unwrap()), (2, vec![3, 4, 5, 6]));
     assert!(corpus(&["0123456789"]).unwrap().windows() == 3 && corpus(&["012"]).is_err());
@@ -60,7 +71,7 @@ fn whole_documents_are_held_out_across_shards_and_the_fingerprint_ignores_the_fi
 }
 
 /// A BPE tokenizer that merges across spaces and line ends, begins with a special token, and has `keys` too.
-fn merging(folder: &Path, keys: Value) -> Source {
+fn merging(folder: &Path, keys: Value) -> Tokenizer {
     let merges = [["a", "b"], ["▁", "ab"], ["b", "b"], ["ab", "ab"], ["\n", "\n"], [".", "\n"], ["▁", "▁"], ["é", "▁"]];
     let letters = ["<s>", "a", "b", "é", ".", "\n", " ", "▁"].map(String::from);
     let tokens = letters.into_iter().chain(merges.map(|pair| pair.concat()));
@@ -75,7 +86,7 @@ fn merging(folder: &Path, keys: Value) -> Source {
     });
     definition.as_object_mut().unwrap().extend(keys.as_object().unwrap().clone());
     fs::write(folder.join("tokenizer.json"), definition.to_string()).unwrap();
-    Source::open("tiny", folder.to_str(), &mut ()).unwrap()
+    Tokenizer::of_model(folder).unwrap()
 }
 
 #[test]
@@ -89,13 +100,13 @@ fn a_long_document_has_the_ids_that_it_would_have_in_one_piece() {
         json!({"pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": true}}),
         json!({"pre_tokenizer": split}),
     ]) {
-        let (source, mut random) = (merging(folder.path(), keys), generator(seed, Purpose::Sampling, 0));
+        let (tokenizer, mut random) = (merging(folder.path(), keys), Pcg64Mcg::seed_from_u64(seed));
         // The second half has no white space to cut at.
         let letters = ["a", "b", "ab", "é", ".", "\n", " ", " "];
         let text: String =
             (0..300_000).map(|at| *letters[..8 - at / 150_000 * 3].choose(&mut random).unwrap()).collect();
-        let corpus = read(folder.path(), &[("long.txt", text.as_bytes())], &source).unwrap();
-        let whole = source.tokenizer.encode(&text).unwrap();
+        let corpus = read(folder.path(), &[("long.txt", text.as_bytes())], &tokenizer).unwrap();
+        let whole = tokenizer.encode(&text).unwrap();
         assert_eq!((corpus.tokens(), corpus.fingerprint().crc32c), (whole.len(), super::shard::crc32c_of(0, &whole)));
     }
 }
@@ -111,7 +122,7 @@ fn a_bad_byte_far_into_a_text_is_reported_with_its_line() {
 }
 
 proptest! {
-    #![proptest_config(crate::files::seeded())]
+    #![proptest_config(crate::seeded())]
 
     #[test]
     fn json_lines_give_every_text_or_an_error_with_a_line(
@@ -120,14 +131,14 @@ proptest! {
         at: prop::sample::Index,
         byte: u8,
     ) {
-        let (folder, source) = (tempfile::tempdir().unwrap(), bytes());
+        let (folder, tokenizer) = (tempfile::tempdir().unwrap(), bytes());
         let file: String = texts.iter().zip(ends).map(|(text, end)| json!({"text": text}).to_string() + &end).collect();
-        let corpus = read(folder.path(), &[("a.jsonl", file.as_bytes())], &source).unwrap();
+        let corpus = read(folder.path(), &[("a.jsonl", file.as_bytes())], &tokenizer).unwrap();
         prop_assert!(ids(&corpus).into_iter().eq(texts.concat().bytes().map(u32::from)));
 
         let mut damaged = file.into_bytes();
         *at.get_mut(&mut damaged) = byte;
-        match read(folder.path(), &[("a.jsonl", &damaged)], &source) {
+        match read(folder.path(), &[("a.jsonl", &damaged)], &tokenizer) {
             Ok(other) => prop_assert!(other.tokens().abs_diff(corpus.tokens()) <= 6),
             Err(error) => prop_assert!(error.to_string().contains("a.jsonl"), "{error}"),
         }

@@ -6,8 +6,10 @@ const IGNORED: i32 = -1;
 
 /// Token ids and what each should predict. A negative target is ignored.
 #[derive(Clone, Default)]
-pub(crate) struct Batch {
+pub struct Batch {
+    /// The ids that the model reads.
     pub inputs: Vec<i32>,
+    /// The id that follows each.
     pub targets: Vec<i32>,
     /// Each token's place in its document, or in its window if that began later. Tokens see each other from one 0 to
     /// the next, if documents are masked at all.

@@ -52,7 +52,7 @@ pub(super) fn encode<F: Write + Seek>(
     progress: &mut dyn Progress,
 ) -> Result<Encoded<F>> {
     let writing = |cause| Error::writing(destination, cause);
-    let (frame, highest) = (tokenizer.frame()?, tokenizer.len().saturating_sub(1) as u32);
+    let (frame, highest) = (tokenizer.frame()?, tokenizer.vocab_size().saturating_sub(1) as u32);
     let mut output = Output::new(create, frame.iter().flatten().fold(highest, |a, &b| a.max(b))).map_err(writing)?;
     let (done, total) = (&AtomicU64::new(0), documents.bytes());
     let format = LazyLock::new(|| ChatFormat::new(tokenizer));

@@ -2,9 +2,11 @@
 
 use serde_json::{Map, Value, json};
 
-use crate::data::Corpus;
+/// The field that holds the text of a record unless another is named.
+pub(crate) const DEFAULT_FIELD: &str = "text";
 
-pub(crate) struct Chat {
+/// A conversation, with the tools that it may use.
+pub struct Chat {
     pub(super) messages: Vec<Value>,
     /// Null without any.
     pub(super) tools: Value,
@@ -20,11 +22,11 @@ impl Chat {
     }
 
     /// The chat in a record, unless it has none, or has text in `field`. No other key stands in for a field that was named.
-    pub fn take(keys: &mut Map<String, Value>, field: &str) -> Result<Option<Self>, String> {
+    pub(crate) fn take(keys: &mut Map<String, Value>, field: &str) -> Result<Option<Self>, String> {
         let has = |key| keys.get(key).is_some_and(|value: &Value| !value.is_null());
         let parts: &[(&str, Option<&str>)] = match keys.get(field) {
             Some(Value::Array(_)) => &[(field, None)],
-            _ if has(field) || field != Corpus::FIELD => return Ok(None),
+            _ if has(field) || field != DEFAULT_FIELD => return Ok(None),
             _ if has("messages") => &[("messages", None)],
             _ if ["prompt", "completion"].iter().all(|&key| keys.contains_key(key)) => {
                 &[("prompt", Some("user")), ("completion", Some("assistant"))]

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use super::Vocabulary;
 use super::array::Array;
 use super::encoder::{Documents, Encoded, IDS, LEARNED, STARTS, encode};
 use super::inputs::{self, Kind};
@@ -13,7 +14,6 @@ use crate::error::{Error, Result, refuse};
 use crate::files::partial::Partial;
 use crate::files::read_json;
 use crate::progress::Progress;
-use crate::source::Source;
 use crate::tokenizer::{Tokenizer, TokenizerHash};
 
 /// Every later release must read every earlier version.
@@ -45,7 +45,7 @@ pub struct Prepared {
 /// Tokenizes the documents in `paths` into the new folder `out`, which appears whole or not at all.
 ///
 /// `field` holds the text of a record. `tokenizer` is a `tokenizer.json`, a folder or a hub name; without one, each
-/// byte is a token. `chat_template` is as in [`Source::set_chat_template`].
+/// byte is a token. `chat_template` is as in [`Tokenizer::set_chat_template`].
 pub fn prepare(
     paths: &[PathBuf],
     field: &str,
@@ -81,12 +81,13 @@ pub fn prepare(
     Ok(Prepared { documents: contents.documents, tokens: contents.tokens })
 }
 
-pub(crate) fn is_in(folder: &Path) -> bool {
+/// Whether [`prepare`] has written `folder`.
+pub fn is_in(folder: &Path) -> bool {
     folder.join(DESCRIPTION).exists()
 }
 
 /// Refuses a corpus whose ids mean something else to the model.
-pub(super) fn open(folder: &Path, source: &Source) -> Result<Shard> {
+pub(super) fn open(folder: &Path, vocabulary: Vocabulary) -> Result<Shard> {
     let path = folder.join(DESCRIPTION);
     let keys = read_json(&path)?;
     if let Some(version) = keys.get("version").filter(|version| **version != VERSION) {
@@ -96,7 +97,7 @@ pub(super) fn open(folder: &Path, source: &Source) -> Result<Shard> {
         |why: &dyn std::fmt::Display| Error::in_file(folder, format_args!("is damaged ({why}); prepare it again"));
     let Description { tokenizer, chat_template, contents, .. } =
         serde_json::from_value(keys.into()).map_err(|cause| damaged(&cause))?;
-    if tokenizer.as_ref() != source.tokenizer.hash() {
+    if tokenizer.as_ref() != vocabulary.tokenizer.hash() {
         let problem = match tokenizer {
             Some(_) => format!(
                 "another tokenizer than the model's; prepare it again, or give --tokenizer {}",
@@ -106,7 +107,7 @@ pub(super) fn open(folder: &Path, source: &Source) -> Result<Shard> {
         };
         return Err(Error::in_file(folder, format_args!("was prepared with {problem}")));
     }
-    if chat_template.is_some() && chat_template != source.tokenizer.chat_template_hash() {
+    if chat_template.is_some() && chat_template != vocabulary.tokenizer.chat_template_hash() {
         let remedy = format!("prepare it again, or give --chat-template {}", folder.display());
         return Err(Error::in_file(folder, format_args!("has another chat template than the model's; {remedy}")));
     }
@@ -116,5 +117,5 @@ pub(super) fn open(folder: &Path, source: &Source) -> Result<Shard> {
     if lengths != [contents.tokens, contents.tokens, contents.documents] {
         return Err(damaged(&format_args!("its files do not have the lengths in {DESCRIPTION}")));
     }
-    Shard { ids, starts: Some(starts), learned, contents }.fitting(source)
+    Shard { ids, starts: Some(starts), learned, contents }.fitting(vocabulary)
 }

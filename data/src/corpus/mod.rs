@@ -6,7 +6,6 @@
 
 mod array;
 mod batch;
-mod corpus;
 mod documents;
 mod encoder;
 mod header;
@@ -17,6 +16,7 @@ mod packing;
 mod pieces;
 mod prepared;
 mod shard;
+mod stream;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -24,13 +24,21 @@ mod windows;
 
 use std::path::PathBuf;
 
-pub(crate) use self::batch::Batch;
-pub use self::corpus::Corpus;
-pub(crate) use self::corpus::Fingerprint;
-pub(crate) use self::order::Order;
-pub(crate) use self::prepared::is_in as is_prepared;
-pub use self::prepared::{Prepared, prepare};
+pub use self::batch::Batch;
+pub use self::order::Order;
+pub use self::prepared::{Prepared, is_in as is_prepared, prepare};
+pub use self::stream::{Corpus, Fingerprint};
 use crate::error::{Error, Result};
+use crate::tokenizer::Tokenizer;
+
+/// What a corpus must know of the model that is to read it.
+#[derive(Clone, Copy)]
+pub struct Vocabulary<'a> {
+    /// The model's tokenizer.
+    pub tokenizer: &'a Tokenizer,
+    /// The rows of its embedding, which may be more than the tokenizer has tokens.
+    pub size: usize,
+}
 
 /// What errors call the data in `paths`.
 fn name(paths: &[PathBuf]) -> PathBuf {
@@ -44,7 +52,8 @@ fn mixed() -> Error {
     Error::Input("the data has both chats and text, which a run cannot mix; give one kind".into())
 }
 
-pub(crate) fn within_vocabulary(ids: impl Iterator<Item = i128>, vocab: usize) -> Result<Vec<u32>> {
+/// Refuses an id that a model with `vocab` tokens lacks.
+pub fn within_vocabulary(ids: impl Iterator<Item = i128>, vocab: usize) -> Result<Vec<u32>> {
     let check = |(id, position)| match u32::try_from(id) {
         Ok(id) if (id as usize) < vocab => Ok(id),
         _ => Err(outside_vocabulary(id, Some(position), vocab)),

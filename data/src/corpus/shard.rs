@@ -8,11 +8,11 @@ use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use tempfile::SpooledTempFile;
 
+use super::Vocabulary;
 use super::array::Array;
 use super::encoder::{Documents, Encoded, encode};
 use crate::error::{Error, Result};
 use crate::progress::Progress;
-use crate::source::Source;
 
 /// Text that has no more bytes of ids than this is kept in memory, and the rest in a file without a name.
 const SPOOL_BYTES: usize = 1 << 23;
@@ -39,24 +39,29 @@ pub(super) struct Contents {
 
 impl Shard {
     /// Tokenizes documents for this process alone.
-    pub fn of_text(name: &Path, documents: Documents, source: &Source, progress: &mut dyn Progress) -> Result<Self> {
-        source.check_tokenizer(progress)?;
+    pub fn of_text(
+        name: &Path,
+        documents: Documents,
+        vocabulary: Vocabulary,
+        progress: &mut dyn Progress,
+    ) -> Result<Self> {
+        vocabulary.tokenizer.check(vocabulary.size, progress)?;
         let create = |_: &str| Ok(SpooledTempFile::new(SPOOL_BYTES));
         let place = format!("TMPDIR ({})", env::temp_dir().display());
         let Encoded { ids, starts, learned, contents } =
-            encode(documents, &source.tokenizer, &create, place.as_ref(), progress)?;
+            encode(documents, vocabulary.tokenizer, &create, place.as_ref(), progress)?;
         let array = |file| Array::spooled(name, file);
-        Self { ids: array(ids), starts: Some(array(starts)), learned: learned.map(array), contents }.fitting(source)
+        Self { ids: array(ids), starts: Some(array(starts)), learned: learned.map(array), contents }.fitting(vocabulary)
     }
 
     /// Reads a file of ids once through, so that a bad one is found now and not days into a run.
-    pub fn of_ids(path: &Path, source: &Source, progress: &mut dyn Progress) -> Result<Self> {
+    pub fn of_ids(path: &Path, vocabulary: Vocabulary, progress: &mut dyn Progress) -> Result<Self> {
         let (ids, mut contents) = (Array::open(path)?, Contents { documents: 1, ..Contents::default() });
         let (length, what) = (ids.len(), format!("checking {}", path.display()));
         while contents.tokens < length {
             let starts: Vec<_> =
                 (contents.tokens..length).step_by(SCAN as usize).take(rayon::current_num_threads()).collect();
-            let scan = |&start: &u64| Ok(Contents::of(&ids.ids(start..length.min(start + SCAN), source.config.vocab)?));
+            let scan = |&start: &u64| Ok(Contents::of(&ids.ids(start..length.min(start + SCAN), vocabulary.size)?));
             for part in starts.par_iter().map(scan).collect::<Vec<Result<_>>>() {
                 contents = contents.then(part?);
             }
@@ -66,8 +71,8 @@ impl Shard {
     }
 
     /// Refuses ids that the model lacks.
-    pub fn fitting(self, source: &Source) -> Result<Self> {
-        let (highest, vocab) = (self.contents.highest_id, source.config.vocab);
+    pub fn fitting(self, vocabulary: Vocabulary) -> Result<Self> {
+        let (highest, vocab) = (self.contents.highest_id, vocabulary.size);
         if highest as usize >= vocab {
             return Err(Error::in_file(&self.ids.path, super::outside_vocabulary(highest.into(), None, vocab)));
         }

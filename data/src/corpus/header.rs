@@ -198,7 +198,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::files::seeded())]
+        #![proptest_config(crate::seeded())]
 
         #[test]
         fn a_damaged_file_never_gives_more_values_than_it_has_bytes(at in 0..70usize, byte: u8, cut in 0..90usize) {

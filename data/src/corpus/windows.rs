@@ -4,11 +4,11 @@ use std::ops::Range;
 use std::sync::{Arc, mpsc};
 use std::thread;
 
+use super::Vocabulary;
 use super::packing::Packing;
 use super::{Batch, Corpus, Order};
 use crate::error::{Error, Result, refuse};
 use crate::progress::Progress;
-use crate::source::Source;
 
 #[derive(Clone)]
 pub(super) enum Windows {
@@ -76,7 +76,7 @@ impl Corpus {
         }
     }
 
-    /// What [`Settings::documents`](crate::Settings::documents) must be to train on it.
+    /// The most documents in a window, or 0 if they see each other.
     pub fn documents_per_window(&self) -> usize {
         match &self.windows {
             Windows::Text => 0,
@@ -102,14 +102,14 @@ impl Corpus {
     }
 
     /// Its first chat as the model reads it, in stretches, each with whether the loss is on it. Text has none.
-    pub fn example(&self, source: &Source) -> Result<Vec<(String, bool)>> {
+    pub fn example(&self, vocabulary: Vocabulary) -> Result<Vec<(String, bool)>> {
         let Windows::Chats(packing) = &self.windows else { return Ok(Vec::new()) };
         let chat = &packing.windows[0][0];
         let (ids, mut start, mut shown) = (self.ids(chat.clone())?, 0, 0);
         let stretch = |learned: &[bool]| {
             // A token's text can depend on those before it.
             start += learned.len();
-            let text = source.tokenizer.decode_all(&ids[..start])?;
+            let text = vocabulary.tokenizer.decode_all(&ids[..start])?;
             Ok((text[text.floor_char_boundary(std::mem::replace(&mut shown, text.len()))..].to_owned(), learned[0]))
         };
         self.learned(chat.clone())?.chunk_by(|a, b| a == b).map(stretch).collect()
@@ -121,11 +121,13 @@ impl Corpus {
         start..start + self.seq_len() as u64 + 1
     }
 
-    pub(crate) fn window(&self, index: usize) -> Result<Vec<u32>> {
+    /// The ids of a window of text.
+    pub fn window(&self, index: usize) -> Result<Vec<u32>> {
         self.ids(self.span(index))
     }
 
-    pub(crate) fn batch(&self, windows: impl Iterator<Item = usize>) -> Result<Batch> {
+    /// These windows, in order.
+    pub fn batch(&self, windows: impl Iterator<Item = usize>) -> Result<Batch> {
         let mut batch = Batch::default();
         for index in windows {
             match &self.windows {
@@ -147,7 +149,7 @@ impl Corpus {
     }
 
     /// One rank's `part` of the `size` windows that `window` numbers. Past their end it repeats them, without targets.
-    pub(crate) fn part(&self, part: Range<usize>, size: usize, window: impl Fn(usize) -> usize) -> Result<Batch> {
+    pub fn part(&self, part: Range<usize>, size: usize, window: impl Fn(usize) -> usize) -> Result<Batch> {
         let mut batch = self.batch(part.clone().map(|at| window(at % size)))?;
         batch.ignore_from(size.saturating_sub(part.start) * self.seq_len());
         Ok(batch)
@@ -155,7 +157,7 @@ impl Corpus {
 
     /// A function that gives that `part` of one batch of `size` windows after another, from the one that follows `taken`
     /// others. A thread reads each while the one before is trained on.
-    pub(crate) fn batches(
+    pub fn batches(
         &self,
         order: Order,
         part: Range<usize>,

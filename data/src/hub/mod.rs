@@ -19,16 +19,15 @@ use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body, RequestBuilder};
 
 use self::download::Download;
-use super::reader::shard_names;
-use super::{WEIGHTS, WEIGHTS_INDEX, is_plain_name};
 use crate::error::{Error, Result, refuse};
+use crate::files::is_plain_name;
 use crate::progress::Progress;
 
 const PATIENCE: Duration = Duration::from_secs(120);
 const MAX_REDIRECTS: usize = 5;
 
 /// One commit of a model on the hub, of which the files asked for so far lie in [`Snapshot::folder`].
-pub(crate) struct Snapshot {
+pub struct Snapshot {
     repository: Repository,
     commit: String,
     online: bool,
@@ -49,8 +48,13 @@ struct RemoteFile {
     size: Option<u64>,
 }
 
+/// Whether `name` is one for the hub, and not a path, whole or mistyped, that is no business of the hub's.
+pub fn means_hub(name: &str) -> bool {
+    is_name(name) && !name.ends_with(".json") && !Path::new(name).parent().is_some_and(Path::exists)
+}
+
 /// Whether `name` has the form `owner/model`.
-pub(crate) fn is_name(name: &str) -> bool {
+fn is_name(name: &str) -> bool {
     let is_part = |part: &str| {
         part.starts_with(|c: char| c.is_ascii_alphanumeric())
             && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
@@ -105,6 +109,7 @@ impl Snapshot {
         }
     }
 
+    /// Where its files are.
     pub fn folder(&self) -> PathBuf {
         self.repository.cache.join("snapshots").join(&self.commit)
     }
@@ -128,22 +133,13 @@ impl Snapshot {
         Ok(true)
     }
 
-    /// Brings the weights, in one file or in shards.
-    pub fn fetch_weights(&self, progress: &mut dyn Progress) -> Result<()> {
-        if self.fetch(WEIGHTS, progress)? {
-            return Ok(());
-        }
-        if !self.fetch(WEIGHTS_INDEX, progress)? {
-            return Err(self.lacks(WEIGHTS));
-        }
-        shard_names(&self.folder().join(WEIGHTS_INDEX))?.iter().try_for_each(|shard| self.require(shard, progress))
-    }
-
-    fn require(&self, file: &str, progress: &mut dyn Progress) -> Result<()> {
+    /// Brings a file that the model must have.
+    pub fn require(&self, file: &str, progress: &mut dyn Progress) -> Result<()> {
         if self.fetch(file, progress)? { Ok(()) } else { Err(self.lacks(file)) }
     }
 
-    fn lacks(&self, file: &str) -> Error {
+    /// The error for a file that it does not have.
+    pub fn lacks(&self, file: &str) -> Error {
         let name = &self.repository.name;
         Error::Input(match self.online {
             true => format!("{name} has no {file} on the hub; choose a model that is published as safetensors"),

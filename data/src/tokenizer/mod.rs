@@ -8,8 +8,8 @@ use sha2::{Digest, Sha256};
 use tokenizers::{Encoding, Offsets, Token};
 
 use crate::error::{Error, Result, refuse};
-use crate::files::hub::Snapshot;
 use crate::files::{Companions, read_json, read_json_bytes};
+use crate::hub::{Snapshot, means_hub};
 use crate::progress::Progress;
 
 const DEFINITION: &str = "tokenizer.json";
@@ -19,10 +19,16 @@ const CHAT_TEMPLATE: &str = "chat_template.jinja";
 /// The files beside the definition that hold the end token and the chat template, or the vocabulary for other programs.
 const COMPANIONS: [&str; 7] =
     [SETTINGS, SPECIAL_TOKENS, CHAT_TEMPLATE, "added_tokens.json", "vocab.json", "merges.txt", "tokenizer.model"];
+/// Where tokenizers of older kinds have their tokens.
+const VOCABULARIES: [&str; 2] = ["tokenizer.model", "vocab.json"];
 
 /// A Hugging Face `tokenizer.json`, or by default one token for each byte.
 #[derive(Default)]
-pub(crate) struct Tokenizer(Option<Trained>);
+pub struct Tokenizer {
+    trained: Option<Trained>,
+    /// The files of a pretrained model's tokenizer that has no `tokenizer.json`. Other programs can read them.
+    unread: Companions,
+}
 
 struct Trained {
     tokenizer: tokenizers::Tokenizer,
@@ -45,7 +51,7 @@ impl Tokenizer {
         let path = Path::new(name);
         if path.is_dir() {
             Self::read(&path.join(DEFINITION))
-        } else if crate::source::means_hub(name) {
+        } else if means_hub(name) {
             let snapshot = Snapshot::open(name, DEFINITION, progress)?;
             Self::fetch(&snapshot, progress)?;
             Self::read(&snapshot.folder().join(DEFINITION))
@@ -54,6 +60,7 @@ impl Tokenizer {
         }
     }
 
+    /// Downloads the files of a tokenizer.
     pub fn fetch(snapshot: &Snapshot, progress: &mut dyn Progress) -> Result<()> {
         [DEFINITION].iter().chain(&COMPANIONS).try_for_each(|file| snapshot.fetch(file, progress).map(drop))
     }
@@ -62,6 +69,31 @@ impl Tokenizer {
     pub fn of_model(folder: &Path) -> Result<Self> {
         let path = folder.join(DEFINITION);
         if path.exists() { Self::read(&path) } else { Ok(Self::default()) }
+    }
+
+    /// The same for pretrained weights, whose tokenizer may be of a kind that cannot be read.
+    pub fn of_pretrained(folder: &Path) -> Result<Self> {
+        let tokenizer = Self::of_model(folder)?;
+        if tokenizer.is_bytes() {
+            Ok(Self { trained: None, unread: Self::companions_in(folder)? })
+        } else {
+            Ok(tokenizer)
+        }
+    }
+
+    /// To be asked before text is read. Bytes are refused for a model that has a tokenizer of another kind, and get a
+    /// note if it has more tokens than there are bytes.
+    pub fn check(&self, vocab: usize, progress: &mut dyn Progress) -> Result<()> {
+        if let Some(name) = VOCABULARIES.into_iter().find(|name| self.unread.get(name).is_some()) {
+            refuse!(
+                "the model's tokenizer is a {name}, and only a tokenizer.json can be read; transformers' \
+                 `AutoTokenizer.from_pretrained(MODEL).save_pretrained(DIR)` writes one for --tokenizer"
+            );
+        }
+        if self.is_bytes() && vocab > 256 {
+            progress.note("the model has no tokenizer.json, so text is read as bytes; --tokenizer names one");
+        }
+        Ok(())
     }
 
     fn read(path: &Path) -> Result<Self> {
@@ -76,22 +108,23 @@ impl Tokenizer {
         };
         let mut files = Self::companions_in(path.parent().unwrap_or(path))?;
         files.take(DEFINITION, path)?;
-        Ok(Self(Some(Trained { tokenizer, path: path.to_owned(), hash, files })))
+        Ok(Self { trained: Some(Trained { tokenizer, path: path.to_owned(), hash, files }), ..Self::default() })
     }
 
-    pub fn companions_in(folder: &Path) -> Result<Companions> {
+    fn companions_in(folder: &Path) -> Result<Companions> {
         let mut files = Companions::default();
         COMPANIONS.iter().try_for_each(|name| files.take(name, &folder.join(name))).map(|()| files)
     }
 
+    /// Whether it has one token for each byte.
     pub fn is_bytes(&self) -> bool {
-        self.0.is_none()
+        self.trained.is_none()
     }
 
     /// One more than the highest id.
-    pub fn len(&self) -> usize {
+    pub fn vocab_size(&self) -> usize {
         let highest = |trained: &Trained| trained.tokenizer.get_vocab(true).into_values().max();
-        self.0.as_ref().map_or(256, |trained| highest(trained).map_or(0, |id| id as usize + 1))
+        self.trained.as_ref().map_or(256, |trained| highest(trained).map_or(0, |id| id as usize + 1))
     }
 
     /// The token that ends a document.
@@ -100,8 +133,8 @@ impl Tokenizer {
     }
 
     /// `None` for bytes.
-    pub fn hash(&self) -> Option<&TokenizerHash> {
-        self.0.as_ref().map(|trained| &trained.hash)
+    pub(crate) fn hash(&self) -> Option<&TokenizerHash> {
+        self.trained.as_ref().map(|trained| &trained.hash)
     }
 
     /// The ids of the start of a document, with whatever the tokenizer puts before one.
@@ -112,14 +145,14 @@ impl Tokenizer {
 
     /// The ids of `text` alone.
     pub fn encode_bare(&self, text: &str) -> Result<Vec<u32>> {
-        let Some(trained) = &self.0 else { return Ok(text.bytes().map(u32::from).collect()) };
+        let Some(trained) = &self.trained else { return Ok(text.bytes().map(u32::from).collect()) };
         let encoding = trained.tokenizer.encode_fast(text, false).map_err(|cause| trained.cannot_encode(&cause))?;
         Ok(encoding.get_ids().to_vec())
     }
 
     /// [`encode_bare`](Self::encode_bare), with the bytes at which each token starts and ends.
     pub fn encode_with_spans(&self, text: &str) -> Result<(Vec<u32>, Vec<Offsets>)> {
-        let Some(trained) = &self.0 else {
+        let Some(trained) = &self.trained else {
             return Ok((self.encode_bare(text)?, (0..text.len()).map(|at| (at, at + 1)).collect()));
         };
         let encoding = trained.tokenizer.encode(text, false).map_err(|cause| trained.cannot_encode(&cause))?;
@@ -130,13 +163,13 @@ impl Tokenizer {
     pub fn is_added(&self, id: u32) -> bool {
         let added =
             |trained: &Trained| trained.tokenizer.get_added_vocabulary().get_added_tokens_decoder().contains_key(&id);
-        self.0.as_ref().is_some_and(added)
+        self.trained.as_ref().is_some_and(added)
     }
 
     /// The ids that go before a whole document, and those that go after it.
     pub fn frame(&self) -> Result<[Vec<u32>; 2]> {
         const TEXT: u32 = u32::MAX;
-        let Some(Trained { tokenizer, path, .. }) = &self.0 else { return Ok(Default::default()) };
+        let Some(Trained { tokenizer, path, .. }) = &self.trained else { return Ok(Default::default()) };
         let text = Encoding::from_tokens(vec![Token::new(TEXT, "text".into(), (0, 4))], 0);
         let framed = tokenizer.post_process(text, None, true).map_err(|cause| Error::in_file(path, cause))?;
         let [before, after] = framed.get_ids().split(|&id| id == TEXT).collect::<Vec<_>>()[..] else {
@@ -158,7 +191,7 @@ impl Tokenizer {
     }
 
     fn text(&self, ids: &[u32], skip_special: bool) -> Result<String> {
-        let Some(trained) = &self.0 else {
+        let Some(trained) = &self.trained else {
             let bytes: Vec<u8> = ids.iter().filter_map(|&id| u8::try_from(id).ok()).collect();
             return Ok(String::from_utf8_lossy(&bytes).into_owned());
         };
@@ -170,11 +203,11 @@ impl Tokenizer {
 
     /// The names and contents of its files, to be saved with a model or a corpus.
     pub fn files(&self) -> impl Iterator<Item = (&'static str, &[u8])> {
-        self.0.iter().flat_map(|trained| trained.files.iter())
+        self.trained.iter().flat_map(|trained| trained.files.iter()).chain(self.unread.iter())
     }
 
     fn file(&self, name: &str) -> Option<&[u8]> {
-        self.0.as_ref()?.files.get(name)
+        self.trained.as_ref()?.files.get(name)
     }
 
     fn keys(&self, file: &str) -> Map<String, Value> {
@@ -188,7 +221,7 @@ impl Tokenizer {
         texts.filter(|(name, text)| name.ends_with("_token") && text.is_string()).collect()
     }
 
-    pub fn chat_template(&self) -> Option<String> {
+    pub(crate) fn chat_template(&self) -> Option<String> {
         if let Some(source) = self.file(CHAT_TEMPLATE) {
             // As Python reads a file of text.
             return Some(String::from_utf8_lossy(source).replace("\r\n", "\n"));
@@ -196,15 +229,15 @@ impl Tokenizer {
         template_among(&self.keys(SETTINGS))
     }
 
-    pub fn chat_template_hash(&self) -> Option<String> {
+    pub(crate) fn chat_template_hash(&self) -> Option<String> {
         self.chat_template().map(|source| format!("{:x}", Sha256::digest(source)))
     }
 
     /// Takes the template in a file of Jinja or JSON, or that of the tokenizer in a folder or on the hub.
     pub fn set_chat_template(&mut self, name: &str, progress: &mut dyn Progress) -> Result<()> {
-        let Some(trained) = &mut self.0 else { refuse!("--chat-template needs a tokenizer; give --tokenizer") };
+        let Some(trained) = &mut self.trained else { refuse!("--chat-template needs a tokenizer; give --tokenizer") };
         let path = Path::new(name);
-        let source = if path.is_dir() || crate::source::means_hub(name) && !name.ends_with(".jinja") {
+        let source = if path.is_dir() || means_hub(name) && !name.ends_with(".jinja") {
             Self::open(name, progress)?.chat_template()
         } else {
             let text = String::from_utf8(read_json_bytes(path)?).map_err(|_| Error::in_file(path, "is not UTF-8"))?;

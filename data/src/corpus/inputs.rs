@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 use super::{header, prepared};
 use crate::error::{Error, Result};
 use crate::progress::Progress;
-use crate::training::RunFolder;
 
 const COMPRESSED: [&str; 4] = ["gz", "gzip", "zst", "zstd"];
 const JSON_LINES: [&str; 3] = ["jsonl", "ndjson", "json"];
@@ -85,12 +84,17 @@ fn walk(path: &Path, depth: usize, found: &mut Vec<PathBuf>, left_out: &mut Vec<
     names.sort();
     for name in names {
         // A run may lie in the folder of its own data, and must find the same when it resumes.
-        match name.as_encoded_bytes().starts_with(b".") || RunFolder::is_in(&path.join(&name)) {
+        match name.as_encoded_bytes().starts_with(b".") || is_run(&path.join(&name)) {
             true => left_out.push(path.join(name)),
             false => walk(&path.join(name), depth + 1, found, left_out)?,
         }
     }
     Ok(())
+}
+
+/// Whether `folder` is one that `fp8 train` has written.
+fn is_run(folder: &Path) -> bool {
+    ["config.toml", "metrics.jsonl"].iter().all(|name| folder.join(name).exists())
 }
 
 fn inspect(path: &Path) -> io::Result<(Kind, u64)> {

@@ -12,7 +12,7 @@ use crate::error::{Result, refuse};
 const PREFIX: &str = ".fp8-partial-";
 
 /// A folder that is being filled out of sight. Dropping it removes it.
-pub(crate) struct Partial {
+pub struct Partial {
     scratch: TempDir,
     destination: PathBuf,
 }
@@ -30,6 +30,7 @@ impl Partial {
         Ok(())
     }
 
+    /// An empty one, that will be `destination`.
     pub fn new(destination: &Path) -> io::Result<Self> {
         let partial = Self { scratch: scratch_beside(destination)?, destination: destination.to_owned() };
         fs::create_dir(partial.path()).map(|()| partial)
@@ -54,7 +55,7 @@ impl Partial {
 }
 
 /// Writes a small file, in place of any that has its name.
-pub(crate) fn replace(path: &Path, contents: &[u8]) -> io::Result<()> {
+pub fn replace(path: &Path, contents: &[u8]) -> io::Result<()> {
     let scratch = scratch_beside(path)?;
     let mut file = File::create(scratch.path().join("contents"))?;
     file.write_all(contents).and_then(|()| file.sync_all())?;
@@ -63,14 +64,14 @@ pub(crate) fn replace(path: &Path, contents: &[u8]) -> io::Result<()> {
 }
 
 /// Removes a folder, which loses its name before it loses any file.
-pub(crate) fn remove(folder: &Path) -> io::Result<()> {
+pub fn remove(folder: &Path) -> io::Result<()> {
     let scratch = scratch_beside(folder)?;
     fs::rename(folder, scratch.path().join("contents"))?;
     scratch.close()
 }
 
 /// Removes what a killed process left unfinished in `folder`, to which nobody else may be writing.
-pub(crate) fn sweep(folder: &Path) -> io::Result<()> {
+pub fn sweep(folder: &Path) -> io::Result<()> {
     for entry in fs::read_dir(folder)? {
         let entry = entry?;
         if entry.file_name().to_string_lossy().starts_with(PREFIX) && entry.file_type()?.is_dir() {

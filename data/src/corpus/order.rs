@@ -1,19 +1,20 @@
 //! The order in which training takes windows. Checkpoints hold only a position in it, so it must never change.
 
-use crate::random::{Purpose, key, mix};
+use crate::random::{SHUFFLE, key, mix};
 
 /// The rounds of the cipher that shuffles. Four would do for long blocks, and a short corpus has short ones.
 const ROUNDS: u64 = 8;
 
 /// Every window once in each epoch. The order depends on the seed and the position alone, not on the batch size.
 #[derive(Clone, Copy)]
-pub(crate) struct Order {
+pub struct Order {
     windows: u64,
     /// `None` keeps the order of the files.
     seed: Option<u64>,
 }
 
 impl Order {
+    /// Of so many windows.
     pub fn new(windows: usize, seed: Option<u64>) -> Self {
         Self { windows: windows as u64, seed }
     }
@@ -24,7 +25,7 @@ impl Order {
     /// and applied again until its result is a window, it permutes the windows.
     pub fn window(&self, position: u64) -> usize {
         let (epoch, mut index) = (position / self.windows, position % self.windows);
-        let Some(key) = self.seed.map(|seed| key(seed, Purpose::Shuffle, epoch)) else { return index as usize };
+        let Some(key) = self.seed.map(|seed| key(seed, SHUFFLE, epoch)) else { return index as usize };
         let half = (self.windows.ilog2() / 2 + 1).max(3);
         let mask = (1 << half) - 1;
         loop {

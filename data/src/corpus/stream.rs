@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::Vocabulary;
 use super::encoder::Documents;
 use super::inputs::{self, Kind};
 use super::shard::{Contents, Shard};
@@ -13,7 +14,6 @@ use super::windows::Windows;
 use super::{holdout, prepared};
 use crate::error::{Result, refuse};
 use crate::progress::Progress;
-use crate::source::Source;
 
 /// A stream of token ids, each within the vocabulary, cut into windows. Only with chats does its memory grow with its
 /// length.
@@ -41,38 +41,36 @@ struct Span {
 
 /// Tells one corpus from another, whatever files hold its tokens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Fingerprint {
+pub struct Fingerprint {
+    /// The number of its tokens.
     pub tokens: u64,
     /// Of all the ids, held out or not.
     pub crc32c: u32,
+    /// The number of documents that are held out of it.
     pub held_out_documents: u64,
 }
 
 impl Corpus {
     /// The field of JSON Lines, or the column of Parquet, that holds the text unless another is named.
-    pub const FIELD: &str = "text";
+    pub const FIELD: &str = crate::chat::DEFAULT_FIELD;
 
-    /// Joins files and folders in order: text, JSON Lines, Parquet, token ids, and what [`prepare`](crate::prepare) wrote.
-    pub fn read(paths: &[PathBuf], source: &Source, seq_len: usize, progress: &mut dyn Progress) -> Result<Self> {
-        Self::read_field(paths, Self::FIELD, source, seq_len, progress)
-    }
-
-    /// [`read`](Self::read), for records whose text is in `field`.
-    pub fn read_field(
+    /// Joins files and folders in order: text, JSON Lines, Parquet, token ids, and what [`prepare`](super::prepare) wrote.
+    /// The text of a record is in `field`.
+    pub fn read(
         paths: &[PathBuf],
         field: &str,
-        source: &Source,
+        vocabulary: Vocabulary,
         seq_len: usize,
         progress: &mut dyn Progress,
     ) -> Result<Self> {
         let (inputs, name) = (inputs::expand(paths, progress)?, super::name(paths));
         let groups = inputs.chunk_by(|a, b| a.kind == Kind::Documents && b.kind == Kind::Documents);
         let shards = groups.map(|group| match group[0].kind {
-            Kind::Documents => Shard::of_text(&name, Documents::Files(group, field), source, progress),
-            Kind::Ids => Shard::of_ids(&group[0].path, source, progress),
-            Kind::Prepared => prepared::open(&group[0].path, source),
+            Kind::Documents => Shard::of_text(&name, Documents::Files(group, field), vocabulary, progress),
+            Kind::Ids => Shard::of_ids(&group[0].path, vocabulary, progress),
+            Kind::Prepared => prepared::open(&group[0].path, vocabulary),
         });
-        let corpus = Self::whole(&name, shards.collect::<Result<_>>()?, source, seq_len)?;
+        let corpus = Self::whole(&name, shards.collect::<Result<_>>()?, vocabulary, seq_len)?;
         corpus.report(&name.display().to_string(), progress);
         Ok(corpus)
     }
@@ -81,15 +79,15 @@ impl Corpus {
     pub fn from_documents(
         name: &str,
         documents: &[&str],
-        source: &Source,
+        vocabulary: Vocabulary,
         seq_len: usize,
         progress: &mut dyn Progress,
     ) -> Result<Self> {
-        let shard = Shard::of_text(name.as_ref(), Documents::Texts(documents), source, progress)?;
-        Self::whole(name.as_ref(), [shard].into(), source, seq_len)
+        let shard = Shard::of_text(name.as_ref(), Documents::Texts(documents), vocabulary, progress)?;
+        Self::whole(name.as_ref(), [shard].into(), vocabulary, seq_len)
     }
 
-    fn whole(name: &Path, shards: Arc<[Shard]>, source: &Source, seq_len: usize) -> Result<Self> {
+    fn whole(name: &Path, shards: Arc<[Shard]>, vocabulary: Vocabulary, seq_len: usize) -> Result<Self> {
         if seq_len == 0 {
             refuse!("--seq-len must be at least 1");
         }
@@ -103,7 +101,7 @@ impl Corpus {
             [_, true] => Windows::Chats(Arc::default()),
             _ => Windows::Text,
         };
-        Self { shards, spans: [].into(), seq_len, vocab: source.config.vocab, fingerprint, windows }
+        Self { shards, spans: [].into(), seq_len, vocab: vocabulary.size, fingerprint, windows }
             .with(&name.display().to_string(), parts)
     }
 
@@ -161,11 +159,13 @@ impl Corpus {
         self.fingerprint.tokens as usize
     }
 
-    pub(crate) fn seq_len(&self) -> usize {
+    /// The inputs of a window.
+    pub fn seq_len(&self) -> usize {
         self.seq_len
     }
 
-    pub(crate) fn fingerprint(&self) -> Fingerprint {
+    /// What tells it from other corpora.
+    pub fn fingerprint(&self) -> Fingerprint {
         self.fingerprint
     }
 

@@ -1,0 +1,128 @@
+//! The corpora of `fp8-data`, read for a [`Source`].
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use fp8_data::corpus;
+pub use fp8_data::corpus::Prepared;
+pub(crate) use fp8_data::corpus::{Batch, Fingerprint, Order};
+
+use crate::error::Result;
+use crate::progress::{Progress, Relay};
+use crate::source::Source;
+
+/// A stream of token ids, each within the vocabulary, cut into sequences. Only with chats does its memory grow with its
+/// length.
+///
+/// Of text, sequence `i` is the tokens `i * seq_len ..= i * seq_len + seq_len`: its inputs, and one more for the last
+/// target. Chats are packed into sequences whole.
+#[derive(Clone)]
+pub struct Corpus(pub(crate) corpus::Corpus);
+
+impl Corpus {
+    /// The field of JSON Lines, or the column of Parquet, that holds the text unless another is named.
+    pub const FIELD: &str = corpus::Corpus::FIELD;
+
+    /// Joins files and folders in order: text, JSON Lines, Parquet, token ids, and what [`prepare`] wrote.
+    pub fn read(paths: &[PathBuf], source: &Source, seq_len: usize, progress: &mut dyn Progress) -> Result<Self> {
+        Self::read_field(paths, Self::FIELD, source, seq_len, progress)
+    }
+
+    /// [`read`](Self::read), for records whose text is in `field`.
+    pub fn read_field(
+        paths: &[PathBuf],
+        field: &str,
+        source: &Source,
+        seq_len: usize,
+        progress: &mut dyn Progress,
+    ) -> Result<Self> {
+        Ok(Self(corpus::Corpus::read(paths, field, source.vocabulary(), seq_len, &mut Relay(progress))?))
+    }
+
+    /// Joins documents that are already in memory. Errors call them `name`.
+    pub fn from_documents(
+        name: &str,
+        documents: &[&str],
+        source: &Source,
+        seq_len: usize,
+        progress: &mut dyn Progress,
+    ) -> Result<Self> {
+        Ok(Self(corpus::Corpus::from_documents(name, documents, source.vocabulary(), seq_len, &mut Relay(progress))?))
+    }
+
+    /// Splits the documents into those to train on, and about `fraction` of them to validate on.
+    pub fn hold_out(self, fraction: f64) -> Result<(Self, Self)> {
+        let (training, validation) = self.0.hold_out(fraction)?;
+        Ok((Self(training), Self(validation)))
+    }
+
+    /// Stops attention at the end of each document, and starts positions anew. For chats that is always so.
+    pub fn mask_documents(self) -> Result<Self> {
+        Ok(Self(self.0.mask_documents()?))
+    }
+
+    /// The number of tokens.
+    pub fn tokens(&self) -> usize {
+        self.0.tokens()
+    }
+
+    /// Whether it holds chats, and not text.
+    pub fn has_chats(&self) -> bool {
+        self.0.has_chats()
+    }
+
+    /// The number of whole sequences, which is at least 1.
+    pub fn windows(&self) -> usize {
+        self.0.windows()
+    }
+
+    /// What [`Settings::documents`](crate::Settings::documents) must be to train on it.
+    pub fn documents_per_window(&self) -> usize {
+        self.0.documents_per_window()
+    }
+
+    /// Its first chat as the model reads it, in stretches, each with whether the loss is on it. Text has none.
+    pub fn example(&self, source: &Source) -> Result<Vec<(String, bool)>> {
+        Ok(self.0.example(source.vocabulary())?)
+    }
+
+    pub(crate) fn seq_len(&self) -> usize {
+        self.0.seq_len()
+    }
+
+    pub(crate) fn fingerprint(&self) -> Fingerprint {
+        self.0.fingerprint()
+    }
+
+    /// See [`corpus::Corpus::part`].
+    pub(crate) fn part(&self, part: Range<usize>, size: usize, sequence: impl Fn(usize) -> usize) -> Result<Batch> {
+        Ok(self.0.part(part, size, sequence)?)
+    }
+
+    /// See [`corpus::Corpus::batches`].
+    pub(crate) fn batches(
+        &self,
+        order: Order,
+        part: Range<usize>,
+        size: usize,
+        taken: u64,
+    ) -> impl FnMut() -> Result<Batch> + use<> {
+        let mut next = self.0.batches(order, part, size, taken);
+        move || Ok(next()?)
+    }
+}
+
+/// Tokenizes the documents in `paths` into the new folder `out`, which appears whole or not at all.
+///
+/// `field` holds the text of a record. `tokenizer` is a `tokenizer.json`, a folder or a hub name; without one, each
+/// byte is a token. `chat_template` is as in [`Source::set_chat_template`].
+pub fn prepare(
+    paths: &[PathBuf],
+    field: &str,
+    tokenizer: Option<&str>,
+    chat_template: Option<&str>,
+    out: &Path,
+    progress: &mut dyn Progress,
+) -> Result<Prepared> {
+    Ok(corpus::prepare(paths, field, tokenizer, chat_template, out, &mut Relay(progress))?)
+}
