@@ -65,6 +65,11 @@ impl Chip {
         [self.own, self.acts_as].iter().all(|architecture| architecture.family == "Hopper")
     }
 
+    /// Its own and that of the chip that it acts as: 9 for sm_90, and 12 for sm_121.
+    pub fn major_capabilities(&self) -> [u32; 2] {
+        [self.own, self.acts_as].map(|chip| chip.target.trim_start_matches("sm_").parse().unwrap_or(0) / 10)
+    }
+
     pub fn applies_mx_scales(&self) -> bool {
         self.acts_as.mx
     }

@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 
 use cudarc::driver::sys;
-use fp8_backend_gpu::Vendor;
+use fp8_backend_gpu::{Vendor, check_links};
 use fp8_core::abi::{Buffer, DeviceInfo, DeviceOptions, Event, Name, Op, Stream, View};
 use fp8_core::{Flavor, Peaks};
 use fp8_sdk::{Backend, Result};
@@ -112,7 +112,8 @@ impl Backend for Cuda {
 
     unsafe fn wait(&self, stream: Stream) -> Result<()> {
         // SAFETY: the caller's promise.
-        self.call("finish its work", || unsafe { sys::cuStreamSynchronize(raw(stream)) })
+        self.call("finish its work", || unsafe { sys::cuStreamSynchronize(raw(stream)) })?;
+        check_links()
     }
 
     unsafe fn record_event(&self, stream: Stream) -> Result<Event> {

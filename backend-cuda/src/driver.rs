@@ -52,6 +52,13 @@ pub(crate) fn raw<T>(stream: Stream) -> *mut T {
     stream.0 as *mut T
 }
 
+/// Whether the driver is too old for the libraries of CUDA 13, which need version 580. Without a driver, any compiler runs.
+pub(crate) fn needs_cuda_12() -> bool {
+    // SAFETY: the driver is loaded, and tells this before it is started.
+    let version = || unsafe { returned("tell its version", |version| sys::cuDriverGetVersion(version)) };
+    libraries::open_driver().and_then(|()| version()).is_ok_and(|version| version < 13_000)
+}
+
 pub(crate) fn device_count() -> Result<u32> {
     libraries::open_driver()?;
     let remedy = |error: Error| Error::unavailable(format!("{error}; check that nvidia-smi lists a GPU"));

@@ -56,6 +56,7 @@ functions! {
     }
     CUDNN as cudnn {
         fn cudnnGetVersion() -> usize;
+        fn cudnnGetCudartVersion() -> usize;
         fn cudnnGetLastErrorString(to: *mut c_char, room: usize);
         fn cudnnCreate(made: *mut cudnnHandle_t) -> cudnnStatus_t;
         fn cudnnDestroy(handle: cudnnHandle_t) -> cudnnStatus_t;

@@ -5,43 +5,65 @@ use std::{env, fs};
 
 use fp8_sdk::{Error, Result};
 
+use crate::driver::needs_cuda_12;
+
 /// A library that the backend opens at run time.
 pub(crate) struct Library {
     title: &'static str,
-    /// Newest first.
-    files: &'static [&'static str],
+    /// Its builds for CUDA 13 and for CUDA 12.
+    builds: [Build; 2],
     /// How the names of the files start that it opens itself, and finds only on the loader's path.
     companion: Option<&'static str>,
+}
+
+struct Build {
+    file: &'static str,
+    /// Its name on PyPI.
     package: &'static str,
 }
 
 pub(crate) const NVRTC: Library = Library {
     title: "NVRTC",
-    files: &["libnvrtc.so.13", "libnvrtc.so.12"],
+    builds: [
+        Build { file: "libnvrtc.so.13", package: "nvidia-cuda-nvrtc" },
+        Build { file: "libnvrtc.so.12", package: "nvidia-cuda-nvrtc-cu12" },
+    ],
     companion: Some("libnvrtc-builtins.so."),
-    package: "nvidia-cuda-nvrtc",
 };
 pub(crate) const CUBLASLT: Library = Library {
     title: "cuBLASLt",
-    files: &["libcublasLt.so.13", "libcublasLt.so.12"],
+    builds: [
+        Build { file: "libcublasLt.so.13", package: "nvidia-cublas" },
+        Build { file: "libcublasLt.so.12", package: "nvidia-cublas-cu12" },
+    ],
     companion: None,
-    package: "nvidia-cublas",
 };
-pub(crate) const CUDNN: Library =
-    Library { title: "cuDNN", files: &["libcudnn.so.9"], companion: None, package: "nvidia-cudnn-cu13" };
-pub(crate) const NCCL: Library =
-    Library { title: "NCCL", files: &["libnccl.so.2"], companion: None, package: "nvidia-nccl-cu13" };
+pub(crate) const CUDNN: Library = Library {
+    title: "cuDNN",
+    builds: [
+        Build { file: "libcudnn.so.9", package: "nvidia-cudnn-cu13" },
+        Build { file: "libcudnn.so.9", package: "nvidia-cudnn-cu12" },
+    ],
+    companion: None,
+};
+pub(crate) const NCCL: Library = Library {
+    title: "NCCL",
+    builds: [
+        Build { file: "libnccl.so.2", package: "nvidia-nccl-cu13" },
+        Build { file: "libnccl.so.2", package: "nvidia-nccl-cu12" },
+    ],
+    companion: None,
+};
 
 impl Library {
     /// Loads it for good.
     pub fn open(&self) -> Result<&'static libloading::Library> {
         let in_folders = |file| folders().iter().find_map(|folder| self.open_in(folder, file));
-        if let Some(library) =
-            self.files.iter().find_map(|file| keep_open(Path::new(file)).or_else(|| in_folders(file)))
-        {
+        let open = |&Build { file, .. }| keep_open(Path::new(file)).or_else(|| in_folders(file));
+        if let Some(library) = self.usable_builds().iter().find_map(open) {
             return Ok(library);
         }
-        let (title, file, package) = (self.title, self.files[0], self.package);
+        let (title, Build { file, package }) = (self.title, &self.usable_builds()[0]);
         Err(Error::unavailable(format!(
             "{title} ({file}) was not found; run `pip install {package}` in the active Python environment, \
              or add its folder to LD_LIBRARY_PATH"
@@ -49,10 +71,26 @@ impl Library {
     }
 
     pub fn unfit(&self, found: impl std::fmt::Display, needed: &str) -> Error {
-        let (title, package) = (self.title, self.package);
+        let (title, package) = (self.title, self.usable_builds()[0].package);
         Error::unavailable(format!(
             "{title} is version {found}, and {needed} is needed; run `pip install -U {package}`"
         ))
+    }
+
+    /// For a library whose two builds have one file name: refuses a build that the driver cannot run.
+    pub fn check_build(&self, cuda_version: usize) -> Result<()> {
+        let (title, [for_13, for_12]) = (self.title, self.builds.each_ref().map(|build| build.package));
+        if cuda_version >= 13_000 && needs_cuda_12() {
+            return Err(Error::unavailable(format!(
+                "{title} is built for CUDA 13, which needs driver 580; install that, or replace {for_13} by {for_12}"
+            )));
+        }
+        Ok(())
+    }
+
+    /// Those that the driver can run, the newest first.
+    fn usable_builds(&self) -> &[Build] {
+        &self.builds[usize::from(needs_cuda_12())..]
     }
 
     fn open_in(&self, folder: &Path, file: &str) -> Option<&'static libloading::Library> {

@@ -52,10 +52,10 @@ impl Chooser {
             plans(way, op)
         };
         let checked = |way: W| {
-            let (all, favourite) = (plans(way, op)?, |op: &_| plans(way, op).map(|mut all| all.swap_remove(0)));
+            let all = plans(way, op)?;
             if !self.proven {
                 // SAFETY: the caller's promise.
-                unsafe { self_check(device, &self.setting, &way.to_string(), op, favourite) }?;
+                unsafe { self_check(device, &self.setting, &way.to_string(), op, |op| plans(way, op)) }?;
             }
             Ok(all)
         };

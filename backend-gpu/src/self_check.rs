@@ -19,19 +19,21 @@ const GROUPS: [i32; 6] = [0, 128, 128, 0, 128, 256];
 /// Two documents in [`TOKENS`], and an unused entry.
 const DOCUMENTS: [i32; 4] = [0, 70, TOKENS as i32, TOKENS as i32];
 const TOKENS: u64 = 200;
+/// For attention whose sequences are whole tiles, which is all that some libraries take.
+const WHOLE_TILES: u64 = 256;
 
-/// Runs a miniature of `op`, with its types, scales and orientations, by the plan that `prepare` makes for it. If the
+/// Runs a miniature of `op`, with its types, scales and orientations, by each plan that `prepare` makes for it. If any
 /// results differ from the CPU's, it warns and answers "unsupported". The outcome is remembered for each `way` and
 /// `setting`.
 ///
 /// # Safety
-/// `prepare` returns a plan of this device for the op that it is given, and the bytes of that plan's workspace.
+/// `prepare` returns plans of this device for the op that it is given, each with the bytes of its workspace.
 pub(crate) unsafe fn self_check<B: Backend>(
     device: &B,
     setting: &Setting,
     way: &str,
     op: &Op<View>,
-    prepare: impl Fn(&Op<View>) -> Result<(B::Plan, u64)>,
+    prepare: impl Fn(&Op<View>) -> Result<Vec<(B::Plan, u64)>>,
 ) -> Result<()> {
     static WARNED: Mutex<Vec<String>> = Mutex::new(Vec::new());
     let Some(small) = miniature(op) else { return Ok(()) };
@@ -47,8 +49,15 @@ pub(crate) unsafe fn self_check<B: Backend>(
                 contents = contents.after(&cpu, &cpu.prepare(&forward)?, &forward)?;
             }
             let expected = contents.after(&cpu, &cpu.prepare(&small)?, &small)?;
-            let found = contents.after(device, &prepare(&small)?, &small)?;
-            Ok(found.difference(&expected, &small).unwrap_or_default().into_bytes())
+            // The real op was accepted, so the user is to hear that it runs another way.
+            let plans =
+                prepare(&small).map_err(|refusal| Error::failed(format!("{way} cannot be checked: {refusal}")))?;
+            for plan in &plans {
+                if let Some(difference) = contents.after(device, plan, &small)?.difference(&expected, &small) {
+                    return Ok(difference.into_bytes());
+                }
+            }
+            Ok(Vec::new())
         }
     })?;
     if difference.is_empty() {
@@ -70,11 +79,11 @@ fn miniature(op: &Op<View>) -> Option<Op<View>> {
     let small: Op<View> = match op {
         Op::Gemm(op) => small_product(op).into(),
         Op::Attention(op) if op.positions.is_none() => {
-            let [q, k, v, out, log_sum_exp] = small_heads(&op.q, &op.v);
+            let [q, k, v, out, log_sum_exp] = small_heads(&op.q, &op.v, op.documents.is_some());
             Attention::new(q, k, v, out, log_sum_exp).scale(op.scale).documents(op.documents.map(table)).into()
         }
         Op::AttentionBackward(op) => {
-            let [q, k, v, out, log_sum_exp] = small_heads(&op.q, &op.v);
+            let [q, k, v, out, log_sum_exp] = small_heads(&op.q, &op.v, op.documents.is_some());
             AttentionBackward::new(q, k, v, out, log_sum_exp, out, q, k, v)
                 .scale(op.scale)
                 .documents(op.documents.map(table))
@@ -114,9 +123,10 @@ fn small_product(op: &Gemm<View>) -> Gemm<View> {
 }
 
 /// The views of attention's forward pass, with the sizes of these queries' and values' heads.
-fn small_heads(q: &View, v: &View) -> [View; 5] {
-    let heads = |count, like: &View| View::packed(Buffer(0), 0, like.dtype, &[1, TOKENS, count, like.shape[3]]);
-    [heads(2, q), heads(1, q), heads(1, v), heads(2, v), View::packed(Buffer(0), 0, DType::F32, &[1, 2, TOKENS])]
+fn small_heads(q: &View, v: &View, has_documents: bool) -> [View; 5] {
+    let tokens = if q.shape[1].is_multiple_of(128) && !has_documents { WHOLE_TILES } else { TOKENS };
+    let heads = |count, like: &View| View::packed(Buffer(0), 0, like.dtype, &[1, tokens, count, like.shape[3]]);
+    [heads(2, q), heads(1, q), heads(1, v), heads(2, v), View::packed(Buffer(0), 0, DType::F32, &[1, 2, tokens])]
 }
 
 /// The bytes of each buffer of a miniature.

@@ -2,7 +2,7 @@
 
 use std::ffi::CStr;
 
-use fp8_backend_gpu::Vendor;
+use fp8_backend_gpu::{Vendor, check_links};
 use fp8_core::abi::{Buffer, DeviceInfo, DeviceOptions, Event, Name, Op, Stream, View};
 use fp8_core::{Peaks, ScaleLayout};
 use fp8_sdk::{Backend, Result};
@@ -119,7 +119,8 @@ impl Backend for Rocm {
 
     unsafe fn wait(&self, stream: Stream) -> Result<()> {
         // SAFETY: the caller's promise.
-        self.call("finish its work", |hip| unsafe { (hip.hipStreamSynchronize)(stream.0) })
+        self.call("finish its work", |hip| unsafe { (hip.hipStreamSynchronize)(stream.0) })?;
+        check_links()
     }
 
     unsafe fn record_event(&self, stream: Stream) -> Result<Event> {

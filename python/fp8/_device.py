@@ -55,9 +55,12 @@ def _open(backend: str, ordinal: int, stream: int, flavor: int, deterministic: b
 
 @functools.cache
 def _load_from_wheels() -> None:
-    """Loads the newest of what pip installed for this interpreter, so that the backend finds it by name."""
+    """Loads the newest of what pip installed and the driver can run, so that the backend finds it by name."""
+    driver = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(driver))
+    majors = (13, 12) if driver.value >= 13000 else (12,)
     for name in ("libnvrtc-builtins.so.{}.*", "libnvrtc.so.{}", "libcublasLt.so.{}"):
-        patterns = (f"nvidia/*/lib/{name.format(major)}" for major in (13, 12))
+        patterns = (f"nvidia/*/lib/{name.format(major)}" for major in majors)
         paths = (path for pattern in patterns for folder in sys.path if folder for path in Path(folder).glob(pattern))
         if path := next(paths, None):
             ctypes.CDLL(str(path))

@@ -4,9 +4,10 @@ mod attention;
 mod descriptor;
 mod graph;
 mod ragged;
+mod support;
 
-use std::ptr;
 use std::sync::{Mutex, OnceLock, PoisonError};
+use std::{fmt, ptr};
 
 use cudarc::cudnn::sys::cudnnBackendAttributeName_t::*;
 use cudarc::cudnn::sys::{self, cudnnBackendDescriptorType_t::CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR};
@@ -20,10 +21,27 @@ use graph::Source;
 pub(crate) use ragged::SOURCE;
 use ragged::Translator;
 
+use crate::chip::Chip;
 use crate::driver::{Check, raw, returned};
 use crate::functions;
 use crate::libraries::CUDNN;
 use crate::modules::Modules;
+
+/// As `cudnnGetVersion` numbers it.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub(crate) struct Version(usize);
+
+impl Version {
+    const fn new(major: usize, minor: usize, patch: usize) -> Self {
+        Self(major * 10_000 + minor * 100 + patch)
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}.{}", self.0 / 10_000, self.0 / 100 % 100, self.0 % 100)
+    }
+}
 
 pub(crate) struct Cudnn {
     handle: Mutex<sys::cudnnHandle_t>,
@@ -36,15 +54,18 @@ unsafe impl Sync for Cudnn {}
 
 impl Cudnn {
     /// Opens the library without starting it, which would take much longer.
-    pub fn version() -> Result<String> {
-        static VERSION: OnceLock<Result<String>> = OnceLock::new();
+    pub fn version() -> Result<Version> {
+        static VERSION: OnceLock<Result<Version>> = OnceLock::new();
         let open = || {
             CUDNN.open()?;
             // SAFETY: the library is loaded.
-            let number = unsafe { functions::cudnnGetVersion() };
-            let version = format!("{}.{}.{}", number / 10_000, number / 100 % 100, number % 100);
+            let version = Version(unsafe { functions::cudnnGetVersion() });
             // Attention has known faults in 9.10.0 and 9.10.1.
-            if number < 91_002 { Err(CUDNN.unfit(version, "9.10.2 or later")) } else { Ok(version) }
+            if version < Version::new(9, 10, 2) {
+                return Err(CUDNN.unfit(version, "9.10.2 or later"));
+            }
+            // SAFETY: as above.
+            CUDNN.check_build(unsafe { functions::cudnnGetCudartVersion() }).map(|()| version)
         };
         VERSION.get_or_init(open).clone()
     }
@@ -56,7 +77,10 @@ impl Cudnn {
     }
 
     /// The fused kernel for an attention op, and the bytes of workspace that it needs.
-    pub fn prepare(&self, modules: &Modules, op: &Op<View>, deterministic: bool) -> Result<(Fused, u64)> {
+    pub fn prepare(&self, modules: &Modules, chip: &Chip, op: &Op<View>, deterministic: bool) -> Result<(Fused, u64)> {
+        for major in chip.major_capabilities() {
+            support::check(op, major, Self::version()?, deterministic)?;
+        }
         op.try_map(|field, _, view| {
             let sizes = view.steps().iter().take(3).chain([&view.shape[3]]);
             let vectors =

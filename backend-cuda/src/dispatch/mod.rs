@@ -110,7 +110,7 @@ impl Dispatcher {
             (Way::Cudnn, _, Some(Libraries { cudnn, .. })) => {
                 let cudnn = cudnn.get_or_init(Cudnn::new).as_ref();
                 let cudnn = cudnn.map_err(|missing| Error::unsupported(missing.to_string()))?;
-                as_plans([cudnn.prepare(modules, op, self.deterministic)?], Path::Cudnn)
+                as_plans([cudnn.prepare(modules, &self.chip, op, self.deterministic)?], Path::Cudnn)
             }
             _ => return Err(Error::unsupported(format!("{way} does not run {}", op.name()))),
         })

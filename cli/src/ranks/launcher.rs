@@ -20,12 +20,14 @@ pub fn launch(count: usize, devices: usize, signals: &mut Signals) -> Result<u8>
     }
     let commands = || {
         let (program, port) = (env::current_exe()?, TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port());
+        let secret = format!("{:016x}{:016x}", getrandom::u64()?, getrandom::u64()?);
         let command = |rank: usize| {
             let mut command = Command::new(&program);
             let place = [("RANK", rank), ("LOCAL_RANK", rank), ("WORLD_SIZE", count), ("LOCAL_WORLD_SIZE", count)];
             command.args(env::args_os().skip(1)).envs(place.map(|(name, number)| (name, number.to_string())));
             command
                 .env("MASTER_PORT", port.to_string())
+                .env("FP8_JOB_KEY", &secret)
                 .envs(host.iter().map(|host| (HOST_ID, format!("{host}-{rank}"))));
             command
         };

@@ -29,12 +29,7 @@ pub fn enter(args: &StepArgs, arguments: &[OsString], console: &mut Console) -> 
         return Ok(None);
     }
     place.iter().for_each(|place| console.set_rank(place.rank));
-    for (name, value) in LOOPBACK.into_iter().filter(|_| place.as_ref().is_some_and(|place| place.on_one_machine)) {
-        if env::var_os(name).is_none() {
-            // SAFETY: no other thread has started.
-            unsafe { env::set_var(name, value) };
-        }
-    }
+    place.iter().for_each(set_variables);
     let recipe = if let RecipeChoice::Named(recipe) = args.recipe { Some(recipe) } else { None };
     let (backend, ordinal) = device.choose(recipe)?;
     let (devices, on_cpu) = (backend.device_count()? as usize, backend.name() == "cpu");
@@ -49,8 +44,8 @@ pub fn enter(args: &StepArgs, arguments: &[OsString], console: &mut Console) -> 
         }
         (Some(place), _) => place,
     };
-    if place.address.is_none() && !on_cpu {
-        return Err(Failure::input("the ranks are on several machines; set MASTER_ADDR to the name of rank 0's"));
+    if !on_cpu {
+        place.check_address()?;
     }
     let backend = if on_cpu && !backend.has_collectives() { mpi_plugin()? } else { backend };
     // A launcher may show each rank only its own GPU.
@@ -63,6 +58,17 @@ pub fn enter(args: &StepArgs, arguments: &[OsString], console: &mut Console) -> 
     fp8_models::agree(&ranks, &format!("fp8 {}\n{flags}", env!("CARGO_PKG_VERSION")))?;
     console.say(&format!("using {} ranks, the first on {device}: {}", place.count, device.info().name));
     Ok(None)
+}
+
+/// Sets those of the engines' variables that the user has not.
+fn set_variables(place: &Place) {
+    let loopback = LOOPBACK.into_iter().filter(|_| place.on_one_machine == Some(true));
+    for (name, value) in loopback.chain([("FP8_JOB_ID", place.job.as_str())]) {
+        if env::var_os(name).is_none() {
+            // SAFETY: no other thread has started.
+            unsafe { env::set_var(name, value) };
+        }
+    }
 }
 
 fn mpi_plugin() -> Result<Backend> {

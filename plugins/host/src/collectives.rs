@@ -3,6 +3,9 @@
 //! Gathers and scatters run beside the device's work, on a second stream. Each starts after all that was queued before
 //! it, and its [`Pending`] holds its tensors until later work is bound to wait for it. So memory that returns to the pool
 //! is still free for anything that is queued later.
+//!
+//! A device's collectives run one after another, in the order of the calls, whatever their groups and streams. NCCL and
+//! RCCL may deadlock if ranks start those of two communicators in different orders.
 
 use fp8_core::DType;
 use fp8_core::abi::{self, Buffer, Piece, Reduction, View};
@@ -77,6 +80,15 @@ impl World {
             followed.and(driver.destroy_event(event))
         }
     }
+
+    /// Queues a collective on the main stream, behind those on the side stream.
+    fn in_order(&self, queue: impl FnOnce(abi::Stream) -> Result<()>) -> Result<()> {
+        self.driver().on_stream(|main| {
+            // SAFETY: both streams are live, and holding the first guards the second too.
+            unsafe { self.follow(main, self.mark(self.side)?) }?;
+            queue(main)
+        })
+    }
 }
 
 impl Ranks {
@@ -90,7 +102,7 @@ impl Ranks {
             return Ok(());
         };
         // SAFETY: the view is a live tensor of the group's device.
-        world.driver().on_stream(|main| unsafe { collective!(world, all_reduce(group, main, &view, how)) })
+        world.in_order(|main| unsafe { collective!(world, all_reduce(group, main, &view, how)) })
     }
 
     /// Starts to put each rank's share, `from`, in `to`. `counts` has their lengths, and an empty share is `None`.
@@ -124,7 +136,7 @@ impl Ranks {
         let Some((world, group)) = self.start("all_to_all", bytes, [Some(from), Some(to)])? else { return Ok(()) };
         let [sent, received] = [sends, receives].map(|pieces| pieces.len() as u64);
         // SAFETY: the views are live tensors of the group's device, and the pieces lie inside them.
-        world.driver().on_stream(|main| unsafe {
+        world.in_order(|main| unsafe {
             collective!(
                 world,
                 all_to_all(group, main, &source, sends.as_ptr(), sent, &target, receives.as_ptr(), received)

@@ -55,6 +55,15 @@ fn an_old_driver_card_or_library_is_named_with_its_remedy() {
 }
 
 #[test]
+fn a_driver_before_580_gets_the_libraries_of_cuda_12() {
+    let sandbox = Sandbox::default();
+    install(&sandbox, 12_080, 9, &["libcuda.so.1", "libnvrtc.so.12"]);
+    let newer = format!("const VERSION: i32 = 0; const MAJOR: i32 = 0; {}", DRIVER.replace("(12, 4)", "(13, 0)"));
+    fs::copy(sandbox.path(&sandbox.library("newer", &newer)), sandbox.path("libnvrtc.so.13")).unwrap();
+    fp8(&sandbox, "train --backend cuda").is_refused(&["version 12.4", "`pip install -U nvidia-cuda-nvrtc-cu12`"]);
+}
+
+#[test]
 fn an_older_toolkit_does_not_shadow_the_library_that_was_found() {
     let sandbox = Sandbox::default();
     install(&sandbox, 13_000, 9, &["libcuda.so.1", "libnvrtc.so.13"]);

@@ -1,20 +1,29 @@
 //! The collectives, on NCCL or on RCCL, which has the same functions.
 
+mod job_key;
+mod rendezvous;
+mod watchdog;
+
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::marker::PhantomData;
 use std::ptr;
+use std::sync::Arc;
 
 use fp8_core::DType;
 use fp8_core::abi::{Piece, Reduction, Stream, View};
 use fp8_sdk::{Backend, Collectives, Error, Result};
 use libloading::Library;
 
+use self::job_key::JobKey;
+use self::watchdog::Watchdog;
+pub use self::watchdog::check_links;
 use crate::launch::address;
-use crate::rendezvous::share;
 
 /// `ncclRedOp_t`.
 const SUM: c_int = 0;
 const MAX: c_int = 2;
+/// `ncclInProgress`, which is no error.
+const IN_PROGRESS: c_int = 7;
 
 /// `ncclUniqueId`.
 #[repr(C)]
@@ -57,6 +66,8 @@ bind! {
     fn ncclCommCount(u64, *mut c_int) -> c_int;
     fn ncclCommUserRank(u64, *mut c_int) -> c_int;
     fn ncclCommDestroy(u64) -> c_int;
+    fn ncclCommAbort(u64) -> c_int;
+    fn ncclCommGetAsyncError(u64, *mut c_int) -> c_int;
     fn ncclGroupStart() -> c_int;
     fn ncclGroupEnd() -> c_int;
     fn ncclAllReduce(u64, u64, u64, c_int, c_int, u64, u64) -> c_int;
@@ -71,36 +82,56 @@ bind! {
 /// A communicator of one of `V`'s devices.
 pub struct Nccl<V> {
     nccl: Functions,
-    /// Zero until it is made.
     handle: u64,
     rank: c_int,
     ranks: c_int,
+    /// Owns the handles of all the job's communicators.
+    watchdog: Arc<Watchdog>,
     vendor: PhantomData<V>,
 }
 
 impl<V: Vendor> Nccl<V> {
     /// The communicator that `make` writes.
-    fn new(nccl: Functions, make: impl FnOnce(*mut u64) -> c_int) -> Result<Self> {
-        let (mut new, mut handle) = (Self { nccl, handle: 0, rank: 0, ranks: 0, vendor: PhantomData }, 0);
-        check::<V>(&nccl, "connect the ranks", make(&mut handle))?;
-        new.handle = handle;
+    fn new(nccl: Functions, watchdog: Arc<Watchdog>, make: impl FnOnce(*mut u64) -> c_int) -> Result<Self> {
+        let mut handle = 0;
+        watchdog.unless_aborted(|| check::<V>(&nccl, "connect the ranks", make(&mut handle)))?;
+        watchdog.watch(handle);
+        let mut new = Self { nccl, handle, rank: 0, ranks: 0, watchdog, vendor: PhantomData };
+        let (mut rank, mut ranks) = (0, 0);
         // SAFETY: the communicator is live.
         unsafe {
-            check::<V>(&nccl, "tell the rank", (nccl.ncclCommUserRank)(handle, &mut new.rank))?;
-            check::<V>(&nccl, "count the ranks", (nccl.ncclCommCount)(handle, &mut new.ranks))?;
+            new.call("tell the rank", || (nccl.ncclCommUserRank)(handle, &mut rank))?;
+            new.call("count the ranks", || (nccl.ncclCommCount)(handle, &mut ranks))?;
         }
+        (new.rank, new.ranks) = (rank, ranks);
         Ok(new)
+    }
+
+    /// Makes a call on the communicator, which stays live meanwhile.
+    fn call(&self, what: &str, call: impl FnOnce() -> c_int) -> Result<()> {
+        self.watchdog.unless_aborted(|| check::<V>(&self.nccl, what, call()))
     }
 
     /// Makes the `calls`, which the iterator does as it goes, as one operation.
     fn together(&self, what: &str, mut calls: impl Iterator<Item = c_int>) -> Result<()> {
         let check = |code| check::<V>(&self.nccl, what, code);
         // SAFETY: the group that starts here ends here.
-        unsafe {
+        self.watchdog.unless_aborted(|| unsafe {
             check((self.nccl.ncclGroupStart)())?;
             calls.try_for_each(check).and(check((self.nccl.ncclGroupEnd)()))
-        }
+        })
     }
+}
+
+fn start_watchdog<V: Vendor>(nccl: Functions) -> Arc<Watchdog> {
+    // SAFETY: the watchdog gives both only live communicators, and the first call writes its result.
+    let poll = move |handle| unsafe {
+        let mut state = 0;
+        check::<V>(&nccl, "tell its state", (nccl.ncclCommGetAsyncError)(handle, &mut state))?;
+        check::<V>(&nccl, "reach another rank", if state == IN_PROGRESS { 0 } else { state })
+    };
+    // SAFETY: as above.
+    Watchdog::start(poll, move |handle| _ = unsafe { (nccl.ncclCommAbort)(handle) })
 }
 
 impl<V: Vendor> Collectives for Nccl<V> {
@@ -110,22 +141,24 @@ impl<V: Vendor> Collectives for Nccl<V> {
         // SAFETY: the vendor has opened it by name.
         let nccl = unsafe { bind(device.engine()?) };
         let nccl = nccl.map_err(|error| Error::unavailable(format!("{} is older than 2.18: {error}", V::ENGINE)))?;
-        let mut id = Id([0; 128]);
+        let (key, mut id) = (JobKey::find()?, Id([0; 128]));
         if rank == 0 {
             // SAFETY: the call writes its result.
             check::<V>(&nccl, "start", unsafe { (nccl.ncclGetUniqueId)(&mut id) })?;
         }
-        share(&mut id.0, rank, ranks, address).map_err(|cause| {
+        rendezvous::share(&mut id.0, rank, ranks, address, &key).map_err(|cause| {
             Error::failed(format!("the ranks cannot meet at {address}: {cause}; check MASTER_ADDR and MASTER_PORT"))
         })?;
         // SAFETY: the device is this thread's, and the call writes its result.
-        Self::new(nccl, |made| unsafe { (nccl.ncclCommInitRank)(made, ranks as c_int, id, rank as c_int) })
+        let connect = |made| unsafe { (nccl.ncclCommInitRank)(made, ranks as c_int, id, rank as c_int) };
+        Self::new(nccl, start_watchdog::<V>(nccl), connect)
     }
 
     fn split(&self, color: u32) -> Result<Self> {
-        let split = self.nccl.ncclCommSplit;
         // SAFETY: the communicator is live, and the call writes its result.
-        Self::new(self.nccl, |made| unsafe { split(self.handle, color as c_int, self.rank, made, ptr::null_mut()) })
+        let split =
+            |made| unsafe { (self.nccl.ncclCommSplit)(self.handle, color as c_int, self.rank, made, ptr::null_mut()) };
+        Self::new(self.nccl, self.watchdog.clone(), split)
     }
 
     fn ranks(&self) -> usize {
@@ -135,18 +168,18 @@ impl<V: Vendor> Collectives for Nccl<V> {
     unsafe fn all_reduce(&self, stream: Stream, values: &View, how: Reduction) -> Result<()> {
         let (at, dtype, op) = (address(values), dtype(values)?, if how == Reduction::MAX { MAX } else { SUM });
         // SAFETY: the caller's promise.
-        let code = unsafe { (self.nccl.ncclAllReduce)(at, at, values.elements(), dtype, op, self.handle, stream.0) };
-        check::<V>(&self.nccl, "reduce", code)
+        self.call("reduce", || unsafe {
+            (self.nccl.ncclAllReduce)(at, at, values.elements(), dtype, op, self.handle, stream.0)
+        })
     }
 
     unsafe fn reduce_scatter(&self, stream: Stream, from: &View, to: &View, counts: &[u64]) -> Result<()> {
         let (Self { nccl, handle, .. }, dtype) = (self, dtype(from)?);
         if are_equal(counts) {
             // SAFETY: the caller's promise.
-            let code = unsafe {
+            return self.call("reduce", || unsafe {
                 (nccl.ncclReduceScatter)(address(from), address(to), counts[0], dtype, SUM, *handle, stream.0)
-            };
-            return check::<V>(nccl, "reduce", code);
+            });
         }
         // SAFETY: the caller's promise. Only the root's result is written.
         let reduce = |(root, terms, count)| unsafe {
@@ -160,8 +193,9 @@ impl<V: Vendor> Collectives for Nccl<V> {
         let (Self { nccl, handle, .. }, dtype) = (self, dtype(to)?);
         if are_equal(counts) {
             // SAFETY: the caller's promise.
-            let code = unsafe { (nccl.ncclAllGather)(address(from), address(to), counts[0], dtype, *handle, stream.0) };
-            return check::<V>(nccl, "gather", code);
+            return self.call("gather", || unsafe {
+                (nccl.ncclAllGather)(address(from), address(to), counts[0], dtype, *handle, stream.0)
+            });
         }
         // SAFETY: the caller's promise. Only the root's source is read.
         let broadcast = |(root, place, count)| unsafe {
@@ -193,7 +227,7 @@ impl<V: Vendor> Collectives for Nccl<V> {
 
 impl<V> Drop for Nccl<V> {
     fn drop(&mut self) {
-        if self.handle != 0 {
+        if self.watchdog.release(self.handle) {
             // SAFETY: this is the handle's only owner, and its work is done.
             unsafe { (self.nccl.ncclCommDestroy)(self.handle) };
         }
