@@ -47,7 +47,7 @@ def linear(name: str, n: int, k: int) -> Case:
         layer.weight = weight
         return convert_to_float8_training(layer, config=Float8LinearConfig.from_recipe_name(recipe))
 
-    exact, ours = (partial(product, weight=weight) for product in (nn.functional.linear, fp8.linear))
+    exact, ours = (partial(matmul, weight=weight) for matmul in (nn.functional.linear, fp8.linear))
     peers = {f"torchao_{recipe}": torchao(recipe) for recipe in ("tensorwise", "rowwise")}
     return Case(f"linear/{name}", randn(TOKENS, k).requires_grad_(), weight, exact, ours, peers)
 
@@ -55,8 +55,8 @@ def linear(name: str, n: int, k: int) -> Case:
 def grouped(name: str, experts: int, m: int, n: int, k: int) -> Case:
     weights, ends = nn.Parameter(randn(experts, n, k)), uneven_ends(experts, m)
 
-    def layer(product: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        return lambda x, **options: product(x, weights.mT, ends, **options)
+    def layer(matmul: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        return lambda x, **options: matmul(x, weights.mT, ends, **options)
 
     peer = partial(layer(_to_fp8_rowwise_then_scaled_grouped_mm), pad_token_groups_for_grouped_mm=False)
     x, exact = randn(m, k).requires_grad_(), layer(torch._grouped_mm)

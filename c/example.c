@@ -23,13 +23,13 @@ static Fp8View matrix(Fp8Host *host, Fp8DType dtype, uint64_t rows, uint64_t col
   return view;
 }
 
-// The FP8 image of a matrix that is full of `value`.
+// The FP8 copy of a matrix that is full of `value`.
 static Fp8View quantized(Fp8Host *host, uint64_t rows, uint64_t columns, float value, Fp8Unit unit) {
   Fp8View x = matrix(host, FP8_DTYPE_F32, rows, columns, (Fp8Scaling){0});
   for (uint64_t i = 0; i < rows * columns; i++) ((float *)x.buffer)[i] = value;
-  Fp8View image = matrix(host, FP8_DTYPE_E4M3FN, rows, columns, (Fp8Scaling){unit, FP8_SCALE_RULE_POWER_OF_TWO});
-  check(fp8_run(host, FP8_OP_QUANTIZE, &(Fp8Quantize){.size = sizeof(Fp8Quantize), .x = &x, .outputs.rows = &image}));
-  return image;
+  Fp8View quantized = matrix(host, FP8_DTYPE_E4M3FN, rows, columns, (Fp8Scaling){unit, FP8_SCALE_RULE_POWER_OF_TWO});
+  check(fp8_run(host, FP8_OP_QUANTIZE, &(Fp8Quantize){.size = sizeof(Fp8Quantize), .x = &x, .outputs.rows = &quantized}));
+  return quantized;
 }
 
 int main(int count, char **arguments) {

@@ -1,4 +1,4 @@
-//! The kernels that a training step spends its time in, on the shapes of a 135M model. Products count FLOPs as elements.
+//! The kernels that a training step spends its time in, on the shapes of a 135M model. GEMMs count FLOPs as elements.
 
 use criterion::{Criterion, Throughput, criterion_main};
 use fp8_backend_cpu as _;
@@ -39,22 +39,22 @@ impl Bench {
     fn operand(&self, shape: [usize; 2], quantization: Option<Quantization>) -> Result<Tensor> {
         let plain = self.filled(DType::BF16, &shape)?;
         let Some(Quantization { role, scaling }) = quantization else { return Ok(plain) };
-        let image = self.device.quantized(role.format(self.device.info().flavor), &shape, scaling)?;
+        let quantized = self.device.quantized(role.format(self.device.info().flavor), &shape, scaling)?;
         self.device
             .stream()
-            .run(Quantize::new(&plain).outputs(Outputs { rows: Some(&image), ..Outputs::default() }))?;
-        Ok(image)
+            .run(Quantize::new(&plain).outputs(Outputs { rows: Some(&quantized), ..Outputs::default() }))?;
+        Ok(quantized)
     }
 
     fn linear(&mut self, recipe: Recipe) -> Result<()> {
-        let product = recipe.products().forward;
-        let x = self.operand([TOKENS, WIDTH], product.map(|product| product.a))?;
-        let w = self.operand([HIDDEN, WIDTH], product.map(|product| product.b))?;
+        let matmul = recipe.products().forward;
+        let x = self.operand([TOKENS, WIDTH], matmul.map(|matmul| matmul.a))?;
+        let w = self.operand([HIDDEN, WIDTH], matmul.map(|matmul| matmul.b))?;
         let y = self.filled(DType::BF16, &[TOKENS, HIDDEN])?;
         self.time(recipe.name(), 2 * TOKENS * WIDTH * HIDDEN, Gemm::new(&x, &w, &y));
-        if let Some(product) = product {
+        if let Some(matmul) = matmul {
             let (rows, transposed) =
-                (self.operand([TOKENS, HIDDEN], Some(product.a))?, self.operand([HIDDEN, TOKENS], Some(product.b))?);
+                (self.operand([TOKENS, HIDDEN], Some(matmul.a))?, self.operand([HIDDEN, TOKENS], Some(matmul.b))?);
             let outputs = Outputs { rows: Some(&rows), transposed: Some(&transposed), ..Outputs::default() };
             self.time(recipe.name(), y.elements(), Quantize::new(&y).outputs(outputs));
         }
@@ -101,7 +101,7 @@ impl Bench {
     /// What the host and the ABI cost per op: a dry run does all but the launch itself.
     fn overhead(&mut self) -> Result<()> {
         self.device = self.device.dry_run();
-        let quantization = Recipe::Tilewise.products().forward.map(|product| product.a);
+        let quantization = Recipe::Tilewise.products().forward.map(|matmul| matmul.a);
         let (x, y) = (self.operand([16, 16], quantization)?, self.filled(DType::BF16, &[16, 16])?);
         let (addend, stream) = (self.filled(DType::BF16, &[16, 16])?, self.device.stream());
         let run = || stream.run(Gemm::new(&x, &x, &y).addend(&addend)).map(|()| stream.device().take_calls());

@@ -249,11 +249,11 @@ impl Quantized {
         [along(unit.rows, rows), along(unit.columns, columns)]
     }
 
-    /// The stored scale of the unit in this row and column of the grid.
+    /// The stored scale of the block in this row and column of the grid.
     #[inline]
     pub fn scale(&self, unit: [usize; 2]) -> f32 {
         let (scales, index) = self.scale_place(unit);
-        // SAFETY: `scale_place` checked the unit.
+        // SAFETY: `scale_place` checked the scale block.
         unsafe {
             match self.codes.view.scales.dtype() {
                 DType::E8M0 => E8M0(scales.add(index).read()).decode(),
@@ -262,7 +262,7 @@ impl Quantized {
         }
     }
 
-    /// Sets the scale of a unit of [`Self::written_unit_size`], wherever it is stored.
+    /// Sets the scale of a block of [`Self::written_unit_size`], wherever it is stored.
     #[inline]
     pub fn set_scale(&self, [row, column]: [usize; 2], stored: f32) {
         if self.scaling.unit == self.grid.unit {
@@ -278,7 +278,7 @@ impl Quantized {
     #[inline]
     fn store(&self, unit: [usize; 2], stored: f32) {
         let (scales, index) = self.scale_place(unit);
-        // SAFETY: `scale_place` checked the unit.
+        // SAFETY: `scale_place` checked the scale block.
         unsafe {
             match self.codes.view.scales.dtype() {
                 DType::E8M0 => scales.add(index).write(E8M0::encode(stored).0),

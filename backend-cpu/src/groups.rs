@@ -9,11 +9,14 @@ use crate::array::Array;
 /// The dense ops that `op` stands for. Their `groups` are to be ignored.
 pub fn split(op: Op<Array>) -> Vec<Op<Array>> {
     match (op, op.output_groups(), op.outputs()) {
-        (Op::Gemm(gemm @ Gemm { groups: Some(table), .. }), ..) => products(&gemm, &table),
+        (Op::Gemm(gemm @ Gemm { groups: Some(table), .. }), ..) => gemms(&gemm, &table),
         (Op::Inspect(whole @ Inspect { groups: Some(table), .. }), ..) => {
             let of_rows = |rows: Range<usize>| {
-                let image = whole.image.map(|image| image.part(whole.transposed.is_set().into(), rows.clone()));
-                Inspect::new(whole.x.part(0, rows), whole.amax, whole.sums).image(image).transposed(whole.transposed)
+                let quantized =
+                    whole.image.map(|quantized| quantized.part(whole.transposed.is_set().into(), rows.clone()));
+                Inspect::new(whole.x.part(0, rows), whole.amax, whole.sums)
+                    .image(quantized)
+                    .transposed(whole.transposed)
             };
             padded_rows(&table, whole.x.dims::<2>()[0])
                 .filter(|rows| !rows.is_empty())
@@ -50,13 +53,13 @@ fn producer(mut op: Op<Array>, outputs: &Outputs<Array>, rows: Range<usize>) -> 
         Op::Dispatch(op) => op.sources = part(op.sources),
         other => unreachable!("`{}` takes no groups", other.name()),
     }
-    let transposed = outputs.transposed.map(|image| image.part(1, rows.clone()));
+    let transposed = outputs.transposed.map(|quantized| quantized.part(1, rows.clone()));
     op.with_outputs(Outputs { plain: outputs.plain.map(part), rows: outputs.rows.map(part), transposed, ..*outputs })
 }
 
-fn products(op: &Gemm<Array>, table: &Array) -> Vec<Op<Array>> {
+fn gemms(op: &Gemm<Array>, table: &Array) -> Vec<Op<Array>> {
     let ([m, k], over_tokens) = (op.a.dims(), op.out.rank() == 3);
-    let product = |(group, rows): (usize, Range<usize>)| {
+    let matmul = |(group, rows): (usize, Range<usize>)| {
         let [a, b, out] = match (over_tokens, rows.is_empty()) {
             (false, false) => [op.a.part(0, rows.clone()), op.b.at(0, group), op.out.part(0, rows)],
             (true, false) => [op.a.part(1, rows.clone()), op.b.part(1, rows), op.out.at(0, group)],
@@ -65,5 +68,5 @@ fn products(op: &Gemm<Array>, table: &Array) -> Vec<Op<Array>> {
         };
         Some(Gemm::new(a, b, out).accumulate(op.accumulate).into())
     };
-    padded_rows(table, if over_tokens { k } else { m }).enumerate().filter_map(product).collect()
+    padded_rows(table, if over_tokens { k } else { m }).enumerate().filter_map(matmul).collect()
 }

@@ -143,15 +143,15 @@ impl<const PORTABLE: bool> Backend for Cpu<PORTABLE> {
     }
 }
 
-/// A producer with images runs in two passes: it writes its values, and they are quantized. If the caller does not want
-/// the values, they go at the start of the workspace. The image of SwiGLU's input takes a third, and the product that
-/// makes that input comes before them all. Its backward pass with `forward` is two producers. Returns the passes, and the
-/// bytes that they take there.
+/// A producer with quantized outputs runs in two passes: it writes its values, and they are quantized. If the caller
+/// does not want the values, they go at the start of the workspace. The quantized copy of SwiGLU's input takes a third,
+/// and the GEMM that makes that input comes before them all. Its backward pass with `forward` is two producers. Returns
+/// the passes, and the bytes that they take there.
 fn passes(op: &Op<View>, workspace: Buffer, offset: u64) -> ([Option<Op<View>>; 4], u64) {
     let (outputs, dtype, shape) = match op {
-        Op::Gemm(op) if let Some((product, swiglu)) = op.split() => {
-            let ([_, values, quantize, image], bytes) = passes(&swiglu.into(), workspace, offset);
-            return ([Some(product.into()), values, quantize, image], bytes);
+        Op::Gemm(op) if let Some((matmul, swiglu)) = op.split() => {
+            let ([_, values, quantize, quantized], bytes) = passes(&swiglu.into(), workspace, offset);
+            return ([Some(matmul.into()), values, quantize, quantized], bytes);
         }
         Op::SwiGluBackward(op) if let Some(forward) = op.forward_alone() => {
             let [([_, a, b, _], first), ([_, c, d, _], second)] =
@@ -160,7 +160,7 @@ fn passes(op: &Op<View>, workspace: Buffer, offset: u64) -> ([Option<Op<View>>; 
         }
         Op::RmsNorm(op) => (op.outputs, op.x.dtype, [op.x.shape[0], op.x.shape[1]]),
         Op::RmsNormBackward(op) => (op.outputs, op.x.dtype, [op.x.shape[0], op.x.shape[1]]),
-        // Images are made of values rounded to BF16 anyway.
+        // Quantized tensors are made of values rounded to BF16 anyway.
         Op::SwiGlu(op) => (op.outputs, DType::BF16, [op.gate_up.shape[0], op.gate_up.shape[1] / 2]),
         Op::SwiGluBackward(op) => (op.outputs, op.grad_out.dtype, [op.gate_up.shape[0], op.gate_up.shape[1]]),
         Op::Dispatch(op) => (op.outputs, op.x.dtype, [op.sources.shape[0], op.x.shape[1]]),
@@ -170,8 +170,8 @@ fn passes(op: &Op<View>, workspace: Buffer, offset: u64) -> ([Option<Op<View>>; 
     let quantize = Quantize::new(values).groups(op.output_groups().copied());
     let quantize = outputs.has_images().then(|| quantize.outputs(Outputs { plain: None, ..outputs }).into());
     let bytes = if outputs.plain.is_some() { 0 } else { values.span().next_multiple_of(256) };
-    let image = if let Op::SwiGlu(op) = op { op.image_alone().map(Op::from) } else { None };
-    ([None, Some(op.with_outputs(Outputs::plain(values))), quantize, image], bytes)
+    let quantized = if let Op::SwiGlu(op) = op { op.image_alone().map(Op::from) } else { None };
+    ([None, Some(op.with_outputs(Outputs::plain(values))), quantize, quantized], bytes)
 }
 
 /// Where a producer's first pass writes.

@@ -5,7 +5,7 @@ use fp8_core::DType;
 use fp8_core::abi::{Attention, AttentionBackward, DeviceOptions, Gemm, Outputs, RmsNormBackward, SumSquares};
 use fp8_host::{Backend, Result};
 
-/// What each op wrote. The product spans several blocks along every axis.
+/// What each op wrote. The GEMM spans several blocks along every axis.
 fn results(plain: bool) -> Result<Vec<Vec<f32>>> {
     let mut options = DeviceOptions::default();
     options.plain = plain.into();
@@ -17,8 +17,8 @@ fn results(plain: bool) -> Result<Vec<Vec<f32>>> {
         stream.upload(&tensor, &values).map(|()| tensor)
     };
 
-    let (a, b, product) = (filled(&[800, 300])?, filled(&[300, 270])?.transpose(0, 1)?, filled(&[800, 270])?);
-    stream.run(Gemm::new(&a, &b, &product).accumulate(true))?;
+    let (a, b, matmul) = (filled(&[800, 300])?, filled(&[300, 270])?.transpose(0, 1)?, filled(&[800, 270])?);
+    stream.run(Gemm::new(&a, &b, &matmul).accumulate(true))?;
 
     let sum = filled(&[1])?;
     stream.run(SumSquares::new(&a.flatten()?, &sum))?;
@@ -32,7 +32,7 @@ fn results(plain: bool) -> Result<Vec<Vec<f32>>> {
     stream.run(Attention::new(&q, &k, &k, &out, &log_sums))?;
     stream.run(AttentionBackward::new(&q, &k, &k, &out, &log_sums, &q, &grad_q, &grad_k, &grad_v))?;
 
-    [product, sum, grad_weight, grad_x, out, grad_q, grad_k, grad_v]
+    [matmul, sum, grad_weight, grad_x, out, grad_q, grad_k, grad_v]
         .iter()
         .map(|tensor| stream.download(tensor))
         .collect()

@@ -29,10 +29,10 @@ fn upload_bf16(device: &Device, file: &SafeTensors, name: &str) -> Tensor {
 
 fn quantize(device: &Device, x: &Tensor, format: Format, scaling: Scaling, transpose: bool) -> Tensor {
     let [m, n] = x.dims().unwrap();
-    let image = device.quantized(format, &if transpose { [n, m] } else { [m, n] }, scaling).unwrap();
-    let (rows, transposed) = ((!transpose).then_some(&image), transpose.then_some(&image));
+    let quantized = device.quantized(format, &if transpose { [n, m] } else { [m, n] }, scaling).unwrap();
+    let (rows, transposed) = ((!transpose).then_some(&quantized), transpose.then_some(&quantized));
     device.stream().run(Quantize::new(x).outputs(Outputs { rows, transposed, ..Outputs::default() })).unwrap();
-    image
+    quantized
 }
 
 #[test]
@@ -53,8 +53,8 @@ fn every_scaling_gives_the_same_bytes_and_scales() {
         for device in both_paths(format.flavor()) {
             let x = upload_bf16(&device, &file, "input");
             for &(scheme, unit, rule) in schemes {
-                let image = quantize(&device, &x, format, Scaling { unit, rule }, false);
-                for (part, tensor) in [("data", image.bytes()), ("scales", image.scales().unwrap().bytes())] {
+                let quantized = quantize(&device, &x, format, Scaling { unit, rule }, false);
+                for (part, tensor) in [("data", quantized.bytes()), ("scales", quantized.scales().unwrap().bytes())] {
                     let name = format!("{format}.{scheme}.{part}");
                     let same = device.stream().download::<u8>(&tensor).unwrap() == file.tensor(&name).unwrap().data();
                     assert!(same, "{name} differs on the {} path", device.info().architecture);
@@ -78,15 +78,14 @@ fn a_linear_layer_matches_in_each_of_its_recipes() {
         };
         for recipe in [Recipe::Tensorwise, Recipe::Rowwise, Recipe::RowwiseWithGwHp] {
             let all = recipe.products();
-            let products = [
+            let gemms = [
                 ("y", all.forward, (&x, false), (&w, false)),
                 ("dx", all.input_gradient, (&g, false), (&w, true)),
                 ("dw", all.weight_gradient, (&g, true), (&x, true)),
             ];
-            for (name, product, a, b) in products {
+            for (name, matmul, a, b) in gemms {
                 let expected = file.tensor(&format!("{recipe}.{name}")).unwrap();
-                let (a, b) =
-                    (operand(a, product.map(|product| product.a)), operand(b, product.map(|product| product.b)));
+                let (a, b) = (operand(a, matmul.map(|matmul| matmul.a)), operand(b, matmul.map(|matmul| matmul.b)));
                 let out = device.tensor(DType::F32, expected.shape()).unwrap();
                 device.stream().run(Gemm::new(&a, &b, &out)).unwrap();
 

@@ -1,10 +1,10 @@
 // out = a b^T for sm_100, dense or grouped: in FP8 with TILED scales or with one for each matrix or group, or in BF16.
 //
-// Three roles walk the same tiles. One thread loads the ring. One issues the products, which apply TILED scales
+// Three roles walk the same tiles. One thread loads the ring. One issues the GEMMs, which apply TILED scales
 // themselves. Eight warps take a finished tile out of tensor memory, and store it while the next one is summed.
 
 constexpr int STORE_WARPS = 8;
-constexpr u32 A_SCALES = TILE_N, B_SCALES = A_SCALES + 4;  // Columns of tensor memory, after the sums.
+constexpr u32 A_SCALES = TILE_N, B_SCALES = A_SCALES + 4;  // Columns of tensor memory, after the accumulators.
 
 struct alignas(1024) Shared {  // The swizzle repeats every 1,024 bytes of the address.
   BoxRow a[STAGES][TILE_M], b[STAGES][TILE_N];
@@ -74,23 +74,23 @@ DEVICE void store(const Problem& p, Shared& s, u32 memory, int warp, int lane) {
   const int first_row = warp % 4 * 32 + warp / 4 * 16;
   u32 parity = 1;
   for_each_tile(p, [&](const Tile& t) {
-    Accumulator sums[2] = {};
+    Accumulator acc[2] = {};
     if (t.steps > 0) {
       barrier_wait(s.summed, parity ^= 1);
       __syncwarp();
       after_barrier();
-      UNROLLED for (int part = 0; part < 2; ++part) read_sums(sums[part], memory + (first_row << 16) + part * 128);
+      UNROLLED for (int half = 0; half < 2; ++half) read_sums(acc[half], memory + (first_row << 16) + half * 128);
       before_barrier();
       __syncwarp();
       if (lane == 0) barrier_arrive(s.taken);
       if constexpr (BYTES == 1 && !TILED) {
         const float a = p.a_scales.data[scale_index(p.a_scales, 0, t.row, t.first_step)];
         const float b = p.b_scales.data[scale_index(p.b_scales, t.expert(), 0, t.first_step)];
-        UNROLLED for (int x = 0; x < 128; ++x) sums[x / 64][x % 64] *= a * b;
+        UNROLLED for (int x = 0; x < 128; ++x) acc[x / 64][x % 64] *= a * b;
       }
     }
     const Place place = {t.matrix(), t.row + first_row, t.column};
-    UNROLLED for (int part = 0; part < 2; ++part) store_sums(p, place, part, sums[part], s.out[warp], lane);
+    UNROLLED for (int half = 0; half < 2; ++half) store_accumulators(p, place, half, acc[half], s.out[warp], lane);
   });
   tma_wait_read<0>();
 }

@@ -92,9 +92,9 @@ struct Loader {
   DEVICE u32 load_b_scales(float* to, const Tile& t, int step) {
     constexpr int RUN = SWIGLU ? 128 : TILE_N;
     u32 bytes = 0;
-    UNROLLED for (int part = 0; part < TILE_N / RUN; ++part) {
-      float* const own = to + part * (B_BY_ROW ? 128 : 1);
-      bytes += load_scales<B_BY_ROW, RUN>(own, p.b_scales, t.expert(), part_column(p, t.column, part), p.n, step);
+    UNROLLED for (int half = 0; half < TILE_N / RUN; ++half) {
+      float* const own = to + half * (B_BY_ROW ? 128 : 1);
+      bytes += load_scales<B_BY_ROW, RUN>(own, p.b_scales, t.expert(), half_column(p, t.column, half), p.n, step);
     }
     return bytes;
   }
@@ -117,17 +117,17 @@ struct Loader {
     // Additions that miss L2 hold up the math warps.
     ROLLED for (int i = 0; p.accumulate && i < TILE_N; i += OUT_BOX) tma_prefetch(p.addend, t.matrix(), t.row, t.column + i);
 
-    ROLLED for (int part = 0; part < (ADDEND ? 2 : CONSTANT_SCALES); ++part) {
+    ROLLED for (int half = 0; half < (ADDEND ? 2 : CONSTANT_SCALES); ++half) {
       u64& full = acquire();
       const u32 stage = ring.stage;
       u32 bytes = ADDEND ? sizeof s.b[0] : 0;
       UNROLLED for (int i = 0; i < 2 * ADDEND; ++i) {
-        tma_load(s.b[stage] + i * TILE_M, p.addend, 0, t.row, t.column + part * 128 + i * 64, full);
+        tma_load(s.b[stage] + i * TILE_M, p.addend, 0, t.row, t.column + half * 128 + i * 64, full);
       }
-      if (SCALED && !A_BY_STEP && part == 0) {
+      if (SCALED && !A_BY_STEP && half == 0) {
         bytes += load_scales<A_BY_ROW, TILE_M>(s.last_a_scales(stage), p.a_scales, 0, t.row, p.m, t.first_step);
       }
-      if (SCALED && !B_BY_STEP && part == 0) bytes += load_b_scales(s.last_b_scales(stage), t, t.first_step);
+      if (SCALED && !B_BY_STEP && half == 0) bytes += load_b_scales(s.last_b_scales(stage), t, t.first_step);
       send(bytes);
     }
   }
@@ -159,8 +159,8 @@ struct Multiplier {
   Shared& s;
   const int warp, lane;
   Ring ring;
-  Accumulator sum[2];
-  // Where `sum` belongs once it is finished. At first that is nowhere.
+  Accumulator acc[2];
+  // Where `acc` belongs once it is finished. At first that is nowhere.
   Place place = {0, p.m, 0};
   const u32 first_a = kept(descriptor(s.a[0][warp / 4 * 64])), first_b = kept(descriptor(s.b[0]));
 
@@ -177,11 +177,11 @@ struct Multiplier {
 
   // The descriptors of the i-th 32 bytes of K in a stage. They count in units of 16 bytes.
   DEVICE u32 a(u32 stage, int i) const { return first_a + stage * TILE_M * 8 + i * (A_TRANSPOSED ? 128 : 2); }
-  DEVICE u32 b(u32 stage, int part, int i) const { return first_b + (stage * TILE_N + part * 128) * 8 + i * (B_TRANSPOSED ? 128 : 2); }
+  DEVICE u32 b(u32 stage, int half, int i) const { return first_b + (stage * TILE_N + half * 128) * 8 + i * (B_TRANSPOSED ? 128 : 2); }
 
   DEVICE float row_scale(const float* scales, int lower) const { return scales[A_BY_ROW ? warp * 16 + lane / 4 + 8 * lower : 0]; }
 
-  // What a step's sums are multiplied by, in the tile's two parts and this thread's two rows.
+  // What a step's accumulators are multiplied by, in the tile's two halves and this thread's two rows.
   struct Factors { float at[2][2]; } next;
   DEVICE void read_factors() {
     UNROLLED for (int i = 0; i < 4; ++i) {
@@ -193,15 +193,15 @@ struct Multiplier {
   // The tensor cores sum one step from zero, and the result is scaled and added in f32. While one warpgroup does that,
   // the other has the tensor cores. All else happens while a warpgroup waits for them, even, in a tile's FIRST step,
   // the storing of the tile before.
-  template <int PARTS, bool FIRST> DEVICE void multiply_and_promote() {
+  template <int HALVES, bool FIRST> DEVICE void multiply_and_promote() {
     const u32 stage = ring.stage;
     const Factors now = next;
     ring.advance();
-    UNROLLED for (int j = 0; j < PARTS; ++j) {
-      Accumulator part;
-      pin(part);
+    UNROLLED for (int j = 0; j < HALVES; ++j) {
+      Accumulator partial;
+      pin(partial);
       wgmma_fence();
-      UNROLLED for (int i = 0; i < 4; ++i) wgmma(part, a(stage, i), b(stage, j, i), i > 0);
+      UNROLLED for (int i = 0; i < 4; ++i) wgmma(partial, a(stage, i), b(stage, j, i), i > 0);
       wgmma_commit();
 
       if (FIRST) store(j);
@@ -209,74 +209,74 @@ struct Multiplier {
       const float2* const column_scales = (const float2*)&s.b_scales[stage][COLUMN_SCALES_BY_STEP ? j * 128 : 0] + lane % 4;
       float2 columns[16];
       UNROLLED for (int i = 0; i < 8 * COLUMN_SCALES_BY_STEP; ++i) columns[i] = column_scales[4 * i];
-      const bool last = j == PARTS - 1;
+      const bool last = j == HALVES - 1;
       if (last) wait(ring), read_factors();  // There is always a next stage, if only the end's.
 
       wgmma_wait<0>();
-      pin(part);
-      // The first of two parts has used the factors, so they have arrived.
-      constexpr bool EARLY = PARTS == 2 && !COLUMN_SCALES_BY_STEP;
+      pin(partial);
+      // The first of two halves has used the factors, so they have arrived.
+      constexpr bool EARLY = HALVES == 2 && !COLUMN_SCALES_BY_STEP;
       if (last && EARLY) release(stage);
       UNROLLED for (int x = 0; x < 64; ++x) {
         if (COLUMN_SCALES_BY_STEP && x >= 32 && x % 4 == 0) columns[x / 4] = column_scales[x];
-        const float value = !COLUMN_SCALES_BY_STEP ? part[x] : part[x] * (x % 2 ? columns[x / 4].y : columns[x / 4].x);
-        sum[j][x] = fmaf(value, now.at[j][x / 2 % 2], FIRST ? 0 : sum[j][x]);
+        const float value = !COLUMN_SCALES_BY_STEP ? partial[x] : partial[x] * (x % 2 ? columns[x / 4].y : columns[x / 4].x);
+        acc[j][x] = fmaf(value, now.at[j][x / 2 % 2], FIRST ? 0 : acc[j][x]);
       }
-      pin(sum[j]);  // Or the compiler may put this off, and need registers for two parts.
+      pin(acc[j]);  // Or the compiler may put this off, and need registers for two partial results.
       if (last && !EARLY) release_after_loads(stage);
     }
   }
 
-  // The sums stay in the tensor cores, and one step is always in flight.
-  template <int PARTS> DEVICE void multiply_in_place(int steps) {
+  // The accumulators stay in the tensor cores, and one step is always in flight.
+  template <int HALVES> DEVICE void multiply_in_place(int steps) {
     u32 previous = 0;
-    pin(sum[0]), pin(sum[1]);
+    pin(acc[0]), pin(acc[1]);
     ROLLED for (int step = 0; step < steps; ++step, previous = ring.stage, ring.advance()) {
       wait(ring);
       wgmma_fence();
       UNROLLED for (int i = 0; i < 4; ++i) {
-        if constexpr (PARTS == 2) wgmma(sum[0], sum[1], a(ring.stage, i), b(ring.stage, 0, i));
-        else wgmma(sum[0], a(ring.stage, i), b(ring.stage, 0, i), true);
+        if constexpr (HALVES == 2) wgmma(acc[0], acc[1], a(ring.stage, i), b(ring.stage, 0, i));
+        else wgmma(acc[0], a(ring.stage, i), b(ring.stage, 0, i), true);
       }
       wgmma_commit();
       wgmma_wait<1>();
       if (step > 0) release(previous);
     }
     wgmma_wait<0>();
-    pin(sum[0]), pin(sum[1]);
+    pin(acc[0]), pin(acc[1]);
     release(previous);
   }
 
-  template <int PARTS> DEVICE void multiply(int steps) {
-    if constexpr (!PROMOTE) multiply_in_place<PARTS>(steps);
-    else ROLLED for (; steps > 0; --steps) multiply_and_promote<PARTS, false>();
+  template <int HALVES> DEVICE void multiply(int steps) {
+    if constexpr (!PROMOTE) multiply_in_place<HALVES>(steps);
+    else ROLLED for (; steps > 0; --steps) multiply_and_promote<HALVES, false>();
   }
 
   // Applies the constant scales and the addend.
   DEVICE void finish() {
-    UNROLLED for (int part = 0; part < (ADDEND ? 2 : CONSTANT_SCALES); ++part, ring.advance()) {
+    UNROLLED for (int half = 0; half < (ADDEND ? 2 : CONSTANT_SCALES); ++half, ring.advance()) {
       wait(ring);
-      if (CONSTANT_SCALES && part == 0) {
+      if (CONSTANT_SCALES && half == 0) {
         const float *const rows = s.last_a_scales(ring.stage), *const columns = s.last_b_scales(ring.stage);
         const float upper = A_BY_STEP ? 1 : row_scale(rows, 0), lower = A_BY_STEP ? 1 : row_scale(rows, 1);
         UNROLLED for (int x = 0; x < 128; x += 4) {
           const float2 column = B_BY_STEP  ? float2{1, 1}
                                 : B_BY_ROW ? ((const float2*)columns)[x + lane % 4]
                                            : float2{columns[x / 64], columns[x / 64]};
-          float* const four = &sum[x / 64][x % 64];
+          float* const four = &acc[x / 64][x % 64];
           four[0] *= upper * column.x, four[1] *= upper * column.y, four[2] *= lower * column.x, four[3] *= lower * column.y;
         }
       }
       UNROLLED for (int x = 0; x < 8 * ADDEND; ++x) {
         BoxRow* const box = s.b[ring.stage] + x / 4 * TILE_M + warp * 16;
-        add_16x16(&sum[part][x * 8], swizzled(box, lane % 16, x % 4 * 2 + lane / 16));
+        add_16x16(&acc[half][x * 8], swizzled(box, lane % 16, x % 4 * 2 + lane / 16));
       }
       release_after_loads(ring.stage);
     }
   }
 
-  DEVICE void store(int part) {
-    if (KEEPS_PRODUCT) store_sums(p, place, part, sum[part], s.out[warp], lane);
+  DEVICE void store(int half) {
+    if (KEEPS_OUT) store_accumulators(p, place, half, acc[half], s.out[warp], lane);
   }
 
   DEVICE void run() {
@@ -293,7 +293,7 @@ struct Multiplier {
       } else {
         store(0), store(1);
         if (rows < 0) return tma_wait_read<0>();
-        UNROLLED for (int x = 0; x < 128; ++x) sum[x / 64][x % 64] = 0;
+        UNROLLED for (int x = 0; x < 128; ++x) acc[x / 64][x % 64] = 0;
       }
       if (idle) {
         ROLLED for (int step = 0; step < max(steps, 1); ++step, ring.advance()) wait(ring), release_after_loads(ring.stage);
@@ -303,7 +303,7 @@ struct Multiplier {
         multiply<2>(steps - overlaps);
       }
       if (steps > 0) finish();
-      if (SWIGLU && column < p.n) Epilogue<MATH_WARPS, OUT_SLOTS>{p, s.out, s.amaxes, warp, lane, t.row, column / 2}.run(sum);
+      if (SWIGLU && column < p.n) Epilogue<MATH_WARPS, OUT_SLOTS>{p, s.out, s.amaxes, warp, lane, t.row, column / 2}.run(acc);
       place = {t.matrix(), t.row + warp * 16, column};
     }
   }

@@ -1,13 +1,14 @@
-// Makes silu(gate) * up of a finished tile, and quantizes it, straight from the registers that hold the sums.
+// Makes silu(gate) * up of a finished tile, and quantizes it, straight from the registers that hold the accumulators.
 //
-// The tile's left part is 128 columns of the gate, and its right part the same columns of up. So a warp has whole
-// units of 1x128, and the block one unit of 128x128. The arithmetic is that of the portable kernels, and so are the bits.
+// The tile's left half is 128 columns of the gate, and its right half the same columns of up. So a warp has whole
+// scale blocks of 1x128, and the thread block one of 128x128. The arithmetic is that of the portable kernels, and so are the
+// bits.
 
-// A warp's sums rounded to BF16, in the order of an `Accumulator`.
+// A warp's accumulators rounded to BF16, in the order of an `Accumulator`.
 struct Rounded {
   u32 pairs[32];
-  DEVICE Rounded(const Accumulator& sums) {
-    UNROLLED for (int i = 0; i < 32; ++i) pairs[i] = pack_bf16(sums[2 * i], sums[2 * i + 1]);
+  DEVICE Rounded(const Accumulator& acc) {
+    UNROLLED for (int i = 0; i < 32; ++i) pairs[i] = pack_bf16(acc[2 * i], acc[2 * i + 1]);
   }
   DEVICE float operator[](int x) const { return __uint_as_float(x % 2 ? pairs[x / 2] & 0xFFFF0000 : pairs[x / 2] << 16); }
 
@@ -37,7 +38,7 @@ template <int WARPS, int SLOTS> struct Epilogue {
   const int top, left;  // Of the tile, in the result of SwiGLU.
 
   DEVICE int row() const { return top + warp * 16; }
-  // A warp past the edge has stale scales in its sums.
+  // A warp past the edge has stale scales in its accumulators.
   DEVICE bool is_inside() const { return row() < p.m; }
   DEVICE static portable::Scale scale_for(u32 amax) { return portable::scale_for<portable::E4M3FN, portable::POWER_OF_TWO>(amax); }
 
@@ -85,12 +86,12 @@ template <int WARPS, int SLOTS> struct Epilogue {
     sync_threads<32 * WARPS>();
   }
 
-  DEVICE void run(const Accumulator (&sums)[2]) const {
-    const Rounded gate(sums[0]), up(sums[1]);
-    if (IMAGE) {
+  DEVICE void run(const Accumulator (&acc)[2]) const {
+    const Rounded gate(acc[0]), up(acc[1]);
+    if (INPUT_COPY) {
       claim_slots();
-      quantize_rows(gate, 0, p.image_scales, left), quantize_rows(up, SLOTS - 1, p.image_scales, left + p.n / 2);
-      send(0, SLOTS, p.image, row(), left, p.n / 2);
+      quantize_rows(gate, 0, p.input_copy_scales, left), quantize_rows(up, SLOTS - 1, p.input_copy_scales, left + p.n / 2);
+      send(0, SLOTS, p.input_copy, row(), left, p.n / 2);
     }
     Accumulator hidden;
     UNROLLED for (int x = 0; x < 64; ++x) hidden[x] = portable::swiglu_of(gate[x], up[x]);

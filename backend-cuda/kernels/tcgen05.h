@@ -1,4 +1,4 @@
-// The products of sm_100, which one thread issues, and whose sums lie in tensor memory: 128 rows of 512 words, with
+// The GEMMs of sm_100, which one thread issues, and whose accumulators lie in tensor memory: 128 rows of 512 words, with
 // the address `row << 16 | column`. All of them are asynchronous, and run in the order in which they were issued.
 
 // A whole warp takes all of it, and leaves its address in shared memory.
@@ -28,8 +28,8 @@ DEVICE void copy_scales(u32 to, const ScaleTile& from) {
   asm volatile("tcgen05.cp.cta_group::1.32x128b.warpx4 [%0], %1;" ::"r"(to), "l"(described) : "memory");
 }
 
-// 128x256 sums over 32 bytes of K. With scales, they are the `block`-th of their four.
-DEVICE void multiply(u32 sums, u32 a, u32 b, bool add, u32 a_scales, u32 b_scales, u32 block) {
+// 128x256 accumulators over 32 bytes of K. With scales, they are the `block`-th of their four.
+DEVICE void multiply(u32 acc, u32 a, u32 b, bool add, u32 a_scales, u32 b_scales, u32 block) {
   constexpr u32 SHAPE = A_FORMAT << 7 | B_FORMAT << 10 | A_TRANSPOSED << 15 | B_TRANSPOSED << 16 | 256 / 8 << 17 | 128 / 16 << 24;
   constexpr u32 SUMS_IN_F32 = 1 << 4, SCALES_IN_E8M0 = 1 << 23;
   const u32 instruction = SHAPE | (TILED ? SCALES_IN_E8M0 | block << 29 | block << 4 : SUMS_IN_F32);
@@ -37,7 +37,7 @@ DEVICE void multiply(u32 sums, u32 a, u32 b, bool add, u32 a_scales, u32 b_scale
 #define MMA(kind, scales) \
   asm volatile("{.reg .b64 a, b; mov.b64 a, {%1, 0x40004040}; mov.b64 b, {%2, 0x40004040}; .reg .pred add; setp.ne.u32 add, %4, 0;" \
                "tcgen05.mma.cta_group::1.kind::" kind " [%0], a, b, %3, " scales "add;}" \
-               ::"r"(sums), "r"(a), "r"(b), "r"(instruction), "r"((u32)add), "r"(a_scales), "r"(b_scales) : "memory")
+               ::"r"(acc), "r"(a), "r"(b), "r"(instruction), "r"((u32)add), "r"(a_scales), "r"(b_scales) : "memory")
   if constexpr (TILED) MMA("mxf8f6f4.block_scale", "[%5], [%6], ");
   else if constexpr (BYTES == 1) MMA("f8f6f4", "");
   else MMA("f16", "");

@@ -1,4 +1,4 @@
-// How the products of Hopper and sm_100 move their tiles of 128x256 results.
+// How the GEMMs of Hopper and sm_100 move their tiles of 128x256 results.
 //
 // One block stays on each multiprocessor, and blocks work in pairs. Operands come through a ring of stages in shared
 // memory, a *step* of 128 bytes of K at a time. Results leave through slots there, 16 rows from each warp.
@@ -16,9 +16,9 @@ struct Scales {
 
 struct Problem {
   TensorMap a, b, out, addend;  // Without an addend, that is `out` in boxes of a tile's height.
-  TensorMap plain, rows, transposed, image;  // Those of SWIGLU.
-  Scales a_scales, b_scales, rows_scales, transposed_scales, image_scales;
-  const int* groups;  // If null, groups of K are equal parts of it.
+  TensorMap plain, rows, transposed, input_copy;  // Those of SWIGLU.
+  Scales a_scales, b_scales, rows_scales, transposed_scales, input_copy_scales;
+  const int* groups;  // If null, groups of K are equal splits of it.
   u32* counters;  // Two, which no other stream uses. They are zero between launches.
   int group_count, m, n, k, accumulate;
 };
@@ -32,9 +32,9 @@ struct Tile {
   DEVICE int matrix() const { return GROUPING == GROUPED_K ? group : 0; }  // Of the result.
 };
 
-// Where the left or right `part` of a tile starts. For SWIGLU, a tile takes one from each half of the product.
-DEVICE int part_column(const Problem& p, int column, int part) {
-  return SWIGLU && column < p.n ? (u32)(column + part * p.n) / 2 : column + part * 128;
+// Where the left or right `half` of a tile starts. For SWIGLU, a tile takes one from each half of the GEMM.
+DEVICE int half_column(const Problem& p, int column, int half) {
+  return SWIGLU && column < p.n ? (u32)(column + half * p.n) / 2 : column + half * 128;
 }
 
 // Runs on across tiles, so that the next tile loads while this one is stored.
@@ -49,9 +49,9 @@ template <class Visit, class Next> DEVICE void for_each_tile(const Problem& p, V
   ROLLED for (int group = 0; group < p.group_count; ++group) {
     const int total = GROUPING == GROUPED_K ? p.k : p.m;
     const bool listed = GROUPING == GROUPED_ROWS || (GROUPING == GROUPED_K && p.groups);
-    const int part = GROUPING == DENSE ? total : ceil_div(ceil_div(total, 128), p.group_count) * 128;
-    const int start = GROUPING == DENSE ? 0 : min(max(listed ? p.groups[2 * group] : group * part, 0), total) & ~127;
-    const int length = min(max(listed ? p.groups[2 * group + 1] : part, 0), total - start);
+    const int split = GROUPING == DENSE ? total : ceil_div(ceil_div(total, 128), p.group_count) * 128;
+    const int start = GROUPING == DENSE ? 0 : min(max(listed ? p.groups[2 * group] : group * split, 0), total) & ~127;
+    const int length = min(max(listed ? p.groups[2 * group + 1] : split, 0), total - start);
     const int end = GROUPING == GROUPED_K ? p.m : start + length;
     const int steps = ceil_div(GROUPING == GROUPED_K ? length : p.k, TILE_K);
     if (steps == 0 && p.accumulate) continue;
@@ -88,8 +88,8 @@ template <bool TRANSPOSED> DEVICE void load_rows(BoxRow* to, const TensorMap& ma
 DEVICE void load_operands(const Problem& p, const Tile& t, int step, BoxRow* a, BoxRow* b, u64& full) {
   const int own = blockIdx.x % 2, other = own ^ 1;
   load_rows<A_TRANSPOSED>(a, p.a, 0, t.row, step, false, full);
-  load_rows<B_TRANSPOSED>(b + own * 128, p.b, t.expert(), part_column(p, t.column, own), step, t.same_b, full);
-  if (!t.same_b) load_rows<B_TRANSPOSED>(b + other * 128, p.b, t.expert(), part_column(p, t.column, other), step, false, full);
+  load_rows<B_TRANSPOSED>(b + own * 128, p.b, t.expert(), half_column(p, t.column, own), step, t.same_b, full);
+  if (!t.same_b) load_rows<B_TRANSPOSED>(b + other * 128, p.b, t.expert(), half_column(p, t.column, other), step, false, full);
 }
 
 // 128 bytes of each of the warp's 16 rows.
@@ -107,18 +107,18 @@ DEVICE void fill_slot(BoxRow* slot, const float* values, int lane) {
 // Of a warp's rows of a tile.
 struct Place { int matrix, row, column; };
 
-// The left or right `part` of those. Each warp has its own slots, so warps never wait for one another.
+// The left or right `half` of those. Each warp has its own slots, so warps never wait for one another.
 template <int SLOTS>
-DEVICE void store_sums(const Problem& p, const Place& place, int part, const Accumulator& sums, BoxRow (&slots)[SLOTS][16], int lane) {
+DEVICE void store_accumulators(const Problem& p, const Place& place, int half, const Accumulator& acc, BoxRow (&slots)[SLOTS][16], int lane) {
   UNROLLED for (int first = 0; first < 128; first += SLOTS * OUT_BOX) {
     tma_wait_read<0>();
     __syncwarp();
-    UNROLLED for (int i = 0; i < SLOTS; ++i) fill_slot(slots[i], &sums[(first + i * OUT_BOX) / 2], lane);
+    UNROLLED for (int i = 0; i < SLOTS; ++i) fill_slot(slots[i], &acc[(first + i * OUT_BOX) / 2], lane);
     publish_to_tma();
     __syncwarp();
     if (place.row < p.m && elect_one()) {
       UNROLLED for (int i = 0; i < SLOTS; ++i) {
-        const int column = part_column(p, place.column, part) + first + i * OUT_BOX;
+        const int column = half_column(p, place.column, half) + first + i * OUT_BOX;
         if (column >= p.n) break;
         if (p.accumulate) tma_add(slots[i], p.out, place.matrix, place.row, column);
         else tma_store(slots[i], p.out, place.matrix, place.row, column);

@@ -147,7 +147,7 @@ DEVICE void add_16x16(float* v, const void* from) {
 // A descriptor's low word. A transposed operand also needs the distance between its boxes of 64 columns.
 DEVICE u32 descriptor(const void* box) { return (address(box) & 0x3FFFF) >> 4 | 8192 >> 4 << 16; }
 
-// 16x128 sums in a warp. In lane l, element x is row l/4 + 8*(x/2%2), column 8*(x/4) + 2*(l%4) + x%2.
+// 16x128 accumulators in a warp. In lane l, element x is row l/4 + 8*(x/2%2), column 8*(x/4) + 2*(l%4) + x%2.
 using Accumulator = float[64];
 #define REGS4(d, i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define REGS16(d, i) REGS4(d, i), REGS4(d, i + 4), REGS4(d, i + 8), REGS4(d, i + 12)

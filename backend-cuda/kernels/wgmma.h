@@ -1,4 +1,4 @@
-// Hopper's products, in which a warpgroup takes 64 rows and 32 bytes of the summed axis.
+// Hopper's GEMMs, in which a warpgroup takes 64 rows and 32 bytes of the summed axis.
 
 // A descriptor's high word says: 128-byte swizzle, and 1,024 bytes from one run of 8 rows to the next.
 #define DESCRIPTOR_HIGH "0x40000040"

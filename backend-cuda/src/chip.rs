@@ -9,7 +9,7 @@ use fp8_sdk::{Error, Result};
 
 /// A kernel or a library.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Way {
+pub(crate) enum Candidate {
     Wgmma,
     Tcgen05,
     CublasLt,
@@ -19,7 +19,7 @@ pub(crate) enum Way {
     Rows,
 }
 
-impl fmt::Display for Way {
+impl fmt::Display for Candidate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Wgmma => "wgmma",
@@ -60,7 +60,7 @@ impl Chip {
         self.own.family != "Ada"
     }
 
-    /// Only Hopper's ways have run on their hardware.
+    /// Only Hopper's kernels have run on their hardware.
     pub fn is_proven(&self) -> bool {
         [self.own, self.acts_as].iter().all(|architecture| architecture.family == "Hopper")
     }
@@ -87,24 +87,24 @@ impl Chip {
         }
     }
 
-    /// The ways of a tier are timed against each other, and the first is taken where nothing is timed. A later tier is
+    /// The candidates of a tier are autotuned, and the first is taken where nothing is timed. A later tier is
     /// for what all before it refuse.
-    pub fn tiers(&self, op: &Op<View>, plain: bool) -> Vec<Vec<Way>> {
-        use Way::*;
+    pub fn tiers(&self, op: &Op<View>, plain: bool) -> Vec<Vec<Candidate>> {
+        use Candidate::*;
         let has_tcgen05 = [self.own, self.acts_as].iter().all(|architecture| architecture.target.starts_with("sm_10"));
         match op {
             Op::Attention(Attention { q, documents, .. })
             | Op::AttentionBackward(AttentionBackward { q, documents, .. }) => {
                 let own = plain || documents.is_some_and(|table| are_many_and_short(table.shape[0] - 1, q));
                 let mut tiers: Vec<_> =
-                    [Cudnn, Portable, Rows][usize::from(own)..].iter().map(|&way| vec![way]).collect();
+                    [Cudnn, Portable, Rows][usize::from(own)..].iter().map(|&candidate| vec![candidate]).collect();
                 if self.is_proven() && !plain {
                     tiers[0].insert(usize::from(!own && leaves_hopper_idle(op)), Wgmma);
                 }
                 tiers
             }
             Op::Gemm(gemm) if !plain => match (self.is_proven(), gemm.a.scales.scaling.unit.columns) {
-                // A product that is kept may be made again without SwiGLU. Untimed, both must take the same kernel.
+                // A GEMM that is kept may be recomputed without SwiGLU. Untimed, both must take the same kernel.
                 (true, 0) if gemm.swiglu.is_set() && !gemm.scratch.is_set() && gemm.groups.is_none() => vec![],
                 (true, 0) => vec![vec![CublasLt, Wgmma], vec![Portable]],
                 // With block scales, our kernel is usually the faster.
@@ -154,16 +154,16 @@ mod tests {
     use fp8_core::abi::{Buffer, Fill, Gemm};
     use fp8_core::{DType, Recipe};
 
-    use super::Way::*;
+    use super::Candidate::*;
     use super::*;
-    use crate::testing::{products, products_with_swiglu};
+    use crate::testing::{gemms, gemms_with_swiglu};
 
     fn chip(own: &str, acts_as: &str, wants_tcgen05: bool) -> Chip {
         Chip { own: known(own).unwrap(), acts_as: known(acts_as).unwrap(), wants_tcgen05 }
     }
 
     #[test]
-    fn each_architecture_has_its_own_ways() {
+    fn each_architecture_has_its_own_candidates() {
         let (library_or_mma, then_mma) = (vec![vec![CublasLt, Portable]], |a, b| vec![vec![a, b], vec![Portable]]);
         for (chip, target, layout, expected) in [
             (chip("sm_89", "sm_89", true), "sm_89", ScaleLayout::ALIGNED, &library_or_mma),
@@ -177,7 +177,7 @@ mod tests {
             assert_eq!((chip.target().as_str(), chip.scale_layout()), (target, layout));
             assert_eq!(chip.is_proven(), expected[0].contains(&Wgmma), "{chip}");
             assert_eq!(chip.scale_modes().contains(&ScaleMode::Mx), layout == ScaleLayout::TILED);
-            for gemm in products(Recipe::Tilewise, layout) {
+            for gemm in gemms(Recipe::Tilewise, layout) {
                 assert_eq!(&chip.tiers(&gemm.into(), false), expected, "{chip}");
                 assert_eq!(chip.tiers(&gemm.into(), true), [[Portable]]);
                 assert_eq!(chip.tiers(&Fill::new(gemm.out).into(), false), [[Portable]]);
@@ -202,10 +202,10 @@ mod tests {
     }
 
     #[test]
-    fn untimed_a_kept_product_takes_one_kernel_with_and_without_swiglu() {
+    fn untimed_a_kept_gemm_takes_one_kernel_with_and_without_swiglu() {
         let first =
             |gemm: Gemm<View>| chip("sm_90", "sm_90", false).tiers(&gemm.into(), false).concat().first().copied();
-        let all = Recipe::ALL.iter().flat_map(|&recipe| products_with_swiglu(recipe));
+        let all = Recipe::ALL.iter().flat_map(|&recipe| gemms_with_swiglu(recipe));
         let kept_and_dense = all.filter(|gemm| !gemm.scratch.is_set() && gemm.groups.is_none());
         let fused: Vec<_> = kept_and_dense.filter(|&gemm| first(gemm).is_some()).collect();
         assert!(!fused.is_empty());

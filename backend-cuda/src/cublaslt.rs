@@ -20,7 +20,7 @@ const DIALECT: Dialect = Dialect {
     operation_attributes: [CUBLASLT_MATMUL_DESC_TRANSA as u32, CUBLASLT_MATMUL_DESC_TRANSB as u32],
     scale_attributes: [CUBLASLT_MATMUL_DESC_A_SCALE_POINTER as u32, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER as u32],
     fast_attribute: Some(CUBLASLT_MATMUL_DESC_FAST_ACCUM as u32),
-    // The other ways to split a sum round its parts to the output's type.
+    // The other reductions of split-K round partial results to the output's type.
     preferences: &[[
         CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK as u32,
         sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32,

@@ -1,10 +1,10 @@
-//! The products of a recipe, for tests that need no GPU.
+//! The GEMMs of a recipe, for tests that need no GPU.
 
 use fp8_core::abi::{Buffer, Gemm, Outputs, View};
 use fp8_core::{DType, Flavor, Quantization, Recipe, ScaleLayout, Unit};
 
-/// Its three products: dense, dense with an addend, and grouped.
-pub(crate) fn products(recipe: Recipe, layout: ScaleLayout) -> Vec<Gemm<View>> {
+/// Its three GEMMs: dense, dense with an addend, and grouped.
+pub(crate) fn gemms(recipe: Recipe, layout: ScaleLayout) -> Vec<Gemm<View>> {
     let operand = |shape: &[u64], how: Option<Quantization>, transposed: bool| {
         let dtype = how.map_or(DType::BF16, |how| how.role.format(Flavor::OCP).dtype());
         let mut view = View::packed(Buffer(0), 0, dtype, shape);
@@ -17,18 +17,18 @@ pub(crate) fn products(recipe: Recipe, layout: ScaleLayout) -> Vec<Gemm<View>> {
     };
     let (square, stack, all) = (&[256, 256][..], &[2, 256, 256][..], recipe.products());
     let mut ops = Vec::new();
-    for (index, product) in [all.forward, all.input_gradient, all.weight_gradient].into_iter().enumerate() {
+    for (index, matmul) in [all.forward, all.input_gradient, all.weight_gradient].into_iter().enumerate() {
         let gemm = |b, out| {
-            let a = operand(square, product.map(|product| product.a), index == 2);
-            let b = operand(b, product.map(|product| product.b), index > 0);
-            let fast = product.is_some_and(|product| product.fast_accumulation);
+            let a = operand(square, matmul.map(|matmul| matmul.a), index == 2);
+            let b = operand(b, matmul.map(|matmul| matmul.b), index > 0);
+            let fast = matmul.is_some_and(|matmul| matmul.fast_accumulation);
             Gemm::new(a, b, operand(out, None, false)).fast_accumulation(fast)
         };
         let (dense, mut grouped) =
             (gemm(square, square), if index == 2 { gemm(square, stack) } else { gemm(stack, square) });
         let along_k = |unit: Unit| unit.transposed().within_group().transposed();
         let [a, b] = [&mut grouped.a, &mut grouped.b].map(|view| &mut view.scales.scaling.unit);
-        match (product, index) {
+        match (matmul, index) {
             (None, _) => {}
             (_, 2) => (*a, *b) = (along_k(*a), along_k(*b)),
             _ => *a = a.within_group(),
@@ -39,22 +39,23 @@ pub(crate) fn products(recipe: Recipe, layout: ScaleLayout) -> Vec<Gemm<View>> {
     ops
 }
 
-/// Its forward product with SwiGLU, dense and grouped: as it trains, as it trains with the product in FP8, and as it infers.
-/// A step that measures health also wants the plain result, and one that makes values again may want one image alone.
-pub(crate) fn products_with_swiglu(recipe: Recipe) -> Vec<Gemm<View>> {
-    let [dense, _, grouped, ..] = products(recipe, ScaleLayout::ALIGNED)[..] else { unreachable!() };
+/// Its forward GEMM with SwiGLU, dense and grouped: as it trains, as it trains with the GEMM in FP8, and as it infers.
+/// A step that measures health also wants the plain result, and one that recomputes values may want one quantized copy
+/// alone.
+pub(crate) fn gemms_with_swiglu(recipe: Recipe) -> Vec<Gemm<View>> {
+    let [dense, _, grouped, ..] = gemms(recipe, ScaleLayout::ALIGNED)[..] else { unreachable!() };
     let (all, half) = (recipe.products(), |shape| View::packed(Buffer(0), 0, DType::BF16, shape));
-    let image = |shape, how: Quantization| {
+    let quantized = |shape, how: Quantization| {
         let mut view = View::packed(Buffer(0), 0, how.role.format(Flavor::OCP).dtype(), shape);
         (view.scales.scaling, view.scales.layout) = (how.scaling, ScaleLayout::ALIGNED);
         view
     };
-    let rows = all.forward.map(|product| image(&[256, 128], product.a));
-    let transposed = all.weight_gradient.map(|product| image(&[128, 256], product.b));
+    let rows = all.forward.map(|matmul| quantized(&[256, 128], matmul.a));
+    let transposed = all.weight_gradient.map(|matmul| quantized(&[128, 256], matmul.b));
     let plain = |wanted: bool| wanted.then(|| half(&[256, 128]));
     let inferring = Outputs { plain: plain(rows.is_none()), rows, ..Outputs::default() };
     let training = Outputs { plain: plain(transposed.is_none()), transposed, ..inferring };
-    let kept = Recipe::Tilewise.products().forward.map(|product| image(&[256, 256], product.a));
+    let kept = Recipe::Tilewise.products().forward.map(|matmul| quantized(&[256, 256], matmul.a));
     let of = |op: Gemm<View>| {
         let scratch = op.swiglu(true).outputs(inferring).scratch(true);
         let measuring = |op: Gemm<View>| op.outputs(Outputs { plain: plain(true), ..op.outputs });

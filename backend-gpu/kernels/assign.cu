@@ -1,4 +1,4 @@
-// Sorts picks by expert and keeps their order, in three launches. A *chunk* is one block's picks.
+// Sorts assignments by expert and keeps their order, in three launches. A *chunk* is one block's assignments.
 
 enum { RANK, SCAN, PLACE };
 
@@ -11,7 +11,7 @@ struct Arguments {
 struct Shared { int values[THREADS]; };
 constexpr int RESIDENT_BLOCKS = 1;
 
-// Leaves in `slots` how many earlier picks of the chunk have the same expert, and in `counts` the chunk's totals.
+// Leaves in `slots` how many earlier assignments of the chunk have the same expert, and in `counts` the chunk's totals.
 DEVICE void rank(const Arguments& p, Shared& s) {
   const int own = thread_index(), index = block_index() * THREADS + own;
   const int expert = s.values[own] = index < p.count ? p.picks[index] : -1;

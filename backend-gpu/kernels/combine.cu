@@ -28,7 +28,7 @@ DEVICE void forward(const Arguments& p) {
   store8(p.out[token] + column, Eight<Value>::from([&](int i) { return addend[i] + sums[i]; }), count);
 }
 
-// A wave takes a pick. Those of one token are neighbours, and share its gradient in the cache.
+// A wave takes an assignment. Those of one token are neighbours, and share its gradient in the cache.
 DEVICE void backward(const Arguments& p) {
   const int pick = block_index() * WAVES + thread_index() / LANES, lane = thread_index() % LANES;
   if (pick >= p.tokens * p.top_k) return;

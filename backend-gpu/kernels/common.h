@@ -8,8 +8,8 @@ template <class T> DEVICE T lesser(T a, T b) { return a < b ? a : b; }
 template <class T> DEVICE T greater(T a, T b) { return a < b ? b : a; }
 template <class T> DEVICE T ceil_div(T a, int b) { return (a + b - 1) / b; }
 
-// Which of the stored scales along an axis covers a place, for units of SIZE.
-template <int SIZE> DEVICE int unit_of(int place) { return SIZE == 0 ? 0 : (u32)place / (SIZE > 0 ? SIZE : GROUP_ALIGNMENT); }
+// Which of the stored scales along an axis covers a place, for scale blocks of SIZE.
+template <int SIZE> DEVICE int scale_block_of(int place) { return SIZE == 0 ? 0 : (u32)place / (SIZE > 0 ? SIZE : GROUP_ALIGNMENT); }
 // Where a row's four bytes are in a tile of TILED scales.
 DEVICE int in_scale_tile(u32 row) { return row % 32 * 16 + row / 32 % 4 * 4; }
 

@@ -20,9 +20,9 @@ constexpr int SECOND_LINE = SIZE, SUMMED_LINE = SIZE + THROUGH_SCORES * VALUE_SI
 constexpr int BUFFERS = 2 * (SUMMED_LINE + SUMMED) * sizeof(Line) <= SHARED_BYTES ? 2 : 1;
 struct Shared { Line lines[BUFFERS][SUMMED_LINE + SUMMED]; };
 constexpr int RESIDENT_BLOCKS = 1;
-// The passes of three products have registers to hold the next tokens in only if each lane's share of a head is small.
+// The passes of three GEMMs have registers to hold the next tokens in only if each lane's share of a head is small.
 constexpr bool FETCH_AHEAD = !THROUGH_SCORES || SIZE <= 2 * LANES;
-// A second copy of the loop's body, without the mask, makes Clang spill the sums of the widest heads.
+// A second copy of the loop's body, without the mask, makes Clang spill the accumulators of the widest heads.
 constexpr bool ALWAYS_MASKS = LANES > 32 && SIZE > 128 && THROUGH_SCORES;
 
 // Brings 64 tokens of a matrix, 128 values of each in a round. It takes 256 threads, from the FIRST on, and each has the
@@ -70,7 +70,7 @@ struct Owner {
   int batch, head, top;
 
   Fragment first[SIZE / 32], second[VALUE_SIZE / 32];
-  Sums sums[SUMMED / 16] = {};
+  Sums acc[SUMMED / 16] = {};
   // Of each owned query: the logarithm of its divisor, and its delta. Going forward, they are the peak so far and this
   // lane's share of the divisor. Scores and logarithms are to base 2.
   float shifts[LINES], deltas[LINES];
@@ -106,7 +106,7 @@ struct Owner {
     }
   }
 
-  // The products of the owned rows with 16 of those that are met.
+  // The GEMMs of the owned rows with 16 of those that are met.
   template <int FRAGMENTS> DEVICE static void score(Sums& scores, const Fragment (&own)[FRAGMENTS], Line* lines, int first) {
     UNROLLED for (int f = 0; f < FRAGMENTS; ++f) {
       Fragment met;
@@ -124,7 +124,7 @@ struct Owner {
       peak = across_quarters(peak, Max());
       const float fading = fast_exp2(shifts[line] - peak);
       UNROLLED for (int c = 0; c < 16; ++c) total += weights[c / 4][line][c % 4] = fast_exp2(weights[c / 4][line][c % 4] - peak);
-      UNROLLED for (int c = 0; c < SUMMED / 4; ++c) sums[c / 4][line][c % 4] *= fading;
+      UNROLLED for (int c = 0; c < SUMMED / 4; ++c) acc[c / 4][line][c % 4] *= fading;
       shifts[line] = peak, deltas[line] = fused(deltas[line], fading, total);
     }
   }
@@ -163,7 +163,7 @@ struct Owner {
       UNROLLED for (int column = 0; column < SUMMED / 16; ++column) {
         Fragment summed;
         load_fragment<false, true>(summed, lines + SUMMED_LINE, column * 16, half);
-        multiply_bf16(sums[column], packed, summed);
+        multiply_bf16(acc[column], packed, summed);
       }
     }
   }
@@ -177,7 +177,7 @@ struct Owner {
       if (PASS == FORWARD && quarter() == 0) log_sum_exp(token(line)) = shifts[line] / LOG2_E + logarithm(total);
       bf16* const row = to.at(batch, token(line), head) + quarter() * 4;
       UNROLLED for (int j = 0; j < SUMMED / 16; ++j) {
-        const float* const sum = sums[j][line];
+        const float* const sum = acc[j][line];
         if (j * 16 + quarter() * 4 >= (THROUGH_SCORES ? p.size : p.value_size)) continue;
         store4(row + j * 16, {sum[0] * factor, sum[1] * factor, sum[2] * factor, sum[3] * factor}, 4);
       }

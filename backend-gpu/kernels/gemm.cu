@@ -10,7 +10,7 @@ constexpr bool MX = A_RULE >= MX_CEIL || B_RULE >= MX_CEIL || NARROW_BLOCKS || (
 constexpr int DEPTH = FP8 ? 128 : 64;
 static_assert(WAVES == 8);
 
-// Whether a scale changes from step to step, and so needs each step's sums apart from the others'.
+// Whether a scale changes from step to step, and so needs each step's accumulators apart from the others'.
 constexpr bool A_BY_STEP = A_ACROSS == DEPTH || (A_ACROSS == GROUP && GROUPING != GROUPED_K);
 constexpr bool B_BY_STEP = B_ACROSS == DEPTH || (B_ACROSS == GROUP && GROUPING != GROUPED_K);
 constexpr bool PROMOTE = FP8 && !MX && (A_BY_STEP || B_BY_STEP || !(PRECISE_FP8_SUMS || FAST));
@@ -81,12 +81,12 @@ DEVICE Place own_place(const Arguments& p) {
   return {(int)(tile / (down * across)), (int)(band + place % height) * TILE, (int)(place / height) * TILE};
 }
 
-// The sums of one wave.
+// The accumulators of one wave.
 struct Patch {
   const Arguments& p;
   const Place at;
   const int expert, first_row = wave() / 4 * 64, first_column = wave() % 4 * 32;
-  Sums sums[DOWN][ACROSS] = {};
+  Sums acc[DOWN][ACROSS] = {};
 
   DEVICE int row(int i, int line) const { return at.top + first_row + i * 16 + a_line(lane(), line); }
   DEVICE int column(int j) const { return at.left + first_column + j * 16 + quarter() * 4; }
@@ -135,12 +135,12 @@ struct Patch {
       if (MX) mx_scales<true>(a_scales, p.a, k, end, [&](int line) { return row(i, line); });
       UNROLLED for (int j = 0; j < ACROSS; ++j) {
         Sums step = {};
-        Sums& into = PROMOTE ? step : sums[i][j];
+        Sums& into = PROMOTE ? step : acc[i][j];
         if constexpr (FIRST == BF16) multiply_bf16(into, a[0], b[j][0]), multiply_bf16(into, a[1], b[j][1]);
         else if constexpr (MX) multiply_mx<FIRST, B>(into, a, b[j], a_scales, b_scales[j]);
         else multiply_fp8<FIRST, B>(into, a, b[j]);
         UNROLLED for (int x = 0; x < LINES * 4 * PROMOTE; ++x) {
-          float& sum = sums[i][j][x / 4][x % 4];
+          float& sum = acc[i][j][x / 4][x % 4];
           sum = fused(step[x / 4][x % 4], s.rows[i][x / 4] * s.columns[j][x % 4], sum);
         }
       }
@@ -157,7 +157,7 @@ struct Patch {
       const auto addend = p.addend.data ? load4(p.addend[own] + offset, count) : Four<Element<OUT>>{};
       float values[4];
       UNROLLED for (int c = 0; c < 4; ++c) {
-        values[c] = (own < used ? sums[i][j][line][c] * (s.rows[i][line] * s.columns[j][c]) : 0) + addend.values[c];
+        values[c] = (own < used ? acc[i][j][line][c] * (s.rows[i][line] * s.columns[j][c]) : 0) + addend.values[c];
       }
       store4(p.out[own] + offset, values, count);
     }

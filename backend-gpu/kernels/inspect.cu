@@ -5,7 +5,7 @@ enum { NONZERO, SATURATED, FLUSHED, SIGNAL, NOISE, SUMS };
 
 struct Arguments {
   Operand<X, 0, 0, 0, false> x;
-  OPERAND(IMAGE) image;
+  OPERAND(INPUT_COPY) quantized;
   Groups groups;
   u32* amax;
   float* partials;
@@ -15,7 +15,7 @@ struct Shared { float scratch[SUMS + 1][WAVES]; };
 constexpr int RESIDENT_BLOCKS = 1;
 
 DEVICE void run(const Arguments& p, Shared& s) {
-  // Neighbouring threads take neighbouring bytes of the image.
+  // Neighbouring threads take neighbouring bytes of the quantized tensor.
   const int down = TRANSPOSED ? thread_index() % TILE_ROWS : thread_index() / (TILE_COLUMNS / 8);
   const int across = 8 * (TRANSPOSED ? thread_index() / TILE_ROWS : thread_index() % (TILE_COLUMNS / 8));
   const u32 per_row = ceil_div(p.columns, TILE_COLUMNS), per_matrix = per_row * ceil_div(p.rows, TILE_ROWS);
@@ -31,11 +31,11 @@ DEVICE void run(const Arguments& p, Shared& s) {
       if (!VECTORS && i >= count) continue;
       const float size = from_bits(to_bits(x[i]) & 0x7FFFFFFF);
       amax = MaxBits()(amax, size);
-      if (!HAS_IMAGE) continue;
-      const int image_row = TRANSPOSED ? first + i : row, image_column = TRANSPOSED ? row : first + i;
-      const float code = *p.image.at(matrix, image_row, image_column);
-      const float q = code * p.image.scale(matrix, image_row, image_column);
-      const bool at_limit = maximum(code, -code) == Fp8<IMAGE>::LARGEST;
+      if (!HAS_QUANTIZED) continue;
+      const int quantized_row = TRANSPOSED ? first + i : row, quantized_column = TRANSPOSED ? row : first + i;
+      const float code = *p.quantized.at(matrix, quantized_row, quantized_column);
+      const float q = code * p.quantized.scale(matrix, quantized_row, quantized_column);
+      const bool at_limit = maximum(code, -code) == Fp8<INPUT_COPY>::LARGEST;
       sums[NONZERO] += size != 0;
       sums[SATURATED] += at_limit && size > maximum(q, -q) * (1 + 1.f / 128);
       sums[FLUSHED] += size != 0 && q == 0;
@@ -45,7 +45,7 @@ DEVICE void run(const Arguments& p, Shared& s) {
   }
   amax = across_block(amax, MaxBits(), s.scratch[SUMS]);
   if (thread_index() == 0) atomic_max(p.amax, to_bits(amax));
-  if (!HAS_IMAGE) return;
+  if (!HAS_QUANTIZED) return;
   UNROLLED for (int which = 0; which < SUMS; ++which) {
     const float sum = across_block(sums[which], Sum(), s.scratch[which]);
     if (thread_index() == 0) p.partials[block_index() * SUMS + which] = sum;

@@ -8,8 +8,8 @@ template <int DTYPE, int DOWN, int ACROSS, int RULE, bool TILED> struct Operand 
 
   // An Index of 32 bits is cheaper, where it is enough.
   template <class Index = i64> DEVICE Index scale_index(i64 matrix, int row, int column) const {
-    const Index unit = unit_of<TILED ? 128 : DOWN>(row) * (Index)down_stride + unit_of<TILED ? 128 : ACROSS>(column) * (Index)across_stride;
-    return matrix * scales_per_matrix + unit + (TILED ? in_scale_tile(row) + unit_of<32>(column) % 4 : 0);
+    const Index block = scale_block_of<TILED ? 128 : DOWN>(row) * (Index)down_stride + scale_block_of<TILED ? 128 : ACROSS>(column) * (Index)across_stride;
+    return matrix * scales_per_matrix + block + (TILED ? in_scale_tile(row) + scale_block_of<32>(column) % 4 : 0);
   }
 
   template <class Index = i64> DEVICE float scale(i64 matrix, int row, int column) const {

@@ -16,7 +16,8 @@
 //   max_u16x2(a, b), same_halves(a, b, high), pack_bf16(low, high), to_f16(x), from_f16(x), pack_fp8<FORMAT>(four),
 //   unpack_fp8<FORMAT>(four, bytes)
 //
-// Products are never contracted into sums unless the source says `fused`, so two variants of a kernel round alike.
+// Multiplications are never contracted into additions unless the source says `fused`, so two variants of a kernel round
+// alike.
 
 using u8 = unsigned char;
 using u16 = unsigned short;
@@ -33,7 +34,7 @@ struct MxShare { int line, block; };
 // The numbers of the ABI.
 enum { F32 = 1, BF16, F16, I32, E4M3FN, E5M2, E4M3FNUZ, E5M2FNUZ };
 enum { ANY = 1, POWER_OF_TWO, MX_CEIL, MX_FLOOR };
-constexpr int GROUP = -1, GROUP_ALIGNMENT = 128;  // A unit's size if it spans a group, and the stretch that each of its scales covers.
+constexpr int GROUP = -1, GROUP_ALIGNMENT = 128;  // A scale block's size if it spans a group, and the stretch that each of its scales covers.
 
 template <int FORMAT> struct Fp8 {
   static constexpr bool FNUZ = FORMAT >= E4M3FNUZ, E4M3 = FORMAT == E4M3FN || FORMAT == E4M3FNUZ;

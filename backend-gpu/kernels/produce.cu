@@ -1,15 +1,16 @@
-// Runs a producer over one tile, finds the amax of each scaling unit, and writes the result plain, quantized by rows,
+// Runs a producer over one tile, finds the amax of each scale block, and writes the result plain, quantized by rows,
 // and quantized and transposed, all from registers.
 //
-// Units that fit a tile need only the WRITING pass. For a whole row, column, group or matrix, a MEASURING pass comes first
-// and raises each amax in memory. If those units lie within short strips of tiles, one MEETING pass does both: the blocks
-// of a strip wait for each other in between. Units are described in the result's own rows and columns, for both images.
+// Scale blocks that fit a tile need only the WRITING pass. For a whole row, column, group or matrix, a MEASURING pass comes
+// first and raises each amax in memory. If they lie within short strips of tiles, one MEETING pass does both: the blocks of
+// a strip wait for each other in between. Scale blocks are described in the result's own rows and columns, for both
+// quantized copies.
 
-struct Image {
+struct QuantizedOutput {
   u8* data;
   i64 stride, matrix_stride;
   void* scales;
-  u32* amaxes;  // Of units that are larger than a tile.
+  u32* amaxes;  // Of scale blocks that are larger than a tile.
   i64 down_stride, across_stride, scales_per_matrix;
   int padded_down, padded_across;  // The grid of scales with its padding.
 };
@@ -17,7 +18,7 @@ struct Image {
 struct Arguments {
   Inputs inputs;
   Matrix<bf16> plain;
-  Image images[3];  // By rows, transposed, and that of the thirds, which is transposed too.
+  QuantizedOutput copies[3];  // By rows, transposed, and that of the thirds, which is transposed too.
   const float* fixed_amax;
   u32 *seen_amax, *arrivals;
   Groups groups;
@@ -35,11 +36,12 @@ struct Shared {
   Producer::Shared producer;
 };
 
-// What is known of an image when the kernel is compiled. A *line* is a row or column of the tile with scales of its own.
+// What is known of a quantized tensor when the kernel is compiled. A *line* is a row or column of the tile with scales of
+// its own.
 template <int INDEX_, int FORMAT_, int DOWN_, int ACROSS_, int RULE_, bool TILED_> struct Scheme {
   static constexpr int INDEX = INDEX_, FORMAT = FORMAT_, DOWN = DOWN_, ACROSS = ACROSS_, RULE = RULE_;
   static constexpr bool PRESENT = FORMAT != 0, BY_ROW = DOWN == 1, BY_COLUMN = ACROSS == 1, SQUARE = !BY_ROW && !BY_COLUMN;
-  static constexpr int LENGTH = BY_ROW ? ACROSS : DOWN, UNITS_PER_LINE = LENGTH == 32 ? 4 : 1;
+  static constexpr int LENGTH = BY_ROW ? ACROSS : DOWN, BLOCKS_PER_LINE = LENGTH == 32 ? 4 : 1;
   static constexpr bool TURNED = INDEX > 0, TILED = TILED_, GIVEN_AMAX = FIXED_AMAX && INDEX < 2 && SQUARE && LENGTH == 0;
   // A given amax saves the measuring, if the scale is one word in which any tile can leave a NaN.
   static constexpr bool FIXED = GIVEN_AMAX && RULE < MX_CEIL && !TILED, MEASURED = LENGTH <= 0 && !FIXED;
@@ -77,29 +79,29 @@ template <class R, class T> DEVICE u32 reduce(const Eight<bf16> (&values)[8], co
 
 // One thread per line, so that each scale is found once. RAISING stops at the amaxes in memory.
 template <class S, bool RAISING> DEVICE void find_scales(const Arguments& p, const Patch& at, Shared& s, int line, u32 tile_amax) {
-  const Image& image = p.images[S::INDEX];
+  const QuantizedOutput& quantized = p.copies[S::INDEX];
   auto write = [&](i64 down, i64 across, u32 stored) {
-    const i64 index = at.matrix * image.scales_per_matrix + down * image.down_stride + across * image.across_stride;
-    if (S::RULE >= MX_CEIL) ((u8*)image.scales)[index] = stored;
-    else ((u32*)image.scales)[index] = stored;
+    const i64 index = at.matrix * quantized.scales_per_matrix + down * quantized.down_stride + across * quantized.across_stride;
+    if (S::RULE >= MX_CEIL) ((u8*)quantized.scales)[index] = stored;
+    else ((u32*)quantized.scales)[index] = stored;
   };
 
   u32 tiled_bytes = 0;
-  UNROLLED for (int unit = 0; unit < S::UNITS_PER_LINE; ++unit) {
-    const int row = at.top + (S::BY_ROW ? line : unit * 32), column = at.left + (S::BY_COLUMN ? line : unit * 32);
-    const int down = unit_of<S::DOWN>(row), across = unit_of<S::ACROSS>(column);
+  UNROLLED for (int block = 0; block < S::BLOCKS_PER_LINE; ++block) {
+    const int row = at.top + (S::BY_ROW ? line : block * 32), column = at.left + (S::BY_COLUMN ? line : block * 32);
+    const int down = scale_block_of<S::DOWN>(row), across = scale_block_of<S::ACROSS>(column);
     const bool inside = row < p.rows && column < at.columns;
 
     u32 amax = S::SQUARE ? tile_amax : 0;
     if constexpr (S::REDUCES && !S::SQUARE) {
-      constexpr int PATCHES = 16 / S::UNITS_PER_LINE;
-      UNROLLED for (int i = 0; i < PATCHES; ++i) amax = greater(amax, (u32)s.partial[unit * PATCHES + i][S::BY_COLUMN * TILE + line]);
+      constexpr int PATCHES = 16 / S::BLOCKS_PER_LINE;
+      UNROLLED for (int i = 0; i < PATCHES; ++i) amax = greater(amax, (u32)s.partial[block * PATCHES + i][S::BY_COLUMN * TILE + line]);
       amax <<= 16;
     }
     if constexpr (S::MEASURED) {
       // A group gathers its amax where its first scales are.
-      const i64 first = (i64)at.matrix * (S::BY_ROW ? p.rows : 1) + (S::DOWN == GROUP ? unit_of<GROUP>(at.group.start) : down);
-      u32* const slot = image.amaxes + first * (S::BY_COLUMN ? at.columns : 1) + across;
+      const i64 first = (i64)at.matrix * (S::BY_ROW ? p.rows : 1) + (S::DOWN == GROUP ? scale_block_of<GROUP>(at.group.start) : down);
+      u32* const slot = quantized.amaxes + first * (S::BY_COLUMN ? at.columns : 1) + across;
       if (RAISING && inside && (!S::SQUARE || line == 0)) atomic_max(slot, amax);
       if (!RAISING) amax = !inside ? 0 : PASS == MEETING ? load_fresh(slot) : *slot;
     }
@@ -107,51 +109,52 @@ template <class S, bool RAISING> DEVICE void find_scales(const Arguments& p, con
     if (S::GIVEN_AMAX && amax < INFINITE) amax = to_bits(*p.fixed_amax);
 
     const Scale scale = scale_for<S::FORMAT, S::RULE>(amax);
-    s.multipliers[S::TURNED][unit][line] = scale.multiplier;
-    const bool first_tile_of_unit = (S::DOWN || at.top == 0) && (S::ACROSS || at.left == 0);
+    s.multipliers[S::TURNED][block][line] = scale.multiplier;
+    const bool first_tile_of_block = (S::DOWN || at.top == 0) && (S::ACROSS || at.left == 0);
     if constexpr (S::TILED) {
       const u32 byte = S::RULE >= MX_CEIL ? scale.stored : scale.stored >> 23 & 0xFF;
-      tiled_bytes |= S::UNITS_PER_LINE == 1 ? byte * 0x01010101 : byte << 8 * unit;
+      tiled_bytes |= S::BLOCKS_PER_LINE == 1 ? byte * 0x01010101 : byte << 8 * block;
     } else if constexpr (S::FIXED) {
       // The scale was zeroed. Every tile has the same one, unless it saw a NaN, which wins.
-      if (line == 0) atomic_max((u32*)image.scales, scale.stored);
+      if (line == 0) atomic_max((u32*)quantized.scales, scale.stored);
     } else if constexpr (S::SQUARE) {
-      if (!first_tile_of_unit) continue;
+      if (!first_tile_of_block) continue;
       const bool lowest = !S::DOWN || at.top + TILE >= p.rows, rightmost = !S::ACROSS || at.left + TILE >= at.columns;
       if (line == 0) write(down, across, scale.stored);
-      if (line > 0 && lowest && down + line < image.padded_down) write(down + line, across, 0);
-      if (line > 0 && rightmost && across + line < image.padded_across) write(down, across + line, 0);
-    } else if (first_tile_of_unit && down < image.padded_down && across < image.padded_across) {
+      if (line > 0 && lowest && down + line < quantized.padded_down) write(down + line, across, 0);
+      if (line > 0 && rightmost && across + line < quantized.padded_across) write(down, across + line, 0);
+    } else if (first_tile_of_block && down < quantized.padded_down && across < quantized.padded_across) {
       write(down, across, inside ? scale.stored : 0);
     }
   }
 
-  // The tile has a tile of scales to itself, in which a line is a row of the image.
+  // The tile has a tile of scales to itself, in which a line is a row of the quantized tensor.
   if constexpr (S::TILED && !RAISING) {
     const int rows_left = p.rows - at.top, columns_left = at.columns - at.left;
     const int length = line >= (S::TURNED ? columns_left : rows_left) ? 0 : S::TURNED ? rows_left : columns_left;
-    const i64 tile = at.matrix * image.scales_per_matrix + at.top / TILE * image.down_stride + at.left / TILE * image.across_stride;
-    *(u32*)((u8*)image.scales + tile + in_scale_tile(line)) = length > 96 ? tiled_bytes : tiled_bytes & (1 << 8 * ceil_div(length, 32)) - 1;
+    const i64 tile = at.matrix * quantized.scales_per_matrix + at.top / TILE * quantized.down_stride + at.left / TILE * quantized.across_stride;
+    *(u32*)((u8*)quantized.scales + tile + in_scale_tile(line)) = length > 96 ? tiled_bytes : tiled_bytes & (1 << 8 * ceil_div(length, 32)) - 1;
   }
 }
 
-// Eight bytes of an image: row `line` of the patch, or for the transposed image its column `line`.
+// Eight bytes of a quantized tensor: row `line` of the patch, or for the transposed copy its column `line`.
 template <class S> DEVICE Bytes cast(const Eight<bf16> (&values)[8], const Patch& at, const Shared& s, int line) {
-  const float* const multipliers = s.multipliers[S::TURNED][(S::BY_ROW ? at.x : at.y) * S::UNITS_PER_LINE / 16];
+  const float* const multipliers = s.multipliers[S::TURNED][(S::BY_ROW ? at.x : at.y) * S::BLOCKS_PER_LINE / 16];
   return to_fp8<S::FORMAT>([&](int k) {
     const int i = S::TURNED ? k : line, j = S::TURNED ? line : k;
     return values[i][j] * multipliers[S::BY_ROW ? at.y * 8 + i : S::BY_COLUMN ? at.x * 8 + j : 0];
   });
 }
 
-// A thread's eight lines of eight bytes in an image of `rows` by `columns`, which takes those inside it or in a row's padding.
+// A thread's eight lines of eight bytes in a quantized tensor of `rows` by `columns`, which takes those inside it or in a
+// row's padding.
 struct Lines {
   u8* const first;
   const i64 stride;
   const int count;
-  DEVICE Lines(const Image& image, const Patch& at, int top, int left, int rows, int columns)
-      : first(below(image.data + at.matrix * image.matrix_stride + left + at.x * 8, top + at.y * 8, image.stride)),
-        stride(image.stride),
+  DEVICE Lines(const QuantizedOutput& quantized, const Patch& at, int top, int left, int rows, int columns)
+      : first(below(quantized.data + at.matrix * quantized.matrix_stride + left + at.x * 8, top + at.y * 8, quantized.stride)),
+        stride(quantized.stride),
         count(left + at.x / 2 * 16 < columns ? rows - top - at.y * 8 : 0) {}
 
   DEVICE void put(int i, Bytes bytes) const {
@@ -159,8 +162,8 @@ struct Lines {
   }
 };
 
-template <class R, class T> DEVICE void write_images(const Arguments& p, const Eight<bf16> (&values)[8], const Patch& at, Shared& s) {
-  const Lines rows(p.images[0], at, at.top, at.left, p.rows, p.columns);
+template <class R, class T> DEVICE void write_quantized(const Arguments& p, const Eight<bf16> (&values)[8], const Patch& at, Shared& s) {
+  const Lines rows(p.copies[0], at, at.top, at.left, p.rows, p.columns);
   UNROLLED for (int i = 0; i < 8; ++i) {
     if constexpr (R::PRESENT) rows.put(i, cast<R>(values, at, s, i));
     if constexpr (T::PRESENT) s.exchange[i][at.x][at.y] = cast<T>(values, at, s, i);
@@ -168,7 +171,7 @@ template <class R, class T> DEVICE void write_images(const Arguments& p, const E
   if constexpr (T::PRESENT) {
     // Threads (y, x) and (x, y) swap patches, so that 16 neighbours again write one line of 128 bytes.
     barrier();
-    const Lines columns(p.images[T::INDEX], at, at.left, at.top, at.columns, p.rows);
+    const Lines columns(p.copies[T::INDEX], at, at.left, at.top, at.columns, p.rows);
     UNROLLED for (int i = 0; i < 8; ++i) columns.put(i, s.exchange[i][at.y][at.x]);
   }
 }
@@ -187,7 +190,7 @@ DEVICE Patch own_patch(const Arguments& p) {
   return patch_in(p, tile / across / down, top, left, p.groups.table ? group_around(p.groups, top, p.rows) : Group{0, 0, p.rows});
 }
 
-// The tiles that share the units of one.
+// The tiles that share the scale blocks of one.
 struct Strip {
   const Arguments& p;
   const Patch& own;
@@ -254,7 +257,7 @@ DEVICE void quantize(const Arguments& p, const Patch& at, Shared& s, const Eight
   if constexpr (PASS != MEASURING && (R::PRESENT || T::PRESENT)) {
     scale_lines<R, T, false>(p, at, s, tile_amax);
     barrier();
-    write_images<R, T>(p, values, at, s);
+    write_quantized<R, T>(p, values, at, s);
   }
 }
 

@@ -68,7 +68,7 @@ DEVICE void forward(const Arguments& p, Shared& s) {
   if (thread_index() == 0) p.log_sum_exp[block_index()] = seen ? peak + logarithm(total) : not_a_number();
 }
 
-// Leaves the probability of one query and key, and the gradient of their product, in this thread's slots.
+// Leaves the probability of one query and key, and the gradient of their GEMM, in this thread's slots.
 DEVICE void weigh(const Arguments& p, Shared& s, int batch, int query, int head, int key, float delta) {
   const int kv_head = head / (p.heads / p.kv_heads);
   const float score = dot(p.q.at(batch, query, head), p.k.at(batch, key, kv_head), p.size) * p.scale;

@@ -1,4 +1,4 @@
-// How a unit's amax becomes its scale, as fp8-core defines it.
+// How a scale block's amax becomes its scale, as fp8-core defines it.
 
 // An amax is carried as the bits of an f32, which order like the magnitudes and put NaN on top.
 constexpr u32 INFINITE = 0x7F800000;

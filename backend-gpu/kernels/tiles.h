@@ -1,14 +1,14 @@
 // The matrix-tile primitive, and the shared memory that feeds it.
 //
-// A wave computes 16x16 sums of a b^T at a time. A *line* is a row of either operand, and a *fragment* is 64 bytes of 16
-// lines. Each lane belongs to a *quarter*. It holds that chunk of LINES lines of a fragment, and that run of four
-// columns of LINES rows of the sums. A platform provides:
+// A wave computes 16x16 accumulators of a b^T at a time. A *line* is a row of either operand, and a *fragment* is 64 bytes
+// of 16 lines. Each lane belongs to a *quarter*. It holds that chunk of LINES lines of a fragment, and that run of four
+// columns of LINES rows of the accumulators. A platform provides:
 //
 //   LINES, QUARTER_STEP             the latter is the distance between lanes that share their lines
-//   a_line(lane, i), b_line(..)     a lane's i-th line of each operand; those of `a` are also its rows of the sums
+//   a_line(lane, i), b_line(..)     a lane's i-th line of each operand; those of `a` are also its rows of the accumulators
 //   swizzle(line)                   what permutes a line's chunks, so that lanes which work together use distinct banks
-//   multiply_bf16(sums, a, b)       adds the product of two fragments
-//   multiply_fp8<A, B>(sums, a, b)  the same for two fragments of each
+//   multiply_bf16(acc, a, b)         adds the product of two fragments
+//   multiply_fp8<A, B>(acc, a, b)    the same for two fragments of each
 //   PRECISE_FP8_SUMS                whether that sums as exactly as f32
 //   multiply_mx<A, B>(..)           the same with MX scales, of which a lane gives LINES for each operand
 //   mx_share(is_a, quarter, i)      which of its lines the i-th of those belongs to, and which of the four blocks
@@ -25,7 +25,7 @@ DEVICE int lane() { return (u32)thread_index() % LANES; }
 DEVICE int wave() { return same_in_wave((u32)thread_index() / LANES); }
 DEVICE int quarter() { return lane() / QUARTER_STEP % 4; }
 
-// Over the lanes that share a row of the sums.
+// Over the lanes that share a row of the accumulators.
 template <class Combine> DEVICE float across_quarters(float value, Combine combine) {
   value = combine(value, from_bits(shuffle_xor(to_bits(value), QUARTER_STEP)));
   return combine(value, from_bits(shuffle_xor(to_bits(value), 2 * QUARTER_STEP)));

@@ -1,4 +1,4 @@
-//! Dense products through cuBLASLt or hipBLASLt, which have the same functions and differ in their numbers.
+//! Dense GEMMs through cuBLASLt or hipBLASLt, which have the same functions and differ in their numbers.
 //!
 //! Both are column-major, so they compute the transpose, `out^T = b a^T`: our `b` is their A, and our `a` their B.
 
@@ -121,7 +121,7 @@ impl Drop for Owned {
 }
 
 impl Dialect {
-    /// The library refuses a product with several statuses, so any failure before a launch counts as that.
+    /// The library refuses a GEMM with several statuses, so any failure before a launch counts as that.
     fn check(&self, status: i32, what: &str) -> Result<()> {
         match status {
             0 => Ok(()),
@@ -168,7 +168,7 @@ struct Problem {
     layouts: [Owned; 4],
 }
 
-/// A product with one of the library's algorithms.
+/// A GEMM with one of the library's algorithms.
 pub struct Matmul<R: Runtime> {
     problem: Arc<Problem>,
     choice: Vec<u64>,
@@ -196,7 +196,7 @@ impl BlasLt {
         self.handle.0
     }
 
-    /// The library's choices for a product, its favourite first, each with the bytes of workspace that it needs.
+    /// The library's choices for a GEMM, its favourite first, each with the bytes of workspace that it needs.
     pub fn prepare<R: Runtime>(&self, runtime: &R, op: &Gemm<View>) -> Result<Vec<(Matmul<R>, u64)>> {
         let Dialect { title, choice_words: [words, workspace_word], .. } = self.dialect;
         if op.groups.is_some() || op.swiglu.is_set() {
@@ -230,7 +230,7 @@ impl BlasLt {
         choices.chunks(words).take(found as usize).map(with_choice).collect()
     }
 
-    /// Queues a product.
+    /// Queues a GEMM.
     ///
     /// # Safety
     /// `matmul` was prepared for this op, whose views and workspace are live device memory.
@@ -270,7 +270,7 @@ impl BlasLt {
         let Self { functions, dialect, .. } = self;
         // SAFETY: the call writes its result.
         let create = |made| unsafe { (functions.create_description)(made, dialect.sums_in_f32, F32) };
-        let description = dialect.make("describe a product", functions.destroy_description, create)?;
+        let description = dialect.make("describe a GEMM", functions.destroy_description, create)?;
         for (side, (view, other)) in [(&op.b, &op.a), (&op.a, &op.b)].into_iter().enumerate() {
             let operation = dialect.operations[usize::from(view.has_packed_rows() == (side == 0))];
             dialect.set(functions.describe, &description, dialect.operation_attributes[side], operation)?;

@@ -1,4 +1,4 @@
-//! Chooses among a GPU's ways to run an op, and falls back when one refuses it or proves wrong.
+//! Chooses among a GPU's candidate kernels for an op, and falls back when one refuses it or proves wrong.
 
 use std::fmt::Display;
 use std::sync::Once;
@@ -6,12 +6,12 @@ use std::sync::Once;
 use fp8_core::abi::{Op, Status, View};
 use fp8_sdk::{Backend, Error, Result};
 
-use crate::race::{can_be_timed, fastest, multiplications};
+use crate::autotune::{can_be_timed, fastest, multiplications};
 use crate::self_check::self_check;
 use crate::setting::Setting;
 use crate::turns;
 
-/// Above this many multiplications, missing the best ways costs enough to tell the user.
+/// Above this many multiplications, missing the best kernels costs enough to tell the user.
 const NOTICEABLE_WORK: u64 = 1 << 32;
 
 /// Chooses for one device.
@@ -23,20 +23,21 @@ pub struct Chooser {
 }
 
 impl Chooser {
-    /// `machine` names the card and the libraries' versions. Unless its ways are `proven` on such hardware, each must
-    /// pass a self-check. Unless they may be `timed`, the first of equals is taken.
+    /// `machine` names the card and the libraries' versions. Unless its candidates are `proven` on such hardware, each
+    /// must pass a self-check. Unless they may be `timed`, the first of equals is taken.
     pub fn new(machine: String, proven: bool, timed: bool) -> Self {
         Self { setting: Setting::new(machine), proven, timed, warned: Once::new() }
     }
 
-    /// Adds the sources of a vendor's own kernels to those whose change calls for new self-checks and races.
+    /// Adds the sources of a vendor's own kernels to those whose change calls for new self-checks and autotuning.
     #[must_use]
     pub fn with_sources(self, sources: &[&str]) -> Self {
         Self { setting: self.setting.with_sources(sources), ..self }
     }
 
-    /// The fastest plan of the first of the `tiers` in which a way takes the op, with the bytes of its workspace. A way's
-    /// name is read only for a self-check or a race, and tells what `machine` does not, such as a late library's version.
+    /// The fastest plan of the first of the `tiers` in which a candidate takes the op, with the bytes of its workspace.
+    /// A candidate's name is read only for a self-check or autotuning, and tells what `machine` does not, such as a
+    /// late library's version.
     ///
     /// # Safety
     /// `plans` returns one or more plans of this device for the op that it is given, each with its workspace.
@@ -47,41 +48,41 @@ impl Chooser {
         tiers: &[Vec<W>],
         plans: impl Fn(W, &Op<View>) -> Result<Vec<(B::Plan, u64)>>,
     ) -> Result<(B::Plan, u64)> {
-        let plans = |way, op: &_| {
+        let plans = |candidate, op: &_| {
             let _turn = turns::planning();
-            plans(way, op)
+            plans(candidate, op)
         };
-        let checked = |way: W| {
-            let all = plans(way, op)?;
+        let checked = |candidate: W| {
+            let all = plans(candidate, op)?;
             if !self.proven {
                 // SAFETY: the caller's promise.
-                unsafe { self_check(device, &self.setting, &way.to_string(), op, |op| plans(way, op)) }?;
+                unsafe { self_check(device, &self.setting, &candidate.to_string(), op, |op| plans(candidate, op)) }?;
             }
             Ok(all)
         };
         let (mut errors, timed) = (Vec::new(), self.timed && can_be_timed(op));
         for tier in tiers {
-            // A loser's plans may take seconds to make.
+            // The other candidates' plans may take seconds to make.
             if self.proven
                 && timed
-                && let Some(&[place, number, count]) = self.setting.recalled(&race_of(tier, op)).as_deref()
-                && let Some(Ok(all)) = tier.get(usize::from(place)).map(|&way| plans(way, op))
+                && let Some(&[place, number, count]) = self.setting.recalled(&best_kernel_key(tier, op)).as_deref()
+                && let Some(Ok(all)) = tier.get(usize::from(place)).map(|&candidate| plans(candidate, op))
                 && all.len() == usize::from(count)
-                && let Some(winner) = all.into_iter().nth(number.into())
+                && let Some(best) = all.into_iter().nth(number.into())
             {
-                return Ok(winner);
+                return Ok(best);
             }
-            let (mut found, mut entrants, fell_back) = (Vec::new(), Vec::new(), !errors.is_empty());
-            for (place, &way) in (0..).zip(tier) {
-                match checked(way) {
+            let (mut found, mut kernels, fell_back) = (Vec::new(), Vec::new(), !errors.is_empty());
+            for (place, &candidate) in (0..).zip(tier) {
+                match checked(candidate) {
                     Ok(all) => {
-                        entrants.extend((0..all.len()).map(|number| [place, number as u8, all.len() as u8]));
+                        kernels.extend((0..all.len()).map(|number| [place, number as u8, all.len() as u8]));
                         found.extend(all);
                     }
                     Err(error) if self.proven && has_failed(&error) => return Err(error),
                     Err(error) => errors.push(error),
                 }
-                // Elsewhere the other ways still take their self-checks, which tell the user of a faulty library.
+                // Elsewhere the other candidates still take their self-checks, which tell the user of a faulty library.
                 if self.proven && !timed && !found.is_empty() {
                     break;
                 }
@@ -90,7 +91,7 @@ impl Chooser {
                 continue;
             }
             if let Some(failure) = errors.iter().find(|error| has_failed(error)) {
-                self.warned.call_once(|| eprintln!("warning: {} runs in another way: {failure}", op.name()));
+                self.warned.call_once(|| eprintln!("warning: {} runs on another kernel: {failure}", op.name()));
             } else if fell_back && multiplications(op) > NOTICEABLE_WORK {
                 let reasons = errors.iter().map(Error::to_string).collect::<Vec<_>>().join("; ");
                 self.warned.call_once(|| eprintln!("warning: {} runs on a slower kernel: {reasons}", op.name()));
@@ -99,27 +100,27 @@ impl Chooser {
                 return Ok(found.swap_remove(0));
             }
             // SAFETY: the caller's promise.
-            let race = || unsafe { fastest(device, op, &found) }.map(|index| entrants[index].to_vec());
-            let name = race_of(tier, op);
-            let outcome = self.setting.remembered(&format!("{name} among {entrants:?}"), race);
+            let autotune = || unsafe { fastest(device, op, &found) }.map(|index| kernels[index].to_vec());
+            let name = best_kernel_key(tier, op);
+            let outcome = self.setting.remembered(&format!("{name} among {kernels:?}"), autotune);
             let _ = self.setting.remembered(&name, || outcome.clone());
-            let winner = match outcome {
-                // The first wins if there is no room to time them.
+            let best = match outcome {
+                // The first is taken if there is no room to time them.
                 Err(error) if self.proven && error.status() != Status::OUT_OF_MEMORY => return Err(error),
-                winner => winner.unwrap_or_default(),
+                best => best.unwrap_or_default(),
             };
-            return Ok(found.swap_remove(entrants.iter().position(|entrant| *winner == *entrant).unwrap_or(0)));
+            return Ok(found.swap_remove(kernels.iter().position(|kernel| *best == *kernel).unwrap_or(0)));
         }
         let most_telling = errors.into_iter().max_by_key(has_failed);
         Err(most_telling.unwrap_or_else(|| Error::unsupported(format!("nothing here runs {}", op.name()))))
     }
 }
 
-/// The name under which the cache has the winner: the place of its way in the `tier`, its number among that
-/// way's plans, and their count.
-fn race_of(tier: &[impl Display], op: &Op<View>) -> String {
-    let ways: Vec<_> = tier.iter().map(ToString::to_string).collect();
-    format!("winner of {ways:?} {:?}", op.map(|_, _, view| view.signature()))
+/// The name under which the cache has the best kernel: the place of its candidate in the `tier`, its number among that
+/// candidate's plans, and their count.
+fn best_kernel_key(tier: &[impl Display], op: &Op<View>) -> String {
+    let candidates: Vec<_> = tier.iter().map(ToString::to_string).collect();
+    format!("best of {candidates:?} {:?}", op.map(|_, _, view| view.signature()))
 }
 
 fn has_failed(error: &Error) -> bool {

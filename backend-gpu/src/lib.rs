@@ -3,6 +3,7 @@
 //! A vendor implements [`Runtime`], which compiles source text and launches the result. [`Plan`] then serves every op.
 //! The kernels are in `kernels/`; `kernels/prelude.h` says what they expect of a platform.
 
+mod autotune;
 mod blaslt;
 mod cache;
 mod choice;
@@ -11,7 +12,6 @@ mod launch;
 mod nccl;
 mod ops;
 mod plan;
-mod race;
 mod scratch;
 mod self_check;
 mod setting;

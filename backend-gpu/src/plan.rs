@@ -16,7 +16,7 @@ pub struct Geometry {
     pub multiprocessors: u32,
     /// The most shared memory that a block can have. The kernels need 64 KiB.
     pub shared_bytes: u32,
-    /// Whether the product is to apply MX scales. Otherwise it refuses them.
+    /// Whether the GEMM is to apply MX scales. Otherwise it refuses them.
     pub mx: bool,
 }
 

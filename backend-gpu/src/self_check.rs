@@ -1,4 +1,4 @@
-//! Checks a way to run a product or attention against the CPU's reference, for chips on which it has never run.
+//! Checks a candidate kernel for a GEMM or attention against the CPU's reference, for chips on which it has never run.
 
 use std::collections::HashMap;
 use std::sync::{Mutex, PoisonError};
@@ -23,7 +23,7 @@ const TOKENS: u64 = 200;
 const WHOLE_TILES: u64 = 256;
 
 /// Runs a miniature of `op`, with its types, scales and orientations, by each plan that `prepare` makes for it. If any
-/// results differ from the CPU's, it warns and answers "unsupported". The outcome is remembered for each `way` and
+/// results differ from the CPU's, it warns and answers "unsupported". The outcome is remembered for each `candidate` and
 /// `setting`.
 ///
 /// # Safety
@@ -31,13 +31,13 @@ const WHOLE_TILES: u64 = 256;
 pub(crate) unsafe fn self_check<B: Backend>(
     device: &B,
     setting: &Setting,
-    way: &str,
+    candidate: &str,
     op: &Op<View>,
     prepare: impl Fn(&Op<View>) -> Result<Vec<(B::Plan, u64)>>,
 ) -> Result<()> {
     static WARNED: Mutex<Vec<String>> = Mutex::new(Vec::new());
     let Some(small) = miniature(op) else { return Ok(()) };
-    let difference = setting.remembered(&format!("self-check {way} {small:?}"), || {
+    let difference = setting.remembered(&format!("self-check {candidate} {small:?}"), || {
         let mut options = DeviceOptions::default();
         (options.plain, options.flavor) = (true.into(), device.info()?.flavor);
         let (cpu, mut contents) = (<Cpu>::open(0, &options)?, Contents::of(&small));
@@ -49,9 +49,9 @@ pub(crate) unsafe fn self_check<B: Backend>(
                 contents = contents.after(&cpu, &cpu.prepare(&forward)?, &forward)?;
             }
             let expected = contents.after(&cpu, &cpu.prepare(&small)?, &small)?;
-            // The real op was accepted, so the user is to hear that it runs another way.
-            let plans =
-                prepare(&small).map_err(|refusal| Error::failed(format!("{way} cannot be checked: {refusal}")))?;
+            // The real op was accepted, so the user is to hear that it runs on another kernel.
+            let plans = prepare(&small)
+                .map_err(|refusal| Error::failed(format!("{candidate} cannot be checked: {refusal}")))?;
             for plan in &plans {
                 if let Some(difference) = contents.after(device, plan, &small)?.difference(&expected, &small) {
                     return Ok(difference.into_bytes());
@@ -63,7 +63,7 @@ pub(crate) unsafe fn self_check<B: Backend>(
     if difference.is_empty() {
         return Ok(());
     }
-    let (what, how) = (format!("{} by {way}", op.name()), String::from_utf8_lossy(&difference));
+    let (what, how) = (format!("{} by {candidate}", op.name()), String::from_utf8_lossy(&difference));
     let refusal = Error::unsupported(format!("{what} failed its self-check on {}: {how}", setting.machine));
     let mut warned = WARNED.lock().unwrap_or_else(PoisonError::into_inner);
     if !warned.contains(&what) {
@@ -77,7 +77,7 @@ pub(crate) unsafe fn self_check<B: Backend>(
 fn miniature(op: &Op<View>) -> Option<Op<View>> {
     let table = |_| View::packed(Buffer(0), 0, DType::I32, &[DOCUMENTS.len() as u64]);
     let small: Op<View> = match op {
-        Op::Gemm(op) => small_product(op).into(),
+        Op::Gemm(op) => small_gemm(op).into(),
         Op::Attention(op) if op.positions.is_none() => {
             let [q, k, v, out, log_sum_exp] = small_heads(&op.q, &op.v, op.documents.is_some());
             Attention::new(q, k, v, out, log_sum_exp).scale(op.scale).documents(op.documents.map(table)).into()
@@ -99,7 +99,7 @@ fn miniature(op: &Op<View>) -> Option<Op<View>> {
     }))
 }
 
-fn small_product(op: &Gemm<View>) -> Gemm<View> {
+fn small_gemm(op: &Gemm<View>) -> Gemm<View> {
     let ([_, m, n], k, grouping) = (op.out.as_stack(), op.a.shape[1], Grouping::of(op));
     // Sizes that are no multiple of 8 take other code.
     let m = if grouping == Grouping::Rows { 384 } else { 144 + m % 8 };
@@ -198,7 +198,8 @@ impl Contents {
     }
 }
 
-/// Powers of two from 1/2 to 4. The third stretch of a unit that spans a group repeats the second, as they are one group.
+/// Powers of two from 1/2 to 4. The third stretch of a scale block that spans a group repeats the second, as they are
+/// one group.
 fn scales(view: &View, noise: impl Fn(u64) -> u16) -> Vec<u8> {
     let (grid, unit, [matrices, ..]) = (view.scale_grid(), view.scales.scaling.unit, view.as_stack());
     let (size, mut bytes) = (view.scales.dtype().bytes() as usize, vec![0; view.scale_span() as usize]);

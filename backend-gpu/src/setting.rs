@@ -1,4 +1,4 @@
-//! What the outcome of a self-check or a race holds for.
+//! What the outcome of a self-check or of autotuning holds for.
 
 use fp8_sdk::{Error, Result};
 use sha2::{Digest, Sha256};
@@ -6,7 +6,7 @@ use sha2::{Digest, Sha256};
 use crate::compile_cached;
 use crate::kernel::{File, kernel_file};
 
-/// Those of the portable products and attention, and the headers that vendors' kernels take.
+/// Those of the portable GEMMs and attention, and the headers that vendors' kernels take.
 const SOURCES: [File; 17] = [
     kernel_file!("gemm.cu"),
     kernel_file!("dequantize.cu"),
@@ -45,9 +45,9 @@ impl Setting {
         self
     }
 
-    /// The outcome of the `trial`, which runs only if the cache has none of that `name` in this setting.
-    pub fn remembered(&self, name: &str, trial: impl FnOnce() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
-        compile_cached(&format!("{:x} {} {name}", self.code.clone().finalize(), self.machine), trial)
+    /// The outcome of the `measure`, which runs only if the cache has none of that `name` in this setting.
+    pub fn remembered(&self, name: &str, measure: impl FnOnce() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
+        compile_cached(&format!("{:x} {} {name}", self.code.clone().finalize(), self.machine), measure)
     }
 
     /// That outcome, if the cache has it.

@@ -1,4 +1,4 @@
-//! Ops are prepared on several threads. These locks keep that from disturbing the trials among them.
+//! Ops are prepared on several threads. These locks keep that from disturbing autotuning and self-checks.
 
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
@@ -11,7 +11,8 @@ fn lock<T>(mutex: &'static Mutex<T>) -> MutexGuard<'static, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// One trial has the device at a time. Two would time each other, and hipBLASLt's handle serves only one stream at once.
+/// One timing or self-check has the device at a time. Two would time each other, and hipBLASLt's handle serves only one
+/// stream at once.
 pub(crate) fn trying() -> MutexGuard<'static, ()> {
     lock(&DEVICE)
 }
@@ -31,8 +32,8 @@ impl Drop for Planning {
     }
 }
 
-/// A trial that reads the clock waits until no plan is being made: compilers take the cores, and loads stall the driver.
-/// While it waits it holds no planner back, or kernels would compile one after another between the trials.
+/// Autotuning waits until no plan is being made: compilers take the cores, and loads stall the driver.
+/// While it waits it holds no planner back, or kernels would compile one after another between the timings.
 pub(crate) fn timing() -> MutexGuard<'static, usize> {
     FEWER_PLANNERS.wait_while(lock(&PLANNERS), |planners| *planners > 0).unwrap_or_else(PoisonError::into_inner)
 }
@@ -46,14 +47,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_trial_that_waits_lets_planners_pass() {
+    fn autotuning_that_waits_lets_planners_pass() {
         let (first, (sender, receiver)) = (planning(), mpsc::channel());
-        let trial = thread::spawn(|| drop(timing()));
+        let timing_thread = thread::spawn(|| drop(timing()));
         thread::sleep(Duration::from_millis(100));
         thread::spawn(move || sender.send(planning()));
         let second = receiver.recv_timeout(Duration::from_secs(5)).unwrap();
-        assert!(!trial.is_finished());
+        assert!(!timing_thread.is_finished());
         drop((first, second));
-        trial.join().unwrap();
+        timing_thread.join().unwrap();
     }
 }

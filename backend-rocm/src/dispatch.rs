@@ -1,4 +1,4 @@
-//! Chooses who runs an op. Our product and attention, and our way to call hipBLASLt, must first pass a self-check.
+//! Chooses who runs an op. Our GEMM and attention, and our way to call hipBLASLt, must first pass a self-check.
 
 use fp8_backend_gpu::{BlasLt, Chooser, Matmul, Plan as Portable};
 use fp8_core::abi::{DeviceOptions, Op, Status, Stream, View};
@@ -46,15 +46,15 @@ impl Dispatcher {
             _ => vec![vec![MFMA]],
         };
         // SAFETY: the plans are this device's.
-        unsafe { self.chooser.choose(device, op, &tiers, |way, op| self.plans(way, op)) }
+        unsafe { self.chooser.choose(device, op, &tiers, |candidate, op| self.plans(candidate, op)) }
     }
 
-    fn plans(&self, way: &str, op: &Op<View>) -> Result<Vec<(Plan, u64)>> {
-        if let (HIPBLASLT, Op::Gemm(gemm), Some(library)) = (way, op, &self.hipblaslt) {
+    fn plans(&self, candidate: &str, op: &Op<View>) -> Result<Vec<(Plan, u64)>> {
+        if let (HIPBLASLT, Op::Gemm(gemm), Some(library)) = (candidate, op, &self.hipblaslt) {
             let all = library.prepare(&self.modules, gemm)?.into_iter();
             return Ok(all.map(|(matmul, bytes)| (Plan(Path::HipblasLt(matmul)), bytes)).collect());
         }
-        let (plan, bytes) = if way == ROWS { Portable::without_flash } else { Portable::new }(&self.modules, op)?;
+        let (plan, bytes) = if candidate == ROWS { Portable::without_flash } else { Portable::new }(&self.modules, op)?;
         Ok(vec![(Plan(Path::Portable(plan)), bytes)])
     }
 

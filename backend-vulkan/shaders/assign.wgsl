@@ -1,4 +1,4 @@
-// A block takes an expert, and each of its threads a stretch of the picks. `slots` and `sources` start as -1.
+// A block takes an expert, and each of its threads a stretch of the assignments. `slots` and `sources` start as -1.
 #read picks
 #write groups slots sources
 #entries count_picks assign
@@ -10,7 +10,7 @@ fn stretch() -> vec2u {
   return min(vec2(thread, thread + 1) * ceil_div(all, THREADS), vec2(all));
 }
 
-// The expert's picks in the stretches of so many `threads`.
+// The expert's assignments in the stretches of so many `threads`.
 fn picks_before(threads: u32) -> u32 {
   var count = 0u;
   for (var i = stretch().x; i < stretch().y; i++) { count += u32(picks_words[p.picks.offset + i] == block); }

@@ -83,8 +83,8 @@ fn multiply(before: mat4x4f, owned: mat4x4f, other: mat4x4f, depth: u32) -> mat4
   return sums;
 }
 
-// The products of 64 queries of a head with 64 keys, or if `of_values`, of their `grad_out` with 64 values.
-fn products(head: u32, query: u32, key: u32, keys: u32, of_values: bool, owns_keys: bool) -> mat4x4f {
+// The GEMMs of 64 queries of a head with 64 keys, or if `of_values`, of their `grad_out` with 64 values.
+fn gemms(head: u32, query: u32, key: u32, keys: u32, of_values: bool, owns_keys: bool) -> mat4x4f {
   let size = select(p.k.shape.w, p.v.shape.w, of_values);
   let own = 4 * seat(WIDTH);
   var sums = mat4x4f();
@@ -130,7 +130,7 @@ fn attention() {
   var total = vec4f();
   var sums = mat4x4f();
   for (var first = keys.x; first < keys.y; first += TILE) {
-    let scores = hide(products(corner.y, corner.z, first, keys.y, false, false) * p.scale, first, LOWEST);
+    let scores = hide(gemms(corner.y, corner.z, first, keys.y, false, false) * p.scale, first, LOWEST);
     let own = max(max(scores[0], scores[1]), max(scores[2], scores[3]));
     let higher = max(peak, combine(own, true, seat(WIDTH).x, WIDTH));
     // What was summed under a lower peak fades.
@@ -173,8 +173,8 @@ fn attention_queries() {
   let own = statistics(corner.y, own_at().z);
   var sums = mat4x4f();
   for (var first = keys.x; first < keys.y; first += TILE) {
-    let weights = exponentials(products(corner.y, corner.z, first, keys.y, false, false) * p.scale - repeated(own[0]));
-    let grad_scores = times(weights, products(corner.y, corner.z, first, keys.y, true, false) - repeated(own[1]));
+    let weights = exponentials(gemms(corner.y, corner.z, first, keys.y, false, false) * p.scale - repeated(own[0]));
+    let grad_scores = times(weights, gemms(corner.y, corner.z, first, keys.y, true, false) - repeated(own[1]));
     let met = k_piece(met_at(corner.y / (p.q.shape.y / p.k.shape.y), first), vec2(keys.y, p.k.shape.w));
     sums = multiply(sums, hide(grad_scores, first, 0), met, keys.y - first);
   }
@@ -191,10 +191,10 @@ fn attention_keys() {
     for (var first = queries.x; first < queries.y; first += TILE) {
       let at = met_at(head, first);
       let met = statistics(head, at.z);
-      let scores = products(head, first, corner.z, p.k.shape.z, false, true) * p.scale;
+      let scores = gemms(head, first, corner.z, p.k.shape.z, false, true) * p.scale;
       let weights = hide(exponentials(scores - transpose(repeated(met[0]))), first, 0);
       of_values = multiply(of_values, weights, grad_out_piece(at, p.grad_out.shape.zw), queries.y - first);
-      let centred = products(head, first, corner.z, p.k.shape.z, true, true) - transpose(repeated(met[1]));
+      let centred = gemms(head, first, corner.z, p.k.shape.z, true, true) - transpose(repeated(met[1]));
       of_keys = multiply(of_keys, times(weights, centred), q_piece(at, p.q.shape.zw), queries.y - first);
     }
   }

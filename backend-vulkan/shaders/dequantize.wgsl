@@ -1,6 +1,6 @@
 #read x x_scales
 #write out
-#include fp8 image:x
+#include fp8 quantized:x
 #entries dequantize
 
 fn dequantize() {

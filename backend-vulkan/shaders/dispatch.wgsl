@@ -34,7 +34,7 @@ fn combine() {
   set_out_at(at, sum);
 }
 
-// A block takes a pick.
+// A block takes an assignment.
 fn combine_backward() {
   let at = unravel(block, p.slots.shape);
   var sum = 0f;

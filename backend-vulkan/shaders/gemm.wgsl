@@ -13,8 +13,8 @@ const DEPTH = 32u;
 // In pieces.
 const WIDTH = TILE / 4;
 
-fn finish(at: vec4u, sums: mat4x4f) {
-  var all = sums;
+fn finish(at: vec4u, acc: mat4x4f) {
+  var all = acc;
   if has(p.addend) { all += addend_piece(at, p.out.shape.zw); }
   set_out_piece(at, all);
 }

@@ -1,7 +1,7 @@
-// Raises `amax`, and with an image leaves each block's share of the five sums.
+// Raises `amax`, and with an `image`, the quantized tensor, leaves each block's share of the five sums.
 #read x image image_scales groups
 #write amax partials
-#include fp8 groups image:image
+#include fp8 groups quantized:image
 #numbers transposed:u32
 #entries inspect
 

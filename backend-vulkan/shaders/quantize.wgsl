@@ -1,8 +1,8 @@
-// Writes one image of `x` in three launches, which serve every unit: its amaxes, its scales, and its bytes.
+// Writes one quantized copy of `x` in three launches, which serve every scale block: its amaxes, its scales, and its bytes.
 //
-// For a `transposed` image, `x` comes with its axes swapped, and the groups lie along its columns.
+// For a `transposed` copy, `x` comes with its axes swapped, and the groups lie along its columns.
 #read x groups fixed_amax
-#write image image_scales amaxes multipliers seen_amax
+#write quantized quantized_scales amaxes multipliers seen_amax
 #include fp8 groups
 #numbers transposed:u32 rule:u32 spans_group:u32 is_whole:u32
 #entries find_amaxes choose_scales write_codes
@@ -26,9 +26,9 @@ fn find_amaxes() {
   if at.x > 0 || is_spare(token_of(at)) { return; }
   let end = min(at.w + RUN, p.x.shape.w);
   while at.w < end {
-    let unit = unit_of(p.image_scales, at);
+    let unit = scale_block_of(p.quantized_scales, at);
     var amax = 0u;
-    for (let stop = min(end, (unit.w + 1) << p.image_scales.unit.y); at.w < stop; at.w++) {
+    for (let stop = min(end, (unit.w + 1) << p.quantized_scales.unit.y); at.w < stop; at.w++) {
       amax = max(amax, magnitude(as_bf16(x_at(at))));
     }
     raise_amaxes(unit, amax);
@@ -50,7 +50,7 @@ fn divide(a: u32, b: u32) -> u32 {
 
 // The bits of the multiplier, and the stored scale.
 fn scale_of(amax: u32) -> vec2u {
-  let largest = bits(format_of(p.image.dtype).largest);
+  let largest = bits(format_of(p.quantized.dtype).largest);
   if amax >= INFINITY { return vec2(0, select(0x7FC00000u, 0xFFu, p.rule >= MX_CEIL)); }
   if p.rule >= MX_CEIL {
     let up = p.rule == MX_CEIL && (amax & MANTISSA) > (largest & MANTISSA);
@@ -62,8 +62,8 @@ fn scale_of(amax: u32) -> vec2u {
 }
 
 fn choose_scales() {
-  let unit = unravel(index(), p.image_scales.shape);
-  let token = token_of(vec4(0, 0, unit.zw << p.image_scales.unit));
+  let unit = unravel(index(), p.quantized_scales.shape);
+  let token = token_of(vec4(0, 0, unit.zw << p.quantized_scales.unit));
   if unit.x > 0 || is_spare(token) { return; }
   var amax = amaxes_words[place(p.amaxes, unit)];
   if p.spans_group != 0 {
@@ -77,23 +77,23 @@ fn choose_scales() {
   if p.is_whole != 0 && has(p.fixed_amax) && amax < INFINITY { amax = fixed_amax_int(0, 0) & ~SIGN; }
 
   let scale = scale_of(amax);
-  let i = place(p.image_scales, unit);
+  let i = place(p.quantized_scales, unit);
   multipliers_words[place(p.multipliers, unit)] = scale.x;
   if p.rule < MX_CEIL {
-    image_scales_words[i] = scale.y;
+    quantized_scales_words[i] = scale.y;
   } else {
-    atomicAnd(&image_scales_atomics[i / 4], ~(0xFFu << (i % 4 * 8)));
-    atomicOr(&image_scales_atomics[i / 4], scale.y << (i % 4 * 8));
+    atomicAnd(&quantized_scales_atomics[i / 4], ~(0xFFu << (i % 4 * 8)));
+    atomicOr(&quantized_scales_atomics[i / 4], scale.y << (i % 4 * 8));
   }
 }
 
 fn code_of(at: vec4u) -> u32 {
   let value = as_bf16(x_at(at));
-  let multiplier = multipliers_words[place(p.multipliers, unit_of(p.image_scales, at))];
+  let multiplier = multipliers_words[place(p.multipliers, scale_block_of(p.quantized_scales, at))];
   // A subnormal is a count of 2^-133, and only an MX scale can lift it to a code.
   let lifted = f32(magnitude(value) >> 16) * real(max(multiplier, 133u << 23) - (133u << 23));
   let scaled = select(value * real(multiplier), lifted, magnitude(value) <= MANTISSA);
-  return encode(format_of(p.image.dtype), magnitude(scaled), bits(value) & SIGN);
+  return encode(format_of(p.quantized.dtype), magnitude(scaled), bits(value) & SIGN);
 }
 
 fn write_codes() {
@@ -105,5 +105,5 @@ fn write_codes() {
     if column < p.x.shape.w { code = code_of(vec4(at.xyz, column)); }
     codes = (codes >> vec4(8u)) | (vec4(codes.yzw, code) << vec4(24u));
   }
-  image_quads[place(p.image, at) / RUN] = codes;
+  quantized_quads[place(p.quantized, at) / RUN] = codes;
 }

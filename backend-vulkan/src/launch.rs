@@ -28,7 +28,7 @@ pub(crate) mod shaders {
 pub(crate) struct Launch {
     pub shader: &'static Shader,
     pub blocks: u64,
-    /// Each with the logarithms of its unit, if it holds scales.
+    /// Each with the logarithms of its scale block, if it holds scales.
     views: Vec<Option<(View, [u32; 2])>>,
     numbers: Vec<u32>,
 }
@@ -118,11 +118,15 @@ impl Launch {
     }
 }
 
-/// The scales of a quantized view, `[matrices, units down, units across]`.
-pub(crate) fn scales(image: &View) -> View {
-    let (own, grid) = (image.scales, image.scale_grid());
-    let mut view =
-        View::packed(own.buffer, own.offset, own.scaling.rule.dtype(), &[image.as_stack()[0], grid.rows, grid.columns]);
+/// The scales of a quantized view, `[matrices, blocks down, blocks across]`.
+pub(crate) fn scales(quantized: &View) -> View {
+    let (own, grid) = (quantized.scales, quantized.scale_grid());
+    let mut view = View::packed(
+        own.buffer,
+        own.offset,
+        own.scaling.rule.dtype(),
+        &[quantized.as_stack()[0], grid.rows, grid.columns],
+    );
     view.strides = [grid.len, grid.row_stride, grid.column_stride, 0];
     view
 }

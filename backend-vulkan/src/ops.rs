@@ -11,14 +11,14 @@ use crate::launch::shaders::*;
 use crate::launch::{Launch, Shader, THREADS, scales};
 use crate::memory::ALIGNMENT;
 
-/// The `TILE` of the product and of attention.
+/// The `TILE` of the GEMM and of attention.
 const GEMM_TILE: u64 = 128;
 pub(crate) const ATTENTION_TILE: u64 = 64;
-/// The product's `DEPTH`.
+/// The GEMM's `DEPTH`.
 pub(crate) const GEMM_DEPTH: u64 = 32;
 /// Enough to fill a large GPU. A sum is spread over at most so many.
 const BLOCKS: u64 = 1024;
-/// The fewest steps of a product that are worth a block.
+/// The fewest steps of a GEMM that are worth a block.
 const LEAST_STRETCH: u64 = 512;
 /// The most elements of a vector that a launch takes. Every device can bind them.
 const PIECE: u64 = 1 << 24;
@@ -140,14 +140,14 @@ impl Sequence {
     }
 
     fn quantize(&mut self, op: &Quantize<View>) -> Result<()> {
-        for (image, transposed) in [(op.outputs.rows, false), (op.outputs.transposed, true)] {
-            let Some(image) = image else { continue };
+        for (quantized, transposed) in [(op.outputs.rows, false), (op.outputs.transposed, true)] {
+            let Some(quantized) = quantized else { continue };
             let (x, scaling) =
-                (if transposed { swapped(&op.x, op.x.rank as usize - 2) } else { op.x }, image.scales.scaling);
-            let ([matrices, rows, columns], units) = (image.as_stack(), scales(&image));
+                (if transposed { swapped(&op.x, op.x.rank as usize - 2) } else { op.x }, quantized.scales.scaling);
+            let ([matrices, rows, columns], units) = (quantized.as_stack(), scales(&quantized));
             let (amaxes, multipliers) = (self.scratch(units.dims()), self.scratch(units.dims()));
             let pass = |shader| {
-                let launch = Launch::of(shader, &(*op).into()).view("x", &x).view("image", &image);
+                let launch = Launch::of(shader, &(*op).into()).view("x", &x).view("quantized", &quantized);
                 (launch.view("amaxes", &amaxes).view("multipliers", &multipliers))
                     .number("transposed", transposed)
                     .number("rule", scaling.rule.0)
@@ -166,7 +166,7 @@ impl Sequence {
         let mut launch = Launch::new(&GEMM).view("groups", &op.groups).number("grouped_rows", op.b.rank == 3);
         for (name, flag, operand) in [("a", "a_swapped", &op.a), ("b", "b_swapped", &op.b)] {
             if matches!(operand.scales.scaling.unit.columns, 1 | 2) {
-                return Err(Error::unsupported("the Vulkan product needs four neighbours to share a scale"));
+                return Err(Error::unsupported("the Vulkan GEMM needs four neighbours to share a scale"));
             }
             let turned = (!operand.has_packed_rows()).then(|| swapped(operand, operand.rank as usize - 2));
             launch = launch.view(name, turned.as_ref().unwrap_or(operand)).number(flag, turned.is_some());
@@ -225,9 +225,9 @@ fn check(name: &str, view: &View) -> Result<()> {
         false => {
             Err(Error::unsupported(format!("`{name}` has more than the {MAX_ELEMENTS} elements that a shader counts")))
         }
-        true if view.dtype.is_fp8() && !usual => {
-            Err(Error::unsupported(format!("shaders need the scales of `{name}` dense, in units of a power of two")))
-        }
+        true if view.dtype.is_fp8() && !usual => Err(Error::unsupported(format!(
+            "shaders need the scales of `{name}` dense, in scale blocks of a power of two"
+        ))),
         true => Ok(()),
     }
 }

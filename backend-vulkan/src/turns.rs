@@ -33,13 +33,13 @@ pub(crate) fn check(op: &Op<View>) -> Result<()> {
 fn most_turns(op: &Op<View>) -> u64 {
     let tiles = |length: u64| length.div_ceil(ATTENTION_TILE);
     // The branch that is not taken still turns its two loops once.
-    let products = |of: &View| tiles(of.shape[3]) * (2 * READ + 2 + MULTIPLY + 1) + 1;
+    let gemms = |of: &View| tiles(of.shape[3]) * (2 * READ + 2 + MULTIPLY + 1) + 1;
     let across_block = |length: u64| length.div_ceil(THREADS);
     match op {
         Op::Gemm(op) => op.a.shape[1].div_ceil(gemm_parts(op)).div_ceil(GEMM_DEPTH) * (2 * READ + GEMM_DEPTH + 2),
-        Op::Attention(Attention { k, .. }) => tiles(k.shape[1]) * (products(k) + COMBINE + READ + MULTIPLY + 1),
+        Op::Attention(Attention { k, .. }) => tiles(k.shape[1]) * (gemms(k) + COMBINE + READ + MULTIPLY + 1),
         Op::AttentionBackward(AttentionBackward { q, k, v, .. }) => {
-            let of_head = tiles(q.shape[1]) * (products(k) + products(v) + 2 * (READ + MULTIPLY) + 1) + 2;
+            let of_head = tiles(q.shape[1]) * (gemms(k) + gemms(v) + 2 * (READ + MULTIPLY) + 1) + 2;
             q.shape[2] / k.shape[2] * of_head
         }
         // Every position may have the same token.

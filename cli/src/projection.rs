@@ -10,7 +10,7 @@ const NEIGHBOURS: usize = 8;
 const NETWORK: f64 = 50e9;
 /// The share of a link's rate that a collective reaches.
 const LINK_SHARE: f64 = 0.8;
-/// The share of a GPU's dense peak that its step reaches, without what is made again.
+/// The share of a GPU's dense peak that its step reaches, without what is recomputed.
 const FP8_SHARE: f64 = 0.35;
 const BF16_SHARE: f64 = 0.55;
 

@@ -11,14 +11,14 @@
 extern "C" {
 #endif
 
-// Each group of rows starts at a multiple of this, so that no block of scales, and no tile of a product, spans two.
+// Each group of rows starts at a multiple of this, so that no block of scales, and no tile of a GEMM, spans two.
 #define FP8_GROUP_ALIGNMENT 128
 
 // The most axes that a view can have.
 #define FP8_MAX_RANK 4
 
 // Each row of a quantized view starts at a multiple of this many bytes, and is padded to one with zeros by whatever
-// writes it. So a product may sum over the padding, as tensor cores do.
+// writes it. So a GEMM may sum over the padding, as tensor cores do.
 #define FP8_ROW_ALIGNMENT 16
 
 // Changes when something is removed or altered. A host refuses a plugin of another major version.
@@ -74,20 +74,20 @@ typedef struct Fp8Name {
 
 // The order of a matrix's scales in memory. A device says which it wants.
 typedef uint32_t Fp8ScaleLayout;
-// The grid of units, row by row.
+// The grid of scale blocks, row by row.
 #define FP8_SCALE_LAYOUT_DENSE 1
-// What tensor cores load fastest: column by column where units are one row high, else row by row, with each such
-// line padded with zeros to a multiple of 4 scales.
+// What tensor cores load fastest: column by column where scale blocks are one row high, else row by row, with each
+// such line padded with zeros to a multiple of 4 scales.
 #define FP8_SCALE_LAYOUT_ALIGNED 2
-// What Blackwell's matrix units read. Whatever the unit, each 32 values of a row have their scale as an E8M0 byte.
-// The bytes of 128 x 128 values are a tile of 512, in which the `i`-th of row `r` is at
+// What Blackwell's matrix units read. Whatever the block, each 32 values of a row have their scale as an E8M0
+// byte. The bytes of 128 x 128 values are a tile of 512, in which the `i`-th of row `r` is at
 // `r % 32 * 16 + r / 32 * 4 + i`. Tiles lie row by row, and are padded with zeros.
 #define FP8_SCALE_LAYOUT_TILED 3
 
 // What an open device is, and what it wants.
 typedef struct Fp8DeviceInfo {
   uint64_t size;
-  // The product's name.
+  // The GEMM's name.
   struct Fp8Name name;
   // The instruction set, such as `sm_90` or `gfx942`.
   struct Fp8Name architecture;
@@ -152,14 +152,15 @@ typedef uint32_t Fp8DType;
 // Plain bytes, as in a workspace.
 #define FP8_DTYPE_U8 10
 
-// The values of a matrix that share one scale. A size of 0 spans the whole axis, and [`Unit::GROUP`] one group.
+// A scale block: the values of a matrix that share one scale. A size of 0 spans the whole axis, and [`Unit::GROUP`]
+// one group.
 typedef struct Fp8Unit {
-  // The unit's height.
+  // The scale block's height.
   uint32_t rows;
-  // The unit's width.
+  // The scale block's width.
   uint32_t columns;
 } Fp8Unit;
-// The size of a unit that spans one expert's group of tokens. Its scale is stored again for every
+// The size of a scale block that spans one expert's group of tokens. Its scale is stored again for every
 // [`GROUP_ALIGNMENT`] of them, so a reader need not know the groups.
 #define FP8_UNIT_GROUP UINT32_MAX
 // One scale for the matrix.
@@ -179,7 +180,7 @@ typedef struct Fp8Unit {
 // 32 neighbours in a column.
 #define FP8_UNIT_BLOCK_32X1 (Fp8Unit){ .rows = 32, .columns = 1 }
 
-// How a unit's largest magnitude becomes its scale.
+// How a scale block's largest magnitude becomes its scale.
 typedef uint32_t Fp8ScaleRule;
 // The multiplier is `largest / max(amax, 1e-12)`. Its reciprocal is stored, as f32.
 #define FP8_SCALE_RULE_ANY 1
@@ -204,7 +205,7 @@ typedef struct Fp8Scales {
   Fp8Buffer buffer;
   // Bytes from its start; a multiple of 16.
   uint64_t offset;
-  // Their units, in this view's own rows and columns, and their rule.
+  // Their scale blocks, in this view's own rows and columns, and their rule.
   struct Fp8Scaling scaling;
   // Their order.
   Fp8ScaleLayout layout;
@@ -213,7 +214,7 @@ typedef struct Fp8Scales {
 // A typed, strided window on device memory.
 //
 // A view of an FP8 type is *quantized*: a matrix, or a stack of matrices that each have their own scales. An element
-// stands for its decoded byte times the stored scale of its unit.
+// stands for its decoded byte times the stored scale of its scale block.
 typedef struct Fp8View {
   uint64_t size;
   // The allocation.
@@ -363,16 +364,16 @@ typedef struct Fp8Backend {
   const struct Fp8Collectives *collectives;
 } Fp8Backend;
 
-// The forms in which a producer writes its result, a matrix `[m, n]`. Each may be null, but not all of the first three.
-// The images are quantized from the result rounded to BF16.
+// The outputs to which a producer writes its result, a matrix `[m, n]`. Each may be null, but not all of the first
+// three. The quantized copies are made from the result rounded to BF16.
 typedef struct Fp8Outputs {
   // The values, `[m, n]`.
   const Fp8View *plain;
-  // A quantized image, `[m, n]`.
+  // A quantized copy, `[m, n]`.
   const Fp8View *rows;
-  // A quantized image of the transpose, `[n, m]`.
+  // A quantized copy of the transpose, `[n, m]`.
   const Fp8View *transposed;
-  // One f32 that images with one scale use in place of the result's own amax.
+  // One f32 that quantized tensors with one scale use in place of the result's own amax.
   const Fp8View *fixed_amax;
   // One f32 that is raised to the result's amax.
   const Fp8View *seen_amax;
@@ -445,12 +446,13 @@ typedef struct Fp8Amax {
 } Fp8Amax;
 #define FP8_OP_AMAX 4
 
-// Writes a matrix, or a stack of them, as quantized images. A unit with a NaN or an infinity gets a NaN scale.
+// Writes a matrix, or a stack of them, as quantized tensors. A scale block with a NaN or an infinity gets a NaN
+// scale.
 typedef struct Fp8Quantize {
   uint64_t size;
   // Float, `[m, n]` or `[matrices, m, n]`. It is rounded to BF16 as it is read.
   const Fp8View *x;
-  // The images. `plain` is absent.
+  // The quantized tensors. `plain` is absent.
   Fp8Outputs outputs;
   // The groups of the rows of a matrix.
   const Fp8View *groups; // Or null.
@@ -483,20 +485,20 @@ typedef struct Fp8Gemm {
   const Fp8View *b;
   // Float, `[m, n]`.
   const Fp8View *out; // Written.
-  // Adds the product to `out`. It may be rounded to the type of `out` first.
+  // Adds the GEMM to `out`. It may be rounded to the type of `out` first.
   Fp8Flag accumulate;
   // Allows sums in the tensor cores' own precision, which on Hopper is about 14 bits.
   Fp8Flag fast_accumulation;
-  // Added to the product; of the type and shape of `out`. Not together with `accumulate` or `groups`.
+  // Added to the GEMM; of the type and shape of `out`. Not together with `accumulate` or `groups`.
   const Fp8View *addend; // Or null.
-  // Makes it a grouped product.
+  // Makes it a grouped GEMM.
   const Fp8View *groups; // Or null.
   // Goes on to `swiglu` of `out`, with the same groups of rows and that op's very bits. Not together with
   // `accumulate` or `addend`. It and the fields after it, which need it, are since version 1.1.
   Fp8Flag swiglu;
   // Those of `swiglu`.
   Fp8Outputs outputs;
-  // That of `swiglu`.
+  // That of `swiglu`: a quantized copy of `out`.
   const Fp8View *image; // Written, or null.
   // Nothing reads `out` afterwards, so it may be left with anything in it.
   Fp8Flag scratch;
@@ -734,7 +736,7 @@ typedef struct Fp8Route {
   uint64_t size;
   // f32, `[tokens, experts]`.
   const Fp8View *logits;
-  // i32, packed, `[tokens, top_k]`: the experts.
+  // i32, packed, `[tokens, top_k]`: the top-k indices. Each is an *assignment* of its token to an expert.
   const Fp8View *picks; // Written.
   // f32, packed, `[tokens, top_k]`.
   const Fp8View *weights; // Written.
@@ -770,7 +772,7 @@ typedef struct Fp8RouteBackward {
   Fp8Flag normalize;
   // As in the forward pass.
   double scale;
-  // The groups that the picks made. Needed with `balance`.
+  // The groups that the assignments made. Needed with `balance`.
   const Fp8View *groups; // Or null.
   // The factor on the loss `sum(f * P)` over the experts, where `f = length * experts / (tokens * top_k)` is held
   // fixed, and `P` is the mean of `p / sum(p)` over the tokens.
@@ -778,17 +780,18 @@ typedef struct Fp8RouteBackward {
 } Fp8RouteBackward;
 #define FP8_OP_ROUTE_BACKWARD 21
 
-// Gives each pick a row in its expert's group, in the order of the picks. A pick that is no expert gets row -1.
+// Gives each assignment a row in its expert's group, in the order of the assignments. An assignment that is no
+// expert gets row -1.
 typedef struct Fp8Assign {
   uint64_t size;
   // i32, packed, `[tokens, top_k]`.
   const Fp8View *picks;
   // `[experts, 2]`.
   const Fp8View *groups; // Written.
-  // i32, packed, `[tokens, top_k]`: the row of each pick.
+  // i32, packed, `[tokens, top_k]`: the row of each assignment.
   const Fp8View *slots; // Written.
-  // i32, `[rows]`: the pick in each row as `token * top_k + k`, or -1 in padding and spare rows. There are at least
-  // [`group_capacity`](super::group_capacity) rows.
+  // i32, `[rows]`: the assignment in each row as `token * top_k + k`, or -1 in padding and spare rows. There are
+  // at least [`group_capacity`](super::group_capacity) rows.
   const Fp8View *sources; // Written.
 } Fp8Assign;
 #define FP8_OP_ASSIGN 22
@@ -806,9 +809,9 @@ typedef struct Fp8Dispatch {
   const Fp8View *groups;
   // The result, `[rows, width]`.
   Fp8Outputs outputs;
-  // The picks of each token. Not zero.
+  // The assignments of each token. Not zero.
   uint64_t top_k;
-  // f32, packed, `[tokens, top_k]`: a factor on each pick's row.
+  // f32, packed, `[tokens, top_k]`: a factor on each assignment's row.
   const Fp8View *weights; // Or null.
 } Fp8Dispatch;
 #define FP8_OP_DISPATCH 23
@@ -845,8 +848,8 @@ typedef struct Fp8CombineBackward {
 } Fp8CombineBackward;
 #define FP8_OP_COMBINE_BACKWARD 25
 
-// Measures what quantizing has done to `x`, which is rounded to BF16 as it is read. `q` is what the image's byte for
-// a value stands for.
+// Measures what quantizing has done to `x`, which is rounded to BF16 as it is read. `q` is what the quantized
+// tensor's byte for a value stands for.
 typedef struct Fp8Inspect {
   uint64_t size;
   // Float, `[m, n]` or `[matrices, m, n]`.
@@ -856,11 +859,11 @@ typedef struct Fp8Inspect {
   // Five f32, to which it adds in an order that does not change from run to run: the number of values that are
   // not zero; of those that are saturated, whose byte is the format's largest or its negative while
   // `|x| > |q| (1 + 2^-7)`; of those that are flushed, where `q` is zero and `x` is not; the sum of `x^2`; and
-  // that of `(x - q)^2`. They are unspecified if `x` is not finite, and unchanged without an image.
+  // that of `(x - q)^2`. They are unspecified if `x` is not finite, and unchanged without a quantized tensor.
   const Fp8View *sums; // Written.
   // Quantized, of the shape of `x`.
   const Fp8View *image; // Or null.
-  // The image has the last two axes swapped.
+  // The quantized tensor has the last two axes swapped.
   Fp8Flag transposed;
   // The groups of the rows of a matrix `x`.
   const Fp8View *groups; // Or null.

@@ -173,7 +173,7 @@ const SIGN: u32 = 1 << 31;
 pub struct E8M0(pub u8);
 
 impl E8M0 {
-    /// The scale of a unit that holds a NaN or an infinity.
+    /// The scale of a block that holds a NaN or an infinity.
     pub const NAN: Self = Self(0xFF);
 
     /// The largest power of two that is at most `|value|`, and no less than `2^-127`. NaN if `value` is not finite.

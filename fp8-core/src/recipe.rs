@@ -4,7 +4,7 @@ use core::{error::Error, fmt, str::FromStr};
 
 use crate::{DType, Role, ScaleRule, Scaling, Unit};
 
-/// A way to compute the three products of a linear layer.
+/// A way to compute the three GEMMs of a linear layer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Recipe {
@@ -18,7 +18,7 @@ pub enum Recipe {
     RowwiseWithGwHp,
     /// DeepSeek-V3's: 1x128 for activations and gradients, 128x128 for weights.
     Blockwise,
-    /// As `Blockwise`, but all three products are 1x128 by 128x128, so one kernel serves them.
+    /// As `Blockwise`, but all three GEMMs are 1x128 by 128x128, so one kernel serves them.
     #[default]
     Tilewise,
     /// OCP microscaling: an E8M0 scale per 32 values.
@@ -29,16 +29,16 @@ pub enum Recipe {
     Fp32,
 }
 
-/// How one operand of a product is quantized.
+/// How one operand of a GEMM is quantized.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Quantization {
     /// E4M3 or E5M2.
     pub role: Role,
-    /// In the operand's own coordinates: its columns are the axis that the product sums over.
+    /// In the operand's own coordinates: its columns are the axis that the GEMM sums over.
     pub scaling: Scaling,
 }
 
-/// One FP8 product, `a bᵀ`.
+/// One FP8 GEMM, `a bᵀ`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Product {
@@ -50,7 +50,7 @@ pub struct Product {
     pub fast_accumulation: bool,
 }
 
-/// The products of `Y = X Wᵀ` with `G = dY`. `None` is a product of unquantized operands.
+/// The GEMMs of `Y = X Wᵀ` with `G = dY`. `None` is a GEMM of unquantized operands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Products {
@@ -122,7 +122,7 @@ impl Recipe {
         Products { forward, input_gradient, weight_gradient }
     }
 
-    /// Whether any product is in FP8.
+    /// Whether any GEMM is in FP8.
     pub const fn is_fp8(self) -> bool {
         self.products().forward.is_some()
     }

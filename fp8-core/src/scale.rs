@@ -1,8 +1,8 @@
-//! From a unit's values to its scale and its bytes.
+//! From a scale block's values to its scale and its bytes.
 
 use crate::{E8M0, Format, ScaleRule};
 
-/// The least amax that f32 scales are computed from, so that a unit of zeros has a finite scale.
+/// The least amax that f32 scales are computed from, so that a scale block of zeros has a finite scale.
 const LEAST_AMAX: f32 = 1e-12;
 
 const MANTISSA: u32 = (1 << 23) - 1;
@@ -19,7 +19,7 @@ pub fn larger_magnitude(a: f32, b: f32) -> f32 {
     f32::from_bits(a.abs().to_bits().max(b.abs().to_bits()))
 }
 
-/// The scale of one unit, in both directions. Both are NaN if the unit holds a NaN or an infinity.
+/// The scale of one block, in both directions. Both are NaN if the block holds a NaN or an infinity.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Scale {
     /// What a value is multiplied by before it is cast to FP8.
@@ -29,7 +29,7 @@ pub struct Scale {
 }
 
 impl Scale {
-    /// The scale under which a unit whose largest magnitude is `amax` fills `format`.
+    /// The scale under which a block whose largest magnitude is `amax` fills `format`.
     #[inline(always)]
     pub fn new(amax: f32, format: Format, rule: ScaleRule) -> Self {
         if !amax.is_finite() {
@@ -48,7 +48,7 @@ impl Scale {
     }
 }
 
-/// Quantizes `values` as one unit into `codes`, and returns its scale.
+/// Quantizes `values` as one scale block into `codes`, and returns its scale.
 ///
 /// ```
 /// use fp8_core::{Format, ScaleRule, dequantize, quantize};
@@ -70,7 +70,7 @@ pub fn quantize(values: &[f32], format: Format, rule: ScaleRule, codes: &mut [u8
     scale
 }
 
-/// Writes the values of one unit, given its `codes` and its `stored` scale.
+/// Writes the values of one scale block, given its `codes` and its `stored` scale.
 ///
 /// # Panics
 /// If the slices differ in length.

@@ -26,16 +26,16 @@ extern \"C\" {
 ";
 
 const OUTPUTS: &str = "
-// The forms in which a producer writes its result, a matrix `[m, n]`. Each may be null, but not all of the first three.
-// The images are quantized from the result rounded to BF16.
+// The outputs to which a producer writes its result, a matrix `[m, n]`. Each may be null, but not all of the first
+// three. The quantized copies are made from the result rounded to BF16.
 typedef struct Fp8Outputs {
   // The values, `[m, n]`.
   const Fp8View *plain;
-  // A quantized image, `[m, n]`.
+  // A quantized copy, `[m, n]`.
   const Fp8View *rows;
-  // A quantized image of the transpose, `[n, m]`.
+  // A quantized copy of the transpose, `[n, m]`.
   const Fp8View *transposed;
-  // One f32 that images with one scale use in place of the result's own amax.
+  // One f32 that quantized tensors with one scale use in place of the result's own amax.
   const Fp8View *fixed_amax;
   // One f32 that is raised to the result's amax.
   const Fp8View *seen_amax;

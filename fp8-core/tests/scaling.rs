@@ -1,4 +1,4 @@
-//! Scales, units and histories: faults that other trainers shipped, and properties of every rule.
+//! Scales, scale blocks and histories: faults that other trainers shipped, and properties of every rule.
 
 mod common;
 

@@ -10,11 +10,11 @@ fn recipe_names_ignore_case_and_dashes() {
 }
 
 #[test]
-fn only_forward_products_without_blocks_accumulate_fast() {
-    for products in Recipe::ALL.iter().map(|recipe| recipe.products()) {
-        let mut gradients = [products.input_gradient, products.weight_gradient].into_iter().flatten();
-        assert!(gradients.all(|product| !product.fast_accumulation));
-        if let Some(forward) = products.forward {
+fn only_forward_gemms_without_blocks_accumulate_fast() {
+    for gemms in Recipe::ALL.iter().map(|recipe| recipe.products()) {
+        let mut gradients = [gemms.input_gradient, gemms.weight_gradient].into_iter().flatten();
+        assert!(gradients.all(|matmul| !matmul.fast_accumulation));
+        if let Some(forward) = gemms.forward {
             assert_eq!(forward.fast_accumulation, [Unit::TENSOR, Unit::ROW].contains(&forward.a.scaling.unit));
         }
     }

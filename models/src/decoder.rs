@@ -5,14 +5,14 @@ use fp8_host::Tensor;
 use crate::config::{Family, ModelConfig};
 use crate::error::Result;
 use crate::layers::block::Block;
+use crate::layers::core_attention::Sequences;
 use crate::layers::embedding::Embedding;
 use crate::layers::head::{Backward, Head, Targets};
 use crate::layers::linear::Linear;
-use crate::layers::mixing::Sequences;
 use crate::layers::norm::Norm;
 use crate::layout::{Layout, Parameter};
 use crate::memory::{self, Trace};
-use crate::operand::Forms;
+use crate::operand::QuantizationSpec;
 use crate::step::Step;
 use crate::{deepseek, llama, qwen};
 
@@ -88,18 +88,19 @@ impl Decoder {
         }
         let below = |index: usize| self.stages[..index].last().map_or(&[][..], Vec::as_slice);
         step.enter(&[self.head.weight], below(self.blocks.len()))?;
-        let (normed, norm_saved) = self.norm.forward(step, &x, Forms::PLAIN)?;
+        let (normed, norm_saved) = self.norm.forward(step, &x, QuantizationSpec::PLAIN)?;
         let grad_normed = step.activation(&x.shape())?;
         self.head.loss(step, normed.values()?, targets, Some(Backward { scale, grad_x: &grad_normed }))?;
         drop((x, normed));
 
-        let forms_below =
-            |step: &Step, index| self.blocks[..index].last().map_or(Forms::PLAIN, |block| block.gradient_forms(step));
-        let mut grad = self.norm.backward(step, norm_saved, grad_normed, None, forms_below(step, self.blocks.len()))?;
+        let spec_below = |step: &Step, index| {
+            self.blocks[..index].last().map_or(QuantizationSpec::PLAIN, |block| block.gradient_spec(step))
+        };
+        let mut grad = self.norm.backward(step, norm_saved, grad_normed, None, spec_below(step, self.blocks.len()))?;
         for (index, (block, kept)) in self.blocks.iter().zip(saved).enumerate().rev() {
             step.enter(self.stage(index), below(index))?;
             let saved = memory::recall(step, index, block, kept, sequences)?;
-            grad = block.backward(step, saved, grad, forms_below(step, index))?;
+            grad = block.backward(step, saved, grad, spec_below(step, index))?;
         }
         step.enter(&[], &[])?;
         self.embedding.backward(step, tokens, grad.values()?)
@@ -113,8 +114,8 @@ impl Decoder {
             step.trace(
                 |step| block.forward(step, &x, sequences),
                 |step, saved| {
-                    let grad = step.operand(&grad, block.gradient_forms(step))?;
-                    block.backward(step, saved, grad, Forms::PLAIN).map(drop)
+                    let grad = step.operand(&grad, block.gradient_spec(step))?;
+                    block.backward(step, saved, grad, QuantizationSpec::PLAIN).map(drop)
                 },
             )
         };
@@ -152,6 +153,6 @@ impl Decoder {
             (x, _) = block.forward(step, &x, sequences(index))?;
         }
         step.enter(&[self.head.weight], &[])?;
-        self.norm.forward(step, &x, Forms::PLAIN)?.0.by_rows()
+        self.norm.forward(step, &x, QuantizationSpec::PLAIN)?.0.by_rows()
     }
 }

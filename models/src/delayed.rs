@@ -7,11 +7,11 @@ use fp8_host::Tensor;
 
 use crate::error::Result;
 use crate::layout::{Layout, Parameter};
-use crate::operand::Identity;
+use crate::operand::OperandId;
 
 /// One history for each operand of each linear layer; none under other recipes.
 pub(crate) struct Histories {
-    slots: HashMap<Identity, usize>,
+    slots: HashMap<OperandId, usize>,
     histories: Vec<AmaxHistory>,
 }
 
@@ -26,7 +26,7 @@ pub(crate) struct Amaxes<'a> {
 
 impl Histories {
     pub fn new(linear_weights: impl Iterator<Item = Parameter>) -> Self {
-        let operands = linear_weights.flat_map(|w| [Identity::Input(w), Identity::Weight(w), Identity::Gradient(w)]);
+        let operands = linear_weights.flat_map(|w| [OperandId::Input(w), OperandId::Weight(w), OperandId::Gradient(w)]);
         let slots: HashMap<_, _> = operands.zip(0..).collect();
         Self { histories: vec![AmaxHistory::new(); slots.len()], slots }
     }
@@ -45,7 +45,7 @@ impl Histories {
         names.into_iter().zip(&mut self.histories)
     }
 
-    /// Whether each has an amax. Until then none is used, so a plan need rehearse only two kinds of step.
+    /// Whether each has an amax. Until then none is used, so a plan needs dry runs of only two kinds of step.
     pub fn are_ready(&self) -> bool {
         self.histories.iter().all(|history| history.amax().is_some())
     }
@@ -63,7 +63,7 @@ impl Histories {
 
 impl Amaxes<'_> {
     /// The amax to scale `operand` by, unless that is the current one, and the place for its own amax.
-    pub fn of(&self, operand: Identity) -> Result<(Option<Tensor>, Option<Tensor>)> {
+    pub fn of(&self, operand: OperandId) -> Result<(Option<Tensor>, Option<Tensor>)> {
         let Some(&slot) = self.histories.slots.get(&operand) else {
             return Ok((None, None));
         };

@@ -5,7 +5,7 @@ use fp8_host::{Device, Stream, Tensor};
 
 use crate::data::Batch;
 use crate::error::{Result, refuse};
-use crate::layers::mixing::{Documents, Sequences};
+use crate::layers::core_attention::{Documents, Sequences};
 
 /// In i32. Parts of equal alignment let the ops of all micro-batches share their plans.
 const ALIGNMENT: usize = 4;

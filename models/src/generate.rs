@@ -7,7 +7,7 @@ use fp8_host::Tensor;
 use rand::Rng;
 
 use crate::error::{Error, Result, refuse};
-use crate::layers::mixing::{Past, Sequences};
+use crate::layers::core_attention::{Past, Sequences};
 use crate::model::Model;
 use crate::random::{Purpose, generator};
 use crate::step::Step;

@@ -43,7 +43,7 @@ pub(crate) struct Part<'a> {
 }
 
 impl Layout {
-    /// Adds a matrix whose rows are those of several named ones in turn, so that one product serves them all.
+    /// Adds a matrix whose rows are those of several named ones in turn, so that one GEMM serves them all.
     pub fn matrix(&mut self, parts: Vec<(String, usize)>, columns: usize) -> Parameter {
         let rows = parts.iter().map(|(_, rows)| rows).sum();
         self.add(vec![rows, columns], parts)

@@ -1,7 +1,7 @@
-//! A matrix in the forms that matrix products read.
+//! A GEMM's operand, in each precision and orientation in which it is read.
 //!
-//! Each matrix of a linear layer is summed along its rows by one product and along its columns by another, and FP8
-//! scales follow the axis that is summed. So the op that produces a matrix writes up to two quantized images of it.
+//! Each matrix of a linear layer is summed along its rows by one GEMM and along its columns by another, and FP8
+//! scales follow the axis that is summed. So the op that produces a matrix writes up to two quantized copies of it.
 
 use fp8_core::Quantization;
 use fp8_host::Tensor;
@@ -9,25 +9,25 @@ use fp8_host::Tensor;
 use crate::error::{Error, Result};
 use crate::layout::Parameter;
 
-/// The forms in which a consumer wants a matrix.
+/// How a consumer wants a matrix: plain, quantized by rows, as a quantized transposed copy, or several of these.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Forms {
+pub(crate) struct QuantizationSpec {
     pub plain: bool,
     pub rows: Option<Quantization>,
     pub transposed: Option<Quantization>,
     /// Which operand this is, for a recipe that remembers amaxes.
-    pub identity: Option<Identity>,
+    pub identity: Option<OperandId>,
 }
 
 /// One of the three operands of the linear layer with a given weight.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Identity {
+pub(crate) enum OperandId {
     Input(Parameter),
     Weight(Parameter),
     Gradient(Parameter),
 }
 
-impl Identity {
+impl OperandId {
     /// The layer's weight, and the word for this operand in checkpoints and reports.
     pub fn parts(self) -> (Parameter, &'static str) {
         match self {
@@ -38,29 +38,29 @@ impl Identity {
     }
 }
 
-impl Forms {
+impl QuantizationSpec {
     pub const PLAIN: Self = Self { plain: true, rows: None, transposed: None, identity: None };
 
     pub fn and_plain(self) -> Self {
         Self { plain: true, ..self }
     }
 
-    /// Only what a product that sums along the rows reads.
+    /// Only what a GEMM that sums along the rows reads.
     pub fn only_rows(self) -> Self {
         Self { plain: self.rows.is_none(), transposed: None, ..self }
     }
 
-    /// Only what a product that sums along the columns reads.
+    /// Only what a GEMM that sums along the columns reads.
     pub fn only_columns(self) -> Self {
         Self { plain: self.transposed.is_none(), rows: None, ..self }
     }
 
-    pub fn has_images(&self) -> bool {
+    pub fn is_quantized(&self) -> bool {
         self.rows.is_some() || self.transposed.is_some()
     }
 }
 
-/// A matrix `[m, n]`, or a stack of them, in the [`Forms`] that were asked for.
+/// A matrix `[m, n]`, or a stack of them, as a [`QuantizationSpec`] asked for it.
 #[derive(Clone, Default)]
 pub(crate) struct Operand {
     pub plain: Option<Tensor>,
@@ -77,15 +77,15 @@ impl Operand {
         self.plain.as_ref().ok_or_else(|| Error::Run("a layer read a matrix in a form that it did not ask for".into()))
     }
 
-    /// `[m, n]`, for a product that sums along `n`.
+    /// `[m, n]`, for a GEMM that sums along `n`.
     pub fn by_rows(&self) -> Result<Tensor> {
         self.rows.as_ref().map_or_else(|| self.values(), Ok).cloned()
     }
 
-    /// `[n, m]`, for a product that sums along `m`.
+    /// `[n, m]`, for a GEMM that sums along `m`.
     pub fn by_columns(&self) -> Result<Tensor> {
         match &self.transposed {
-            Some(image) => Ok(image.clone()),
+            Some(quantized) => Ok(quantized.clone()),
             None => {
                 let (values, last) = (self.values()?, self.values()?.shape().len() - 1);
                 Ok(values.transpose(last - 1, last)?)

@@ -10,27 +10,27 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
 use crate::layout::{Layout, Parameter};
-use crate::operand::{Forms, Identity, Operand};
+use crate::operand::{Operand, OperandId, QuantizationSpec};
 use crate::sharding::largest;
 
-/// The f32 for one image: its amax, the five sums of [`Inspect`], and padding.
-const IMAGE: usize = 8;
+/// The f32 for one quantized copy: its amax, the five sums of [`Inspect`], and padding.
+const INPUT_COPY: usize = 8;
 /// Those for one operand: by rows, and transposed.
-const SLOT: usize = 2 * IMAGE;
+const SLOT: usize = 2 * INPUT_COPY;
 
 /// The measuring of one step.
 pub(crate) struct Probe {
     /// Zero before the step, and part of its one read.
     slots: Tensor,
     /// Whose each slot is, in the order in which the step came to them.
-    owners: RefCell<Vec<Identity>>,
+    owners: RefCell<Vec<OperandId>>,
 }
 
-/// One operand over one step. Of its two images, each figure is that of the worse.
+/// One operand over one step. Of its two quantized copies, each figure is that of the worse.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Reading {
-    /// The linear layer's name. Modules that share a product are joined, as in `mlp.gate_proj+up_proj`.
+    /// The linear layer's name. Modules that share a GEMM are joined, as in `mlp.gate_proj+up_proj`.
     pub layer: String,
     /// `input`, `weight`, or the `gradient` of the output.
     pub operand: String,
@@ -64,7 +64,7 @@ impl Probe {
     }
 
     /// That of an operand. A rank that has no part of one still asks, so that all ranks have the same order.
-    pub fn slot(&self, identity: Identity) -> usize {
+    pub fn slot(&self, identity: OperandId) -> usize {
         let mut owners = self.owners.borrow_mut();
         owners.iter().position(|&owner| owner == identity).unwrap_or_else(|| {
             owners.push(identity);
@@ -72,32 +72,32 @@ impl Probe {
         })
     }
 
-    /// Queues the comparison of `values` with their `images`, which are in `forms`.
-    pub fn measure(&self, stream: &Stream, values: &Tensor, images: &Operand, forms: Forms) -> Result<()> {
-        let Some(identity) = forms.identity else { return Ok(()) };
+    /// Queues the comparison of `values` with their `copies`, which are in `spec`.
+    pub fn measure(&self, stream: &Stream, values: &Tensor, copies: &Operand, spec: QuantizationSpec) -> Result<()> {
+        let Some(identity) = spec.identity else { return Ok(()) };
         let slot = self.slot(identity);
-        let inspect = |image: Option<&Tensor>, transposed: bool| {
-            let start = slot * SLOT + usize::from(transposed) * IMAGE;
+        let inspect = |quantized: Option<&Tensor>, transposed: bool| {
+            let start = slot * SLOT + usize::from(transposed) * INPUT_COPY;
             let (amax, sums) = (self.slots.slice(0, start..start + 1)?, self.slots.slice(0, start + 1..start + 6)?);
-            let op = Inspect::new(values, &amax, &sums).image(image).transposed(transposed);
-            stream.run(op.groups(images.groups.as_ref()))
+            let op = Inspect::new(values, &amax, &sums).image(quantized).transposed(transposed);
+            stream.run(op.groups(copies.groups.as_ref()))
         };
-        inspect(images.rows.as_ref(), false)?;
-        // Square units give both images the same values.
+        inspect(copies.rows.as_ref(), false)?;
+        // Square scale blocks give both quantized copies the same values.
         let differs = |how: &Quantization| {
-            forms.rows.is_none_or(|rows| rows != *how || how.scaling.unit != how.scaling.unit.transposed())
+            spec.rows.is_none_or(|rows| rows != *how || how.scaling.unit != how.scaling.unit.transposed())
         };
-        Ok(forms.transposed.filter(differs).map_or(Ok(()), |_| inspect(images.transposed.as_ref(), true))?)
+        Ok(spec.transposed.filter(differs).map_or(Ok(()), |_| inspect(copies.transposed.as_ref(), true))?)
     }
 
     /// What the downloaded `slots` of all ranks say, in the order of the step: forward, and then backward.
     pub fn readings(self, layout: &Layout, ranks: &Ranks, slots: &[f32]) -> Result<Vec<Reading>> {
         let (amaxes, mut slots) = (largest(ranks, slots)?, slots.to_vec());
         ranks.reduce(&mut slots, Reduction::SUM)?;
-        zip(&mut slots, amaxes).step_by(IMAGE).for_each(|(slot, amax)| *slot = amax);
-        let reading = |(owner, slot): (Identity, &[f32])| {
+        zip(&mut slots, amaxes).step_by(INPUT_COPY).for_each(|(slot, amax)| *slot = amax);
+        let reading = |(owner, slot): (OperandId, &[f32])| {
             let ((weight, operand), amax) = (owner.parts(), Some(slot[0]).filter(|amax| amax.is_finite()));
-            let loss = amax.and_then(|_| slot.chunks(IMAGE).filter_map(Loss::of).reduce(Loss::worst));
+            let loss = amax.and_then(|_| slot.chunks(INPUT_COPY).filter_map(Loss::of).reduce(Loss::worst));
             Reading { layer: layer_name(layout, weight), operand: operand.to_owned(), amax, loss }
         };
         Ok(zip(self.owners.into_inner(), slots.chunks(SLOT)).map(reading).collect())
@@ -108,8 +108,8 @@ impl Loss {
     /// Where the errors have no energy that an f32 can hold, as when every value is exact.
     const BEST_DB: f32 = 100.0;
 
-    fn of(image: &[f32]) -> Option<Self> {
-        let &[_, nonzero, saturated, flushed, signal, noise, ..] = image else { return None };
+    fn of(quantized: &[f32]) -> Option<Self> {
+        let &[_, nonzero, saturated, flushed, signal, noise, ..] = quantized else { return None };
         let snr_db = (10.0 * (signal / noise).log10()).min(Self::BEST_DB);
         (nonzero > 0.0).then(|| Self { saturated: saturated / nonzero, flushed: flushed / nonzero, snr_db })
     }

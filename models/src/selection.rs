@@ -41,7 +41,7 @@ impl Source {
         let mut tensors = weights.flat_map(|weight| layout.names(weight));
         if let Some(other) = tensors.find(|tensor| !names.iter().any(|name| is_named(tensor, name))) {
             progress.note(&format!(
-                "layers that share a product stay in BF16 together, so --bf16-layers also keeps those like `{other}`"
+                "layers that share a GEMM stay in BF16 together, so --bf16-layers also keeps those like `{other}`"
             ));
         }
         Ok(())

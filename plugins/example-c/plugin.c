@@ -1,4 +1,4 @@
-// A plugin in host memory that brings quantization and FP8 products. The CPU backend runs whatever it refuses.
+// A plugin in host memory that brings quantization and FP8 GEMMs. The CPU backend runs whatever it refuses.
 //
 //   gcc -O2 -shared -fPIC -I fp8-core/include plugins/example-c/plugin.c -lm -o libfp8_plugin_example.so
 
@@ -67,7 +67,7 @@ static uint64_t unit_size(const Fp8View *view, int axis) {
   return size ? size : view->shape[axis];
 }
 
-// The scale of the unit that holds an element, in the dense layout.
+// The scale of the block that holds an element, in the dense layout.
 static float *scale(const Fp8View *view, uint64_t row, uint64_t column) {
   uint64_t width = unit_size(view, 1), across = (view->shape[1] + width - 1) / width;
   return (float *)(view->scales.buffer + view->scales.offset) + row / unit_size(view, 0) * across + column / width;
@@ -75,9 +75,9 @@ static float *scale(const Fp8View *view, uint64_t row, uint64_t column) {
 
 // ---- Kernels
 
-static void quantize(const Fp8View *x, const Fp8View *image) {
-  uint64_t rows = image->shape[0], columns = image->shape[1], height = unit_size(image, 0), width = unit_size(image, 1);
-  Format format = format_of(image);
+static void quantize(const Fp8View *x, const Fp8View *quantized) {
+  uint64_t rows = quantized->shape[0], columns = quantized->shape[1], height = unit_size(quantized, 0), width = unit_size(quantized, 1);
+  Format format = format_of(quantized);
   for (uint64_t top = 0; top < rows; top += height)
     for (uint64_t left = 0; left < columns; left += width) {
       uint32_t amax = 0; // The bits of magnitudes sort as they do, with NaN on top.
@@ -87,21 +87,21 @@ static void quantize(const Fp8View *x, const Fp8View *image) {
           if (size > amax) amax = size;
         }
       float factor = format.largest / fmaxf(from_bits(amax), 1e-12f);
-      if (image->scales.scaling.rule == FP8_SCALE_RULE_POWER_OF_TWO) factor = from_bits(bits(factor) & 0xFF800000);
-      *scale(image, top, left) = isfinite(from_bits(amax)) ? 1 / factor : NAN;
+      if (quantized->scales.scaling.rule == FP8_SCALE_RULE_POWER_OF_TWO) factor = from_bits(bits(factor) & 0xFF800000);
+      *scale(quantized, top, left) = isfinite(from_bits(amax)) ? 1 / factor : NAN;
       for (uint64_t i = top; i < rows && i < top + height; i++)
         for (uint64_t j = left; j < columns && j < left + width; j++)
-          *(uint8_t *)element(image, i, j, 1) = encode(round_to_bf16(load(x, i, j)) * factor, format);
+          *(uint8_t *)element(quantized, i, j, 1) = encode(round_to_bf16(load(x, i, j)) * factor, format);
     }
   for (uint64_t i = 0; i < rows; i++)
-    memset((char *)element(image, i, 0, 1) + columns, 0, -columns % FP8_ROW_ALIGNMENT);
+    memset((char *)element(quantized, i, 0, 1) + columns, 0, -columns % FP8_ROW_ALIGNMENT);
 }
 
-// Writes the packed values of an image, and returns their end.
-static float *dequantize(const Fp8View *image, float *values) {
-  for (uint64_t i = 0; i < image->shape[0]; i++)
-    for (uint64_t j = 0; j < image->shape[1]; j++)
-      *values++ = decode(*(uint8_t *)element(image, i, j, 1), format_of(image)) * *scale(image, i, j);
+// Writes the packed values of a quantized tensor, and returns their end.
+static float *dequantize(const Fp8View *quantized, float *values) {
+  for (uint64_t i = 0; i < quantized->shape[0]; i++)
+    for (uint64_t j = 0; j < quantized->shape[1]; j++)
+      *values++ = decode(*(uint8_t *)element(quantized, i, j, 1), format_of(quantized)) * *scale(quantized, i, j);
   return values;
 }
 
@@ -132,7 +132,7 @@ static int is_float(const Fp8View *view) {
   return is_matrix(view) && (view->dtype == FP8_DTYPE_F32 || view->dtype == FP8_DTYPE_BF16);
 }
 
-static int is_image(const Fp8View *view) {
+static int is_quantized(const Fp8View *view) {
   Fp8Scaling scaling = view->scales.scaling;
   return is_matrix(view) && (view->dtype == FP8_DTYPE_E4M3FN || view->dtype == FP8_DTYPE_E5M2) &&
          (scaling.rule == FP8_SCALE_RULE_ANY || scaling.rule == FP8_SCALE_RULE_POWER_OF_TWO) &&
@@ -146,11 +146,11 @@ static Fp8Status prepare(Fp8Device, Fp8OpCode code, const void *arguments, Fp8Pl
     const Fp8Quantize *op = arguments;
     const Fp8Outputs *to = &op->outputs;
     if (understood(op, sizeof *op) && is_float(op->x) && !op->groups && !to->fixed_amax && !to->seen_amax &&
-        (!to->rows || is_image(to->rows)) && (!to->transposed || is_image(to->transposed)))
+        (!to->rows || is_quantized(to->rows)) && (!to->transposed || is_quantized(to->transposed)))
       return FP8_STATUS_OK;
   } else if (code == FP8_OP_GEMM) {
     const Fp8Gemm *op = arguments;
-    if (understood(op, sizeof *op) && is_image(op->a) && is_image(op->b) && is_float(op->out) && !op->groups &&
+    if (understood(op, sizeof *op) && is_quantized(op->a) && is_quantized(op->b) && is_float(op->out) && !op->groups &&
         !op->addend) {
       *workspace_bytes = (op->a->shape[0] + op->b->shape[0]) * op->a->shape[1] * sizeof(float);
       return FP8_STATUS_OK;

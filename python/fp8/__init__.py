@@ -1,4 +1,4 @@
-"""FP8 linear layers and grouped products for PyTorch, on its own memory and its current stream."""
+"""FP8 linear layers and grouped GEMMs for PyTorch, on its own memory and its current stream."""
 
 from fp8._convert import Report, convert
 from fp8._layers import Linear, grouped_mm, linear

@@ -75,15 +75,15 @@ def describe(values: Tensor | None) -> tuple | None:
     return values.data_ptr(), DTYPES[values.dtype], values.shape, values.stride()
 
 
-def describe_image(codes: Tensor, shape: tuple[int, ...], form: Sequence[int], scales: Tensor | None = None) -> tuple:
+def describe_quantized(codes: Tensor, shape: tuple[int, ...], spec: Sequence[int], scales: Tensor | None = None) -> tuple:
     """A quantized matrix or stack, of which only the rows are padded.
 
-    A form is 1 for E5M2 or else 0, the rows and columns of a unit, and the ABI's rule. `scales` lie row by row. Without
+    A quantization spec is 1 for E5M2 or else 0, the rows and columns of a scale block, and the ABI's rule. `scales` lie row by row. Without
     them, the scales follow the codes in their tensor, in the device's order.
     """
     if scales is None:
-        return codes.data_ptr(), shape, form, 0, codes.nbytes
-    return codes.data_ptr(), shape, form, scales.data_ptr(), scales.nbytes
+        return codes.data_ptr(), shape, spec, 0, codes.nbytes
+    return codes.data_ptr(), shape, spec, scales.data_ptr(), scales.nbytes
 
 
 def with_packed_rows(x: Tensor) -> Tensor:

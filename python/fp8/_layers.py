@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fp8._device import common_device
-from fp8._ops import DENSE, GROUPED, assign, make_images, product
+from fp8._ops import DENSE, GROUPED, assign, quantize_outputs, matmul
 
 DEFAULT_RECIPE = "tilewise"
 
@@ -19,11 +19,11 @@ def check_recipe(recipe: str) -> None:
 def _operands(
     x: Tensor, rows: int, columns: int | None, groups: Tensor | None, sources: Tensor | None
 ) -> tuple[Tensor | None, Tensor | None]:
-    """A matrix for a product that sums along its `rows`, and for one that sums along its `columns`."""
+    """A matrix for a GEMM that sums along its `rows`, and for one that sums along its `columns`."""
     plain = columns == 0
     spread = plain and groups is not None
     x = x if groups is None else x.bfloat16()  # A GPU gathers no other type, and quantizers round to it anyway.
-    made = make_images(x, rows, columns or 0, spread, groups, sources) if rows or columns or spread else []
+    made = quantize_outputs(x, rows, columns or 0, spread, groups, sources) if rows or columns or spread else []
     by_columns = (made[-1] if spread else x).mT if plain else made[-1] if columns else None
     return made[0] if rows else None, by_columns
 
@@ -38,7 +38,7 @@ def _tables(offs: Tensor, rows: int) -> list[Tensor]:
 
 
 def _unpadded(result: Tensor, slots: Tensor | None) -> Tensor:
-    """Our rows of a product's result. A compiler can fuse this into what follows."""
+    """Our rows of a GEMM's result. A compiler can fuse this into what follows."""
     if slots is None:
         return result
     # A selective checkpoint may have kept the result, and would refuse it if its version moved.
@@ -66,13 +66,13 @@ class _Multiply(torch.autograd.Function):
     ) -> Tensor:
         if torch.compiler.is_exporting():
             raise RuntimeError("torch.export would lose the gradients of fp8's layers; export an unconverted model")
-        (x_form, w_form, fast), (_, wt_form, _), (_, xt_form, _) = (DENSE if groups is None else GROUPED)[recipe]
-        x8, xt8 = _operands(x, x_form, xt_form if keep_x else None, groups, sources)
-        w8, wt8 = _operands(weight, w_form, wt_form if keep_weight else None, None, None)
+        (x_spec, w_spec, fast), (_, wt_spec, _), (_, xt_spec, _) = (DENSE if groups is None else GROUPED)[recipe]
+        x8, xt8 = _operands(x, x_spec, xt_spec if keep_x else None, groups, sources)
+        w8, wt8 = _operands(weight, w_spec, wt_spec if keep_weight else None, None, None)
         tokens, (*experts, outputs, inputs) = (x if sources is None else sources).shape[0], weight.shape
         ctx.problem = recipe, weight.dtype, experts, tokens, outputs, inputs
         ctx.save_for_backward(groups, sources, slots, None if keep_weight else weight, wt8, xt8)
-        y = product(x8, x_form, w8, w_form, (*experts, tokens, outputs, inputs), x.dtype, fast, groups)
+        y = matmul(x8, x_spec, w8, w_spec, (*experts, tokens, outputs, inputs), x.dtype, fast, groups)
         return _unpadded(y, slots)
 
     @staticmethod
@@ -82,16 +82,16 @@ class _Multiply(torch.autograd.Function):
             raise RuntimeError("fp8's layers have no second derivative, so `create_graph` must be False")
         groups, sources, slots, weight, wt8, xt8 = ctx.saved_tensors
         recipe, weight_dtype, experts, tokens, outputs, inputs = ctx.problem
-        _, (g_form, wt_form, _), (gt_form, xt_form, _) = (DENSE if groups is None else GROUPED)[recipe]
+        _, (g_spec, wt_spec, _), (gt_spec, xt_spec, _) = (DENSE if groups is None else GROUPED)[recipe]
         for_x, for_weight = ctx.needs_input_grad[:2]
-        g8, gt8 = _operands(grad, g_form if for_x else 0, gt_form if for_weight else None, groups, sources)
+        g8, gt8 = _operands(grad, g_spec if for_x else 0, gt_spec if for_weight else None, groups, sources)
         grad_x = grad_weight = None
         if for_x:
-            wt8 = wt8 if weight is None else _operands(weight, 0, wt_form, None, None)[1]
-            grad_x = product(g8, g_form, wt8, wt_form, (*experts, tokens, inputs, outputs), grad.dtype, False, groups)
+            wt8 = wt8 if weight is None else _operands(weight, 0, wt_spec, None, None)[1]
+            grad_x = matmul(g8, g_spec, wt8, wt_spec, (*experts, tokens, inputs, outputs), grad.dtype, False, groups)
             grad_x = _unpadded(grad_x, slots)
         if for_weight:
-            grad_weight = product(gt8, gt_form, xt8, xt_form, (outputs, inputs, tokens), weight_dtype, False, groups)
+            grad_weight = matmul(gt8, gt_spec, xt8, xt_spec, (outputs, inputs, tokens), weight_dtype, False, groups)
         return grad_x, grad_weight, None, None, None, None, None, None
 
 
@@ -126,7 +126,7 @@ def linear(
     recipe: str = DEFAULT_RECIPE,
     keep_weight: bool | None = None,
 ) -> Tensor:
-    """`torch.nn.functional.linear`, with its three products in FP8.
+    """`torch.nn.functional.linear`, with its three GEMMs in FP8.
 
     `keep_weight` keeps the weight in FP8 for the backward pass, which otherwise quantizes it again. It changes no result,
     and by default holds unless `torch.distributed` is initialized.
@@ -141,7 +141,7 @@ def linear(
 def grouped_mm(
     x: Tensor, weights: Tensor, offs: Tensor, *, recipe: str = DEFAULT_RECIPE, keep_weight: bool | None = None
 ) -> Tensor:
-    """`torch.nn.functional.grouped_mm` for experts, with its three products in FP8.
+    """`torch.nn.functional.grouped_mm` for experts, with its three GEMMs in FP8.
 
     `x` is `[rows, inputs]` and `weights` is `[groups, inputs, outputs]`, usually the `.mT` of a parameter. Group `i`
     is the rows from `offs[i - 1]` to `offs[i]`, of any number. Rows after the last group give zeros.
@@ -155,7 +155,7 @@ def grouped_mm(
 
 
 class Linear(nn.Linear):
-    """`torch.nn.Linear`, with the same parameters and its three products in FP8."""
+    """`torch.nn.Linear`, with the same parameters and its three GEMMs in FP8."""
 
     # Pickles then name the class where it will stay.
     __module__ = "fp8"

@@ -1,7 +1,7 @@
 """The steps of a layer as PyTorch operators, which `torch.compile` calls without looking inside.
 
-A small layer waits for the host, which pays for each tensor and list that an operator takes or gives. So an image is one
-run of bytes, its codes and then its scales, and a form is its number in `FORMS`.
+A small layer waits for the host, which pays for each tensor and list that an operator takes or gives. So a quantized tensor is one
+run of bytes, its codes and then its scales, and a spec is its number in `SPECS`.
 """
 
 import json
@@ -12,17 +12,17 @@ import torch
 from torch import Tensor
 
 from fp8 import _native
-from fp8._device import GROUP_ALIGNMENT, ROW_ALIGNMENT, describe, describe_image, round_up, run, with_packed_rows
+from fp8._device import GROUP_ALIGNMENT, ROW_ALIGNMENT, describe, describe_quantized, round_up, run, with_packed_rows
 
-# The forms, as `describe_image` has them, of which number 0 leaves an operand as it is. Then, without groups and with them,
-# each recipe's three products: the forms of both operands, and whether it may accumulate fast.
-FORMS, DENSE, GROUPED = json.loads(_native.recipes())
+# The specs, as `describe_quantized` has them, of which number 0 leaves an operand as it is. Then, without groups and
+# with them, each recipe's three GEMMs: the specs of both operands, and whether it may accumulate fast.
+SPECS, DENSE, GROUPED = json.loads(_native.recipes())
 
 
 def _operator(allocate: Callable) -> Callable[[Callable], Callable]:
     """Registers a function, and the one that makes its results without filling them.
 
-    The layers bring the gradients. `torch.library.custom_op` would add an autograd kernel, slower than a small product.
+    The layers bring the gradients. `torch.library.custom_op` would add an autograd kernel, slower than a small GEMM.
     Inductor's cache on disk keeps the shapes of results by the operator's name, so new shapes need a new name.
     """
 
@@ -37,7 +37,7 @@ def _operator(allocate: Callable) -> Callable[[Callable], Callable]:
     return register
 
 
-def _empty_image(like: Tensor, matrices: int, rows: int, columns: int) -> Tensor:
+def _empty_quantized(like: Tensor, matrices: int, rows: int, columns: int) -> Tensor:
     """Tracing has no device to ask for its order of scales, so they get room for any.
 
     At most, 32 values have a byte of scale, and both axes of the scales are padded.
@@ -46,27 +46,27 @@ def _empty_image(like: Tensor, matrices: int, rows: int, columns: int) -> Tensor
     return like.new_empty(matrices * (codes + scales), dtype=torch.uint8)
 
 
-def _empty_images(
+def _empty_copies(
     x: Tensor, rows: int, columns: int, plain: bool, groups: Tensor | None, sources: Tensor | None
 ) -> list[Tensor]:
     *stack, height, width = x.shape if sources is None else (sources.shape[0], x.shape[1])
-    made = [_empty_image(x, math.prod(stack), height, width)] if rows else []
-    made += [_empty_image(x, math.prod(stack), width, height)] if columns else []
+    made = [_empty_quantized(x, math.prod(stack), height, width)] if rows else []
+    made += [_empty_quantized(x, math.prod(stack), width, height)] if columns else []
     return [*made, x.new_empty(height, width)] if plain else made
 
 
-@_operator(_empty_images)
-def make_images(
+@_operator(_empty_copies)
+def quantize_outputs(
     x: Tensor, rows: int, columns: int, plain: bool, groups: Tensor | None, sources: Tensor | None
 ) -> list[Tensor]:
-    """In one pass, those that are asked for: the image of `x`, that of its transpose, and its values.
+    """In one pass, those that are asked for: the quantized copy of `x`, that of its transpose, and its values.
 
     With `groups`, row `i` is `x[sources[i]]`, or zero where that is negative. Only then can the values be asked for.
     """
-    made = _empty_images(x, rows, columns, plain, groups, sources)
+    made = _empty_copies(x, rows, columns, plain, groups, sources)
     *stack, height, width = x.shape if sources is None else (sources.shape[0], x.shape[1])
-    by_rows = describe_image(made[0], (*stack, height, width), FORMS[rows]) if rows else None
-    by_columns = describe_image(made[-1 - plain], (*stack, width, height), FORMS[columns]) if columns else None
+    by_rows = describe_quantized(made[0], (*stack, height, width), SPECS[rows]) if rows else None
+    by_columns = describe_quantized(made[-1 - plain], (*stack, width, height), SPECS[columns]) if columns else None
     if x.stride(-1) != 1:
         if groups is None and x.stride(-2) == 1:
             x, by_rows, by_columns = x.mT, by_columns, by_rows
@@ -77,11 +77,11 @@ def make_images(
     return made
 
 
-def _empty_product(
+def _empty_gemm(
     a: Tensor,
-    a_form: int,
+    a_spec: int,
     b: Tensor,
-    b_form: int,
+    b_spec: int,
     sizes: Sequence[int],
     dtype: torch.dtype,
     fast: bool,
@@ -92,27 +92,27 @@ def _empty_product(
     return a.new_empty((*stack, rows + 1 if experts else rows, columns), dtype=dtype)
 
 
-@_operator(_empty_product)
-def product(
+@_operator(_empty_gemm)
+def matmul(
     a: Tensor,
-    a_form: int,
+    a_spec: int,
     b: Tensor,
-    b_form: int,
+    b_spec: int,
     sizes: Sequence[int],
     dtype: torch.dtype,
     fast: bool,
     groups: Tensor | None,
 ) -> Tensor:
-    """`a @ b.mT`, of images or of values. The `sizes` are `b`'s experts, if it has any, the result's two, and the sum's.
+    """`a @ b.mT`, of quantized tensors or of values. The `sizes` are `b`'s experts, if it has any, the result's two, and the sum's.
 
     With experts, the `groups` are rows of `a`, and the result has one more row, which is not written. Without, they
     are stretches of the sum, and the result is a stack.
     """
     *experts, rows, columns, depth = sizes
-    out = _empty_product(a, a_form, b, b_form, sizes, dtype, fast, groups)
-    a, b = a if a_form else _with_a_packed_axis(a), b if b_form else _with_a_packed_axis(b)
-    left = describe_image(a, (rows, depth), FORMS[a_form]) if a_form else describe(a)
-    right = describe_image(b, (*experts, columns, depth), FORMS[b_form]) if b_form else describe(b)
+    out = _empty_gemm(a, a_spec, b, b_spec, sizes, dtype, fast, groups)
+    a, b = a if a_spec else _with_a_packed_axis(a), b if b_spec else _with_a_packed_axis(b)
+    left = describe_quantized(a, (rows, depth), SPECS[a_spec]) if a_spec else describe(a)
+    right = describe_quantized(b, (*experts, columns, depth), SPECS[b_spec]) if b_spec else describe(b)
     run(_native.multiply, (a, b, groups), (left, right, describe(out[:-1] if experts else out), describe(groups)), fast)
     return out
 

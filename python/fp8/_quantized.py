@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fp8 import _native
-from fp8._device import ROW_ALIGNMENT, describe, describe_image, round_up, run, with_packed_rows
+from fp8._device import ROW_ALIGNMENT, describe, describe_quantized, round_up, run, with_packed_rows
 
 # The ABI's flavor, and whether it is E5M2.
 _FORMATS = {"e4m3fn": (1, 0), "e5m2": (1, 1), "e4m3fnuz": (2, 0), "e5m2fnuz": (2, 1)}
@@ -49,8 +49,8 @@ def quantize(
     values = with_packed_rows(_stack(x if x.dtype == torch.float32 else x.bfloat16()))
     codes, scales = _padded(x)[..., : x.shape[-1]], x.new_zeros(_blocks(x, block), dtype=dtype)
     if x.numel() > 0:
-        image = describe_image(codes, values.shape, (wide, *block, code), scales)
-        run(_native.quantize, (x,), (describe(values), None, image, None, None, None), flavor=flavor)
+        quantized = describe_quantized(codes, values.shape, (wide, *block, code), scales)
+        run(_native.quantize, (x,), (describe(values), None, quantized, None, None, None), flavor=flavor)
     return Quantized(codes, scales, format, block)
 
 
@@ -74,8 +74,8 @@ def dequantize(quantized: Quantized, dtype: torch.dtype = torch.float32) -> Tens
         codes = _padded(codes).zero_()[..., : codes.shape[-1]].copy_(codes)
     if not scales.is_contiguous() or scales.data_ptr() % 16:
         scales = scales.clone(memory_format=torch.contiguous_format)
-    image = describe_image(codes, codes.shape, (wide, *block, rules[scales.dtype]), scales)
-    run(_native.dequantize, (codes, scales), (image, describe(_stack(out))), flavor=flavor)
+    quantized = describe_quantized(codes, codes.shape, (wide, *block, rules[scales.dtype]), scales)
+    run(_native.dequantize, (codes, scales), (quantized, describe(_stack(out))), flavor=flavor)
     return out
 
 

@@ -1,4 +1,4 @@
-//! Tensors as `describe` and `describe_image` in `fp8/_device.py` give them.
+//! Tensors as `describe` and `describe_quantized` in `fp8/_device.py` give them.
 
 use std::ptr::null_mut;
 
@@ -34,7 +34,7 @@ pub unsafe fn tensors<const N: usize>(
 unsafe fn wrap(item: *mut PyObject, device: &Device) -> Result<Tensor> {
     // SAFETY: the caller's promise.
     unsafe {
-        let view = if PyTuple_Size(item) == 4 { values(item)? } else { image(item, device)? };
+        let view = if PyTuple_Size(item) == 4 { values(item)? } else { quantized(item, device)? };
         Ok(device.wrap(&view)?)
     }
 }
@@ -51,7 +51,7 @@ unsafe fn values(item: *mut PyObject) -> Result<View> {
     }
 }
 
-unsafe fn image(item: *mut PyObject, device: &Device) -> Result<View> {
+unsafe fn quantized(item: *mut PyObject, device: &Device) -> Result<View> {
     let (mut codes, mut dense, mut room, mut wide) = (0u64, 0u64, 0u64, 0i32);
     let (mut shape, mut scaling) = (null_mut::<PyObject>(), Scaling::default());
     // SAFETY: the caller has Python's lock, the format has the variables' types, and the shape is a tuple.

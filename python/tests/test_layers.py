@@ -57,13 +57,13 @@ def test_the_layer_matches_torchao(recipe, kind, variant):
     theirs = convert_to_float8_training(copy.deepcopy(ours), config=config)
     assert fp8.convert(ours, recipe).converted == ["0"]
     x = INPUTS[kind]().requires_grad_()
-    # FP8 itself is ten times further from the exact product.
+    # FP8 itself is ten times further from the exact GEMM.
     assert_close(*(results(lambda m=m: m(x), x, *m.parameters()) for m in (ours, theirs)), 2**-8)
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("shape", [(131, 200, 77), (1, 5, 1), (0, 8, 4)])
-def test_any_shape_is_near_the_exact_product(recipe, shape):
+def test_any_shape_is_near_the_exact_gemm(recipe, shape):
     tokens, inputs, outputs = shape
     x, w = (here(torch.rand(rows, inputs, device="cpu")).requires_grad_() for rows in (tokens, outputs))
     assert_close(results(lambda: fp8.linear(x, w, recipe=recipe), x, w), results(lambda: x @ w.T, x, w), 0.08)
@@ -123,7 +123,7 @@ def test_only_what_the_backward_pass_needs_is_kept():
         x, w, saved = randn(48, 160).requires_grad_(x_learns), randn(960, 160).requires_grad_(w_learns), []
         with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
             fp8.linear(x, w, keep_weight=keep_weight)
-        return sorted("x" if image.nbytes < w.numel() else "w" for image in saved if image.dtype == torch.uint8)
+        return sorted("x" if quantized.nbytes < w.numel() else "w" for quantized in saved if quantized.dtype == torch.uint8)
 
     assert kept(True, True, None) == ["w", "x"]
     assert kept(True, True, False) == kept(False, True, True) == ["x"]
@@ -173,9 +173,9 @@ def test_checkpointing_changes_nothing(reentrant):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_a_selective_checkpoint_can_keep_the_experts_product(compiled):
+def test_a_selective_checkpoint_can_keep_the_experts_gemm(compiled):
     x, w, ends = randn(20, 32).requires_grad_(), randn(2, 32, 16).requires_grad_(), torch.tensor([3, 17])
-    policy = functools.partial(create_selective_checkpoint_contexts, [torch.ops.fp8.product.default])
+    policy = functools.partial(create_selective_checkpoint_contexts, [torch.ops.fp8.matmul.default])
 
     def model():
         return fp8.grouped_mm(x, w, ends).square()
@@ -250,7 +250,7 @@ def test_work_follows_the_current_stream(device):
 
 
 @pytest.mark.parametrize("recipe, grouped", [("rowwise", False), ("tilewise", False), ("tilewise", True)])
-def test_thousands_of_large_products_give_the_same_bits(device, recipe, grouped):
+def test_thousands_of_large_gemms_give_the_same_bits(device, recipe, grouped):
     """A race between the warps of a kernel may show in one of a thousand, and only in some shapes."""
     if device == "cpu":
         pytest.skip("it would take hours")

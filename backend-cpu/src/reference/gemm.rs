@@ -10,8 +10,8 @@ pub fn gemm(op: &Gemm<Array>) {
     let (a, b) = (rows(&op.a), rows(&op.b));
     let addend = if op.accumulate.is_set() { Some(op.out) } else { op.addend };
     for [i, j] in cells(op.out.dims()) {
-        let product = sum(a[i].len(), |k| a[i][k] * b[j][k]);
-        op.out.set([i, j], product + addend.map_or(0.0, |addend| addend.get([i, j])));
+        let dot = sum(a[i].len(), |k| a[i][k] * b[j][k]);
+        op.out.set([i, j], dot + addend.map_or(0.0, |addend| addend.get([i, j])));
     }
 }
 

@@ -14,11 +14,11 @@ pub fn amax(op: &Amax<Array>) {
 
 pub fn quantize(op: &Quantize<Array>) {
     let fixed_amax = op.outputs.fixed_amax.map(|amax| amax.scalar());
-    for (x, image) in zip(op.x.matrices(), op.outputs.rows.iter().flat_map(Array::quantized_matrices)) {
-        write_image(&x, &image, fixed_amax);
+    for (x, quantized) in zip(op.x.matrices(), op.outputs.rows.iter().flat_map(Array::quantized_matrices)) {
+        write_quantized(&x, &quantized, fixed_amax);
     }
-    for (x, image) in zip(op.x.matrices(), op.outputs.transposed.iter().flat_map(Array::quantized_matrices)) {
-        write_image(&x.transposed(), &image, fixed_amax);
+    for (x, quantized) in zip(op.x.matrices(), op.outputs.transposed.iter().flat_map(Array::quantized_matrices)) {
+        write_quantized(&x.transposed(), &quantized, fixed_amax);
     }
     if let Some(seen_amax) = &op.outputs.seen_amax {
         raise(seen_amax, &op.x);
@@ -44,19 +44,19 @@ pub fn value(x: &Quantized, [row, column]: [usize; 2]) -> f32 {
     x.format.decode(x.codes.read([row, column])) * x.scale([row / height, column / width])
 }
 
-fn write_image(x: &Array, image: &Quantized, fixed_amax: Option<f32>) {
-    let ([rows, columns], [height, width]) = (x.dims(), image.written_unit_size());
-    image.clear_padding();
+fn write_quantized(x: &Array, quantized: &Quantized, fixed_amax: Option<f32>) {
+    let ([rows, columns], [height, width]) = (x.dims(), quantized.written_unit_size());
+    quantized.clear_padding();
     for unit in cells([rows.div_ceil(height), columns.div_ceil(width)]) {
         let (top, left) = (unit[0] * height, unit[1] * width);
         let members = || cells([height.min(rows - top), width.min(columns - left)]).map(|[i, j]| [top + i, left + j]);
 
         let amax = members().map(|cell| as_bf16(x, cell)).fold(0.0, larger_magnitude);
-        let amax = fixed_amax.filter(|_| image.scaling.unit == Unit::TENSOR && amax.is_finite()).unwrap_or(amax);
-        let scale = Scale::new(amax, image.format, image.scaling.rule);
-        image.set_scale(unit, scale.stored);
+        let amax = fixed_amax.filter(|_| quantized.scaling.unit == Unit::TENSOR && amax.is_finite()).unwrap_or(amax);
+        let scale = Scale::new(amax, quantized.format, quantized.scaling.rule);
+        quantized.set_scale(unit, scale.stored);
         for cell in members() {
-            image.codes.write(cell, image.format.encode(as_bf16(x, cell) * scale.multiplier));
+            quantized.codes.write(cell, quantized.format.encode(as_bf16(x, cell) * scale.multiplier));
         }
     }
 }

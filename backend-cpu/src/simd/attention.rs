@@ -7,7 +7,7 @@ use std::ops::Range;
 use fp8_core::abi::{Attention, AttentionBackward, View};
 use rayon::prelude::*;
 
-use super::gemm::{Operand, PACK_SCRATCH, Product};
+use super::gemm::{Operand, PACK_SCRATCH, PackedGemm};
 use super::isa::{Isa, LANES, Panels, TILE_ROWS, vectorized};
 use super::math::{dot, exp, max, sum};
 use super::runs::{add_scaled, load, store};
@@ -33,12 +33,12 @@ fn in_lanes(length: usize) -> usize {
     length.next_multiple_of(LANES)
 }
 
-/// Packs `tokens` of a head for a product that sums over its size, as `q kᵀ` does.
+/// Packs `tokens` of a head for a GEMM that sums over its size, as `q kᵀ` does.
 fn pack_tokens<'a>(isa: Isa, head: &Array, tokens: usize, memory: &'a mut [f32], spare: &mut [f32]) -> Panels<'a> {
     Operand::Plain(*head).pack(isa, 0..tokens, 0..head.dims::<2>()[1], memory, spare)
 }
 
-/// Packs `tokens` of a head for a product that sums over them, as `weights v` does.
+/// Packs `tokens` of a head for a GEMM that sums over them, as `weights v` does.
 fn pack_size<'a>(isa: Isa, head: &Array, tokens: Range<usize>, memory: &'a mut [f32], spare: &mut [f32]) -> Panels<'a> {
     Operand::Transposed(*head).pack(isa, 0..head.dims::<2>()[1], tokens, memory, spare)
 }
@@ -88,14 +88,14 @@ fn forward_head(isa: Isa, op: &Attention<Array>, b: usize, h: usize, kv_head: us
         for rows in pieces(queries, TILE_ROWS) {
             let (fewest, most) = rows.clone().map(visible).fold((keys, 1), |(low, high), n| (low.min(n), high.max(n)));
             load_rows(isa, &q, rows.clone(), q_rows);
-            Product { a: q_rows, strides: [size, 1], rows: TILE_ROWS, b: k_panels.first_rows(most), add: false }
+            PackedGemm { a: q_rows, strides: [size, 1], rows: TILE_ROWS, b: k_panels.first_rows(most), add: false }
                 .run(isa, weights, wide);
             for (i, weights) in zip(rows.clone(), weights.chunks_mut(wide)) {
                 let scale = last_key(i).map_or(f32::NAN, |_| scale);
                 op.log_sum_exp.set([b, h, i], softmax(isa, &mut weights[..in_lanes(visible(i))], visible(i), scale));
             }
             // A key that a query must not see may be NaN, which a weight of zero would not hide.
-            Product { a: weights, strides: [wide, 1], rows: TILE_ROWS, b: v_panels.first_steps(fewest), add: false }
+            PackedGemm { a: weights, strides: [wide, 1], rows: TILE_ROWS, b: v_panels.first_steps(fewest), add: false }
                 .run(isa, sums, value_wide);
             for j in fewest..most {
                 load(isa, &v, [j, 0], value);
@@ -185,13 +185,10 @@ fn backward_head(isa: Isa, op: &AttentionBackward<Array>, [b, h, kv_head]: [usiz
                 let (rows, keys) = (queries.len(), queries.end);
                 load_rows(isa, &q, queries.clone(), &mut q_rows[..BLOCK * size]);
                 load_rows(isa, &grad_out, queries.clone(), &mut grad_rows[..BLOCK * value_size]);
-                Product { a: q_rows, strides: [size, 1], rows, b: k_panels.first_rows(keys), add: false }
+                PackedGemm { a: q_rows, strides: [size, 1], rows, b: k_panels.first_rows(keys), add: false }
                     .run(isa, weights, stride);
-                Product { a: grad_rows, strides: [value_size, 1], rows, b: v_panels.first_rows(keys), add: false }.run(
-                    isa,
-                    grad_scores,
-                    stride,
-                );
+                PackedGemm { a: grad_rows, strides: [value_size, 1], rows, b: v_panels.first_rows(keys), add: false }
+                    .run(isa, grad_scores, stride);
 
                 let lines = zip(weights.chunks_mut(stride), grad_scores.chunks_mut(stride));
                 for ((i, grad_row), (weights, grad_scores)) in
@@ -211,13 +208,13 @@ fn backward_head(isa: Isa, op: &AttentionBackward<Array>, [b, h, kv_head]: [usiz
                 }
 
                 // grad_q = grad_scores k, grad_k += grad_scoresᵀ q, grad_v += weightsᵀ grad_out
-                Product { a: grad_scores, strides: [stride, 1], rows, b: k_by_size.first_steps(keys), add: false }
+                PackedGemm { a: grad_scores, strides: [stride, 1], rows, b: k_by_size.first_steps(keys), add: false }
                     .run(isa, q_rows, size_wide);
                 zip(queries.clone(), q_rows.chunks(size_wide))
                     .for_each(|(i, sums)| store(isa, &grad_q, [i, 0], &sums[..size]));
                 for (a, factor, sums) in [(&*grad_scores, &q, 0), (&*weights, &grad_out, size_wide)] {
                     let b = pack_size(isa, factor, queries.clone(), packed, spare);
-                    Product { a, strides: [1, stride], rows: keys, b, add: true }.run(
+                    PackedGemm { a, strides: [1, stride], rows: keys, b, add: true }.run(
                         isa,
                         &mut share[sums..],
                         share_width,

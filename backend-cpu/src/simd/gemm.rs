@@ -1,7 +1,7 @@
 //! `out = a bᵀ`. Operands are decoded and scaled to f32 as they are packed, so one kernel serves every format.
 //!
-//! A task owns a block of the output and its f32 sums, and walks along `k`: it packs a block of `b` for the second-level
-//! cache, and runs a few rows of `a` at a time over it.
+//! A task owns a block of the output and its f32 accumulators, and walks along `k`: it packs a block of `b` for the
+//! second-level cache, and runs a few rows of `a` at a time over it.
 
 use std::iter::zip;
 use std::ops::Range;
@@ -31,25 +31,26 @@ pub fn gemm(isa: Isa, op: &Gemm<Array>) {
     par_pieces(n, width).flat_map(|columns| par_pieces(m, height).map(move |rows| (rows, columns.clone()))).for_each(
         |(rows, columns)| {
             let lengths = [height * width, STRIP * DEPTH, width * DEPTH, PACK_SCRATCH];
-            with_scratch(lengths, |[sums, strip, panels, spare]| {
+            with_scratch(lengths, |[acc, strip, panels, spare]| {
                 for steps in pieces(k, DEPTH) {
                     let panels = b.pack(isa, columns.clone(), steps.clone(), panels, spare);
-                    for (local, sums) in zip(pieces(rows.len(), STRIP), sums.chunks_mut(STRIP * width)) {
+                    for (local, acc) in zip(pieces(rows.len(), STRIP), acc.chunks_mut(STRIP * width)) {
                         let strides =
                             a.decode_strip(isa, rows.start + local.start..rows.start + local.end, &steps, strip);
-                        let product = Product { a: strip, strides, rows: local.len(), b: panels, add: steps.start > 0 };
-                        product.run(isa, sums, width);
+                        let matmul =
+                            PackedGemm { a: strip, strides, rows: local.len(), b: panels, add: steps.start > 0 };
+                        matmul.run(isa, acc, width);
                     }
                 }
-                for (row, sums) in zip(rows, sums.chunks_mut(width)) {
-                    let (start, sums) = ([row, columns.start], &mut sums[..columns.len()]);
-                    op.out.prefetch([row + AHEAD, columns.start], sums.len());
+                for (row, acc) in zip(rows, acc.chunks_mut(width)) {
+                    let (start, acc) = ([row, columns.start], &mut acc[..columns.len()]);
+                    op.out.prefetch([row + AHEAD, columns.start], acc.len());
                     if let Some(addend) = &addend {
-                        addend.prefetch([row + AHEAD, columns.start], sums.len());
-                        load(isa, addend, start, &mut spare[..sums.len()]);
-                        add_scaled(isa, sums, 1.0, spare);
+                        addend.prefetch([row + AHEAD, columns.start], acc.len());
+                        load(isa, addend, start, &mut spare[..acc.len()]);
+                        add_scaled(isa, acc, 1.0, spare);
                     }
-                    store(isa, &op.out, start, sums);
+                    store(isa, &op.out, start, acc);
                 }
             });
         },
@@ -65,32 +66,33 @@ fn block_size([m, n]: [usize; 2]) -> [usize; 2] {
     [m.div_ceil(down).next_multiple_of(TILE_ROWS), n.div_ceil(across).next_multiple_of(LANES)]
 }
 
-/// `a bᵀ` on packed operands. It works in whole tiles, so `a` and the sums have room for `rows` rounded up to one.
-pub struct Product<'a> {
+/// `a bᵀ` on packed operands. It works in whole tiles, so `a` and the accumulators have room for `rows` rounded up to
+/// one.
+pub struct PackedGemm<'a> {
     pub a: &'a [f32],
     /// From row to row, and from step to step.
     pub strides: [usize; 2],
     pub rows: usize,
     pub b: Panels<'a>,
-    /// Adds to the sums instead of overwriting them.
+    /// Adds to the accumulators instead of overwriting them.
     pub add: bool,
 }
 
-impl Product<'_> {
-    pub fn run(&self, isa: Isa, sums: &mut [f32], sums_stride: usize) {
+impl PackedGemm<'_> {
+    pub fn run(&self, isa: Isa, acc: &mut [f32], sums_stride: usize) {
         let Self { a, strides, rows, b, add } = *self;
         for row in (0..rows).step_by(TILE_ROWS) {
             let mut done = 0;
             while done < b.count {
                 let rest = Panels { lanes: &b.lanes[done * b.stride..], count: b.count - done, ..b };
-                let sums = &mut sums[row * sums_stride + done * LANES..];
-                done += isa.tiles(&a[row * strides[0]..], strides, rest, sums, sums_stride, add);
+                let acc = &mut acc[row * sums_stride + done * LANES..];
+                done += isa.tiles(&a[row * strides[0]..], strides, rest, acc, sums_stride, add);
             }
         }
     }
 }
 
-/// A matrix whose columns a product sums over.
+/// A matrix whose columns a GEMM sums over.
 pub enum Operand {
     Quantized(Quantized),
     /// Packed along its rows.

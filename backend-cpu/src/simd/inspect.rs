@@ -18,12 +18,12 @@ const TILE: usize = 128;
 
 pub fn inspect(isa: Isa, op: &Inspect<Array>) {
     let (mut amax, mut sums) = (op.amax.scalar(), [0.0; 5]);
-    let mut images = op.image.iter().flat_map(Array::quantized_matrices);
+    let mut copies = op.image.iter().flat_map(Array::quantized_matrices);
     for x in op.x.matrices() {
-        let ([height, width], image) = (x.dims(), images.next());
+        let ([height, width], quantized) = (x.dims(), copies.next());
         let band = |rows: Range<usize>| {
             pieces(width, TILE)
-                .map(move |columns| tile(isa, &x, image, op.transposed.is_set(), [rows.clone(), columns]))
+                .map(move |columns| tile(isa, &x, quantized, op.transposed.is_set(), [rows.clone(), columns]))
         };
         for (tile_amax, terms) in par_pieces(height, TILE).flat_map_iter(band).collect::<Vec<_>>() {
             amax = larger_magnitude(amax, tile_amax);
@@ -37,7 +37,7 @@ pub fn inspect(isa: Isa, op: &Inspect<Array>) {
 fn tile(
     isa: Isa,
     x: &Array,
-    image: Option<Quantized>,
+    quantized: Option<Quantized>,
     transposed: bool,
     [rows, columns]: [Range<usize>; 2],
 ) -> (f32, [f32; 5]) {
@@ -46,7 +46,7 @@ fn tile(
         zip(rows.clone(), values.chunks_mut(width))
             .for_each(|(row, run)| load_as_bf16(isa, x, [row, columns.start], run));
         let amax = vectorized!(isa, values.iter().copied().fold(0.0, larger_magnitude));
-        let Some(image) = image else { return (amax, [0.0; 5]) };
+        let Some(quantized) = quantized else { return (amax, [0.0; 5]) };
         let [lines, along] = if transposed { [columns, rows] } else { [rows, columns] };
         if transposed {
             for (column, run) in turned.chunks_mut(height).enumerate() {
@@ -54,10 +54,10 @@ fn tile(
             }
             std::mem::swap(&mut values, &mut turned);
         }
-        let (limit, mut counts) = (image.format.encode(image.format.largest()), [0u32; 3]);
+        let (limit, mut counts) = (quantized.format.encode(quantized.format.largest()), [0u32; 3]);
         for (line, (x, q)) in zip(lines, zip(values.chunks(along.len()), decoded.chunks_mut(along.len()))) {
-            decode(isa, &image, [line, along.start], q);
-            let codes = image.codes.run::<u8, 2>([line, along.start], along.len());
+            decode(isa, &quantized, [line, along.start], q);
+            let codes = quantized.codes.run::<u8, 2>([line, along.start], along.len());
             counts = vectorized!(isa, move {
                 let [mut nonzero, mut saturated, mut flushed] = counts;
                 for ((&x, q), code) in zip(zip(x, q), codes) {

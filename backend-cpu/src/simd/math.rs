@@ -8,7 +8,7 @@ const WAYS: usize = 16;
 pub fn exp(x: f32) -> f32 {
     // Adding this leaves the nearest integer in the low bits of the sum.
     const ROUNDER: f32 = (3 << 22) as f32;
-    // Nine bits of ln 2, so that its product with `n` is exact, and the rest.
+    // Nine bits of ln 2, so that its GEMM with `n` is exact, and the rest.
     const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
     let rounded = x * std::f32::consts::LOG2_E + ROUNDER;
     let n = rounded - ROUNDER;

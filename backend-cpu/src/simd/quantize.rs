@@ -1,4 +1,4 @@
-//! Quantizers. Each reads a unit twice, for its amax and for its codes.
+//! Quantizers. Each reads a scale block twice, for its amax and for its codes.
 
 use std::iter::zip;
 use std::ops::Range;
@@ -12,7 +12,7 @@ use super::runs::{encode, load_as_bf16};
 use super::tasks::{GRAIN, par_pieces, with_scratch};
 use crate::array::{AHEAD, Array, Quantized};
 
-/// Of the tiles in which a transposed image is written.
+/// Of the tiles in which a transposed copy is written.
 const SIDE: usize = 8 * LANES;
 
 pub fn amax(isa: Isa, op: &Amax<Array>) {
@@ -24,18 +24,18 @@ pub fn quantize(isa: Isa, op: &Quantize<Array>) {
     let mut by_rows = outputs.rows.iter().flat_map(Array::quantized_matrices);
     let mut transposed = outputs.transposed.iter().flat_map(Array::quantized_matrices);
     for x in op.x.matrices() {
-        let images = [by_rows.next(), transposed.next()];
-        let one_scale = images.iter().flatten().any(|image| image.scaling.unit == Unit::TENSOR);
+        let copies = [by_rows.next(), transposed.next()];
+        let one_scale = copies.iter().flatten().any(|quantized| quantized.scaling.unit == Unit::TENSOR);
         let own_amax = if one_scale { whole_amax(isa, &x) } else { 0.0 };
         let amax = outputs.fixed_amax.filter(|_| own_amax.is_finite()).map_or(own_amax, |fixed| fixed.scalar());
         if let Some(seen) = &outputs.seen_amax {
             seen.set_scalar(larger_magnitude(seen.scalar(), own_amax));
         }
-        if let Some(image) = &images[0] {
-            write_image(isa, &x, image, amax);
+        if let Some(quantized) = &copies[0] {
+            write_quantized(isa, &x, quantized, amax);
         }
-        if let Some(image) = &images[1] {
-            write_transposed(isa, &x, image, amax);
+        if let Some(quantized) = &copies[1] {
+            write_transposed(isa, &x, quantized, amax);
         }
     }
 }
@@ -57,22 +57,22 @@ fn amax_of(isa: Isa, values: &[f32]) -> f32 {
     vectorized!(isa, fp8_core::amax(values))
 }
 
-/// `whole_amax` is used if the image has one scale.
-fn write_image(isa: Isa, x: &Array, image: &Quantized, whole_amax: f32) {
-    let ([rows, columns], [height, width]) = (x.dims(), image.written_unit_size());
-    let scale_of = |amax| Scale::new(amax, image.format, image.scaling.rule);
+/// `whole_amax` is used if the quantized tensor has one scale.
+fn write_quantized(isa: Isa, x: &Array, quantized: &Quantized, whole_amax: f32) {
+    let ([rows, columns], [height, width]) = (x.dims(), quantized.written_unit_size());
+    let scale_of = |amax| Scale::new(amax, quantized.format, quantized.scaling.rule);
     let write_row = |row, values: &[f32], multipliers: &[f32]| {
-        image.codes.update_run([row, 0], columns, |codes: &mut [u8]| {
+        quantized.codes.update_run([row, 0], columns, |codes: &mut [u8]| {
             for ((values, codes), &multiplier) in zip(zip(values.chunks(width), codes.chunks_mut(width)), multipliers) {
-                encode(isa, image.format, values, multiplier, codes);
+                encode(isa, quantized.format, values, multiplier, codes);
             }
         });
     };
-    image.clear_padding();
+    quantized.clear_padding();
 
-    if image.scaling.unit == Unit::TENSOR {
+    if quantized.scaling.unit == Unit::TENSOR {
         let scale = scale_of(whole_amax);
-        image.set_scale([0, 0], scale.stored);
+        quantized.set_scale([0, 0], scale.stored);
         return par_pieces(rows, GRAIN.div_ceil(columns)).for_each(|band| {
             with_scratch([columns], |[values]| {
                 for row in band {
@@ -93,10 +93,10 @@ fn write_image(isa: Isa, x: &Array, image: &Quantized, whole_amax: f32) {
                         *amax = larger_magnitude(*amax, amax_of(isa, values));
                     }
                 }
-                // Each unit's amax becomes its multiplier.
+                // Each scale block's amax becomes its multiplier.
                 for (unit_column, slot) in per_unit.iter_mut().enumerate() {
                     let scale = scale_of(*slot);
-                    image.set_scale([unit_row, unit_column], scale.stored);
+                    quantized.set_scale([unit_row, unit_column], scale.stored);
                     *slot = scale.multiplier;
                 }
                 for row in band {
@@ -110,25 +110,25 @@ fn write_image(isa: Isa, x: &Array, image: &Quantized, whole_amax: f32) {
     });
 }
 
-/// Goes through whole units of `x`, a band of its rows in a strip of its columns, so that most are still in the cache when
-/// they are read again. Large units are shared among the threads.
-fn write_transposed(isa: Isa, x: &Array, image: &Quantized, whole_amax: f32) {
-    let ([rows, columns], has_one_scale) = (x.dims(), image.scaling.unit == Unit::TENSOR);
-    let [width, height] = if has_one_scale { [SIDE; 2] } else { image.written_unit_size() };
-    let scale_of = |amax| Scale::new(amax, image.format, image.scaling.rule);
-    image.clear_padding();
+/// Goes through whole scale blocks of `x`, a band of its rows in a strip of its columns, so that most are still in the
+/// cache when they are read again. Large scale blocks are shared among the threads.
+fn write_transposed(isa: Isa, x: &Array, quantized: &Quantized, whole_amax: f32) {
+    let ([rows, columns], has_one_scale) = (x.dims(), quantized.scaling.unit == Unit::TENSOR);
+    let [width, height] = if has_one_scale { [SIDE; 2] } else { quantized.written_unit_size() };
+    let scale_of = |amax| Scale::new(amax, quantized.format, quantized.scaling.rule);
+    quantized.clear_padding();
     if has_one_scale {
-        image.set_scale([0, 0], scale_of(whole_amax).stored);
+        quantized.set_scale([0, 0], scale_of(whole_amax).stored);
     }
     let multipliers_of = |band: &Range<usize>, strip: &Range<usize>| {
         if has_one_scale {
             return vec![scale_of(whole_amax).multiplier; strip.len()];
         }
-        // The amaxes of a unit's columns become its multiplier.
+        // The amaxes of a scale block's columns become its multiplier.
         let mut by_column = column_amaxes(isa, x, band, strip);
         for (unit, slots) in zip(strip.start / width.., by_column.chunks_mut(width)) {
             let scale = scale_of(fp8_core::amax(slots));
-            image.set_scale([unit, band.start / height], scale.stored);
+            quantized.set_scale([unit, band.start / height], scale.stored);
             slots.fill(scale.multiplier);
         }
         by_column
@@ -139,7 +139,7 @@ fn write_transposed(isa: Isa, x: &Array, image: &Quantized, whole_amax: f32) {
             in_tiles(&band).for_each(|rows| {
                 for (left, multipliers) in zip(strip.clone().step_by(SIDE), by_column.chunks(SIDE)) {
                     with_scratch([LANES * SIDE; 2], |room| {
-                        write_tile(isa, x, image, rows.clone(), left, multipliers, room)
+                        write_tile(isa, x, quantized, rows.clone(), left, multipliers, room)
                     });
                 }
             });
@@ -172,7 +172,7 @@ fn column_amaxes(isa: Isa, x: &Array, band: &Range<usize>, strip: &Range<usize>)
 fn write_tile(
     isa: Isa,
     x: &Array,
-    image: &Quantized,
+    quantized: &Quantized,
     rows: Range<usize>,
     left: usize,
     multipliers: &[f32],
@@ -180,9 +180,9 @@ fn write_tile(
 ) {
     let (width, mut codes) = (multipliers.len(), [[[0; LANES]; SIDE]; SIDE / LANES]);
     for (top, codes) in zip(rows.clone().step_by(LANES), &mut codes) {
-        // The rows of the image are far apart, so each round asks the cache for a share of them.
+        // The rows of the quantized tensor are far apart, so each round asks the cache for a share of them.
         for column in ((top - rows.start) / LANES..width).step_by(rows.len().div_ceil(LANES)) {
-            image.codes.prefetch([left + column, rows.start], rows.len());
+            quantized.codes.prefetch([left + column, rows.start], rows.len());
         }
         for (row, values) in zip(top..rows.end, lines.chunks_mut(SIDE)) {
             x.prefetch([row + AHEAD, left], width);
@@ -194,10 +194,10 @@ fn write_tile(
             }
         });
         isa.transpose(lines, SIDE, &mut panel.as_chunks_mut().0[..width]);
-        encode(isa, image.format, &panel[..LANES * width], 1.0, codes.as_flattened_mut());
+        encode(isa, quantized.format, &panel[..LANES * width], 1.0, codes.as_flattened_mut());
     }
     for column in 0..width {
-        image.codes.update_run([left + column, rows.start], rows.len(), |line: &mut [u8]| {
+        quantized.codes.update_run([left + column, rows.start], rows.len(), |line: &mut [u8]| {
             let ((whole, rest), mut parts) = (line.as_chunks_mut(), codes.iter().map(|codes| &codes[column]));
             zip(whole, &mut parts).for_each(|(to, from)| *to = *from);
             zip(rest, parts.flatten()).for_each(|(to, from)| *to = *from);

@@ -9,10 +9,12 @@ using portable::Heads;
 // The tokens in a tile. A tile of queries has as many values at either SIZE of a head.
 constexpr int KEYS = 128, QUERIES = 8192 / SIZE;
 
-// What the sums of a tile's S and dP start from: -log_sum_exp / scale, and -delta. Past the last query they are zero.
+// What the accumulators of a tile's S and dP start from: -log_sum_exp / scale, and -delta. Past the last query they are
+// zero.
 struct Starts { float scores[QUERIES], grad_weights[QUERIES]; };
 
-// A tile of dQ^T / scale in two halves of 64 x 64, as a warpgroup's sums lie. A four has rows r and r + 8 of columns c and c + 1.
+// A tile of dQ^T / scale in two halves of 64 x 64, as a warpgroup's accumulators lie. A four has rows r and r + 8 of columns
+// c and c + 1.
 struct Sums { float4 fours[2][4][8][32]; };  // By half, warp, c / 8 and lane.
 
 struct Problem {

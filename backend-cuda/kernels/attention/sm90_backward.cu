@@ -123,7 +123,8 @@ struct KeyWarp {
       if (first_query < work.first_key + KEYS || (DOCUMENTS && first_query + QUERIES - 1 > least_last)) mask(weights, first_query);
       pin(weights);
 
-      // There are registers for one product's sums. This wait is over at once, but the assembler moves no load ahead of it.
+      // There are registers for one GEMM's accumulators. This wait is over at once, but the assembler moves no load ahead of
+      // it.
       barrier_wait(s.full[ring.stage], ring.parity);
       score(sums, s.starts[ring.stage].grad_weights, k + sizeof s.k / 16, grad_out);
       UNROLLED for (float& weight : weights) weight = portable::fast_exp2(weight);

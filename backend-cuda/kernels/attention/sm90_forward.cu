@@ -63,7 +63,7 @@ struct Loader {
     barrier_arrive_expecting(s.given[side], bytes);
 
     ROLLED for (int key = all.highest * KEYS; key >= all.lowest * KEYS; key -= KEYS) {
-      // A product steps through the keys as one operand, so their boxes lie one column after the other.
+      // A GEMM steps through the keys as one operand, so their boxes lie one column after the other.
       u64& keys = acquire();
       UNROLLED for (int i = 0; i < 2 * BOXES; ++i) {
         tma_load(s.ring[ring.stage] + i, p.k, batch, key + i % 2 * 64, kv_head * p.head_columns.k + i / 2 * 64, keys);

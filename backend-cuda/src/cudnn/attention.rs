@@ -1,6 +1,6 @@
 //! Causal attention as the two graphs that cuDNN recognises and turns into flash kernels.
 //!
-//! It matches them step for step, so a step that looks needless, such as a product with one, must stay.
+//! It matches them step for step, so a step that looks needless, such as a GEMM with one, must stay.
 
 use cudarc::cudnn::sys::cudnnDataType_t::{
     CUDNN_DATA_BFLOAT16 as BF16, CUDNN_DATA_FLOAT as F32, CUDNN_DATA_INT32 as I32,
@@ -15,7 +15,7 @@ use cudarc::cudnn::sys::cudnnReduceTensorOp_t::{CUDNN_REDUCE_TENSOR_ADD as SUM, 
 use fp8_core::abi::{Attention, AttentionBackward, View};
 use fp8_sdk::{Error, Result};
 
-use super::graph::{Graph, Layout, Product, Source, Tensor};
+use super::graph::{Graph, Layout, MatmulKind, Source, Tensor};
 use super::ragged::Ragged;
 use super::ragged::Table::{self, Keys, Queries, Results, Statistics, Values};
 
@@ -26,8 +26,8 @@ pub(super) fn forward(op: &Attention<View>) -> Result<Graph> {
     let (v, out) = (heads(&mut g, "v", &op.v, Values, false)?, heads(&mut g, "out", &op.out, Results, false)?);
     let log_sum_exp = log_sum_exp(&mut g, q)?;
 
-    let (products, scale) = (g.matmul(F32, q, k_t, Product::Padded)?, g.constant(op.score_scale())?);
-    let scores = g.pointwise(MULTIPLY, &[products, scale])?;
+    let (raw_scores, scale) = (g.matmul(F32, q, k_t, MatmulKind::Padded)?, g.constant(op.score_scale())?);
+    let scores = g.pointwise(MULTIPLY, &[raw_scores, scale])?;
     let scores = within_documents(&mut g, scores)?;
     let scores = causal(&mut g, scores)?;
     let peak = g.reduce_rows(MAX, scores)?;
@@ -38,7 +38,7 @@ pub(super) fn forward(op: &Attention<View>) -> Result<Graph> {
     g.pointwise_into(log_sum_exp, ADD, &[peak, log_total])?;
     let probabilities = g.temporary(BF16, scores.layout.dims)?;
     g.pointwise_into(probabilities, DIVIDE, &[weights, total])?;
-    g.matmul_into(out, probabilities, v, Product::OverKeys)?;
+    g.matmul_into(out, probabilities, v, MatmulKind::OverKeys)?;
     Ok(g)
 }
 
@@ -59,8 +59,8 @@ pub(super) fn backward(op: &AttentionBackward<View>, deterministic: bool) -> Res
     let (sums, deltas) = (g.reduce_rows(SUM, terms)?, g.scratch(F32, log_sum_exp.layout)?);
     g.pointwise_into(deltas, MULTIPLY, &[sums, one])?;
 
-    let products = g.matmul(F32, q, k_t, Product::Scores)?;
-    let scores = g.pointwise(MULTIPLY, &[products, scale])?;
+    let raw_scores = g.matmul(F32, q, k_t, MatmulKind::Scores)?;
+    let scores = g.pointwise(MULTIPLY, &[raw_scores, scale])?;
     let scores = within_documents(&mut g, scores)?;
     let shifted = g.pointwise(SUBTRACT, &[scores, log_sum_exp])?;
     let shifted = causal(&mut g, shifted)?;
@@ -68,19 +68,19 @@ pub(super) fn backward(op: &AttentionBackward<View>, deterministic: bool) -> Res
     let grad_v = heads(&mut g, "grad_v", &op.grad_v, Values, false)?;
     sum_over_queries(&mut g, grad_v, probabilities, grad_out)?;
 
-    let grad_probabilities = g.matmul(F32, grad_out, v_t, Product::Scores)?;
+    let grad_probabilities = g.matmul(F32, grad_out, v_t, MatmulKind::Scores)?;
     let centred = g.pointwise(SUBTRACT, &[grad_probabilities, deltas])?;
     let grad_scores = g.pointwise(MULTIPLY, &[centred, probabilities])?;
-    let grad_products = g.pointwise(MULTIPLY, &[grad_scores, scale])?;
+    let grad_raw_scores = g.pointwise(MULTIPLY, &[grad_scores, scale])?;
     let grad_k = heads(&mut g, "grad_k", &op.grad_k, Keys, false)?;
-    sum_over_queries(&mut g, grad_k, grad_products, q)?;
+    sum_over_queries(&mut g, grad_k, grad_raw_scores, q)?;
 
     let (k, grad_q) = (g.transpose(F32, k_t)?, heads(&mut g, "grad_q", &op.grad_q, Queries, false)?);
     if deterministic {
-        g.matmul_into(grad_q, grad_products, k, Product::OverKeys)?;
+        g.matmul_into(grad_q, grad_raw_scores, k, MatmulKind::OverKeys)?;
     } else {
         let sums = g.scratch(F32, grad_q.layout)?;
-        g.matmul_into(sums, grad_products, k, Product::OverKeys)?;
+        g.matmul_into(sums, grad_raw_scores, k, MatmulKind::OverKeys)?;
         g.pointwise_into(grad_q, COPY, &[sums])?;
     }
     Ok(g)
@@ -128,12 +128,12 @@ fn sum_over_queries(g: &mut Graph, result: Tensor, weights: Tensor, values: Tens
     let (transposed, mut wider) = (g.transpose(BF16, weights)?, result.layout);
     let group = weights.layout.dims[1] / wider.dims[1];
     if group == 1 {
-        return g.matmul_into(result, transposed, values, Product::OverQueries);
+        return g.matmul_into(result, transposed, values, MatmulKind::OverQueries);
     }
     // With documents it takes the result's offsets, and multiplies them by the group itself.
     wider.dims[1] *= group;
     [0, 2].into_iter().for_each(|axis| wider.strides[axis] *= group);
     let per_query_head = if wider.offsets.is_some() { g.scratch(BF16, wider)? } else { g.temporary(BF16, wider.dims)? };
-    g.matmul_into(per_query_head, transposed, values, Product::OverQueries)?;
+    g.matmul_into(per_query_head, transposed, values, MatmulKind::OverQueries)?;
     g.reduce_into(result, SUM, per_query_head)
 }

@@ -27,9 +27,9 @@ pub(super) struct Tensor {
     pub layout: Layout,
 }
 
-/// Which axes of a product are tokens, and so end with their document.
+/// Which axes of a GEMM are tokens, and so end with their document.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Product {
+pub(super) enum MatmulKind {
     /// Queries by keys.
     Scores,
     /// The same, with zeros beyond.
@@ -203,16 +203,16 @@ impl Graph {
         self.operation(operation, result)
     }
 
-    pub fn matmul_into(&mut self, result: Tensor, a: Tensor, b: Tensor, product: Product) -> Result<Tensor> {
+    pub fn matmul_into(&mut self, result: Tensor, a: Tensor, b: Tensor, kind: MatmulKind) -> Result<Tensor> {
         let [queries, keys] = [0, 1].map(|index| self.lengths().map(|both| both[index].link));
-        let [m, n, k] = match product {
-            Product::Scores | Product::Padded => [queries, keys, None],
-            Product::OverKeys => [queries, None, keys],
-            Product::OverQueries => [keys, None, queries],
+        let [m, n, k] = match kind {
+            MatmulKind::Scores | MatmulKind::Padded => [queries, keys, None],
+            MatmulKind::OverKeys => [queries, None, keys],
+            MatmulKind::OverQueries => [keys, None, queries],
         };
         let sums = Descriptor::new(CUDNN_BACKEND_MATMUL_DESCRIPTOR)?
             .set(CUDNN_ATTR_MATMUL_COMP_TYPE, CUDNN_DATA_FLOAT)?
-            .set_some(CUDNN_ATTR_MATMUL_PADDING_VALUE, m.filter(|_| product == Product::Padded).map(|_| 0.0))?;
+            .set_some(CUDNN_ATTR_MATMUL_PADDING_VALUE, m.filter(|_| kind == MatmulKind::Padded).map(|_| 0.0))?;
         let operation = Descriptor::new(CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR)?
             .set(CUDNN_ATTR_OPERATION_MATMUL_ADESC, a.link)?
             .set(CUDNN_ATTR_OPERATION_MATMUL_BDESC, b.link)?
@@ -224,10 +224,10 @@ impl Graph {
         self.operation(operation, result)
     }
 
-    pub fn matmul(&mut self, dtype: DataType, a: Tensor, b: Tensor, product: Product) -> Result<Tensor> {
+    pub fn matmul(&mut self, dtype: DataType, a: Tensor, b: Tensor, kind: MatmulKind) -> Result<Tensor> {
         let ([batch, heads, rows, _], [.., columns]) = (a.layout.dims, b.layout.dims);
         let result = self.temporary(dtype, [batch, heads, rows, columns])?;
-        self.matmul_into(result, a, b, product)
+        self.matmul_into(result, a, b, kind)
     }
 
     /// Reduces along the axes in which `result` is shorter.

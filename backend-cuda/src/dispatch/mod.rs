@@ -1,4 +1,4 @@
-//! Prepares and launches an op in each of the ways that the chip has.
+//! Prepares and launches an op with each kernel or library that the chip has.
 
 #[cfg(test)]
 mod tests;
@@ -10,11 +10,11 @@ use fp8_backend_gpu::{BlasLt, Chooser, Matmul, Plan as Portable, Runtime, addres
 use fp8_core::abi::{DeviceOptions, Gemm, Op, Status, Stream, View};
 use fp8_sdk::{Error, Result};
 
-use crate::chip::{Chip, Way};
+use crate::chip::{Candidate, Chip};
 use crate::cudnn::{self, Cudnn, Fused};
 use crate::driver::Context;
 use crate::modules::Modules;
-use crate::tma::parts::{self, InParts};
+use crate::tma::split_k::{self, SplitK};
 use crate::tma::{self, Counters, TmaGemm, attention};
 use crate::{Cuda, cublaslt, nvrtc};
 
@@ -25,7 +25,7 @@ enum Path {
     Portable(Portable<Modules>),
     /// With the quantizer that finishes its epilogue, if it needs one.
     Tma(TmaGemm, Option<Portable<Modules>>),
-    InParts(InParts),
+    SplitK(SplitK),
     Attention(attention::Forward),
     AttentionBackward(attention::Backward),
     CublasLt(Matmul<Modules>),
@@ -48,17 +48,17 @@ pub(crate) struct Dispatcher {
     deterministic: bool,
 }
 
-/// A way whose name tells apart what was checked or timed, on a device that may be deterministic.
+/// A candidate whose name tells apart what was checked or timed, on a device that may be deterministic.
 #[derive(Clone, Copy)]
-struct Named(Way, bool);
+struct Named(Candidate, bool);
 
 impl fmt::Display for Named {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
-            Self(way @ Way::Cudnn, deterministic) if let Ok(version) = Cudnn::version() => {
-                write!(f, "{}{way} {version}", if deterministic { "deterministic " } else { "" })
+            Self(candidate @ Candidate::Cudnn, deterministic) if let Ok(version) = Cudnn::version() => {
+                write!(f, "{}{candidate} {version}", if deterministic { "deterministic " } else { "" })
             }
-            Self(way, _) => way.fmt(f),
+            Self(candidate, _) => candidate.fmt(f),
         }
     }
 }
@@ -79,58 +79,61 @@ impl Dispatcher {
     }
 
     pub fn prepare(&self, device: &Cuda, op: &Op<View>) -> Result<(Plan, u64)> {
-        let named = |tier: Vec<Way>| tier.into_iter().map(|way| Named(way, self.deterministic)).collect();
+        let named =
+            |tier: Vec<Candidate>| tier.into_iter().map(|candidate| Named(candidate, self.deterministic)).collect();
         let tiers: Vec<_> = self.chip.tiers(op, self.libraries.is_none()).into_iter().map(named).collect();
         // SAFETY: the plans are this device's.
-        unsafe { self.chooser.choose(device, op, &tiers, |Named(way, _), op| self.plans(way, op)) }
+        unsafe { self.chooser.choose(device, op, &tiers, |Named(candidate, _), op| self.plans(candidate, op)) }
     }
 
-    fn plans(&self, way: Way, op: &Op<View>) -> Result<Vec<(Plan, u64)>> {
+    fn plans(&self, candidate: Candidate, op: &Op<View>) -> Result<Vec<(Plan, u64)>> {
         fn as_plans<T>(all: impl IntoIterator<Item = (T, u64)>, path: fn(T) -> Path) -> Vec<(Plan, u64)> {
             all.into_iter().map(|(plan, bytes)| (Plan(path(plan)), bytes)).collect()
         }
         let modules = &self.modules;
-        Ok(match (way, op, &self.libraries) {
-            (Way::Portable, ..) => as_plans([Portable::new(modules, op)?], Path::Portable),
-            (Way::Rows, ..) => as_plans([Portable::without_flash(modules, op)?], Path::Portable),
-            (Way::Wgmma, Op::Gemm(op), _) => self.wgmma_plans(op)?,
-            (Way::Wgmma, Op::Attention(op), _) => {
+        Ok(match (candidate, op, &self.libraries) {
+            (Candidate::Portable, ..) => as_plans([Portable::new(modules, op)?], Path::Portable),
+            (Candidate::Rows, ..) => as_plans([Portable::without_flash(modules, op)?], Path::Portable),
+            (Candidate::Wgmma, Op::Gemm(op), _) => self.wgmma_plans(op)?,
+            (Candidate::Wgmma, Op::Attention(op), _) => {
                 as_plans([(attention::Forward::new(modules, op)?, 0)], Path::Attention)
             }
-            (Way::Wgmma, Op::AttentionBackward(_), _) if self.deterministic => {
+            (Candidate::Wgmma, Op::AttentionBackward(_), _) if self.deterministic => {
                 return Err(Error::unsupported("Hopper's attention adds up the queries' gradient in no fixed order"));
             }
-            (Way::Wgmma, Op::AttentionBackward(op), _) => {
+            (Candidate::Wgmma, Op::AttentionBackward(op), _) => {
                 as_plans([attention::Backward::new(modules, op)?], Path::AttentionBackward)
             }
-            (Way::Tcgen05, Op::Gemm(op), _) => {
+            (Candidate::Tcgen05, Op::Gemm(op), _) => {
                 vec![(Plan(Path::Tma(TmaGemm::new(modules, tma::sm100(op)?)?, None)), 0)]
             }
-            (Way::CublasLt, Op::Gemm(op), Some(all)) => as_plans(all.cublaslt.prepare(modules, op)?, Path::CublasLt),
-            (Way::Cudnn, _, Some(Libraries { cudnn, .. })) => {
+            (Candidate::CublasLt, Op::Gemm(op), Some(all)) => {
+                as_plans(all.cublaslt.prepare(modules, op)?, Path::CublasLt)
+            }
+            (Candidate::Cudnn, _, Some(Libraries { cudnn, .. })) => {
                 let cudnn = cudnn.get_or_init(Cudnn::new).as_ref();
                 let cudnn = cudnn.map_err(|missing| Error::unsupported(missing.to_string()))?;
                 as_plans([cudnn.prepare(modules, &self.chip, op, self.deterministic)?], Path::Cudnn)
             }
-            _ => return Err(Error::unsupported(format!("{way} does not run {}", op.name()))),
+            _ => return Err(Error::unsupported(format!("{candidate} does not run {}", op.name()))),
         })
     }
 
-    /// The product in parts, where that should pay, and whole.
+    /// The GEMM with split-K, where that should pay, and without.
     fn wgmma_plans(&self, op: &Gemm<View>) -> Result<Vec<(Plan, u64)>> {
-        let (modules, (product, rest)) = (&self.modules, tma::divide(op));
-        let (variant, mut counts) = (tma::sm90(&product)?, parts::counts(op, modules.geometry().multiprocessors));
+        let (modules, (matmul, rest)) = (&self.modules, tma::divide(op));
+        let (variant, mut counts) = (tma::sm90(&matmul)?, split_k::counts(op, modules.geometry().multiprocessors));
         if op.swiglu.is_set() {
-            // A product that is kept may be made again without SwiGLU, and both must sum in the same order.
+            // A GEMM that is kept may be recomputed without SwiGLU, and both must sum in the same order.
             if !op.scratch.is_set() && !counts.is_empty() {
-                return Err(Error::unsupported("a product that is summed in parts leaves SwiGLU to a pass of its own"));
+                return Err(Error::unsupported("a GEMM with split-K leaves SwiGLU to a pass of its own"));
             }
             counts.clear();
         }
-        let in_parts = |count| InParts::new(modules, op, count).map(|(plan, bytes)| (Plan(Path::InParts(plan)), bytes));
+        let split_k = |count| SplitK::new(modules, op, count).map(|(plan, bytes)| (Plan(Path::SplitK(plan)), bytes));
         let (rest, bytes) = rest.map(|rest| Portable::new(modules, &rest)).transpose()?.unzip();
         let whole = (Plan(Path::Tma(TmaGemm::new(modules, variant)?, rest)), bytes.unwrap_or(0));
-        counts.into_iter().map(in_parts).chain([Ok(whole)]).collect()
+        counts.into_iter().map(split_k).chain([Ok(whole)]).collect()
     }
 
     /// # Safety
@@ -142,12 +145,12 @@ impl Dispatcher {
             match (&plan.0, op, &self.libraries) {
                 (Path::Portable(plan), ..) => plan.launch(&self.modules, stream, op, workspace),
                 (Path::Tma(own, quantizer), Op::Gemm(gemm), _) => {
-                    let (product, rest) = tma::divide(gemm);
-                    own.launch(stream, &self.counters, &product)?;
+                    let (matmul, rest) = tma::divide(gemm);
+                    own.launch(stream, &self.counters, &matmul)?;
                     let rest = quantizer.as_ref().zip(rest);
                     rest.map_or(Ok(()), |(plan, op)| plan.launch(&self.modules, stream, &op, workspace))
                 }
-                (Path::InParts(own), Op::Gemm(gemm), _) => own.launch(stream, &self.counters, gemm, scratch),
+                (Path::SplitK(own), Op::Gemm(gemm), _) => own.launch(stream, &self.counters, gemm, scratch),
                 (Path::Attention(own), Op::Attention(op), _) => own.launch(stream, &self.counters, op),
                 (Path::AttentionBackward(own), Op::AttentionBackward(op), _) => own.launch(stream, op, scratch),
                 (Path::CublasLt(matmul), Op::Gemm(gemm), Some(libraries)) => {

@@ -5,7 +5,7 @@ use fp8_core::{DType, Format, Recipe, RoundingNoise, ScaleLayout, round_to_bf16,
 use fp8_sdk::Backend;
 
 use super::*;
-use crate::testing::products;
+use crate::testing::gemms;
 
 fn open() -> (Cuda, Stream) {
     assert!(Cuda::device_count().unwrap() > 0);
@@ -55,10 +55,10 @@ fn of_integers(device: &Cuda, stream: Stream, mut view: View, [rows, columns]: [
 
 #[test]
 #[ignore = "needs a Hopper GPU"]
-fn on_a_gpu_every_number_of_parts_gives_the_whole_product() {
+fn on_a_gpu_every_number_of_splits_gives_the_whole_gemm() {
     let ((device, stream), [m, n, k]) = (open(), [576, 592, 32768 - 48]);
     for recipe in [Recipe::Bf16, Recipe::Tensorwise, Recipe::Rowwise, Recipe::Blockwise, Recipe::Tilewise] {
-        for mut op in products(recipe, ScaleLayout::ALIGNED).into_iter().step_by(3) {
+        for mut op in gemms(recipe, ScaleLayout::ALIGNED).into_iter().step_by(3) {
             op.a = of_integers(&device, stream, op.a, [m, k], 0);
             op.b = of_integers(&device, stream, op.b, [n, k], 1);
             op.out = of_integers(&device, stream, op.out, [m, n], 2);
@@ -70,8 +70,8 @@ fn on_a_gpu_every_number_of_parts_gives_the_whole_product() {
             };
             let plans = device.dispatcher.wgmma_plans(&op).unwrap();
             let results: Vec<_> = plans.iter().zip(3..).map(result).collect();
-            let (whole, in_parts) = results.split_last().unwrap();
-            assert!(in_parts.len() > 1 && in_parts.iter().all(|sum| sum == whole), "{recipe}: {op:?}");
+            let (whole, split_k) = results.split_last().unwrap();
+            assert!(split_k.len() > 1 && split_k.iter().all(|sum| sum == whole), "{recipe}: {op:?}");
         }
     }
 }
@@ -99,16 +99,18 @@ fn worst_head(found: &[u8], expected: &[u8], size: usize) -> f32 {
 
 #[test]
 #[ignore = "needs a Hopper GPU"]
-fn on_a_gpu_the_ways_of_attention_agree_over_many_waves_of_blocks() {
+fn on_a_gpu_the_candidates_of_attention_agree_over_many_waves_of_blocks() {
     let (device, stream) = open();
     let starts: &[i32] = &[0, 1, 700, 700, 1024, 2100, 4100, 4200, 4330, 6300, 6300];
     // With the larger scales, later tiles of keys have much higher scores.
     let cases = [(128, 7, 0.0, None), (64, 2, 0.4, None), (128, 14, 0.3, Some(starts)), (64, 7, 0.0, Some(starts))];
     for (size, kv_heads, scale, documents) in cases {
         let [batch, tokens, heads] = [3, 2100, 14];
-        let plans = |way, op: &_| match device.dispatcher.plans(way, op) {
+        let plans = |candidate, op: &_| match device.dispatcher.plans(candidate, op) {
             // An older cuDNN has no backward pass for this length.
-            Err(error) if error.to_string().contains("9.15.1") => device.dispatcher.plans(Way::Portable, op).unwrap(),
+            Err(error) if error.to_string().contains("9.15.1") => {
+                device.dispatcher.plans(Candidate::Portable, op).unwrap()
+            }
             plans => plans.unwrap(),
         };
         let projection = |seed| of_noise(&device, stream, [batch, tokens, heads + 2 * kv_heads, size], seed);
@@ -127,22 +129,22 @@ fn on_a_gpu_the_ways_of_attention_agree_over_many_waves_of_blocks() {
             let bytes: Vec<_> = starts.iter().flat_map(|start| start.to_le_bytes()).collect();
             View::packed(upload(&device, stream, &bytes), 0, DType::I32, &[starts.len() as u64])
         });
-        // The worst error of a head, in each way but the portable one.
-        let errors = |result: &dyn Fn(Way) -> Vec<u8>| {
-            let [ours, cudnn, expected] = [Way::Wgmma, Way::Cudnn, Way::Portable].map(result);
+        // The worst error of a head, in each candidate but the portable one.
+        let errors = |result: &dyn Fn(Candidate) -> Vec<u8>| {
+            let [ours, cudnn, expected] = [Candidate::Wgmma, Candidate::Cudnn, Candidate::Portable].map(result);
             [ours, cudnn].map(|found| worst_head(&found, &expected, size as usize))
         };
-        // A way's gradients come from its own forward pass, which shows that its `log_sum_exp` is right.
-        let forward = |way| {
+        // A candidate's gradients come from its own forward pass, which shows that its `log_sum_exp` is right.
+        let forward = |candidate| {
             let op = Attention::new(q, k, v, out, sums).scale(scale).documents(documents).into();
-            run(&device, stream, &plans(way, &op)[0], &op, &out)
+            run(&device, stream, &plans(candidate, &op)[0], &op, &out)
         };
-        let backward = |way| {
-            let (_, all) = (forward(way), projection(3));
+        let backward = |candidate| {
+            let (_, all) = (forward(candidate), projection(3));
             let [grad_q, grad_k, grad_v] = split(all);
             let op = AttentionBackward::new(q, k, v, out, sums, grad_out, grad_q, grad_k, grad_v);
             let op = op.scale(scale).documents(documents).into();
-            run(&device, stream, &plans(way, &op)[0], &op, &all)
+            run(&device, stream, &plans(candidate, &op)[0], &op, &all)
         };
         // Where one weight is nearly all, gradients cancel, and cuDNN's are 7% off too.
         for (errors, limit) in [(errors(&forward), 0.01), (errors(&backward), if scale > 0.0 { 0.1 } else { 0.03 })] {

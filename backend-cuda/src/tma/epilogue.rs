@@ -6,10 +6,10 @@ use fp8_sdk::{Error, Result};
 
 use super::tensor_map::is_copyable;
 
-/// The product as the Hopper kernel takes it, and the op that must follow. Images whose units do not fit a tile are made
-/// from the plain result, which takes the place of a product that nobody wants.
+/// The GEMM as the Hopper kernel takes it, and the op that must follow. Quantized tensors whose scale blocks do not fit
+/// a tile are made from the plain result, which takes the place of a GEMM that nobody wants.
 pub(crate) fn divide(op: &Gemm<View>) -> (Gemm<View>, Option<Op<View>>) {
-    if !op.scratch.is_set() || writes_images(&op.outputs) {
+    if !op.scratch.is_set() || writes_quantized(&op.outputs) {
         return (*op, None);
     }
     let mut left_half = op.out;
@@ -27,30 +27,31 @@ pub(super) fn flags(op: &Gemm<View>) -> Result<[(&'static str, bool); 5]> {
         && m.is_multiple_of(16)
         && n.is_multiple_of(256)
         && plain.iter().all(is_copyable)
-        && writes_images(&op.outputs)
-        // There are no registers for both the product and its image.
-        && op.image.is_none_or(|image| op.scratch.is_set() && is_written(&image, Unit::BLOCK_1X128));
+        && writes_quantized(&op.outputs)
+        // There are no registers for both the GEMM and its quantized copy.
+        && op.image.is_none_or(|quantized| op.scratch.is_set() && is_written(&quantized, Unit::BLOCK_1X128));
     if op.swiglu.is_set() && !fits {
         return Err(Error::unsupported(
-            "the Hopper kernel's epilogue takes whole tiles, and units that lie within one",
+            "the Hopper kernel's epilogue takes whole tiles, and scale blocks that lie within one",
         ));
     }
     Ok([
-        ("KEEPS_PRODUCT", !op.scratch.is_set()),
+        ("KEEPS_OUT", !op.scratch.is_set()),
         ("PLAIN", plain.is_some()),
         ("ROWS", rows.is_some()),
         ("TRANSPOSED", transposed.is_some()),
-        ("IMAGE", op.image.is_some()),
+        ("INPUT_COPY", op.image.is_some()),
     ])
 }
 
-fn writes_images(outputs: &Outputs<View>) -> bool {
-    outputs.rows.is_none_or(|image| is_written(&image, Unit::BLOCK_1X128))
-        && outputs.transposed.is_none_or(|image| is_written(&image, Unit::BLOCK_128X128))
+fn writes_quantized(outputs: &Outputs<View>) -> bool {
+    outputs.rows.is_none_or(|quantized| is_written(&quantized, Unit::BLOCK_1X128))
+        && outputs.transposed.is_none_or(|quantized| is_written(&quantized, Unit::BLOCK_128X128))
 }
 
-fn is_written(image: &View, unit: Unit) -> bool {
+fn is_written(quantized: &View, unit: Unit) -> bool {
     let scaling = Scaling { unit, rule: ScaleRule::POWER_OF_TWO };
-    (image.dtype, image.scales.scaling, image.scales.layout) == (DType::E4M3FN, scaling, ScaleLayout::ALIGNED)
-        && is_copyable(image)
+    (quantized.dtype, quantized.scales.scaling, quantized.scales.layout)
+        == (DType::E4M3FN, scaling, ScaleLayout::ALIGNED)
+        && is_copyable(quantized)
 }

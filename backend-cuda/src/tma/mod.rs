@@ -1,9 +1,9 @@
-//! Our own kernels on the tensor memory accelerator. This file launches the products, `sm90_gemm.cu` and `sm100_gemm.cu`.
+//! Our own kernels on the tensor memory accelerator. This file launches the GEMMs, `sm90_gemm.cu` and `sm100_gemm.cu`.
 
 pub(crate) mod attention;
 mod counters;
 mod epilogue;
-pub(crate) mod parts;
+pub(crate) mod split_k;
 mod tensor_map;
 mod variants;
 
@@ -23,7 +23,7 @@ use crate::modules::{Function, Modules};
 
 /// Those of all these kernels.
 pub(crate) fn sources() -> Vec<&'static str> {
-    [variants::SOURCES, &[parts::SOURCE], &attention::sources()].concat()
+    [variants::SOURCES, &[split_k::SOURCE], &attention::sources()].concat()
 }
 
 #[repr(C)]
@@ -81,10 +81,10 @@ impl TmaGemm {
         // SAFETY: a map is plain bytes, and the kernel reads none that the op lacks.
         let result = |view: Option<View>| view.map_or(Ok(unsafe { mem::zeroed() }), |view| tensor_map(&view, 16));
         let (a, b) = (operand(&op.a)?, operand(&op.b)?);
-        let images = [Some(op.a), Some(op.b), rows, transposed, op.image];
+        let copies = [Some(op.a), Some(op.b), rows, transposed, op.image];
         let problem = Problem {
             maps: [a, b, out, addend, result(plain)?, result(rows)?, result(transposed)?, result(op.image)?],
-            scales: images.map(|image| image.as_ref().map(Scales::of).unwrap_or_default()),
+            scales: copies.map(|quantized| quantized.as_ref().map(Scales::of).unwrap_or_default()),
             groups: op.groups.as_ref().map_or(0, address),
             // SAFETY: the caller's promise.
             counters: unsafe { counters.of(stream) }?,

@@ -1,4 +1,4 @@
-//! The source of the variant of `sm90_gemm.cu` or `sm100_gemm.cu` that takes a product.
+//! The source of the variant of `sm90_gemm.cu` or `sm100_gemm.cu` that takes a GEMM.
 
 use std::fmt::Write;
 
@@ -115,17 +115,18 @@ mod tests {
 
     use super::*;
     use crate::nvrtc::inspect;
-    use crate::testing::{products, products_with_swiglu};
+    use crate::testing::{gemms, gemms_with_swiglu};
 
-    /// A few bytes may spill in Hopper's planner and loader, which have 40 registers. Sums that spill cost a fifth of the speed.
+    /// A few bytes may spill in Hopper's planner and loader, which have 40 registers. Accumulators that spill cost a
+    /// fifth of the speed.
     #[test]
     #[ignore = "needs NVRTC"]
-    fn no_hopper_variant_spills_its_sums_or_serializes_its_products() {
+    fn no_hopper_variant_spills_its_sums_or_serializes_its_gemms() {
         let recipes = Recipe::ALL.iter().filter(|recipe| ![Recipe::Fp32, Recipe::Mxfp8].contains(recipe));
-        let ops = recipes.flat_map(|&recipe| products(recipe, ScaleLayout::ALIGNED));
+        let ops = recipes.flat_map(|&recipe| gemms(recipe, ScaleLayout::ALIGNED));
         let mut sources: HashSet<_> = ops.map(|op| sm90(&op).unwrap().source).collect();
         let without_swiglu = sources.len();
-        let fused = Recipe::ALL.iter().flat_map(|&recipe| products_with_swiglu(recipe));
+        let fused = Recipe::ALL.iter().flat_map(|&recipe| gemms_with_swiglu(recipe));
         sources.extend(fused.filter_map(|op| Some(sm90(&epilogue::divide(&op).0).ok()?.source)));
         assert!(without_swiglu > 10 && sources.len() > without_swiglu + 10);
         for source in sources {
@@ -141,7 +142,7 @@ mod tests {
     fn every_recipe_has_a_variant_for_sm_100_without_spills() {
         let mut seen = HashSet::new();
         for &recipe in Recipe::ALL.iter().filter(|&&recipe| recipe != Recipe::Fp32) {
-            for op in products(recipe, ScaleLayout::TILED).into_iter().filter(|op| op.addend.is_none()) {
+            for op in gemms(recipe, ScaleLayout::TILED).into_iter().filter(|op| op.addend.is_none()) {
                 let kind = match recipe {
                     _ if !op.a.dtype.is_fp8() => "f16",
                     Recipe::Tensorwise | Recipe::Delayed => "f8f6f4",

@@ -66,7 +66,7 @@ template <int FORMAT> DEVICE u32 pack_fp8(const float* v) {
 #else
   static_assert(!Fp8<FORMAT>::FNUZ, "gfx950 computes in the OCP formats");
 #endif
-  // The conversion does not saturate. The clamp loses a NaN, which its unit's scale keeps.
+  // The conversion does not saturate. The clamp loses a NaN, which its block's scale keeps.
   auto at = [&](int i) { return __builtin_amdgcn_fmed3f(v[i], -Fp8<FORMAT>::LARGEST, Fp8<FORMAT>::LARGEST); };
   if constexpr (Fp8<FORMAT>::E4M3) {
     return __builtin_amdgcn_cvt_pk_fp8_f32(at(2), at(3), __builtin_amdgcn_cvt_pk_fp8_f32(at(0), at(1), 0, false), true);

@@ -11,53 +11,53 @@ DEVICE MxShare mx_share(bool, int quarter, int) { return {0, quarter}; }
 
 template <class T, int N> using Vector = T __attribute__((ext_vector_type(N)));
 
-template <class Instruction> DEVICE void accumulate(float (&sums)[1][4], Instruction mfma) {
-  const Vector<float, 4> after = mfma(Vector<float, 4>{sums[0][0], sums[0][1], sums[0][2], sums[0][3]});
-  UNROLLED for (int i = 0; i < 4; ++i) sums[0][i] = after[i];
+template <class Instruction> DEVICE void accumulate(float (&acc)[1][4], Instruction mfma) {
+  const Vector<float, 4> after = mfma(Vector<float, 4>{acc[0][0], acc[0][1], acc[0][2], acc[0][3]});
+  UNROLLED for (int i = 0; i < 4; ++i) acc[0][i] = after[i];
 }
 
 #ifdef __gfx950__
 
-DEVICE void multiply_bf16(float (&sums)[1][4], const Chunk (&a)[1], const Chunk (&b)[1]) {
+DEVICE void multiply_bf16(float (&acc)[1][4], const Chunk (&a)[1], const Chunk (&b)[1]) {
   auto eight = [](const Chunk& chunk) { return __builtin_bit_cast(Vector<__bf16, 8>, chunk); };
-  accumulate(sums, [&](auto c) { return __builtin_amdgcn_mfma_f32_16x16x32_bf16(eight(b[0]), eight(a[0]), c, 0, 0, 0); });
+  accumulate(acc, [&](auto c) { return __builtin_amdgcn_mfma_f32_16x16x32_bf16(eight(b[0]), eight(a[0]), c, 0, 0, 0); });
 }
 
 template <int FIRST, int SECOND>
-DEVICE void multiply_mx(float (&sums)[1][4], const Chunk (&a)[2][1], const Chunk (&b)[2][1], const int (&a_scales)[1],
+DEVICE void multiply_mx(float (&acc)[1][4], const Chunk (&a)[2][1], const Chunk (&b)[2][1], const int (&a_scales)[1],
                         const int (&b_scales)[1]) {
   static_assert(!Fp8<FIRST>::FNUZ && !Fp8<SECOND>::FNUZ, "gfx950 computes in the OCP formats");
   auto both = [](const Chunk (&halves)[2][1]) {
     const u32 *const low = halves[0][0].words, *const high = halves[1][0].words;
     return __builtin_bit_cast(Vector<int, 8>, (Vector<u32, 8>{low[0], low[1], low[2], low[3], high[0], high[1], high[2], high[3]}));
   };
-  accumulate(sums, [&](auto c) {
+  accumulate(acc, [&](auto c) {
     return __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(both(b), both(a), c, SECOND == E5M2, FIRST == E5M2, 0, b_scales[0], 0,
                                                             a_scales[0]);
   });
 }
 
 // The older FP8 instructions run at half this one's rate.
-template <int FIRST, int SECOND> DEVICE void multiply_fp8(float (&sums)[1][4], const Chunk (&a)[2][1], const Chunk (&b)[2][1]) {
-  multiply_mx<FIRST, SECOND>(sums, a, b, {127}, {127});
+template <int FIRST, int SECOND> DEVICE void multiply_fp8(float (&acc)[1][4], const Chunk (&a)[2][1], const Chunk (&b)[2][1]) {
+  multiply_mx<FIRST, SECOND>(acc, a, b, {127}, {127});
 }
 
 #else
 
 DEVICE long eight_bytes(const Chunk& chunk, int half) { return chunk.words[2 * half] | (u64)chunk.words[2 * half + 1] << 32; }
 
-DEVICE void multiply_bf16(float (&sums)[1][4], const Chunk (&a)[1], const Chunk (&b)[1]) {
+DEVICE void multiply_bf16(float (&acc)[1][4], const Chunk (&a)[1], const Chunk (&b)[1]) {
   UNROLLED for (int i = 0; i < 2; ++i) {
     auto four = [&](const Chunk& chunk) { return __builtin_bit_cast(Vector<short, 4>, eight_bytes(chunk, i)); };
-    accumulate(sums, [&](auto c) { return __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(four(b[0]), four(a[0]), c, 0, 0, 0); });
+    accumulate(acc, [&](auto c) { return __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(four(b[0]), four(a[0]), c, 0, 0, 0); });
   }
 }
 
-template <int FIRST, int SECOND> DEVICE void multiply_fp8(float (&sums)[1][4], const Chunk (&a)[2][1], const Chunk (&b)[2][1]) {
+template <int FIRST, int SECOND> DEVICE void multiply_fp8(float (&acc)[1][4], const Chunk (&a)[2][1], const Chunk (&b)[2][1]) {
   static_assert(Fp8<FIRST>::FNUZ && Fp8<SECOND>::FNUZ, "gfx942 computes in the FNUZ formats");
   UNROLLED for (int i = 0; i < 4; ++i) {
     const long x = eight_bytes(b[i / 2][0], i % 2), y = eight_bytes(a[i / 2][0], i % 2);
-    accumulate(sums, [&](auto c) {
+    accumulate(acc, [&](auto c) {
       constexpr bool X = Fp8<SECOND>::E4M3, Y = Fp8<FIRST>::E4M3;
       if constexpr (X && Y) return __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(x, y, c, 0, 0, 0);
       else if constexpr (X) return __builtin_amdgcn_mfma_f32_16x16x32_fp8_bf8(x, y, c, 0, 0, 0);

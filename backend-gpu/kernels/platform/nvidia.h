@@ -99,8 +99,8 @@ template <int FORMAT> DEVICE void unpack_fp8(float* v, u32 bytes) {
   }
 }
 
-// 16x8 sums over 32 bytes. With g = lane / 4 and t = lane % 4, a lane has columns 2t and 2t + 1 of rows g and g + 8. It
-// gives words t and t + 4 of column g of b, and of those two rows of a, the rows taking turns.
+// 16x8 accumulators over 32 bytes. With g = lane / 4 and t = lane % 4, a lane has columns 2t and 2t + 1 of rows g and g + 8.
+// It gives words t and t + 4 of column g of b, and of those two rows of a, the rows taking turns.
 template <int FIRST, int SECOND> DEVICE void mma_16x8(float* upper, float* lower, const u32* a, const u32* b) {
 #define MMA(depth, types) \
   asm("mma.sync.aligned.m16n8k" #depth ".row.col.f32." types ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \

@@ -1,4 +1,4 @@
-// Each row's token, times its pick's weight.
+// Each row's token, times its assignment's weight.
 
 struct Inputs {
   Matrix<bf16> x;
@@ -9,7 +9,7 @@ struct Inputs {
 constexpr int RESIDENT_BLOCKS = 3;
 
 struct Producer : ProducerBase {
-  // A token is read once for each of its picks, and a strip of all tokens fits the cache.
+  // A token is read once for each of its assignments, and a strip of all tokens fits the cache.
   static constexpr bool DOWN_FIRST = true;
 
   const Inputs& in;

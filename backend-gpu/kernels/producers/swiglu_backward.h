@@ -1,4 +1,4 @@
-// [grad_out * up * silu'(gate) | grad_out * silu(gate)], and for a THIRD image also the forward pass's result
+// [grad_out * up * silu'(gate) | grad_out * silu(gate)], and for a THIRD output also the forward pass's result
 
 struct Inputs {
   GateUp gate_up;

@@ -5,7 +5,7 @@
 //   row(row, i, counts)       the eight results in this row, the patch's i-th; `counts` is false for a repeat of the last row
 // and, if it makes TWINS,
 //   twin(i)                   the patch's i-th row in the tile half the result further right, which comes with each `row`
-//   third(i)                  for a THIRD image, the same of a second result, which is half as wide
+//   third(i)                  for a THIRD output, the same of a second result, which is half as wide
 // and may hide the defaults of `ProducerBase`. Rows and columns past the edge are clamped into the matrix, so that a
 // producer loads without branches, and all its loads are in flight together.
 

@@ -8,7 +8,7 @@ use super::Sequence;
 use crate::kernel::{File, kernel_file};
 use crate::launch::{Launch, address, groups, int, matrix, require_bf16, scales_address, vectors};
 
-/// What the groups of a product divide. Kernels know these as `DENSE`, `GROUPED_ROWS` and `GROUPED_K`.
+/// What the groups of a GEMM divide. Kernels know these as `DENSE`, `GROUPED_ROWS` and `GROUPED_K`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Grouping {
     /// There are no groups.
@@ -107,10 +107,10 @@ impl Sequence {
         Ok(())
     }
 
-    /// Refuses what the kernel cannot take. The host then runs SwiGLU apart, or an FP8 product in BF16.
+    /// Refuses what the kernel cannot take. The host then runs SwiGLU apart, or an FP8 GEMM in BF16.
     fn require_tiles(&self, op: &Gemm<View>) -> Result<()> {
         if op.swiglu.is_set() {
-            return Err(Error::unsupported("the portable product leaves SwiGLU to a pass of its own"));
+            return Err(Error::unsupported("the portable GEMM leaves SwiGLU to a pass of its own"));
         } else if !op.a.dtype.is_fp8() {
             return require_bf16(&op.a);
         }

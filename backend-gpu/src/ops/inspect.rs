@@ -19,18 +19,18 @@ impl Sequence {
         let blocks = tiles.div_ceil(4).min(2048);
         let partials = self.scratch(&[blocks, op.sums.elements()]);
         let (format, scales) =
-            op.image.map_or((DType::E4M3FN, Default::default()), |image| (image.dtype, image.scales));
+            op.image.map_or((DType::E4M3FN, Default::default()), |quantized| (quantized.dtype, quantized.scales));
         let files = &[kernel_file!("operand.h"), kernel_file!("groups.h"), kernel_file!("inspect.cu")];
         self.push(
             Launch::new("inspect", files, 256, vectors([&op.x]))
                 .dtype("X", &op.x)
-                .scheme("IMAGE", format, scales)
-                .constant("HAS_IMAGE", op.image.is_some())
+                .scheme("INPUT_COPY", format, scales)
+                .constant("HAS_QUANTIZED", op.image.is_some())
                 .constant("TRANSPOSED", op.transposed.is_set())
                 .constant("GROUPED", op.groups.is_some())
                 .blocks(blocks)
                 .argument("x", operand(&op.x))
-                .argument("image", op.image.as_ref().map(operand).unwrap_or_default())
+                .argument("quantized", op.image.as_ref().map(operand).unwrap_or_default())
                 .argument("groups", groups(op.groups.as_ref()))
                 .argument("amax", address(&op.amax))
                 .argument("partials", address(&partials))

@@ -7,9 +7,9 @@ mod attention;
 mod elementwise;
 mod experts;
 mod gemm;
-mod images;
 mod inspect;
 mod optimizer;
+mod outputs;
 mod producers;
 mod tokens;
 

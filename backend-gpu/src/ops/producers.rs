@@ -1,4 +1,4 @@
-//! The ops that can write their result as quantized images: what each puts into `produce.cu`.
+//! The ops that can write their result as quantized tensors: what each puts into `produce.cu`.
 
 use fp8_core::abi::{Amax, Dispatch, Op, Outputs, Quantize, RmsNorm, RmsNormBackward, SwiGlu, SwiGluBackward, View};
 use fp8_core::{DType, Unit};
@@ -6,7 +6,7 @@ use fp8_sdk::{Error, Result};
 
 use super::Sequence;
 use super::gemm::{matrix_stride, operand};
-use super::images::Extent;
+use super::outputs::Extent;
 use crate::kernel::kernel_file;
 use crate::launch::{Launch, address, address_or_null, int, matrix, require_bf16, vectors};
 
@@ -47,10 +47,10 @@ fn reads_vectors<'a>(gate_up: &'a View, activations: impl Iterator<Item = &'a Vi
 }
 
 /// Whether each row of a tile has one f32 scale, and there are no others to write.
-fn has_scales_by_tile_row(image: &View) -> bool {
-    let grid = image.scale_grid();
-    image.scales.scaling.unit == Unit::BLOCK_1X128
-        && image.scales.dtype() == DType::F32
+fn has_scales_by_tile_row(quantized: &View) -> bool {
+    let grid = quantized.scale_grid();
+    quantized.scales.scaling.unit == Unit::BLOCK_1X128
+        && quantized.scales.dtype() == DType::F32
         && grid.len == grid.rows * grid.columns
 }
 
@@ -128,17 +128,20 @@ impl Sequence {
     pub(super) fn swiglu(&mut self, op: &SwiGlu<View>) -> Result<()> {
         let (tokens, hidden) = (op.gate_up.shape[0], op.gate_up.shape[1] / 2);
         let vectors = reads_vectors(&op.gate_up, op.outputs.plain.iter())?;
-        let fused = op.image.filter(|image| vectors && hidden.is_multiple_of(128) && has_scales_by_tile_row(image));
+        let fused =
+            op.image.filter(|quantized| vectors && hidden.is_multiple_of(128) && has_scales_by_tile_row(quantized));
         op.image_alone().filter(|_| fused.is_none()).map_or(Ok(()), |alone| self.quantize(&alone))?;
-        let producer = |image: Option<View>| {
-            let [data, stride, _, _, scales, down_stride, across_stride, _] = image.as_ref().map_or([0; 8], operand);
-            let (dtype, rule) = image.map(|image| (image.dtype, image.scales.scaling.rule)).unwrap_or_default();
+        let producer = |quantized: Option<View>| {
+            let [data, stride, _, _, scales, down_stride, across_stride, _] =
+                quantized.as_ref().map_or([0; 8], operand);
+            let (dtype, rule) =
+                quantized.map(|quantized| (quantized.dtype, quantized.scales.scaling.rule)).unwrap_or_default();
             producer!("swiglu", ["operand.h", "silu.h", "producers/gate_up.h", "producers/swiglu.h"], vectors)
                 .scheme("GATE_UP", op.gate_up.dtype, op.gate_up.scales)
-                .constant("IMAGE", dtype.0)
-                .constant("IMAGE_RULE", rule.0)
+                .constant("INPUT_COPY", dtype.0)
+                .constant("INPUT_COPY_RULE", rule.0)
                 .argument("inputs.gate_up", operand(&op.gate_up))
-                .argument("inputs.image", [data, stride])
+                .argument("inputs.input_copy", [data, stride])
                 .argument("inputs.scales", scales)
                 .argument("inputs.down_stride", down_stride)
                 .argument("inputs.across_stride", across_stride)

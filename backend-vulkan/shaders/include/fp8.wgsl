@@ -46,4 +46,4 @@ fn times_power(value: f32, scale: u32) -> f32 {
 }
 
 // The indices of the scale of an element.
-fn unit_of(scales: View, at: vec4u) -> vec4u { return vec4(at.xy, at.zw >> scales.unit); }
+fn scale_block_of(scales: View, at: vec4u) -> vec4u { return vec4(at.xy, at.zw >> scales.unit); }

@@ -1,4 +1,4 @@
-// Four rows by four steps of a product's operand `$`, step by step. The steps stop at `end`.
+// Four rows by four steps of a GEMM's operand `$`, step by step. The steps stop at `end`.
 fn $_operand(matrix: u32, row: u32, step: u32, end: u32) -> mat4x4f {
   if p.$.dtype >= E4M3FN { return transpose($_decoded(matrix, row, step, end)); }
   // A view that is packed along its rows comes with its axes swapped.
@@ -17,7 +17,7 @@ fn $_decoded(matrix: u32, row: u32, step: u32, end: u32) -> mat4x4f {
   let i = (place(p.$, first) + rows * p.$.strides.z) / 4;
   let words = vec4($_words[i.x], $_words[i.y], $_words[i.z], $_words[i.w]);
 
-  let units = place(p.$_scales, unit_of(p.$_scales, first)) + (rows >> p.$_scales.unit.xxxx) * p.$_scales.strides.z;
+  let units = place(p.$_scales, scale_block_of(p.$_scales, first)) + (rows >> p.$_scales.unit.xxxx) * p.$_scales.strides.z;
   let mx = p.$_scales.dtype == E8M0;
   let j = select(units, units / 4, mx);
   var scales = vec4($_scales_words[j.x], $_scales_words[j.y], $_scales_words[j.z], $_scales_words[j.w]);

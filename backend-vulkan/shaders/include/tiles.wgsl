@@ -1,4 +1,4 @@
-// What the products share. A thread holds pieces of four by four values, and multiplies through two tiles in shared
+// What the GEMMs share. A thread holds pieces of four by four values, and multiplies through two tiles in shared
 // memory, whose rows lie along the summed axis.
 
 var<workgroup> left: array<vec4f, 1024>;
@@ -11,9 +11,9 @@ fn seat(width: u32) -> vec2u {
   return vec2(cluster % (width / 8) * 8 + thread % 8, cluster / (width / 8) * 4 + thread / 8 % 4);
 }
 
-// `sums[j][i] + a[i] b[j]`
-fn add_outer(sums: mat4x4f, a: vec4f, b: vec4f) -> mat4x4f {
-  return mat4x4(fma(a, b.xxxx, sums[0]), fma(a, b.yyyy, sums[1]), fma(a, b.zzzz, sums[2]), fma(a, b.wwww, sums[3]));
+// `acc[j][i] + a[i] b[j]`
+fn add_outer(acc: mat4x4f, a: vec4f, b: vec4f) -> mat4x4f {
+  return mat4x4(fma(a, b.xxxx, acc[0]), fma(a, b.yyyy, acc[1]), fma(a, b.zzzz, acc[2]), fma(a, b.wwww, acc[3]));
 }
 
 // Puts a piece in each tile, whose rows are `width` pieces wide, once all threads are done with what was there.

@@ -67,7 +67,7 @@ impl InferenceArgs {
         Ok(source)
     }
 
-    /// Asked after the work, when the device has had its chance to refuse a product.
+    /// Asked after the work, when the device has had its chance to refuse a GEMM.
     pub fn note_emulation(&self, stream: &Stream, console: &mut Console) {
         let device = stream.device();
         if self.recipe.is_fp8() && (!device.info().native_fp8.is_set() || stream.detours().emulated > 0) {

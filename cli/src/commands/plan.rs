@@ -72,9 +72,9 @@ pub fn run(args: &PlanArgs, console: &mut Console) -> Result<()> {
     text.extend(kinds.map(|(kind, bytes)| format!("{kind:<16}{:>9.2} GiB\n", gib(bytes))));
     text += &table(&plan.values);
     text += &match plan.values.iter().all(|value| value.remade_in.is_empty()) {
-        true => "\nnothing is made again".to_owned(),
+        true => "\nnothing is recomputed".to_owned(),
         false => format!(
-            "\nwhat is made again takes about {:.0}% of the time of a forward pass",
+            "\nwhat is recomputed takes about {:.0}% of the time of a forward pass",
             100.0 * plan.recomputed_share
         ),
     };
@@ -136,7 +136,7 @@ fn table(values: &[PlannedValue]) -> String {
     let largest = values.iter().filter(|value| !value.of_weights).map(|value| value.bytes).max().unwrap_or(0);
     let notable: Vec<_> = values.iter().filter(|value| value.bytes >= largest / NOTABLE_SHARE).collect();
     let width = notable.iter().map(|value| value.name.len()).max().unwrap_or(0);
-    let mut text = format!("\n{:<width$} {:>9}  {:<16} made again in\n", "value", "MiB each", "kept in layers");
+    let mut text = format!("\n{:<width$} {:>9}  {:<16} recomputed in\n", "value", "MiB each", "kept in layers");
     for value in notable {
         let (name, mib, kept) = (&value.name, value.bytes as f64 / f64::from(1 << 20), ranges(&value.kept_in));
         text += &format!("{name:<width$} {mib:>9.1}  {kept:<16} {}\n", ranges(&value.remade_in));

@@ -31,23 +31,24 @@ impl From<bool> for Flag {
     }
 }
 
-/// The forms in which a producer writes its result, a matrix `[m, n]`. At least one of the first three is present.
+/// The outputs to which a producer writes its result, a matrix `[m, n]`. At least one of the first three is present.
 ///
-/// The images are quantized from the result rounded to BF16. Each has its own format and scaling.
+/// The quantized copies are made from the result rounded to BF16. Each has its own format and scaling.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[cfg_attr(feature = "layout", derive(abi_stable::StableAbi), sabi(bound(Option<V>: abi_stable::StableAbi)))]
 pub struct Outputs<V> {
     /// The values, `[m, n]`.
     pub plain: Option<V>,
-    /// A quantized image, `[m, n]`.
+    /// A quantized copy, `[m, n]`.
     pub rows: Option<V>,
-    /// A quantized image of the transpose, `[n, m]`.
+    /// A quantized copy of the transpose, `[n, m]`.
     pub transposed: Option<V>,
-    /// One f32 that images with one scale use in place of the result's own amax. A result that is not finite still
-    /// makes their scale NaN.
+    /// One f32 that quantized tensors with one scale use in place of the result's own amax. A result that is not finite
+    /// still makes their scale NaN.
     pub fixed_amax: Option<V>,
-    /// One f32 that is raised to the result's amax. Once it is not finite it stays so. Needs an image with one scale.
+    /// One f32 that is raised to the result's amax. Once it is not finite it stays so. Needs a quantized tensor with
+    /// one scale.
     pub seen_amax: Option<V>,
 }
 
@@ -63,7 +64,7 @@ impl<V> Outputs<V> {
         Self { plain: Some(plain), ..Self::default() }
     }
 
-    /// Whether either image is asked for.
+    /// Whether either quantized copy is asked for.
     pub fn has_images(&self) -> bool {
         self.rows.is_some() || self.transposed.is_some()
     }

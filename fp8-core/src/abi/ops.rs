@@ -61,12 +61,13 @@ declare_ops! {
         amax: Write,
     ) {}
 
-    /// Writes a matrix, or a stack of them, as quantized images. A unit with a NaN or an infinity gets a NaN scale.
+    /// Writes a matrix, or a stack of them, as quantized tensors. A scale block with a NaN or an infinity gets a NaN
+    /// scale.
     Quantize = 5, "quantize" (
         /// Float, `[m, n]` or `[matrices, m, n]`. It is rounded to BF16 as it is read.
         x: Read,
     ) {
-        /// The images. `plain` is absent.
+        /// The quantized tensors. `plain` is absent.
         outputs: Outputs<V>,
         /// The groups of the rows of a matrix.
         groups: Option<V>,
@@ -96,20 +97,20 @@ declare_ops! {
         /// Float, `[m, n]`.
         out: Write,
     ) {
-        /// Adds the product to `out`. It may be rounded to the type of `out` first.
+        /// Adds the GEMM to `out`. It may be rounded to the type of `out` first.
         accumulate: Flag,
         /// Allows sums in the tensor cores' own precision, which on Hopper is about 14 bits.
         fast_accumulation: Flag,
-        /// Added to the product; of the type and shape of `out`. Not together with `accumulate` or `groups`.
+        /// Added to the GEMM; of the type and shape of `out`. Not together with `accumulate` or `groups`.
         addend: Option<V>,
-        /// Makes it a grouped product.
+        /// Makes it a grouped GEMM.
         groups: Option<V>,
         /// Goes on to `swiglu` of `out`, with the same groups of rows and that op's very bits. Not together with
         /// `accumulate` or `addend`. It and the fields after it, which need it, are since version 1.1.
         swiglu: Flag,
         /// Those of `swiglu`.
         outputs: Outputs<V>,
-        /// That of `swiglu`.
+        /// That of `swiglu`: a quantized copy of `out`.
         image: Option<V> as Write,
         /// Nothing reads `out` afterwards, so it may be left with anything in it.
         scratch: Flag,
@@ -330,7 +331,7 @@ declare_ops! {
     Route = 20, "route" (
         /// f32, `[tokens, experts]`.
         logits: Read,
-        /// i32, packed, `[tokens, top_k]`: the experts.
+        /// i32, packed, `[tokens, top_k]`: the top-k indices. Each is an *assignment* of its token to an expert.
         picks: Write,
         /// f32, packed, `[tokens, top_k]`.
         weights: Write,
@@ -366,23 +367,24 @@ declare_ops! {
         normalize: Flag,
         /// As in the forward pass.
         scale: f64,
-        /// The groups that the picks made. Needed with `balance`.
+        /// The groups that the assignments made. Needed with `balance`.
         groups: Option<V>,
         /// The factor on the loss `sum(f * P)` over the experts, where `f = length * experts / (tokens * top_k)` is held
         /// fixed, and `P` is the mean of `p / sum(p)` over the tokens.
         balance: f64,
     }
 
-    /// Gives each pick a row in its expert's group, in the order of the picks. A pick that is no expert gets row -1.
+    /// Gives each assignment a row in its expert's group, in the order of the assignments. An assignment that is no
+    /// expert gets row -1.
     Assign = 22, "assign" (
         /// i32, packed, `[tokens, top_k]`.
         picks: Read,
         /// `[experts, 2]`.
         groups: Write,
-        /// i32, packed, `[tokens, top_k]`: the row of each pick.
+        /// i32, packed, `[tokens, top_k]`: the row of each assignment.
         slots: Write,
-        /// i32, `[rows]`: the pick in each row as `token * top_k + k`, or -1 in padding and spare rows. There are at least
-        /// [`group_capacity`](super::group_capacity) rows.
+        /// i32, `[rows]`: the assignment in each row as `token * top_k + k`, or -1 in padding and spare rows. There are
+        /// at least [`group_capacity`](super::group_capacity) rows.
         sources: Write,
     ) {}
 
@@ -399,9 +401,9 @@ declare_ops! {
     ) {
         /// The result, `[rows, width]`.
         outputs: Outputs<V>,
-        /// The picks of each token. Not zero.
+        /// The assignments of each token. Not zero.
         top_k: u64,
-        /// f32, packed, `[tokens, top_k]`: a factor on each pick's row.
+        /// f32, packed, `[tokens, top_k]`: a factor on each assignment's row.
         weights: Option<V>,
     }
 
@@ -434,8 +436,8 @@ declare_ops! {
         grad_weights: Write,
     ) {}
 
-    /// Measures what quantizing has done to `x`, which is rounded to BF16 as it is read. `q` is what the image's byte for
-    /// a value stands for.
+    /// Measures what quantizing has done to `x`, which is rounded to BF16 as it is read. `q` is what the quantized
+    /// tensor's byte for a value stands for.
     Inspect = 26, "inspect" (
         /// Float, `[m, n]` or `[matrices, m, n]`.
         x: Read,
@@ -444,12 +446,12 @@ declare_ops! {
         /// Five f32, to which it adds in an order that does not change from run to run: the number of values that are
         /// not zero; of those that are saturated, whose byte is the format's largest or its negative while
         /// `|x| > |q| (1 + 2^-7)`; of those that are flushed, where `q` is zero and `x` is not; the sum of `x^2`; and
-        /// that of `(x - q)^2`. They are unspecified if `x` is not finite, and unchanged without an image.
+        /// that of `(x - q)^2`. They are unspecified if `x` is not finite, and unchanged without a quantized tensor.
         sums: Write,
     ) {
         /// Quantized, of the shape of `x`.
         image: Option<V>,
-        /// The image has the last two axes swapped.
+        /// The quantized tensor has the last two axes swapped.
         transposed: Flag,
         /// The groups of the rows of a matrix `x`.
         groups: Option<V>,
@@ -457,7 +459,7 @@ declare_ops! {
 }
 
 impl<V> Op<V> {
-    /// The outputs of a producer: an op whose result can be written as quantized images.
+    /// The outputs of a producer: an op whose result can be written as quantized tensors.
     pub fn outputs(&self) -> Option<&Outputs<V>> {
         match self {
             Self::Quantize(Quantize { outputs, .. })
@@ -500,11 +502,11 @@ impl<V> Op<V> {
 }
 
 impl<V: Copy> Gemm<V> {
-    /// The two ops that a product with `swiglu` stands for.
+    /// The two ops that a GEMM with `swiglu` stands for.
     pub fn split(&self) -> Option<(Self, SwiGlu<V>)> {
-        let product = self.swiglu(false).outputs(Outputs::default()).image(None).scratch(false);
+        let matmul = self.swiglu(false).outputs(Outputs::default()).image(None).scratch(false);
         let swiglu = SwiGlu::new(self.out).groups(self.groups).outputs(self.outputs).image(self.image);
-        self.swiglu.is_set().then_some((product, swiglu))
+        self.swiglu.is_set().then_some((matmul, swiglu))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::DType;
 
-/// Each group of rows starts at a multiple of this, so that no block of scales, and no tile of a product, spans two.
+/// Each group of rows starts at a multiple of this, so that no block of scales, and no tile of a GEMM, spans two.
 pub const GROUP_ALIGNMENT: u64 = 128;
 
 /// The rows that hold `picks` rows in `groups` groups, however they fall.
@@ -11,19 +11,20 @@ pub const fn group_capacity(picks: u64, groups: u64) -> u64 {
     (picks + used * (GROUP_ALIGNMENT - 1)) / GROUP_ALIGNMENT * GROUP_ALIGNMENT
 }
 
-/// The values of a matrix that share one scale. A size of 0 spans the whole axis, and [`Unit::GROUP`] one group.
+/// A scale block: the values of a matrix that share one scale. A size of 0 spans the whole axis, and [`Unit::GROUP`]
+/// one group.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "layout", derive(abi_stable::StableAbi))]
 pub struct Unit {
-    /// The unit's height.
+    /// The scale block's height.
     pub rows: u32,
-    /// The unit's width.
+    /// The scale block's width.
     pub columns: u32,
 }
 
 impl Unit {
-    /// The size of a unit that spans one expert's group of tokens. Its scale is stored again for every
+    /// The size of a scale block that spans one expert's group of tokens. Its scale is stored again for every
     /// [`GROUP_ALIGNMENT`] of them, so a reader need not know the groups.
     pub const GROUP: u32 = u32::MAX;
 
@@ -49,12 +50,12 @@ impl Unit {
         Self { rows: self.columns, columns: self.rows }
     }
 
-    /// The same unit among grouped rows: one that spanned all rows spans one group.
+    /// The same scale block among grouped rows: one that spanned all rows spans one group.
     pub const fn within_group(self) -> Self {
         Self { rows: if self.rows == 0 { Self::GROUP } else { self.rows }, ..self }
     }
 
-    /// The unit that each stored scale stands for.
+    /// The scale block that each stored scale stands for.
     pub const fn stored(self) -> Self {
         const fn along(size: u32) -> u32 {
             if size == Unit::GROUP { GROUP_ALIGNMENT as u32 } else { size }
@@ -62,7 +63,7 @@ impl Unit {
         Self { rows: along(self.rows), columns: along(self.columns) }
     }
 
-    /// The row and column of the unit that holds this element.
+    /// The row and column of the scale block that holds this element.
     pub const fn containing(self, row: u64, column: u64) -> (u64, u64) {
         const fn along(index: u64, size: u32) -> u64 {
             if size == 0 { 0 } else { index / size as u64 }
@@ -70,7 +71,7 @@ impl Unit {
         (along(row, self.stored().rows), along(column, self.stored().columns))
     }
 
-    /// How many units there are down and across a matrix. Partial units at the edges count.
+    /// How many scale blocks there are down and across a matrix. Partial scale blocks at the edges count.
     pub const fn count(self, rows: u64, columns: u64) -> (u64, u64) {
         const fn along(length: u64, size: u32) -> u64 {
             if size == 0 { 1 } else { length.div_ceil(size as u64) }
@@ -79,7 +80,7 @@ impl Unit {
     }
 }
 
-/// How a unit's largest magnitude becomes its scale.
+/// How a scale block's largest magnitude becomes its scale.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "layout", derive(abi_stable::StableAbi))]
@@ -122,13 +123,13 @@ pub struct Scaling {
 pub struct ScaleLayout(pub u32);
 
 impl ScaleLayout {
-    /// The grid of units, row by row.
+    /// The grid of scale blocks, row by row.
     pub const DENSE: Self = Self(1);
-    /// What tensor cores load fastest: column by column where units are one row high, else row by row, with each such
-    /// line padded with zeros to a multiple of 4 scales.
+    /// What tensor cores load fastest: column by column where scale blocks are one row high, else row by row, with each
+    /// such line padded with zeros to a multiple of 4 scales.
     pub const ALIGNED: Self = Self(2);
-    /// What Blackwell's matrix units read. Whatever the unit, each 32 values of a row have their scale as an E8M0 byte.
-    /// The bytes of 128 x 128 values are a tile of 512, in which the `i`-th of row `r` is at
+    /// What Blackwell's matrix units read. Whatever the block, each 32 values of a row have their scale as an E8M0
+    /// byte. The bytes of 128 x 128 values are a tile of 512, in which the `i`-th of row `r` is at
     /// `r % 32 * 16 + r / 32 * 4 + i`. Tiles lie row by row, and are padded with zeros.
     pub const TILED: Self = Self(3);
 
@@ -146,13 +147,13 @@ impl ScaleLayout {
 pub struct ScaleGrid {
     /// What each stored scale stands for.
     pub unit: Unit,
-    /// Units down the matrix.
+    /// Scale blocks down the matrix.
     pub rows: u64,
-    /// Units across the matrix.
+    /// Scale blocks across the matrix.
     pub columns: u64,
-    /// Scales from one unit, or one tile of them, to the one below it.
+    /// Scales from one scale block, or one tile of them, to the one below it.
     pub row_stride: u64,
-    /// Scales from one unit, or one tile of them, to the one on its right.
+    /// Scales from one scale block, or one tile of them, to the one on its right.
     pub column_stride: u64,
     /// Scales in all, padding included.
     pub len: u64,
@@ -174,7 +175,7 @@ impl ScaleGrid {
         Self { unit, rows, columns, row_stride, column_stride, len, tiled }
     }
 
-    /// The place of the scale of the unit in this row and column of the grid.
+    /// The place of the scale of the block in this row and column of the grid.
     pub const fn index(&self, row: u64, column: u64) -> u64 {
         if !self.tiled {
             return row * self.row_stride + column * self.column_stride;

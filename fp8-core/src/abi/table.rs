@@ -97,7 +97,7 @@ impl Default for DeviceOptions {
 #[cfg_attr(feature = "layout", derive(abi_stable::StableAbi))]
 pub struct DeviceInfo {
     size: u64,
-    /// The product's name.
+    /// The GEMM's name.
     pub name: Name,
     /// The instruction set, such as `sm_90` or `gfx942`.
     pub architecture: Name,

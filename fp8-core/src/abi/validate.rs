@@ -151,11 +151,11 @@ fn outputs(outputs: &Outputs<View>, input: &View, shape: &[u64]) -> Checked {
         swapped.swap(shape.len() - 2, shape.len() - 1);
         Named("transposed", transposed).quantized()?.shaped(swapped)?;
     }
-    let mut images = outputs.rows.iter().chain(&outputs.transposed);
-    let one_scale = shape.len() == 2 && images.any(|image| image.scales.scaling.unit == Unit::TENSOR);
+    let mut copies = outputs.rows.iter().chain(&outputs.transposed);
+    let one_scale = shape.len() == 2 && copies.any(|quantized| quantized.scales.scaling.unit == Unit::TENSOR);
     for (name, amax) in [("fixed_amax", &outputs.fixed_amax), ("seen_amax", &outputs.seen_amax)] {
         if let Some(amax) = amax {
-            Named(name, amax).is(one_scale, "used with an image that has one scale")?.one_f32()?;
+            Named(name, amax).is(one_scale, "used with a quantized tensor that has one scale")?.one_f32()?;
         }
     }
     Ok(())
@@ -170,10 +170,12 @@ fn groups(groups: &View, rows: u64) -> Checked<u64> {
     Ok(count)
 }
 
-/// Among groups no unit spans all rows, and elsewhere none spans a group.
+/// Among groups no scale block spans all rows, and elsewhere none spans a group.
 fn grouped_outputs(outputs: &Outputs<View>, table: Option<&View>) -> Checked {
-    let (rows, transposed) =
-        (outputs.rows.map(|image| ("rows", image, 0)), outputs.transposed.map(|image| ("transposed", image, 1)));
+    let (rows, transposed) = (
+        outputs.rows.map(|quantized| ("rows", quantized, 0)),
+        outputs.transposed.map(|quantized| ("transposed", quantized, 1)),
+    );
     let plain = outputs.plain.map(|plain| ("plain", plain, 0));
     for (name, view, axis) in [plain, rows, transposed].into_iter().flatten() {
         if let Some(table) = table {
@@ -197,19 +199,19 @@ fn inspect(op: &Inspect<View>) -> Checked {
     if let Some(table) = &op.groups {
         groups(table, x.axes::<2>()?[0])?;
     }
-    let Some(image) = &op.image else { return Ok(()) };
-    let (mut shape, rank, mut images) = (op.x.shape, op.x.rank as usize, Outputs::default());
+    let Some(quantized) = &op.image else { return Ok(()) };
+    let (mut shape, rank, mut copies) = (op.x.shape, op.x.rank as usize, Outputs::default());
     if op.transposed.is_set() {
         shape.swap(rank - 2, rank - 1);
     }
-    Named("image", image).quantized()?.shaped(&shape[..rank])?;
-    *(if op.transposed.is_set() { &mut images.transposed } else { &mut images.rows }) = op.image;
-    grouped_outputs(&images, op.groups.as_ref()).map_err(|invalid| Invalid { field: "image", ..invalid })
+    Named("image", quantized).quantized()?.shaped(&shape[..rank])?;
+    *(if op.transposed.is_set() { &mut copies.transposed } else { &mut copies.rows }) = op.image;
+    grouped_outputs(&copies, op.groups.as_ref()).map_err(|invalid| Invalid { field: "image", ..invalid })
 }
 
-/// `size` is that of a quantized input's units along the groups.
+/// `size` is that of a quantized input's scale blocks along the groups.
 fn aligned_to_groups(name: &'static str, size: u32) -> Checked {
-    require(size == 0 || GROUP_ALIGNMENT.is_multiple_of(size.into()), name, "scaled in units that divide 128")
+    require(size == 0 || GROUP_ALIGNMENT.is_multiple_of(size.into()), name, "scaled in blocks that divide 128")
 }
 
 fn gemm(op: &Gemm<View>) -> Checked {
@@ -248,7 +250,7 @@ fn gemm(op: &Gemm<View>) -> Checked {
         .try_for_each(|addend| Named("addend", addend).is(alone, "absent when accumulating or grouping")?.like(&op.out))
 }
 
-/// Returns the tokens, the experts and the picks per token.
+/// Returns the tokens, the experts and the assignments per token.
 fn routing(logits: Named, picks: Named, weights: Named) -> Checked<[u64; 3]> {
     let ([tokens, experts], [_, top_k]) = (logits.f32()?.dims()?, picks.i32()?.packed()?.dims()?);
     picks.is(top_k <= experts, "no wider than there are experts")?.shaped(&[tokens, top_k])?;
@@ -265,7 +267,7 @@ fn route(op: &Route<View>) -> Checked {
             "a number of equal runs of two or more experts",
         )?;
         let enough = op.kept_clusters <= op.clusters && op.kept_clusters * size >= top_k;
-        require(enough, "kept_clusters", "at most `clusters`, and enough to hold a token's picks")?;
+        require(enough, "kept_clusters", "at most `clusters`, and enough to hold a token's assignments")?;
     }
     require(op.clusters > 0 || op.kept_clusters == 0, "kept_clusters", "absent without `clusters`")?;
     op.bias.iter().try_for_each(|bias| Named("bias", bias).f32()?.shaped(&[experts]))
@@ -447,7 +449,7 @@ impl Op<View> {
                 require(
                     (needed..1 << 31).contains(&rows),
                     "sources",
-                    "long enough for any picks, and shorter than 2^31",
+                    "long enough for any assignments, and shorter than 2^31",
                 )
             }
             Self::Dispatch(op) => {

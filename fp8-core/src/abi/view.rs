@@ -8,7 +8,7 @@ use super::{Buffer, DType, Growable, ScaleGrid, ScaleLayout, Scaling};
 pub const MAX_RANK: usize = 4;
 
 /// Each row of a quantized view starts at a multiple of this many bytes, and is padded to one with zeros by whatever
-/// writes it. So a product may sum over the padding, as tensor cores do.
+/// writes it. So a GEMM may sum over the padding, as tensor cores do.
 pub const ROW_ALIGNMENT: u64 = 16;
 
 /// The scales of a quantized view. All zero in any other view.
@@ -20,7 +20,7 @@ pub struct Scales {
     pub buffer: Buffer,
     /// Bytes from its start; a multiple of 16.
     pub offset: u64,
-    /// Their units, in this view's own rows and columns, and their rule.
+    /// Their scale blocks, in this view's own rows and columns, and their rule.
     pub scaling: Scaling,
     /// Their order.
     pub layout: ScaleLayout,
@@ -36,7 +36,7 @@ impl Scales {
 /// A typed, strided window on device memory.
 ///
 /// A view of an FP8 type is *quantized*: a matrix, or a stack of matrices that each have their own scales. An element
-/// stands for its decoded byte times the stored scale of its unit.
+/// stands for its decoded byte times the stored scale of its scale block.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "layout", derive(abi_stable::StableAbi))]
@@ -157,7 +157,7 @@ impl fmt::Display for View {
             let unit = self.scales.scaling.unit.stored();
             let [_, rows, columns] = self.as_stack();
             let or_whole = |size: u32, whole: u64| if size == 0 { whole } else { size.into() };
-            write!(f, " in units of {}x{}", or_whole(unit.rows, rows), or_whole(unit.columns, columns))
+            write!(f, " in scale blocks of {}x{}", or_whole(unit.rows, rows), or_whole(unit.columns, columns))
         } else if self.is_packed() {
             Ok(())
         } else {

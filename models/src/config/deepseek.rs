@@ -96,13 +96,13 @@ impl LatentConfig {
         self.unrotated + self.rotated
     }
 
-    /// The weights of the products, and those of the norms.
+    /// The weights of the GEMMs, and those of the norms.
     pub(super) fn weights(&self, width: usize, heads: usize) -> [u64; 2] {
         let queries = heads * self.key_size();
         let queries = self.query_rank.map_or(width * queries, |rank| rank * (width + queries));
         let compression = width * (self.key_value_rank + self.rotated);
         let expansion = self.key_value_rank * heads * (self.unrotated + self.value_size);
-        let products = queries + compression + expansion + heads * self.value_size * width;
-        [products as u64, (self.query_rank.unwrap_or(0) + self.key_value_rank) as u64]
+        let gemms = queries + compression + expansion + heads * self.value_size * width;
+        [gemms as u64, (self.query_rank.unwrap_or(0) + self.key_value_rank) as u64]
     }
 }

@@ -137,19 +137,19 @@ impl ModelConfig {
     /// The number of weights.
     pub fn parameters(&self) -> u64 {
         let embeddings = if self.tied { 1 } else { 2 } * self.vocab as u64 * self.hidden as u64;
-        let [products, vectors] = self.block_weights(|experts| experts.count);
-        products + vectors + embeddings + self.hidden as u64
+        let [gemms, vectors] = self.block_weights(|experts| experts.count);
+        gemms + vectors + embeddings + self.hidden as u64
     }
 
     /// The arithmetic of training on one token, forward and backward: six operations for each weight of a matrix
-    /// product that it meets, and the causal half of attention.
+    /// GEMM that it meets, and the causal half of attention.
     pub fn flops_per_token(&self, seq_len: usize) -> f64 {
-        let products = self.block_weights(|experts| experts.top_k)[0] as f64 + self.vocab as f64 * self.hidden as f64;
+        let gemms = self.block_weights(|experts| experts.top_k)[0] as f64 + self.vocab as f64 * self.hidden as f64;
         let attention = (self.layers * self.heads * self.head_sizes().iter().sum::<usize>()) as f64 * seq_len as f64;
-        6.0 * (products + attention / 2.0)
+        6.0 * (gemms + attention / 2.0)
     }
 
-    /// The weights of the blocks' products, with so many `routed` experts in a layer, and those of their vectors.
+    /// The weights of the blocks' GEMMs, with so many `routed` experts in a layer, and those of their vectors.
     fn block_weights(&self, routed: impl Fn(ExpertsConfig) -> usize) -> [u64; 2] {
         let [attention, inner_vectors] = match self.deepseek {
             Some(deepseek) => deepseek.latent.weights(self.hidden, self.heads),

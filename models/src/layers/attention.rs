@@ -5,20 +5,20 @@ use fp8_host::Tensor;
 
 use super::bias::Bias;
 use super::block::{Backward, Branch};
+use super::core_attention::{self, CoreAttention, Sequences};
 use super::head_norms::{self, HeadNorms};
 use super::linear::{self, Linear};
-use super::mixing::{self, Mixing, Sequences};
 use crate::config::ModelConfig;
 use crate::error::Result;
 use crate::layout::Layout;
-use crate::operand::{Forms, Operand};
+use crate::operand::{Operand, QuantizationSpec};
 use crate::step::Step;
 
 pub(crate) struct GroupedQueryAttention {
     qkv: Linear,
     bias: Option<Bias>,
     norms: Option<HeadNorms>,
-    mixing: Mixing,
+    core_attention: CoreAttention,
     heads: usize,
     kv_heads: usize,
     head_dim: usize,
@@ -27,7 +27,7 @@ pub(crate) struct GroupedQueryAttention {
 struct Saved {
     qkv: linear::Saved,
     norms: Option<head_norms::Saved>,
-    mixing: mixing::Saved,
+    core_attention: core_attention::Saved,
 }
 
 impl GroupedQueryAttention {
@@ -36,8 +36,8 @@ impl GroupedQueryAttention {
         let (q, kv) = (heads * head_dim, kv_heads * head_dim);
         let qkv = Linear::new(layout, module, &[("q_proj", q), ("k_proj", kv), ("v_proj", kv)], hidden);
         let out = Linear::new(layout, module, &[("o_proj", hidden)], q);
-        let mixing = Mixing { out, scale: (head_dim as f64).sqrt().recip() };
-        Self { qkv, bias: None, norms: None, mixing, heads, kv_heads, head_dim }
+        let core_attention = CoreAttention { out, scale: (head_dim as f64).sqrt().recip() };
+        Self { qkv, bias: None, norms: None, core_attention, heads, kv_heads, head_dim }
     }
 
     pub fn with_bias(self, layout: &mut Layout) -> Self {
@@ -59,14 +59,14 @@ impl GroupedQueryAttention {
             projected = normed;
         }
         step.run(Rope::new(&self.rotated_heads(&projected)?, sequences.rope).positions(sequences.positions()))?;
-        let (y, mixing) = self.mixing.forward(step, self.split(&projected)?, residual, sequences)?;
-        Ok((y, Saved { qkv, norms, mixing }))
+        let (y, core_attention) = self.core_attention.forward(step, self.split(&projected)?, residual, sequences)?;
+        Ok((y, Saved { qkv, norms, core_attention }))
     }
 
     fn backward(&self, step: &mut Step, saved: Saved, grad_y: Operand, sequences: Sequences) -> Result<Tensor> {
         let [tokens, _] = grad_y.values()?.dims()?;
         let grad_qkv = step.activation(&[tokens, self.all_heads() * self.head_dim])?;
-        self.mixing.backward(step, saved.mixing, grad_y, self.split(&grad_qkv)?)?;
+        self.core_attention.backward(step, saved.core_attention, grad_y, self.split(&grad_qkv)?)?;
         step.run(
             Rope::new(&self.rotated_heads(&grad_qkv)?, sequences.rope).positions(sequences.positions()).inverse(true),
         )?;
@@ -77,7 +77,7 @@ impl GroupedQueryAttention {
             bias.backward(step, &grad_qkv)?;
         }
 
-        let operand = step.operand(&grad_qkv, self.qkv.gradient_forms(step))?;
+        let operand = step.operand(&grad_qkv, self.qkv.gradient_spec(step))?;
         drop(grad_qkv);
         self.qkv.backward(step, saved.qkv, operand, None)
     }
@@ -105,15 +105,15 @@ impl GroupedQueryAttention {
 
 impl Branch for GroupedQueryAttention {
     fn linears(&self) -> Vec<&Linear> {
-        vec![&self.qkv, &self.mixing.out]
+        vec![&self.qkv, &self.core_attention.out]
     }
 
-    fn input_forms(&self, step: &Step) -> Forms {
-        self.qkv.input_forms(step)
+    fn input_spec(&self, step: &Step) -> QuantizationSpec {
+        self.qkv.input_spec(step)
     }
 
-    fn gradient_forms(&self, step: &Step) -> Forms {
-        self.mixing.out.gradient_forms(step)
+    fn gradient_spec(&self, step: &Step) -> QuantizationSpec {
+        self.core_attention.out.gradient_spec(step)
     }
 
     fn apply<'a>(

@@ -26,7 +26,7 @@ impl Bias {
         step.run(Add::new(y, &step.weight(self.0)?.reshape(&[1, width])?.broadcast(0, tokens)?, y))
     }
 
-    /// Adds the sum of the rows of `grad_y` to the bias's gradient, as their product with ones.
+    /// Adds the sum of the rows of `grad_y` to the bias's gradient, as their GEMM with ones.
     pub fn backward(&self, step: &Step, grad_y: &Tensor) -> Result<()> {
         let [tokens, width] = grad_y.dims()?;
         let (ones, gradient) = (step.activation(&[1, tokens])?, step.gradient(self.0)?.reshape(&[1, width])?);

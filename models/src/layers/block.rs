@@ -2,13 +2,13 @@
 
 use fp8_host::Tensor;
 
+use super::core_attention::Sequences;
 use super::linear::Linear;
-use super::mixing::Sequences;
 use super::norm::{self, Norm};
 use crate::config::ModelConfig;
 use crate::error::Result;
 use crate::layout::Layout;
-use crate::operand::{Forms, Operand};
+use crate::operand::{Operand, QuantizationSpec};
 use crate::step::Step;
 
 /// A branch's backward pass, with what it saved: from the gradient of its result to that of its input.
@@ -18,10 +18,10 @@ pub(crate) type Backward<'a> = Box<dyn FnOnce(&mut Step, Operand) -> Result<Tens
 pub(crate) trait Branch: Send + Sync {
     fn linears(&self) -> Vec<&Linear>;
 
-    fn input_forms(&self, step: &Step) -> Forms;
+    fn input_spec(&self, step: &Step) -> QuantizationSpec;
 
-    /// The images in which it wants the gradient of its result. It gets the plain values as well.
-    fn gradient_forms(&self, step: &Step) -> Forms;
+    /// How it wants the gradient of its result quantized. It gets the plain values as well.
+    fn gradient_spec(&self, step: &Step) -> QuantizationSpec;
 
     /// `residual + branch(x)`
     fn apply<'a>(
@@ -51,8 +51,8 @@ impl Residual {
         Self { norm: Norm::new(layout, norm, config.hidden, config.norm_epsilon), branch: branch(layout) }
     }
 
-    fn gradient_forms(&self, step: &Step) -> Forms {
-        self.branch.gradient_forms(step).and_plain()
+    fn gradient_spec(&self, step: &Step) -> QuantizationSpec {
+        self.branch.gradient_spec(step).and_plain()
     }
 
     fn forward<'a>(
@@ -61,7 +61,7 @@ impl Residual {
         x: &Tensor,
         sequences: Sequences<'a>,
     ) -> Result<(Tensor, ResidualSaved<'a>)> {
-        let (normed, norm) = self.norm.forward(step, x, self.branch.input_forms(step))?;
+        let (normed, norm) = self.norm.forward(step, x, self.branch.input_spec(step))?;
         let (y, backward) = self.branch.apply(step, normed, x, sequences)?;
         Ok((y, ResidualSaved(norm, backward)))
     }
@@ -71,11 +71,11 @@ impl Residual {
         step: &mut Step,
         ResidualSaved(norm, backward): ResidualSaved,
         grad_y: Operand,
-        forms: Forms,
+        spec: QuantizationSpec,
     ) -> Result<Operand> {
         let residual = grad_y.values()?.clone();
         let grad_normed = backward(step, grad_y)?;
-        self.norm.backward(step, norm, grad_normed, Some(residual), forms)
+        self.norm.backward(step, norm, grad_normed, Some(residual), spec)
     }
 }
 
@@ -94,9 +94,9 @@ impl Block {
         self.attention.branch.linears().into_iter().chain(self.feed_forward.branch.linears())
     }
 
-    /// The last product reads the gradient of the block's output as images, and the residual path as it is.
-    pub fn gradient_forms(&self, step: &Step) -> Forms {
-        self.feed_forward.gradient_forms(step)
+    /// The last GEMM reads the gradient of the block's output quantized, and the residual path as it is.
+    pub fn gradient_spec(&self, step: &Step) -> QuantizationSpec {
+        self.feed_forward.gradient_spec(step)
     }
 
     pub fn forward<'a>(&'a self, step: &mut Step, x: &Tensor, sequences: Sequences<'a>) -> Result<(Tensor, Saved<'a>)> {
@@ -105,10 +105,10 @@ impl Block {
         Ok((y, Saved { attention, feed_forward }))
     }
 
-    /// The gradient of `x`, in the `forms` that the layer below asks for.
-    pub fn backward(&self, step: &mut Step, saved: Saved, grad_y: Operand, forms: Forms) -> Result<Operand> {
-        let h_forms = self.attention.gradient_forms(step);
-        let grad_h = self.feed_forward.backward(step, saved.feed_forward, grad_y, h_forms)?;
-        self.attention.backward(step, saved.attention, grad_h, forms)
+    /// The gradient of `x`, by the `spec` of the layer below.
+    pub fn backward(&self, step: &mut Step, saved: Saved, grad_y: Operand, spec: QuantizationSpec) -> Result<Operand> {
+        let h_spec = self.attention.gradient_spec(step);
+        let grad_h = self.feed_forward.backward(step, saved.feed_forward, grad_y, h_spec)?;
+        self.attention.backward(step, saved.attention, grad_h, spec)
     }
 }

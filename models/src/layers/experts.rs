@@ -4,15 +4,15 @@ use fp8_core::abi::{Combine, CombineBackward, Dispatch};
 use fp8_host::Tensor;
 
 use super::block::{Backward, Branch};
+use super::core_attention::Sequences;
 use super::feed_forward::{self, FeedForward};
 use super::linear::Linear;
-use super::mixing::Sequences;
 use super::router::{self, Router, Routing};
 use crate::config::ExpertsConfig;
 use crate::error::Result;
 use crate::layout::Layout;
-use crate::operand::{Forms, Operand};
-use crate::sharding::Post;
+use crate::operand::{Operand, QuantizationSpec};
+use crate::sharding::TokenDispatcher;
 use crate::step::Step;
 
 pub(crate) struct Experts {
@@ -24,9 +24,9 @@ pub(crate) struct Experts {
 struct Saved {
     router: router::Saved,
     routing: Routing,
-    post: Post,
+    dispatcher: TokenDispatcher,
     routed: feed_forward::Saved,
-    /// Each pick's result, before its weight.
+    /// Each assignment's result, before its weight.
     rows: Tensor,
     shared: Option<feed_forward::Saved>,
 }
@@ -45,10 +45,10 @@ impl Experts {
 
     fn forward(&self, step: &mut Step, x: Operand, residual: &Tensor) -> Result<(Tensor, Saved)> {
         let (routing, router) = self.router.forward(step, x.values()?)?;
-        let post = Post::new(step, self.router.number, &routing)?;
-        let dispatched = dispatch(step, &post, x.values()?, &routing, None, self.routed.input_forms(step))?;
+        let dispatcher = TokenDispatcher::new(step, self.router.number, &routing)?;
+        let dispatched = dispatch(step, &dispatcher, x.values()?, &routing, None, self.routed.input_spec(step))?;
         let (rows, routed) = self.routed.forward(step, dispatched, None)?;
-        let rows = post.bring_back(step, rows)?;
+        let rows = dispatcher.combine(step, rows)?;
         let (rest, shared) =
             self.shared.as_ref().map(|layer| layer.forward(step, x, Some(residual))).transpose()?.unzip();
 
@@ -56,24 +56,24 @@ impl Experts {
         step.run(
             Combine::new(&rows, &routing.slots, &y).weights(&routing.weights).addend(rest.as_ref().unwrap_or(residual)),
         )?;
-        Ok((y, Saved { router, routing, post, routed, rows, shared }))
+        Ok((y, Saved { router, routing, dispatcher, routed, rows, shared }))
     }
 
     fn backward(&self, step: &mut Step, saved: Saved, grad_y: Operand) -> Result<Tensor> {
-        let Saved { router, routing, post, routed, rows, shared } = saved;
+        let Saved { router, routing, dispatcher, routed, rows, shared } = saved;
         let grad_weights = step.tensor(routing.weights.dtype(), &routing.weights.shape())?;
         step.run(CombineBackward::new(grad_y.values()?, &rows, &routing.slots, &grad_weights))?;
         drop(rows);
         let grad_rows = dispatch(
             step,
-            &post,
+            &dispatcher,
             grad_y.values()?,
             &routing,
             Some(&routing.weights),
-            self.routed.gradient_forms(step),
+            self.routed.gradient_spec(step),
         )?;
         let grad_dispatched = self.routed.backward(step, routed, grad_rows, None)?;
-        let grad_dispatched = post.bring_back(step, grad_dispatched)?;
+        let grad_dispatched = dispatcher.combine(step, grad_dispatched)?;
 
         let mut rest = self.router.backward(step, router, &routing.groups, &grad_weights)?;
         if let Some((layer, saved)) = self.shared.as_ref().zip(shared) {
@@ -85,18 +85,18 @@ impl Experts {
     }
 }
 
-/// Gathers the rows of `x` by expert, straight into `forms`.
+/// Gathers the rows of `x` by expert, and quantizes them as `spec` asks.
 fn dispatch(
     step: &Step,
-    post: &Post,
+    dispatcher: &TokenDispatcher,
     x: &Tensor,
     routing: &Routing,
     weights: Option<&Tensor>,
-    forms: Forms,
+    spec: QuantizationSpec,
 ) -> Result<Operand> {
     let ([_, top_k], [_, width]) = (routing.slots.dims()?, x.dims()?);
     let op = Dispatch::new(x, &routing.sources, &routing.groups).top_k(top_k as u64).weights(weights);
-    post.send(step, op.into(), width, forms)
+    dispatcher.dispatch(step, op.into(), width, spec)
 }
 
 impl Branch for Experts {
@@ -104,12 +104,12 @@ impl Branch for Experts {
         [&self.routed].into_iter().chain(&self.shared).flat_map(Branch::linears).collect()
     }
 
-    fn input_forms(&self, step: &Step) -> Forms {
-        self.shared.as_ref().map_or(Forms::PLAIN, |shared| shared.input_forms(step).and_plain())
+    fn input_spec(&self, step: &Step) -> QuantizationSpec {
+        self.shared.as_ref().map_or(QuantizationSpec::PLAIN, |shared| shared.input_spec(step).and_plain())
     }
 
-    fn gradient_forms(&self, step: &Step) -> Forms {
-        self.shared.as_ref().map_or(Forms::PLAIN, |shared| shared.gradient_forms(step))
+    fn gradient_spec(&self, step: &Step) -> QuantizationSpec {
+        self.shared.as_ref().map_or(QuantizationSpec::PLAIN, |shared| shared.gradient_spec(step))
     }
 
     fn apply<'a>(

@@ -5,11 +5,11 @@ use fp8_core::{Quantization, Role, ScaleRule, Scaling, Unit};
 use fp8_host::Tensor;
 
 use super::block::{Backward, Branch};
+use super::core_attention::Sequences;
 use super::linear::{self, Linear};
-use super::mixing::Sequences;
 use crate::error::Result;
 use crate::layout::Layout;
-use crate::operand::{Forms, Operand};
+use crate::operand::{Operand, QuantizationSpec};
 use crate::step::Step;
 
 /// How SwiGLU's input is kept, where it is kept in FP8.
@@ -44,16 +44,18 @@ impl FeedForward {
     }
 
     pub fn forward(&self, step: &mut Step, x: Operand, residual: Option<&Tensor>) -> Result<(Tensor, Saved)> {
-        let (product, x) = self.gate_up.product(step, x)?;
-        let (op, forms) = (product.op().swiglu(true), self.down.input_forms(step));
-        // As DeepSeek-V3 does: the forward pass is exact, and the backward pass sees only this image.
-        let image =
-            step.keeps_swiglu_input_in_fp8().then(|| step.image(KEPT_INPUT, &op.out.shape(), None)).transpose()?;
-        let op = op.image(image.as_ref()).scratch(image.is_some() || !step.is_training());
-        let hidden = step.produce(op, &half_of(op.out)?, if image.is_some() { forms.only_rows() } else { forms })?;
-        let gate_up = product.into_out();
+        let (matmul, x) = self.gate_up.matmul(step, x)?;
+        let (op, spec) = (matmul.op().swiglu(true), self.down.input_spec(step));
+        // As DeepSeek-V3 does: the forward pass is exact, and the backward pass sees only this quantized copy.
+        let quantized = step
+            .keeps_swiglu_input_in_fp8()
+            .then(|| step.quantized_tensor(KEPT_INPUT, &op.out.shape(), None))
+            .transpose()?;
+        let op = op.image(quantized.as_ref()).scratch(quantized.is_some() || !step.is_training());
+        let hidden = step.produce(op, &half_of(op.out)?, if quantized.is_some() { spec.only_rows() } else { spec })?;
+        let gate_up = matmul.into_out();
         let (y, hidden) = self.down.forward(step, hidden, residual)?;
-        Ok(match image {
+        Ok(match quantized {
             Some(gate_up) => (y, Saved { x, gate_up, hidden: hidden.with_input(Operand::default()) }),
             None => (y, Saved { x, gate_up, hidden }),
         })
@@ -63,34 +65,34 @@ impl FeedForward {
     pub fn backward(&self, step: &mut Step, saved: Saved, grad_y: Operand, addend: Option<&Tensor>) -> Result<Tensor> {
         let (Saved { x, gate_up, mut hidden }, groups) = (saved, grad_y.groups.clone());
         if gate_up.dtype().is_fp8() {
-            let (shape, forms) = (half_of(&gate_up)?, self.down.input_forms(step).only_columns());
-            if let Some(image) = step.unwatched_transpose(shape, forms)? {
-                let grad_gate_up = self.backward_remaking(step, gate_up, hidden, image, grad_y)?;
+            let (shape, spec) = (half_of(&gate_up)?, self.down.input_spec(step).only_columns());
+            if let Some(quantized) = step.unwatched_transpose(shape, spec)? {
+                let grad_gate_up = self.backward_recomputing(step, gate_up, hidden, quantized, grad_y)?;
                 return self.gate_up.backward(step, x, grad_gate_up, addend);
             }
-            hidden = hidden.with_input(step.produce(SwiGlu::new(&gate_up).groups(groups.as_ref()), &shape, forms)?);
+            hidden = hidden.with_input(step.produce(SwiGlu::new(&gate_up).groups(groups.as_ref()), &shape, spec)?);
         }
         let grad_hidden = self.down.backward(step, hidden, grad_y, None)?;
         let op = SwiGluBackward::new(&grad_hidden, &gate_up).groups(groups.as_ref());
-        let grad_gate_up = step.produce(op, &gate_up.shape(), self.gate_up.gradient_forms(step))?;
+        let grad_gate_up = step.produce(op, &gate_up.shape(), self.gate_up.gradient_spec(step))?;
         drop((grad_hidden, gate_up));
         self.gate_up.backward(step, x, grad_gate_up, addend)
     }
 
     /// The gradient of `gate_up`, from a pass that also writes the `image` of `down`'s input.
-    fn backward_remaking(
+    fn backward_recomputing(
         &self,
         step: &mut Step,
         gate_up: Tensor,
         down: linear::Saved,
-        image: Tensor,
+        quantized: Tensor,
         grad_y: Operand,
     ) -> Result<Operand> {
         let (grad_hidden, grad_y) = (down.input_gradient(step, &grad_y, None)?, grad_y.keep_columns());
-        let op = SwiGluBackward::new(&grad_hidden, &gate_up).groups(grad_y.groups.as_ref()).forward(&image);
-        let grad_gate_up = step.produce(op, &gate_up.shape(), self.gate_up.gradient_forms(step))?;
+        let op = SwiGluBackward::new(&grad_hidden, &gate_up).groups(grad_y.groups.as_ref()).forward(&quantized);
+        let grad_gate_up = step.produce(op, &gate_up.shape(), self.gate_up.gradient_spec(step))?;
         drop((grad_hidden, gate_up));
-        self.down.add_to_gradient(step, &image, &grad_y).map(|()| grad_gate_up)
+        self.down.add_to_gradient(step, &quantized, &grad_y).map(|()| grad_gate_up)
     }
 }
 
@@ -105,12 +107,12 @@ impl Branch for FeedForward {
         vec![&self.gate_up, &self.down]
     }
 
-    fn input_forms(&self, step: &Step) -> Forms {
-        self.gate_up.input_forms(step)
+    fn input_spec(&self, step: &Step) -> QuantizationSpec {
+        self.gate_up.input_spec(step)
     }
 
-    fn gradient_forms(&self, step: &Step) -> Forms {
-        self.down.gradient_forms(step)
+    fn gradient_spec(&self, step: &Step) -> QuantizationSpec {
+        self.down.gradient_spec(step)
     }
 
     fn apply<'a>(

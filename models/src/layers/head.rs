@@ -6,10 +6,10 @@ use fp8_host::Tensor;
 
 use crate::error::Result;
 use crate::layout::Parameter;
-use crate::operand::Forms;
+use crate::operand::QuantizationSpec;
 use crate::step::Step;
 
-/// Enough tokens for the products to run at full speed.
+/// Enough tokens for the GEMMs to run at full speed.
 const CHUNK_TOKENS: usize = 4096;
 /// A CPU is at full speed with far fewer, and shares its memory.
 const HOST_CHUNK_BYTES: usize = 128 << 20;
@@ -40,7 +40,7 @@ pub(crate) struct Backward<'a> {
 impl Head {
     /// The logits of every row of `x`, in f32.
     pub fn logits(&self, step: &mut Step, x: &Tensor) -> Result<Tensor> {
-        let weight = step.weight_operand(self.weight, Forms::PLAIN)?.by_rows()?;
+        let weight = step.weight_operand(self.weight, QuantizationSpec::PLAIN)?.by_rows()?;
         let ([tokens, _], [vocab, _]) = (x.dims()?, weight.dims()?);
         let logits = step.tensor(DType::F32, &[tokens, vocab])?;
         step.run(Gemm::new(x, &weight, &logits))?;
@@ -49,7 +49,7 @@ impl Head {
 
     /// Both passes run chunk by chunk, because the gradient of the logits takes their place.
     pub fn loss(&self, step: &mut Step, x: &Tensor, targets: Targets, backward: Option<Backward>) -> Result<()> {
-        let weight = step.weight_operand(self.weight, Forms::PLAIN)?.by_rows()?;
+        let weight = step.weight_operand(self.weight, QuantizationSpec::PLAIN)?.by_rows()?;
         let ([tokens, _], [vocab, _]) = (x.dims()?, weight.dims()?);
         let chunk = chunk_tokens(step, vocab).min(tokens);
         let buffer = step.aligned_matrix(x.dtype(), [chunk, vocab])?;

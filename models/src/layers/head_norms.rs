@@ -8,7 +8,7 @@ use fp8_host::Tensor;
 use super::norm::{self, Norm};
 use crate::error::Result;
 use crate::layout::Layout;
-use crate::operand::Forms;
+use crate::operand::QuantizationSpec;
 use crate::step::Step;
 
 /// That of the queries, and that of the keys.
@@ -24,7 +24,8 @@ impl HeadNorms {
     /// Writes the queries, keys and values of `from` to `to`. Each is `[tokens, its heads, size]`.
     pub fn forward(&self, step: &Step, from: [Tensor; 3], to: [Tensor; 3]) -> Result<Saved> {
         let normalize = |index: usize| -> Result<_> {
-            let (normed, saved) = self.0[index].forward(step, &as_rows(step, &from[index])?, Forms::PLAIN)?;
+            let (normed, saved) =
+                self.0[index].forward(step, &as_rows(step, &from[index])?, QuantizationSpec::PLAIN)?;
             put_back(step, normed.values()?, &to[index]).map(|()| saved)
         };
         let saved = Saved([normalize(0)?, normalize(1)?]);
@@ -34,7 +35,7 @@ impl HeadNorms {
     /// Turns the gradients of `to` into those of `from`, in place.
     pub fn backward(&self, step: &Step, saved: Saved, grads: [Tensor; 3]) -> Result<()> {
         self.0.iter().zip(saved.0).zip(grads).try_for_each(|((norm, saved), grad)| {
-            let grad_x = norm.backward(step, saved, as_rows(step, &grad)?, None, Forms::PLAIN)?;
+            let grad_x = norm.backward(step, saved, as_rows(step, &grad)?, None, QuantizationSpec::PLAIN)?;
             put_back(step, grad_x.values()?, &grad)
         })
     }

@@ -1,19 +1,19 @@
 //! Attention whose keys and values, and perhaps its queries, are expanded from narrow latents.
 //!
-//! A head of a query or a key is `[unrotated | rotated]`, and all heads share the rotated part of the key. One product
+//! A head of a query or a key is `[unrotated | rotated]`, and all heads share the rotated part of the key. One GEMM
 //! gives `[queries or their latent | the latent of keys and values | the rotated key]`.
 
 use fp8_core::abi::{Cast, Combine, Rope};
 use fp8_host::Tensor;
 
 use super::block::{Backward, Branch};
+use super::core_attention::{self, CoreAttention, Sequences};
 use super::linear::{self, Linear};
-use super::mixing::{self, Mixing, Sequences};
 use super::norm::{self, Norm};
 use crate::config::{LatentConfig, ModelConfig};
 use crate::error::Result;
 use crate::layout::Layout;
-use crate::operand::{Forms, Operand};
+use crate::operand::{Operand, QuantizationSpec};
 use crate::step::Step;
 
 /// That of the latents' norms, whatever the model's other norms have.
@@ -24,7 +24,7 @@ pub(crate) struct LatentAttention {
     queries: Option<Expansion>,
     /// Gives `[unrotated key | value]` for each head.
     keys_and_values: Expansion,
-    mixing: Mixing,
+    core_attention: CoreAttention,
     heads: usize,
     shape: LatentConfig,
 }
@@ -33,7 +33,7 @@ struct Saved {
     compress: linear::Saved,
     queries: Option<Expanded>,
     keys_and_values: Expanded,
-    mixing: mixing::Saved,
+    core_attention: core_attention::Saved,
 }
 
 impl LatentAttention {
@@ -45,7 +45,7 @@ impl LatentAttention {
             compress: Linear::new(layout, module, &[first, ("kv_a_proj_with_mqa", rank + shape.rotated)], hidden),
             queries: shape.query_rank.map(|rank| Expansion::new(layout, module, "q", rank, queries)),
             keys_and_values: Expansion::new(layout, module, "kv", rank, keys_and_values),
-            mixing: Mixing {
+            core_attention: CoreAttention {
                 out: Linear::new(layout, module, &[("o_proj", hidden)], heads * shape.value_size),
                 scale: config.rope.score_factor() / (shape.key_size() as f64).sqrt(),
             },
@@ -70,8 +70,9 @@ impl LatentAttention {
         step.run(Cast::new(&own_key, &k_unrotated))?;
         step.run(Cast::new(&shared_key.broadcast(1, self.heads)?, &k_rotated))?;
 
-        let (y, mixing) = self.mixing.forward(step, [self.by_head(&q)?, self.by_head(&k)?, v], residual, sequences)?;
-        Ok((y, Saved { compress, queries, keys_and_values, mixing }))
+        let (y, core_attention) =
+            self.core_attention.forward(step, [self.by_head(&q)?, self.by_head(&k)?, v], residual, sequences)?;
+        Ok((y, Saved { compress, queries, keys_and_values, core_attention }))
     }
 
     fn backward(&self, step: &mut Step, saved: Saved, grad_y: Operand, sequences: Sequences) -> Result<Tensor> {
@@ -82,7 +83,12 @@ impl LatentAttention {
         let grad_q = if self.queries.is_some() { heads_of(shape.key_size())? } else { grad_first.clone() };
         let (grad_k, grad_kv) = (heads_of(shape.key_size())?, heads_of(shape.unrotated + shape.value_size)?);
         let ([grad_own_key, grad_v], [grad_unrotated, grad_rotated]) = (self.parts(&grad_kv)?, self.parts(&grad_k)?);
-        self.mixing.backward(step, saved.mixing, grad_y, [self.by_head(&grad_q)?, self.by_head(&grad_k)?, grad_v])?;
+        self.core_attention.backward(
+            step,
+            saved.core_attention,
+            grad_y,
+            [self.by_head(&grad_q)?, self.by_head(&grad_k)?, grad_v],
+        )?;
 
         step.run(Cast::new(&grad_unrotated, &grad_own_key))?;
         let (rows, slots) = (grad_rotated.reshape(&[tokens * heads, shape.rotated])?, step.counting([tokens, heads])?);
@@ -95,7 +101,7 @@ impl LatentAttention {
         if let Some((layer, saved)) = self.queries.as_ref().zip(saved.queries) {
             layer.backward(step, saved, grad_q, &grad_first)?;
         }
-        let operand = step.operand(&grad_compressed, self.compress.gradient_forms(step))?;
+        let operand = step.operand(&grad_compressed, self.compress.gradient_spec(step))?;
         self.compress.backward(step, saved.compress, operand, None)
     }
 
@@ -106,7 +112,7 @@ impl LatentAttention {
         })
     }
 
-    /// Of the three results of the first product.
+    /// Of the three results of the first GEMM.
     fn widths(&self) -> [usize; 3] {
         let shape = self.shape;
         [shape.query_rank.unwrap_or(self.heads * shape.key_size()), shape.key_value_rank, shape.rotated]
@@ -135,15 +141,15 @@ impl LatentAttention {
 impl Branch for LatentAttention {
     fn linears(&self) -> Vec<&Linear> {
         let expansions = self.queries.iter().chain([&self.keys_and_values]).map(|expansion| &expansion.linear);
-        [&self.compress].into_iter().chain(expansions).chain([&self.mixing.out]).collect()
+        [&self.compress].into_iter().chain(expansions).chain([&self.core_attention.out]).collect()
     }
 
-    fn input_forms(&self, step: &Step) -> Forms {
-        self.compress.input_forms(step)
+    fn input_spec(&self, step: &Step) -> QuantizationSpec {
+        self.compress.input_spec(step)
     }
 
-    fn gradient_forms(&self, step: &Step) -> Forms {
-        self.mixing.out.gradient_forms(step)
+    fn gradient_spec(&self, step: &Step) -> QuantizationSpec {
+        self.core_attention.out.gradient_spec(step)
     }
 
     fn apply<'a>(
@@ -175,7 +181,7 @@ impl Expansion {
     }
 
     fn forward(&self, step: &mut Step, latent: &Tensor) -> Result<(Tensor, Expanded)> {
-        let (normed, norm) = self.norm.forward(step, latent, self.linear.input_forms(step))?;
+        let (normed, norm) = self.norm.forward(step, latent, self.linear.input_spec(step))?;
         let (y, linear) = self.linear.forward(step, normed, None)?;
         Ok((y, Expanded(norm, linear)))
     }
@@ -187,7 +193,7 @@ impl Expansion {
         grad_y: Tensor,
         grad_latent: &Tensor,
     ) -> Result<()> {
-        let operand = step.operand(&grad_y, self.linear.gradient_forms(step))?;
+        let operand = step.operand(&grad_y, self.linear.gradient_spec(step))?;
         drop(grad_y);
         let grad_normed = self.linear.backward(step, linear, operand, None)?;
         self.norm.backward_into(step, norm, &grad_normed, grad_latent)

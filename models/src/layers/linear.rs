@@ -6,7 +6,7 @@ use fp8_host::Tensor;
 
 use crate::error::Result;
 use crate::layout::{Layout, Parameter};
-use crate::operand::{Forms, Identity, Operand};
+use crate::operand::{Operand, OperandId, QuantizationSpec};
 use crate::step::{KeptWeight, Step};
 
 pub(crate) struct Linear {
@@ -16,14 +16,14 @@ pub(crate) struct Linear {
     pub stacked: bool,
 }
 
-/// The operands, each in the one form that the backward pass reads.
+/// The operands, each only as the backward pass reads it.
 pub(crate) struct Saved {
     x: Operand,
     weight: KeptWeight,
 }
 
 impl Saved {
-    /// The same with another input, for a layer that makes it anew.
+    /// The same with another input, for a layer that recomputes it.
     pub fn with_input(mut self, x: Operand) -> Self {
         self.x = x;
         self
@@ -31,12 +31,12 @@ impl Saved {
 
     /// `G W + addend`
     pub fn input_gradient(self, step: &Step, grad_y: &Operand, addend: Option<&Tensor>) -> Result<Tensor> {
-        Pending::new(step, grad_y, step.weight_by_columns(self.weight)?, false)?.run(step, addend)
+        PendingGemm::new(step, grad_y, step.weight_by_columns(self.weight)?, false)?.run(step, addend)
     }
 }
 
 /// `tokens weightᵀ`, which has its room and has not run.
-pub(crate) struct Pending {
+pub(crate) struct PendingGemm {
     tokens: Tensor,
     weight: Tensor,
     groups: Option<Tensor>,
@@ -44,7 +44,7 @@ pub(crate) struct Pending {
     out: Tensor,
 }
 
-impl Pending {
+impl PendingGemm {
     fn new(step: &Step, tokens: &Operand, weight: Tensor, fast: bool) -> Result<Self> {
         let rows = tokens.by_rows()?;
         let ([m, _], [_, n, _]) = (rows.dims()?, weight.view().as_stack());
@@ -78,30 +78,30 @@ impl Linear {
         Self { weight: layout.stack(count, parts.collect(), inputs), stacked: true }
     }
 
-    pub fn input_forms(&self, step: &Step) -> Forms {
-        let Products { forward, weight_gradient, .. } = self.products(step);
-        self.token_forms(step, Identity::Input(self.weight), left(forward), right(weight_gradient))
+    pub fn input_spec(&self, step: &Step) -> QuantizationSpec {
+        let Products { forward, weight_gradient, .. } = self.gemms(step);
+        self.token_spec(step, OperandId::Input(self.weight), left(forward), right(weight_gradient))
     }
 
-    pub fn gradient_forms(&self, step: &Step) -> Forms {
-        let Products { input_gradient, weight_gradient, .. } = self.products(step);
-        self.token_forms(step, Identity::Gradient(self.weight), left(input_gradient), left(weight_gradient))
+    pub fn gradient_spec(&self, step: &Step) -> QuantizationSpec {
+        let Products { input_gradient, weight_gradient, .. } = self.gemms(step);
+        self.token_spec(step, OperandId::Gradient(self.weight), left(input_gradient), left(weight_gradient))
     }
 
     /// `x Wᵀ + residual`
     pub fn forward(&self, step: &mut Step, x: Operand, residual: Option<&Tensor>) -> Result<(Tensor, Saved)> {
-        let (product, saved) = self.product(step, x)?;
-        Ok((product.run(step, residual)?, saved))
+        let (matmul, saved) = self.matmul(step, x)?;
+        Ok((matmul.run(step, residual)?, saved))
     }
 
     /// `x Wᵀ`, for a caller that runs it with an epilogue.
-    pub fn product(&self, step: &mut Step, x: Operand) -> Result<(Pending, Saved)> {
-        let Products { forward, input_gradient, .. } = self.products(step);
-        let forms = forms(step, Identity::Weight(self.weight), right(forward), right(input_gradient));
-        let weight = step.weight_operand(self.weight, forms)?;
-        let fast = forward.is_some_and(|product| product.fast_accumulation);
-        let product = Pending::new(step, &x, weight.by_rows()?, fast)?;
-        Ok((product, Saved { x: x.keep_columns(), weight: step.keep_weight(self.weight, weight, forms) }))
+    pub fn matmul(&self, step: &mut Step, x: Operand) -> Result<(PendingGemm, Saved)> {
+        let Products { forward, input_gradient, .. } = self.gemms(step);
+        let spec = spec(step, OperandId::Weight(self.weight), right(forward), right(input_gradient));
+        let weight = step.weight_operand(self.weight, spec)?;
+        let fast = forward.is_some_and(|matmul| matmul.fast_accumulation);
+        let matmul = PendingGemm::new(step, &x, weight.by_rows()?, fast)?;
+        Ok((matmul, Saved { x: x.keep_columns(), weight: step.keep_weight(self.weight, weight, spec) }))
     }
 
     /// Adds `Gᵀ X` to the weight's gradient, and returns `G W + addend`.
@@ -115,26 +115,26 @@ impl Linear {
         step.add_to_gradient(self.weight, &grad_y.by_columns()?, x_by_columns, grad_y.groups.as_ref())
     }
 
-    fn products(&self, step: &Step) -> Products {
+    fn gemms(&self, step: &Step) -> Products {
         step.recipe_of(self.weight).products()
     }
 
-    /// The forms of a matrix with a row for each token. No scale spans two experts' tokens.
-    fn token_forms(
+    /// The spec of a matrix with a row for each token. No scale spans two experts' tokens.
+    fn token_spec(
         &self,
         step: &Step,
-        identity: Identity,
+        identity: OperandId,
         rows: Option<Quantization>,
         columns: Option<Quantization>,
-    ) -> Forms {
+    ) -> QuantizationSpec {
         if !self.stacked {
-            return forms(step, identity, rows, columns);
+            return spec(step, identity, rows, columns);
         }
         let with_unit =
             |how: Quantization, unit: Unit| Quantization { scaling: Scaling { unit, ..how.scaling }, ..how };
         let rows = rows.map(|how| with_unit(how, how.scaling.unit.within_group()));
         let columns = columns.map(|how| with_unit(how, how.scaling.unit.transposed().within_group().transposed()));
-        forms(step, identity, rows, columns)
+        spec(step, identity, rows, columns)
     }
 }
 
@@ -142,18 +142,23 @@ fn parts(prefix: &str, modules: &[(&str, usize)]) -> Vec<(String, usize)> {
     modules.iter().map(|&(name, outputs)| (format!("{prefix}.{name}.weight"), outputs)).collect()
 }
 
-fn left(product: Option<Product>) -> Option<Quantization> {
-    product.map(|product| product.a)
+fn left(matmul: Option<Product>) -> Option<Quantization> {
+    matmul.map(|matmul| matmul.a)
 }
 
-fn right(product: Option<Product>) -> Option<Quantization> {
-    product.map(|product| product.b)
+fn right(matmul: Option<Product>) -> Option<Quantization> {
+    matmul.map(|matmul| matmul.b)
 }
 
-/// Only the backward pass reads an operand by columns. A product that is not quantized reads the plain values.
-fn forms(step: &Step, identity: Identity, rows: Option<Quantization>, columns: Option<Quantization>) -> Forms {
+/// Only the backward pass reads an operand by columns. A GEMM that is not quantized reads the plain values.
+fn spec(
+    step: &Step,
+    identity: OperandId,
+    rows: Option<Quantization>,
+    columns: Option<Quantization>,
+) -> QuantizationSpec {
     let training = step.is_training();
-    Forms {
+    QuantizationSpec {
         plain: rows.is_none() || training && columns.is_none(),
         rows,
         transposed: columns.filter(|_| training),

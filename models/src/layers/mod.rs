@@ -1,9 +1,9 @@
 //! The layers, each with its forward and backward pass side by side.
 //!
 //! `forward` returns its result and what `backward` will need. `backward` consumes that, so memory is freed as the pass
-//! moves on, and adds to the gradients of its weights. A layer that begins with a matrix product says in which
-//! [`Forms`](crate::operand::Forms) it wants its input, and one that ends with a product does the same for the gradient
-//! of its output.
+//! moves on, and adds to the gradients of its weights. A layer that begins with a GEMM says in which
+//! [`QuantizationSpec`](crate::operand::Forms) it wants its input, and one that ends with a GEMM does the same for the
+//! gradient of its output.
 //!
 //! So that [`memory`](crate::memory) can run it again, `forward` allocates and runs only through its `Step`, always in the
 //! same order, and no op reads elements that a later one changes in place.
@@ -11,6 +11,7 @@
 pub(crate) mod attention;
 pub(crate) mod bias;
 pub(crate) mod block;
+pub(crate) mod core_attention;
 pub(crate) mod embedding;
 pub(crate) mod experts;
 pub(crate) mod feed_forward;
@@ -18,6 +19,5 @@ pub(crate) mod head;
 pub(crate) mod head_norms;
 pub(crate) mod latent_attention;
 pub(crate) mod linear;
-pub(crate) mod mixing;
 pub(crate) mod norm;
 pub(crate) mod router;

@@ -6,7 +6,7 @@ use fp8_host::Tensor;
 
 use crate::error::Result;
 use crate::layout::{Layout, Parameter};
-use crate::operand::{Forms, Operand};
+use crate::operand::{Operand, QuantizationSpec};
 use crate::step::Step;
 
 pub(crate) struct Norm {
@@ -24,10 +24,10 @@ impl Norm {
         Self { weight: layout.vector(format!("{module}.weight"), width), epsilon: epsilon.into() }
     }
 
-    pub fn forward(&self, step: &Step, x: &Tensor, forms: Forms) -> Result<(Operand, Saved)> {
+    pub fn forward(&self, step: &Step, x: &Tensor, spec: QuantizationSpec) -> Result<(Operand, Saved)> {
         let [tokens, width] = x.dims()?;
         let (weight, rstd) = (step.weight(self.weight)?, step.tensor(DType::F32, &[tokens])?);
-        let y = step.produce(RmsNorm::new(x, &weight, &rstd).epsilon(self.epsilon), &[tokens, width], forms)?;
+        let y = step.produce(RmsNorm::new(x, &weight, &rstd).epsilon(self.epsilon), &[tokens, width], spec)?;
         Ok((y, Saved { x: x.clone(), rstd }))
     }
 
@@ -38,11 +38,11 @@ impl Norm {
         Saved { x, rstd }: Saved,
         grad_y: Tensor,
         grad_residual: Option<Tensor>,
-        forms: Forms,
+        spec: QuantizationSpec,
     ) -> Result<Operand> {
         let (weight, grad_weight) = (step.weight(self.weight)?, step.gradient(self.weight)?);
         let op = RmsNormBackward::new(&grad_y, &x, &weight, &rstd, &grad_weight).grad_residual(grad_residual.as_ref());
-        step.produce(op, &x.shape(), forms)
+        step.produce(op, &x.shape(), spec)
     }
 
     /// Writes the gradient of `x` to `grad_x`, which is part of a wider matrix.

@@ -1,4 +1,4 @@
-//! Picks each token's experts, and gives each pick a row among theirs. It is never in FP8, and scores in f32.
+//! Picks each token's experts, and gives each assignment a row among theirs. It is never in FP8, and scores in f32.
 
 use fp8_core::DType;
 use fp8_core::abi::{Assign, Gemm, Route, RouteBackward, group_capacity};
@@ -7,7 +7,7 @@ use fp8_host::Tensor;
 use crate::config::ExpertsConfig;
 use crate::error::Result;
 use crate::layout::{Layout, Parameter};
-use crate::operand::Forms;
+use crate::operand::QuantizationSpec;
 use crate::step::{KeptWeight, Step};
 
 pub(crate) struct Router {
@@ -20,11 +20,11 @@ pub(crate) struct Router {
 
 /// Where each token goes.
 pub(crate) struct Routing {
-    /// f32, `[tokens, top_k]`: the weight of each pick.
+    /// f32, `[tokens, top_k]`: the weight of each assignment.
     pub weights: Tensor,
-    /// i32, `[tokens, top_k]`: the row of each pick.
+    /// i32, `[tokens, top_k]`: the row of each assignment.
     pub slots: Tensor,
-    /// i32, `[rows]`: the pick in each row.
+    /// i32, `[rows]`: the assignment in each row.
     pub sources: Tensor,
     /// i32, `[experts, 2]`: the rows of each expert.
     pub groups: Tensor,
@@ -34,7 +34,7 @@ pub(crate) struct Saved {
     x: Tensor,
     weight: KeptWeight,
     logits: Tensor,
-    picks: Tensor,
+    top_k_indices: Tensor,
 }
 
 impl Router {
@@ -45,30 +45,31 @@ impl Router {
     pub fn forward(&self, step: &mut Step, x: &Tensor) -> Result<(Routing, Saved)> {
         let (ExpertsConfig { count, top_k, softmax, normalize, scale, clusters, .. }, [tokens, _]) =
             (self.config, x.dims()?);
-        let weight = step.weight_operand(self.weight, Forms::PLAIN)?;
+        let weight = step.weight_operand(self.weight, QuantizationSpec::PLAIN)?;
         let logits = step.aligned_matrix(DType::F32, [tokens, count])?;
         step.run(Gemm::new(x, weight.values()?, &logits))?;
-        let weight = step.keep_weight(self.weight, weight, Forms::PLAIN);
+        let weight = step.keep_weight(self.weight, weight, QuantizationSpec::PLAIN);
 
-        let (picks, weights) = (step.tensor(DType::I32, &[tokens, top_k])?, step.tensor(DType::F32, &[tokens, top_k])?);
+        let (top_k_indices, weights) =
+            (step.tensor(DType::I32, &[tokens, top_k])?, step.tensor(DType::F32, &[tokens, top_k])?);
         let (bias, [clusters, kept]) =
             (step.bias(self.number)?, clusters.unwrap_or_default().map(|count| count as u64));
-        let op = Route::new(&logits, &picks, &weights).softmax(softmax).normalize(normalize).scale(scale);
+        let op = Route::new(&logits, &top_k_indices, &weights).softmax(softmax).normalize(normalize).scale(scale);
         step.run(op.bias(bias.as_ref()).clusters(clusters).kept_clusters(kept))?;
 
         let rows = group_capacity((tokens * top_k) as u64, count as u64) as usize;
         let indices = |shape: &[usize]| step.tensor(DType::I32, shape);
         let (groups, slots, sources) = (indices(&[count, 2])?, indices(&[tokens, top_k])?, indices(&[rows])?);
-        step.run(Assign::new(&picks, &groups, &slots, &sources))?;
+        step.run(Assign::new(&top_k_indices, &groups, &slots, &sources))?;
         step.report_loads(self.number, &groups.slice(1, 1..2)?)?;
-        Ok((Routing { weights, slots, sources, groups }, Saved { x: x.clone(), weight, logits, picks }))
+        Ok((Routing { weights, slots, sources, groups }, Saved { x: x.clone(), weight, logits, top_k_indices }))
     }
 
-    /// The gradient of `x`, through the weights of the picks and through the auxiliary loss.
+    /// The gradient of `x`, through the weights of the assignments and through the auxiliary loss.
     pub fn backward(&self, step: &mut Step, saved: Saved, groups: &Tensor, grad_weights: &Tensor) -> Result<Tensor> {
-        let (Saved { x, weight, logits, picks }, config) = (saved, self.config);
+        let (Saved { x, weight, logits, top_k_indices }, config) = (saved, self.config);
         let (grad_logits, balance) = (step.aligned_matrix(x.dtype(), logits.dims()?)?, step.auxiliary_loss());
-        let op = RouteBackward::new(&logits, &picks, grad_weights, &grad_logits).softmax(config.softmax);
+        let op = RouteBackward::new(&logits, &top_k_indices, grad_weights, &grad_logits).softmax(config.softmax);
         let op = op.normalize(config.normalize).scale(config.scale);
         step.run(op.balance(balance).groups((balance > 0.0).then_some(groups)))?;
 

@@ -1,23 +1,23 @@
-//! Trades memory for time, without the layers knowing.
+//! Recomputation (selective activation checkpointing): trades memory for time, without the layers knowing.
 //!
 //! A block's forward pass is [traced](Trace) once: the values that it allocates, the ops that write them, and those of
-//! them that its backward pass reads. The [`Ladder`] orders those values by the time that it takes to make each again,
-//! per byte. A block that drops some runs `forward` twice, and a [`Pass`] skips whatever each run does not need.
+//! them that its backward pass reads. The [`RecomputeOrder`] orders those values by the time that it takes to recompute
+//! each, per byte. A block that drops some runs `forward` twice, and a [`Pass`] skips whatever each run does not need.
 //!
-//! Images of weights are values like any other, except that one which is kept serves the whole step.
+//! Quantized weights are values like any other, except that one which is kept serves the whole step.
 
-mod ladder;
+mod order;
 mod pass;
 mod trace;
 
 use fp8_host::Tensor;
-pub(crate) use ladder::{Choices, Ladder};
+pub(crate) use order::{Choices, RecomputeOrder};
 pub(crate) use pass::{Pass, Run, Store};
 pub(crate) use trace::{Origin, Trace, Tracer};
 
 use crate::error::Result;
 use crate::layers::block::{Block, Saved};
-use crate::layers::mixing::Sequences;
+use crate::layers::core_attention::Sequences;
 use crate::step::Step;
 
 /// What a block leaves for its backward pass.
@@ -39,7 +39,7 @@ pub(crate) fn forward<'a>(
     Ok((y, store.map_or(Kept::Everything(saved.into()), |store| Kept::Some((x, store).into()))))
 }
 
-/// All that the block's backward pass reads, made again where it was not kept.
+/// All that the block's backward pass reads, recomputed where it was not kept.
 pub(crate) fn recall<'a>(
     step: &mut Step,
     index: usize,

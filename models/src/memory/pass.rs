@@ -15,7 +15,8 @@ const AMAX_STRIDE: usize = 4;
 pub(crate) struct Store {
     /// By their number in the trace.
     values: Vec<Option<Tensor>>,
-    /// A place for each op's amax. An image with one scale is made again in one pass, and not two, if that is known.
+    /// A place for each op's amax. A quantized tensor with one scale is recomputed in one pass, and not two, if that is
+    /// known.
     amaxes: Option<Tensor>,
     measured: Vec<usize>,
 }
@@ -88,16 +89,16 @@ impl<'a> Pass<'a> {
         self.whole || self.work.runs[self.next_op]
     }
 
-    /// Runs the next op if it is needed. A producer writes only the forms that are.
+    /// Runs the next op if it is needed. A producer writes only the outputs that are.
     pub fn run(&mut self, stream: &Stream, op: Op<&Tensor>) -> Result<()> {
         // The trace has the two halves, and they stay one op where both are needed.
         if let Op::Gemm(gemm) = op
-            && let Some((product, swiglu)) = gemm.split()
+            && let Some((matmul, swiglu)) = gemm.split()
         {
             if !self.advance() {
                 return self.run(stream, swiglu.into());
             } else if !self.is_next_needed() {
-                stream.run(product)?;
+                stream.run(matmul)?;
             }
         }
         let index = self.next_op;
@@ -105,16 +106,18 @@ impl<'a> Pass<'a> {
             return Ok(());
         }
         let op = match op {
-            Op::RmsNorm(norm) => norm.again(self.again && self.trace.runs_for_forms_alone(index, &self.work)).into(),
+            Op::RmsNorm(norm) => norm.again(self.again && self.trace.runs_for_outputs_alone(index, &self.work)).into(),
             other => other,
         };
         let Some(&all) = op.outputs().filter(|_| !self.whole) else { return Ok(stream.run(op)?) };
-        let mut values = self.trace.forms(index).iter();
-        let mut wanted = |form: Option<_>| form.filter(|_| values.next().is_none_or(|&value| self.work.written[value]));
+        let mut values = self.trace.outputs(index).iter();
+        let mut wanted =
+            |output: Option<_>| output.filter(|_| values.next().is_none_or(|&value| self.work.written[value]));
         let [plain, rows, transposed] = [all.plain, all.rows, all.transposed].map(&mut wanted);
         let outputs = Outputs { plain, rows, transposed, ..Outputs::default() };
 
-        let has_one_scale = |image: &Tensor| image.view().rank == 2 && image.view().scales.scaling.unit == Unit::TENSOR;
+        let has_one_scale =
+            |quantized: &Tensor| quantized.view().rank == 2 && quantized.view().scales.scaling.unit == Unit::TENSOR;
         if ![rows, transposed].into_iter().flatten().any(has_one_scale) {
             return Ok(stream.run(op.with_outputs(outputs))?);
         }
@@ -123,7 +126,7 @@ impl<'a> Pass<'a> {
             let seen_amax = all.seen_amax.filter(|_| !self.again);
             return Ok(stream.run(op.with_outputs(Outputs { fixed_amax: all.fixed_amax, seen_amax, ..outputs }))?);
         }
-        let of_weights = self.trace.forms(index).iter().any(|&value| self.trace.values[value].of_weights);
+        let of_weights = self.trace.outputs(index).iter().any(|&value| self.trace.values[value].of_weights);
         let (amax, known) = self.stores[usize::from(of_weights)].amax(stream, index, self.work.runs.len())?;
         let [fixed_amax, seen_amax] = [known, !known].map(|used| used.then_some(&amax));
         let op = op.map(|_, _, tensor| *tensor);

@@ -5,11 +5,11 @@ use fp8_core::{DType, Format, Scaling};
 use fp8_host::{Device, Tensor};
 
 use crate::layout::Parameter;
-use crate::operand::Identity;
+use crate::operand::OperandId;
 
 /// An H100's rates, in FLOP/s and bytes/s. Only their ratios decide a plan, so it is the same on every run.
-const FP8_PRODUCTS: f64 = 1250e12;
-const BF16_PRODUCTS: f64 = 680e12;
+const FP8_GEMM: f64 = 1250e12;
+const BF16_GEMM: f64 = 680e12;
 const ATTENTION: f64 = 610e12;
 const BANDWIDTH: f64 = 2700e9;
 const NETWORK: f64 = 50e9;
@@ -28,7 +28,7 @@ pub(crate) struct Trace {
 #[derive(Debug)]
 pub(crate) struct Value {
     pub bytes: u64,
-    /// It is a form of a weight, and so the same in every micro-batch.
+    /// It is a copy of a weight, and so the same in every micro-batch.
     pub of_weights: bool,
     /// The backward pass reads it.
     pub saved: bool,
@@ -51,10 +51,10 @@ impl Value {
 /// What a value is, for people.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Origin {
-    Operand(Identity),
-    /// The result of the product with this weight.
-    Product(Parameter),
-    /// The image that SwiGLU makes of its input.
+    Operand(OperandId),
+    /// The result of the GEMM with this weight.
+    Gemm(Parameter),
+    /// The quantized tensor that SwiGLU makes of its input.
     SwiGluInput,
     /// The result of any other op.
     Op(&'static str),
@@ -69,7 +69,7 @@ struct Node {
     reads: Vec<usize>,
     /// It cannot run without writing these.
     writes: Vec<usize>,
-    /// The forms of a producer's result, of which it writes only those that are wanted.
+    /// The outputs of a producer, of which it writes only those that are wanted.
     optional: Vec<usize>,
 }
 
@@ -82,13 +82,13 @@ pub(super) struct Work {
 }
 
 impl Trace {
-    /// The values that are the forms of a producer's result, in the order of its outputs.
-    pub(super) fn forms(&self, op: usize) -> &[usize] {
+    /// The values that are a producer's outputs, in their order.
+    pub(super) fn outputs(&self, op: usize) -> &[usize] {
         &self.ops[op].optional
     }
 
     /// Whether all that an op must write is there already, though it is part of this `work`.
-    pub(super) fn runs_for_forms_alone(&self, op: usize, work: &Work) -> bool {
+    pub(super) fn runs_for_outputs_alone(&self, op: usize, work: &Work) -> bool {
         self.ops[op].writes.iter().all(|&value| !work.written[value])
     }
 
@@ -112,7 +112,7 @@ impl Trace {
                 if results.peek().is_none() { effects } else { results.any(|&value| work.written[value]) };
             if work.runs[index] {
                 op.reads.iter().chain(&op.writes).for_each(|&value| work.written[value] = !present[value]);
-                // A norm that runs only for its statistic must still write some form of its result.
+                // A norm that runs only for its statistic must still write one of its outputs.
                 if let Some(&value) =
                     op.optional.first().filter(|_| !op.optional.iter().any(|&value| work.written[value]))
                 {
@@ -134,7 +134,7 @@ impl Trace {
                     .sum::<u64>()
             };
             let seconds = |(index, op): (usize, &Node)| {
-                let saved = if self.runs_for_forms_alone(index, &work) { op.saved_seconds } else { 0.0 };
+                let saved = if self.runs_for_outputs_alone(index, &work) { op.saved_seconds } else { 0.0 };
                 op.seconds - saved + bytes(op) as f64 / BANDWIDTH
             };
             self.ops.iter().enumerate().filter(|(index, _)| work.runs[*index]).map(seconds).sum()
@@ -152,17 +152,17 @@ pub(crate) struct Tracer {
     /// Each value. They are held so that no two have the same address.
     tensors: Vec<Tensor>,
     in_backward: bool,
-    /// The weight that the next product reads.
+    /// The weight that the next GEMM reads.
     pub weight: Option<Parameter>,
 }
 
 impl Tracer {
-    pub fn allocated(&mut self, tensor: &Tensor, identity: Option<Identity>) {
+    pub fn allocated(&mut self, tensor: &Tensor, identity: Option<OperandId>) {
         if self.in_backward {
             return;
         }
         let (bytes, of_weights) =
-            (tensor.view().span() + tensor.view().scale_span(), matches!(identity, Some(Identity::Weight(_))));
+            (tensor.view().span() + tensor.view().scale_span(), matches!(identity, Some(OperandId::Weight(_))));
         self.trace.values.push(Value {
             bytes,
             of_weights,
@@ -178,9 +178,9 @@ impl Tracer {
     pub fn ran(&mut self, op: &Op<&Tensor>) {
         // Either half may be needed without the other.
         if let Op::Gemm(gemm) = op
-            && let Some((product, swiglu)) = gemm.split()
+            && let Some((matmul, swiglu)) = gemm.split()
         {
-            self.ran(&product.into());
+            self.ran(&matmul.into());
             return self.ran(&swiglu.into());
         }
         let (mut node, mut bytes) = (Node::default(), 0);
@@ -197,12 +197,12 @@ impl Tracer {
         if self.in_backward {
             return node.reads.iter().for_each(|&value| self.trace.values[value].saved = true);
         }
-        if let Op::SwiGlu(SwiGlu { image: Some(image), .. }) = op
-            && let Some(value) = self.value_of(image)
+        if let Op::SwiGlu(SwiGlu { image: Some(quantized), .. }) = op
+            && let Some(value) = self.value_of(quantized)
         {
             self.trace.values[value].origin = Origin::SwiGluInput;
         }
-        let origin = self.weight.filter(|_| matches!(op, Op::Gemm(_))).map_or(Origin::Op(op.name()), Origin::Product);
+        let origin = self.weight.filter(|_| matches!(op, Op::Gemm(_))).map_or(Origin::Op(op.name()), Origin::Gemm);
         for &value in node.writes.iter().chain(&node.optional) {
             if let unnamed @ Origin::Op("") = &mut self.trace.values[value].origin {
                 *unnamed = origin;
@@ -249,7 +249,7 @@ impl Tracer {
 fn arithmetic_seconds(op: &Op<&Tensor>) -> f64 {
     match op {
         Op::Gemm(op) => {
-            let rate = if op.a.dtype().is_fp8() { FP8_PRODUCTS } else { BF16_PRODUCTS };
+            let rate = if op.a.dtype().is_fp8() { FP8_GEMM } else { BF16_GEMM };
             2.0 * op.a.elements() as f64 * op.b.view().as_stack()[1] as f64 / rate
         }
         Op::Attention(op) => (op.q.elements() + op.out.elements()) as f64 * op.k.view().shape[1] as f64 / ATTENTION,

@@ -12,7 +12,7 @@ use super::Cut;
 use crate::error::Result;
 use crate::layout::Parameter;
 use crate::model::Model;
-use crate::operand::{Forms, Identity, Operand};
+use crate::operand::{Operand, OperandId, QuantizationSpec};
 use crate::probe::Probe;
 
 /// The f32 from one amax to the next, so that all have the same alignment and their ops share plans.
@@ -24,7 +24,7 @@ pub(crate) struct Gathering<'a> {
     gradients: Option<&'a Tensor>,
     probe: Option<&'a Probe>,
     /// The weights that travel in FP8. The others travel as activations do.
-    images: HashMap<Parameter, Quantization>,
+    copies: HashMap<Parameter, Quantization>,
     /// Of each whole weight that has one scale.
     amaxes: Option<Tensor>,
     /// This rank's rows of each weight as they travel, made once for the step.
@@ -41,8 +41,9 @@ pub(crate) struct Gathering<'a> {
 
 impl<'a> Gathering<'a> {
     pub fn new(model: &'a Model<'a>, gradients: Option<&'a Tensor>, probe: Option<&'a Probe>) -> Self {
-        // An image serves both products only if its units are square, and a history belongs to a whole operand.
-        let image = |weight| {
+        // A quantized tensor serves both GEMMs only if its scale blocks are square, and a history belongs to a whole
+        // operand.
+        let quantized = |weight| {
             let recipe = model.recipe_of(weight);
             let how = recipe.products().forward?.b;
             let serves = how.scaling.unit == how.scaling.unit.transposed() && !recipe.is_delayed();
@@ -52,7 +53,7 @@ impl<'a> Gathering<'a> {
             model,
             gradients,
             probe,
-            images: model.decoder.linears().filter_map(|linear| image(linear.weight)).collect(),
+            copies: model.decoder.linears().filter_map(|linear| quantized(linear.weight)).collect(),
             amaxes: None,
             shares: HashMap::new(),
             weights: HashMap::new(),
@@ -94,15 +95,15 @@ impl<'a> Gathering<'a> {
         self.weights.get(&parameter)
     }
 
-    /// The image of the transpose of a weight that came in FP8. Its values are exactly those of the first, since it has
-    /// the same units and amaxes.
+    /// The quantized copy of the transpose of a weight that came in FP8. Its values are exactly those of the first,
+    /// since it has the same scale blocks and amaxes.
     pub fn transposed(&self, parameter: Parameter) -> Result<Option<Tensor>> {
-        let Some((image, how)) = self.weight(parameter).zip(self.images.get(&parameter)) else { return Ok(None) };
-        let ([rows, columns], stream) = (image.dims()?, &self.model.stream);
+        let Some((quantized, how)) = self.weight(parameter).zip(self.copies.get(&parameter)) else { return Ok(None) };
+        let ([rows, columns], stream) = (quantized.dims()?, &self.model.stream);
         let (transposed, values) =
-            (self.image(*how, [columns, rows])?, stream.device().tensor(DType::BF16, &[rows, columns])?);
+            (self.quantized_tensor(*how, [columns, rows])?, stream.device().tensor(DType::BF16, &[rows, columns])?);
         let amax = self.amax(parameter)?;
-        stream.run(Dequantize::new(image, &values))?;
+        stream.run(Dequantize::new(quantized, &values))?;
         let outputs = Outputs { transposed: Some(&transposed), fixed_amax: amax.as_ref(), ..Outputs::default() };
         stream.run(Quantize::new(&values).outputs(outputs))?;
         Ok(Some(transposed))
@@ -129,8 +130,8 @@ impl<'a> Gathering<'a> {
                 self.shares.insert(parameter, share);
             }
             let (share, shape) = (self.shares[&parameter].as_ref(), model.layout.shape(parameter));
-            let whole = match self.images.get(&parameter) {
-                Some(&how) => self.image(how, [shape[0], shape[1]])?,
+            let whole = match self.copies.get(&parameter) {
+                Some(&how) => self.quantized_tensor(how, [shape[0], shape[1]])?,
                 None => model.stream.device().tensor(model.recipe.activations(), shape)?,
             };
             let (rows, row) = (model.placement.shares(parameter), whole.view().strides[0] * whole.dtype().bytes());
@@ -147,11 +148,12 @@ impl<'a> Gathering<'a> {
         Ok(stage)
     }
 
-    /// What each holder of so many `rows` of an image adds to its scales. A single scale comes from the first.
-    fn scale_bytes(&self, image: &Tensor, rows: &[usize]) -> Result<Vec<u64>> {
-        let ([_, columns], mut left) = (image.dims()?, image.view().scale_span());
+    /// What each holder of so many `rows` of a quantized tensor adds to its scales. A single scale comes from the
+    /// first.
+    fn scale_bytes(&self, quantized: &Tensor, rows: &[usize]) -> Result<Vec<u64>> {
+        let ([_, columns], mut left) = (quantized.dims()?, quantized.view().scale_span());
         let mut bytes = |rows| {
-            let Some((format, scaling)) = image.quantization().filter(|_| rows > 0) else { return Ok(0) };
+            let Some((format, scaling)) = quantized.quantization().filter(|_| rows > 0) else { return Ok(0) };
             let [_, bytes] = self.model.stream.device().quantized_sizes(format, &[rows, columns], scaling)?;
             let bytes = left.min(bytes as u64);
             left -= bytes;
@@ -163,7 +165,7 @@ impl<'a> Gathering<'a> {
     fn share(&mut self, parameter: Parameter) -> Result<Option<Tensor>> {
         let Model { stream, placement, weights, recipe, .. } = self.model;
         let values = placement.view(weights, parameter)?;
-        let Some(&how) = self.images.get(&parameter) else {
+        let Some(&how) = self.copies.get(&parameter) else {
             let Some(values) = values.as_ref().filter(|values| values.dtype() != recipe.activations()) else {
                 return Ok(values);
             };
@@ -173,16 +175,16 @@ impl<'a> Gathering<'a> {
         if how.scaling.unit == Unit::TENSOR && self.amaxes.is_none() {
             self.measure()?;
         }
-        let identity = Identity::Weight(parameter);
+        let identity = OperandId::Weight(parameter);
         self.probe.inspect(|probe| _ = probe.slot(identity));
         let Some(values) = values else { return Ok(None) };
-        let (image, amax) = (self.image(how, values.dims()?)?, self.amax(parameter)?);
-        let outputs = Outputs { rows: Some(&image), fixed_amax: amax.as_ref(), ..Outputs::default() };
+        let (quantized, amax) = (self.quantized_tensor(how, values.dims()?)?, self.amax(parameter)?);
+        let outputs = Outputs { rows: Some(&quantized), fixed_amax: amax.as_ref(), ..Outputs::default() };
         stream.run(Quantize::new(&values).outputs(outputs))?;
-        let forms = Forms { rows: Some(how), identity: Some(identity), ..Forms::default() };
-        let images = Operand { rows: Some(image), ..Operand::default() };
-        self.probe.map_or(Ok(()), |probe| probe.measure(stream, &values, &images, forms))?;
-        Ok(images.rows)
+        let spec = QuantizationSpec { rows: Some(how), identity: Some(identity), ..QuantizationSpec::default() };
+        let copies = Operand { rows: Some(quantized), ..Operand::default() };
+        self.probe.map_or(Ok(()), |probe| probe.measure(stream, &values, &copies, spec))?;
+        Ok(copies.rows)
     }
 
     /// Finds the amax of every weight over all its holders.
@@ -191,7 +193,7 @@ impl<'a> Gathering<'a> {
         let all = stream.device().tensor(DType::F32, &[AMAX_STRIDE * layout.parameters().len()])?;
         stream.run(Fill::new(&all))?;
         self.amaxes = Some(all.clone());
-        for weight in decoder.linears().map(|linear| linear.weight).filter(|weight| self.images.contains_key(weight)) {
+        for weight in decoder.linears().map(|linear| linear.weight).filter(|weight| self.copies.contains_key(weight)) {
             if let Some((values, amax)) = placement.view(weights, weight)?.zip(self.amax(weight)?) {
                 stream.run(Amax::new(&values, &amax))?;
             }
@@ -204,7 +206,7 @@ impl<'a> Gathering<'a> {
         Ok(self.amaxes.as_ref().map(|all| all.slice(0, start..start + 1)).transpose()?)
     }
 
-    fn image(&self, how: Quantization, shape: [usize; 2]) -> Result<Tensor> {
+    fn quantized_tensor(&self, how: Quantization, shape: [usize; 2]) -> Result<Tensor> {
         let device = self.model.stream.device();
         Ok(device.quantized(how.role.format(device.info().flavor), &shape, how.scaling)?)
     }

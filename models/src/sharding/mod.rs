@@ -1,19 +1,20 @@
 //! Spreads a model over ranks, without the layers knowing.
 //!
 //! A rank holds some rows of each matrix, and some of the experts: see [`Placement`]. A [`Gathering`] makes the matrices
-//! of one block whole just before it runs. Experts stay where they are, and tokens go to them by [`Post`].
+//! of one block whole just before it runs. Experts stay where they are, and tokens go to them through a
+//! [`TokenDispatcher`].
 
 mod collector;
 mod gathering;
 mod placement;
-mod post;
+mod token_dispatcher;
 
 pub(crate) use collector::Collector;
 use fp8_core::abi::Reduction;
 use fp8_host::Ranks;
 pub(crate) use gathering::Gathering;
 pub(crate) use placement::{Cut, Placement, Run};
-pub(crate) use post::{Post, Trip};
+pub(crate) use token_dispatcher::{AllToAllPlan, TokenDispatcher};
 
 use crate::error::{Result, refuse};
 

@@ -15,9 +15,9 @@ use crate::error::{Error, Result};
 use crate::layout::Parameter;
 use crate::memory::{Choices, Pass, Run, Store, Trace, Tracer};
 use crate::model::Model;
-use crate::operand::{Forms, Identity, Operand};
+use crate::operand::{Operand, OperandId, QuantizationSpec};
 use crate::probe::Probe;
-use crate::sharding::{Cut, Gathering, Mesh, Trip};
+use crate::sharding::{AllToAllPlan, Cut, Gathering, Mesh};
 
 /// Tensor cores want rows that start at multiples of this many bytes.
 const ROW_ALIGNMENT: usize = 16;
@@ -26,7 +26,7 @@ const ROW_ALIGNMENT: usize = 16;
 pub(crate) struct Step<'a> {
     model: &'a Model<'a>,
     training: Option<Training<'a>>,
-    /// Weights in the forms that products read, made at their first use.
+    /// Weights as GEMMs read them, quantized at their first use.
     prepared: HashMap<Parameter, Operand>,
     /// The matrices whose gradients have their first term. The others still hold those of the last step.
     started: HashSet<Parameter>,
@@ -36,7 +36,7 @@ pub(crate) struct Step<'a> {
     /// Present if other ranks hold parts of the matrices.
     gathering: Option<Gathering<'a>>,
     /// Of each router's tokens in this micro-batch, if other ranks hold some of its experts.
-    trips: RefCell<HashMap<usize, Trip>>,
+    all_to_all_plans: RefCell<HashMap<usize, AllToAllPlan>>,
 }
 
 /// What becomes of allocations and ops.
@@ -72,7 +72,7 @@ impl<'a> Step<'a> {
         let gathers = model.placement.mesh.holders(Cut::Rows).count() > 1;
         Self {
             gathering: gathers.then(|| Gathering::new(model, gradients, probe.flatten())),
-            trips: RefCell::default(),
+            all_to_all_plans: RefCell::default(),
             model,
             training,
             prepared: HashMap::new(),
@@ -178,20 +178,20 @@ impl<'a> Step<'a> {
         &self.model.placement.mesh
     }
 
-    pub fn trips(&self) -> &RefCell<HashMap<usize, Trip>> {
-        &self.trips
+    pub fn all_to_all_plans(&self) -> &RefCell<HashMap<usize, AllToAllPlan>> {
+        &self.all_to_all_plans
     }
 
     /// A new value, which may be one of a linear layer's operands.
     fn allocate(
         &self,
-        identity: Option<Identity>,
+        identity: Option<OperandId>,
         make: impl FnOnce(&Device) -> fp8_host::Result<Tensor>,
     ) -> Result<Tensor> {
         let device = self.stream().device();
         // What is made of a gathered weight goes with it.
         let identity =
-            identity.filter(|&identity| !matches!(identity, Identity::Weight(weight) if self.is_gathered(weight)));
+            identity.filter(|&identity| !matches!(identity, OperandId::Weight(weight) if self.is_gathered(weight)));
         match &mut *self.mode.borrow_mut() {
             Mode::Direct => Ok(make(device)?),
             Mode::Tracing(tracer) => Ok(make(device).inspect(|tensor| tracer.allocated(tensor, identity))?),
@@ -205,7 +205,7 @@ impl<'a> Step<'a> {
     }
 
     /// A new quantized matrix, which may be one of a linear layer's operands.
-    pub fn image(&self, how: Quantization, shape: &[usize], identity: Option<Identity>) -> Result<Tensor> {
+    pub fn quantized_tensor(&self, how: Quantization, shape: &[usize], identity: Option<OperandId>) -> Result<Tensor> {
         self.allocate(identity, |device| device.quantized(how.role.format(device.info().flavor), shape, how.scaling))
     }
 
@@ -214,7 +214,7 @@ impl<'a> Step<'a> {
         self.tensor(self.recipe().activations(), shape)
     }
 
-    /// A new matrix whose rows are aligned for products, whatever its width.
+    /// A new matrix whose rows are aligned for GEMMs, whatever its width.
     pub fn aligned_matrix(&self, dtype: DType, [rows, columns]: [usize; 2]) -> Result<Tensor> {
         let padded = columns.next_multiple_of(ROW_ALIGNMENT / dtype.bytes() as usize);
         Ok(self.tensor(dtype, &[rows, padded])?.slice(1, 0..columns)?)
@@ -249,63 +249,74 @@ impl<'a> Step<'a> {
             .reshape(&shape)?)
     }
 
-    /// A matrix that exists already, in `forms`.
-    pub fn operand(&self, values: &Tensor, forms: Forms) -> Result<Operand> {
-        self.grouped_operand(values, None, forms)
+    /// A matrix that exists already, quantized as `spec` asks.
+    pub fn operand(&self, values: &Tensor, spec: QuantizationSpec) -> Result<Operand> {
+        self.grouped_operand(values, None, spec)
     }
 
     /// The same for one whose rows may come in `groups`.
-    pub fn grouped_operand(&self, values: &Tensor, groups: Option<&Tensor>, forms: Forms) -> Result<Operand> {
+    pub fn grouped_operand(&self, values: &Tensor, groups: Option<&Tensor>, spec: QuantizationSpec) -> Result<Operand> {
         let op = Quantize::new(values).groups(groups);
-        let images = match forms.has_images() {
-            true => self.write(op.into(), &values.shape(), Forms { plain: false, ..forms }, None)?,
+        let copies = match spec.is_quantized() {
+            true => self.write(op.into(), &values.shape(), QuantizationSpec { plain: false, ..spec }, None)?,
             false => Operand { groups: groups.cloned(), ..Operand::default() },
         };
-        self.probe(forms).map_or(Ok(()), |probe| probe.measure(self.stream(), values, &images, forms))?;
-        Ok(Operand { plain: forms.plain.then(|| values.clone()), ..images })
+        self.probe(spec).map_or(Ok(()), |probe| probe.measure(self.stream(), values, &copies, spec))?;
+        Ok(Operand { plain: spec.plain.then(|| values.clone()), ..copies })
     }
 
-    /// Runs an op whose result has this `shape`, and has it write that result straight to `forms`.
-    pub fn produce<'t>(&self, op: impl Into<Op<&'t Tensor>>, shape: &[usize], forms: Forms) -> Result<Operand> {
-        let Some(probe) = self.probe(forms) else { return self.write(op.into(), shape, forms, None) };
+    /// Runs an op whose result has this `shape`, and has it write that result as `spec` asks.
+    pub fn produce<'t>(
+        &self,
+        op: impl Into<Op<&'t Tensor>>,
+        shape: &[usize],
+        spec: QuantizationSpec,
+    ) -> Result<Operand> {
+        let Some(probe) = self.probe(spec) else { return self.write(op.into(), shape, spec, None) };
         // The values that only the probe reads are no part of a block's trace.
         let spare =
-            (!forms.plain).then(|| self.stream().device().tensor(self.recipe().activations(), shape)).transpose()?;
-        let result = self.write(op.into(), shape, forms, spare.as_ref())?;
-        probe.measure(self.stream(), spare.as_ref().map_or_else(|| result.values(), Ok)?, &result, forms)?;
+            (!spec.plain).then(|| self.stream().device().tensor(self.recipe().activations(), shape)).transpose()?;
+        let result = self.write(op.into(), shape, spec, spare.as_ref())?;
+        probe.measure(self.stream(), spare.as_ref().map_or_else(|| result.values(), Ok)?, &result, spec)?;
         Ok(result)
     }
 
-    /// Room for the transposed image in `forms`, which an op may write on the side, unless a probe or a history of amaxes
+    /// Room for the transposed copy in `spec`, which an op may write on the side, unless a probe or a history of amaxes
     /// must see the operand.
-    pub fn unwatched_transpose(&self, [rows, columns]: [usize; 2], forms: Forms) -> Result<Option<Tensor>> {
+    pub fn unwatched_transpose(&self, [rows, columns]: [usize; 2], spec: QuantizationSpec) -> Result<Option<Tensor>> {
         let remembers = self.training.as_ref().is_some_and(|training| training.amaxes.is_some());
-        let how = forms.transposed.filter(|_| !remembers && self.probe(forms).is_none());
-        how.map(|how| self.image(how, &[columns, rows], forms.identity)).transpose()
+        let how = spec.transposed.filter(|_| !remembers && self.probe(spec).is_none());
+        how.map(|how| self.quantized_tensor(how, &[columns, rows], spec.identity)).transpose()
     }
 
-    /// What measures an operand in `forms`, if this step does. What is made again has been measured already.
-    fn probe(&self, forms: Forms) -> Option<&'a Probe> {
+    /// What measures an operand with this `spec`, if this step does. What is recomputed has been measured already.
+    fn probe(&self, spec: QuantizationSpec) -> Option<&'a Probe> {
         let again = matches!(&*self.mode.borrow(), Mode::Following(pass) if pass.is_second());
-        forms.identity.and(self.training.as_ref()?.probe).filter(|_| !again)
+        spec.identity.and(self.training.as_ref()?.probe).filter(|_| !again)
     }
 
-    /// The values also go to `spare`, if `forms` has no place for them.
-    fn write(&self, op: Op<&Tensor>, shape: &[usize], forms: Forms, spare: Option<&Tensor>) -> Result<Operand> {
+    /// The values also go to `spare`, if `spec` has no place for them.
+    fn write(
+        &self,
+        op: Op<&Tensor>,
+        shape: &[usize],
+        spec: QuantizationSpec,
+        spare: Option<&Tensor>,
+    ) -> Result<Operand> {
         let (dtype, mut swapped) = (self.recipe().activations(), shape.to_vec());
         swapped.swap(shape.len() - 2, shape.len() - 1);
         // What the backward pass keeps comes first, so that it leaves no hole below itself.
         let result = Operand {
-            transposed: forms.transposed.map(|how| self.image(how, &swapped, forms.identity)).transpose()?,
-            rows: forms.rows.map(|how| self.image(how, shape, forms.identity)).transpose()?,
-            plain: forms
+            transposed: spec.transposed.map(|how| self.quantized_tensor(how, &swapped, spec.identity)).transpose()?,
+            rows: spec.rows.map(|how| self.quantized_tensor(how, shape, spec.identity)).transpose()?,
+            plain: spec
                 .plain
-                .then(|| self.allocate(forms.identity, |device| device.tensor(dtype, shape)))
+                .then(|| self.allocate(spec.identity, |device| device.tensor(dtype, shape)))
                 .transpose()?,
             groups: op.output_groups().map(|&groups| groups.clone()),
         };
         let (fixed_amax, seen_amax) =
-            match (self.training.as_ref().and_then(|training| training.amaxes.as_ref()), forms.identity) {
+            match (self.training.as_ref().and_then(|training| training.amaxes.as_ref()), spec.identity) {
                 (Some(amaxes), Some(identity)) => amaxes.of(identity)?,
                 _ => (None, None),
             };

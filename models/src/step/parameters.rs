@@ -6,13 +6,13 @@ use fp8_host::Tensor;
 use super::{Mode, Step, outside_training};
 use crate::error::{Error, Result};
 use crate::layout::Parameter;
-use crate::operand::{Forms, Identity, Operand};
+use crate::operand::{Operand, OperandId, QuantizationSpec};
 use crate::sharding::{Cut, Gathering};
 
 /// What a layer keeps of a weight for its backward pass.
 pub(crate) struct KeptWeight {
     parameter: Parameter,
-    forms: Forms,
+    spec: QuantizationSpec,
     /// Absent if it will be gathered again.
     own: Option<Operand>,
 }
@@ -81,9 +81,9 @@ impl<'a> Step<'a> {
         self.run(Gemm::new(a, b, &self.gradient(parameter)?).groups(groups).accumulate(!first))
     }
 
-    /// A matrix of weights, ready for products. Unless memory is short it is prepared once, however many
+    /// A matrix of weights, ready for GEMMs. Unless memory is short it is prepared once, however many
     /// micro-batches use it.
-    pub fn weight_operand(&mut self, parameter: Parameter, forms: Forms) -> Result<Operand> {
+    pub fn weight_operand(&mut self, parameter: Parameter, spec: QuantizationSpec) -> Result<Operand> {
         let caches = match self.mode.get_mut() {
             Mode::Direct => self.training.is_some() || self.model.caches_weights,
             Mode::Tracing(tracer) => {
@@ -99,30 +99,30 @@ impl<'a> Step<'a> {
         if weight.dtype().is_fp8() {
             return Ok(Operand { rows: Some(weight), ..Operand::default() });
         } else if self.is_gathered(parameter) {
-            return self.operand(&weight, forms.only_rows());
+            return self.operand(&weight, spec.only_rows());
         }
-        if forms.plain && weight.dtype() != self.recipe().activations() {
+        if spec.plain && weight.dtype() != self.recipe().activations() {
             let (dtype, shape) = (self.recipe().activations(), weight.shape());
-            let cast = self.allocate(Some(Identity::Weight(parameter)), |device| device.tensor(dtype, &shape))?;
+            let cast = self.allocate(Some(OperandId::Weight(parameter)), |device| device.tensor(dtype, &shape))?;
             self.run(Cast::new(&weight, &cast))?;
             weight = cast;
         }
-        let operand = self.operand(&weight, forms)?;
+        let operand = self.operand(&weight, spec)?;
         self.prepared.extend(caches.then(|| (parameter, operand.clone())));
         Ok(operand)
     }
 
-    /// Frees all of a weight, which was asked for in `forms`, but what the backward pass needs.
-    pub fn keep_weight(&self, parameter: Parameter, weight: Operand, forms: Forms) -> KeptWeight {
-        KeptWeight { parameter, forms, own: (!self.is_gathered(parameter)).then(|| weight.keep_columns()) }
+    /// Frees all of a weight, which was asked for in `spec`, but what the backward pass needs.
+    pub fn keep_weight(&self, parameter: Parameter, weight: Operand, spec: QuantizationSpec) -> KeptWeight {
+        KeptWeight { parameter, spec, own: (!self.is_gathered(parameter)).then(|| weight.keep_columns()) }
     }
 
     /// The transpose of a weight, for the backward pass.
-    pub fn weight_by_columns(&self, KeptWeight { parameter, forms, own }: KeptWeight) -> Result<Tensor> {
+    pub fn weight_by_columns(&self, KeptWeight { parameter, spec, own }: KeptWeight) -> Result<Tensor> {
         if let Some(weight) = own {
             return weight.by_columns();
         }
-        let image = self.gathering.as_ref().map_or(Ok(None), |gathering| gathering.transposed(parameter))?;
-        image.map_or_else(|| self.operand(&self.weight(parameter)?, forms.only_columns())?.by_columns(), Ok)
+        let quantized = self.gathering.as_ref().map_or(Ok(None), |gathering| gathering.transposed(parameter))?;
+        quantized.map_or_else(|| self.operand(&self.weight(parameter)?, spec.only_columns())?.by_columns(), Ok)
     }
 }

@@ -44,7 +44,7 @@ fn the_launches_do_not_depend_on_the_number_of_experts_and_nothing_is_read_betwe
 
 #[test]
 fn every_recipe_takes_awkward_experts_with_and_without_their_options() {
-    // Every token takes every expert, so that rounding cannot change the picks.
+    // Every token takes every expert, so that rounding cannot change the assignments.
     let plainest =
         json!({"q_lora_rank": null, "n_shared_experts": 0, "rope_interleave": false, "num_experts_per_tok": 6});
     for source in [json!({"num_experts_per_tok": 6}), plainest].map(awkward_experts) {

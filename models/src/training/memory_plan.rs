@@ -9,12 +9,12 @@ use super::trainer::Trainer;
 use crate::error::Result;
 use crate::layout::{Layout, Parameter};
 use crate::memory::{Choices, Origin};
-use crate::operand::Identity;
+use crate::operand::OperandId;
 use crate::probe::layer_name;
 use crate::progress::Progress;
 use crate::source::Source;
 
-/// Where the memory of a run goes, in bytes, and what the run makes again so as to fit.
+/// Where the memory of a run goes, in bytes, and what the run recomputes so as to fit.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct MemoryPlan {
@@ -30,7 +30,7 @@ pub struct MemoryPlan {
     pub gradients: u64,
     /// The optimizer's two moments.
     pub moments: u64,
-    /// The forms of the blocks' weights that are made once for a step.
+    /// The quantized or BF16 copies of the blocks' weights that are made once for a step.
     pub cached_weights: u64,
     /// What the blocks keep for the backward pass, their inputs included.
     pub activations: u64,
@@ -50,13 +50,13 @@ pub struct MemoryPlan {
 pub struct PlannedValue {
     /// As in `mlp.down_proj input`.
     pub name: String,
-    /// Whether it is a form of a weight, which is quantized at each use unless it is kept.
+    /// Whether it is a copy of a weight, which is quantized at each use unless it is kept.
     pub of_weights: bool,
     /// Its size in one block.
     pub bytes: u64,
     /// The blocks that keep it.
     pub kept_in: Vec<usize>,
-    /// The blocks that make it again.
+    /// The blocks that recompute it.
     pub remade_in: Vec<usize>,
 }
 
@@ -121,11 +121,11 @@ fn values(choices: &Choices, layout: &Layout) -> Vec<PlannedValue> {
     let mut values: Vec<PlannedValue> = Vec::new();
     for (block, value, kept) in choices.values() {
         let name = match value.origin {
-            Origin::Operand(Identity::Weight(weight)) => {
+            Origin::Operand(OperandId::Weight(weight)) => {
                 format!("{} weights, {}", module(layout, weight), if value.saved { "backward" } else { "forward" })
             }
             Origin::Operand(identity) => format!("{} {}", module(layout, identity.parts().0), identity.parts().1),
-            Origin::Product(weight) => format!("{} result", module(layout, weight)),
+            Origin::Gemm(weight) => format!("{} result", module(layout, weight)),
             Origin::SwiGluInput => "swiglu input".into(),
             Origin::Op(op) => format!("{op} result"),
         };

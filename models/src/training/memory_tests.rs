@@ -12,11 +12,11 @@ use super::tests::{awkward, corpus, cpu, distance, first_batch, gradients, read,
 use super::{Settings, State, Trainer};
 use crate::memory::Choices;
 
-/// The bits of the losses, gradients, weights and amaxes of three steps, which also reach the rehearsed peak exactly.
+/// The bits of the losses, gradients, weights and amaxes of three steps, which also reach the dry run's peak exactly.
 fn three_steps(job: Job, state: State, choices: Choices) -> Vec<u32> {
     let stream = cpu().with_fusion(state == State::Fp32);
     let job = Job { stream: &stream, ..job };
-    let plan = job.rehearse(state, choices).unwrap();
+    let plan = job.dry_run(state, choices).unwrap();
     stream.device().reserve(plan.peak_bytes).unwrap();
     let mut trainer = Trainer::empty(job, plan).unwrap();
     trainer.model.fill(0, &mut ()).unwrap();
@@ -54,11 +54,14 @@ fn no_choice_changes_a_bit() {
                 ..settings(recipe, [7, 2, 3])
             };
             let job = Job { stream: &stream, source, settings, validation: None };
-            let (expected, ladder) = (three_steps(job, state, Choices::default()), job.ladder(state).unwrap());
-            let mut arbitrary = ladder.without(0);
-            ladder.rungs.iter().for_each(|&rung| arbitrary.set(rung, random.random()));
-            let all = ladder.rungs.len();
-            for choices in [ladder.without(all), ladder.without(random.random_range(1..all)), arbitrary] {
+            let (expected, recompute_order) =
+                (three_steps(job, state, Choices::default()), job.recompute_order(state).unwrap());
+            let mut arbitrary = recompute_order.without(0);
+            recompute_order.candidates.iter().for_each(|&candidate| arbitrary.set(candidate, random.random()));
+            let all = recompute_order.candidates.len();
+            for choices in
+                [recompute_order.without(all), recompute_order.without(random.random_range(1..all)), arbitrary]
+            {
                 assert!(three_steps(job, state, choices) == expected, "{recipe}, {state:?}, {fp8_swiglu_input}");
             }
         }
@@ -84,13 +87,14 @@ fn a_run_fills_the_memory_that_it_is_given_and_takes_no_more() {
 }
 
 #[test]
-fn a_block_that_keeps_nothing_repeats_every_product_but_its_last() {
+fn a_block_that_keeps_nothing_repeats_every_gemm_but_its_last() {
     let (source, recorder) = (reference_of("llama"), cpu().dry_run());
     let job =
         Job { stream: &recorder, source: &source, settings: settings(Recipe::Tilewise, [16, 2, 1]), validation: None };
-    let ladder = job.ladder(State::Bf16).unwrap();
-    let [whole, least] = [0, ladder.rungs.len()].map(|count| {
-        let mut trainer = Trainer::empty(job, job.rehearse(State::Bf16, ladder.without(count)).unwrap()).unwrap();
+    let recompute_order = job.recompute_order(State::Bf16).unwrap();
+    let [whole, least] = [0, recompute_order.candidates.len()].map(|count| {
+        let mut trainer =
+            Trainer::empty(job, job.dry_run(State::Bf16, recompute_order.without(count)).unwrap()).unwrap();
         trainer.step(&first_batch(&trainer), 0.0).unwrap();
         let calls = recorder.device().take_calls();
         ["gemm", "attention"].map(|name| calls.iter().filter(|&&call| call == Call::Launch(name)).count())

@@ -1,7 +1,7 @@
 //! What is decided before the first step, by running it on a device that only records.
 //!
-//! Ranks must make again the same values, since that may take the help of all. So each goes by the least room and the
-//! highest peak of any, and by the ladder of rank 0.
+//! Ranks must recompute the same values, since that may take the help of all. So each goes by the least room and the
+//! highest peak of any, and by the recompute order of rank 0.
 
 use fp8_core::Recipe;
 use fp8_host::{Detours, Device, Ranks, Stream};
@@ -12,7 +12,7 @@ use super::trainer::Trainer;
 use crate::data::{Batch, Corpus};
 use crate::error::Result;
 use crate::feed::table_sizes;
-use crate::memory::{Choices, Ladder};
+use crate::memory::{Choices, RecomputeOrder};
 use crate::progress::Progress;
 use crate::source::Source;
 
@@ -35,7 +35,7 @@ pub(super) struct Plan {
 }
 
 impl Plan {
-    /// One that has not been rehearsed.
+    /// One that has had no dry run.
     pub fn new(state: State, choices: Choices) -> Self {
         Self { state, choices, peak_bytes: 0, detours: Detours::default() }
     }
@@ -86,41 +86,41 @@ impl Job<'_, '_> {
     }
 
     pub fn fit(self, state: State) -> Result<Fit> {
-        // Rehearsing compiles kernels, which is not worth it for a run that is hopeless.
+        // A dry run compiles kernels, which is not worth it for a run that is hopeless.
         if self.state_bytes(state) > self.room()? {
             return Ok(Err(self.state_bytes(state)));
         }
-        self.stream.prepare_ahead(|stream| drop(Job { stream, ..self }.rehearse(state, Choices::default())));
-        let whole = self.rehearse(state, Choices::default())?;
-        // Asked after a rehearsal, which has loaded the device's libraries.
+        self.stream.prepare_ahead(|stream| drop(Job { stream, ..self }.dry_run(state, Choices::default())));
+        let whole = self.dry_run(state, Choices::default())?;
+        // Asked after a dry run, which has loaded the device's libraries.
         let room = self.room()?;
         if whole.peak_bytes <= room {
             return Ok(Ok(whole));
         }
-        let ladder = self.ladder(state)?;
-        let (mut too_few, mut enough) = (0, ladder.rungs.len());
-        let mut best = self.rehearse(state, ladder.without(enough))?;
+        let recompute_order = self.recompute_order(state)?;
+        let (mut too_few, mut enough) = (0, recompute_order.candidates.len());
+        let mut best = self.dry_run(state, recompute_order.without(enough))?;
         if best.peak_bytes > room {
             return Ok(Err(best.peak_bytes.min(whole.peak_bytes)));
         }
         while enough - too_few > 1 {
             let middle = too_few.midpoint(enough);
-            match self.rehearse(state, ladder.without(middle))? {
+            match self.dry_run(state, recompute_order.without(middle))? {
                 plan if plan.peak_bytes <= room => (best, enough) = (plan, middle),
                 _ => too_few = middle,
             }
         }
-        // The last rung may have freed more than was needed, so smaller values come back, the dearest first.
+        // The last candidate may have freed more than was needed, so smaller values come back, the dearest first.
         let mut spare = room - best.peak_bytes;
         for _ in 0..REFILLS {
             let (mut choices, mut left) = (best.choices.clone(), spare);
-            for &rung in ladder.rungs[..too_few].iter().rev() {
-                if let Some(rest) = left.checked_sub(rung.bytes) {
-                    choices.set(rung, true);
+            for &candidate in recompute_order.candidates[..too_few].iter().rev() {
+                if let Some(rest) = left.checked_sub(candidate.bytes) {
+                    choices.set(candidate, true);
                     left = rest;
                 }
             }
-            match self.rehearse(state, choices)? {
+            match self.dry_run(state, choices)? {
                 plan if plan.peak_bytes <= room => return Ok(Ok(plan)),
                 _ => spare /= 2,
             }
@@ -128,20 +128,20 @@ impl Job<'_, '_> {
         Ok(Ok(best))
     }
 
-    pub fn ladder(self, state: State) -> Result<Ladder> {
+    pub fn recompute_order(self, state: State) -> Result<RecomputeOrder> {
         let ranks = self.stream.ranks();
         let trainer =
             Trainer::empty(Job { stream: &self.stream.dry_run(), ..self }, Plan::new(state, Choices::default()))?;
-        let mut ladder = Ladder::new(Choices::everything(trainer.traces()?), self.settings.grad_accum);
+        let mut recompute_order = RecomputeOrder::new(Choices::everything(trainer.traces()?), self.settings.grad_accum);
         if !ranks.is_first() {
             let first = self.stream.dry_run().with_ranks(&Ranks::imaginary(0, ranks.count()));
-            ladder.rungs = Job { stream: &first, ..self }.ladder(state)?.rungs;
+            recompute_order.candidates = Job { stream: &first, ..self }.recompute_order(state)?.candidates;
         }
-        Ok(ladder)
+        Ok(recompute_order)
     }
 
     /// Allocates and frees exactly as the run will, so that the same allocator reaches the same height.
-    pub fn rehearse(self, state: State, choices: Choices) -> Result<Plan> {
+    pub fn dry_run(self, state: State, choices: Choices) -> Result<Plan> {
         let (recorder, settings) = (self.stream.dry_run(), self.settings);
         let mut trainer = Trainer::empty(Job { stream: &recorder, ..self }, Plan::new(state, choices))?;
         // Delayed scaling's first step has no history, and so other ops than the rest. So has each table of documents.
@@ -202,9 +202,9 @@ fn slowness(recipe: Recipe, device: &str, native_fp8: bool, emulated: bool, widt
     } else if !native_fp8 {
         format!("{device} has no FP8 matrix units, so {recipe} is emulated with the same bytes")
     } else if emulated {
-        format!("{device} lacks some of {recipe}'s products, so they are emulated with the same bytes")
+        format!("{device} lacks some of {recipe}'s GEMMs, so they are emulated with the same bytes")
     } else if width < NARROWEST_GAIN {
-        format!("at a width of {width}, {recipe}'s quantizing costs about what its products save")
+        format!("at a width of {width}, {recipe}'s quantizing costs about what its GEMMs save")
     } else {
         return None;
     };

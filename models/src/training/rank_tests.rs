@@ -53,7 +53,7 @@ fn each_rank_holds_an_even_share_that_ends_on_blocks() {
 fn two_blocks_at_most_are_whole_at_a_time() {
     let [shallow, deep] = [4, 12].map(|layers| preset("llama3-8b").with_layers(layers).unwrap());
     let block = (deep.config.parameters() - shallow.config.parameters()) as f64 / 8.0;
-    // A further block costs a quarter of its state and of its image, so no pass keeps anything of it whole.
+    // A further block costs a quarter of its state and of its quantized copy, so no pass keeps anything of it whole.
     let peak = |source| stepped(source, Recipe::Tilewise).model.stream.device().memory().peak as f64;
     let growth = (peak(&deep) - peak(&shallow)) / 8.0 / block;
     assert!((growth - (16.0 + 1.0) / 4.0).abs() < 0.1, "{growth} bytes for each weight");

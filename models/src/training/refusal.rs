@@ -67,7 +67,8 @@ impl Job<'_, '_> {
             (1..=batch).rev().filter(|smaller| batch.is_multiple_of(*smaller)).map(|batch| (seq_len, batch));
         let shorter_windows = (1..=seq_len.ilog2()).map(|halvings| (seq_len >> halvings, 1));
         let shapes: Vec<_> = smaller_batches.chain(shorter_windows).collect();
-        // Whatever is not state shrinks at best in proportion to the micro-batch, which rules shapes out unrehearsed.
+        // Whatever is not state shrinks at best in proportion to the micro-batch, which rules shapes out without a dry
+        // run.
         let per_token = needed.saturating_sub(self.state_bytes(state)) as f64 / (seq_len * batch) as f64;
         // Smaller micro-batches change no result, a smaller state does, and shorter windows change the task.
         let with_state =

@@ -238,7 +238,7 @@ fn delayed_scaling_starts_as_tensorwise_and_then_follows_its_history() {
     // Now both micro-batches are scaled by the larger of their amaxes, which moves the rounding and no more.
     let second = gradients(&mut delayed, &batch).1;
     assert!(second != first.1 && distance(&second, &first.1) < 0.35);
-    // A history that is far too high flushes every product to zero, and leaves the blocks without gradient.
+    // A history that is far too high flushes every GEMM to zero, and leaves the blocks without gradient.
     delayed.histories.record(&[1e30; 24]);
     let (_, flushed) = gradients(&mut delayed, &batch);
     let parts = delayed.model.layout.parts();

@@ -67,8 +67,8 @@ impl Outcome {
 }
 
 impl<'a> Trainer<'a> {
-    /// Rehearses a step and a validation without running them, which compiles every op and finds how much memory they
-    /// take, and what must be made again to fit. Then it reserves that memory and loads the weights, or refuses a run
+    /// Does a dry run of a step and a validation, which compiles every op and finds how much memory they
+    /// take, and what must be recomputed to fit. Then it reserves that memory and loads the weights, or refuses a run
     /// that cannot fit.
     ///
     /// The [ranks](Stream::ranks) of the stream share the model and the work, and all make the same calls.
@@ -94,7 +94,7 @@ impl<'a> Trainer<'a> {
         let plan = job.plan(progress)?;
         note_balancing(source, &settings, progress);
         if plan.choices.values().any(|(.., kept)| !kept) {
-            progress.note("to fit in memory, some values are made again and not kept; `fp8 plan` shows which");
+            progress.note("to fit in memory, some values are recomputed and not kept; `fp8 plan` shows which");
         }
         stream.device().reserve(plan.peak_bytes)?;
         let mut trainer = Self::empty(job, plan)?;
@@ -153,7 +153,7 @@ impl<'a> Trainer<'a> {
         self.step_over(batch, rate, self.settings.grad_accum)
     }
 
-    /// A rehearsal needs only the first few of the `micro_batches`.
+    /// A dry run needs only the first few of the `micro_batches`.
     pub(super) fn step_over(&mut self, batch: &Batch, rate: f64, micro_batches: usize) -> Result<Outcome> {
         let start = Instant::now();
         let (stream, ranks, tokens) = (&self.model.stream, &self.model.ranks().clone(), self.settings.own_tokens());
@@ -276,7 +276,7 @@ impl<'a> Trainer<'a> {
         Ok(Some(self.results.slice(0, start..start + routers * experts)?.reinterpret(DType::I32, &shape)?))
     }
 
-    /// The share of the devices' dense peak that a speed amounts to: of their FP8 peak if products run in FP8.
+    /// The share of the devices' dense peak that a speed amounts to: of their FP8 peak if GEMMs run in FP8.
     pub(super) fn peak_share(&self, tokens_per_s: f64) -> Option<f64> {
         let info = self.model.stream.device().info();
         let in_fp8 = self.settings.recipe.is_fp8() && info.native_fp8.is_set() && self.plan.detours.emulated == 0;

@@ -17,7 +17,7 @@ pub enum Outcome {
     Passed {
         /// The device refused a fusion, and passed with its primitives.
         lowered: bool,
-        /// The device refused an FP8 product, and passed with it in BF16.
+        /// The device refused an FP8 GEMM, and passed with it in BF16.
         emulated: bool,
     },
     /// What was wrong, where, and by how much.

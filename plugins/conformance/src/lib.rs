@@ -18,7 +18,7 @@ mod cases;
 mod checker;
 mod compare;
 mod groups;
-mod images;
+mod quantized;
 mod rig;
 
 pub use benchmarks::{Benchmark, Rate, Timing, benchmarks};

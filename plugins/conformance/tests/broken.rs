@@ -79,16 +79,17 @@ fn an_element_that_is_never_written() {
 }
 
 #[test]
-fn one_wrong_bit_in_an_image() {
-    let hooks =
-        after(|op, _| op.outputs().and_then(|outputs| outputs.transposed).iter().for_each(|image| flip(image, 0)));
+fn one_wrong_bit_in_a_quantized_tensor() {
+    let hooks = after(|op, _| {
+        op.outputs().and_then(|outputs| outputs.transposed).iter().for_each(|quantized| flip(quantized, 0))
+    });
     assert_caught(hooks, "rms_norm/tilewise", "the code of [0, 0]");
 }
 
 #[test]
 fn padding_that_is_not_zero() {
     let hooks = after(|op, _| {
-        op.outputs().and_then(|outputs| outputs.rows).iter().for_each(|image| flip(image, image.span() - 1))
+        op.outputs().and_then(|outputs| outputs.rows).iter().for_each(|quantized| flip(quantized, quantized.span() - 1))
     });
     assert_caught(hooks, "quantize/", "pads a row");
 }
@@ -97,7 +98,7 @@ fn padding_that_is_not_zero() {
 fn the_wrong_mx_rule() {
     let hooks = before(|op| {
         if let Op::Quantize(op) = op {
-            op.outputs.transposed.iter_mut().for_each(|image| image.scales.scaling.rule = ScaleRule::MX_CEIL);
+            op.outputs.transposed.iter_mut().for_each(|quantized| quantized.scales.scaling.rule = ScaleRule::MX_CEIL);
         }
     });
     assert_caught(hooks, "faults/mx_floor", "transposed");

@@ -22,13 +22,13 @@ fn is_fused(op: &Op<View>) -> bool {
     }
 }
 
-fn is_mx_product(op: &Op<View>) -> bool {
+fn is_mx_gemm(op: &Op<View>) -> bool {
     matches!(op, Op::Gemm(op) if op.a.scales.scaling.rule == ScaleRule::MX_CEIL)
 }
 
 #[test]
 fn a_backend_of_primitives_passes_every_case() {
-    for (name, outcome) in outcomes(|op| is_fused(op) || is_mx_product(op), "") {
+    for (name, outcome) in outcomes(|op| is_fused(op) || is_mx_gemm(op), "") {
         let Outcome::Passed { lowered, emulated } = outcome else { panic!("{name}: {outcome}") };
         assert!(lowered || !name.starts_with("swiglu/tilewise") && !name.ends_with("addend"), "{name}");
         assert!(lowered || !name.contains("with_swiglu"), "{name}");
@@ -59,15 +59,15 @@ fn the_cpu_runs_what_a_plugin_in_host_memory_lacks() {
     assert_eq!(error.to_string(), "altered cannot run add: not written yet; in add(a: f32[3], b: f32[3], out: f32[3])");
 }
 
-/// The launches of a fused SwiGLU, and of a product of its image with an addend.
+/// The launches of a fused SwiGLU, and of a GEMM of its quantized copy with an addend.
 fn launches(device: &Device, fusion: bool) -> Vec<Call> {
     let dry = device.dry_run();
     let stream = dry.stream().with_fusion(fusion).with_cpu_fallback(false);
     let [x, addend, out]: [Tensor; 3] = [64, 4, 4].map(|width| dry.tensor(DType::BF16, &[4, width]).unwrap());
-    let image =
+    let quantized =
         dry.quantized(Format::E4M3FN, &[4, 32], Scaling { unit: Unit::BLOCK_1X32, rule: ScaleRule::MX_CEIL }).unwrap();
-    stream.run(SwiGlu::new(&x).outputs(Outputs { rows: Some(&image), ..Outputs::default() })).unwrap();
-    stream.run(Gemm::new(&image, &image, &out).addend(&addend)).unwrap();
+    stream.run(SwiGlu::new(&x).outputs(Outputs { rows: Some(&quantized), ..Outputs::default() })).unwrap();
+    stream.run(Gemm::new(&quantized, &quantized, &out).addend(&addend)).unwrap();
     dry.take_calls()
 }
 
@@ -77,6 +77,6 @@ fn only_what_is_refused_or_turned_off_is_lowered() {
     assert_eq!(launches(&altered(FAITHFUL), true), ["swiglu", "gemm"].map(Call::Launch));
     assert_eq!(launches(&altered(FAITHFUL), false), unfused);
     assert_eq!(launches(&altered(Hooks { refuses: is_fused, ..FAITHFUL }), true), unfused);
-    let without_mx = altered(Hooks { refuses: is_mx_product, ..FAITHFUL });
+    let without_mx = altered(Hooks { refuses: is_mx_gemm, ..FAITHFUL });
     assert_eq!(launches(&without_mx, true), ["swiglu", "dequantize", "dequantize", "gemm"].map(Call::Launch));
 }

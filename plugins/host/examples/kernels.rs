@@ -21,12 +21,14 @@ fn main() -> Result<()> {
         unsafe { device.wrap(&View::packed(Buffer(values.as_mut_ptr() as u64), 0, DType::F32, &shape)) }
     };
     let quantize = |values: Tensor, how: Quantization| {
-        let image = device.quantized(how.role.format(device.info().flavor), &values.shape(), how.scaling)?;
-        stream.run(Quantize::new(&values).outputs(Outputs { rows: Some(&image), ..Outputs::default() })).map(|()| image)
+        let quantized = device.quantized(how.role.format(device.info().flavor), &values.shape(), how.scaling)?;
+        stream
+            .run(Quantize::new(&values).outputs(Outputs { rows: Some(&quantized), ..Outputs::default() }))
+            .map(|()| quantized)
     };
 
-    let product = Recipe::Tilewise.products().forward.expect("an FP8 recipe");
-    let (x8, w8) = (quantize(wrap(&mut x, TOKENS)?, product.a)?, quantize(wrap(&mut w, OUTPUTS)?, product.b)?);
+    let matmul = Recipe::Tilewise.products().forward.expect("an FP8 recipe");
+    let (x8, w8) = (quantize(wrap(&mut x, TOKENS)?, matmul.a)?, quantize(wrap(&mut w, OUTPUTS)?, matmul.b)?);
     stream.run(Gemm::new(&x8, &w8, &wrap(&mut y, TOKENS)?))?;
     stream.wait()?;
     println!("{y:?}");

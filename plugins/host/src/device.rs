@@ -83,7 +83,7 @@ impl Device {
     }
 
     /// A [dry run](Self::dry_run) of a GPU that is not there, and that `info` describes. It takes every valid op, but for
-    /// products with MX scales where the architecture lacks them, and its workspaces are estimates.
+    /// GEMMs with MX scales where the architecture lacks them, and its workspaces are estimates.
     #[doc(hidden)]
     pub fn dry_run_as(&self, info: DeviceInfo) -> Self {
         self.stand_in(info, true)
@@ -192,7 +192,7 @@ impl Device {
         }
         op.validate().map_err(|invalid| Error::invalid(invalid.to_string()).context(describe(op)))?;
         self.0.driver.expect(op);
-        // Whether a product takes its SwiGLU with it is not known yet.
+        // Whether a GEMM takes its SwiGLU with it is not known yet.
         if let Op::Gemm(op) = op
             && let Some((_, swiglu)) = op.split()
         {

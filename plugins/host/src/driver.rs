@@ -129,7 +129,7 @@ impl Driver {
     /// Prepares them side by side. An error, or an op that got no thread, is left for whoever asks for that plan.
     pub fn prepare_expected(&self) {
         let mut ops = lock(&self.plans).take_expected();
-        // Products are taken last, since a backend that times them may keep their threads until the rest are done.
+        // GEMMs are taken last, since a backend that times them may keep their threads until the rest are done.
         ops.sort_by_key(|op| !matches!(op, Op::Gemm(_)));
         let ops = Mutex::new(ops);
         let next = || lock(&ops).pop();

@@ -8,13 +8,13 @@ use fp8_core::{DType, Unit};
 use crate::{Result, Stream, Tensor, lock};
 
 impl Stream {
-    /// A producer writes its values and then quantizes them; a product is followed by its addition or its SwiGLU;
-    /// SwiGLU reads a dequantized copy, and leaves the image of its input to a quantizer; its passes run apart; a norm
-    /// finds its `rstd` anew.
+    /// A producer writes its values and then quantizes them; a GEMM is followed by its addition or its SwiGLU;
+    /// SwiGLU reads a dequantized copy, and leaves the quantized copy of its input to a quantizer; its passes run
+    /// apart; a norm finds its `rstd` anew.
     pub(crate) fn unfuse(&self, op: &Op<&Tensor>) -> Result<bool> {
         match (op, op.outputs()) {
-            (Op::Gemm(gemm), _) if let Some((product, swiglu)) = gemm.split() => {
-                self.run(product)?;
+            (Op::Gemm(gemm), _) if let Some((matmul, swiglu)) = gemm.split() => {
+                self.run(matmul)?;
                 self.run(swiglu)?;
             }
             (Op::Gemm(gemm), _) => {
@@ -60,18 +60,18 @@ impl Stream {
         let shape = match (outputs.plain, outputs.rows, outputs.transposed) {
             (Some(plain), ..) => return Ok(plain.clone()),
             (_, Some(rows), _) => rows.shape(),
-            (.., transposed) => transposed.iter().flat_map(|image| image.shape().into_iter().rev()).collect(),
+            (.., transposed) => transposed.iter().flat_map(|quantized| quantized.shape().into_iter().rev()).collect(),
         };
         let mut dtype = None;
         op.map(|_, _, tensor| *dtype.get_or_insert(tensor.dtype()));
         self.device().tensor(dtype.unwrap_or_default(), &shape)
     }
 
-    /// A quantizer writes one image at a time.
-    pub(crate) fn split_images(&self, op: &Op<&Tensor>) -> Result<bool> {
+    /// A quantizer writes one quantized copy at a time.
+    pub(crate) fn split_outputs(&self, op: &Op<&Tensor>) -> Result<bool> {
         let Op::Quantize(op) = op else { return Ok(false) };
         let Outputs { rows: Some(rows), transposed: Some(transposed), .. } = op.outputs else { return Ok(false) };
-        let amaxes = |image: &Tensor| match image.view().scales.scaling.unit {
+        let amaxes = |quantized: &Tensor| match quantized.view().scales.scaling.unit {
             Unit::TENSOR => Outputs { rows: None, transposed: None, ..op.outputs },
             _ => Outputs::default(),
         };
@@ -81,7 +81,7 @@ impl Stream {
         Ok(true)
     }
 
-    /// An FP8 product runs on BF16 copies of its operands, unless a fusion may be what is in the way.
+    /// An FP8 GEMM runs on BF16 copies of its operands, unless a fusion may be what is in the way.
     pub(crate) fn emulate(&self, op: &Op<&Tensor>) -> Result<bool> {
         let Op::Gemm(gemm) = op else { return Ok(false) };
         let bare = Op::from(gemm.addend(None)).map(|_, _, tensor| *tensor.view());

@@ -19,7 +19,7 @@ const POISON: u8 = 0xFF;
 pub struct Detours {
     /// Fused ops that ran as their primitives.
     pub lowered: u64,
-    /// FP8 products that ran in BF16, on the values of the same bytes.
+    /// FP8 GEMMs that ran in BF16, on the values of the same bytes.
     pub emulated: u64,
     /// Ops that the CPU backend ran for a plugin that lacks them.
     pub on_cpu: u64,
@@ -131,7 +131,7 @@ impl Stream {
             Err(error) => return Err(error),
         };
         let cpu = self.cpu_fallback.then(|| self.device.cpu()).flatten();
-        if cpu.is_none() && self.emulate(op)? || self.unfuse(op)? || self.split_images(op)? {
+        if cpu.is_none() && self.emulate(op)? || self.unfuse(op)? || self.split_outputs(op)? {
             return Ok(());
         }
         let cpu = cpu.ok_or(refusal)?;

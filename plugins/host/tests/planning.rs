@@ -19,12 +19,12 @@ fn step(device: &Device) -> Result<Vec<f32>> {
     let (stream, scaling) = (device.stream(), Scaling { unit: Unit::ROW, rule: ScaleRule::ANY });
     let out = device.tensor(DType::F32, &[24, 24])?;
     for hidden in [64, 200, 32] {
-        let (x, image) =
+        let (x, quantized) =
             (device.tensor(DType::BF16, &[24, 2 * hidden])?, device.quantized(Format::E4M3FN, &[24, hidden], scaling)?);
         stream.run(Fill::new(&x).value(1.0))?;
-        stream.run(SwiGlu::new(&x).outputs(Outputs { rows: Some(&image), ..Outputs::default() }))?;
+        stream.run(SwiGlu::new(&x).outputs(Outputs { rows: Some(&quantized), ..Outputs::default() }))?;
         drop(x);
-        stream.run(Gemm::new(&image, &image, &out))?;
+        stream.run(Gemm::new(&quantized, &quantized, &out))?;
     }
     stream.download(&out)
 }

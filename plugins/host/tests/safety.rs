@@ -88,9 +88,9 @@ fn written_views_may_interleave_but_not_overlap() {
     assert_invalid(stream.run(Cast::new(&x, &x.transpose(0, 1).unwrap())), "overlap");
     assert_invalid(stream.run(Gemm::new(&x, &x, &x)), "overlap");
 
-    let image = device.quantized(Format::E4M3FN, &[2, 16], BY_ROW).unwrap();
-    let (row, scales) = (device.quantized(Format::E4M3FN, &[1, 16], BY_ROW).unwrap(), image.scales().unwrap());
-    assert_invalid(stream.run(Gemm::new(&image, &row, &scales.reshape(&[2, 1]).unwrap())), "`a` and `out` overlap");
+    let quantized = device.quantized(Format::E4M3FN, &[2, 16], BY_ROW).unwrap();
+    let (row, scales) = (device.quantized(Format::E4M3FN, &[1, 16], BY_ROW).unwrap(), quantized.scales().unwrap());
+    assert_invalid(stream.run(Gemm::new(&quantized, &row, &scales.reshape(&[2, 1]).unwrap())), "`a` and `out` overlap");
 }
 
 #[test]

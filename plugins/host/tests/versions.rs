@@ -58,7 +58,7 @@ unsafe extern "C" fn launch(
 }
 
 /// `[2, 2] [2, 2]ᵀ + 2`, and the number of ops that were lowered on the way.
-fn product_through(rewrite: Rewrite) -> Result<(f32, u64)> {
+fn gemm_through(rewrite: Rewrite) -> Result<(f32, u64)> {
     REWRITE.set(rewrite);
     // SAFETY: the table keeps the contract.
     let backend = unsafe { Backend::from_table(&cpu_but!(prepare: Some(prepare), launch: Some(launch))) }?;
@@ -75,13 +75,13 @@ fn product_through(rewrite: Rewrite) -> Result<(f32, u64)> {
 
 #[test]
 fn a_newer_host_is_served_while_its_new_fields_are_absent() {
-    assert_eq!(product_through(|_, words| words.extend([0, 0])).unwrap(), (10.0, 0));
+    assert_eq!(gemm_through(|_, words| words.extend([0, 0])).unwrap(), (10.0, 0));
 }
 
 #[test]
 fn a_newer_hosts_fields_and_ops_are_refused_and_never_ignored() {
-    assert_eq!(product_through(|_, words| words.extend([0, 1])).unwrap_err().kind(), ErrorKind::Unsupported);
-    assert_eq!(product_through(|code, _| code.0 += 1000).unwrap_err().kind(), ErrorKind::Unsupported);
+    assert_eq!(gemm_through(|_, words| words.extend([0, 1])).unwrap_err().kind(), ErrorKind::Unsupported);
+    assert_eq!(gemm_through(|code, _| code.0 += 1000).unwrap_err().kind(), ErrorKind::Unsupported);
 }
 
 #[test]
@@ -94,13 +94,13 @@ fn a_fusion_that_an_older_plugin_does_not_know_is_lowered() {
             words.push(addend);
         }
     };
-    assert_eq!(product_through(rewrite).unwrap(), (10.0, 1));
+    assert_eq!(gemm_through(rewrite).unwrap(), (10.0, 1));
 }
 
 #[test]
 fn an_older_hosts_shorter_structs_are_served() {
     let rewrite: Rewrite = |_, words| while words.pop_if(|last| *last == 0).is_some() {};
-    assert_eq!(product_through(rewrite).unwrap(), (10.0, 0));
+    assert_eq!(gemm_through(rewrite).unwrap(), (10.0, 0));
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! A hipBLASLt that accepts every product and computes nothing, for the self-check to catch. cuBLASLt accepts none, and
+//! A hipBLASLt that accepts every GEMM and computes nothing, for the self-check to catch. cuBLASLt accepts none, and
 //! cuDNN is too old, which leaves all to our own kernels.
 
 use crate::functions;

@@ -28,7 +28,7 @@ fn bench_train_reports_the_median_step_and_its_time_by_op() {
         let sum = |key, op| {
             lines.iter().filter(|line| str::is_empty(op) || line["op"] == op).map(|line| number(line, key)).sum::<f64>()
         };
-        // Three products for each of four linear layers and the head, in each of three micro-batches.
+        // Three GEMMs for each of four linear layers and the head, in each of three micro-batches.
         assert_eq!([sum("launches", "gemm"), sum("launches", "attention"), sum("launches", "adamw")], [45.0, 3.0, 2.0]);
         assert!((sum("share", "") - 1.0).abs() < 1e-9);
     }

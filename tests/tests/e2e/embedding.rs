@@ -55,7 +55,7 @@ pub fn assert_plugin_conforms_and_trains(sandbox: &Sandbox) {
     let checked = sandbox.fp8(&format!("check --quick --backend {plugin}")).result();
     assert!(checked["failed"] == 0 && number(&checked, "passed") > 50.0, "{checked}");
     let [ours, cpus] = [(plugin.as_str(), "c"), ("cpu", "cpu")].map(|(backend, out)| {
-        // The plugin sums as the reference path does, and a product that is not fused is rounded before its addend.
+        // The plugin sums as the reference path does, and a GEMM that is not fused is rounded before its addend.
         sandbox.fp8(&format!("{} --plain --no-fuse", train(backend))).flag("--out", out).exits(0);
         sandbox.metrics(out).iter().map(|line| number(line, "loss")).collect::<Vec<_>>()
     });

@@ -6,13 +6,13 @@ use serde_json::Value;
 const LLAMA3_8B: &str = "plan --card h100 --model llama3-8b --seq-len 8192 --batch 1 --grad-accum 4";
 
 /// The number of layers that make the value of this name again.
-fn remade(plan: &Value, name: &str) -> usize {
+fn recomputed(plan: &Value, name: &str) -> usize {
     let value = plan["values"].as_array().unwrap().iter().find(|value| value["name"] == name);
     value.unwrap_or_else(|| panic!("no {name} in {plan}"))["remade_in"].as_array().unwrap().len()
 }
 
 #[test]
-fn llama3_8b_fills_an_h100_and_repeats_only_its_cheapest_products() {
+fn llama3_8b_fills_an_h100_and_repeats_only_its_cheapest_gemms() {
     let sandbox = Sandbox::default();
     for recipe in ["tilewise", "tensorwise", "rowwise", "bf16"] {
         let plan = sandbox.fp8(&format!("{LLAMA3_8B} --recipe {recipe}")).result();
@@ -20,16 +20,19 @@ fn llama3_8b_fills_an_h100_and_repeats_only_its_cheapest_products() {
         let kinds = ["weights", "gradients", "moments", "cached_weights", "activations", "working"];
         let sum: f64 = kinds.iter().map(|kind| number(&plan, &format!("{kind}_gib"))).sum();
         assert!((sum - number(&plan, "peak_gib")).abs() < 0.01, "{plan}");
-        assert!((1..=15).contains(&remade(&plan, "mlp.gate_proj+up_proj result")), "{plan}");
-        assert_eq!(remade(&plan, "attention result") + remade(&plan, "self_attn.q_proj+k_proj+v_proj result"), 0);
+        assert!((1..=15).contains(&recomputed(&plan, "mlp.gate_proj+up_proj result")), "{plan}");
+        assert_eq!(
+            recomputed(&plan, "attention result") + recomputed(&plan, "self_attn.q_proj+k_proj+v_proj result"),
+            0
+        );
     }
     let plan = sandbox.fp8(&format!("{LLAMA3_8B} --fp8-swiglu-input")).result();
-    assert_eq!(remade(&plan, "swiglu input"), 0);
+    assert_eq!(recomputed(&plan, "swiglu input"), 0);
     let statistics = plan["values"].as_array().unwrap().iter().filter(|value| value["name"] == "rms_norm result");
     assert_eq!(statistics.map(|value| value["kept_in"].as_array().unwrap().len()).sum::<usize>(), 2 * 32);
 
     let text = sandbox.fp8(&LLAMA3_8B.replace("h100", "mi300x")).exits(0).stdout;
-    assert!(text.contains("fp32 state, on mi300x") && text.contains("nothing is made again"), "{text}");
+    assert!(text.contains("fp32 state, on mi300x") && text.contains("nothing is recomputed"), "{text}");
 }
 
 #[test]

@@ -28,7 +28,7 @@ fn naming_every_layer_is_bf16_and_naming_some_is_neither() {
 }
 
 #[test]
-fn a_stale_name_is_refused_and_a_shared_product_is_said() {
+fn a_stale_name_is_refused_and_a_shared_gemm_is_said() {
     let sandbox = Sandbox::default();
     for name in ["output", "layers.2", "proj"] {
         sandbox.fp8(&format!("{TRAIN} --bf16-layers {name}")).is_refused(&[&format!("no layer `{name}`"), "down_proj"]);

@@ -116,7 +116,7 @@ fn a_deterministic_run_has_the_same_bits_on_any_number_of_threads() {
     assert!(one == three);
 }
 
-/// A race between the warps of a product or its epilogue may show in one launch of a thousand, and only in large shapes.
+/// A race between the warps of a GEMM or its epilogue may show in one launch of a thousand, and only in large shapes.
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn on_a_gpu_a_long_deterministic_run_repeats_itself() {

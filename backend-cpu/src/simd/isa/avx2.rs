@@ -15,23 +15,23 @@ pub fn run<R>(body: impl FnOnce() -> R) -> R {
 pub unsafe fn tile(mut a: *const f32, strides: [usize; 2], b: &[Lanes], c: *mut f32, c_stride: usize, add: bool) {
     // SAFETY: every access is to an element of the tile.
     unsafe {
-        let mut sums = [[_mm256_setzero_ps(); 2]; TILE_ROWS];
+        let mut acc = [[_mm256_setzero_ps(); 2]; TILE_ROWS];
         if add {
-            for (i, sums) in sums.iter_mut().enumerate() {
-                *sums = [_mm256_loadu_ps(c.add(i * c_stride)), _mm256_loadu_ps(c.add(i * c_stride + 8))];
+            for (i, acc) in acc.iter_mut().enumerate() {
+                *acc = [_mm256_loadu_ps(c.add(i * c_stride)), _mm256_loadu_ps(c.add(i * c_stride + 8))];
             }
         }
         for b in b {
             let b = [_mm256_loadu_ps(b.as_ptr()), _mm256_loadu_ps(b.as_ptr().add(8))];
-            for (i, sums) in sums.iter_mut().enumerate() {
+            for (i, acc) in acc.iter_mut().enumerate() {
                 let a = _mm256_set1_ps(*a.add(i * strides[0]));
-                *sums = [_mm256_fmadd_ps(a, b[0], sums[0]), _mm256_fmadd_ps(a, b[1], sums[1])];
+                *acc = [_mm256_fmadd_ps(a, b[0], acc[0]), _mm256_fmadd_ps(a, b[1], acc[1])];
             }
             a = a.wrapping_add(strides[1]);
         }
-        for (i, sums) in sums.iter().enumerate() {
-            _mm256_storeu_ps(c.add(i * c_stride), sums[0]);
-            _mm256_storeu_ps(c.add(i * c_stride + 8), sums[1]);
+        for (i, acc) in acc.iter().enumerate() {
+            _mm256_storeu_ps(c.add(i * c_stride), acc[0]);
+            _mm256_storeu_ps(c.add(i * c_stride + 8), acc[1]);
         }
     }
 }

@@ -22,9 +22,9 @@ pub unsafe fn tile<const N: usize>(
 ) {
     // SAFETY: every access is to an element of the tiles.
     unsafe {
-        let mut sums = [[_mm512_setzero_ps(); N]; TILE_ROWS];
+        let mut acc = [[_mm512_setzero_ps(); N]; TILE_ROWS];
         if add {
-            for (x, sum) in sums.as_flattened_mut().iter_mut().enumerate() {
+            for (x, sum) in acc.as_flattened_mut().iter_mut().enumerate() {
                 *sum = _mm512_loadu_ps(c.add(x / N * c_stride + x % N * LANES));
             }
         }
@@ -33,15 +33,15 @@ pub unsafe fn tile<const N: usize>(
             for (panel, lanes) in lanes.iter_mut().enumerate() {
                 *lanes = _mm512_loadu_ps(b.lanes.as_ptr().add(panel * b.stride + step).cast());
             }
-            for (i, sums) in sums.iter_mut().enumerate() {
+            for (i, acc) in acc.iter_mut().enumerate() {
                 let a = _mm512_set1_ps(*a.add(i * strides[0]));
-                for (sum, lanes) in sums.iter_mut().zip(lanes) {
+                for (sum, lanes) in acc.iter_mut().zip(lanes) {
                     *sum = _mm512_fmadd_ps(a, lanes, *sum);
                 }
             }
             a = a.wrapping_add(strides[1]);
         }
-        for (x, sum) in sums.as_flattened().iter().enumerate() {
+        for (x, sum) in acc.as_flattened().iter().enumerate() {
             _mm512_storeu_ps(c.add(x / N * c_stride + x % N * LANES), *sum);
         }
     }

@@ -22,7 +22,7 @@ pub struct Panels<'a> {
     pub count: usize,
     /// The steps that each panel holds.
     pub stride: usize,
-    /// The steps that a product sums over.
+    /// The steps that a GEMM sums over.
     pub depth: usize,
 }
 
@@ -124,7 +124,7 @@ impl Isa {
 
     /// `c[i * c_stride + j] (+)= sum over k of a[i * a_strides[0] + k * a_strides[1]] * b[k][j]`, for one tile.
     ///
-    /// Each element is summed in the order of `k`, so a result does not depend on how a product is cut into tiles.
+    /// Each element is summed in the order of `k`, so a result does not depend on how a GEMM is cut into tiles.
     #[inline]
     fn tile(self, a: &[f32], a_strides: [usize; 2], b: &[Lanes], c: &mut [f32], c_stride: usize, add: bool) {
         assert!(!b.is_empty() && (TILE_ROWS - 1) * a_strides[0] + (b.len() - 1) * a_strides[1] < a.len());
@@ -136,18 +136,18 @@ impl Isa {
         }
         // Two rows at a time fit the sixteen 128-bit registers of the smallest targets.
         for i in (0..TILE_ROWS).step_by(2) {
-            let mut sums = [[0.0; LANES]; 2];
-            for (row, sums) in sums.iter_mut().enumerate().filter(|_| add) {
-                sums.copy_from_slice(&c[(i + row) * c_stride..][..LANES]);
+            let mut acc = [[0.0; LANES]; 2];
+            for (row, acc) in acc.iter_mut().enumerate().filter(|_| add) {
+                acc.copy_from_slice(&c[(i + row) * c_stride..][..LANES]);
             }
             for (k, b) in b.iter().enumerate() {
-                for (row, sums) in sums.iter_mut().enumerate() {
+                for (row, acc) in acc.iter_mut().enumerate() {
                     let a = a[(i + row) * a_strides[0] + k * a_strides[1]];
-                    sums.iter_mut().zip(b).for_each(|(sum, b)| *sum += a * b);
+                    acc.iter_mut().zip(b).for_each(|(sum, b)| *sum += a * b);
                 }
             }
-            for (row, sums) in sums.iter().enumerate() {
-                c[(i + row) * c_stride..][..LANES].copy_from_slice(sums);
+            for (row, acc) in acc.iter().enumerate() {
+                c[(i + row) * c_stride..][..LANES].copy_from_slice(acc);
             }
         }
     }
@@ -189,7 +189,7 @@ mod tests {
     use fp8_core::Format;
 
     use super::*;
-    use crate::simd::gemm::Product;
+    use crate::simd::gemm::PackedGemm;
 
     /// The best that this processor has, and what it would be without AVX-512.
     fn both() -> [Isa; 2] {
@@ -215,9 +215,9 @@ mod tests {
         for (count, add) in (1..=7).flat_map(|count| [(count, false), (count, true)]) {
             let b = Panels { lanes: numbers.as_chunks().0, count, stride: 9, depth: 7 };
             let [wide, narrow] = both().map(|isa| {
-                let mut sums = numbers.clone();
-                Product { a: &numbers, strides: [8, 1], rows: TILE_ROWS, b, add }.run(isa, &mut sums, 7 * LANES);
-                sums
+                let mut acc = numbers.clone();
+                PackedGemm { a: &numbers, strides: [8, 1], rows: TILE_ROWS, b, add }.run(isa, &mut acc, 7 * LANES);
+                acc
             });
             assert!(wide == narrow && wide != numbers, "{count} panels");
         }

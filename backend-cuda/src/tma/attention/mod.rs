@@ -16,7 +16,7 @@ use super::tensor_map::{is_copyable, tensor_map};
 const HEADERS: &str = concat!(
     include_str!("../../../kernels/tma.h"),
     include_str!("../../../kernels/wgmma.h"),
-    include_str!("../../../kernels/attention/products.h"),
+    include_str!("../../../kernels/attention/gemms.h"),
     include_str!("../../../kernels/attention/boxes.h"),
 );
 
@@ -123,10 +123,11 @@ mod tests {
         assert!(![-0.1, 0.0, 1e-39, f32::INFINITY, f32::NAN].into_iter().any(|scale| is_taken(32, scale)));
     }
 
-    /// The assembler runs products one by one, and spills their sums, as soon as a warpgroup lacks a few registers.
+    /// The assembler runs GEMMs one by one, and spills their accumulators, as soon as a warpgroup lacks a few
+    /// registers.
     #[test]
     #[ignore = "needs NVRTC"]
-    fn no_variant_spills_its_sums_or_serializes_its_products() {
+    fn no_variant_spills_its_sums_or_serializes_its_gemms() {
         let forward = (vec![forward::SOURCE], offset_of!(forward::Problem, scale));
         let backward =
             backward::KERNELS.map(|(_, text, _)| (vec![backward::HEADER, text], offset_of!(backward::Problem, scale)));

@@ -8,7 +8,7 @@ use rand_distr::StandardNormal;
 use rand_pcg::Pcg64Mcg;
 
 use super::{Rate, Timing};
-use crate::cases::Images;
+use crate::cases::QuantizationSpec;
 
 /// About how long each benchmark is repeated for.
 const SECONDS: f64 = 0.15;
@@ -45,7 +45,7 @@ impl Bench {
         self.stream.upload(&tensor, values).map(|()| tensor)
     }
 
-    pub fn image(&self, shape: &[usize], Quantization { role, scaling }: Quantization) -> Result<Tensor> {
+    pub fn quantized_tensor(&self, shape: &[usize], Quantization { role, scaling }: Quantization) -> Result<Tensor> {
         self.device.quantized(role.format(self.device.info().flavor), shape, scaling)
     }
 
@@ -53,9 +53,9 @@ impl Bench {
     pub fn operand(&self, shape: &[usize], quantization: Option<Quantization>, transposed: bool) -> Result<Tensor> {
         match quantization {
             Some(quantization) => {
-                let (x, image) = (self.random(DType::BF16, shape)?, self.image(shape, quantization)?);
-                self.stream.run(Quantize::new(&x).outputs(Outputs { rows: Some(&image), ..Outputs::default() }))?;
-                Ok(image)
+                let (x, quantized) = (self.random(DType::BF16, shape)?, self.quantized_tensor(shape, quantization)?);
+                self.stream.run(Quantize::new(&x).outputs(Outputs { rows: Some(&quantized), ..Outputs::default() }))?;
+                Ok(quantized)
             }
             None if transposed => {
                 let (mut swapped, rows) = (shape.to_vec(), shape.len() - 2);
@@ -67,23 +67,29 @@ impl Bench {
     }
 
     /// Times a producer with the outputs that a training step asks of it.
-    pub fn produce<'a>(&self, op: impl Into<Op<&'a Tensor>>, [m, n]: [usize; 2], images: Images) -> Result<Timing> {
+    pub fn produce<'a>(
+        &self,
+        op: impl Into<Op<&'a Tensor>>,
+        [m, n]: [usize; 2],
+        spec: QuantizationSpec,
+    ) -> Result<Timing> {
         let op = op.into();
         let wants_plain = match op {
             Op::Quantize(_) | Op::SwiGlu(SwiGlu { image: Some(_), .. }) => false,
             Op::Gemm(Gemm { image: Some(_), .. }) => false,
             Op::RmsNormBackward(_) => true,
-            _ => images.transposed.is_none(),
+            _ => spec.transposed.is_none(),
         };
         let plain = wants_plain.then(|| self.device.tensor(DType::BF16, &[m, n])).transpose()?;
-        let rows = images.rows.map(|quantization| self.image(&[m, n], quantization)).transpose()?;
-        let transposed = images.transposed.map(|quantization| self.image(&[n, m], quantization)).transpose()?;
-        let amax = || images.delayed.then(|| self.constant(&[1], 8.0)).transpose();
+        let rows = spec.rows.map(|quantization| self.quantized_tensor(&[m, n], quantization)).transpose()?;
+        let transposed =
+            spec.transposed.map(|quantization| self.quantized_tensor(&[n, m], quantization)).transpose()?;
+        let amax = || spec.delayed.then(|| self.constant(&[1], 8.0)).transpose();
         let owned = [plain, rows, transposed, amax()?, amax()?];
         let [plain, rows, transposed, fixed_amax, seen_amax] = owned.each_ref().map(Option::as_ref);
         let outputs = Outputs { plain, rows, transposed, fixed_amax, seen_amax };
         let op = op.map(|_, _, tensor| *tensor).with_outputs(outputs);
-        let used = images.groups.map(|groups| groups.lengths.iter().sum());
+        let used = spec.groups.map(|groups| groups.lengths.iter().sum());
         match (op, used) {
             (Op::Gemm(gemm), _) => self.compute(op, 4 * used.unwrap_or(m) * n * gemm.a.shape()[1]),
             (_, Some(used)) => self.grouped_bandwidth(&[op], m, used),

@@ -8,7 +8,7 @@ use fp8_core::{DType, Recipe};
 use fp8_host::{Result, Tensor};
 
 use super::{Bench, List};
-use crate::cases::{Images, KEPT, Matrix, by, fp8_recipes};
+use crate::cases::{KEPT, Matrix, QuantizationSpec, by, fp8_recipes};
 
 #[derive(Clone, Copy)]
 struct Model {
@@ -26,19 +26,19 @@ const LLAMA3_8B: Model =
 const SMALL: Model = Model { tokens: 512, width: 576, hidden: 1536, heads: 9, kv_heads: 3, logits: [64, 49_152] };
 
 pub fn add(list: &mut List, small: bool) {
-    for add in [producers, products, attention, loss_and_optimizer] {
+    for add in [producers, gemms, attention, loss_and_optimizer] {
         add(list, if small { SMALL } else { LLAMA3_8B });
     }
 }
 
 fn producers(list: &mut List, Model { tokens, width, hidden, .. }: Model) {
     for recipe in [Recipe::Bf16].into_iter().chain(fp8_recipes()) {
-        let (inputs, gradients) = (Matrix::Input.images(recipe), Matrix::Gradient.images(recipe));
+        let (inputs, gradients) = (Matrix::Input.spec(recipe), Matrix::Gradient.spec(recipe));
         let quantized =
             [(Matrix::Input, [tokens, width]), (Matrix::Gradient, [tokens, hidden]), (Matrix::Weight, [width, hidden])];
         for (matrix, shape) in quantized.into_iter().filter(|_| recipe.is_fp8()) {
             list.add(format!("quantize/{recipe}/{}/{}", matrix.name(), by(&shape)), move |bench| {
-                bench.produce(Quantize::new(&bench.random(DType::BF16, &shape)?), shape, matrix.images(recipe))
+                bench.produce(Quantize::new(&bench.random(DType::BF16, &shape)?), shape, matrix.spec(recipe))
             });
         }
         let shape = [tokens, width];
@@ -67,46 +67,50 @@ fn producers(list: &mut List, Model { tokens, width, hidden, .. }: Model) {
     }
 }
 
-/// The ops of a layer that keeps SwiGLU's input in FP8. The first runs alone, or else after its product.
+/// The ops of a layer that keeps SwiGLU's input in FP8. The first runs alone, or else after its GEMM.
 fn swiglu_with_kept_input(list: &mut List, recipe: Recipe, narrow: [usize; 2], width: usize) {
-    let (wide, inputs) = ([narrow[0], 2 * narrow[1]], Matrix::Input.images(recipe));
+    let (wide, inputs) = ([narrow[0], 2 * narrow[1]], Matrix::Input.spec(recipe));
     list.add(format!("gemm/{recipe}/with_swiglu/gate_up"), move |bench| {
-        let product = recipe.products().forward;
-        let a = bench.operand(&[wide[0], width], product.map(|product| product.a), false)?;
-        let b = bench.operand(&[wide[1], width], product.map(|product| product.b), false)?;
-        let (out, image) = (bench.device.tensor(DType::BF16, &wide)?, bench.image(&wide, KEPT)?);
-        let op = Gemm::new(&a, &b, &out).fast_accumulation(product.is_some_and(|product| product.fast_accumulation));
-        bench.produce(op.swiglu(true).image(&image).scratch(true), narrow, Images { transposed: None, ..inputs })
+        let matmul = recipe.products().forward;
+        let a = bench.operand(&[wide[0], width], matmul.map(|matmul| matmul.a), false)?;
+        let b = bench.operand(&[wide[1], width], matmul.map(|matmul| matmul.b), false)?;
+        let (out, quantized) = (bench.device.tensor(DType::BF16, &wide)?, bench.quantized_tensor(&wide, KEPT)?);
+        let op = Gemm::new(&a, &b, &out).fast_accumulation(matmul.is_some_and(|matmul| matmul.fast_accumulation));
+        bench.produce(
+            op.swiglu(true).image(&quantized).scratch(true),
+            narrow,
+            QuantizationSpec { transposed: None, ..inputs },
+        )
     });
     list.add(format!("swiglu/{recipe}/with_image/{}", by(&narrow)), move |bench| {
-        let (gate_up, image) = (bench.random(DType::BF16, &wide)?, bench.image(&wide, KEPT)?);
-        bench.produce(SwiGlu::new(&gate_up).image(&image), narrow, Images { transposed: None, ..inputs })
+        let (gate_up, quantized) = (bench.random(DType::BF16, &wide)?, bench.quantized_tensor(&wide, KEPT)?);
+        bench.produce(SwiGlu::new(&gate_up).image(&quantized), narrow, QuantizationSpec { transposed: None, ..inputs })
     });
     list.add(format!("swiglu_backward/{recipe}/with_forward/{}", by(&narrow)), move |bench| {
         let (grad_out, gate_up) = (bench.random(DType::BF16, &narrow)?, bench.operand(&wide, Some(KEPT), false)?);
-        let forward = inputs.transposed.map(|how| bench.image(&[narrow[1], narrow[0]], how)).transpose()?;
+        let forward = inputs.transposed.map(|how| bench.quantized_tensor(&[narrow[1], narrow[0]], how)).transpose()?;
         let op = SwiGluBackward::new(&grad_out, &gate_up).forward(forward.as_ref());
-        bench.produce(op, wide, Matrix::Gradient.images(recipe))
+        bench.produce(op, wide, Matrix::Gradient.spec(recipe))
     });
 }
 
-fn products(list: &mut List, Model { tokens, width, hidden, heads, kv_heads, .. }: Model) {
+fn gemms(list: &mut List, Model { tokens, width, hidden, heads, kv_heads, .. }: Model) {
     let qkv = width / heads * (heads + 2 * kv_heads);
     let layers = [("qkv", qkv, width), ("out", width, width), ("gate_up", 2 * hidden, width), ("down", width, hidden)];
     for recipe in [Recipe::Bf16].into_iter().chain(fp8_recipes()).filter(|recipe| !recipe.is_delayed()) {
         for (layer, outputs, inputs) in layers {
             let all = recipe.products();
-            let products = [
+            let gemms = [
                 ("forward", all.forward, [tokens, outputs, inputs], [false, false]),
                 ("input_gradient", all.input_gradient, [tokens, inputs, outputs], [false, true]),
                 ("weight_gradient", all.weight_gradient, [outputs, inputs, tokens], [true, true]),
             ];
-            for (name, product, [m, n, k], transposes) in products {
+            for (name, matmul, [m, n, k], transposes) in gemms {
                 list.add(format!("gemm/{recipe}/{name}/{layer}"), move |bench| {
-                    let a = bench.operand(&[m, k], product.map(|product| product.a), transposes[0])?;
-                    let b = bench.operand(&[n, k], product.map(|product| product.b), transposes[1])?;
+                    let a = bench.operand(&[m, k], matmul.map(|matmul| matmul.a), transposes[0])?;
+                    let b = bench.operand(&[n, k], matmul.map(|matmul| matmul.b), transposes[1])?;
                     let (out, fast) =
-                        (bench.random(DType::BF16, &[m, n])?, product.is_some_and(|p| p.fast_accumulation));
+                        (bench.random(DType::BF16, &[m, n])?, matmul.is_some_and(|p| p.fast_accumulation));
                     let op = Gemm::new(&a, &b, &out).fast_accumulation(fast).accumulate(name == "weight_gradient");
                     bench.compute(op, 2 * m * n * k)
                 });

@@ -69,7 +69,7 @@ const RECIPES: [Recipe; 5] = [Recipe::Bf16, Recipe::Tensorwise, Recipe::Rowwise,
 
 pub fn add(list: &mut List, small: bool) {
     for &layer in if small { &[SMALL][..] } else { &[DEEPSEEK_V3, DEEPSEEK_16B] } {
-        products(list, layer);
+        gemms(list, layer);
         producers(list, layer);
         routing(list, layer);
     }
@@ -103,7 +103,7 @@ impl Layer {
         bench.integers(&[self.experts(), 2], &self.groups.table())
     }
 
-    /// Random picks with the layer's loads, and what `assign` makes of them: the groups, slots and sources.
+    /// Random assignments with the layer's loads, and what `assign` makes of them: the groups, slots and sources.
     fn assigned(self, bench: &Bench) -> Result<[Tensor; 4]> {
         let (tokens, mut random) = (self.tokens(), Pcg64Mcg::seed_from_u64(0));
         let sorted: Vec<i32> =
@@ -133,49 +133,49 @@ impl Layer {
         let x = bench.random(DType::BF16, &[rows, width])?;
         let Some(quantization) = quantization else { return if transposed { x.transpose(0, 1) } else { Ok(x) } };
         let shape = if transposed { [width, rows] } else { [rows, width] };
-        let image = bench.image(&shape, within_groups(quantization, transposed))?;
-        let [rows, transposed] = [!transposed, transposed].map(|wanted| wanted.then_some(&image));
+        let quantized = bench.quantized_tensor(&shape, within_groups(quantization, transposed))?;
+        let [rows, transposed] = [!transposed, transposed].map(|wanted| wanted.then_some(&quantized));
         bench.stream.run(Quantize::new(&x).groups(&table).outputs(Outputs {
             rows,
             transposed,
             ..Outputs::default()
         }))?;
-        Ok(image)
+        Ok(quantized)
     }
 }
 
-fn products(list: &mut List, layer: Layer) {
+fn gemms(list: &mut List, layer: Layer) {
     let Layer { width, hidden, .. } = layer;
     for recipe in RECIPES {
         for (matrix, outputs, inputs) in [("gate_up", 2 * hidden, width), ("down", width, hidden)] {
             let (all, flops) = (recipe.products(), 2 * layer.picks() * outputs * inputs);
-            let name = |product: &str| format!("gemm/grouped/{recipe}/{product}/{}_{matrix}", layer.groups.name);
+            let name = |matmul: &str| format!("gemm/grouped/{recipe}/{matmul}/{}_{matrix}", layer.groups.name);
             let by_token = [
                 ("forward", all.forward, [outputs, inputs]),
                 ("input_gradient", all.input_gradient, [inputs, outputs]),
             ];
             let with_swiglu = (matrix == "gate_up").then_some(("with_swiglu", all.forward, [outputs, inputs]));
-            for (role, product, [n, k]) in by_token.into_iter().chain(with_swiglu) {
+            for (role, matmul, [n, k]) in by_token.into_iter().chain(with_swiglu) {
                 list.add(name(role), move |bench| {
-                    let a = layer.operand(bench, k, product.map(|product| product.a), false)?;
+                    let a = layer.operand(bench, k, matmul.map(|matmul| matmul.a), false)?;
                     let b = bench.operand(
                         &[layer.experts(), n, k],
-                        product.map(|product| product.b),
+                        matmul.map(|matmul| matmul.b),
                         role == "input_gradient",
                     )?;
                     let (out, table) = (bench.device.tensor(DType::BF16, &[layer.rows(), n])?, layer.table(bench)?);
-                    let fast = product.is_some_and(|product| product.fast_accumulation);
+                    let fast = matmul.is_some_and(|matmul| matmul.fast_accumulation);
                     let op = Gemm::new(&a, &b, &out).groups(&table).fast_accumulation(fast);
-                    let images = Matrix::Input.images(recipe).in_groups(Some(layer.groups));
+                    let spec = Matrix::Input.spec(recipe).in_groups(Some(layer.groups));
                     match role {
-                        "with_swiglu" => bench.produce(op.swiglu(true), [layer.rows(), hidden], images),
+                        "with_swiglu" => bench.produce(op.swiglu(true), [layer.rows(), hidden], spec),
                         _ => bench.compute(op, flops),
                     }
                 });
             }
             list.add(name("weight_gradient"), move |bench| {
-                let a = layer.operand(bench, outputs, all.weight_gradient.map(|product| product.a), true)?;
-                let b = layer.operand(bench, inputs, all.weight_gradient.map(|product| product.b), true)?;
+                let a = layer.operand(bench, outputs, all.weight_gradient.map(|matmul| matmul.a), true)?;
+                let b = layer.operand(bench, inputs, all.weight_gradient.map(|matmul| matmul.b), true)?;
                 let (out, table) =
                     (bench.random(DType::BF16, &[layer.experts(), outputs, inputs])?, layer.table(bench)?);
                 bench.compute(Gemm::new(&a, &b, &out).groups(&table).accumulate(true), flops)
@@ -188,14 +188,14 @@ fn producers(list: &mut List, layer: Layer) {
     let (Layer { groups, top_k, width, hidden }, tokens, rows) = (layer, layer.tokens(), layer.rows());
     for recipe in RECIPES {
         let [inputs, gradients] =
-            [Matrix::Input, Matrix::Gradient].map(|matrix| matrix.images(recipe).in_groups(Some(groups)));
-        for (variant, images) in [("unweighted", inputs), ("weighted", gradients)] {
+            [Matrix::Input, Matrix::Gradient].map(|matrix| matrix.spec(recipe).in_groups(Some(groups)));
+        for (variant, spec) in [("unweighted", inputs), ("weighted", gradients)] {
             list.add(format!("dispatch/{variant}/{recipe}/{}", groups.name), move |bench| {
                 let [_, table, _, sources] = layer.assigned(bench)?;
                 let (x, weights) =
                     (bench.random(DType::BF16, &[tokens, width])?, bench.random(DType::F32, &[tokens, top_k])?);
                 let op = Dispatch::new(&x, &sources, &table).top_k(top_k as u64);
-                bench.produce(op.weights((variant == "weighted").then_some(&weights)), [rows, width], images)
+                bench.produce(op.weights((variant == "weighted").then_some(&weights)), [rows, width], spec)
             });
         }
         let (narrow, wide) = ([rows, hidden], [rows, 2 * hidden]);
@@ -232,18 +232,20 @@ fn routing(list: &mut List, layer: Layer) {
     }
 }
 
-/// The four transposed images, with a scale per expert and column, that a layer's weight gradients need under `rowwise`.
+/// The four transposed copies, with a scale per expert and column, that a layer's weight gradients need under
+/// `rowwise`.
 fn columns(bench: &Bench, groups: Groups, [narrow, wide]: [usize; 2]) -> Result<Timing> {
-    let (layer, images) = (Layer { groups, ..SMALL }, Matrix::Input.images(Recipe::Rowwise).in_groups(Some(groups)));
+    let (layer, spec) = (Layer { groups, ..SMALL }, Matrix::Input.spec(Recipe::Rowwise).in_groups(Some(groups)));
     let (rows, table, mut pairs) = (layer.rows(), layer.table(bench)?, Vec::new());
     for width in [narrow, wide, narrow, wide] {
-        let image = images.transposed.map(|quantization| bench.image(&[width, rows], quantization)).transpose()?;
-        pairs.push((bench.random(DType::BF16, &[rows, width])?, image));
+        let quantized =
+            spec.transposed.map(|quantization| bench.quantized_tensor(&[width, rows], quantization)).transpose()?;
+        pairs.push((bench.random(DType::BF16, &[rows, width])?, quantized));
     }
     let outputs = |transposed| Outputs { transposed, ..Outputs::default() };
     let ops: Vec<_> = pairs
         .iter()
-        .map(|(x, image)| Quantize::new(x).groups(&table).outputs(outputs(image.as_ref())).into())
+        .map(|(x, quantized)| Quantize::new(x).groups(&table).outputs(outputs(quantized.as_ref())).into())
         .collect();
     bench.grouped_bandwidth(&ops, rows, layer.picks())
 }

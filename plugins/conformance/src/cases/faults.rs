@@ -7,9 +7,9 @@ use fp8_core::{DType, E8M0, Flavor, Format, Quantization, Recipe, Role, ScaleRul
 use fp8_host::{ErrorKind, Tensor};
 
 use super::producers::{Destinations, e4m3, quantize};
-use super::{Images, List, Matrix, fp8_recipes};
+use super::{List, Matrix, QuantizationSpec, fp8_recipes};
 use crate::compare::Tolerance;
-use crate::images::places;
+use crate::quantized::places;
 use crate::rig::{Checked, Rig, Stop};
 
 const TENSORWISE: Quantization = e4m3(Unit::TENSOR, ScaleRule::ANY);
@@ -64,9 +64,9 @@ fn constant(rig: &mut Rig, shape: &[usize], value: f32) -> Checked<Tensor> {
 
 /// The code and scale of each element of `x`, quantized on the device.
 fn quantized_elements(rig: &mut Rig, x: &Tensor, quantization: Quantization) -> Checked<Vec<(u8, f32)>> {
-    let image = rig.image(&x.shape(), quantization)?;
-    rig.run(Quantize::new(x).outputs(Outputs { rows: Some(&image), ..Outputs::default() }))?;
-    rig.read_elements(&image)
+    let quantized = rig.quantized_tensor(&x.shape(), quantization)?;
+    rig.run(Quantize::new(x).outputs(Outputs { rows: Some(&quantized), ..Outputs::default() }))?;
+    rig.read_elements(&quantized)
 }
 
 fn expect_codes<const N: usize>(rig: &mut Rig, values: [f32; N], ocp: [u8; N], fnuz: [u8; N]) -> Checked {
@@ -78,9 +78,9 @@ fn expect_codes<const N: usize>(rig: &mut Rig, values: [f32; N], ocp: [u8; N], f
 fn tiny_amax(rig: &mut Rig, recipe: Recipe) -> Checked {
     for first in [0.0, 2f32.powi(-125)] {
         let x = rig.input(DType::BF16, &[1, 2], &[first, 0.0])?;
-        let images = quantize(rig, &x, Matrix::Input.images(recipe))?;
-        for image in images.rows.iter().chain(&images.transposed) {
-            let elements = rig.read_elements(image)?;
+        let spec = quantize(rig, &x, Matrix::Input.spec(recipe))?;
+        for quantized in spec.rows.iter().chain(&spec.transposed) {
+            let elements = rig.read_elements(quantized)?;
             let fine = elements.iter().all(|element| element.1.is_finite()) && elements[1].0 == 0;
             require(fine, || format!("the codes and scales of [{first:e}, 0] are {elements:?}"))?;
         }
@@ -92,20 +92,21 @@ fn nan_in_each_position(rig: &mut Rig, recipe: Recipe) -> Checked {
     let values: Vec<f32> =
         (0..33 * 160).map(|i| if i / 160 == i % 160 && i % 160 < 32 { f32::NAN } else { 1.0 }).collect();
     let x = rig.input(DType::BF16, &[33, 160], &values)?;
-    let images = quantize(rig, &x, Matrix::Input.images(recipe))?;
-    images.rows.iter().try_for_each(|image| {
-        let elements = rig.read_elements(image)?;
+    let spec = quantize(rig, &x, Matrix::Input.spec(recipe))?;
+    spec.rows.iter().try_for_each(|quantized| {
+        let elements = rig.read_elements(quantized)?;
         all_equal("whether a NaN's scale is NaN", (0..32).map(|row| elements[row * 160].1.is_nan()), true)
     })
 }
 
 fn e8m0_extremes(rig: &mut Rig) -> Checked {
     let (x, out) = (rig.quantized(&[1, 96], MX, &[0.0; 96])?, rig.output(DType::F32, &[1, 96])?);
-    let mut image = rig.read_image(&x)?;
+    let mut quantized = rig.read_quantized(&x)?;
     for (i, (code, unit)) in places(x.view()).enumerate() {
-        (image.codes[code], image.scales[unit]) = (format(rig).encode(1.0), E8M0([0, 254, 255][i / 32]).decode());
+        (quantized.codes[code], quantized.scales[unit]) =
+            (format(rig).encode(1.0), E8M0([0, 254, 255][i / 32]).decode());
     }
-    rig.write_image(&x, &image)?;
+    rig.write_quantized(&x, &quantized)?;
     rig.run(Dequantize::new(&x, &out))?;
     let answer = [2f64.powi(-127) as f32, 2f32.powi(127), f32::NAN].map(|value| [value; 32]);
     rig.expect("out", &out, answer.as_flattened(), Tolerance::EXACT)
@@ -121,10 +122,10 @@ fn subnormal_scale(rig: &mut Rig) -> Checked {
 /// The answers are the scale's byte and the value, in each flavor.
 fn mx_rule(rig: &mut Rig, rule: ScaleRule, answers: [(u8, f32); 2]) -> Checked {
     let (x, mx) = (constant(rig, &[32, 32], 500.0)?, Some(e4m3(Unit::BLOCK_1X32, rule)));
-    let images = quantize(rig, &x, Images { rows: mx, transposed: mx, ..Images::default() })?;
-    images.rows.iter().chain(&images.transposed).try_for_each(|image| {
+    let spec = quantize(rig, &x, QuantizationSpec { rows: mx, transposed: mx, ..QuantizationSpec::default() })?;
+    spec.rows.iter().chain(&spec.transposed).try_for_each(|quantized| {
         let meaning = |(code, scale)| (E8M0::encode(scale).0, format(rig).decode(code) * scale);
-        all_equal("scale and value", rig.read_elements(image)?.into_iter().map(meaning), by_flavor(rig, answers))
+        all_equal("scale and value", rig.read_elements(quantized)?.into_iter().map(meaning), by_flavor(rig, answers))
     })
 }
 
@@ -136,20 +137,20 @@ fn partial_block(rig: &mut Rig) -> Checked {
 
 fn untuned_width(rig: &mut Rig, recipe: Recipe) -> Checked {
     let (x, gain, rstd) = (constant(rig, &[1, 136], 1.0)?, constant(rig, &[136], 3.0)?, rig.output(DType::F32, &[1])?);
-    let images = Destinations::new(rig, &[1, 136], Matrix::Input.images(recipe))?;
-    rig.run(RmsNorm::new(&x, &gain, &rstd).outputs(images.outputs(None)))?;
-    images.rows.iter().chain(&images.transposed).try_for_each(|image| {
-        let values = rig.read_elements(image)?.into_iter().map(|(code, scale)| format(rig).decode(code) * scale);
+    let spec = Destinations::new(rig, &[1, 136], Matrix::Input.spec(recipe))?;
+    rig.run(RmsNorm::new(&x, &gain, &rstd).outputs(spec.outputs(None)))?;
+    spec.rows.iter().chain(&spec.transposed).try_for_each(|quantized| {
+        let values = rig.read_elements(quantized)?.into_iter().map(|(code, scale)| format(rig).decode(code) * scale);
         all_equal("the value in thousandths", values.map(|value| (value * 1e3).round()), 3000.0)
     })
 }
 
-/// All three products of a layer, from the device's own images, written over poison.
+/// All three GEMMs of a layer, from the device's own quantized copies, written over poison.
 fn layer_of_ones(rig: &mut Rig, recipe: Recipe, [tokens, inputs, outputs]: [usize; 3]) -> Checked {
     let mut operands = |matrix: Matrix, shape: [usize; 2]| -> Checked<[Tensor; 2]> {
         let plain = constant(rig, &shape, 1.0)?;
-        let images = quantize(rig, &plain, matrix.images(recipe))?;
-        Ok([images.rows.unwrap_or(plain.clone()), images.transposed.unwrap_or(plain.transpose(0, 1)?)])
+        let spec = quantize(rig, &plain, matrix.spec(recipe))?;
+        Ok([spec.rows.unwrap_or(plain.clone()), spec.transposed.unwrap_or(plain.transpose(0, 1)?)])
     };
     let [x, x_t] = operands(Matrix::Input, [tokens, inputs])?;
     let [w, w_t] = operands(Matrix::Weight, [outputs, inputs])?;
@@ -162,10 +163,10 @@ fn layer_of_ones(rig: &mut Rig, recipe: Recipe, [tokens, inputs, outputs]: [usiz
     Ok(())
 }
 
-/// The same images as of a packed copy, or a refusal.
+/// The same quantized copies as of a packed copy, or a refusal.
 fn strided_gradient(rig: &mut Rig) -> Checked {
     let gradient = rig.normal(DType::BF16, &[40, 16])?.transpose(0, 1)?;
-    match quantize(rig, &gradient, Matrix::Gradient.images(Recipe::Tilewise)) {
+    match quantize(rig, &gradient, Matrix::Gradient.spec(Recipe::Tilewise)) {
         Err(Stop::Host(error)) if error.kind() == ErrorKind::Invalid => Ok(()),
         other => other.map(drop),
     }
@@ -184,7 +185,7 @@ fn thousand_launches(rig: &mut Rig) -> Checked {
     let ([m, n, k], stream) = ([260, 272, 640], rig.device().stream().with_cpu_fallback(false));
     let (x, gain, w) = (rig.normal(DType::BF16, &[m, k])?, rig.normal(DType::BF16, &[k])?, rig.uneven([n, k]));
     let w = rig.quantized(&[n, k], e4m3(Unit::BLOCK_128X128, ScaleRule::POWER_OF_TWO), &w)?;
-    let (rows, transposed) = (rig.image(&[m, k], STRIPS)?, rig.image(&[k, m], STRIPS)?);
+    let (rows, transposed) = (rig.quantized_tensor(&[m, k], STRIPS)?, rig.quantized_tensor(&[k, m], STRIPS)?);
     let (rstd, y) = (rig.output(DType::F32, &[m])?, rig.output(DType::BF16, &[m, n])?);
     let launch = || -> Checked<_> {
         let outputs = Outputs { rows: Some(&rows), transposed: Some(&transposed), ..Outputs::default() };
@@ -222,9 +223,9 @@ fn far_row(rig: &mut Rig) -> Checked {
     let loss = (1.0 + (WIDTH - 1) as f32 / std::f32::consts::E).ln();
     rig.expect("the loss", &losses.slice(0, ROW..ROW + 1)?, &[loss], Tolerance::rounding(DType::F32))?;
 
-    let image = device.quantized(format(rig), &[ROW + 1, WIDTH], STRIPS.scaling)?;
-    stream.run(Quantize::new(&x).outputs(Outputs { rows: Some(&image), ..Outputs::default() }))?;
+    let quantized = device.quantized(format(rig), &[ROW + 1, WIDTH], STRIPS.scaling)?;
+    stream.run(Quantize::new(&x).outputs(Outputs { rows: Some(&quantized), ..Outputs::default() }))?;
     stream.run(Fill::new(&last))?;
-    stream.run(Dequantize::new(&image, &x))?;
+    stream.run(Dequantize::new(&quantized, &x))?;
     rig.expect("the dequantized row", &last, &values, Tolerance::EXACT)
 }

@@ -1,4 +1,4 @@
-//! The three products of every recipe.
+//! The three GEMMs of every recipe.
 
 use fp8_core::abi::Gemm;
 use fp8_core::{DType, Product, Recipe};
@@ -31,7 +31,7 @@ const fn problem(shape: [usize; 3], out: DType, epilogue: Epilogue) -> Problem {
     Problem { shape, out, epilogue, margin: 0, non_finite: false }
 }
 
-/// Products whose rows are tokens.
+/// GEMMs whose rows are tokens.
 const BY_TOKEN: [Problem; 7] = [
     problem([3, 40, 136], DType::BF16, Epilogue::None),
     problem([1, 8, 8], DType::BF16, Epilogue::None),
@@ -42,7 +42,7 @@ const BY_TOKEN: [Problem; 7] = [
     Problem { non_finite: true, ..problem([4, 16, 160], DType::BF16, Epilogue::None) },
 ];
 
-/// Products that sum over tokens.
+/// GEMMs that sum over tokens.
 const OVER_TOKENS: [Problem; 5] = [
     problem([40, 136, 3], DType::F32, Epilogue::Accumulate),
     problem([8, 130, 40], DType::F32, Epilogue::None),
@@ -61,16 +61,16 @@ const LONG_SUMS: [(Recipe, &str, Problem); 5] = [
 ];
 
 pub fn add(list: &mut List) {
-    // `delayed` has the products of `tensorwise`.
+    // `delayed` has the GEMMs of `tensorwise`.
     for &recipe in Recipe::ALL.iter().filter(|recipe| !recipe.is_delayed()) {
         let all = recipe.products();
         // Which plain operands are transposed views.
-        let products = [
+        let gemms = [
             ("forward", all.forward, [false, false], &BY_TOKEN[..]),
             ("input_gradient", all.input_gradient, [false, true], &BY_TOKEN[..]),
             ("weight_gradient", all.weight_gradient, [true, true], &OVER_TOKENS[..]),
         ];
-        for (name, product, transposes, problems) in products {
+        for (name, matmul, transposes, problems) in gemms {
             for &problem in problems {
                 let suffix = match problem.epilogue {
                     Epilogue::None if problem.non_finite => "/non_finite",
@@ -79,7 +79,7 @@ pub fn add(list: &mut List) {
                     Epilogue::Addend => "/addend",
                 };
                 list.add(format!("gemm/{recipe}/{name}/{}/{}{suffix}", problem.out, by(&problem.shape)), move |rig| {
-                    multiply(rig, problem, product, recipe.activations(), transposes)
+                    multiply(rig, problem, matmul, recipe.activations(), transposes)
                 });
             }
         }
@@ -96,15 +96,15 @@ pub fn add(list: &mut List) {
     });
 }
 
-fn multiply(rig: &mut Rig, problem: Problem, product: Option<Product>, plain: DType, transposes: [bool; 2]) -> Checked {
+fn multiply(rig: &mut Rig, problem: Problem, matmul: Option<Product>, plain: DType, transposes: [bool; 2]) -> Checked {
     let Problem { shape: [m, n, k], out: dtype, epilogue, margin, non_finite } = problem;
     let (mut a, b) = (rig.uneven([m, k]), rig.uneven([n, k]));
     if non_finite {
         a[2 * k - 1] = f32::NAN;
     }
     let mut operand = |side: usize, rows: usize, values: &[f32]| -> Checked<Tensor> {
-        match product {
-            Some(product) => rig.quantized(&[rows, k], [product.a, product.b][side], values),
+        match matmul {
+            Some(matmul) => rig.quantized(&[rows, k], [matmul.a, matmul.b][side], values),
             None if transposes[side] => {
                 Ok(rig.matrix(plain, [k, rows], margin, &transposed(values, [rows, k]))?.transpose(0, 1)?)
             }
@@ -113,22 +113,22 @@ fn multiply(rig: &mut Rig, problem: Problem, product: Option<Product>, plain: DT
     };
     let (a, b) = (operand(0, m, &a)?, operand(1, n, &b)?);
 
-    // As large as the product, so that neither term hides the other.
+    // As large as the GEMM, so that neither term hides the other.
     let term: Vec<f32> = rig.normals(m * n).iter().map(|value| value * 4.0 * (k as f32).sqrt()).collect();
     let addend = (epilogue == Epilogue::Addend).then(|| rig.matrix(dtype, [m, n], margin, &term)).transpose()?;
     let out = match epilogue {
         Epilogue::Accumulate => rig.matrix(dtype, [m, n], margin, &term)?,
         _ => rig.output_matrix(dtype, [m, n], margin)?,
     };
-    let fast = product.is_some_and(|product| product.fast_accumulation);
+    let fast = matmul.is_some_and(|matmul| matmul.fast_accumulation);
     let op = Gemm::new(&a, &b, &out).accumulate(epilogue == Epilogue::Accumulate).addend(addend.as_ref());
     rig.run(op.fast_accumulation(fast))?;
 
-    // FP8 matrix units keep about 14 bits of a sum, and a lowered addend rounds the product first.
-    let slack = match product {
+    // FP8 matrix units keep about 14 bits of a sum, and a lowered addend rounds the GEMM first.
+    let slack = match matmul {
         _ if fast || epilogue == Epilogue::Addend && dtype == DType::BF16 => 2e-2,
         Some(_) => 1e-2,
-        // So may a product that is added to BF16.
+        // So may a GEMM that is added to BF16.
         None if epilogue == Epilogue::Accumulate && dtype == DType::BF16 => 1e-2,
         None => 0.0,
     };

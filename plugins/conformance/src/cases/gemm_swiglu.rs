@@ -1,11 +1,11 @@
-//! A product that goes on to SwiGLU. Its sums are exact in any order, so every image has one right answer.
+//! A GEMM that goes on to SwiGLU. Its sums are exact in any order, so every quantized tensor has one right answer.
 
 use fp8_core::Recipe;
 use fp8_core::abi::{Gemm, Outputs, SwiGlu};
 use fp8_host::Tensor;
 
 use super::producers::Destinations;
-use super::{Images, KEPT, List, Matrix, by};
+use super::{KEPT, List, Matrix, QuantizationSpec, by};
 use crate::compare::Tolerance;
 use crate::groups::{Groups, within_groups};
 use crate::rig::{Checked, Rig};
@@ -20,11 +20,11 @@ struct Layer {
     non_finite: bool,
 }
 
-/// What the backward pass reads of the product.
+/// What the backward pass reads of the GEMM.
 #[derive(Clone, Copy, PartialEq)]
 enum Kept {
-    Product,
-    Image,
+    Out,
+    Quantized,
     Nothing,
 }
 
@@ -72,55 +72,52 @@ impl Layer {
             a[width] = f32::NAN;
         }
         let (shape, stack) = ([tokens, width], &stack[usize::from(groups.is_none())..]);
-        let Some(product) = recipe.products().forward else {
+        let Some(matmul) = recipe.products().forward else {
             return Ok([rig.input(dtype, &shape, &a)?, rig.input(dtype, stack, &b)?]);
         };
-        let how = if groups.is_some() { within_groups(product.a, false) } else { product.a };
+        let how = if groups.is_some() { within_groups(matmul.a, false) } else { matmul.a };
         let a = rig.quantized_in_groups(&shape, how, &a, groups.map(|groups| (groups, 0)))?;
-        Ok([a, rig.quantized(stack, product.b, &b)?])
+        Ok([a, rig.quantized(stack, matmul.b, &b)?])
     }
 
     fn check(self, rig: &mut Rig) -> Checked {
         let (Self { recipe, shape: [tokens, hidden, _], groups, .. }, dtype) = (self, self.recipe.activations());
         let ([a, b], table) = (self.operands(rig)?, groups.map(|groups| groups.upload(rig)).transpose()?);
-        let fast = recipe.products().forward.is_some_and(|product| product.fast_accumulation);
+        let fast = recipe.products().forward.is_some_and(|matmul| matmul.fast_accumulation);
         let (wide, narrow) = ([tokens, 2 * hidden], [tokens, hidden]);
 
         let (out, plain) = (rig.output(dtype, &wide)?, rig.output_matrix(dtype, narrow, 8)?);
-        let product = Gemm::new(&a, &b, &out).groups(table.as_ref()).fast_accumulation(fast).swiglu(true);
-        rig.run(product.outputs(Outputs::plain(&plain)))?;
+        let matmul = Gemm::new(&a, &b, &out).groups(table.as_ref()).fast_accumulation(fast).swiglu(true);
+        rig.run(matmul.outputs(Outputs::plain(&plain)))?;
         rig.compare("out", &out, Tolerance::rounding(dtype))?;
         let apart = rig.output(dtype, &narrow)?;
         rig.run(SwiGlu::new(&out).groups(table.as_ref()).outputs(Outputs::plain(&apart)))?;
         rig.expect("plain", &plain, &rig.read(&apart)?, Tolerance::EXACT)?;
 
         // The ways in which trainers ask for it. A step that measures health wants the plain result too.
-        let both = Matrix::Input.images(recipe).in_groups(groups);
-        let (rows, transposed) = (Images { transposed: None, ..both }, Images { rows: None, ..both });
-        let mut runs = vec![(Kept::Product, both, false), (Kept::Nothing, rows, false)];
-        runs.extend([false, true].map(|measured| (Kept::Image, rows, measured)));
+        let both = Matrix::Input.spec(recipe).in_groups(groups);
+        let (rows, transposed) =
+            (QuantizationSpec { transposed: None, ..both }, QuantizationSpec { rows: None, ..both });
+        let mut runs = vec![(Kept::Out, both, false), (Kept::Nothing, rows, false)];
+        runs.extend([false, true].map(|measured| (Kept::Quantized, rows, measured)));
         if recipe == Recipe::Tilewise {
-            runs.extend([
-                (Kept::Product, both, true),
-                (Kept::Product, rows, false),
-                (Kept::Product, transposed, false),
-            ]);
+            runs.extend([(Kept::Out, both, true), (Kept::Out, rows, false), (Kept::Out, transposed, false)]);
         }
-        for (kept, images, measured) in runs {
-            let (again, destinations) = (rig.output(dtype, &wide)?, Destinations::new(rig, &narrow, images)?);
-            let image = (kept == Kept::Image).then(|| rig.image(&wide, KEPT)).transpose()?;
+        for (kept, spec, measured) in runs {
+            let (again, destinations) = (rig.output(dtype, &wide)?, Destinations::new(rig, &narrow, spec)?);
+            let quantized = (kept == Kept::Quantized).then(|| rig.quantized_tensor(&wide, KEPT)).transpose()?;
             let values = (measured || both.rows.is_none()).then(|| rig.output(dtype, &narrow)).transpose()?;
-            let mut op = product.image(image.as_ref()).scratch(kept != Kept::Product);
+            let mut op = matmul.image(quantized.as_ref()).scratch(kept != Kept::Out);
             op.out = &again;
             rig.run(op.outputs(destinations.outputs(values.as_ref())))?;
             destinations.expect(rig, &plain)?;
             if let Some(values) = values {
-                rig.expect("plain, beside images", &values, &rig.read(&plain)?, Tolerance::EXACT)?;
+                rig.expect("plain, beside quantized tensors", &values, &rig.read(&plain)?, Tolerance::EXACT)?;
             }
-            if let Some(image) = image {
-                rig.expect_image("image", &image, &rig.read(&out)?, None, groups.map(|groups| (groups, 0)))?;
-            } else if kept == Kept::Product {
-                rig.expect("out, beside images", &again, &rig.read(&out)?, Tolerance::EXACT)?;
+            if let Some(quantized) = quantized {
+                rig.expect_quantized("image", &quantized, &rig.read(&out)?, None, groups.map(|groups| (groups, 0)))?;
+            } else if kept == Kept::Out {
+                rig.expect("out, beside quantized tensors", &again, &rig.read(&out)?, Tolerance::EXACT)?;
             }
         }
         Ok(())

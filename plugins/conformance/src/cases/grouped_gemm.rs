@@ -1,4 +1,4 @@
-//! The three products of a layer of experts in every recipe, and the faults that others shipped in them.
+//! The three GEMMs of a layer of experts in every recipe, and the faults that others shipped in them.
 
 use fp8_core::abi::Gemm;
 use fp8_core::{DType, Product, Recipe};
@@ -14,7 +14,7 @@ use crate::rig::{Checked, Rig, transposed};
 struct Layer {
     recipe: Recipe,
     groups: Groups,
-    /// The two lengths of a product that are not its tokens.
+    /// The two lengths of a GEMM that are not its tokens.
     widths: [usize; 2],
 }
 
@@ -25,7 +25,7 @@ pub fn add(list: &mut List) {
         let problems = [(Groups::UNEVEN, [136, 160]), (Groups::ONE_HAS_ALL, [20, 130]), (Groups::LARGE, [648, 272])];
         for (groups, widths) in problems.into_iter().take(if tuned { 3 } else { 2 }) {
             let (layer, large) = (Layer { recipe, groups, widths }, groups == Groups::LARGE);
-            let name = |product: &str| format!("gemm/{recipe}/grouped/{product}/{}/{}", groups.name, by(&widths));
+            let name = |matmul: &str| format!("gemm/{recipe}/grouped/{matmul}/{}/{}", groups.name, by(&widths));
             list.push(name("forward"), large, move |rig| layer.by_token(rig, recipe.products().forward, false));
             list.push(name("input_gradient"), large, move |rig| {
                 layer.by_token(rig, recipe.products().input_gradient, true)
@@ -56,11 +56,11 @@ pub fn add(list: &mut List) {
     }
 }
 
-/// FP8 matrix units keep about 14 bits of a sum, and a product may be rounded before it is added.
-fn tolerance(dtype: DType, product: Option<Product>, accumulate: bool) -> Tolerance {
-    Tolerance::rounding(dtype).at_least(match product {
+/// FP8 matrix units keep about 14 bits of a sum, and a GEMM may be rounded before it is added.
+fn tolerance(dtype: DType, matmul: Option<Product>, accumulate: bool) -> Tolerance {
+    Tolerance::rounding(dtype).at_least(match matmul {
         _ if accumulate && dtype == DType::BF16 => 2e-2,
-        Some(product) if product.fast_accumulation => 2e-2,
+        Some(matmul) if matmul.fast_accumulation => 2e-2,
         Some(_) => 1e-2,
         None => 0.0,
     })
@@ -68,14 +68,14 @@ fn tolerance(dtype: DType, product: Option<Product>, accumulate: bool) -> Tolera
 
 impl Layer {
     /// Each group's rows times its own matrix. Plain matrices are transposed views if `backward`.
-    fn by_token(self, rig: &mut Rig, product: Option<Product>, backward: bool) -> Checked {
+    fn by_token(self, rig: &mut Rig, matmul: Option<Product>, backward: bool) -> Checked {
         let (Self { groups, widths: [n, k], .. }, dtype) = (self, self.recipe.activations());
         let (m, experts) = (groups.rows(), groups.lengths.len());
         let (a, b) = (groups.uneven(rig, k), rig.uneven([experts * n, k]));
-        let (a, b) = match product {
-            Some(product) => (
-                rig.quantized_in_groups(&[m, k], within_groups(product.a, false), &a, Some((groups, 0)))?,
-                rig.quantized(&[experts, n, k], product.b, &b)?,
+        let (a, b) = match matmul {
+            Some(matmul) => (
+                rig.quantized_in_groups(&[m, k], within_groups(matmul.a, false), &a, Some((groups, 0)))?,
+                rig.quantized(&[experts, n, k], matmul.b, &b)?,
             ),
             None if backward => {
                 (rig.input(dtype, &[m, k], &a)?, rig.input(dtype, &[experts, k, n], &b)?.transpose(1, 2)?)
@@ -83,21 +83,21 @@ impl Layer {
             None => (rig.input(dtype, &[m, k], &a)?, rig.input(dtype, &[experts, n, k], &b)?),
         };
         let (table, out) = (groups.upload(rig)?, rig.output(dtype, &[m, n])?);
-        let fast = product.is_some_and(|product| product.fast_accumulation);
+        let fast = matmul.is_some_and(|matmul| matmul.fast_accumulation);
         rig.run(Gemm::new(&a, &b, &out).groups(&table).fast_accumulation(fast))?;
-        rig.compare("out", &out, tolerance(dtype, product, false))
+        rig.compare("out", &out, tolerance(dtype, matmul, false))
     }
 
     /// Each group's sum over its tokens.
     fn over_tokens(self, rig: &mut Rig, dtype: DType, accumulate: bool) -> Checked {
-        let (Self { groups, widths: [m, n], .. }, product) = (self, self.recipe.products().weight_gradient);
+        let (Self { groups, widths: [m, n], .. }, matmul) = (self, self.recipe.products().weight_gradient);
         let k = groups.rows();
         let mut operand = |side: usize, width: usize| -> Checked<Tensor> {
             let values = groups.uneven(rig, width);
-            let Some(product) = product else {
+            let Some(matmul) = matmul else {
                 return Ok(rig.input(self.recipe.activations(), &[k, width], &values)?.transpose(0, 1)?);
             };
-            let quantization = within_groups([product.a, product.b][side], true);
+            let quantization = within_groups([matmul.a, matmul.b][side], true);
             rig.quantized_in_groups(&[width, k], quantization, &transposed(&values, [k, width]), Some((groups, 1)))
         };
         let (a, b, shape) = (operand(0, m)?, operand(1, n)?, [groups.lengths.len(), m, n]);
@@ -105,11 +105,11 @@ impl Layer {
         let out = if accumulate { rig.input(dtype, &shape, &before)? } else { rig.output(dtype, &shape)? };
         let table = groups.upload(rig)?;
         rig.run(Gemm::new(&a, &b, &out).groups(&table).accumulate(accumulate))?;
-        rig.compare("out", &out, tolerance(dtype, product, accumulate))
+        rig.compare("out", &out, tolerance(dtype, matmul, accumulate))
     }
 
-    /// All three products from the device's own images. Group `g` of the input holds `g % 7 + 1`, weights and gradients
-    /// hold ones, and spare rows and outputs hold NaN.
+    /// All three GEMMs from the device's own quantized copies. Group `g` of the input holds `g % 7 + 1`, weights and
+    /// gradients hold ones, and spare rows and outputs hold NaN.
     fn of_constants(self, rig: &mut Rig) -> Checked {
         let Self { recipe, groups, widths: [width, _] } = self;
         let (rows, experts, table) = (groups.rows(), groups.lengths.len(), groups.upload(rig)?);
@@ -129,8 +129,8 @@ impl Layer {
             if !recipe.is_fp8() {
                 return Ok([plain, swapped]);
             }
-            let images = quantize(rig, &plain, matrix.images(recipe).in_groups(grouped))?;
-            Ok([images.rows.unwrap_or(plain), images.transposed.unwrap_or(swapped)])
+            let spec = quantize(rig, &plain, matrix.spec(recipe).in_groups(grouped))?;
+            Ok([spec.rows.unwrap_or(plain), spec.transposed.unwrap_or(swapped)])
         };
         let [x, x_t] = operands(Matrix::Input, &[rows, width], &filled(&level))?;
         let [w, w_t] = operands(Matrix::Weight, &[experts, width, width], &vec![1.0; experts * width * width])?;

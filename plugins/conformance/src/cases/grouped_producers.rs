@@ -4,8 +4,8 @@ use fp8_core::abi::{Dequantize, Dispatch, Op, Outputs, SwiGlu, SwiGluBackward};
 use fp8_core::{DType, Quantization, Recipe};
 use fp8_host::Tensor;
 
-use super::producers::{Destinations, KEPT, distinct_images, quantize};
-use super::{Images, List, Matrix};
+use super::producers::{Destinations, KEPT, distinct_specs, quantize};
+use super::{List, Matrix, QuantizationSpec};
 use crate::compare::Tolerance;
 use crate::groups::{Groups, within_groups};
 use crate::rig::{Checked, Rig, transposed};
@@ -42,16 +42,16 @@ impl Data {
     }
 }
 
-type Producer = fn(&mut Rig, Data, Images) -> Checked;
+type Producer = fn(&mut Rig, Data, QuantizationSpec) -> Checked;
 
 pub fn add(list: &mut List) {
-    let current = |matrices: &[Matrix]| distinct_images(matrices).into_iter().filter(|(_, images)| !images.delayed);
-    let columns = Images { rows: None, ..Matrix::Input.images(Recipe::Rowwise) };
-    for (variant, images) in current(&[Matrix::Input, Matrix::Gradient]).chain([("columns".into(), columns)]) {
+    let current = |matrices: &[Matrix]| distinct_specs(matrices).into_iter().filter(|(_, spec)| !spec.delayed);
+    let columns = QuantizationSpec { rows: None, ..Matrix::Input.spec(Recipe::Rowwise) };
+    for (variant, spec) in current(&[Matrix::Input, Matrix::Gradient]).chain([("columns".into(), columns)]) {
         for (data, heavy) in [(UNEVEN, false), (FAULTY, false), (ONE_HAS_ALL, false), (LARGE, true)] {
             list.push(format!("quantize/grouped/{variant}/{}", data.name()), heavy, move |rig| {
                 let x = data.matrix(rig, data.width)?;
-                quantize(rig, &x, images.in_groups(Some(data.groups))).map(drop)
+                quantize(rig, &x, spec.in_groups(Some(data.groups))).map(drop)
             });
         }
     }
@@ -75,7 +75,7 @@ pub fn add(list: &mut List) {
         });
     }
 
-    list.add("swiglu/with_image/grouped", with_image);
+    list.add("swiglu/with_image/grouped", with_quantized);
     // Only a width of whole tiles has both passes in one kernel.
     let whole = Data { width: 256, ..UNEVEN };
     let recipes = [Recipe::Tilewise, Recipe::Blockwise, Recipe::Tensorwise, Recipe::Rowwise, Recipe::Mxfp8];
@@ -94,23 +94,23 @@ pub fn add(list: &mut List) {
     let fused: [(&str, Matrix, Producer); 4] = [
         ("swiglu/grouped", Matrix::Input, swiglu),
         ("swiglu_backward/grouped", Matrix::Gradient, swiglu_backward),
-        ("dispatch/unweighted", Matrix::Input, |rig, data, images| dispatch(rig, data, images, false)),
-        ("dispatch/weighted", Matrix::Gradient, |rig, data, images| dispatch(rig, data, images, true)),
+        ("dispatch/unweighted", Matrix::Input, |rig, data, spec| dispatch(rig, data, spec, false)),
+        ("dispatch/weighted", Matrix::Gradient, |rig, data, spec| dispatch(rig, data, spec, true)),
     ];
     for (op, matrix, script) in fused {
-        let mut add = |variant: &str, data: Data, images: Images, heavy| {
+        let mut add = |variant: &str, data: Data, spec: QuantizationSpec, heavy| {
             list.push(format!("{op}/{variant}/{}", data.name()), heavy, move |rig| {
-                script(rig, data, images.in_groups(Some(data.groups)))
+                script(rig, data, spec.in_groups(Some(data.groups)))
             });
         };
-        add("plain", Data { dtype: DType::F32, ..UNEVEN }, Images::default(), false);
-        for (variant, images) in current(&[matrix]) {
+        add("plain", Data { dtype: DType::F32, ..UNEVEN }, QuantizationSpec::default(), false);
+        for (variant, spec) in current(&[matrix]) {
             // One recipe with scales inside a tile, and one with scales across a group, stand for the others.
-            let usual = [Recipe::Tilewise, Recipe::Rowwise].iter().any(|&recipe| images == matrix.images(recipe));
+            let usual = [Recipe::Tilewise, Recipe::Rowwise].iter().any(|&recipe| spec == matrix.spec(recipe));
             for data in [UNEVEN, FAULTY, ONE_HAS_ALL, Data { width: 256, ..UNEVEN }].into_iter().filter(|_| usual) {
-                add(&variant, data, images, false);
+                add(&variant, data, spec, false);
             }
-            add(&variant, LARGE, images, true);
+            add(&variant, LARGE, spec, true);
         }
     }
 }
@@ -128,14 +128,14 @@ fn from_fp8(rig: &mut Rig, backward: bool, grouped: bool) -> Checked {
         false => (SwiGlu::new(&gate_up).groups(table).into(), [rows, data.width], Matrix::Input),
     };
     let plain = rig.output(data.dtype, &shape)?;
-    let images = Destinations::new(rig, &shape, matrix.images(Recipe::Tilewise).in_groups(grouped.then_some(groups)))?;
+    let spec = Destinations::new(rig, &shape, matrix.spec(Recipe::Tilewise).in_groups(grouped.then_some(groups)))?;
     rig.run(op.with_outputs(Outputs::plain(&plain)))?;
-    rig.run(op.with_outputs(images.outputs(None)))?;
-    images.expect(rig, &plain)?;
+    rig.run(op.with_outputs(spec.outputs(None)))?;
+    spec.expect(rig, &plain)?;
     rig.compare("plain", &plain, Tolerance::rounding(data.dtype))
 }
 
-/// The backward pass also writes the image of the forward pass's result, which has no part in its amaxes.
+/// The backward pass also writes the quantized copy of the forward pass's result, which has no part in its amaxes.
 fn with_forward(rig: &mut Rig, recipe: Recipe, data: Data, grouped: bool) -> Checked {
     let (groups, table) = (grouped.then_some(data.groups), data.groups.upload(rig)?);
     let (rows, table) = (if grouped { data.groups.rows() } else { 200 }, grouped.then_some(&table));
@@ -152,26 +152,26 @@ fn with_forward(rig: &mut Rig, recipe: Recipe, data: Data, grouped: bool) -> Che
     rig.run(SwiGlu::new(&gate_up).groups(table).outputs(Outputs::plain(&result)))?;
     rig.run(op.outputs(Outputs::plain(&gradient)))?;
 
-    let forward = Images { rows: None, delayed: false, ..Matrix::Input.images(recipe) };
+    let forward = QuantizationSpec { rows: None, delayed: false, ..Matrix::Input.spec(recipe) };
     let forward = Destinations::new(rig, &narrow, forward.in_groups(groups))?;
-    let images = Destinations::new(rig, &wide, Matrix::Gradient.images(recipe).in_groups(groups))?;
-    rig.run(op.outputs(images.outputs(None)).forward(forward.transposed.as_ref()))?;
+    let spec = Destinations::new(rig, &wide, Matrix::Gradient.spec(recipe).in_groups(groups))?;
+    rig.run(op.outputs(spec.outputs(None)).forward(forward.transposed.as_ref()))?;
     forward.expect(rig, &result)?;
-    images.expect(rig, &gradient)
+    spec.expect(rig, &gradient)
 }
 
-fn with_image(rig: &mut Rig) -> Checked {
+fn with_quantized(rig: &mut Rig) -> Checked {
     let data = Data { width: 128, ..UNEVEN };
     let (gate_up, groups) = (data.matrix(rig, 2 * data.width)?, data.groups.upload(rig)?);
-    let image = rig.image(&gate_up.shape(), KEPT)?;
-    produce(rig, SwiGlu::new(&gate_up).groups(&groups).image(&image), data, Images::default())?;
-    rig.expect_image("image", &image, &rig.read(&gate_up)?, None, Some((data.groups, 0)))
+    let quantized = rig.quantized_tensor(&gate_up.shape(), KEPT)?;
+    produce(rig, SwiGlu::new(&gate_up).groups(&groups).image(&quantized), data, QuantizationSpec::default())?;
+    rig.expect_quantized("image", &quantized, &rig.read(&gate_up)?, None, Some((data.groups, 0)))
 }
 
 /// A reader needs no groups, since a group's scale is stored for each block of its rows.
 fn dequantize(rig: &mut Rig, recipe: Recipe) -> Checked {
     let (Data { groups, width, .. }, rows) = (UNEVEN, UNEVEN.groups.rows());
-    let Some(quantization) = Matrix::Input.images(recipe).transposed else { return Ok(()) };
+    let Some(quantization) = Matrix::Input.spec(recipe).transposed else { return Ok(()) };
     let values = transposed(&groups.uneven(rig, width), [rows, width]);
     let x = rig.quantized_in_groups(&[width, rows], within_groups(quantization, true), &values, Some((groups, 1)))?;
     let out = rig.output(DType::BF16, &[width, rows])?;
@@ -182,30 +182,33 @@ fn dequantize(rig: &mut Rig, recipe: Recipe) -> Checked {
 /// Rows that travel to another rank have their scales side by side, whatever the device prefers.
 fn with_dense_scales(rig: &mut Rig, recipe: Recipe) -> Checked {
     let (Data { groups, width, .. }, rows, tokens) = (UNEVEN, UNEVEN.groups.rows(), 90);
-    let Some(Quantization { role, scaling }) = Matrix::Input.images(recipe).rows else { return Ok(()) };
+    let Some(Quantization { role, scaling }) = Matrix::Input.spec(recipe).rows else { return Ok(()) };
     let mut sources = vec![-1; rows];
     groups.ranges().for_each(|rows| sources[rows.clone()].copy_from_slice(&rig.indices(rows.len(), tokens)));
     let (x, sources) = (rig.normal(DType::BF16, &[tokens, width])?, rig.integers(&[rows], &sources)?);
     let scales = width.div_ceil(scaling.unit.columns as usize) * scaling.rule.dtype().bytes() as usize;
     let (codes, scales) = (rig.bytes(rows * width.next_multiple_of(16))?, rig.bytes(rows * scales)?);
-    let image = codes.with_dense_scales(&scales, role.format(rig.device().info().flavor), &[rows, width], scaling)?;
+    let quantized =
+        codes.with_dense_scales(&scales, role.format(rig.device().info().flavor), &[rows, width], scaling)?;
     let (table, out) = (groups.upload(rig)?, rig.output(DType::BF16, &[rows, width])?);
     rig.run(
-        Dispatch::new(&x, &sources, &table).top_k(1u64).outputs(Outputs { rows: Some(&image), ..Outputs::default() }),
+        Dispatch::new(&x, &sources, &table)
+            .top_k(1u64)
+            .outputs(Outputs { rows: Some(&quantized), ..Outputs::default() }),
     )?;
-    rig.run(Dequantize::new(&image, &out))?;
+    rig.run(Dequantize::new(&quantized, &out))?;
     rig.compare("out", &out, Tolerance::EXACT)
 }
 
 /// Runs a producer for its values, which must be near the reference's, and then for the outputs that a training step
-/// asks of it. The images must be exactly those of the values.
-fn produce<'a>(rig: &mut Rig, op: impl Into<Op<&'a Tensor>>, data: Data, images: Images) -> Checked {
+/// asks of it. The quantized tensors must be exactly those of the values.
+fn produce<'a>(rig: &mut Rig, op: impl Into<Op<&'a Tensor>>, data: Data, spec: QuantizationSpec) -> Checked {
     let (op, shape) = (op.into(), [data.groups.rows(), data.width]);
     let plain = rig.output(data.dtype, &shape)?;
     rig.run(op.map(|_, _, tensor| *tensor).with_outputs(Outputs::plain(&plain)))?;
-    if images.rows.is_some() {
-        let destinations = Destinations::new(rig, &shape, images)?;
-        let outputs = destinations.outputs(images.transposed.is_none().then_some(&plain));
+    if spec.rows.is_some() {
+        let destinations = Destinations::new(rig, &shape, spec)?;
+        let outputs = destinations.outputs(spec.transposed.is_none().then_some(&plain));
         rig.run(op.map(|_, _, tensor| *tensor).with_outputs(outputs))?;
         destinations.expect(rig, &plain)?;
     }
@@ -213,18 +216,18 @@ fn produce<'a>(rig: &mut Rig, op: impl Into<Op<&'a Tensor>>, data: Data, images:
     rig.compare("plain", &plain, Tolerance::rounding(data.dtype))
 }
 
-fn swiglu(rig: &mut Rig, data: Data, images: Images) -> Checked {
+fn swiglu(rig: &mut Rig, data: Data, spec: QuantizationSpec) -> Checked {
     let (gate_up, groups) = (data.matrix(rig, 2 * data.width)?, data.groups.upload(rig)?);
-    produce(rig, SwiGlu::new(&gate_up).groups(&groups), data, images)
+    produce(rig, SwiGlu::new(&gate_up).groups(&groups), data, spec)
 }
 
-fn swiglu_backward(rig: &mut Rig, data: Data, images: Images) -> Checked {
+fn swiglu_backward(rig: &mut Rig, data: Data, spec: QuantizationSpec) -> Checked {
     let (grad_out, gate_up) = (data.matrix(rig, data.width / 2)?, data.matrix(rig, data.width)?);
     let groups = data.groups.upload(rig)?;
-    produce(rig, SwiGluBackward::new(&grad_out, &gate_up).groups(&groups), data, images)
+    produce(rig, SwiGluBackward::new(&grad_out, &gate_up).groups(&groups), data, spec)
 }
 
-fn dispatch(rig: &mut Rig, data: Data, images: Images, weighted: bool) -> Checked {
+fn dispatch(rig: &mut Rig, data: Data, spec: QuantizationSpec, weighted: bool) -> Checked {
     let (tokens, top_k) = (90, 3);
     let mut sources = vec![-1; data.groups.rows()];
     for rows in data.groups.ranges() {
@@ -238,5 +241,5 @@ fn dispatch(rig: &mut Rig, data: Data, images: Images, weighted: bool) -> Checke
     let (sources, groups) = (rig.integers(&[sources.len()], &sources)?, data.groups.upload(rig)?);
     let weights = rig.normal(DType::F32, &[tokens, top_k])?;
     let op = Dispatch::new(&x, &sources, &groups).top_k(top_k as u64).weights(weighted.then_some(&weights));
-    produce(rig, op, data, images)
+    produce(rig, op, data, spec)
 }

@@ -18,8 +18,8 @@ pub fn add(list: &mut List) {
         (Recipe::Mxfp8, Matrix::Weight, DType::BF16, &[2, 40, 72]),
     ];
     for (recipe, matrix, dtype, shape) in operands {
-        let images = matrix.images(recipe);
-        for (side, how) in [("rows", images.rows), ("transposed", images.transposed)] {
+        let spec = matrix.spec(recipe);
+        for (side, how) in [("rows", spec.rows), ("transposed", spec.transposed)] {
             let (Some(how), name) = (how, format!("inspect/{recipe}/{}/{side}", matrix.name())) else { continue };
             let turned = side == "transposed";
             list.add(format!("{name}/{dtype}/{}", by(shape)), move |rig| uneven(rig, dtype, shape, how, turned, None));
@@ -42,13 +42,13 @@ pub fn add(list: &mut List) {
         });
     }
     list.add("inspect/known_answer", |rig| {
-        let Some(how) = Matrix::Input.images(Recipe::Mxfp8).rows else { return Ok(()) };
-        // With a scale of 1, the largest value of the format is its own image.
+        let Some(how) = Matrix::Input.spec(Recipe::Mxfp8).rows else { return Ok(()) };
+        // With a scale of 1, the largest value of the format is its own quantized copy.
         let largest = how.role.format(rig.device().info().flavor).largest();
-        let image = rig.quantized(&[1, 5], how, &[largest, -largest, 0.0, 0.0, 16.0])?;
+        let quantized = rig.quantized(&[1, 5], how, &[largest, -largest, 0.0, 0.0, 16.0])?;
         let x = rig.input(DType::BF16, &[1, 5], &[largest, -largest - 32.0, 0.0, 0.5, 17.0])?;
         let (amax, sums) = (rig.scalar(0.0)?, start(rig)?);
-        rig.run(Inspect::new(&x, &amax, &sums).image(&image))?;
+        rig.run(Inspect::new(&x, &amax, &sums).image(&quantized))?;
         let signal = largest.powi(2) + (largest + 32.0).powi(2) + 0.25 + 289.0;
         rig.expect("sums", &sums, &[4.0, 1.0, 1.0, signal, 1025.25].map(|sum| sum + 1.0), Tolerance::EXACT)
     });
@@ -59,7 +59,7 @@ fn start(rig: &mut Rig) -> Checked<Tensor> {
     rig.input(DType::F32, &[5], &[1.0; 5])
 }
 
-/// Some values are so small that they flush, and the image is of values that have since grown by a tenth.
+/// Some values are so small that they flush, and the quantized tensor is of values that have since grown by a tenth.
 fn uneven(
     rig: &mut Rig,
     dtype: DType,
@@ -68,7 +68,7 @@ fn uneven(
     turned: bool,
     groups: Option<Groups>,
 ) -> Checked {
-    let (last, mut image_shape) = (shape.len() - 1, shape.to_vec());
+    let (last, mut quantized_shape) = (shape.len() - 1, shape.to_vec());
     let mut values = match groups {
         Some(groups) => groups.uneven(rig, shape[last]),
         None => rig.uneven([shape[..last].iter().product(), shape[last]]),
@@ -77,11 +77,12 @@ fn uneven(
     let x = rig.input(dtype, shape, &values.iter().map(|value| value * 1.1).collect::<Vec<_>>())?;
     if turned {
         values = transposed(&values, [shape[last - 1], shape[last]]);
-        image_shape.swap(last - 1, last);
+        quantized_shape.swap(last - 1, last);
     }
-    let image = rig.quantized_in_groups(&image_shape, how, &values, groups.map(|groups| (groups, turned.into())))?;
+    let quantized =
+        rig.quantized_in_groups(&quantized_shape, how, &values, groups.map(|groups| (groups, turned.into())))?;
     let (amax, sums, table) = (rig.scalar(0.5)?, start(rig)?, groups.map(|groups| groups.upload(rig)).transpose()?);
-    rig.run(Inspect::new(&x, &amax, &sums).image(&image).transposed(turned).groups(table.as_ref()))?;
+    rig.run(Inspect::new(&x, &amax, &sums).image(&quantized).transposed(turned).groups(table.as_ref()))?;
     rig.compare("amax", &amax, Tolerance::EXACT)?;
     rig.compare("counts", &sums.slice(0, 0..3)?, Tolerance::EXACT)?;
     rig.compare("energies", &sums.slice(0, 3..5)?, Tolerance::rounding(DType::F32).at_most(0.0))

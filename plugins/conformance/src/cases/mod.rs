@@ -96,9 +96,9 @@ pub(crate) fn fp8_recipes() -> impl Iterator<Item = Recipe> {
     Recipe::ALL.iter().copied().filter(|recipe| recipe.is_fp8())
 }
 
-/// The images that a producer is asked for.
+/// The quantized tensors that a producer is asked for.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(crate) struct Images {
+pub(crate) struct QuantizationSpec {
     pub rows: Option<Quantization>,
     pub transposed: Option<Quantization>,
     /// With `fixed_amax`.
@@ -106,8 +106,8 @@ pub(crate) struct Images {
     pub groups: Option<Groups>,
 }
 
-impl Images {
-    /// The same images of a matrix whose rows are in these groups, if any.
+impl QuantizationSpec {
+    /// The same quantized copies of a matrix whose rows are in these groups, if any.
     pub fn in_groups(self, groups: Option<Groups>) -> Self {
         if groups.is_none() {
             return self;
@@ -139,16 +139,14 @@ impl Matrix {
         }
     }
 
-    /// The images of this matrix that a training step needs.
-    pub fn images(self, recipe: Recipe) -> Images {
+    /// The quantized copies of this matrix that a training step needs.
+    pub fn spec(self, recipe: Recipe) -> QuantizationSpec {
         let all = recipe.products();
         let (rows, transposed) = match self {
-            Self::Input => (all.forward.map(|product| product.a), all.weight_gradient.map(|product| product.b)),
-            Self::Weight => (all.forward.map(|product| product.b), all.input_gradient.map(|product| product.b)),
-            Self::Gradient => {
-                (all.input_gradient.map(|product| product.a), all.weight_gradient.map(|product| product.a))
-            }
+            Self::Input => (all.forward.map(|matmul| matmul.a), all.weight_gradient.map(|matmul| matmul.b)),
+            Self::Weight => (all.forward.map(|matmul| matmul.b), all.input_gradient.map(|matmul| matmul.b)),
+            Self::Gradient => (all.input_gradient.map(|matmul| matmul.a), all.weight_gradient.map(|matmul| matmul.a)),
         };
-        Images { rows, transposed, delayed: recipe.is_delayed(), groups: None }
+        QuantizationSpec { rows, transposed, delayed: recipe.is_delayed(), groups: None }
     }
 }

@@ -1,10 +1,10 @@
-//! The ops that write quantized images, with the images of every recipe, and the op that reads them back.
+//! The ops that write quantized tensors, with the quantized copies of every recipe, and the op that reads them back.
 
 use fp8_core::abi::{Dequantize, Op, Outputs, Quantize, RmsNorm, RmsNormBackward, SwiGlu, SwiGluBackward};
 use fp8_core::{DType, Quantization, Recipe, Role, ScaleRule, Scaling, Unit, larger_magnitude, widen_bf16};
 use fp8_host::Tensor;
 
-use super::{FLOATS, Images, List, Matrix, by, fp8_recipes};
+use super::{FLOATS, List, Matrix, QuantizationSpec, by, fp8_recipes};
 use crate::compare::Tolerance;
 use crate::groups::Groups;
 use crate::rig::{Checked, Rig, as_bf16, transposed};
@@ -63,15 +63,15 @@ impl Data {
     }
 }
 
-type Producer = fn(&mut Rig, Data, Images) -> Checked;
+type Producer = fn(&mut Rig, Data, QuantizationSpec) -> Checked;
 
 pub fn add(list: &mut List) {
     quantizers(list);
     dequantizers(list);
-    swiglu_with_images(list);
+    swiglu_with_quantized_outputs(list);
     for (recipe, data) in [(Recipe::Tilewise, data([130, 512], 0)), (Recipe::Tensorwise, NON_FINITE)] {
-        let images = Images { rows: None, ..Matrix::Input.images(recipe) };
-        list.add(format!("rms_norm/again/{recipe}/{}", data.name()), move |rig| rms_norm_again(rig, data, images));
+        let spec = QuantizationSpec { rows: None, ..Matrix::Input.spec(recipe) };
+        list.add(format!("rms_norm/again/{recipe}/{}", data.name()), move |rig| rms_norm_again(rig, data, spec));
     }
     let fused: [(&str, Matrix, Producer); 4] = [
         ("rms_norm", Matrix::Input, rms_norm),
@@ -80,38 +80,40 @@ pub fn add(list: &mut List) {
         ("swiglu_backward", Matrix::Gradient, swiglu_backward),
     ];
     for (op, matrix, script) in fused {
-        let mut add = |variant: &str, data: Data, images| {
-            list.add(format!("{op}/{variant}/{}", data.name()), move |rig| script(rig, data, images));
+        let mut add = |variant: &str, data: Data, spec| {
+            list.add(format!("{op}/{variant}/{}", data.name()), move |rig| script(rig, data, spec));
         };
-        for (variant, images) in [("plain".into(), Images::default())].into_iter().chain(distinct_images(&[matrix])) {
-            SHAPES.into_iter().chain([NON_FINITE]).for_each(|data| add(&variant, data, images));
+        for (variant, spec) in
+            [("plain".into(), QuantizationSpec::default())].into_iter().chain(distinct_specs(&[matrix]))
+        {
+            SHAPES.into_iter().chain([NON_FINITE]).for_each(|data| add(&variant, data, spec));
         }
-        add("plain", data([3, 4104], 0), Images::default());
-        add("plain", IN_F32, Images::default());
-        add("tilewise", IN_F32, matrix.images(Recipe::Tilewise));
+        add("plain", data([3, 4104], 0), QuantizationSpec::default());
+        add("plain", IN_F32, QuantizationSpec::default());
+        add("tilewise", IN_F32, matrix.spec(Recipe::Tilewise));
         for recipe in
             [Recipe::Tensorwise, Recipe::Tilewise, Recipe::Mxfp8].into_iter().filter(|_| matrix == Matrix::Input)
         {
             add(
                 &format!("{recipe}/rows_only"),
                 data([1, 576], 0),
-                Images { transposed: None, ..matrix.images(recipe) },
+                QuantizationSpec { transposed: None, ..matrix.spec(recipe) },
             );
         }
         for (recipe, data) in MANY_TILES.into_iter().filter(|_| op.starts_with("rms_norm")) {
-            let images = matrix.images(recipe);
-            list.add_heavy(format!("{op}/{recipe}/{}", data.name()), move |rig| script(rig, data, images));
+            let spec = matrix.spec(recipe);
+            list.add_heavy(format!("{op}/{recipe}/{}", data.name()), move |rig| script(rig, data, spec));
         }
     }
 }
 
-/// The images of these matrices in every recipe, each under the first name that has them.
-pub fn distinct_images(matrices: &[Matrix]) -> Vec<(String, Images)> {
-    let mut found: Vec<(String, Images)> = Vec::new();
+/// The quantized copies of these matrices in every recipe, each under the first name that has them.
+pub fn distinct_specs(matrices: &[Matrix]) -> Vec<(String, QuantizationSpec)> {
+    let mut found: Vec<(String, QuantizationSpec)> = Vec::new();
     for recipe in fp8_recipes() {
         for matrix in matrices {
-            if found.iter().all(|(_, images)| *images != matrix.images(recipe)) {
-                found.push((format!("{recipe}/{}", matrix.name()), matrix.images(recipe)));
+            if found.iter().all(|(_, spec)| *spec != matrix.spec(recipe)) {
+                found.push((format!("{recipe}/{}", matrix.name()), matrix.spec(recipe)));
             }
         }
     }
@@ -128,15 +130,15 @@ pub struct Destinations {
 }
 
 impl Destinations {
-    pub fn new(rig: &mut Rig, shape: &[usize], images: Images) -> Checked<Self> {
+    pub fn new(rig: &mut Rig, shape: &[usize], spec: QuantizationSpec) -> Checked<Self> {
         let mut swapped = shape.to_vec();
         swapped.swap(shape.len() - 2, shape.len() - 1);
         Ok(Self {
-            rows: images.rows.map(|quantization| rig.image(shape, quantization)).transpose()?,
-            transposed: images.transposed.map(|quantization| rig.image(&swapped, quantization)).transpose()?,
-            fixed_amax: images.delayed.then(|| rig.scalar(FIXED_AMAX)).transpose()?,
-            seen_amax: images.delayed.then(|| rig.scalar(AMAX_SEEN_BEFORE)).transpose()?,
-            groups: images.groups,
+            rows: spec.rows.map(|quantization| rig.quantized_tensor(shape, quantization)).transpose()?,
+            transposed: spec.transposed.map(|quantization| rig.quantized_tensor(&swapped, quantization)).transpose()?,
+            fixed_amax: spec.delayed.then(|| rig.scalar(FIXED_AMAX)).transpose()?,
+            seen_amax: spec.delayed.then(|| rig.scalar(AMAX_SEEN_BEFORE)).transpose()?,
+            groups: spec.groups,
         })
     }
 
@@ -145,17 +147,17 @@ impl Destinations {
         Outputs { plain, rows, transposed, fixed_amax: self.fixed_amax.as_ref(), seen_amax: self.seen_amax.as_ref() }
     }
 
-    /// Checks that these are the images of `plain`, bit for bit.
+    /// Checks that these are the quantized copies of `plain`, bit for bit.
     pub fn expect(&self, rig: &Rig, plain: &Tensor) -> Checked {
         let (values, [_, rows, columns]) = (rig.read(plain)?, plain.view().as_stack().map(|length| length as usize));
         let fixed_amax = self.fixed_amax.as_ref().map(|_| FIXED_AMAX);
-        if let Some(image) = &self.rows {
-            rig.expect_image("rows", image, &values, fixed_amax, self.groups.map(|groups| (groups, 0)))?;
+        if let Some(quantized) = &self.rows {
+            rig.expect_quantized("rows", quantized, &values, fixed_amax, self.groups.map(|groups| (groups, 0)))?;
         }
-        if let Some(image) = &self.transposed {
-            rig.expect_image(
+        if let Some(quantized) = &self.transposed {
+            rig.expect_quantized(
                 "transposed",
-                image,
+                quantized,
                 &transposed(&values, [rows, columns]),
                 fixed_amax,
                 self.groups.map(|groups| (groups, 1)),
@@ -166,10 +168,10 @@ impl Destinations {
     }
 }
 
-/// Quantizes `x` on the device, and checks the images.
-pub fn quantize(rig: &mut Rig, x: &Tensor, images: Images) -> Checked<Destinations> {
-    let destinations = Destinations::new(rig, &x.shape(), images)?;
-    let groups = images.groups.map(|groups| groups.upload(rig)).transpose()?;
+/// Quantizes `x` on the device, and checks the quantized tensors.
+pub fn quantize(rig: &mut Rig, x: &Tensor, spec: QuantizationSpec) -> Checked<Destinations> {
+    let destinations = Destinations::new(rig, &x.shape(), spec)?;
+    let groups = spec.groups.map(|groups| groups.upload(rig)).transpose()?;
     rig.run(Quantize::new(x).groups(groups.as_ref()).outputs(destinations.outputs(None)))?;
     destinations.expect(rig, x).map(|()| destinations)
 }
@@ -182,21 +184,21 @@ pub const fn e4m3(unit: Unit, rule: ScaleRule) -> Quantization {
 pub const KEPT: Quantization = e4m3(Unit::BLOCK_1X128, ScaleRule::POWER_OF_TWO);
 
 fn quantizers(list: &mut List) {
-    let mut add = |variant: &str, data: Data, images| {
+    let mut add = |variant: &str, data: Data, spec| {
         list.add(format!("quantize/{variant}/{}", data.name()), move |rig| {
             let x = data.matrix(rig, data.shape[1])?;
-            quantize(rig, &x, images).map(drop)
+            quantize(rig, &x, spec).map(drop)
         });
     };
-    for (variant, images) in distinct_images(&[Matrix::Input, Matrix::Weight, Matrix::Gradient]) {
+    for (variant, spec) in distinct_specs(&[Matrix::Input, Matrix::Weight, Matrix::Gradient]) {
         for data in SHAPES.into_iter().chain([data([260, 40], 0), data([5, 40], 3), NON_FINITE]) {
-            add(&variant, data, images);
+            add(&variant, data, spec);
         }
     }
-    for (variant, images) in distinct_images(&[Matrix::Weight]) {
-        add(&format!("{variant}/master"), IN_F32, images);
-        add(&format!("{variant}/rows_only"), data([130, 136], 0), Images { transposed: None, ..images });
-        add(&format!("{variant}/transposed_only"), data([130, 136], 0), Images { rows: None, ..images });
+    for (variant, spec) in distinct_specs(&[Matrix::Weight]) {
+        add(&format!("{variant}/master"), IN_F32, spec);
+        add(&format!("{variant}/rows_only"), data([130, 136], 0), QuantizationSpec { transposed: None, ..spec });
+        add(&format!("{variant}/transposed_only"), data([130, 136], 0), QuantizationSpec { rows: None, ..spec });
     }
     let others = [
         ("column", e4m3(Unit::COLUMN, ScaleRule::POWER_OF_TWO)),
@@ -206,14 +208,14 @@ fn quantizers(list: &mut List) {
         ("mx_e5m2", Quantization { role: Role::E5M2, ..e4m3(Unit::BLOCK_1X32, ScaleRule::MX_FLOOR) }),
     ];
     for (variant, quantization) in others {
-        add(variant, data([131, 160], 0), Images { rows: Some(quantization), ..Images::default() });
+        add(variant, data([131, 160], 0), QuantizationSpec { rows: Some(quantization), ..QuantizationSpec::default() });
     }
 
     for recipe in [Recipe::Tensorwise, Recipe::Rowwise, Recipe::Tilewise] {
         list.add(format!("quantize/{recipe}/stack"), move |rig| {
             let values = rig.uneven([3 * 130, 40]);
             let x = rig.input(DType::BF16, &[3, 130, 40], &values)?;
-            quantize(rig, &x, Matrix::Weight.images(recipe)).map(drop)
+            quantize(rig, &x, Matrix::Weight.spec(recipe)).map(drop)
         });
     }
     for recipe in [Recipe::Tilewise, Recipe::Mxfp8] {
@@ -222,14 +224,14 @@ fn quantizers(list: &mut List) {
             let amaxes = (0..255).flat_map(|exponent| [0, 0x60, 0x61, 0x70, 0x71, 0x7F].map(|low| exponent << 7 | low));
             let values: Vec<f32> = amaxes.flat_map(|bits| [widen_bf16(bits); 8]).collect();
             let x = rig.input(DType::BF16, &[values.len() / 8, 8], &values)?;
-            quantize(rig, &x, Matrix::Input.images(recipe)).map(drop)
+            quantize(rig, &x, Matrix::Input.spec(recipe)).map(drop)
         });
     }
     for matrix in [Matrix::Input, Matrix::Gradient] {
         list.add(format!("quantize/delayed/{}/every_finite_bf16", matrix.name()), move |rig| {
             let values: Vec<f32> = (0..=u16::MAX).map(widen_bf16).filter(|value| value.is_finite()).collect();
             let x = rig.input(DType::BF16, &[255, 256], &values)?;
-            quantize(rig, &x, matrix.images(Recipe::Delayed)).map(drop)
+            quantize(rig, &x, matrix.spec(Recipe::Delayed)).map(drop)
         });
     }
 }
@@ -243,7 +245,7 @@ fn dequantizers(list: &mut List) {
         (Recipe::Mxfp8, Matrix::Input),
     ];
     for ((recipe, matrix), dtype) in operands.into_iter().flat_map(|operand| FLOATS.map(|dtype| (operand, dtype))) {
-        let Some(quantization) = matrix.images(recipe).rows else { continue };
+        let Some(quantization) = matrix.spec(recipe).rows else { continue };
         for shape in [&[3, 130][..], &[131, 160], &[2, 5, 136]] {
             list.add(format!("dequantize/{recipe}/{}/{dtype}/{}", matrix.name(), by(shape)), move |rig| {
                 let columns = shape[shape.len() - 1];
@@ -256,13 +258,13 @@ fn dequantizers(list: &mut List) {
     }
 }
 
-/// Runs a producer with its plain output, which must be near the reference's, and without. Both times the images must
-/// be exactly those of that output.
-fn produce<'a>(rig: &mut Rig, op: impl Into<Op<&'a Tensor>>, data: Data, images: Images) -> Checked {
+/// Runs a producer with its plain output, which must be near the reference's, and without. Both times the quantized
+/// tensors must be exactly those of that output.
+fn produce<'a>(rig: &mut Rig, op: impl Into<Op<&'a Tensor>>, data: Data, spec: QuantizationSpec) -> Checked {
     let (op, plain) = (op.into(), rig.output_matrix(data.dtype, data.shape, data.margin)?);
-    let wanted: &[_] = if images == Images::default() { &[Some(&plain)] } else { &[Some(&plain), None] };
+    let wanted: &[_] = if spec == QuantizationSpec::default() { &[Some(&plain)] } else { &[Some(&plain), None] };
     for &wanted in wanted {
-        let destinations = Destinations::new(rig, &data.shape, images)?;
+        let destinations = Destinations::new(rig, &data.shape, spec)?;
         rig.run(op.map(|_, _, tensor| *tensor).with_outputs(destinations.outputs(wanted)))?;
         destinations.expect(rig, &plain)?;
     }
@@ -274,27 +276,27 @@ fn weight_type(data: Data) -> DType {
     FLOATS[data.shape[0] % 2]
 }
 
-fn rms_norm(rig: &mut Rig, data: Data, images: Images) -> Checked {
+fn rms_norm(rig: &mut Rig, data: Data, spec: QuantizationSpec) -> Checked {
     let [tokens, width] = data.shape;
     let (x, weight) = (data.matrix(rig, width)?, rig.normal(weight_type(data), &[width])?);
     let rstd = rig.output(DType::F32, &[tokens])?;
-    produce(rig, RmsNorm::new(&x, &weight, &rstd).epsilon(1e-2), data, images)?;
+    produce(rig, RmsNorm::new(&x, &weight, &rstd).epsilon(1e-2), data, spec)?;
     rig.compare("rstd", &rstd, Tolerance::rounding(DType::F32))
 }
 
 /// A norm that has its `rstd` gives the bits of the run that left it.
-fn rms_norm_again(rig: &mut Rig, data: Data, images: Images) -> Checked {
+fn rms_norm_again(rig: &mut Rig, data: Data, spec: QuantizationSpec) -> Checked {
     let [tokens, width] = data.shape;
     let (x, weight) = (data.matrix(rig, width)?, rig.normal(weight_type(data), &[width])?);
     let (rstd, plain) = (rig.output(DType::F32, &[tokens])?, rig.output(data.dtype, &data.shape)?);
-    let (op, images) = (RmsNorm::new(&x, &weight, &rstd).epsilon(1e-2), Destinations::new(rig, &data.shape, images)?);
+    let (op, spec) = (RmsNorm::new(&x, &weight, &rstd).epsilon(1e-2), Destinations::new(rig, &data.shape, spec)?);
     rig.run(op.outputs(Outputs::plain(&plain)))?;
-    rig.run(op.again(true).outputs(images.outputs(None)))?;
-    images.expect(rig, &plain)?;
+    rig.run(op.again(true).outputs(spec.outputs(None)))?;
+    spec.expect(rig, &plain)?;
     rig.compare("rstd", &rstd, Tolerance::rounding(DType::F32))
 }
 
-fn rms_norm_backward(rig: &mut Rig, data: Data, images: Images) -> Checked {
+fn rms_norm_backward(rig: &mut Rig, data: Data, spec: QuantizationSpec) -> Checked {
     let ([tokens, width], finite, dtype) = (data.shape, Data { non_finite: false, ..data }, weight_type(data));
     let (grad_out, x) = (data.matrix(rig, width)?, finite.matrix(rig, width)?);
     let mean_square = |row: &[f32]| row.iter().map(|value| value * value).sum::<f32>() / width as f32;
@@ -303,19 +305,19 @@ fn rms_norm_backward(rig: &mut Rig, data: Data, images: Images) -> Checked {
     let grad_weight = rig.normal(dtype, &[width])?;
     let residual = (width != 160).then(|| finite.matrix(rig, width)).transpose()?;
     let op = RmsNormBackward::new(&grad_out, &x, &weight, &rstd, &grad_weight).grad_residual(residual.as_ref());
-    produce(rig, op, data, images)?;
+    produce(rig, op, data, spec)?;
     // It may have been added to twice, and so rounded twice.
     let twice = if dtype == DType::BF16 { 1e-2 } else { 0.0 };
     rig.compare("grad_weight", &grad_weight, Tolerance::rounding(dtype).at_least(twice))
 }
 
-fn swiglu(rig: &mut Rig, data: Data, images: Images) -> Checked {
+fn swiglu(rig: &mut Rig, data: Data, spec: QuantizationSpec) -> Checked {
     let gate_up = data.matrix(rig, 2 * data.shape[1])?;
-    produce(rig, SwiGlu::new(&gate_up), data, images)
+    produce(rig, SwiGlu::new(&gate_up), data, spec)
 }
 
-/// SwiGLU also quantizes its input, in one pass or two, and with or without whole units and padded scales.
-fn swiglu_with_images(list: &mut List) {
+/// SwiGLU also quantizes its input, in one pass or two, and with or without whole scale blocks and padded scales.
+fn swiglu_with_quantized_outputs(list: &mut List) {
     let whole = data([132, 256], 8);
     let cases = [
         (Recipe::Tilewise, whole),
@@ -327,18 +329,22 @@ fn swiglu_with_images(list: &mut List) {
     for (recipe, data) in cases {
         list.add(format!("swiglu/with_image/{recipe}/{}", data.name()), move |rig| {
             let gate_up = data.matrix(rig, 2 * data.shape[1])?;
-            let (image, plain) = (rig.image(&gate_up.shape(), KEPT)?, rig.output(data.dtype, &data.shape)?);
-            let rows =
-                Destinations::new(rig, &data.shape, Images { transposed: None, ..Matrix::Input.images(recipe) })?;
+            let (quantized, plain) =
+                (rig.quantized_tensor(&gate_up.shape(), KEPT)?, rig.output(data.dtype, &data.shape)?);
+            let rows = Destinations::new(
+                rig,
+                &data.shape,
+                QuantizationSpec { transposed: None, ..Matrix::Input.spec(recipe) },
+            )?;
             rig.run(SwiGlu::new(&gate_up).outputs(Outputs::plain(&plain)))?;
-            rig.run(SwiGlu::new(&gate_up).image(&image).outputs(rows.outputs(None)))?;
+            rig.run(SwiGlu::new(&gate_up).image(&quantized).outputs(rows.outputs(None)))?;
             rows.expect(rig, &plain)?;
-            rig.expect_image("image", &image, &rig.read(&gate_up)?, None, None)
+            rig.expect_quantized("image", &quantized, &rig.read(&gate_up)?, None, None)
         });
     }
 }
 
-fn swiglu_backward(rig: &mut Rig, data: Data, images: Images) -> Checked {
+fn swiglu_backward(rig: &mut Rig, data: Data, spec: QuantizationSpec) -> Checked {
     let (grad_out, gate_up) = (data.matrix(rig, data.shape[1] / 2)?, data.matrix(rig, data.shape[1])?);
-    produce(rig, SwiGluBackward::new(&grad_out, &gate_up), data, images)
+    produce(rig, SwiGluBackward::new(&grad_out, &gate_up), data, spec)
 }

@@ -92,7 +92,7 @@ impl Router {
     }
 }
 
-/// Returns the picks and weights of a router like [`SMALL`] without a bias.
+/// Returns the assignments and weights of a router like [`SMALL`] without a bias.
 fn route_small(rig: &mut Rig, logits: &[[f32; 12]]) -> Checked<[Vec<f32>; 2]> {
     let tokens = logits.len();
     let (logits, bias) =
@@ -112,7 +112,7 @@ fn ties(rig: &mut Rig) -> Checked {
     ];
     let [picks, _] = route_small(rig, &logits)?;
     let answer = [0.0, 1.0, 2.0, 4.0, 5.0, 6.0, 11.0, 3.0, 4.0];
-    require(picks == answer, || format!("the picks are {picks:?}, not {answer:?}"))
+    require(picks == answer, || format!("the assignments are {picks:?}, not {answer:?}"))
 }
 
 fn non_finite(rig: &mut Rig) -> Checked {
@@ -123,7 +123,7 @@ fn non_finite(rig: &mut Rig) -> Checked {
         let experts: HashSet<i32> =
             picks.iter().map(|&pick| pick as i32).filter(|pick| (0..12).contains(pick)).collect();
         let right = experts.len() == 3 && weights.iter().all(|weight| weight.is_nan() == (token < 3));
-        require(right, || format!("token {token} has the picks {picks:?} and the weights {weights:?}"))?;
+        require(right, || format!("token {token} has the assignments {picks:?} and the weights {weights:?}"))?;
     }
     Ok(())
 }

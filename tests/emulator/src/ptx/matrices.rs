@@ -1,4 +1,4 @@
-//! The operands of the tensor cores, wherever they lie, and their products. Sums have all the bits of f32.
+//! The operands of the tensor cores, wherever they lie, and their GEMMs. Sums have all the bits of f32.
 
 use std::iter::zip;
 use std::ops::Range;
@@ -31,7 +31,7 @@ pub(super) fn place_of_sum(lane: usize, index: usize) -> (usize, usize) {
     (lane / 4 + 8 * (index / 2 % 2), 8 * (index / 4) + 2 * (lane % 4) + index % 2)
 }
 
-/// The variables of a warp's sums, lane by lane, which are written after their instruction has ended.
+/// The variables of a warp's accumulators, lane by lane, which are written after their instruction has ended.
 pub(super) struct SumPlaces(Vec<*mut f32>);
 
 impl SumPlaces {
@@ -45,7 +45,7 @@ impl SumPlaces {
         for (lane, places) in self.0.chunks(self.0.len() / LANES).enumerate() {
             for (index, &place) in places.iter().enumerate() {
                 let (row, column) = place_of_sum(lane, index);
-                // SAFETY: a kernel keeps its sums until it has waited for them, and its lanes are stopped.
+                // SAFETY: a kernel keeps its accumulators until it has waited for them, and its lanes are stopped.
                 unsafe { *place = sum(row, column, *place)? };
             }
         }
@@ -75,15 +75,15 @@ impl Matrix {
     /// `self` times the transpose of `other`, row by row.
     pub fn times(&self, other: &Self) -> Vec<f32> {
         let (a, b, [rows, columns]) = (self.values(), other.values(), [self, other].map(|matrix| matrix.lines.len()));
-        let mut sums = vec![0.0; rows * columns];
-        for (row, sums) in sums.chunks_exact_mut(columns).enumerate() {
-            for (eight, sums) in sums.as_chunks_mut::<8>().0.iter_mut().enumerate() {
+        let mut acc = vec![0.0; rows * columns];
+        for (row, acc) in acc.chunks_exact_mut(columns).enumerate() {
+            for (eight, acc) in acc.as_chunks_mut::<8>().0.iter_mut().enumerate() {
                 for (a, b) in zip(a.chunks_exact(rows), b.as_chunks::<8>().0.chunks_exact(columns / 8)) {
-                    *sums = std::array::from_fn(|index| sums[index] + a[row] * b[eight][index]);
+                    *acc = std::array::from_fn(|index| acc[index] + a[row] * b[eight][index]);
                 }
             }
         }
-        sums
+        acc
     }
 
     /// By their place on the summed axis, and then by line.
@@ -156,6 +156,6 @@ impl Described {
 
     /// The tensor cores may read it at any time until they are done.
     pub fn check_is_still(&self, cluster: &mut Cluster, read: &Matrix) -> Outcome {
-        require(self.read(cluster)? == *read, "shared memory has changed while a product read it")
+        require(self.read(cluster)? == *read, "shared memory has changed while a GEMM read it")
     }
 }

@@ -1,4 +1,4 @@
-//! The tensor memory of sm_100, and the products that one thread issues into it.
+//! The tensor memory of sm_100, and the GEMMs that one thread issues into it.
 
 use std::collections::VecDeque;
 
@@ -47,7 +47,7 @@ pub(super) fn execute(lane: &Lane, opcode: &str, o: &Operands) -> Outcome {
         }),
         "tcgen05.dealloc.cta_group::1.sync.aligned.b32" => together(lane, o, |_| {
             let memory = std::mem::take(lane.cluster().tensor_memory(rank));
-            require(memory.in_flight.is_empty(), "a product is in flight")
+            require(memory.in_flight.is_empty(), "a GEMM is in flight")
         }),
         "tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned"
         | "tcgen05.fence::before_thread_sync"
@@ -71,7 +71,7 @@ pub(super) fn execute(lane: &Lane, opcode: &str, o: &Operands) -> Outcome {
     }
 }
 
-/// 16 rows of 128 sums, which reach the registers when the warp waits for them.
+/// 16 rows of 128 accumulators, which reach the registers when the warp waits for them.
 fn load(lane: &Lane, warp: &[&Operands; LANES]) -> Outcome {
     let (from, rank, places) = (warp[0].word(64), rank_of(lane.shared_address), SumPlaces::of(warp, 64));
     let quarters = [from >> 16, (from >> 16) + 15].map(|row| row / 32);
@@ -124,7 +124,7 @@ enum Kind {
     Scaled,
 }
 
-/// The operands are D, A, B, a word that describes the product, the places of any scales, and whether to add.
+/// The operands are D, A, B, a word that describes the GEMM, the places of any scales, and whether to add.
 fn multiply(cluster: &mut Cluster, rank: u32, o: &Operands, kind: Kind) -> Outcome {
     let (to, about, adds) = (o.word(0), o.word(3), o.get(o.count() - 1) != 0);
     let field = move |first: u32, bits: u32| about >> first & ((1 << bits) - 1);
@@ -132,7 +132,7 @@ fn multiply(cluster: &mut Cluster, rank: u32, o: &Operands, kind: Kind) -> Outco
     // The bits of the formats, the orientations and the sizes, and then those that differ by kind.
     let (known, fixed) = (0x1F7F_9F80, if kind == Kind::Scaled { 1 << 23 } else { 1 << 4 });
     let scale_bytes = if kind == Kind::Scaled { 3 << 29 | 3 << 4 } else { 0 };
-    require(rows as usize == ROWS && about & !(known | scale_bytes) == fixed, "such a product is not imitated")?;
+    require(rows as usize == ROWS && about & !(known | scale_bytes) == fixed, "such a GEMM is not imitated")?;
     let described = |index: u32, lines| {
         let dtype = match (kind, field(7 + 3 * index, 3)) {
             (Kind::Halves, 1) => DType::BF16,
@@ -159,8 +159,8 @@ fn multiply(cluster: &mut Cluster, rank: u32, o: &Operands, kind: Kind) -> Outco
                 .collect()
         };
         let (by_row, by_column) = (factors(0, ROWS)?, factors(1, columns)?);
-        for (row, sums) in a.times(&b).chunks(columns).enumerate() {
-            for (column, &sum) in sums.iter().enumerate() {
+        for (row, acc) in a.times(&b).chunks(columns).enumerate() {
+            for (column, &sum) in acc.iter().enumerate() {
                 let (place, sum) = (memory.word(to, row, column)?, f64::from(sum) * by_row[row] * by_column[column]);
                 *place = (sum as f32 + if adds { f32::from_bits(*place) } else { 0.0 }).to_bits();
             }

@@ -76,12 +76,12 @@ fn width(shape: &str, m: &str, dtype: DType) -> Outcome<usize> {
 /// The operands are D, A, B and C. If it is `scaled`, A's scales follow with their byte and their lanes, and then B's.
 fn mma(warp: &Warp, shape: &str, [a, b]: [DType; 2], scaled: bool) -> Outcome {
     require(width(shape, "m16", a)? == 8, "the shape is not imitated")?;
-    let sums = Matrix::of_registers(a, warp, 4..8).times(&Matrix::of_registers(b, warp, 8..10));
+    let acc = Matrix::of_registers(a, warp, 4..8).times(&Matrix::of_registers(b, warp, 8..10));
     let scale = |from: usize, operand| mx_scale((warp[from].word(operand) >> (8 * warp[0].word(operand + 1))) as u8);
     for (lane, o) in warp.iter().enumerate() {
         for index in 0..4 {
             let (row, column) = place_of_sum(lane, index);
-            let mut sum = f64::from(sums[8 * row + column]);
+            let mut sum = f64::from(acc[8 * row + column]);
             if scaled {
                 // Of the four lanes that share two rows, a pair has their scales. Of those that share a column, one has.
                 sum *= scale(row % 8 * 4 + 2 * o.get(16) as usize + row / 8, 14);
@@ -127,8 +127,8 @@ fn wgmma(lane: &Lane, warp: &Warp, shape: &str, [a_type, b_type]: [DType; 2]) ->
     let work = move |cluster: &mut _| {
         a_place.iter().try_for_each(|place| place.check_is_still(cluster, &a))?;
         b_place.check_is_still(cluster, &b)?;
-        let sums = a.times(&b);
-        places.update(|row, column, old| Ok(sums[row * columns + column] + if adds { old } else { 0.0 }))
+        let acc = a.times(&b);
+        places.update(|row, column, old| Ok(acc[row * columns + column] + if adds { old } else { 0.0 }))
     };
     cluster.defer(Queue::Sums(warp_of(lane)), Box::new(work));
     Ok(())

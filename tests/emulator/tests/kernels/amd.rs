@@ -16,7 +16,7 @@ fn note(assembly: &str, key: &str) -> usize {
     rest.split_whitespace().next().unwrap().parse().unwrap()
 }
 
-/// What is wrong with a kernel as it is compiled for `target`. `instructions` are for BF16 and for FP8 products.
+/// What is wrong with a kernel as it is compiled for `target`. `instructions` are for BF16 and for FP8 GEMMs.
 fn faults(kernel: &Kernel, target: &str, lds_bytes: usize, instructions: [&str; 2]) -> Vec<String> {
     let source = kernel.source(Platform::Amd);
     let assembly =

@@ -11,9 +11,9 @@ fn is_caught<C: Chip>(cases: &str) -> bool {
 #[test]
 #[ignore = "needs Clang"]
 fn a_dropped_barrier() {
-    chip!(Quantizer, Sm(90), ALIGNED, "barrier();\n    write_images" => "write_images");
-    chip!(Product, Gfx942, ALIGNED, "if (!lead) barrier();" => "", "if (lead && fills) barrier();" => "");
-    assert!(is_caught::<Quantizer>("quantize/tilewise") && is_caught::<Product>("gemm/tilewise"));
+    chip!(Quantizer, Sm(90), ALIGNED, "barrier();\n    write_quantized" => "write_quantized");
+    chip!(Gemm, Gfx942, ALIGNED, "if (!lead) barrier();" => "", "if (lead && fills) barrier();" => "");
+    assert!(is_caught::<Quantizer>("quantize/tilewise") && is_caught::<Gemm>("gemm/tilewise"));
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! The product on AMD's matrix instructions: its arithmetic, and its use of memory.
+//! The GEMM on AMD's matrix instructions: its arithmetic, and its use of memory.
 
 use std::env;
 use std::process::{Command, Stdio};
@@ -18,9 +18,9 @@ fn random(device: &Device, shape: [usize; 2], quantized: Option<(Role, Scaling)>
     let plain = device.tensor(DType::BF16, &shape).unwrap();
     stream.upload_f32(&plain, &values).unwrap();
     let Some((role, scaling)) = quantized else { return plain };
-    let image = device.quantized(role.format(device.info().flavor), &shape, scaling).unwrap();
-    stream.run(Quantize::new(&plain).outputs(Outputs { rows: Some(&image), ..Outputs::default() })).unwrap();
-    image
+    let quantized = device.quantized(role.format(device.info().flavor), &shape, scaling).unwrap();
+    stream.run(Quantize::new(&plain).outputs(Outputs { rows: Some(&quantized), ..Outputs::default() })).unwrap();
+    quantized
 }
 
 /// The emulator sums exactly and rounds once for each instruction, and the hardware keeps 24 bits below the largest term.
@@ -81,9 +81,9 @@ macro_rules! traced {
 
 /// For FP8, BF16 and transposed BF16: the bank conflicts, and the global bytes read for each tile and step.
 fn traffic<C: Chip>() -> [[u64; 2]; 3] {
-    let (device, product) = (crate::open::<C>(), Recipe::Tilewise.products().forward.unwrap());
+    let (device, matmul) = (crate::open::<C>(), Recipe::Tilewise.products().forward.unwrap());
     let operands = [
-        [product.a, product.b].map(|how| random(&device, [256, 512], Some((how.role, how.scaling)))),
+        [matmul.a, matmul.b].map(|how| random(&device, [256, 512], Some((how.role, how.scaling)))),
         [(); 2].map(|()| random(&device, [256, 256], None)),
         [(); 2].map(|()| random(&device, [256, 256], None).transpose(0, 1).unwrap()),
     ];

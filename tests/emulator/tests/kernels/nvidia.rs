@@ -17,7 +17,7 @@ const TARGETS: [&str; 4] = ["sm_120a", "sm_100a", "sm_90a", "sm_89"];
 /// The most that Ada and sm_120 give a block.
 const SHARED_BYTES: u32 = 99 << 10;
 
-/// A few registers spill where the kernels fill them all: in attention for wide heads, in a product whose FP8 the chip
+/// A few registers spill where the kernels fill them all: in attention for wide heads, in a GEMM whose FP8 the chip
 /// first widens or scales itself, and in a producer without vector loads.
 fn may_spill(kernel: &Kernel, source: &str, target: &str) -> u32 {
     match kernel.name() {
@@ -57,7 +57,7 @@ fn pass_at_32_lanes_and_compile_for_each_generation() {
         (kernel.name(), ["A", "A_RULE", "GROUPING"].map(|name| constant(&source, name)))
     };
     kernels.sort_by_cached_key(kind);
-    // The targets take turns at the variants. Each gets every kernel, and every kind of product, at least once.
+    // The targets take turns at the variants. Each gets every kernel, and every kind of GEMM, at least once.
     let mut all = Vec::new();
     for variants in kernels.chunk_by(|a, b| kind(a) == kind(b)) {
         for turn in 0..variants.len().max(TARGETS.len()) {
@@ -76,7 +76,7 @@ fn tiled_scales_are_applied_without_mx_units() {
     let outcomes: Vec<_> = outcomes.collect();
     assert!(outcomes.len() > 1);
     for (name, outcome) in outcomes {
-        // The portable product has no epilogue.
+        // The portable GEMM has no epilogue.
         let expected = if name.contains("with_swiglu") { "passed (lowered)" } else { "passed" };
         assert_eq!(outcome.to_string(), expected, "{name}");
     }
@@ -88,29 +88,29 @@ fn swiglu_quantizes_its_input_itself_where_scales_are_f32() {
     let mut outcomes = crate::check::<WithF32Scales>("swiglu/with_image", false);
     assert_eq!(outcomes.find(|(_, outcome)| outcome.to_string() != "passed").map(|(name, _)| name), None);
     let mut fused = loaded_kernels::<WithF32Scales>();
-    fused.retain(|kernel| constant(&kernel.source(Platform::Nvidia), "IMAGE") != 0);
+    fused.retain(|kernel| constant(&kernel.source(Platform::Nvidia), "INPUT_COPY") != 0);
     let all: Vec<_> = fused.iter().flat_map(|kernel| faults(kernel, "sm_90a")).collect();
     assert!(fused.len() > 1 && all.is_empty(), "{}", all.join("\n"));
 }
 
 #[test]
 #[ignore = "needs Clang"]
-fn a_way_that_is_wrong_or_fails_gives_way_to_the_next() {
+fn a_candidate_that_is_wrong_or_fails_gives_way_to_the_next() {
     let device = Emulator::<Sm120>::open(0, &DeviceOptions::default()).unwrap();
     let mut operand = View::packed(Buffer(0), 0, DType::E4M3FN, &[256, 256]);
     operand.scales.scaling = Scaling { unit: Unit::BLOCK_1X32, rule: ScaleRule::MX_CEIL };
     operand.scales.layout = ScaleLayout::TILED;
     let op = Op::from(Gemm::new(operand, operand, View::packed(Buffer(0), 0, DType::BF16, &[256, 256])));
-    // A plan is known by its workspace, which is as long as its way's name.
-    let plans = |way: &str, op: &Op<View>| {
+    // A plan is known by its workspace, which is as long as its candidate's name.
+    let plans = |candidate: &str, op: &Op<View>| {
         let misread = |mut view: View| {
-            view.dtype = if way == "misreading" && view.dtype.is_fp8() { DType::E5M2 } else { view.dtype };
+            view.dtype = if candidate == "misreading" && view.dtype.is_fp8() { DType::E5M2 } else { view.dtype };
             view
         };
-        match way {
+        match candidate {
             "refusing" => Err(Error::unsupported("not this")),
             "failing" => Err(Error::failed("broken")),
-            _ => Ok(vec![(device.prepare(&op.map(|_, _, view| misread(*view)))?.0, way.len() as u64)]),
+            _ => Ok(vec![(device.prepare(&op.map(|_, _, view| misread(*view)))?.0, candidate.len() as u64)]),
         }
     };
     let choose = |proven: bool, tiers: &[Vec<&str>]| {

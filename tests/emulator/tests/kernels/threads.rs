@@ -16,12 +16,12 @@ fn loading_kernels_disturbs_none_that_is_running() {
     };
     assert_eq!(failures().next(), None);
     let binary = Busy::TARGET.compile(&Busy::TARGET.source(&loaded_kernels::<Busy>()[0])).unwrap();
-    let products = thread::spawn(move || (0..30).flat_map(|_| failures()).next());
+    let gemms = thread::spawn(move || (0..30).flat_map(|_| failures()).next());
     let mut programs = Vec::new();
-    while !products.is_finished() && programs.len() < 1000 {
+    while !gemms.is_finished() && programs.len() < 1000 {
         // SAFETY: it was just compiled.
         programs.push(unsafe { Program::load(&binary, Busy::TARGET) }.unwrap());
         thread::sleep(Duration::from_millis(1));
     }
-    assert_eq!(products.join().unwrap(), None);
+    assert_eq!(gemms.join().unwrap(), None);
 }

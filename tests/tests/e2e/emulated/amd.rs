@@ -85,13 +85,13 @@ fn what_fails_its_self_check_is_not_used() {
         assert!(output.stderr.contains("failed its self-check"), "{}", output.stderr);
         output.stdout + &output.stderr
     };
-    // A wrong FP8 product runs in BF16, wrong attention without matrix instructions, and a wrong library not at all.
+    // A wrong FP8 GEMM runs in BF16, wrong attention without matrix instructions, and a wrong library not at all.
     assert!(faulty("32_fp8_fp8(x, y=>32_fp8_fp8(y, x", "gemm/tilewise/whole_tiles", 0).contains("emulated"));
     let swapped = "four(b[0]), four(a[0])=>four(a[0]), four(b[0])";
     assert!(faulty(swapped, "attention_backward/bf16/2x48", 0).contains("attention_backward by MFMA"));
     let library = faulty("", "gemm/bf16/only_a_transposed", 0);
     assert!(library.contains("by hipBLASLt") && library.contains("and hipBLASLt 109900"), "{library}");
-    // Nothing is left to take a BF16 product.
+    // Nothing is left to take a BF16 GEMM.
     assert!(faulty(swapped, "gemm/bf16/only_a_transposed", 1).contains("unsupported"));
 }
 

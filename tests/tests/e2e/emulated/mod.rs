@@ -21,7 +21,7 @@ fn on(sandbox: &Sandbox, gpu: &str, line: &str) -> Fp8 {
     sandbox.fp8(line).flag("--backend", backend).env("STAND_IN_GPU", gpu).env("LD_LIBRARY_PATH", sandbox.path(""))
 }
 
-/// With `--json`. No way may fail its self-check either, which another would hide.
+/// With `--json`. No candidate kernel may fail its self-check either, which another would hide.
 fn passes_the_check(command: Fp8) {
     let checked = command.exits(0);
     assert!(!checked.stderr.contains("warning"), "{}", checked.stderr);

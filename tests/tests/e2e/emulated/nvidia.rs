@@ -10,13 +10,13 @@ fn with_own_kernels(sandbox: &Sandbox, gpu: &str, line: &str) -> Fp8 {
 
 #[test]
 #[ignore = "needs Clang"]
-fn hoppers_products_and_attention_pass_the_check() {
+fn hoppers_gemms_and_attention_pass_the_check() {
     passes_the_check(on(&Sandbox::default(), "sm_90", "check --quick --json gemm/ attention expert"));
 }
 
 #[test]
 #[ignore = "needs Clang"]
-fn the_products_of_sm_100_pass_the_check() {
+fn the_gemms_of_sm_100_pass_the_check() {
     let line = "check --quick --json gemm/bf16 gemm/tensorwise gemm/tilewise gemm/mxfp8";
     passes_the_check(with_own_kernels(&Sandbox::default(), "sm_100", line));
 }
@@ -37,8 +37,7 @@ fn hopper_trains_as_the_cpu_does() {
 #[ignore = "needs Clang"]
 fn planted_faults_are_caught() {
     let (long, backward) = ("gemm/bf16/forward/bf16/16x272x576", "attention_backward/bf16/2x330");
-    let (changed, grouped) =
-        ("changed while a product read it", "gemm/bf16/grouped/weight_gradient/uneven/136x160/bf16");
+    let (changed, grouped) = ("changed while a GEMM read it", "gemm/bf16/grouped/weight_gradient/uneven/136x160/bf16");
     for (gpu, case, fault, words) in [
         ("sm_90", long, "wgmma_wait<1>()=>wgmma_wait<2>()", changed),
         ("sm_90", long, "bytes = sizeof s.a[0] + sizeof s.b[0]=>bytes = 2 * sizeof s.b[0]", "hangs"),
@@ -57,7 +56,7 @@ fn planted_faults_are_caught() {
     ] {
         let sandbox = Sandbox::default();
         let command = with_own_kernels(&sandbox, gpu, &format!("check {case}")).env("STAND_IN_FAULT", fault);
-        // A self-check's outcome is kept, and a way that fails it gives way to the next, with a warning.
+        // A self-check's outcome is kept, and a candidate that fails it gives way to the next, with a warning.
         let status = i32::from(!words.contains("warning"));
         let output = command.env("FP8_CACHE", sandbox.path("cache")).exits(status);
         assert!(

@@ -1,5 +1,5 @@
-//! Cuts the sum of a product with few tiles into parts, so that every multiprocessor has work. The Hopper kernel takes
-//! them as groups of `k` and leaves each in the workspace, and `sum_parts.cu` adds them up.
+//! Split-K, so that every multiprocessor has work in a GEMM with few tiles. The Hopper kernel takes the splits
+//! as groups of `k` and leaves each in the workspace, and `split_k_reduce.cu` adds them up.
 
 use std::ptr;
 
@@ -11,18 +11,18 @@ use fp8_sdk::Result;
 use super::{Counters, TmaGemm, sm90};
 use crate::modules::{Function, Modules};
 
-pub(super) const SOURCE: &str = include_str!("../../kernels/sum_parts.cu");
+pub(super) const SOURCE: &str = include_str!("../../kernels/split_k_reduce.cu");
 const THREADS: u32 = 256;
 
 /// Costs are in steps of the kernel, which take about 0.9 us.
 const STEPS_FOR_A_TILE: u64 = 3;
 const STEPS_FOR_A_LAUNCH: u64 = 4;
-/// Of parts, which are written and read again.
+/// Of partial results, which are written and read again.
 const BYTES_IN_A_STEP: u64 = 1 << 20;
 /// How often each block may come round. This bounds the workspace, at 128 KiB for each block and round.
 const ROUNDS: u64 = 3;
 
-/// The numbers of parts that should beat the whole product on so many multiprocessors, the best first.
+/// The numbers of splits that should beat the whole GEMM on so many multiprocessors, the best first.
 pub(crate) fn counts(op: &Gemm<View>, multiprocessors: u32) -> Vec<u64> {
     if op.groups.is_some() || [op.a, op.b].iter().any(|view| view.scales.scaling.unit.columns == Unit::GROUP) {
         return Vec::new();
@@ -33,7 +33,7 @@ pub(crate) fn counts(op: &Gemm<View>, multiprocessors: u32) -> Vec<u64> {
         let steps = (turns * count).div_ceil(pairs) * (runs.div_ceil(count) * op.a.dtype.bytes() + STEPS_FOR_A_TILE);
         steps + if count > 1 { STEPS_FOR_A_LAUNCH + count * m * n * 4 / BYTES_IN_A_STEP } else { 0 }
     };
-    // A part costs as much to add up as a few steps do to run, so each has at least four runs of 128.
+    // A split costs as much to add up as a few steps do to run, so each has at least four runs of 128.
     let filling = (1..=ROUNDS).map(|rounds| runs.div_ceil(runs.div_ceil((rounds * pairs / turns).max(1)).max(4)));
     let mut counts: Vec<_> = filling.filter(|&count| cost(count) * 10 < cost(1) * 9).collect();
     counts.dedup();
@@ -41,12 +41,13 @@ pub(crate) fn counts(op: &Gemm<View>, multiprocessors: u32) -> Vec<u64> {
     counts
 }
 
-/// The grouped product that leaves the parts at this address. Its table of groups is null, for parts of equal length.
+/// The grouped GEMM that leaves the partial results at this address. Its table of groups is null, for splits of equal
+/// length.
 fn grouped(op: &Gemm<View>, count: u64, workspace: u64) -> Gemm<View> {
     let [_, m, n] = op.out.as_stack();
-    let parts = View::packed(Buffer(workspace), 0, DType::F32, &[count, m, n]);
+    let partials = View::packed(Buffer(workspace), 0, DType::F32, &[count, m, n]);
     let groups = View::packed(Buffer(0), 0, DType::I32, &[count, 2]);
-    Gemm::new(op.a, op.b, parts).groups(Some(groups)).fast_accumulation(op.fast_accumulation.is_set())
+    Gemm::new(op.a, op.b, partials).groups(Some(groups)).fast_accumulation(op.fast_accumulation.is_set())
 }
 
 #[repr(C)]
@@ -59,18 +60,18 @@ struct Arguments {
     out_f32: u32,
 }
 
-pub(crate) struct InParts {
+pub(crate) struct SplitK {
     count: u64,
-    product: TmaGemm,
-    sum: Function,
+    gemm: TmaGemm,
+    reduce: Function,
 }
 
-impl InParts {
-    /// For a product that the Hopper kernel takes whole, and one of its [`counts`]. Also returns the bytes of workspace.
+impl SplitK {
+    /// For a GEMM that the Hopper kernel takes whole, and one of its [`counts`]. Also returns the bytes of workspace.
     pub fn new(modules: &Modules, op: &Gemm<View>, count: u64) -> Result<(Self, u64)> {
         let grouped = grouped(op, count, 0);
-        let product = TmaGemm::new(modules, sm90(&grouped)?)?;
-        Ok((Self { count, product, sum: modules.function("sum_parts", source(), THREADS)? }, grouped.out.span()))
+        let gemm = TmaGemm::new(modules, sm90(&grouped)?)?;
+        Ok((Self { count, gemm, reduce: modules.function("split_k_reduce", source(), THREADS)? }, grouped.out.span()))
     }
 
     /// # Safety
@@ -87,8 +88,8 @@ impl InParts {
         };
         // SAFETY: the caller's promise, and `Arguments` is laid out as the kernel's.
         unsafe {
-            self.product.launch(stream, counters, &grouped(op, self.count, workspace))?;
-            self.sum.launch(stream, arguments.fours.div_ceil(THREADS), ptr::from_ref(&arguments).cast())
+            self.gemm.launch(stream, counters, &grouped(op, self.count, workspace))?;
+            self.reduce.launch(stream, arguments.fours.div_ceil(THREADS), ptr::from_ref(&arguments).cast())
         }
     }
 }
@@ -107,7 +108,7 @@ mod tests {
     }
 
     #[test]
-    fn only_long_sums_with_few_tiles_are_cut() {
+    fn only_a_long_k_with_few_tiles_is_split() {
         assert_eq!(counts_for([576, 576, 32768]), [8, 16, 24]);
         assert_eq!(counts_for([576, 592, 32720]).len(), 3);
         assert_eq!(counts_for([136, 24, 4200]), [9]);

@@ -1,4 +1,4 @@
-// Products in BF16, in which a warpgroup takes 64 rows and 16 values of the summed axis, and 64 or 128 columns.
+// GEMMs in BF16, in which a warpgroup takes 64 rows and 16 values of the summed axis, and 64 or 128 columns.
 
 #define SUMS32 TEN() TEN(1) TEN(2) "%30,%31"
 #define SUMS64 FIRST_SIXTY "%60,%61,%62,%63"
@@ -13,10 +13,10 @@ template <bool TRANSPOSED> DEVICE void wgmma_bf16(float (&d)[64], u32 a, u32 b, 
   asm volatile(WGMMA("128k16.f32.bf16.bf16", SUMS64, "%64", "%65", "%66", ", %67, %67") : REGS64(d) : "r"(a), "r"(b), "r"((u32)add), "n"(+TRANSPOSED));
 }
 
-// With `a` in four registers, as eight sums lie once they are rounded in pairs, and `b` transposed.
-#define WGMMA_OF_REGISTERS(width, sums, a, b, add) \
+// With `a` in four registers, as eight accumulators lie once they are rounded in pairs, and `b` transposed.
+#define WGMMA_OF_REGISTERS(width, acc, a, b, add) \
   "{.reg .b64 b; mov.b64 b, {" b ", " DESCRIPTOR_HIGH "}; .reg .pred add; setp.ne.u32 add, " add ", 0;" \
-  "wgmma.mma_async.sync.aligned.m64n" width "k16.f32.bf16.bf16 {" sums "}, {" a "}, b, add, 1, 1, 1;}"
+  "wgmma.mma_async.sync.aligned.m64n" width "k16.f32.bf16.bf16 {" acc "}, {" a "}, b, add, 1, 1, 1;}"
 DEVICE void wgmma_bf16(float (&d)[32], const u32* a, u32 b, bool add) {
   asm volatile(WGMMA_OF_REGISTERS("64", SUMS32, "%32,%33,%34,%35", "%36", "%37") : REGS32(d) : PAIRS(a), "r"(b), "r"((u32)add));
 }

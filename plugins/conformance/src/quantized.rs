@@ -10,12 +10,12 @@ use crate::groups::Groups;
 use crate::rig::{Checked, POISON, Rig, Stop, as_bf16};
 
 /// What a quantized tensor holds, padding included.
-pub struct Image {
+pub struct QuantizedData {
     pub codes: Vec<u8>,
     pub scales: Vec<f32>,
 }
 
-/// Each element's place among the codes, and its unit's among the scales.
+/// Each element's place among the codes, and its scale block's among the scales.
 pub fn places(view: &View) -> impl Iterator<Item = (usize, usize)> {
     let ([_, rows, columns], grid) = (view.as_stack(), view.scale_grid());
     (0..view.elements()).map(move |i| {
@@ -26,13 +26,13 @@ pub fn places(view: &View) -> impl Iterator<Item = (usize, usize)> {
 }
 
 fn format_of(view: &View) -> Format {
-    Format::from_dtype(view.dtype).expect("an image is quantized")
+    Format::from_dtype(view.dtype).expect("it is quantized")
 }
 
 /// The groups of a matrix, and the axis that they lie along.
 pub type Grouping = Option<(Groups, usize)>;
 
-/// For each element, the place of the first scale that is stored for its unit, or `None` if it is spare.
+/// For each element, the place of the first scale that is stored for its scale block, or `None` if it is spare.
 fn first_blocks(view: &View, grouping: Grouping) -> Vec<Option<usize>> {
     let ([_, rows, columns], grid, unit) = (view.as_stack(), view.scale_grid(), view.scales.scaling.unit);
     let (starts, stored) = (grouping.map(|(groups, axis)| (groups.starts(), axis)), unit.stored());
@@ -51,8 +51,8 @@ fn first_blocks(view: &View, grouping: Grouping) -> Vec<Option<usize>> {
     (0..view.elements()).map(first_block).collect()
 }
 
-impl Image {
-    /// The one right image of `values`. What is spare holds poison.
+impl QuantizedData {
+    /// The one right quantized copy of `values`. What is spare holds poison.
     fn of(view: &View, values: &[f32], fixed_amax: Option<f32>, grouping: Grouping) -> Self {
         let (format, scaling, firsts) = (format_of(view), view.scales.scaling, first_blocks(view, grouping));
         let mut amaxes = vec![None; (view.as_stack()[0] * view.scale_grid().len) as usize];
@@ -85,7 +85,11 @@ impl Image {
 
 impl Rig {
     /// A poisoned quantized tensor.
-    pub fn image(&mut self, shape: &[usize], Quantization { role, scaling }: Quantization) -> Checked<Tensor> {
+    pub fn quantized_tensor(
+        &mut self,
+        shape: &[usize],
+        Quantization { role, scaling }: Quantization,
+    ) -> Checked<Tensor> {
         let format = role.format(self.device().info().flavor);
         let [codes, scales] = self.device().quantized_sizes(format, shape, scaling)?;
         let (codes, scales) = (self.bytes(codes)?, self.bytes(scales)?);
@@ -104,38 +108,39 @@ impl Rig {
         values: &[f32],
         grouping: Grouping,
     ) -> Checked<Tensor> {
-        let tensor = self.image(shape, quantization)?;
-        self.write_image(&tensor, &Image::of(tensor.view(), values, None, grouping))?;
+        let tensor = self.quantized_tensor(shape, quantization)?;
+        self.write_quantized(&tensor, &QuantizedData::of(tensor.view(), values, None, grouping))?;
         Ok(tensor)
     }
 
-    pub fn write_image(&self, tensor: &Tensor, image: &Image) -> Checked {
-        let scales = tensor.scales().expect("an image is quantized");
-        self.stream.upload(&tensor.bytes(), &image.codes)?;
+    pub fn write_quantized(&self, tensor: &Tensor, quantized: &QuantizedData) -> Checked {
+        let scales = tensor.scales().expect("it is quantized");
+        self.stream.upload(&tensor.bytes(), &quantized.codes)?;
         if scales.dtype() == DType::E8M0 {
-            let bytes: Vec<u8> = image.scales.iter().map(|&scale| E8M0::encode(scale).0).collect();
+            let bytes: Vec<u8> = quantized.scales.iter().map(|&scale| E8M0::encode(scale).0).collect();
             return Ok(self.stream.upload(&scales.bytes(), &bytes)?);
         }
-        Ok(self.stream.upload(&scales, &image.scales)?)
+        Ok(self.stream.upload(&scales, &quantized.scales)?)
     }
 
-    pub fn read_image(&self, tensor: &Tensor) -> Checked<Image> {
-        let scales = tensor.scales().expect("an image is quantized");
+    pub fn read_quantized(&self, tensor: &Tensor) -> Checked<QuantizedData> {
+        let scales = tensor.scales().expect("it is quantized");
         let scales = match scales.dtype() {
             DType::E8M0 => self.stream.download(&scales.bytes())?.into_iter().map(|byte| E8M0(byte).decode()).collect(),
             _ => self.stream.download(&scales)?,
         };
-        Ok(Image { codes: self.stream.download(&tensor.bytes())?, scales })
+        Ok(QuantizedData { codes: self.stream.download(&tensor.bytes())?, scales })
     }
 
     /// Each element's code and stored scale, in row-major order.
     pub fn read_elements(&self, tensor: &Tensor) -> Checked<Vec<(u8, f32)>> {
-        let image = self.read_image(tensor)?;
-        Ok(places(tensor.view()).map(|(code, unit)| (image.codes[code], image.scales[unit])).collect())
+        let quantized = self.read_quantized(tensor)?;
+        Ok(places(tensor.view()).map(|(code, unit)| (quantized.codes[code], quantized.scales[unit])).collect())
     }
 
-    /// Checks that `tensor` is the image of `values`, with zeros for padding. A unit with a NaN scale may hold any codes.
-    pub fn expect_image(
+    /// Checks that `tensor` is the quantized copy of `values`, with zeros for padding. A scale block with a NaN scale
+    /// may hold any codes.
+    pub fn expect_quantized(
         &self,
         name: &str,
         tensor: &Tensor,
@@ -147,7 +152,8 @@ impl Rig {
             return Ok(());
         }
         let (view, wrong) = (tensor.view(), |why: String| Err(Stop::Wrong(format!("{name}, {tensor:?}: {why}"))));
-        let (mut found, mut expected) = (self.read_image(tensor)?, Image::of(view, values, fixed_amax, grouping));
+        let (mut found, mut expected) =
+            (self.read_quantized(tensor)?, QuantizedData::of(view, values, fixed_amax, grouping));
         let columns = view.as_stack()[2] as usize;
         for (i, ((code, unit), first)) in zip(places(view), first_blocks(view, grouping)).enumerate() {
             let (place, scales) = ([i / columns, i % columns], [found.scales[unit], expected.scales[unit]]);

@@ -1,4 +1,4 @@
-//! What every kind of attention ends with: `out(softmax(q kᵀ) v)`, causally.
+//! Core attention and the output projection, which every kind of attention ends with: `out(softmax(q kᵀ) v)`, causally.
 
 use fp8_core::DType;
 use fp8_core::abi::{Attention, AttentionBackward, Cast};
@@ -54,7 +54,7 @@ impl<'a> Sequences<'a> {
     }
 }
 
-pub(crate) struct Mixing {
+pub(crate) struct CoreAttention {
     pub out: Linear,
     /// The factor on the scores.
     pub scale: f64,
@@ -64,11 +64,11 @@ pub(crate) struct Saved {
     qkv: [Tensor; 3],
     documents: Option<Tensor>,
     log_sum_exp: Tensor,
-    mixed: Tensor,
+    context: Tensor,
     out: linear::Saved,
 }
 
-impl Mixing {
+impl CoreAttention {
     /// The queries, keys and values are `[tokens, their heads, their size]`, and already rotated.
     pub fn forward(
         &self,
@@ -87,24 +87,24 @@ impl Mixing {
         }
         let positions = sequences.past.map(|past| past.positions.reshape(&[batch, length])).transpose()?;
         let documents = sequences.documents.map(|documents| documents.offsets);
-        let mixed = step.activation(&[batch, length, heads, value_size])?;
+        let context = step.activation(&[batch, length, heads, value_size])?;
         let log_sum_exp = step.tensor(DType::F32, &[batch, heads, length])?;
-        let op = Attention::new(&q, &k, &v, &mixed, &log_sum_exp).scale(self.scale);
+        let op = Attention::new(&q, &k, &v, &context, &log_sum_exp).scale(self.scale);
         step.run(op.positions(positions.as_ref()).documents(documents))?;
 
-        let joined = mixed.reshape(&[batch * length, heads * value_size])?;
-        let joined = step.operand(&joined, self.out.input_forms(step))?;
+        let joined = context.reshape(&[batch * length, heads * value_size])?;
+        let joined = step.operand(&joined, self.out.input_spec(step))?;
         let (y, out) = self.out.forward(step, joined, Some(residual))?;
-        Ok((y, Saved { qkv: [q, k, v], documents: documents.cloned(), log_sum_exp, mixed, out }))
+        Ok((y, Saved { qkv: [q, k, v], documents: documents.cloned(), log_sum_exp, context, out }))
     }
 
     /// Writes the gradients of the queries, keys and values to `grads`.
     pub fn backward(&self, step: &mut Step, saved: Saved, grad_y: Operand, grads: [Tensor; 3]) -> Result<()> {
-        let Saved { qkv: [q, k, v], documents, log_sum_exp, mixed, out } = saved;
-        let grad_mixed = self.out.backward(step, out, grad_y, None)?.reshape(&mixed.shape())?;
+        let Saved { qkv: [q, k, v], documents, log_sum_exp, context, out } = saved;
+        let grad_mixed = self.out.backward(step, out, grad_y, None)?.reshape(&context.shape())?;
         let [dq, dk, dv] = grads;
         let (dq, dk, dv) = (dq.reshape(&q.shape())?, dk.reshape(&k.shape())?, dv.reshape(&v.shape())?);
-        let op = AttentionBackward::new(&q, &k, &v, &mixed, &log_sum_exp, &grad_mixed, &dq, &dk, &dv);
+        let op = AttentionBackward::new(&q, &k, &v, &context, &log_sum_exp, &grad_mixed, &dq, &dk, &dv);
         step.run(op.scale(self.scale).documents(documents.as_ref()))
     }
 }

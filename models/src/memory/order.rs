@@ -1,4 +1,4 @@
-//! The order in which values are given up when memory is short.
+//! The recompute order: which values are given up first when memory is short.
 
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ pub(crate) struct Choices {
 }
 
 impl Choices {
-    /// Each block keeps what its backward pass reads, and its weights' images.
+    /// Each block keeps what its backward pass reads, and its quantized weights.
     pub fn everything(traces: Vec<Trace>) -> Self {
         Self {
             kept: traces.iter().map(|trace| trace.values.iter().map(is_worth_keeping).collect()).collect(),
@@ -26,8 +26,8 @@ impl Choices {
         trace.values.iter().zip(kept).any(|(value, &kept)| is_worth_keeping(value) && !kept).then_some((trace, kept))
     }
 
-    pub fn set(&mut self, rung: Rung, kept: bool) {
-        self.kept[rung.block][rung.value] = kept;
+    pub fn set(&mut self, candidate: Candidate, kept: bool) {
+        self.kept[candidate.block][candidate.value] = kept;
     }
 
     /// Each value that is worth keeping, with its block and whether it is kept.
@@ -39,7 +39,7 @@ impl Choices {
         all.filter(|(_, value, _)| is_worth_keeping(value))
     }
 
-    /// About how long the forward passes of a step take, with all that they make again.
+    /// About how long the forward passes of a step take, with all that they recompute.
     pub fn seconds(&self, micro_batches: usize) -> f64 {
         self.traces.iter().zip(&self.kept).map(|(trace, kept)| trace.seconds(kept, micro_batches)).sum()
     }
@@ -51,40 +51,40 @@ fn is_worth_keeping(value: &Value) -> bool {
 
 /// One value of one block.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Rung {
+pub(crate) struct Candidate {
     block: usize,
     value: usize,
     pub bytes: u64,
 }
 
 /// Every value that can be given up, those first that cost the least time for a byte.
-pub(crate) struct Ladder {
+pub(crate) struct RecomputeOrder {
     everything: Choices,
-    pub rungs: Vec<Rung>,
+    pub candidates: Vec<Candidate>,
 }
 
-impl Ladder {
-    /// Of equal blocks the lowest goes first: by the time that it makes a value again, those above have freed theirs.
+impl RecomputeOrder {
+    /// Of equal blocks the lowest goes first: by the time that it recomputes a value, those above have freed theirs.
     pub fn new(everything: Choices, micro_batches: usize) -> Self {
         let blocks = everything.traces.iter().zip(&everything.kept).enumerate();
-        let mut rungs: Vec<_> =
+        let mut candidates: Vec<_> =
             blocks.flat_map(|(block, (trace, kept))| descend(block, trace, kept.clone(), micro_batches)).collect();
-        rungs.sort_by(|a, b| a.0.total_cmp(&b.0));
-        Self { rungs: rungs.into_iter().map(|(_, rung)| rung).collect(), everything }
+        candidates.sort_by(|a, b| a.0.total_cmp(&b.0));
+        Self { candidates: candidates.into_iter().map(|(_, candidate)| candidate).collect(), everything }
     }
 
-    /// The choices without the first `count` rungs.
+    /// The choices without the first `count` candidates.
     pub fn without(&self, count: usize) -> Choices {
         let mut choices = self.everything.clone();
-        self.rungs[..count].iter().for_each(|&rung| choices.set(rung, false));
+        self.candidates[..count].iter().for_each(|&candidate| choices.set(candidate, false));
         choices
     }
 }
 
-/// One block's rungs with their prices, in seconds per byte. What a value costs depends on what else is gone, so each
-/// is priced after those before it, and none is put below them.
-fn descend(block: usize, trace: &Trace, mut kept: Vec<bool>, micro_batches: usize) -> Vec<(f64, Rung)> {
-    let (mut rungs, mut floor) = (Vec::new(), 0.0);
+/// One block's candidates with their prices, in seconds per byte. What a value costs depends on what else is gone, so
+/// each is priced after those before it, and none is put below them.
+fn descend(block: usize, trace: &Trace, mut kept: Vec<bool>, micro_batches: usize) -> Vec<(f64, Candidate)> {
+    let (mut candidates, mut floor) = (Vec::new(), 0.0);
     loop {
         let before = trace.seconds(&kept, micro_batches);
         let price = |value: usize| {
@@ -93,8 +93,8 @@ fn descend(block: usize, trace: &Trace, mut kept: Vec<bool>, micro_batches: usiz
             ((trace.seconds(&fewer, micro_batches) - before) / trace.values[value].bytes as f64, value)
         };
         let cheapest = (0..kept.len()).filter(|&value| kept[value]).map(price).min_by(|a, b| a.0.total_cmp(&b.0));
-        let Some((price, value)) = cheapest else { return rungs };
+        let Some((price, value)) = cheapest else { return candidates };
         (kept[value], floor) = (false, price.max(floor));
-        rungs.push((floor, Rung { block, value, bytes: trace.values[value].bytes }));
+        candidates.push((floor, Candidate { block, value, bytes: trace.values[value].bytes }));
     }
 }

@@ -1,4 +1,4 @@
-//! Times several ways to run one op.
+//! Autotuning: times the candidate kernels for one op.
 
 use fp8_core::DType;
 use fp8_core::abi::{Buffer, Cast, Op, View};
@@ -8,10 +8,10 @@ use crate::scratch::Scratch;
 use crate::turns;
 
 const ROUNDS: usize = 5;
-/// Smaller ops are not worth the time that a race takes.
+/// Smaller ops are not worth the time that autotuning takes.
 const LEAST_MULTIPLICATIONS: u64 = 1 << 29;
 
-/// The multiplications of a product or of attention, roughly. Other ops have none.
+/// The multiplications of a GEMM or of attention, roughly. Other ops have none.
 pub(crate) fn multiplications(op: &Op<View>) -> u64 {
     match op {
         Op::Gemm(op) => op.a.elements().saturating_mul(op.b.as_stack()[1]),
@@ -34,13 +34,13 @@ pub(crate) fn can_be_timed(op: &Op<View>) -> bool {
 /// The device prepared each plan for this op, with that many bytes of workspace.
 pub(crate) unsafe fn fastest<B: Backend>(device: &B, op: &Op<View>, plans: &[(B::Plan, u64)]) -> Result<usize> {
     // SAFETY: the caller's promise.
-    let mut times = unsafe { race(device, op, plans) }?;
+    let mut times = unsafe { time_each(device, op, plans) }?;
     times[0] *= 0.99; // The first stays unless it loses by more than noise.
     Ok((0..times.len()).min_by(|&a, &b| times[a].total_cmp(&times[b])).unwrap_or(0))
 }
 
 /// The median seconds of each plan. They take turns, so that all meet the same clock speeds.
-unsafe fn race<B: Backend>(device: &B, op: &Op<View>, plans: &[(B::Plan, u64)]) -> Result<Vec<f64>> {
+unsafe fn time_each<B: Backend>(device: &B, op: &Op<View>, plans: &[(B::Plan, u64)]) -> Result<Vec<f64>> {
     let mut scratch = Scratch::new(device)?;
     let op = op.try_map(|_, _, view| stand_in(&mut scratch, view))?;
     let workspace = scratch.workspace(plans.iter().map(|plan| plan.1).max().unwrap_or(0))?;
@@ -108,7 +108,7 @@ mod tests {
         let op = Gemm::new(square, square, square).into();
         thread::scope(|scope| {
             // SAFETY: the plans are the CPU's, for this op.
-            let times = scope.spawn(|| unsafe { race(&cpu, &op, &[(); 2].map(|()| cpu.prepare(&op).unwrap())) });
+            let times = scope.spawn(|| unsafe { time_each(&cpu, &op, &[(); 2].map(|()| cpu.prepare(&op).unwrap())) });
             thread::sleep(Duration::from_millis(200));
             let has_waited = !times.is_finished();
             drop(turn);
@@ -117,7 +117,7 @@ mod tests {
     }
 
     #[test]
-    fn a_race_waits_for_other_trials_and_for_compilers() {
+    fn autotuning_waits_for_other_timings_and_for_compilers() {
         waits_for(Scratch::new(&<Cpu>::open(0, &Default::default()).unwrap()).unwrap());
         waits_for(turns::planning());
     }

@@ -9,8 +9,8 @@ use super::gemm::matrix_stride;
 use super::producers::copy;
 use crate::launch::{Launch, address, address_or_null, groups, int, matrix, scales_address};
 
-/// The units that the kernel knows, and their transposes.
-const UNITS: [Unit; 7] = [
+/// The scale blocks that the kernel knows, and their transposes.
+const SCALE_BLOCKS: [Unit; 7] = [
     Unit::TENSOR,
     Unit::TENSOR.within_group(),
     Unit::ROW,
@@ -28,7 +28,7 @@ pub(super) struct Extent<'a> {
     pub groups: Option<&'a View>,
     /// Whether a block makes a tile in each half of the columns.
     pub twins: bool,
-    /// The transposed image of a second result, of which a block with twins makes a third tile. Not with a plain output.
+    /// The transposed copy of a second result, of which a block with twins makes a third tile. Not with a plain output.
     pub third: Option<View>,
 }
 
@@ -55,22 +55,22 @@ enum Pass {
     Meeting { arrivals: u64 },
 }
 
-/// An image, seen in the rows and columns of the result.
+/// A quantized tensor, seen in the rows and columns of the result.
 #[derive(Clone, Copy)]
-struct Image {
+struct QuantizedOutput {
     view: View,
     transposed: bool,
-    /// Where the measuring pass leaves each unit's amax; `None` if it needs no such pass.
+    /// Where the measuring pass leaves each scale block's amax; `None` if it needs no such pass.
     amaxes: Option<u64>,
 }
 
-impl Image {
+impl QuantizedOutput {
     fn scaling(&self) -> Scaling {
         let own = self.view.scales.scaling;
         if self.transposed { Scaling { unit: own.unit.transposed(), ..own } } else { own }
     }
 
-    /// The kernel's `Image`.
+    /// The kernel's `QuantizedOutput`.
     fn argument(&self) -> [u64; 9] {
         let (view, grid) = (&self.view, self.view.scale_grid());
         let padded = match view.scales.layout {
@@ -100,9 +100,9 @@ impl Sequence {
         outputs: &Outputs<View>,
     ) -> Result<()> {
         let [matrices, down, across] = extent.tiles();
-        let (images, arrivals) = self.clear_images(outputs, extent.third, matrices * down * across)?;
-        let measured = images.map(|image| image.filter(|image| image.amaxes.is_some()));
-        let units = || measured.iter().flatten().map(|image| image.scaling().unit);
+        let (copies, arrivals) = self.clear_amaxes(outputs, extent.third, matrices * down * across)?;
+        let measured = copies.map(|quantized| quantized.filter(|quantized| quantized.amaxes.is_some()));
+        let units = || measured.iter().flatten().map(|quantized| quantized.scaling().unit);
         // A block of the quantizer takes 32 KiB of shared memory, and a third of a multiprocessor's registers.
         let room = u64::from((self.geometry.shared_bytes / (32 << 10)).min(3) * self.geometry.multiprocessors);
         // A producer that computes has too few blocks in flight to wait for amaxes, as measured on Hopper.
@@ -110,54 +110,57 @@ impl Sequence {
             && (units().all(|unit| unit.rows == 1) && across <= room.min(32)
                 || units().all(|unit| unit.columns == 1) && down <= room);
         if units().count() == 0 {
-            self.pass(producer, extent, outputs, images, Pass::Writing)
+            self.pass(producer, extent, outputs, copies, Pass::Writing)
         } else if meets {
-            self.pass(producer, extent, outputs, images, Pass::Meeting { arrivals })
+            self.pass(producer, extent, outputs, copies, Pass::Meeting { arrivals })
         } else {
             // The plain result, if it is wanted, is cheaper to read again than the producer's inputs.
             let again = outputs.plain.as_ref().map_or_else(|| repeat(&producer), copy);
             let rest = Extent { twins: extent.twins && outputs.plain.is_none(), ..extent };
             self.pass(producer, extent, outputs, measured, Pass::Measuring)?;
-            self.pass(again, rest, &Outputs { plain: None, seen_amax: None, ..*outputs }, images, Pass::Writing)
+            self.pass(again, rest, &Outputs { plain: None, seen_amax: None, ..*outputs }, copies, Pass::Writing)
         }
     }
 
-    /// Zeroes what the tiles will raise atomically: scales that come from a fixed amax, the amaxes of units that are
-    /// larger than a tile, and with those a count of arrivals for each tile, whose address is returned.
-    fn clear_images(
+    /// Zeroes what the tiles will raise atomically: scales that come from a fixed amax, the amaxes of scale blocks that
+    /// are larger than a tile, and with those a count of arrivals for each tile, whose address is returned.
+    fn clear_amaxes(
         &mut self,
         outputs: &Outputs<View>,
         third: Option<View>,
         tiles: u64,
-    ) -> Result<([Option<Image>; 3], u64)> {
-        let mut images = [(outputs.rows, false), (outputs.transposed, true), (third, true)]
-            .map(|(view, transposed)| view.map(|view| Image { view, transposed, amaxes: None }));
+    ) -> Result<([Option<QuantizedOutput>; 3], u64)> {
+        let mut copies = [(outputs.rows, false), (outputs.transposed, true), (third, true)]
+            .map(|(view, transposed)| view.map(|view| QuantizedOutput { view, transposed, amaxes: None }));
         let mut amaxes = 0;
-        for (image, fixed_amax) in images.iter_mut().zip([outputs.fixed_amax, outputs.fixed_amax, None]) {
-            let Some(image) = image else { continue };
-            let (scales, [matrices, rows, columns]) = (image.view.scales, image.view.as_stack());
+        for (quantized, fixed_amax) in copies.iter_mut().zip([outputs.fixed_amax, outputs.fixed_amax, None]) {
+            let Some(quantized) = quantized else { continue };
+            let (scales, [matrices, rows, columns]) = (quantized.view.scales, quantized.view.as_stack());
             let unit = scales.scaling.unit;
             let fixed = unit == Unit::TENSOR && fixed_amax.is_some() && scales.dtype() == DType::F32;
-            if !(UNITS.contains(&unit) || UNITS.contains(&unit.transposed())) {
-                return Err(Error::unsupported(format!("no GPU kernel quantizes to {}", image.view)));
+            if !(SCALE_BLOCKS.contains(&unit) || SCALE_BLOCKS.contains(&unit.transposed())) {
+                return Err(Error::unsupported(format!("no GPU kernel quantizes to {}", quantized.view)));
             }
             if fixed {
-                self.fill(&View::packed(scales.buffer, scales.offset, DType::F32, &[image.view.scale_span() / 4]), 0.0);
+                self.fill(
+                    &View::packed(scales.buffer, scales.offset, DType::F32, &[quantized.view.scale_span() / 4]),
+                    0.0,
+                );
             } else if [unit.rows, unit.columns].iter().any(|size| matches!(*size, 0 | Unit::GROUP)) {
-                image.amaxes = Some(amaxes * 4);
+                quantized.amaxes = Some(amaxes * 4);
                 let (down, across) = unit.count(rows, columns);
                 amaxes += matrices * down * across;
             }
         }
         if amaxes == 0 {
-            return Ok((images, 0));
+            return Ok((copies, 0));
         }
         let all = self.scratch(&[(amaxes + tiles).next_multiple_of(8)]);
         self.fill(&all, 0.0);
-        for start in images.iter_mut().flatten().filter_map(|image| image.amaxes.as_mut()) {
+        for start in copies.iter_mut().flatten().filter_map(|quantized| quantized.amaxes.as_mut()) {
             *start += address(&all);
         }
-        Ok((images, address(&all) + amaxes * 4))
+        Ok((copies, address(&all) + amaxes * 4))
     }
 
     fn pass(
@@ -165,7 +168,7 @@ impl Sequence {
         mut launch: Launch,
         extent: Extent,
         outputs: &Outputs<View>,
-        images: [Option<Image>; 3],
+        copies: [Option<QuantizedOutput>; 3],
         pass: Pass,
     ) -> Result<()> {
         let [matrices, rows, columns] = extent.shape;
@@ -174,9 +177,11 @@ impl Sequence {
             Pass::Measuring => (1, 0),
             Pass::Meeting { arrivals } => (2, arrivals),
         };
-        for (name, image) in ["ROWS", "TRANSPOSED", "THIRD"].into_iter().zip(&images) {
-            let scheme = |image: Image| (image.view.dtype, Scales { scaling: image.scaling(), ..image.view.scales });
-            let (dtype, scales) = image.map(scheme).unwrap_or_default();
+        for (name, quantized) in ["ROWS", "TRANSPOSED", "THIRD"].into_iter().zip(&copies) {
+            let scheme = |quantized: QuantizedOutput| {
+                (quantized.view.dtype, Scales { scaling: quantized.scaling(), ..quantized.view.scales })
+            };
+            let (dtype, scales) = quantized.map(scheme).unwrap_or_default();
             launch = launch.scheme(name, dtype, scales);
         }
         self.push(
@@ -188,7 +193,7 @@ impl Sequence {
                 .constant("TWINS", extent.twins)
                 .blocks(extent.tiles().iter().product::<u64>() >> u32::from(extent.twins))
                 .argument("plain", outputs.plain.as_ref().map_or([0; 2], matrix))
-                .argument("images", images.map(|image| image.map_or([0; 9], |image| image.argument())))
+                .argument("copies", copies.map(|quantized| quantized.map_or([0; 9], |quantized| quantized.argument())))
                 .argument("fixed_amax", address_or_null(&outputs.fixed_amax))
                 .argument("seen_amax", address_or_null(&outputs.seen_amax))
                 .argument("arrivals", arrivals)
