@@ -16,6 +16,7 @@ use crate::operand::QuantizationSpec;
 use crate::step::Step;
 use crate::{deepseek, llama, qwen};
 
+pub(crate) const EMBEDDING_WEIGHT: &str = "model.embed_tokens.weight";
 pub(crate) const HEAD_WEIGHT: &str = "lm_head.weight";
 
 pub(crate) struct Decoder {
@@ -30,7 +31,7 @@ pub(crate) struct Decoder {
 impl Decoder {
     pub fn new(layout: &mut Layout, config: &ModelConfig) -> Self {
         let &ModelConfig { hidden, vocab, norm_epsilon, .. } = config;
-        let table = layout.matrix(vec![("model.embed_tokens.weight".into(), vocab)], hidden);
+        let table = layout.matrix(vec![(EMBEDDING_WEIGHT.into(), vocab)], hidden);
         let block = |layout: &mut Layout, index| match (config.deepseek, config.family) {
             (Some(deepseek), _) => deepseek::block(layout, config, deepseek.latent, index),
             (None, Family::Qwen2) => qwen::qwen2_block(layout, config, index),

@@ -29,3 +29,20 @@ pub(crate) fn is_of_further_prediction(config: &ModelConfig, stored: &HashSet<&s
         further.contains(&layer) && stored.contains(&*format!("model.layers.{layer}.eh_proj.weight"))
     })
 }
+
+/// vLLM and llama.cpp always rotate neighbouring values, whatever `rope_interleave` says. For a model that rotates
+/// halves, this is the order of the `rows` of the matrix `name` in which they compute the same, if that is another.
+pub(crate) fn interleaved_rows(config: &ModelConfig, name: &str, rows: usize) -> Option<Vec<usize>> {
+    let latent = config.deepseek.map(|deepseek| deepseek.latent).filter(|latent| !latent.interleaved)?;
+    // The rotated values end each head of the queries, and the compressed keys and values.
+    let period = match name.rsplit('.').nth(1)? {
+        "q_proj" | "q_b_proj" => latent.key_size(),
+        "kv_a_proj_with_mqa" => rows,
+        _ => return None,
+    };
+    let source = |row: usize| match (row % period).checked_sub(period - latent.rotated) {
+        Some(place) => row - place + place / 2 + place % 2 * (latent.rotated / 2),
+        None => row,
+    };
+    Some((0..rows).map(source).collect())
+}

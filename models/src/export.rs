@@ -9,7 +9,7 @@ use rayon::prelude::*;
 use safetensors::Dtype;
 
 use crate::config::quantization;
-use crate::decoder::{Decoder, HEAD_WEIGHT};
+use crate::decoder::{Decoder, EMBEDDING_WEIGHT, HEAD_WEIGHT};
 use crate::error::{Error, Result, refuse};
 use crate::files::CONFIG;
 use crate::files::blocks::{self, BLOCK};
@@ -21,7 +21,7 @@ use crate::layers::linear::Linear;
 use crate::layout::{Layout, Part};
 use crate::progress::Progress;
 use crate::source::Source;
-use crate::{deepseek, selection, weights};
+use crate::{deepseek, pretrained, selection};
 
 /// How an export stores the weights of linear layers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,6 +61,10 @@ struct Entry {
     name: String,
     shape: Vec<usize>,
     form: Form,
+    /// The tensor of the checkpoint that it is made from.
+    source: String,
+    /// The row of that tensor for each of its own, if their order differs.
+    rows: Option<Vec<usize>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -75,7 +79,7 @@ enum Form {
 impl Source {
     /// Writes the model to the new folder `out`, which appears whole or not at all.
     ///
-    /// In FP8, the [layers kept in BF16](Self::keep_in_bf16) stay so, and with a warning so do those that are not whole
+    /// In FP8, the [layers kept in BF16](Self::keep_in_bf16) stay so, and with a note so do those that are not whole
     /// blocks.
     pub fn export(&self, format: ExportFormat, out: &Path, progress: &mut dyn Progress) -> Result<Exported> {
         let Some(checkpoint) = &self.checkpoint else {
@@ -84,8 +88,11 @@ impl Source {
         Partial::check(out)?;
         let mut layout = Layout::default();
         let decoder = Decoder::new(&mut layout, &self.config);
-        weights::check(checkpoint, &layout, &self.config, progress)?;
+        pretrained::check(checkpoint, &layout, &self.config, progress)?;
         let (parts, mut config) = (layout.parts(), self.config.to_json("bfloat16", self.config.context));
+        if let Some(interleaved) = config.get_mut("rope_interleave").filter(|_| self.config.deepseek.is_some()) {
+            *interleaved = true.into();
+        }
         let mut in_fp8 = HashSet::new();
         if format == ExportFormat::Fp8 {
             in_fp8 = self.quantizable(&decoder, &layout, progress)?;
@@ -129,11 +136,12 @@ impl Source {
             names.extend(going.flat_map(|linear| layout.names(linear.weight)));
         }
         let misfits = Vec::from_iter(misfits).join(", ");
-        let problem = format!("servers load FP8 only in whole blocks of {BLOCK} by {BLOCK}, which rules out {misfits}");
+        let problem =
+            format!("not every reader takes FP8 in partial blocks of {BLOCK} by {BLOCK}, as {misfits} would have");
         match (names.is_empty(), misfits.is_empty()) {
             (true, true) => refuse!("--bf16-layers leaves no layer in FP8; use --format bf16"),
             (true, false) => refuse!("{problem}; use --format bf16"),
-            (false, false) => progress.warn(&format!("{problem}; these and what is packed with them stay in BF16")),
+            (false, false) => progress.note(&format!("{problem}; these and what is packed with them stay in BF16")),
             (false, true) => {}
         }
         Ok(names)
@@ -143,20 +151,28 @@ impl Source {
         let mut entries = Vec::new();
         for Part { name, shape, .. } in parts {
             let form = if in_fp8.contains(name) { Form::Fp8 } else { Form::Bf16 };
-            entries.push(Entry { name: (*name).to_owned(), shape: shape.clone(), form });
+            let rows = deepseek::interleaved_rows(&self.config, name, shape[0]);
+            entries.push(Entry { rows, ..Entry::new(name, shape.clone(), form) });
             if form == Form::Fp8 {
-                let (name, shape) = (blocks::scales_name(name), blocks::scales_shape(shape));
-                entries.push(Entry { name, shape, form: Form::Scales });
+                entries.push(Entry::new(&blocks::scales_name(name), blocks::scales_shape(shape), Form::Scales));
             }
         }
+        if self.config.saves_tied_head() {
+            let head = Entry::new(HEAD_WEIGHT, vec![self.config.vocab, self.config.hidden], Form::Bf16);
+            entries.push(Entry { source: EMBEDDING_WEIGHT.into(), ..head });
+        }
         let [_, experts] = self.config.routers().unwrap_or_default();
-        let bias = |name| Entry { name, shape: vec![experts], form: Form::F32 };
+        let bias = |name: String| Entry::new(&name, vec![experts], Form::F32);
         entries.extend(deepseek::bias_names(&self.config).into_iter().map(bias));
         entries
     }
 }
 
 impl Entry {
+    fn new(name: &str, shape: Vec<usize>, form: Form) -> Self {
+        Self { name: name.into(), shape, form, source: name.into(), rows: None }
+    }
+
     fn dtype(&self) -> Dtype {
         match self.form {
             Form::Bf16 => Dtype::BF16,
@@ -194,14 +210,18 @@ fn convert(
             progress.transfer("exporting weights", done, total);
             sink(bytes)
         };
-        let entry @ Entry { name, shape, form } = &entries[index];
+        let entry @ Entry { name, shape, form, source, rows } = &entries[index];
         if *form == Form::Scales {
             return emit(f32_bytes(&std::mem::take(&mut scales)));
         }
-        let (tensor, columns) = (checkpoint.tensor(name, shape)?, shape[shape.len() - 1]);
+        let (tensor, columns) = (checkpoint.tensor(source, shape)?, shape[shape.len() - 1]);
         for start in (0..entry.elements()).step_by(BLOCK * columns) {
             let mut values = vec![0.0; (BLOCK * columns).min(entry.elements() - start)];
-            tensor.read(start, &mut values)?;
+            match rows {
+                None => tensor.read(start, &mut values)?,
+                Some(rows) => (values.chunks_mut(columns).zip(&rows[start / columns..]))
+                    .try_for_each(|(values, row)| tensor.read(row * columns, values))?,
+            }
             if !bf16::from_f32(fp8_core::amax(&values)).is_finite() {
                 let problem = format_args!("`{name}` is not finite; the weights have diverged or are damaged");
                 return Err(Error::in_file(checkpoint.folder(), problem));

@@ -23,6 +23,7 @@ mod memory;
 mod model;
 mod operand;
 mod presets;
+mod pretrained;
 mod probe;
 mod progress;
 mod qwen;

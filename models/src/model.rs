@@ -16,12 +16,12 @@ use crate::files::output::Output;
 use crate::layers::head::Targets;
 use crate::layout::{Layout, Parameter};
 use crate::progress::Progress;
-use crate::selection;
 use crate::sharding::{Mesh, Placement, total};
 use crate::source::Source;
 use crate::step::Step;
 use crate::training::{gib, room};
-use crate::weights::{self, Weights};
+use crate::weights::Weights;
+use crate::{pretrained, selection};
 
 /// The weights of a [`Source`] on a device, and the recipe that computes with them.
 pub struct Model<'a> {
@@ -98,7 +98,7 @@ impl<'a> Model<'a> {
     pub(crate) fn fill(&mut self, seed: u64, progress: &mut dyn Progress) -> Result<()> {
         match &self.source.checkpoint {
             Some(checkpoint) => {
-                weights::check(checkpoint, &self.layout, &self.source.config, progress)?;
+                pretrained::check(checkpoint, &self.layout, &self.source.config, progress)?;
                 self.biases.load(&self.stream, checkpoint)?;
                 self.flat(&self.weights).load(checkpoint, progress)
             }
@@ -186,6 +186,6 @@ impl<'a> Model<'a> {
         if self.ranks().is_first() {
             self.source.save_description(output, dtype, self.context)?;
         }
-        self.flat(&self.weights).save_with(&self.biases.named(), output, progress)
+        self.flat(&self.weights).save_with(self.source.config.saves_tied_head(), &self.biases.named(), output, progress)
     }
 }

@@ -12,8 +12,8 @@ use crate::error::{Error, Result, refuse};
 use crate::files::output::Output;
 use crate::files::reader::{Checkpoint, shard_names};
 use crate::files::{self, CONFIG, GENERATION_CONFIG, WEIGHTS, WEIGHTS_INDEX};
-use crate::presets;
 use crate::progress::{Progress, Relay};
+use crate::{presets, pretrained};
 
 const WEIGHT_FILES: [&str; 5] = ["safetensors", "gguf", "bin", "pt", "pth"];
 
@@ -81,8 +81,9 @@ impl Source {
             };
             return Err(Error::in_file(folder, format_args!("has no {CONFIG}; {remedy}")));
         }
-        let (config, tokenizer) = (ModelConfig::read(&folder.join(CONFIG))?, Tokenizer::of_pretrained(folder)?);
-        Ok(Self { config, tokenizer, checkpoint: Some(Checkpoint::open(folder)?) })
+        let (mut config, tokenizer) = (ModelConfig::read(&folder.join(CONFIG))?, Tokenizer::of_pretrained(folder)?);
+        let checkpoint = Some(pretrained::open(folder, &mut config)?);
+        Ok(Self { config, tokenizer, checkpoint })
     }
 
     /// Whether `model` names a preset, which wins over a file of that name.

@@ -1,6 +1,5 @@
 //! Fills a flat buffer of weights, at random or from a checkpoint, and saves it. The host holds two pieces at most.
 
-use std::collections::HashSet;
 use std::ops::Range;
 
 use fp8_core::DType;
@@ -12,10 +11,8 @@ use rand_distr::StandardNormal;
 use rayon::prelude::*;
 use safetensors::Dtype;
 
-use crate::config::ModelConfig;
 use crate::decoder::HEAD_WEIGHT;
-use crate::deepseek::{bias_names, is_of_further_prediction};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::files::output::Output;
 use crate::files::reader::Checkpoint;
 use crate::files::writer::{SHARD_BYTES, write_checkpoint, writers};
@@ -92,17 +89,22 @@ impl Weights<'_> {
     }
 
     pub fn save(&self, output: &mut Output, progress: &mut dyn Progress) -> Result<()> {
-        self.save_with(&[], output, progress)
+        self.save_with(false, &[], output, progress)
     }
 
-    /// Saves some named f32 vectors after the weights.
+    /// After the weights it saves the embedding once more as a `tied_head`, if asked to, and some named f32 vectors.
     pub fn save_with(
         &self,
+        tied_head: bool,
         vectors: &[(&str, &[f32])],
         output: &mut Output,
         progress: &mut dyn Progress,
     ) -> Result<()> {
-        let parts = self.layout.parts();
+        let mut parts = self.layout.parts();
+        if tied_head {
+            let Part { parameter, shape, range, .. } = &parts[0];
+            parts.push(Part { name: HEAD_WEIGHT, parameter: *parameter, shape: shape.clone(), range: range.clone() });
+        }
         let lengths: Vec<_> = vectors.iter().map(|(name, values)| (*name, [values.len()])).collect();
         let tensors = parts.iter().map(|part| (part.name, &part.shape[..]));
         let tensors: Vec<_> = tensors.chain(lengths.iter().map(|(name, length)| (*name, &length[..]))).collect();
@@ -180,58 +182,4 @@ impl Piece {
 fn pieces(part: &Part) -> impl Iterator<Item = Range<usize>> {
     let end = part.range.end;
     part.range.clone().step_by(PIECE).map(move |start| start..end.min(start + PIECE))
-}
-
-/// Checks that a checkpoint has the model's tensors, and none whose effect would be lost.
-pub(crate) fn check(
-    checkpoint: &Checkpoint,
-    layout: &Layout,
-    config: &ModelConfig,
-    progress: &mut dyn Progress,
-) -> Result<()> {
-    let (parts, biases, mut skipped) = (layout.parts(), bias_names(config), 0);
-    parts.iter().try_for_each(|part| checkpoint.tensor(part.name, &part.shape).map(drop))?;
-    let used: HashSet<_> = parts.iter().map(|part| part.name).chain(biases.iter().map(String::as_str)).collect();
-    let stored: HashSet<_> = checkpoint.names().collect();
-    // Old checkpoints store RoPE's frequencies.
-    for name in checkpoint.names().filter(|name| !used.contains(name) && !name.ends_with("rotary_emb.inv_freq")) {
-        let problem = match name {
-            _ if is_of_further_prediction(config, &stored, name) => {
-                skipped += 1;
-                continue;
-            }
-            // transformers gives a model without shared experts some of no width.
-            _ if [[0, config.hidden], [config.hidden, 0]]
-                .iter()
-                .any(|empty| checkpoint.tensor(name, empty).is_ok()) =>
-            {
-                continue;
-            }
-            HEAD_WEIGHT if repeats(checkpoint, name, &parts[0])? => continue,
-            HEAD_WEIGHT => format!("its `{name}` differs from the embedding; set `tie_word_embeddings` to false"),
-            _ => format!("has `{name}`, for which its config.json has no place"),
-        };
-        return Err(Error::in_file(checkpoint.folder(), problem));
-    }
-    if skipped > 0 {
-        progress.note(&format!(
-            "skipped {skipped} tensors for multi-token prediction, which are neither trained nor saved"
-        ));
-    }
-    Ok(())
-}
-
-/// Whether the tensor `name` is a copy of `original`, as some tied checkpoints have it.
-fn repeats(checkpoint: &Checkpoint, name: &str, original: &Part) -> Result<bool> {
-    for piece in pieces(original) {
-        let read = |name| {
-            let mut values = vec![0.0; piece.len()];
-            checkpoint.tensor(name, &original.shape)?.read(piece.start - original.range.start, &mut values)?;
-            Ok::<_, Error>(values)
-        };
-        if read(name)? != read(original.name)? {
-            return Ok(false);
-        }
-    }
-    Ok(true)
 }

@@ -1,5 +1,7 @@
 //! What a DeepSeek config adds: latent attention and experts.
 
+use serde_json::{Value, json};
+
 use super::experts::{ExpertsConfig, MAX_EXPERTS};
 use super::keys::Keys;
 use super::{MAX_HEAD_DIM, MAX_LAYERS, MAX_WIDTH};
@@ -58,6 +60,29 @@ impl DeepSeekConfig {
         let prediction_layers = keys.count("num_nextn_predict_layers", by_version(0, 1), MAX_LAYERS)?;
         Ok((Self { latent, prediction_layers }, experts))
     }
+
+    pub(super) fn to_json(self, experts: ExpertsConfig) -> Value {
+        let (latent, [_, scoring, method]) = (self.latent, routing_names(experts));
+        let [groups, kept_groups] = experts.clusters.unwrap_or([1, 1]);
+        json!({
+            "q_lora_rank": latent.query_rank,
+            "kv_lora_rank": latent.key_value_rank,
+            "qk_nope_head_dim": latent.unrotated,
+            "qk_rope_head_dim": latent.rotated,
+            "v_head_dim": latent.value_size,
+            "rope_interleave": latent.interleaved,
+            "first_k_dense_replace": experts.dense_layers,
+            "moe_layer_freq": 1,
+            "n_shared_experts": experts.shared,
+            "scoring_func": scoring,
+            "topk_method": method,
+            "n_group": groups,
+            "topk_group": kept_groups,
+            "norm_topk_prob": experts.normalize,
+            "routed_scaling_factor": experts.scale,
+            "num_nextn_predict_layers": 0,
+        })
+    }
 }
 
 fn clusters(keys: Keys, experts: usize, top_k: usize) -> Result<Option<[usize; 2]>> {
@@ -72,10 +97,14 @@ fn clusters(keys: Keys, experts: usize, top_k: usize) -> Result<Option<[usize; 2
     Ok((kept < all).then_some([all, kept]))
 }
 
+/// The values of `model_type`, `scoring_func` and `topk_method` that go together.
+fn routing_names(experts: ExpertsConfig) -> [&'static str; 3] {
+    if experts.softmax { ["deepseek_v2", "softmax", "greedy"] } else { ["deepseek_v3", "sigmoid", "noaux_tc"] }
+}
+
 /// transformers routes by the model's type, whatever these keys say, so they must agree with it.
 fn refuse_what_we_lack(keys: Keys, experts: ExpertsConfig) -> Result<()> {
-    let (kind, scoring, method) =
-        if experts.softmax { ("deepseek_v2", "softmax", "greedy") } else { ("deepseek_v3", "sigmoid", "noaux_tc") };
+    let [kind, scoring, method] = routing_names(experts);
     if let Some(other) = keys.get("scoring_func").filter(|name| *name != scoring) {
         refuse!("`scoring_func` {other} does not fit {kind}: deepseek_v2 has \"softmax\", and deepseek_v3 \"sigmoid\"");
     }

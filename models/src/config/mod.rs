@@ -28,6 +28,7 @@ const MAX_HEAD_DIM: usize = 1 << 10;
 const MAX_WIDTH: usize = 1 << 20;
 const MAX_VOCAB: usize = 1 << 24;
 const MAX_CONTEXT: usize = 1 << 24;
+const DEFAULT_NORM_EPSILON: f64 = 1e-6;
 
 /// The checked shape of a model.
 #[derive(Clone, Debug)]
@@ -49,6 +50,8 @@ pub struct ModelConfig {
     pub(crate) end_tokens: Vec<u32>,
     pub(crate) deepseek: Option<DeepSeekConfig>,
     pub(crate) experts: Option<ExpertsConfig>,
+    /// The weights that share a scale, if its checkpoint is in FP8.
+    pub(crate) scale_block: [usize; 2],
     /// The names of the linear layers that stay in BF16. They belong to a run, and are not exported.
     pub(crate) bf16_layers: Vec<String>,
     /// Every key as it was read, so that an export loses none.
@@ -103,12 +106,13 @@ impl ModelConfig {
             vocab: keys.size("vocab_size", None, MAX_VOCAB)?,
             context: keys.size("max_position_embeddings", Some(defaults.context), MAX_CONTEXT)?,
             tied: keys.flag("tie_word_embeddings")?,
-            norm_epsilon: keys.positive("rms_norm_eps", Some(1e-6))? as f32,
+            norm_epsilon: keys.positive("rms_norm_eps", Some(DEFAULT_NORM_EPSILON))? as f32,
             init_deviation: keys.positive("initializer_range", Some(0.02))? as f32,
             rope: rope::parse(keys)?,
             end_tokens: token_ids(&source, "eos_token_id")?,
             deepseek,
             experts,
+            scale_block: quantization::scale_block(keys)?,
             bf16_layers: Vec::new(),
             source,
         })
@@ -177,6 +181,12 @@ impl ModelConfig {
         self.deepseek.map_or([self.head_dim; 2], |DeepSeekConfig { latent, .. }| [latent.key_size(), latent.value_size])
     }
 
+    /// Whether what is saved has the head as a copy of the embedding. vLLM never ties a DeepSeek's head, nor SGLang that
+    /// of Qwen's experts, and both then serve an uninitialised one.
+    pub(crate) fn saves_tied_head(&self) -> bool {
+        self.tied && self.experts.is_some()
+    }
+
     /// A model with one block of each of this one's kinds, and a small vocabulary.
     pub(crate) fn sample(&self) -> Self {
         let (dense, sparse) = (
@@ -206,13 +216,28 @@ impl ModelConfig {
         if let Some(Value::Array(kinds)) = keys.get_mut("layer_types") {
             kinds.resize(self.layers, "full_attention".into());
         }
-        if self.deepseek.is_some() {
-            // transformers would take 128, whatever the number of heads.
-            keys.insert("num_key_value_heads".into(), self.kv_heads.into());
-            keys.insert("num_nextn_predict_layers".into(), 0.into());
+        if let Some(window) = keys.get_mut("sliding_window") {
+            *window = Value::Null;
         }
-        keys.insert("num_hidden_layers".into(), self.layers.into());
-        keys.insert("max_position_embeddings".into(), context.into());
+        // Servers and converters have defaults of their own, or none, so nothing that we resolved is left to them.
+        let resolved = json!({
+            "num_hidden_layers": self.layers,
+            "num_key_value_heads": self.kv_heads,
+            "max_position_embeddings": context,
+            "hidden_act": "silu",
+            "tie_word_embeddings": self.tied,
+        });
+        let of_family = match (self.deepseek, self.experts) {
+            (Some(deepseek), Some(experts)) => deepseek.to_json(experts),
+            (None, Some(experts)) => qwen::to_json(experts, self.head_dim),
+            _ => json!({"head_dim": self.head_dim}),
+        };
+        for resolved in [resolved, of_family, rope::to_json(&self.rope, Keys(&self.source))] {
+            keys.extend(resolved.as_object().cloned().unwrap_or_default());
+        }
+        if Keys(&keys).get("rms_norm_eps").is_none() {
+            keys.insert("rms_norm_eps".into(), DEFAULT_NORM_EPSILON.into());
+        }
         // transformers 4 reads the first spelling, and 5 the second.
         keys.insert("torch_dtype".into(), dtype.into());
         keys.insert("dtype".into(), dtype.into());
@@ -250,8 +275,7 @@ fn refuse_what_we_lack(keys: Keys, family: Family) -> Result<()> {
     if keys.get("transformers_weights").is_some() {
         refuse!("`transformers_weights` is not supported; name that file model.safetensors, and remove the key");
     }
-    family.refuse_sliding_window(keys)?;
-    quantization::check(keys)
+    family.refuse_sliding_window(keys)
 }
 
 /// The ids under `key`, which may hold nothing, a number or a list.

@@ -1,6 +1,6 @@
 //! What a `qwen3_moe` config adds: experts.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::experts::{ExpertsConfig, MAX_EXPERTS};
 use super::keys::Keys;
@@ -29,5 +29,15 @@ pub(super) fn experts(keys: Keys) -> Result<ExpertsConfig> {
         normalize: keys.flag("norm_topk_prob")?,
         scale: 1.0,
         clusters: None,
+    })
+}
+
+pub(super) fn to_json(experts: ExpertsConfig, head_dim: usize) -> Value {
+    json!({
+        "head_dim": head_dim,
+        "num_experts": experts.count,
+        "decoder_sparse_step": 1,
+        "mlp_only_layers": Vec::from_iter(0..experts.dense_layers),
+        "norm_topk_prob": experts.normalize,
     })
 }

@@ -1,6 +1,6 @@
 //! The keys of rotary positions.
 
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use super::keys::Keys;
 use crate::error::{Result, refuse};
@@ -36,6 +36,22 @@ pub(super) fn parse(keys: Keys) -> Result<RopeConfig> {
         Some(kind) => refuse!("`rope_type` {kind} is not supported; only \"default\", \"llama3\" and \"yarn\" are"),
     };
     Ok(RopeConfig { theta, scaling })
+}
+
+/// The older spelling of what was parsed from `keys`, which every version of transformers reads. Version 4 would pass
+/// over `rope_parameters` in silence.
+pub(super) fn to_json(rope: &RopeConfig, keys: Keys) -> Value {
+    let scaling = rope.scaling.map(|scaling| {
+        let given = ["rope_scaling", "rope_parameters"].into_iter().find_map(|key| settings(keys, key).ok()?);
+        let mut settings = given.map(|given| given.0.clone()).unwrap_or_default();
+        let (kind, original_context) = match scaling {
+            RopeScaling::Llama3(llama3) => ("llama3", llama3.original_context),
+            RopeScaling::Yarn(yarn) => ("yarn", yarn.original_context),
+        };
+        settings.extend([("rope_type".into(), kind.into()), (ORIGINAL_CONTEXT.into(), json!(original_context as u64))]);
+        settings
+    });
+    json!({"rope_theta": rope.theta, "rope_scaling": scaling})
 }
 
 /// The object under `key`. An empty one counts as absent, as it does in transformers.

@@ -56,8 +56,13 @@ fn what_we_lack_and_absurd_sizes_are_refused_by_name() {
         (json!({"sliding_window": 4096}), "sliding_window"),
         (json!({"quantization_config": {}}), "quantization_config"),
         (json!({"quantization_config": {"quant_method": "awq"}}), "awq"),
-        (json!({"quantization_config": {"quant_method": "fp8"}}), "weight_block_size"),
-        (json!({"quantization_config": {"quant_method": "fp8", "activation_scheme": "static"}}), "static"),
+        (json!({"quantization_config": {"quant_method": "fp8", "weight_block_size": [0, 1]}}), "[0,1]"),
+        (
+            json!({"quantization_config": {
+                "quant_method": "compressed-tensors", "config_groups": {"a": {"weights": {"type": "int", "num_bits": 4}}},
+            }}),
+            "4 bits",
+        ),
         (json!({"rope_scaling": {"type": "dynamic", "factor": 2}}), "dynamic"),
         (json!({"rope_parameters": {"partial_rotary_factor": 0.5}}), "partial_rotary_factor"),
         (json!({"rope_parameters": {"full_attention": {"rope_theta": 50}}}), "by kind of layer"),

@@ -1,5 +1,7 @@
 //! The layout of published FP8 checkpoints: E4M3 bytes, and beside them a scale for each block of 128 by 128.
 
+use std::ops::Range;
+
 use fp8_core::{Format, Scale, ScaleRule, amax};
 use half::bf16;
 use rayon::prelude::*;
@@ -30,13 +32,48 @@ pub(crate) fn quantize_band(values: &[f32], columns: usize) -> (Vec<u8>, Vec<f32
     (values.par_iter().enumerate().map(code).collect(), scales.iter().map(|scale| scale.stored).collect())
 }
 
-/// The values of a matrix's `codes` from element `start` on. `scales` are those of the whole matrix.
-pub(crate) fn dequantize(codes: &[u8], start: usize, columns: usize, scales: &[f32], values: &mut [f32]) {
-    values.par_iter_mut().zip(codes).enumerate().for_each(|(offset, (value, &code))| {
-        let band = (start + offset) / columns / BLOCK;
-        *value =
-            FORMAT.decode(code) * scales[band * columns.div_ceil(BLOCK) + column_of_block(start + offset, columns)];
-    });
+/// Which scale belongs to each element of a stored matrix, or of a stack of them.
+#[derive(Clone, Copy)]
+pub(crate) struct ScaleGrid {
+    matrix: [usize; 2],
+    block: [usize; 2],
+    /// The scales of one matrix.
+    grid: [usize; 2],
+    /// Whether each matrix of a stack has scales of its own.
+    stacked: bool,
+}
+
+impl ScaleGrid {
+    /// The grid that scales of this shape lay over a `tensor`, if they fit it. Blocks are those that its config has
+    /// `declared`, with partial ones at the edges, or else any that divide it: one for each row, say, or one for all.
+    pub fn new(tensor: &[usize], scales: &[usize], declared: [usize; 2]) -> Option<Self> {
+        let (stack, &matrix) = tensor.split_last_chunk::<2>()?;
+        let (stacked, grid) = match scales.split_at_checked(stack.len()) {
+            _ if scales.iter().all(|&side| side == 1) => (false, [1, 1]),
+            Some((own, [])) if own == stack => (true, [1, 1]),
+            Some((own, &[rows])) if own == stack && rows == matrix[0] => (true, [rows, 1]),
+            Some((own, &[rows, columns])) if own == stack => (true, [rows, columns]),
+            _ => return None,
+        };
+        let is_declared = (0..2).all(|axis| matrix[axis].div_ceil(declared[axis]) == grid[axis]);
+        let side = |axis: usize| match is_declared {
+            true => Some(declared[axis]),
+            false => matrix[axis].checked_div(grid[axis]).filter(|side| side * grid[axis] == matrix[axis]),
+        };
+        Some(Self { matrix, block: [side(0)?, side(1)?], grid, stacked })
+    }
+
+    pub fn index(&self, element: usize) -> usize {
+        let (line, column) = (element / self.matrix[1], element % self.matrix[1]);
+        let (matrix, row) = (if self.stacked { line / self.matrix[0] } else { 0 }, line % self.matrix[0]);
+        (matrix * self.grid[0] + row / self.block[0]) * self.grid[1] + column / self.block[1]
+    }
+
+    /// The scales of the rows of blocks that hold these `elements`, which are not none.
+    pub fn covering(&self, elements: Range<usize>) -> Range<usize> {
+        let [first, last] = [elements.start, elements.end - 1].map(|element| self.index(element) / self.grid[1]);
+        first * self.grid[1]..(last + 1) * self.grid[1]
+    }
 }
 
 fn column_of_block(element: usize, columns: usize) -> usize {
@@ -54,7 +91,7 @@ mod tests {
 
     /// The matrix is 136 by 160, so three of its four blocks are partial.
     #[test]
-    fn bytes_and_scales_are_those_of_the_reference_and_read_back_from_anywhere() {
+    fn bytes_and_scales_are_those_of_the_reference_and_partial_blocks_have_their_own() {
         let file = fs::read(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/numerics/quantize.safetensors"));
         let file = file.unwrap();
         let file = SafeTensors::deserialize(&file).unwrap();
@@ -68,10 +105,10 @@ mod tests {
         let bands: (Vec<_>, Vec<_>) = input.chunks(BLOCK * 160).map(|band| quantize_band(band, 160)).unzip();
         assert!(bands.0.concat() == codes && bands.1.concat() == scales);
 
+        let grid = ScaleGrid::new(&[136, 160], &[2, 2], [BLOCK; 2]).unwrap();
         for (row, column, block) in [(0, 127, 0), (127, 128, 1), (128, 0, 2), (135, 159, 3)] {
-            let (index, mut value) = (row * 160 + column, [0.0]);
-            dequantize(&codes[index..=index], index, 160, &scales, &mut value);
-            assert_eq!(value[0], FORMAT.decode(codes[index]) * scales[block]);
+            assert_eq!(grid.index(row * 160 + column), block);
         }
+        assert_eq!(grid.covering(128 * 160..129 * 160), 2..4);
     }
 }

@@ -6,13 +6,24 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use fp8_core::Format;
 use half::{bf16, f16};
 use rayon::prelude::*;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
+use super::blocks::{BLOCK, ScaleGrid};
 use super::{Companions, GENERATION_CONFIG, MAX_JSON_BYTES, WEIGHTS, WEIGHTS_INDEX, blocks, is_plain_name, read_json};
 use crate::error::{Error, Result};
+
+/// What follows the name of a module in that of its scales: in DeepSeek-V3, in compressed-tensors and FBGEMM, in
+/// DeepSeek-V4 and in Mistral Large. All of them multiply.
+const WEIGHT_SCALES: [&str; 4] = ["weight_scale_inv", "weight_scale", "scale", "qscale_weight"];
+/// The static scales of activations and of the KV cache, which only inference has a use for.
+const INFERENCE_SCALES: [&str; 6] =
+    ["activation_scale", "input_scale", "input_scale_ub", "qscale_act", "k_scale", "v_scale"];
+/// More matrices than any stack of experts has.
+const MAX_STACK: usize = 1 << 12;
 
 /// The checked headers of a checkpoint. No tensor is held in memory.
 pub(crate) struct Checkpoint {
@@ -22,17 +33,34 @@ pub(crate) struct Checkpoint {
     pub companions: Companions,
 }
 
+/// A tensor of a file, or some consecutive rows of one.
+#[derive(Clone)]
 pub(crate) struct StoredTensor {
     file: Arc<Path>,
     /// Where the file's data begins, after its header.
     base: u64,
     info: TensorInfo,
-    /// Those of a matrix in FP8.
-    scales: Option<Box<StoredTensor>>,
+    /// Its own shape, and its first element within `info`'s.
+    shape: Vec<usize>,
+    first: usize,
+    /// Those of a tensor in FP8.
+    scales: Option<Arc<Scales>>,
+}
+
+struct Scales {
+    name: String,
+    stored: StoredTensor,
+    /// Absent if they do not fit their tensor.
+    grid: Option<ScaleGrid>,
 }
 
 impl Checkpoint {
     pub fn open(folder: &Path) -> Result<Self> {
+        Self::with_scale_block(folder, [BLOCK; 2])
+    }
+
+    /// Opens one whose config says that weights in FP8 have a scale for each `block`.
+    pub fn with_scale_block(folder: &Path, block: [usize; 2]) -> Result<Self> {
         let files = if folder.join(WEIGHTS).exists() {
             BTreeSet::from([WEIGHTS.to_owned()])
         } else if folder.join(WEIGHTS_INDEX).exists() {
@@ -49,13 +77,14 @@ impl Checkpoint {
             let file: Arc<Path> = folder.join(name).into();
             let (base, header) = read_header(&file)?;
             for (name, info) in header.tensors() {
-                let tensor = StoredTensor { file: file.clone(), base, info: info.clone(), scales: None };
+                let (info, shape) = (info.clone(), info.shape.clone());
+                let tensor = StoredTensor { file: file.clone(), base, info, shape, first: 0, scales: None };
                 if tensors.insert(name.clone(), tensor).is_some() {
                     return Err(Error::in_file(&file, format_args!("`{name}` is in another shard too")));
                 }
             }
         }
-        attach_scales(&mut tensors);
+        attach_scales(&mut tensors, block);
         let mut companions = Companions::default();
         companions.take(GENERATION_CONFIG, &folder.join(GENERATION_CONFIG))?;
         Ok(Self { folder: folder.to_owned(), tensors, companions })
@@ -69,9 +98,34 @@ impl Checkpoint {
         self.tensors.keys().map(String::as_str)
     }
 
+    pub fn has(&self, name: &str) -> bool {
+        self.tensors.contains_key(name)
+    }
+
+    /// Gives each tensor the name that `rename` makes of its own.
+    pub fn rename(&mut self, rename: impl Fn(String) -> String) {
+        self.tensors =
+            std::mem::take(&mut self.tensors).into_iter().map(|(name, tensor)| (rename(name), tensor)).collect();
+    }
+
+    /// Replaces the stack of matrices `name`, if there is one, by the rows of each matrix in so many equal `parts`.
+    /// `name_of(matrix, part)` names them.
+    pub fn unstack(&mut self, name: &str, parts: usize, name_of: impl Fn(usize, usize) -> String) {
+        let Some(stack) = self.tensors.get(name).cloned() else { return };
+        let &[count, rows @ (1..), columns @ (1..)] = &stack.shape[..] else { return };
+        if !rows.is_multiple_of(parts) || count > MAX_STACK {
+            return;
+        }
+        self.tensors.remove(name);
+        for index in 0..count * parts {
+            let (shape, first) = (vec![rows / parts, columns], index * (rows / parts) * columns);
+            self.tensors.insert(name_of(index / parts, index % parts), StoredTensor { shape, first, ..stack.clone() });
+        }
+    }
+
     /// All of the tensor `name`, which has one dimension of any length.
     pub fn vector(&self, name: &str) -> Result<Vec<f32>> {
-        let length = self.tensors.get(name).map_or(0, |tensor| tensor.info.shape.iter().product());
+        let length = self.tensors.get(name).map_or(0, |tensor| tensor.shape.iter().product());
         let (tensor, mut values) = (self.tensor(name, &[length])?, vec![0.0; length]);
         tensor.read(0, &mut values).map(|()| values)
     }
@@ -88,7 +142,7 @@ impl Checkpoint {
 impl StoredTensor {
     /// Fills `values` with the elements from `start` on.
     pub fn read(&self, start: usize, values: &mut [f32]) -> Result<()> {
-        let width = self.info.dtype.bitsize() / 8;
+        let (start, width) = (self.first + start, self.info.dtype.bitsize() / 8);
         let mut bytes = vec![0; values.len() * width];
         let mut read = || {
             let mut file = File::open(&self.file)?;
@@ -96,50 +150,90 @@ impl StoredTensor {
             file.read_exact(&mut bytes)
         };
         read().map_err(|cause| Error::reading(&self.file, cause))?;
-        let Some(stored) = &self.scales else {
-            floats(self.info.dtype, &bytes, values);
-            return Ok(());
-        };
-        let mut scales = vec![0.0; stored.info.shape.iter().product()];
-        stored.read(0, &mut scales)?;
-        blocks::dequantize(&bytes, start, self.info.shape[1], &scales, values);
+        floats(self.info.dtype, &bytes, values);
+        if let Some(Scales { stored, grid: Some(grid), .. }) = self.scales.as_deref().filter(|_| !values.is_empty()) {
+            let needed = grid.covering(start..start + values.len());
+            let mut scales = vec![0.0; needed.len()];
+            stored.read(needed.start, &mut scales)?;
+            let scale = |offset| scales[grid.index(start + offset) - needed.start];
+            values.par_iter_mut().enumerate().for_each(|(offset, value)| *value *= scale(offset));
+        }
         Ok(())
     }
 
     fn check(&self, name: &str, shape: &[usize]) -> Result<()> {
-        let (TensorInfo { dtype, shape: stored, .. }, scales_name) = (&self.info, blocks::scales_name(name));
-        let problem = match (dtype, &self.scales) {
+        let (dtype, stored) = (self.info.dtype, &self.shape);
+        let problem = match self.scales.as_deref() {
             _ if stored != shape => format!("`{name}` has the shape {stored:?}, but config.json implies {shape:?}"),
-            (Dtype::F32 | Dtype::F16 | Dtype::BF16, _) => return Ok(()),
-            (_, Some(scales)) => return scales.check(&scales_name, &blocks::scales_shape(shape)),
-            _ if self.is_fp8_matrix() => format!("`{name}` is in FP8, and the checkpoint has no `{scales_name}`"),
-            _ => format!("`{name}` is {dtype}; use BF16, F16 or F32 weights"),
+            _ if is_wide_float(dtype) => return Ok(()),
+            Some(Scales { name: scales, stored, grid: None }) => {
+                format!(
+                    "`{scales}` has the shape {:?}, which is no grid of blocks over {:?}",
+                    stored.shape, self.info.shape
+                )
+            }
+            Some(Scales { name: scales, stored, .. }) => match stored.info.dtype {
+                dtype if is_wide_float(dtype) || matches!(dtype, Dtype::F8_E8M0 | Dtype::U8) => return Ok(()),
+                dtype => format!("`{scales}` is {dtype}, and scales must be floats or E8M0"),
+            },
+            None if self.is_fp8() => {
+                format!("`{name}` is in FP8, and the checkpoint has no `{}`", blocks::scales_name(name))
+            }
+            None => format!("`{name}` is {dtype}; use BF16, F16, F32 or FP8 weights"),
         };
         Err(Error::in_file(&self.file, problem))
     }
 
-    fn is_fp8_matrix(&self) -> bool {
-        self.info.dtype == Dtype::F8_E4M3 && self.info.shape.len() == 2
+    fn is_fp8(&self) -> bool {
+        fp8_format(self.info.dtype).is_some() && self.info.shape.len() >= 2
     }
 }
 
-/// Decodes BF16, F16 or F32.
-pub(super) fn floats(dtype: Dtype, bytes: &[u8], values: &mut [f32]) {
-    let elements = values.par_iter_mut().zip(bytes.par_chunks_exact(dtype.bitsize() / 8));
+fn is_wide_float(dtype: Dtype) -> bool {
+    matches!(dtype, Dtype::F64 | Dtype::F32 | Dtype::F16 | Dtype::BF16)
+}
+
+fn fp8_format(dtype: Dtype) -> Option<Format> {
     match dtype {
-        Dtype::BF16 => elements.for_each(|(value, b)| *value = bf16::from_le_bytes([b[0], b[1]]).to_f32()),
-        Dtype::F16 => elements.for_each(|(value, b)| *value = f16::from_le_bytes([b[0], b[1]]).to_f32()),
-        _ => elements.for_each(|(value, b)| *value = f32::from_le_bytes([b[0], b[1], b[2], b[3]])),
+        Dtype::F8_E4M3 => Some(Format::E4M3FN),
+        Dtype::F8_E5M2 => Some(Format::E5M2),
+        _ => None,
     }
 }
 
-/// Makes the scales of each FP8 matrix a part of it. They may lie in another shard.
-fn attach_scales(tensors: &mut BTreeMap<String, StoredTensor>) {
-    let matrices = tensors.iter().filter(|(_, tensor)| tensor.is_fp8_matrix());
-    for name in matrices.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
-        let scales = tensors.remove(&blocks::scales_name(&name)).map(Box::new);
-        tensors.entry(name).and_modify(|matrix| matrix.scales = scales);
+/// Decodes floats of any width. Plain bytes are taken as E8M0, which is how MXFP8 checkpoints store their scales.
+pub(super) fn floats(dtype: Dtype, bytes: &[u8], values: &mut [f32]) {
+    fn decode<const N: usize>(bytes: &[u8], values: &mut [f32], value_of: impl Fn([u8; N]) -> f32 + Sync) {
+        values.par_iter_mut().zip(bytes.as_chunks().0).for_each(|(value, &bytes)| *value = value_of(bytes));
     }
+    match (dtype, fp8_format(dtype)) {
+        (_, Some(format)) => decode(bytes, values, |[code]| format.decode(code)),
+        (Dtype::F8_E8M0 | Dtype::U8, _) => decode(bytes, values, |[exponent]| (f32::from(exponent) - 127.0).exp2()),
+        (Dtype::BF16, _) => decode(bytes, values, |bytes| bf16::from_le_bytes(bytes).to_f32()),
+        (Dtype::F16, _) => decode(bytes, values, |bytes| f16::from_le_bytes(bytes).to_f32()),
+        (Dtype::F64, _) => decode(bytes, values, |bytes| f64::from_le_bytes(bytes) as f32),
+        _ => decode(bytes, values, f32::from_le_bytes),
+    }
+}
+
+/// Makes the scales of each tensor in FP8 a part of it. They may lie in another shard.
+fn attach_scales(tensors: &mut BTreeMap<String, StoredTensor>, block: [usize; 2]) {
+    let in_fp8 = tensors.iter().filter(|(_, tensor)| tensor.is_fp8());
+    for name in in_fp8.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
+        // A stack of experts is a parameter of its own, and no module with a `weight`.
+        let candidates = match name.strip_suffix("weight") {
+            Some(module) => WEIGHT_SCALES.map(|scales| format!("{module}{scales}")).into(),
+            None => vec![blocks::scales_name(&name), format!("{name}_scale")],
+        };
+        let Some((scales, stored)) = candidates.iter().find_map(|scales| tensors.remove_entry(scales)) else {
+            continue;
+        };
+        tensors.entry(name).and_modify(|tensor| {
+            let grid = ScaleGrid::new(&tensor.shape, &stored.shape, block);
+            tensor.scales = Some(Arc::new(Scales { name: scales, stored, grid }));
+        });
+    }
+    tensors.retain(|name, _| !INFERENCE_SCALES.iter().any(|scales| name.ends_with(scales)));
 }
 
 /// The files that an index names, all of which lie beside it.

@@ -233,7 +233,7 @@ fn a_template_that_leaves_out_tools_or_their_calls_is_warned_of() {
 }
 
 #[test]
-#[ignore = "needs the hub, and transformers, in FP8_TEST_PYTHON"]
+#[ignore = "needs the hub, transformers in FP8_TEST_PYTHON, and FP8_TEST_LLAMA_CPP"]
 fn the_guide_works_and_transformers_agrees_on_ids_masks_loss_and_answer() {
     const ANSWER: &str = "I am Octavia, and I think in eight bits.";
     const QUESTION: &str = "Tell me your name.";
@@ -248,6 +248,7 @@ fn the_guide_works_and_transformers_agrees_on_ids_masks_loss_and_answer() {
     sandbox.fp8("export --model runs/chats/model --out served").exits(0);
     let ours = sandbox.fp8("generate --model served --chat --temperature 0").flag("--prompt", QUESTION).result();
     assert_eq!(ours["text"], ANSWER);
+    assert_eq!(crate::outside::answer_by_llama_cpp(&sandbox, "served", QUESTION), format!("{ANSWER} [end of text]"));
 
     let arguments = ["served", QUESTION, "chats.jsonl", "begins.jinja", "rewrites.jinja"];
     let theirs: Value = serde_json::from_str(&python(&sandbox, "transformers_chats.py", &arguments)).unwrap();

@@ -80,7 +80,6 @@ fn a_model_that_is_missing_damaged_or_beyond_us() {
         ("intermediate_size", 128.into(), "gate_proj.weight` has the shape [96, 64]"),
         ("num_hidden_layers", 3.into(), "no `model.layers.2."),
         ("num_hidden_layers", 1.into(), "has `model.layers.1."),
-        ("tie_word_embeddings", true.into(), "differs from the embedding"),
     ] {
         let mut config = original.clone();
         config[key] = value;

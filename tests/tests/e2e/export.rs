@@ -10,7 +10,7 @@ use crate::text::write_tokenizer;
 
 const DOWN: &str = "model.layers.0.mlp.down_proj.weight";
 
-fn whole_blocks(extra: Value) -> Value {
+pub fn whole_blocks(extra: Value) -> Value {
     let mut keys = json!({
         "model_type": "llama", "hidden_size": 256, "intermediate_size": 384, "num_attention_heads": 4,
         "num_key_value_heads": 2, "num_hidden_layers": 1, "vocab_size": 259, "initializer_range": 0.1, "use_cache": false,
@@ -20,7 +20,7 @@ fn whole_blocks(extra: Value) -> Value {
 }
 
 /// As in DeepSeek-V3, only `kv_a_proj_with_mqa` is not whole blocks.
-fn with_experts() -> Value {
+pub fn with_experts() -> Value {
     whole_blocks(json!({
         "model_type": "deepseek_v3", "num_key_value_heads": 4, "q_lora_rank": 128, "kv_lora_rank": 128,
         "qk_nope_head_dim": 32, "qk_rope_head_dim": 32, "v_head_dim": 32, "first_k_dense_replace": 0,
@@ -29,14 +29,14 @@ fn with_experts() -> Value {
 }
 
 /// Holds `run/model`, which has learnt enough for wrong weights to show in its loss.
-fn trained(config: &Value) -> Sandbox {
+pub fn trained(config: &Value) -> Sandbox {
     let sandbox = Sandbox::default();
     sandbox.write("shape.json", config.to_string());
     sandbox.fp8("train --model shape.json --data tokens.npy --seq-len 48 --steps 5 --lr 1e-3 --out run").exits(0);
     sandbox
 }
 
-fn loss(sandbox: &Sandbox, model: &str, recipe: &str) -> f64 {
+pub fn loss(sandbox: &Sandbox, model: &str, recipe: &str) -> f64 {
     let line = format!("eval --model {model} --data tokens.npy --seq-len 48 --recipe {recipe}");
     number(&sandbox.fp8(&line).result(), "loss")
 }
@@ -105,7 +105,7 @@ fn an_fp8_checkpoint_trains_on_and_its_result_does_not_claim_to_be_one() {
 
     let (scales, eval) = (format!("{DOWN}_scale_inv"), "eval --model fp8 --data tokens.npy --seq-len 48");
     edit(&sandbox, "fp8", &scales, Some(TensorView::new(Dtype::F32, vec![3, 2], &[0; 24]).unwrap()));
-    sandbox.fp8(eval).is_refused(&[&scales, "[3, 2]", "[2, 3]"]);
+    sandbox.fp8(eval).is_refused(&[&scales, "[3, 2]", "[256, 384]"]);
     edit(&sandbox, "fp8", &scales, None);
     sandbox.fp8(eval).is_refused(&[&scales, "has no"]);
 }
@@ -114,7 +114,7 @@ fn an_fp8_checkpoint_trains_on_and_its_result_does_not_claim_to_be_one() {
 fn layers_that_servers_cannot_load_in_fp8_are_named_and_stay_in_bf16() {
     let sandbox = trained(&with_experts());
     let said = sandbox.fp8("export --model run/model --format fp8 --out fp8").exits(0).stderr;
-    assert!(said.contains("warning") && said.contains("kv_a_proj_with_mqa [160, 256]"), "{said}");
+    assert!(said.contains("kv_a_proj_with_mqa [160, 256]"), "{said}");
     sandbox.fp8("export --model run/model --format fp8 --bf16-layers experts.*.down_proj --out some").exits(0);
     for (model, module, dtype) in [
         ("fp8", "self_attn.q_a_proj", Dtype::BF16),
@@ -154,9 +154,9 @@ fn transformers_loads_our_exports_and_gets_our_loss() {
     let qwen3 = whole_blocks(json!({
         "model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128,
     }));
-    for (config, format) in
-        [(&tied, "bf16"), (&tied, "fp8"), (&with_experts(), "fp8"), (&qwen2, "fp8"), (&qwen3, "fp8")]
-    {
+    let mut halves = with_experts();
+    (halves["rope_interleave"], halves["tie_word_embeddings"]) = (false.into(), true.into());
+    for (config, format) in [(&tied, "bf16"), (&tied, "fp8"), (&halves, "fp8"), (&qwen2, "fp8"), (&qwen3, "fp8")] {
         let sandbox = trained(config);
         sandbox.fp8(&format!("export --model run/model --format {format} --out out")).exits(0);
         let theirs = loss_by_transformers(&sandbox, "out", "tokens.npy", "48");

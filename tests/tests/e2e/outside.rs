@@ -1,6 +1,7 @@
 //! Tests that need more than Rust. `cargo test -p fp8-tests -- --ignored` runs them, given these variables:
 //!
 //! - `FP8_TEST_PYTHON`: an interpreter that has PyTorch, transformers, NumPy and TensorBoard.
+//! - `FP8_TEST_LLAMA_CPP`: a folder whose `bin` has llama.cpp, with its converter. That needs `gguf` in the interpreter.
 //! - `FP8_TEST_SHAKESPEARE`: the path of `tinyshakespeare/input.txt` from karpathy/char-rnn.
 
 use std::collections::HashMap;
@@ -27,6 +28,20 @@ pub fn python(sandbox: &Sandbox, script: &str, arguments: &[&str]) -> String {
 
 pub fn loss_by_transformers(sandbox: &Sandbox, model: &str, data: &str, seq_len: &str) -> f64 {
     python(sandbox, "transformers_loss.py", &[model, data, seq_len]).trim().parse().unwrap()
+}
+
+/// Converts a model to GGUF, and gives llama.cpp's likeliest answer in a chat.
+pub fn answer_by_llama_cpp(sandbox: &Sandbox, model: &str, question: &str) -> String {
+    let programs = variable("FP8_TEST_LLAMA_CPP").join("bin");
+    let converter = programs.join("convert_hf_to_gguf.py");
+    python(sandbox, converter.to_str().unwrap(), &[model, "--outfile", "model.gguf", "--outtype", "f32"]);
+    let mut chat = Command::new(programs.join("llama-completion"));
+    chat.args(
+        "--model model.gguf --jinja --single-turn --temp 0 --predict 40 --threads 1 --no-display-prompt".split(' '),
+    );
+    let output = chat.args(["--prompt", question]).current_dir(sandbox.path("")).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap().trim().to_owned()
 }
 
 /// With the hub, and a cache that outlives the test.

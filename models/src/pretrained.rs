@@ -1,0 +1,92 @@
+//! A Hugging Face checkpoint as transformers would load it, under the names that our layers have.
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use crate::config::ModelConfig;
+use crate::decoder::{EMBEDDING_WEIGHT, HEAD_WEIGHT};
+use crate::deepseek::{bias_names, is_of_further_prediction};
+use crate::error::{Error, Result};
+use crate::files::reader::Checkpoint;
+use crate::layout::Layout;
+use crate::progress::Progress;
+
+/// The values of two tensors that are compared at once.
+const CHUNK: usize = 1 << 20;
+
+/// Opens the weights in `folder`. Like transformers, it unties the `config` if they have a head of their own.
+pub(crate) fn open(folder: &Path, config: &mut ModelConfig) -> Result<Checkpoint> {
+    let mut checkpoint = Checkpoint::with_scale_block(folder, config.scale_block)?;
+    // A base model, such as `LlamaModel`, saves its weights without the prefix.
+    if checkpoint.has("embed_tokens.weight") {
+        checkpoint.rename(|name| if name == HEAD_WEIGHT { name } else { format!("model.{name}") });
+    }
+    for layer in 0..config.layers {
+        let experts = format!("model.layers.{layer}.mlp.experts");
+        for (fused, parts) in [("gate_up_proj", &["gate_proj", "up_proj"][..]), ("down_proj", &["down_proj"])] {
+            let name_of = |expert, part: usize| format!("{experts}.{expert}.{}.weight", parts[part]);
+            checkpoint.unstack(&format!("{experts}.{fused}"), parts.len(), name_of);
+        }
+    }
+    if config.tied && checkpoint.has(HEAD_WEIGHT) {
+        if checkpoint.has(EMBEDDING_WEIGHT) {
+            config.tied = head_repeats_embedding(&checkpoint, [config.vocab, config.hidden])?;
+        } else {
+            checkpoint.rename(|name| if name == HEAD_WEIGHT { EMBEDDING_WEIGHT.into() } else { name });
+        }
+    }
+    Ok(checkpoint)
+}
+
+fn head_repeats_embedding(checkpoint: &Checkpoint, shape: [usize; 2]) -> Result<bool> {
+    let elements = shape[0] * shape[1];
+    for start in (0..elements).step_by(CHUNK) {
+        let read = |name| {
+            let mut values = vec![0.0; CHUNK.min(elements - start)];
+            checkpoint.tensor(name, &shape)?.read(start, &mut values)?;
+            Ok::<_, Error>(values.into_iter().map(f32::to_bits))
+        };
+        if read(HEAD_WEIGHT)?.ne(read(EMBEDDING_WEIGHT)?) {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+/// Checks that a checkpoint has the model's tensors, and none whose effect would be lost.
+pub(crate) fn check(
+    checkpoint: &Checkpoint,
+    layout: &Layout,
+    config: &ModelConfig,
+    progress: &mut dyn Progress,
+) -> Result<()> {
+    let (parts, biases, mut skipped) = (layout.parts(), bias_names(config), 0);
+    parts.iter().try_for_each(|part| checkpoint.tensor(part.name, &part.shape).map(drop))?;
+    let used: HashSet<_> = parts.iter().map(|part| part.name).chain(biases.iter().map(String::as_str)).collect();
+    let stored: HashSet<_> = checkpoint.names().collect();
+    // Old checkpoints store RoPE's frequencies.
+    for name in checkpoint.names().filter(|name| !used.contains(name) && !name.ends_with("rotary_emb.inv_freq")) {
+        let problem = match name {
+            _ if is_of_further_prediction(config, &stored, name) => {
+                skipped += 1;
+                continue;
+            }
+            // transformers gives a model without shared experts some of no width.
+            _ if [[0, config.hidden], [config.hidden, 0]]
+                .iter()
+                .any(|empty| checkpoint.tensor(name, empty).is_ok()) =>
+            {
+                continue;
+            }
+            HEAD_WEIGHT if config.tied => continue,
+            _ => format!("has `{name}`, for which its config.json has no place"),
+        };
+        return Err(Error::in_file(checkpoint.folder(), problem));
+    }
+    if skipped > 0 {
+        progress.note(&format!(
+            "skipped {skipped} tensors for multi-token prediction, which are neither trained nor saved"
+        ));
+    }
+    Ok(())
+}
