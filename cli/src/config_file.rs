@@ -51,6 +51,9 @@ pub fn parse_command_line(console: &mut Console) -> Result<(Cli, Vec<OsString>)>
         if given.contains_id("lr") && saved.has_default_min_lr() {
             settled.push("min_lr".into());
         }
+        if given.get_flag("no_balance") && saved.text("no_balance") != "true" {
+            settled.push("aux_loss".into());
+        }
         arguments.extend(file_flags(&RunFolder::config(out), command, run, &given, &mut settled, console)?);
     }
     Ok((Cli::parse_from(&arguments), arguments))

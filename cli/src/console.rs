@@ -198,7 +198,7 @@ impl Progress for Console {
     fn should_stop(&mut self) -> bool {
         let stop = self.signals.received();
         if stop && self.run.is_some() {
-            self.note("saving a checkpoint, as a signal has asked; SIGQUIT (Ctrl-\\) exits without one");
+            self.note("saving a checkpoint, as a signal has asked; SIGQUIT (Ctrl-\\) now exits without one");
         }
         stop
     }

@@ -16,12 +16,15 @@ use crate::files::output::Output;
 use crate::layers::head::Targets;
 use crate::layout::{Layout, Parameter};
 use crate::progress::Progress;
-use crate::sharding::{Mesh, Placement, total};
+use crate::sharding::{Mesh, Placement, on_all_ranks, total};
 use crate::source::Source;
 use crate::step::Step;
 use crate::training::{gib, room};
 use crate::weights::Weights;
 use crate::{pretrained, selection};
+
+/// In a safetensors file and in the index of its shards.
+const HEADER_BYTES_PER_TENSOR: usize = 256;
 
 /// The weights of a [`Source`] on a device, and the recipe that computes with them.
 pub struct Model<'a> {
@@ -159,7 +162,7 @@ impl<'a> Model<'a> {
             // Ranks work in step, so all take equally many.
             let count = batch.min(windows - first);
             let (start, end) = (first + ranks.rank() * count, windows.min(first + ranks.count() * count));
-            let batch = corpus.part(start..start + count, windows, |window| window)?;
+            let batch = on_all_ranks(ranks, corpus.part(start..start + count, windows, |window| window))?;
             let mut feed =
                 Feed::new(self.stream.device(), [1, count, corpus.seq_len()], corpus.documents_per_window())?;
             feed.upload(&self.stream, &batch)?;
@@ -170,6 +173,7 @@ impl<'a> Model<'a> {
             counted += batch.counted() as u64;
             progress.evaluated(end as u64, windows as u64);
         }
+        self.placement.mesh.check_capacity()?;
         let (sum, counted) = (total(ranks, sum)?, ranks.each(counted)?.into_iter().sum());
         Ok(Evaluation { loss: sum / counted as f64, tokens: counted })
     }
@@ -178,6 +182,15 @@ impl<'a> Model<'a> {
     pub fn save(&self, folder: &Path, progress: &mut dyn Progress) -> Result<()> {
         let fill = |output: &mut Output| self.write(output, progress);
         write_jointly(folder, Output::SMALL_BACKLOG, self.ranks(), fill, |_, _| Ok(()))?.wait()
+    }
+
+    /// About the size of what [`save`](Self::save) writes.
+    pub(crate) fn saved_bytes(&self) -> u64 {
+        let config = &self.source.config;
+        let head = if config.saves_tied_head() { config.vocab as u64 * config.hidden as u64 } else { 0 };
+        let tokenizer: usize = self.source.tokenizer.files().map(|(_, contents)| contents.len()).sum();
+        let headers = HEADER_BYTES_PER_TENSOR * self.layout.parts().len();
+        (config.parameters() + head) * self.weights.dtype().bytes() + (tokenizer + headers) as u64
     }
 
     /// Writes the files of a Hugging Face folder. A checkpoint holds these, and a run resumes by loading them.

@@ -66,7 +66,7 @@ impl Source {
     }
 
     pub(crate) fn shape(config: ModelConfig, tokenizer: Tokenizer) -> Self {
-        Self { config, tokenizer, checkpoint: None }
+        Self { config: config.untrained(), tokenizer, checkpoint: None }
     }
 
     pub(crate) fn in_folder(folder: &Path) -> Result<Self> {
@@ -166,7 +166,7 @@ impl Source {
     /// The same shape with another depth, and so with random weights.
     pub fn with_layers(mut self, layers: usize) -> Result<Self> {
         self.config.set_layers(layers)?;
-        self.checkpoint = None;
+        (self.config, self.checkpoint) = (self.config.untrained(), None);
         Ok(self)
     }
 

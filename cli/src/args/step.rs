@@ -54,10 +54,10 @@ pub struct StepArgs {
     /// The largest norm of the gradients; 0 for no clipping [default: 1]
     #[arg(long, value_name = "X")]
     pub clip: Option<f64>,
-    /// Leave the routers' balancing biases as they are
+    /// Do not balance the experts' load: leave the routers' biases as they are, and add no auxiliary loss
     #[arg(long)]
     pub no_balance: bool,
-    /// The factor on an auxiliary loss that evens out the experts' load [default: 0]
+    /// The factor on an auxiliary loss that evens out the experts' load [default: 0.01 from random weights, else the model's]
     #[arg(long, value_name = "X")]
     pub aux_loss: Option<f64>,
     /// Keep SwiGLU's input in FP8 for the backward pass, which halves it and changes the gradients a little
@@ -122,7 +122,8 @@ impl StepArgs {
         settings.weight_decay = self.weight_decay.unwrap_or(settings.weight_decay);
         settings.betas = self.betas.unwrap_or(settings.betas);
         settings.clip = self.clip.unwrap_or(settings.clip);
-        (settings.balance, settings.aux_loss) = (!self.no_balance, self.aux_loss.unwrap_or(settings.aux_loss));
+        settings.balance = !self.no_balance;
+        settings.aux_loss = self.aux_loss.unwrap_or(if settings.balance { settings.aux_loss } else { 0.0 });
         settings.fp8_swiglu_input = self.fp8_swiglu_input;
         settings.memory = self.memory.map(|gib| (gib * f64::from(1 << 30)) as u64);
         settings.seed = self.seed.unwrap_or(settings.seed);

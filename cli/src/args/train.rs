@@ -24,7 +24,7 @@ pub struct TrainArgs {
     pub val_fraction: Option<f64>,
     #[command(flatten, next_help_heading = "Run")]
     pub records: RecordArgs,
-    /// The folder for the config, the metrics, checkpoints and the model [default: nothing is written]
+    /// The folder for the config, the metrics, checkpoints and the model [default: a new one in runs/; none for the manual]
     #[arg(long, value_name = "DIR", help_heading = "Run")]
     pub out: Option<PathBuf>,
     /// The length of the run in steps
@@ -51,7 +51,7 @@ pub struct TrainArgs {
     /// Take windows in the order of the files
     #[arg(long, help_heading = "Run")]
     pub no_shuffle: bool,
-    /// Save a checkpoint after every N steps, and after the last [default: every half hour]
+    /// Save a checkpoint after every N steps; the last step always has one [default: every half hour]
     #[arg(long, value_name = "N", help_heading = "Checkpoints")]
     pub save_every: Option<u64>,
     /// The number of checkpoints to keep [default: 2]
@@ -60,7 +60,7 @@ pub struct TrainArgs {
     /// Save a checkpoint after this step and stop, without changing the schedule
     #[arg(long, value_name = "STEP", help_heading = "Checkpoints")]
     pub stop_at: Option<u64>,
-    /// Go on with the run in --out from its newest whole checkpoint, or start it if there is none
+    /// Go on with the run in --out from its newest whole checkpoint, or start it; more --steps extend a finished one
     #[arg(long, help_heading = "Checkpoints")]
     pub resume: bool,
 }

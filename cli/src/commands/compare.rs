@@ -66,7 +66,7 @@ pub fn run(CompareArgs { recipes, train }: &CompareArgs, console: &mut Console) 
         console.say(&format!("run {number} of {}: {name}", plan.len()));
         (args.step.recipe, args.step.seed, args.out) = (RecipeChoice::Named(recipe), Some(seed), Some(folder.clone()));
         if train.resume && folder.join("model").exists() {
-            console.say(&format!("note: {name} has finished before, and stays as it is"));
+            console.say(&format!("note: {name} has finished before"));
         }
         let diverged = match train::sit(&args, &mut corpora, console) {
             Ok(_) if console.signals.received() => return Err(Failure::stopped()),

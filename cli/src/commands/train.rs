@@ -18,6 +18,8 @@ use crate::run_config::{self, RunConfig};
 const MANUAL: &[&str] = include!(concat!(env!("OUT_DIR"), "/manual.rs"));
 /// The default length of a run from random weights on the manual: about a minute for `tiny` on two cores.
 const MANUAL_STEPS: u64 = 500;
+/// Where a run without `--out` makes its folder.
+const RUNS: &str = "runs";
 const SAMPLE_PROMPT: &str = "The";
 /// A share of `--epochs` that counts for nothing: in binary, 1.1 times 100 is more than 110.
 const ROUNDING_ERROR: f64 = 1e-12;
@@ -40,11 +42,14 @@ pub fn run(args: &TrainArgs, console: &mut Console) -> Result<()> {
 
 /// Takes a run as far as it goes this time. `read` keeps its data for a later run that has the same.
 pub fn sit(args: &TrainArgs, read: &mut Option<Corpora>, console: &mut Console) -> Result<Ending> {
-    let resumed = earlier_run(args, console)?;
-    if let Some(folder) = &resumed
+    let mut resumed = earlier_run(args, console)?;
+    if let Some(folder) = &mut resumed
         && let Some(summary) = folder.outcome()?
     {
-        return finished_before(args, folder, &summary);
+        if !asks_for_more(args, folder, &summary)? {
+            return finished_before(args, folder, &summary);
+        }
+        folder.extend(summary.steps, console)?;
     }
     let saved = resumed.as_ref().map(RunFolder::source).transpose()?.flatten();
     let mut source = saved.map_or_else(|| args.step.source(console), Ok)?;
@@ -78,12 +83,21 @@ pub fn sit(args: &TrainArgs, read: &mut Option<Corpora>, console: &mut Console) 
     };
     let mut trainer = Trainer::new(&stream, &source, settings, validation.as_ref(), console)?;
     let mut folder = None;
-    if let Some(out) = &args.out {
-        folder =
-            Some(RunConfig::new(args, &source, &settings, trainer.state(), &course)?.write(out, resumed, console)?);
+    if has_folder(args) {
+        trainer.check_disk_space(args.out.as_deref().unwrap_or(RUNS.as_ref()), &course, done)?;
+        let config = RunConfig::new(args, &source, &settings, trainer.state(), &course)?;
+        let out = args.out.clone().map_or_else(|| RunFolder::new_path(RUNS.as_ref(), &console.ranks()), Ok)?;
+        folder = Some(config.write(&out, resumed, console)?);
     }
     announce_model(args, &source, settings.recipe, &trainer, done > 0, console);
     announce_course(args, &settings, &data, &course, console);
+    match &folder {
+        None => console.say("note: without --data or --out, this is a demonstration, and its result is not saved"),
+        Some(folder) if args.out.is_none() => {
+            console.say(&format!("saving to {0}; --resume --out {0} goes on with it", folder.path().display()))
+        }
+        Some(_) => {}
+    }
     announce_example(&data.example(&source)?, console);
     if done > 0 {
         console.say(&format!("resuming after step {done}"));
@@ -105,7 +119,9 @@ pub fn sit(args: &TrainArgs, read: &mut Option<Corpora>, console: &mut Console) 
     json["state"] = trainer.state().name().into();
     json["peak_gib"] = gib(stream.device().memory().peak).into();
     json["predicted_peak_gib"] = gib(trainer.predicted_peak()).into();
-    if let Some(out) = args.out.as_ref().filter(|_| !summary.finished) {
+    let out = folder.as_ref().map(RunFolder::path);
+    json["out"] = out.map(Path::to_string_lossy).into();
+    if let Some(out) = out.filter(|_| !summary.finished) {
         text +=
             &format!("\nstopped after step {}; to go on: fp8 train --resume --out {}", summary.steps, for_a_shell(out));
     } else if let Some(model) = folder.map(|folder| folder.model()) {
@@ -120,12 +136,19 @@ pub fn sit(args: &TrainArgs, read: &mut Option<Corpora>, console: &mut Console) 
     Ok(Ending { text, json, finished: summary.finished })
 }
 
+/// Only the demonstration on the manual has none.
+fn has_folder(args: &TrainArgs) -> bool {
+    args.out.is_some() || !args.data.is_empty() || args.save_every.is_some() || args.stop_at.is_some()
+}
+
 /// The run to resume, if there is one. Otherwise `--out` is free for a new one.
 fn earlier_run(args: &TrainArgs, console: &mut Console) -> Result<Option<RunFolder>> {
+    if has_folder(args) {
+        console.signals.catch()?;
+    }
     let Some(out) = &args.out else {
         return if args.resume { Err(Failure::input("--resume needs the run's folder; give --out")) } else { Ok(None) };
     };
-    console.signals.catch()?;
     let resumed = args.resume.then(|| RunFolder::resume(out, &console.ranks(), console)).transpose()?.flatten();
     match resumed {
         Some(_) => run_config::check_model(args, out)?,
@@ -137,21 +160,25 @@ fn earlier_run(args: &TrainArgs, console: &mut Console) -> Result<Option<RunFold
     Ok(resumed)
 }
 
-/// A job that is queued again after its end must not fail, and one that asks for more must not seem to succeed.
-fn finished_before(args: &TrainArgs, folder: &RunFolder, summary: &Summary) -> Result<Ending> {
-    let (steps, model) = (summary.steps, folder.model());
-    let further = match folder.has_checkpoints()? {
-        true => format!("to train further, move {} away and resume, or give it as --model", model.display()),
-        false => format!("to train further, give {} as --model, with another --out", model.display()),
-    };
-    let mut epochs = f64::INFINITY;
-    if let Some(out) = args.out.as_ref().filter(|_| args.epochs.is_some()) {
-        read_metrics(out, |line| epochs = line["epoch"].as_f64().unwrap_or(epochs))?;
-    }
+/// Whether the flags make a run that has finished longer.
+fn asks_for_more(args: &TrainArgs, folder: &RunFolder, summary: &Summary) -> Result<bool> {
+    let Some(asked) = args.epochs else { return Ok(args.steps.is_some_and(|asked| asked > summary.steps)) };
+    let mut epochs_per_step = f64::INFINITY;
+    read_metrics(folder.path(), |line| {
+        epochs_per_step =
+            line["epoch"].as_f64().zip(line["step"].as_f64()).map_or(epochs_per_step, |(epoch, step)| epoch / step);
+    })?;
     // Epochs were rounded up to whole steps, so only a number beyond rounding errors asks for more.
-    let more_epochs = args.epochs.is_some_and(|asked| asked > epochs * (1.0 + ROUNDING_ERROR));
-    if more_epochs || args.steps.is_some_and(|asked| asked != steps) {
-        return Err(Failure::input(format!("the run has finished, after {steps} steps; {further}")));
+    Ok(asked > epochs_per_step * summary.steps as f64 * (1.0 + ROUNDING_ERROR))
+}
+
+/// A job that is queued again after its end must not fail, and one that asks for another run must not seem to succeed.
+fn finished_before(args: &TrainArgs, folder: &RunFolder, summary: &Summary) -> Result<Ending> {
+    let (steps, model, further) = (summary.steps, folder.model(), "more --steps or --epochs extend it");
+    if args.steps.is_some_and(|asked| asked < steps) {
+        return Err(Failure::input(format!(
+            "the run has finished, after {steps} steps; for a shorter one, change --out"
+        )));
     }
     if let Some(out) = &args.out
         && let Some(flag) = run_config::changed_flag(args, out)?
@@ -162,7 +189,7 @@ fn finished_before(args: &TrainArgs, folder: &RunFolder, summary: &Summary) -> R
         )));
     }
     let mut json = json!(summary);
-    json["model"] = model.to_string_lossy().into();
+    (json["out"], json["model"]) = (folder.path().to_string_lossy().into(), model.to_string_lossy().into());
     Ok(Ending {
         text: format!("nothing to do: the run has finished, after {steps} steps; {further}"),
         json,
@@ -257,9 +284,6 @@ fn announce_course(args: &TrainArgs, settings: &Settings, data: &Corpus, course:
     }
     if warmup > steps {
         console.say(&format!("note: the run ends within its --warmup of {warmup} steps, so it never reaches --lr"));
-    }
-    if args.out.is_none() {
-        console.say("note: without --out, the result is not saved");
     }
 }
 

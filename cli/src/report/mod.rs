@@ -9,6 +9,7 @@ mod run;
 use std::fs;
 use std::path::Path;
 
+use fp8_data::files::partial;
 use indicatif::HumanCount;
 
 pub(crate) use self::html::html;
@@ -64,7 +65,13 @@ pub fn write(path: &Path, runs: &[Run], verdict: Html) -> Result<()> {
         html!("<title>fp8: {}</title>", names),
         include_str!("page.css"),
     );
-    path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::write(path, page)).map_err(failed)
+    path.parent().map_or(Ok(()), fs::create_dir_all).map_err(failed)?;
+    if path.exists() && !path.is_file() {
+        // Such as /dev/stdout.
+        return fs::write(path, page).map_err(failed);
+    }
+    // An earlier report stays until this one is whole, and a link to it stays a link.
+    partial::replace(&path.canonicalize().unwrap_or(path.to_owned()), page.as_bytes()).map_err(failed)
 }
 
 fn overview(runs: &[Run]) -> Html {

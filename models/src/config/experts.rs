@@ -1,6 +1,13 @@
 //! The shape of a model's experts, whichever family's keys it came from.
 
+use super::keys::Keys;
+
 pub(super) const MAX_EXPERTS: usize = 1 << 10;
+/// The factor that the published configs of Qwen3 and DeepSeek-V2 have.
+const AUX_LOSS: f64 = 1e-3;
+/// That of the Switch Transformer. Random routers collapse within a few steps under less, and a bias needs hundreds to
+/// undo that.
+pub(super) const AUX_LOSS_FROM_SCRATCH: f64 = 1e-2;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct ExpertsConfig {
@@ -24,6 +31,13 @@ impl ExpertsConfig {
     /// Only DeepSeek-V3's checkpoints have a place for a balancing bias.
     pub fn has_bias(&self) -> bool {
         !self.softmax
+    }
+
+    /// The factor on the auxiliary loss that keeps a trained router balanced. One with a bias needs none.
+    pub(super) fn aux_loss(&self, keys: Keys) -> f64 {
+        let given =
+            ["router_aux_loss_coef", "aux_loss_alpha"].into_iter().find_map(|key| keys.positive(key, None).ok());
+        if self.has_bias() { 0.0 } else { given.unwrap_or(AUX_LOSS) }
     }
 
     /// The weights of the router, the shared experts, and so many of the others.

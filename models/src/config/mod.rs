@@ -50,6 +50,8 @@ pub struct ModelConfig {
     pub(crate) end_tokens: Vec<u32>,
     pub(crate) deepseek: Option<DeepSeekConfig>,
     pub(crate) experts: Option<ExpertsConfig>,
+    /// The factor on the auxiliary loss that balances its experts, unless a run names another.
+    pub(crate) aux_loss: f64,
     /// The weights that share a scale, if its checkpoint is in FP8.
     pub(crate) scale_block: [usize; 2],
     /// The names of the linear layers that stay in BF16. They belong to a run, and are not exported.
@@ -95,9 +97,13 @@ impl ModelConfig {
         if !head_dim.is_multiple_of(2) {
             refuse!("`{head_key}` is {head_dim}, and RoPE needs it even");
         }
+        let layers = keys.size("num_hidden_layers", None, MAX_LAYERS)?;
         Ok(Self {
             family,
-            layers: keys.size("num_hidden_layers", None, MAX_LAYERS)?,
+            layers,
+            aux_loss: experts
+                .filter(|experts| experts.dense_layers < layers)
+                .map_or(0.0, |experts| experts.aux_loss(keys)),
             hidden,
             heads,
             kv_heads,
@@ -195,6 +201,12 @@ impl ModelConfig {
         );
         let experts = self.experts.map(|experts| ExpertsConfig { dense_layers: dense, ..experts });
         Self { layers: dense + sparse, vocab: self.vocab.min(256), experts, bf16_layers: Vec::new(), ..self.clone() }
+    }
+
+    /// The same for a model that starts from random weights.
+    pub(crate) fn untrained(self) -> Self {
+        let aux_loss = self.routers().map_or(0.0, |_| self.aux_loss.max(experts::AUX_LOSS_FROM_SCRATCH));
+        Self { aux_loss, ..self }
     }
 
     pub(crate) fn set_layers(&mut self, layers: usize) -> Result<()> {

@@ -9,6 +9,8 @@ mod gathering;
 mod placement;
 mod token_dispatcher;
 
+use std::sync::{Arc, OnceLock};
+
 pub(crate) use collector::Collector;
 use fp8_core::abi::Reduction;
 use fp8_host::Ranks;
@@ -16,7 +18,7 @@ pub(crate) use gathering::Gathering;
 pub(crate) use placement::{Cut, Placement, Run};
 pub(crate) use token_dispatcher::{AllToAllPlan, TokenDispatcher};
 
-use crate::error::{Result, refuse};
+use crate::error::{Error, Result, refuse};
 
 /// The groups that a rank belongs to. By default it is alone.
 #[derive(Clone, Default)]
@@ -26,6 +28,8 @@ pub(crate) struct Mesh {
     axes: [[Ranks; 2]; 3],
     /// The tokens that a rank's experts can take, over their even share.
     capacity: f64,
+    /// Why the tokens of a layer did not fit that capacity. Its results are then NaN, so that its step changes nothing.
+    overflow: Arc<OnceLock<String>>,
 }
 
 impl Mesh {
@@ -33,7 +37,17 @@ impl Mesh {
     pub fn new(all: &Ranks, [shard_ranks, expert_ranks]: [usize; 2], capacity: f64) -> Result<Self> {
         let whole = [Ranks::default(), all.clone()];
         let axis = |length| if length == 1 { Ok(whole.clone()) } else { all.split(length) };
-        Ok(Self { all: all.clone(), axes: [axis(shard_ranks)?, axis(expert_ranks)?, axis(1)?], capacity })
+        Ok(Self {
+            all: all.clone(),
+            axes: [axis(shard_ranks)?, axis(expert_ranks)?, axis(1)?],
+            capacity,
+            overflow: Arc::default(),
+        })
+    }
+
+    /// Fails on all ranks if the experts of any were sent more tokens than they have room for.
+    pub fn check_capacity(&self) -> Result<()> {
+        on_all_ranks(&self.all, self.overflow.get().cloned().map(Error::Run).map_or(Ok(()), Err))
     }
 
     /// The ranks that hold a parameter between them.
@@ -57,6 +71,16 @@ pub(crate) fn largest(ranks: &Ranks, magnitudes: &[f32]) -> Result<Vec<f32>> {
 /// The sum of each rank's `term`, in their order.
 pub(crate) fn total(ranks: &Ranks, term: f64) -> Result<f64> {
     Ok(ranks.each(term.to_bits())?.into_iter().map(f64::from_bits).sum())
+}
+
+/// Fails on all ranks if the `outcome` of any is a failure, so that they can still save a checkpoint together.
+pub(crate) fn on_all_ranks<T>(ranks: &Ranks, outcome: Result<T>) -> Result<T> {
+    if !ranks.any(outcome.is_err())? {
+        return outcome;
+    }
+    let messages = ranks.exchange(&outcome.as_ref().err().map(Error::to_string).unwrap_or_default())?;
+    let (rank, message) = messages.iter().enumerate().find(|(_, message)| !message.is_empty()).unzip();
+    outcome.and(Err(Error::Run(format!("rank {}: {}", rank.unwrap_or(0), message.map_or("", String::as_str)))))
 }
 
 /// Refuses to go on unless every rank gives the same `lines`, each of which names what it holds.

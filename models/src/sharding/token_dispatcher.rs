@@ -12,7 +12,7 @@ use fp8_host::{Ranks, Stream, Tensor};
 
 use super::placement::deal_experts;
 use super::{Cut, Mesh};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::layers::router::Routing;
 use crate::operand::{Operand, QuantizationSpec};
 use crate::step::Step;
@@ -178,11 +178,12 @@ impl AllToAllPlan {
             }
             let share = (ranks.count() * routing.slots.elements() * own) as f64 / experts as f64;
             let (load, rank) = (loads.iter().sum::<u64>() as f64 / share, mesh.all.rank() - ranks.rank() + rank);
-            return Err(Error::Run(format!(
+            mesh.overflow.get_or_init(|| format!(
                 "the experts of rank {rank} were sent {load:.2} times their share of the tokens, and have room for {}; \
-                 no token is dropped, so raise --expert-capacity and --resume",
+                 no token is dropped, so raise --expert-capacity",
                 mesh.capacity
-            )));
+            ));
+            return Ok(Self::new(&vec![0; counts.len()], ranks));
         }
         Ok(Self::new(&counts, ranks))
     }

@@ -44,7 +44,8 @@ impl Checkpoint {
             save_histories(trainer, output.enter(AMAXES))
         };
         write_jointly(folder, backlog, &ranks, fill, move |folder, files| {
-            metrics.sync_data()?;
+            // A lost log is no reason to lose the checkpoint too.
+            let _ = metrics.sync_data();
             Manifest { version: manifest::VERSION, step, updates, run, files }.write(folder)
         })
     }

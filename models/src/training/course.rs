@@ -16,7 +16,7 @@ pub struct Course {
     pub shuffle: bool,
     /// Validates after every so many steps, as well as after the last.
     pub eval_every: Option<u64>,
-    /// Saves a checkpoint after every so many steps, and after the last. `None` saves one every half hour.
+    /// Saves a checkpoint after every so many steps, or else every half hour. The last step always has one.
     pub save_every: Option<u64>,
     /// The number of checkpoints to keep.
     pub keep: usize,

@@ -1,6 +1,7 @@
 //! The folder in which a run leaves its results.
 
 use std::fs::{self, TryLockError};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use fp8_host::Ranks;
@@ -18,10 +19,11 @@ use crate::data::Corpus;
 use crate::error::{Error, Result, refuse};
 use crate::files::partial::{self, Partial};
 use crate::progress::Progress;
+use crate::sharding::on_all_ranks;
 use crate::source::Source;
 
 const CONFIG: &str = "config.toml";
-const CHECKPOINTS: &str = "checkpoints";
+pub(super) const CHECKPOINTS: &str = "checkpoints";
 const MODEL: &str = "model";
 
 /// A folder that belongs to one run, and while this value lives, to one job. All its ranks make the same calls, and
@@ -51,6 +53,26 @@ impl RunFolder {
         Ok(())
     }
 
+    /// Makes an empty folder in `parent` that no other run has taken: `run-1`, or the one after the highest there.
+    #[doc(hidden)]
+    pub fn new_path(parent: &Path, ranks: &Ranks) -> Result<PathBuf> {
+        let claim = || {
+            fs::create_dir_all(parent)?;
+            let number_of = |entry: fs::DirEntry| entry.file_name().to_str()?.strip_prefix("run-")?.parse::<u32>().ok();
+            let mut number = u64::from(fs::read_dir(parent)?.flatten().filter_map(number_of).max().unwrap_or(0));
+            loop {
+                number += 1;
+                let name = format!("run-{number}");
+                match fs::create_dir(parent.join(&name)) {
+                    Err(cause) if cause.kind() == ErrorKind::AlreadyExists => {}
+                    outcome => return outcome.map(|()| name),
+                }
+            }
+        };
+        let name = ranks.is_first().then(claim).transpose().map_err(|cause| unusable(parent, cause));
+        Ok(parent.join(&ranks.exchange(&on_all_ranks(ranks, name)?.unwrap_or_default())?[0]))
+    }
+
     /// Makes the folder of a new run, and writes `config`, the text that repeats it.
     pub fn create(path: &Path, config: &str, ranks: &Ranks, progress: &mut dyn Progress) -> Result<Self> {
         check_shared(path, ranks)?;
@@ -65,7 +87,8 @@ impl RunFolder {
         folder.set_config(config).map(|()| folder)
     }
 
-    /// Takes up the run in `path`, if there is one, at its newest whole checkpoint. Nothing changes until it trains.
+    /// Takes up the run in `path`, if there is one, at its newest whole checkpoint. Until it trains, nothing
+    /// changes, but that the remains of an unfinished save go.
     pub fn resume(path: &Path, ranks: &Ranks, progress: &mut dyn Progress) -> Result<Option<Self>> {
         let barely_begun = fs::metadata(path.join(METRICS)).is_ok_and(|metrics| metrics.len() == 0);
         if !(has(path, CONFIG) || barely_begun) {
@@ -75,10 +98,30 @@ impl RunFolder {
             return Ok(None);
         }
         let mut folder = Self::lock(path, ranks, progress)?;
+        for place in [path, &folder.shelf.folder].into_iter().filter(|place| ranks.is_first() && place.exists()) {
+            partial::sweep(place).map_err(|cause| Error::writing(place, cause))?;
+        }
         if !has(path, MODEL) {
             folder.checkpoint = folder.shelf.newest_whole(progress)?;
         }
         Ok(Some(folder))
+    }
+
+    /// Lets a run that has finished after so many `steps` go on from the checkpoint of the last.
+    #[doc(hidden)]
+    pub fn extend(&mut self, steps: u64, progress: &mut dyn Progress) -> Result<()> {
+        if self.shelf.steps()?.first() == Some(&steps) {
+            self.checkpoint = self.shelf.newest_whole(progress)?.filter(|last| last.manifest.step == steps);
+        }
+        if self.checkpoint.is_none() {
+            refuse!(
+                "the run in {} has finished, and has no checkpoint of its last step, {steps}; to train further, give {} as \
+                 --model, with another --out",
+                self.path.display(),
+                self.model().display()
+            );
+        }
+        Ok(())
     }
 
     fn lock(path: &Path, ranks: &Ranks, progress: &mut dyn Progress) -> Result<Self> {
@@ -102,6 +145,11 @@ impl RunFolder {
         path.join(CONFIG)
     }
 
+    /// The folder itself.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     /// Where the trained model is saved.
     pub fn model(&self) -> PathBuf {
         self.path.join(MODEL)
@@ -118,12 +166,6 @@ impl RunFolder {
         self.checkpoint.as_ref().map(|checkpoint| checkpoint.manifest.run.global_batch)
     }
 
-    /// Whether it has any checkpoint, whole or not.
-    #[doc(hidden)]
-    pub fn has_checkpoints(&self) -> Result<bool> {
-        Ok(!self.shelf.steps()?.is_empty())
-    }
-
     /// The model in that checkpoint, from which the trainer must be made.
     pub fn source(&self) -> Result<Option<Source>> {
         self.checkpoint.as_ref().map(|checkpoint| Source::in_folder(&checkpoint.model())).transpose()
@@ -132,15 +174,20 @@ impl RunFolder {
     /// How the run ended, if it has saved its model.
     #[doc(hidden)]
     pub fn outcome(&self) -> Result<Option<Summary>> {
+        if !has(&self.path, MODEL) {
+            return Ok(None);
+        }
         let mut summary = Summary { finished: true, ..Summary::default() };
-        let read = || read_metrics(&self.path, |line| summary.recall(&line));
-        Ok(has(&self.path, MODEL).then(read).transpose()?.map(|_| summary))
+        read_metrics(&self.path, |line| summary.recall(&line))?;
+        // The log may have lost its last lines.
+        summary.steps = self.shelf.steps()?.into_iter().fold(summary.steps, u64::max);
+        Ok(Some(summary))
     }
 
     /// Refuses a run that cannot go on from here. Worth asking before a long preparation.
     #[doc(hidden)]
     pub fn admit(&self, settings: &Settings, data: &Corpus, course: &Course) -> Result<()> {
-        if has(&self.path, MODEL) {
+        if has(&self.path, MODEL) && self.checkpoint.is_none() {
             refuse!("the run in {} has finished; choose another --out", self.path.display());
         }
         let Some(Checkpoint { folder, manifest }) = &self.checkpoint else { return Ok(()) };
@@ -168,17 +215,19 @@ impl RunFolder {
     }
 
     /// Clears away all that came after the checkpoint, and sums up what came before. The first rank gets the logs.
-    pub(super) fn rewind(&self) -> Result<(Summary, Option<Logs>)> {
+    pub(super) fn rewind(&self, progress: &mut dyn Progress) -> Result<(Summary, Option<Logs>)> {
         let (step, mut summary) = (self.step(), Summary::default());
         if !self.shelf.ranks.is_first() {
             return Ok((Summary { steps: step, ..summary }, None));
         }
-        for folder in [&self.path, &self.shelf.folder].into_iter().filter(|folder| folder.exists()) {
-            partial::sweep(folder).map_err(|cause| Error::writing(folder, cause))?;
+        if has(&self.path, MODEL) {
+            let earlier = unused(&self.path.join(format!("{MODEL}-until-{step}")));
+            fs::rename(self.model(), &earlier).map_err(|cause| Error::writing(&earlier, cause))?;
+            progress.note(&format!("the model of step {step} is kept as {}", earlier.display()));
         }
         let mut passed_over = self.shelf.steps()?.into_iter().filter(|&other| other > step);
         passed_over.try_for_each(|other| self.shelf.set_aside(other, "damaged"))?;
-        let logs = Logs::open(&self.path, self.metrics.try_clone()?, step, |line| summary.recall(&line))?;
+        let logs = Logs::open(&self.path, self.metrics.try_clone()?, step, |line| summary.recall(&line), progress)?;
         Ok((Summary { steps: step, ..summary }, Some(logs)))
     }
 
@@ -191,7 +240,14 @@ impl RunFolder {
             (true, skipped) => proven |= !skipped,
         });
         let last_finite = if proven { resumed + 1 } else { resumed.saturating_sub(skipped_in_a_row) };
-        Ok(Saver::new(self.shelf.clone(), self.metrics.try_clone()?.file, run, course, [resumed, last_finite]))
+        Ok(Saver::new(
+            self.shelf.clone(),
+            self.model(),
+            self.metrics.try_clone()?.file,
+            run,
+            course,
+            [resumed, last_finite],
+        ))
     }
 }
 

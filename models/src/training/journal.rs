@@ -29,8 +29,11 @@ impl Journal {
     }
 
     pub fn append(&mut self, line: &impl Serialize) -> Result<()> {
-        // One write for a line, so that a reader never sees half of one.
-        let mut write = || self.file.write_all((serde_json::to_string(line)? + "\n").as_bytes());
+        let mut write = || {
+            let (line, length) = (serde_json::to_string(line)? + "\n", self.file.metadata()?.len());
+            // One write for a line, so that a reader never sees half of one. Nor does half of one stay before the next.
+            self.file.write_all(line.as_bytes()).inspect_err(|_| _ = self.file.set_len(length))
+        };
         write().map_err(|cause| Error::writing(&self.path, cause))
     }
 

@@ -1,5 +1,6 @@
 //! What a run writes of its steps, and how it is read back.
 
+use std::collections::HashSet;
 use std::path::Path;
 
 use serde_json::Value;
@@ -10,30 +11,59 @@ use super::run::StepMetrics;
 use super::tensorboard::Events;
 use crate::error::{Error, Result};
 use crate::probe::Loss;
+use crate::progress::Progress;
 
 pub(super) const METRICS: &str = "metrics.jsonl";
 pub(super) const HEALTH: &str = "health.jsonl";
 pub(super) const EVENTS: &str = "tensorboard";
 
-/// The logs of a run that is training.
+/// The logs of a run that is training. One that cannot be written ends nothing.
 pub(super) struct Logs {
     metrics: Journal,
     health: Journal,
-    events: Events,
+    /// Absent once it has failed, since TensorBoard reads nothing after a damaged record.
+    events: Option<Events>,
+    /// The failures that have been warned of.
+    failures: HashSet<String>,
 }
 
 impl Logs {
     /// Cuts the logs in `folder` back to `step`, and shows `visit` the metrics that stay.
-    pub fn open(folder: &Path, mut metrics: Journal, step: u64, visit: impl FnMut(Value)) -> Result<Self> {
+    pub fn open(
+        folder: &Path,
+        mut metrics: Journal,
+        step: u64,
+        visit: impl FnMut(Value),
+        progress: &mut dyn Progress,
+    ) -> Result<Self> {
         let mut health = Journal::open(&folder.join(HEALTH)).map_err(|cause| Error::writing(folder, cause))?;
         metrics.trim(step, visit)?;
         health.trim(step, drop)?;
-        Ok(Self { metrics, health, events: Events::create(&folder.join(EVENTS), step + 1)? })
+        let mut logs = Self { metrics, health, events: None, failures: HashSet::new() };
+        match Events::create(&folder.join(EVENTS), step + 1) {
+            Ok(events) => logs.events = Some(events),
+            Err(failure) => logs.warn(&failure, progress),
+        }
+        Ok(logs)
     }
 
-    pub fn record(&mut self, metrics: &StepMetrics, health: Option<&Health>) -> Result<()> {
-        self.metrics.append(metrics)?;
-        health.map_or(Ok(()), |health| self.health.append(health))?;
+    pub fn record(&mut self, metrics: &StepMetrics, health: Option<&Health>, progress: &mut dyn Progress) {
+        let outcomes = [
+            self.metrics.append(metrics),
+            health.map_or(Ok(()), |health| self.health.append(health)),
+            self.record_events(metrics, health).inspect_err(|_| self.events = None),
+        ];
+        outcomes.iter().filter_map(|outcome| outcome.as_ref().err()).for_each(|failure| self.warn(failure, progress));
+    }
+
+    fn warn(&mut self, failure: &Error, progress: &mut dyn Progress) {
+        if self.failures.insert(failure.to_string()) {
+            progress.warn(&format!("{failure}; the run goes on, and that log will lack steps"));
+        }
+    }
+
+    fn record_events(&mut self, metrics: &StepMetrics, health: Option<&Health>) -> Result<()> {
+        let Some(events) = &mut self.events else { return Ok(()) };
         let line = serde_json::json!(metrics);
         let of_step = line.as_object().into_iter().flatten().filter(|(key, _)| *key != "step").map(|(key, value)| {
             let number = value.as_f64().or(value.as_bool().map(f64::from)).unwrap_or(f64::NAN);
@@ -43,7 +73,7 @@ impl Logs {
             [("max_saturated", saturated), ("max_flushed", flushed), ("min_snr_db", snr_db)]
                 .map(|(name, value)| (format!("fp8/{name}"), value.into()))
         });
-        self.events.scalars(metrics.step, of_step.chain(of_health))
+        events.scalars(metrics.step, of_step.chain(of_health))
     }
 }
 

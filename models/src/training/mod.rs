@@ -4,6 +4,7 @@ mod auto;
 mod benchmark;
 mod checkpoint;
 mod course;
+mod disk;
 #[cfg(test)]
 mod expert_tests;
 mod folder;

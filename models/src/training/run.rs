@@ -1,6 +1,5 @@
 //! The loop of a training run.
 
-use std::ops::RangeInclusive;
 use std::time::Instant;
 
 use serde::Serialize;
@@ -9,13 +8,14 @@ use serde_json::Value;
 use super::course::Course;
 use super::folder::RunFolder;
 use super::health::{Health, Sampler, Watch};
+use super::logs::Logs;
 use super::manifest::Identity;
-use super::saver::Saver;
+use super::saver::{NO_WAY_BACK, Saver};
 use super::trainer::{Outcome, Trainer};
 use crate::data::{Corpus, Order};
 use crate::error::{Error, Result, refuse};
 use crate::progress::Progress;
-use crate::sharding::agree;
+use crate::sharding::{agree, on_all_ranks};
 
 /// So many skipped steps in a row end a run: its weights no longer change, so it will not recover.
 const MAX_SKIPPED_IN_A_ROW: u64 = 10;
@@ -89,9 +89,20 @@ impl Summary {
     }
 }
 
+/// A run while it trains.
+struct ActiveRun<'r> {
+    data: &'r Corpus,
+    course: Course,
+    summary: Summary,
+    /// Only rank 0 of a run with a folder has them.
+    logs: Option<Logs>,
+    saver: Option<Saver>,
+    skipped_in_a_row: u64,
+}
+
 impl Trainer<'_> {
     /// Trains on `data`. With a `folder`, it goes on from that folder's checkpoint, and writes there each step's
-    /// metrics, further checkpoints, and at the end the model.
+    /// metrics, further checkpoints, and at the end the model. An error that leaves the weights whole saves a checkpoint.
     pub fn train(
         &mut self,
         data: &Corpus,
@@ -99,6 +110,34 @@ impl Trainer<'_> {
         folder: Option<&mut RunFolder>,
         progress: &mut dyn Progress,
     ) -> Result<Summary> {
+        let mut run = self.start(data, course, folder.as_deref(), progress)?;
+        let ended = self.take_steps(&mut run, progress);
+        let ActiveRun { mut summary, saver, skipped_in_a_row, .. } = run;
+        summary.finished = summary.steps == course.schedule.steps;
+        match (ended, saver) {
+            (Err(error @ Error::Diverged(_)), Some(saver)) => return Err(saver.retreat(error)?),
+            (Err(error), Some(saver)) => return Err(saver.rescue(self, summary.steps, error, progress)),
+            (Err(Error::Diverged(problem)), None) => return Err(Error::Diverged(format!("{problem}; {NO_WAY_BACK}"))),
+            (Err(error), None) => return Err(error),
+            (Ok(()), Some(saver)) => saver.finish(self, &summary, progress)?,
+            (Ok(()), None) => {}
+        }
+        // One skipped step may be bad luck.
+        if summary.finished && (skipped_in_a_row > 1 || !summary.loss.is_finite()) {
+            let skipped = format!("every step from {} on was skipped", summary.steps + 1 - skipped_in_a_row);
+            return Err(Error::Diverged(format!("{skipped}, so the run has ended with ruined weights; lower --lr")));
+        }
+        Ok(summary)
+    }
+
+    /// Checks that the run can begin, and restores its checkpoint.
+    fn start<'r>(
+        &mut self,
+        data: &'r Corpus,
+        course: Course,
+        folder: Option<&RunFolder>,
+        progress: &mut dyn Progress,
+    ) -> Result<ActiveRun<'r>> {
         course.check()?;
         if data.seq_len() != self.settings.seq_len {
             refuse!("the data has windows of {} tokens, and the trainer of {}", data.seq_len(), self.settings.seq_len);
@@ -107,79 +146,88 @@ impl Trainer<'_> {
             let (own, planned) = (data.documents_per_window(), self.settings.documents);
             refuse!("the data masks up to {own} documents in a window, and the trainer's settings say {planned}");
         }
-        let (ranks, run) = (self.model.ranks().clone(), Identity::of(&self.settings, data, &course));
-        agree(
-            &ranks,
-            &format!("{course:#?}\n{run:#?}\nresumed after: {:?}", folder.as_ref().map(|folder| folder.step())),
-        )?;
-        let (mut summary, mut logs, mut saver) = (Summary::default(), None, None);
-        if let Some(folder) = &folder {
+        let (identity, resumed) = (Identity::of(&self.settings, data, &course), folder.map(RunFolder::step));
+        agree(self.model.ranks(), &format!("{course:#?}\n{identity:#?}\nresumed after: {resumed:?}"))?;
+        let mut run =
+            ActiveRun { data, course, summary: Summary::default(), logs: None, saver: None, skipped_in_a_row: 0 };
+        if let Some(folder) = folder {
             folder.admit(&self.settings, data, &course)?;
+            self.check_disk_space(folder.path(), &course, folder.step())?;
             folder.checkpoint().map_or(Ok(()), |checkpoint| checkpoint.restore(self, progress))?;
-            saver = Some(folder.saver(run, course)?);
-            (summary, logs) = folder.rewind()?;
+            run.saver = Some(folder.saver(identity, course)?);
+            (run.summary, run.logs) = folder.rewind(progress)?;
         }
+        self.sampler = Sampler::after(run.summary.steps, self.settings.health_every);
+        Ok(run)
+    }
+
+    /// Trains until the schedule ends or the run is to stop. The `run`'s summary is always that of the last whole step.
+    fn take_steps(&mut self, run: &mut ActiveRun, progress: &mut dyn Progress) -> Result<()> {
+        let (ranks, data, course) = (self.model.ranks().clone(), run.data, run.course);
         let steps = course.schedule.steps;
-        let (first, last) = (summary.steps + 1, course.stop_at.unwrap_or(steps).min(steps));
+        let (first, last) = (run.summary.steps + 1, course.stop_at.unwrap_or(steps).min(steps));
         let order = Order::new(data.windows(), course.shuffle.then_some(self.settings.seed));
-        let mut next_batch = data.batches(order, self.part(), self.settings.windows(), summary.steps);
-        self.sampler = Sampler::after(summary.steps, self.settings.health_every);
-        let mut watch = Watch::default();
-        let (start, mut stepping_seconds, mut skipped_in_a_row) = (Instant::now(), 0.0, 0);
+        let mut next_batch = data.batches(order, self.part(), self.settings.windows(), run.summary.steps);
+        let (mut watch, start, mut stepping_seconds) = (Watch::default(), Instant::now(), 0.0);
         for step in first..=last {
-            let mut outcome = self.step(&next_batch()?, course.schedule.rate(step))?;
-            let health = self.health(step, &mut outcome)?;
-            // Whoever asks for a stop may not wait long, so no validation begins then.
-            let due = course.eval_every.is_some_and(|every| step.is_multiple_of(every))
-                && !ranks.any(progress.should_stop())?;
-            let validation = self.validation.filter(|_| due || step == steps);
-            let validation = validation.map(|corpus| self.model.evaluate(corpus, self.settings.batch, progress));
-            let val_loss = validation.transpose()?.map(|evaluation| evaluation.loss);
-            let metrics = StepMetrics { val_loss, ..self.metrics(step, &outcome, data, &course) };
-            logs.as_mut().map_or(Ok(()), |logs| logs.record(&metrics, health.as_ref()))?;
+            let batch = on_all_ranks(&ranks, next_batch())?;
+            let mut outcome = self.step(&batch, course.schedule.rate(step))?;
+            // The step counts, and is logged, even if these fail.
+            let (health, val_loss) = (self.health(step, &mut outcome), self.validate(step, &course, progress));
+            let measured = health.as_ref().ok().and_then(Option::as_ref);
+            let metrics = StepMetrics {
+                val_loss: *val_loss.as_ref().unwrap_or(&None),
+                ..self.metrics(step, &outcome, data, &course)
+            };
+            if let Some(logs) = &mut run.logs {
+                logs.record(&metrics, measured, progress);
+            }
             progress.stepped(&metrics);
-            let origin = health.as_ref().map(|health| format!(", {}", health.origin())).unwrap_or_default();
+            let origin = measured.map(|health| format!(", {}", health.origin())).unwrap_or_default();
             if metrics.skipped {
                 progress.warn(&format!("step {step} was skipped: its gradient was not finite{origin}"));
-            } else if let Some(health) = &health {
+            } else if let Some(health) = measured {
                 watch.warn(health, self.settings.recipe, progress);
             }
 
             stepping_seconds += outcome.seconds;
             let tokens_per_s = (step + 1 - first) as f64 * self.settings.tokens() as f64 / stepping_seconds;
-            summary = Summary {
+            run.summary = Summary {
                 steps: step,
                 skipped_steps: step - self.optimizer.updates,
                 tokens: metrics.tokens,
                 loss: metrics.loss,
-                val_loss,
+                val_loss: metrics.val_loss,
                 tokens_per_s,
                 peak_share: self.peak_share(tokens_per_s),
                 seconds: start.elapsed().as_secs_f64(),
                 finished: false,
             };
-            skipped_in_a_row = if metrics.skipped { skipped_in_a_row + 1 } else { 0 };
-            if skipped_in_a_row == MAX_SKIPPED_IN_A_ROW.min(steps) {
-                return Err(diverged(
-                    step + 1 - skipped_in_a_row..=step,
-                    &origin,
-                    saver.map_or(Ok(None), Saver::retreat)?,
-                ));
+            health.and(val_loss)?;
+            run.skipped_in_a_row = if metrics.skipped { run.skipped_in_a_row + 1 } else { 0 };
+            if run.skipped_in_a_row == MAX_SKIPPED_IN_A_ROW.min(steps) {
+                let first = step + 1 - run.skipped_in_a_row;
+                let problem = format!("the gradient was not finite in every step from {first} to {step}{origin}");
+                return Err(Error::Diverged(problem));
             }
-            let stops = step < steps && (step == last || ranks.any(progress.should_stop())?);
-            saver.as_mut().map_or(Ok(()), |saver| saver.stepped(self, &metrics, stops, progress))?;
+            let stops = step == last || ranks.any(progress.should_stop())?;
+            if let Some(saver) = &mut run.saver {
+                saver.stepped(self, &metrics, stops, progress)?;
+            }
             if stops {
                 break;
             }
         }
-        summary.finished = summary.steps == steps;
-        if summary.finished && skipped_in_a_row > 0 {
-            let first = steps + 1 - skipped_in_a_row;
-            progress.warn(&format!("every step from {first} on was skipped, so the model may be ruined; evaluate it"));
-        }
-        saver.map_or(Ok(()), |saver| saver.finish(summary.finished))?;
-        folder.filter(|_| summary.finished).map_or(Ok(()), |folder| self.model.save(&folder.model(), progress))?;
-        Ok(summary)
+        Ok(())
+    }
+
+    /// The validation loss after `step`, if one is due.
+    fn validate(&self, step: u64, course: &Course, progress: &mut dyn Progress) -> Result<Option<f64>> {
+        // Whoever asks for a stop may not wait long, so no validation begins then.
+        let due = course.eval_every.is_some_and(|every| step.is_multiple_of(every))
+            && !self.model.ranks().any(progress.should_stop())?;
+        let corpus = self.validation.filter(|_| due || step == course.schedule.steps);
+        corpus.map(|corpus| Ok(self.model.evaluate(corpus, self.settings.batch, progress)?.loss)).transpose()
     }
 
     /// What the step has measured. One that was skipped is measured now, to find where it went wrong.
@@ -206,14 +254,4 @@ impl Trainer<'_> {
             val_loss: None,
         }
     }
-}
-
-/// The error that ends a run whose last `steps` were all skipped.
-fn diverged(steps: RangeInclusive<u64>, origin: &str, good_checkpoint: Option<u64>) -> Error {
-    let remedy = match good_checkpoint {
-        Some(step) => format!("--resume goes back to step {step}, and takes a lower --lr or another --recipe"),
-        None => "lower --lr, or check the weights".to_owned(),
-    };
-    let (first, last) = steps.into_inner();
-    Error::Diverged(format!("the gradient was not finite in every step from {first} to {last}{origin}; {remedy}"))
 }

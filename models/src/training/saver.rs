@@ -4,14 +4,16 @@
 //! good once a later step has had a finite gradient, and no older one is removed before that.
 
 use std::fs::{self, File};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use fp8_host::Backend;
 
 use super::checkpoint::Checkpoint;
 use super::course::Course;
+use super::disk;
 use super::manifest::Identity;
-use super::run::StepMetrics;
+use super::run::{StepMetrics, Summary};
 use super::shelf::Shelf;
 use super::trainer::Trainer;
 use crate::error::{Error, Result};
@@ -20,34 +22,54 @@ use crate::progress::Progress;
 
 /// Between the checkpoints of a run that names no number of steps.
 const INTERVAL: Duration = Duration::from_secs(30 * 60);
+/// The steps after which a run's speed is known, and so how many such intervals it will last.
+const STEPS_TO_SETTLE: u64 = 3;
+/// The remedy for a run that has diverged without a good checkpoint.
+pub(super) const NO_WAY_BACK: &str = "lower --lr, or check the weights";
 
 pub(super) struct Saver {
     shelf: Shelf,
+    /// Where the trained model goes.
+    model: PathBuf,
     metrics: File,
     run: Identity,
     course: Course,
     last_save: Instant,
+    /// The step of the last checkpoint that was begun or resumed from.
+    saved: u64,
     /// The step after which this sitting began.
     resumed: u64,
     /// The last step whose gradient was finite, in any sitting. Checkpoints from it on are not yet known to be good.
     last_finite: u64,
     /// Whether the shelf may hold too many, as it may when a run resumes.
     crowded: bool,
+    /// Whether a save has failed, which the other ranks may not know.
+    has_failed: bool,
     /// The disk's work, which goes on while the device trains.
     job: Job,
 }
 
 impl Saver {
-    pub fn new(shelf: Shelf, metrics: File, run: Identity, course: Course, [resumed, last_finite]: [u64; 2]) -> Self {
+    pub fn new(
+        shelf: Shelf,
+        model: PathBuf,
+        metrics: File,
+        run: Identity,
+        course: Course,
+        [resumed, last_finite]: [u64; 2],
+    ) -> Self {
         Self {
             shelf,
+            model,
             metrics,
             run,
             course,
             last_save: Instant::now(),
+            saved: resumed,
             resumed,
             last_finite,
             crowded: true,
+            has_failed: false,
             job: Job::default(),
         }
     }
@@ -56,66 +78,116 @@ impl Saver {
     pub fn stepped(
         &mut self,
         trainer: &mut Trainer,
-        &StepMetrics { step, skipped, .. }: &StepMetrics,
+        &StepMetrics { step, skipped, tokens_per_s, .. }: &StepMetrics,
         stops: bool,
         progress: &mut dyn Progress,
     ) -> Result<()> {
         if !skipped {
             self.last_finite = step;
         }
+        if step == self.resumed + STEPS_TO_SETTLE && self.course.save_every.is_none() && !stops {
+            let tokens_left = (self.course.schedule.steps - step) as f64 * trainer.settings.tokens() as f64;
+            let intervals = (tokens_left / tokens_per_s / INTERVAL.as_secs_f64()) as u64;
+            disk::check_space(trainer, &self.shelf, intervals.saturating_add(1), self.course.keep)?;
+        }
         if !skipped && std::mem::take(&mut self.crowded) {
             let (mut saving, shelf, keep) = (std::mem::take(&mut self.job), self.shelf.clone(), self.course.keep);
             self.job = Job::spawn(move || saving.wait().and_then(|()| shelf.prune(keep)));
         }
         let due = match self.course.save_every {
-            Some(every) => step.is_multiple_of(every) || step == self.course.schedule.steps,
+            Some(every) => step.is_multiple_of(every),
             None => self.shelf.ranks.any(self.last_save.elapsed() >= INTERVAL)?,
         };
-        let saves = stops || due && !skipped;
-        if saves || !self.job.is_running() {
-            self.job.wait().map_err(|error| self.with_remedy(error))?;
+        let outcome = if stops || due && !skipped {
+            self.save(trainer, step, progress)
+        } else if self.job.is_running() {
+            Ok(())
+        } else {
+            self.job.wait()
+        };
+        outcome.inspect_err(|_| self.has_failed = true)
+    }
+
+    /// Starts a save, once the one before has ended.
+    fn save(&mut self, trainer: &mut Trainer, step: u64, progress: &mut dyn Progress) -> Result<()> {
+        self.job.wait()?;
+        let prepare = || fs::create_dir_all(&self.shelf.folder).and_then(|()| self.metrics.try_clone());
+        let metrics = prepare().map_err(|cause| Error::writing(&self.shelf.folder, cause))?;
+        self.job =
+            Checkpoint::save(trainer, (self.run, step), (&self.shelf.place(step), backlog()), metrics, progress)?;
+        (self.saved, self.crowded, self.last_save) = (step, true, Instant::now());
+        Ok(())
+    }
+
+    /// Waits for the disk, and saves the model of a run that has finished. The last checkpoint of one that has not will
+    /// prove itself when the run resumes.
+    pub fn finish(mut self, trainer: &mut Trainer, summary: &Summary, progress: &mut dyn Progress) -> Result<()> {
+        if let Err(error) = self.job.wait() {
+            self.has_failed = true;
+            return Err(self.rescue(trainer, summary.steps, error, progress));
         }
-        if saves {
-            self.job = self.save(trainer, step, progress).map_err(|error| self.with_remedy(error))?;
-            (self.crowded, self.last_save) = (true, Instant::now());
+        let ended_well = summary.finished && self.last_finite >= summary.steps;
+        let with_a_good_one = if ended_well { 0 } else { self.unproven()?.len() + 1 };
+        self.shelf.prune(self.course.keep.max(with_a_good_one))?;
+        if summary.finished {
+            trainer.model.save(&self.model, progress).map_err(|error| self.with_remedy(error, progress))?;
         }
         Ok(())
     }
 
-    fn save(&self, trainer: &mut Trainer, step: u64, progress: &mut dyn Progress) -> Result<Job> {
-        let prepare = || fs::create_dir_all(&self.shelf.folder).and_then(|()| self.metrics.try_clone());
-        let metrics = prepare().map_err(|cause| Error::writing(&self.shelf.folder, cause))?;
-        Checkpoint::save(trainer, (self.run, step), (&self.shelf.place(step), backlog()), metrics, progress)
+    /// For a run that an `error` ends after so many whole `steps`: saves them if it can, and adds how to go on.
+    pub fn rescue(mut self, trainer: &mut Trainer, steps: u64, error: Error, progress: &mut dyn Progress) -> Error {
+        // Saving takes all ranks, and only these errors can be one rank's alone.
+        let is_known_to_all = self.shelf.ranks.count() == 1 || !(self.has_failed || matches!(error, Error::Device(_)));
+        if is_known_to_all && !trainer.is_updating {
+            let has_lost_a_save = self.job.wait().is_err() || self.has_failed;
+            let is_saved = if has_lost_a_save && self.shelf.ranks.count() == 1 {
+                self.shelf.place(steps).exists()
+            } else {
+                self.saved == steps
+            };
+            if !is_saved && let Err(failure) = self.save(trainer, steps, progress).and_then(|()| self.job.wait()) {
+                progress.warn(&format!("step {steps} could not be saved: {failure}"));
+                // The model takes a third of a checkpoint's room.
+                let is_last = steps == self.course.schedule.steps && self.shelf.ranks.count() == 1;
+                if is_last && trainer.model.save(&self.model, progress).is_ok() {
+                    progress.note(&format!("the trained model is in {} all the same", self.model.display()));
+                    return error;
+                }
+            }
+        }
+        self.with_remedy(error, progress)
     }
 
-    /// Waits for the disk. The checkpoint of a run that has not `finished` will prove itself when the run resumes.
-    pub fn finish(mut self, finished: bool) -> Result<()> {
-        self.job.wait().map_err(|error| self.with_remedy(error))?;
-        let ended_well = finished && self.last_finite >= self.course.schedule.steps;
-        let with_a_good_one = if ended_well { 0 } else { self.unproven()?.len() + 1 };
-        self.shelf.prune(self.course.keep.max(with_a_good_one))
-    }
-
-    /// For a run that has diverged: sets aside what holds the ruined weights, and gives the step of the last good one.
-    pub fn retreat(mut self) -> Result<Option<u64>> {
+    /// For a run that has diverged: sets aside what holds the ruined weights, and adds to its `error` the way back.
+    pub fn retreat(mut self, error: Error) -> Result<Error> {
         self.job.wait()?;
         // The fault may be this sitting's own, as a broken card is, so it never takes the last of what it was given.
         let spared = self.shelf.steps()?.pop().filter(|&oldest| oldest <= self.resumed);
         let mut ruined = self.unproven()?.into_iter().filter(|&step| Some(step) != spared);
         ruined.try_for_each(|step| self.shelf.set_aside(step, "diverged"))?;
-        Ok(self.shelf.steps()?.first().copied())
+        Ok(Error::Diverged(match self.shelf.steps()?.first() {
+            Some(step) => {
+                format!("{error}; --resume goes back to step {step}, and takes a lower --lr or another --recipe")
+            }
+            None => format!("{error}; {NO_WAY_BACK}"),
+        }))
     }
 
     fn unproven(&self) -> Result<Vec<u64>> {
         Ok(self.shelf.steps()?.into_iter().filter(|&step| step >= self.last_finite).collect())
     }
 
-    fn with_remedy(&self, error: Error) -> Error {
-        match (error, self.shelf.steps().as_deref()) {
-            (Error::Run(problem), Ok([step, ..])) => {
-                Error::Run(format!("{problem}; once that is mended, --resume goes on from step {step}"))
+    fn with_remedy(&self, error: Error, progress: &mut dyn Progress) -> Error {
+        let Some(step) = self.shelf.steps().ok().and_then(|steps| steps.first().copied()) else { return error };
+        let remedy = format!("--resume goes on from step {step}");
+        match error {
+            Error::Input(problem) => Error::Input(format!("{problem}; once that is mended, {remedy}")),
+            Error::Run(problem) => Error::Run(format!("{problem}; once that is mended, {remedy}")),
+            other => {
+                progress.note(&remedy);
+                other
             }
-            (error, _) => error,
         }
     }
 }

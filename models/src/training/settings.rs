@@ -76,7 +76,7 @@ pub struct Settings {
     pub clip: f64,
     /// Whether each step moves the routers' biases toward an even load.
     pub balance: bool,
-    /// The factor on each router's auxiliary loss; 0 for none.
+    /// The factor on each router's auxiliary loss; 0 for none. By default it is what keeps the model's experts balanced.
     pub aux_loss: f64,
     /// Whether SwiGLU's input is kept in FP8 for the backward pass, which halves it and changes the gradients a little.
     pub fp8_swiglu_input: bool,
@@ -107,7 +107,7 @@ impl Settings {
             weight_decay: 0.1,
             clip: 1.0,
             balance: true,
-            aux_loss: 0.0,
+            aux_loss: config.aux_loss,
             fp8_swiglu_input: false,
             memory: None,
             seed: 0,

@@ -34,6 +34,8 @@ pub struct Trainer<'a> {
     pub(super) optimizer: Optimizer,
     pub(super) histories: Histories,
     pub(super) sampler: Sampler,
+    /// Whether an update has begun and not ended, so that a failure may have left the state half changed.
+    pub(super) is_updating: bool,
     rope: Tensor,
     /// See [`Training::counting`].
     counting: Option<Tensor>,
@@ -92,7 +94,9 @@ impl<'a> Trainer<'a> {
         )?;
         let job = Job { stream, source, settings, validation };
         let plan = job.plan(progress)?;
-        note_balancing(source, &settings, progress);
+        if settings.aux_loss > 0.0 && source.config.routers().is_none() {
+            progress.note("the model has no experts, so --aux-loss has no effect");
+        }
         if plan.choices.values().any(|(.., kept)| !kept) {
             progress.note("to fit in memory, some values are recomputed and not kept; `fp8 plan` shows which");
         }
@@ -119,6 +123,7 @@ impl<'a> Trainer<'a> {
         let read = device.tensor(DType::F32, &[results + Probe::len(model.decoder.linears().count())])?;
         Ok(Self {
             sampler: Sampler::after(0, settings.health_every),
+            is_updating: false,
             optimizer: Optimizer::new(&model)?,
             rope: model.rope_table(settings.seq_len)?,
             counting: heads.map(|length| counting(stream, length)).transpose()?,
@@ -170,6 +175,7 @@ impl<'a> Trainer<'a> {
         self.sum_gradients(micro_batches, probe.as_ref())?;
         let (scalars, sum_squares) =
             (self.scalars.slice(0, 0..Optimizer::SCALARS)?, self.results.slice(0, tokens..tokens + 1)?);
+        self.is_updating = true;
         self.optimizer.update(&self.model, &self.settings, &scalars, &sum_squares)?;
 
         let read = stream.download::<f32>(&self.read)?;
@@ -192,6 +198,10 @@ impl<'a> Trainer<'a> {
             loads
                 .filter(|_| self.settings.balance)
                 .map_or(Ok(()), |loads| self.model.biases.balance(stream, &loads))?;
+        }
+        self.is_updating = false;
+        if outcome.was_skipped() {
+            self.model.placement.mesh.check_capacity()?;
         }
         Ok(outcome)
     }
@@ -292,16 +302,4 @@ fn counting(stream: &Stream, length: usize) -> Result<Tensor> {
     let tensor = stream.device().tensor(DType::I32, &[length])?;
     stream.upload(&tensor, &(0..end).collect::<Vec<_>>())?;
     Ok(tensor)
-}
-
-fn note_balancing(source: &Source, settings: &Settings, progress: &mut dyn Progress) {
-    let experts = source.config.experts.filter(|_| source.config.routers().is_some());
-    match experts {
-        None if settings.aux_loss > 0.0 => progress.note("the model has no experts, so --aux-loss has no effect"),
-        Some(experts) if !experts.has_bias() && settings.balance && settings.aux_loss == 0.0 => {
-            let family = source.config.family.name();
-            progress.note(&format!("a {family} model has no balancing bias; --aux-loss evens out its experts' load"));
-        }
-        _ => {}
-    }
 }

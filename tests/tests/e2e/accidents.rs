@@ -27,7 +27,7 @@ fn each_signal_saves_and_exits_with_a_status_of_its_own_and_a_live_run_keeps_oth
     let sandbox = Sandbox::default();
     let flags = "--schedule constant --warmup 0";
     let mut reached = 0;
-    for signal in ["INT", "TERM", "USR1"] {
+    for signal in ["INT", "TERM", "HUP", "QUIT", "USR1", "USR2", "ALRM", "XCPU"] {
         let mut run = sandbox.fp8(&format!("{TRAIN} {flags} --steps 1000000 --resume --out run --json")).start();
         assert_eq!(run.next_result()["step"], reached + 1);
         sandbox.fp8("train --resume --out run").is_refused(&["in use by a live run"]);
@@ -37,6 +37,92 @@ fn each_signal_saves_and_exits_with_a_status_of_its_own_and_a_live_run_keeps_oth
         assert!(summary["finished"] == false && checkpoints(&sandbox, "run").last() == Some(&reached));
     }
     assert_recovers(&sandbox, "run", &format!("{flags} --steps {}", reached + 2));
+}
+
+#[test]
+fn a_run_under_nohup_outlives_its_terminal() {
+    let sandbox = Sandbox::default();
+    let mut run = sandbox.fp8(&format!("{TRAIN} --steps 1000000 --out run --json")).through(&["nohup"]).start();
+    run.next_result();
+    run.signal("HUP");
+    // More lines than a pipe holds, so some come from after the signal.
+    (0..500).for_each(|_| assert!(run.next_result().get("finished").is_none()));
+}
+
+#[test]
+fn a_run_on_the_users_data_has_a_folder_of_its_own_without_being_given_one() {
+    let sandbox = Sandbox::default();
+    sandbox.fp8("train --model llama --seq-len 16 --steps 1").exits(0);
+    sandbox.fp8(&format!("{TRAIN} --lr -1")).is_refused(&["--lr"]);
+    assert!(!sandbox.path("runs").exists());
+    let finished = sandbox.fp8(&format!("{TRAIN} --steps 2")).exits(0);
+    assert!(finished.stderr.contains("saving to runs/run-1") && finished.stdout.contains("runs/run-1/model"));
+    sandbox.fp8("eval --model runs/run-1/model --data tokens.npy").exits(0);
+
+    let mut run = sandbox.fp8(&format!("{TRAIN} --steps 1000000 --json")).start();
+    run.next_result();
+    run.signal("INT");
+    let summary = run.exits(3).pop().unwrap();
+    assert!(summary["out"] == "runs/run-2" && summary["steps"] == checkpoints(&sandbox, "runs/run-2")[0]);
+}
+
+#[test]
+fn a_run_whose_data_is_deleted_saves_first() {
+    for deleted in ["tokens.npy", "held-out.npy"] {
+        let sandbox = Sandbox::default();
+        let (tokens, flags) =
+            (sandbox.read("tokens.npy"), "--schedule constant --warmup 0 --val held-out.npy --eval-every 3");
+        sandbox.write("held-out.npy", &tokens);
+        let mut run = sandbox.fp8(&format!("{TRAIN} {flags} --steps 1000000 --out run --json")).start();
+        run.next_result();
+        fs::remove_file(sandbox.path(deleted)).unwrap();
+        let said = run.ends(2).stderr;
+        let reached = sandbox.metrics("run").len() as u64;
+        assert!(said.contains(deleted) && said.contains(&format!("--resume goes on from step {reached}\n")), "{said}");
+
+        sandbox.write(deleted, tokens);
+        for out in ["run", "unbroken"] {
+            sandbox.fp8(&format!("{TRAIN} {flags} --steps {} --resume --out {out}", reached + 2)).exits(0);
+        }
+        assert!(sandbox.files("run/model") == sandbox.files("unbroken/model"));
+    }
+}
+
+#[test]
+fn a_log_that_cannot_be_written_ends_nothing() {
+    let sandbox = Sandbox::default();
+    let shape = r#"{"model_type": "llama", "hidden_size": 4, "intermediate_size": 4, "num_attention_heads": 1,
+        "num_hidden_layers": 1, "vocab_size": 259, "tie_word_embeddings": true}"#;
+    sandbox.write("shape.json", shape);
+    // The logs outgrow this limit on a file's size, and the weights do not.
+    let limited = ["sh", "-c", "ulimit -f 16; exec \"$@\"", "sh"];
+    let line = "train --model shape.json --data tokens.npy --seq-len 8 --batch 1 --steps 150 --out run";
+    let said = sandbox.fp8(line).through(&limited).exits(0).stderr;
+    assert!(
+        said.contains("tfevents.000001: cannot be written") && said.matches("metrics.jsonl").count() == 1,
+        "{said}"
+    );
+    assert!(checkpoints(&sandbox, "run") == [150] && sandbox.metrics("run").len() < 150);
+    let more = sandbox.fp8("train --resume --out run --steps 151").exits(0).stderr;
+    assert!(more.contains("resuming after step 150"), "{more}");
+}
+
+#[test]
+fn a_run_whose_checkpoints_would_not_fit_the_disk_is_refused_before_its_first_step() {
+    let sandbox = Sandbox::default();
+    let line = format!("{TRAIN} --steps 4000000000 --keep 4000000000 --out run --json");
+    sandbox.fp8(&format!("{line} --save-every 1")).is_refused(&["more of disk", "run has", "lower --keep"]);
+    assert!(!sandbox.path("run").exists());
+}
+
+#[test]
+fn a_report_that_cannot_be_written_keeps_the_earlier_one() {
+    let sandbox = Sandbox::default();
+    sandbox.fp8(&format!("{TRAIN} --steps 2 --out run")).exits(0);
+    sandbox.fp8("report run --out pages/report.html").exits(0);
+    let (before, limited) = (sandbox.files("pages"), ["sh", "-c", "trap '' XFSZ; ulimit -f 1; exec \"$@\"", "sh"]);
+    sandbox.fp8("report run run --out pages/report.html").through(&limited).fails(1, &["cannot be written"]);
+    assert!(sandbox.files("pages") == before);
 }
 
 #[test]
@@ -128,7 +214,7 @@ fn a_save_that_the_system_refuses_ends_the_run_and_keeps_the_last_checkpoint() {
     let sandbox = Sandbox::default();
     let flags = "--steps 8 --save-every 2 --keep 1";
     sandbox.fp8(&format!("{TRAIN} {flags} --stop-at 2 --out run")).exits(0);
-    let limited = ["sh", "-c", "trap '' XFSZ; ulimit -f 100; exec \"$@\"", "sh"];
+    let limited = ["sh", "-c", "ulimit -f 100; exec \"$@\"", "sh"];
     let resume = sandbox.fp8("train --resume --out run").through(&limited);
     resume.fails(1, &["step-00000004: cannot be written", "--resume goes on from step 2"]);
     assert_eq!(sandbox.list("run/checkpoints"), ["step-00000002"]);
@@ -137,7 +223,7 @@ fn a_save_that_the_system_refuses_ends_the_run_and_keeps_the_last_checkpoint() {
 
 #[test]
 #[ignore = "needs `unshare -rm`, to mount a small disk of its own"]
-fn a_full_disk_ends_the_run_and_keeps_the_last_checkpoint() {
+fn a_full_disk_refuses_the_run_and_keeps_the_last_checkpoint() {
     let sandbox = Sandbox::default();
     let flags = "--steps 8 --save-every 2 --keep 1";
     sandbox.fp8(&format!("{TRAIN} {flags} --stop-at 2 --out saved")).exits(0);
@@ -154,7 +240,7 @@ fn a_full_disk_ends_the_run_and_keeps_the_last_checkpoint() {
         );
         let resume =
             sandbox.fp8("train --resume --out disk/run").through(&["unshare", "-rm", "sh", "-c", &script, "sh"]);
-        resume.fails(1, &["No space left on device"]);
+        resume.is_refused(&["more of disk", "make room"]);
         assert_eq!(sandbox.list(&format!("run{tenths}/checkpoints")), ["step-00000002"]);
         assert_recovers(&sandbox, &format!("run{tenths}"), flags);
     }
@@ -184,10 +270,9 @@ fn stops_between_skipped_steps_do_not_cost_the_last_good_checkpoint() {
 }
 
 #[test]
-fn a_run_that_ends_in_skipped_steps_says_so_and_keeps_the_last_good_checkpoint() {
+fn a_run_that_ends_with_ruined_weights_fails_and_keeps_the_last_good_checkpoint() {
     let sandbox = Sandbox::default();
     sandbox.fp8(&format!("{TRAIN} --steps 8 --save-every 1 --keep 1 --stop-at 2 --out run")).exits(0);
-    let notes = sandbox.fp8("train --resume --out run --lr 1e38").exits(0).stderr;
-    assert!(notes.contains("warning: every step from 4 on was skipped"), "{notes}");
-    assert_eq!(checkpoints(&sandbox, "run"), [2, 3]);
+    sandbox.fp8("train --resume --out run --lr 1e38").fails(1, &["every step from 4 on was skipped", "ruined"]);
+    assert_eq!(checkpoints(&sandbox, "run"), [2, 3, 8]);
 }

@@ -48,6 +48,52 @@ fn biases_are_saved_in_f32_and_move_only_with_balancing() {
 }
 
 #[test]
+fn experts_from_random_weights_are_balanced_by_default_in_every_family() {
+    let sandbox = Sandbox::default();
+    sandbox.write("text.txt", std::fs::read(package_file("../LICENSE-APACHE")).unwrap());
+    for family in ["qwen3_moe", "deepseek_v2", "deepseek_v3"] {
+        let shape = json!({
+            "model_type": family, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4, "head_dim": 16,
+            "num_hidden_layers": 2, "vocab_size": 256, "num_experts": 8, "n_routed_experts": 8, "num_experts_per_tok": 2,
+            "moe_intermediate_size": 32, "q_lora_rank": null, "kv_lora_rank": 16, "qk_nope_head_dim": 8, "qk_rope_head_dim": 8,
+            "v_head_dim": 16, "first_k_dense_replace": 0, "n_group": 1, "topk_group": 1, "router_aux_loss_coef": 0.001,
+        });
+        sandbox.write("shape.json", shape.to_string());
+        let [balanced, unbalanced] = ["", "--no-balance"].map(|flags| {
+            let line =
+                format!("train --model shape.json --data text.txt --seq-len 128 --steps 100 --recipe bf16 {flags}");
+            let metrics = sandbox.metrics(sandbox.fp8(&line).result()["out"].as_str().unwrap());
+            metrics[80..].iter().map(|line| number(line, "min_expert_load")).sum::<f64>() / 20.0
+        });
+        println!("{family}: the idlest expert has {balanced} of the mean, and {unbalanced} without balancing");
+        assert!(balanced > 0.3 && unbalanced < 0.1, "{family}: {balanced}, and {unbalanced} without balancing");
+    }
+}
+
+#[test]
+fn a_trained_router_takes_its_configs_auxiliary_loss_and_a_resumed_run_keeps_its_own() {
+    let sandbox = Sandbox::default();
+    sandbox.add_model("qwen3_moe");
+    sandbox.write("tokens.npy", std::fs::read(package_file("fixtures/qwen3_moe/tokens.npy")).unwrap());
+    let mut config = sandbox.json("qwen3_moe/config.json");
+    config["router_aux_loss_coef"] = json!(0.004);
+    sandbox.write("qwen3_moe/config.json", config.to_string());
+    for (out, flags, expected) in [
+        ("a", "--model qwen3_moe --stop-at 1", "0.004"),
+        ("a", "--stop-at 2 --no-balance", "0.0"),
+        ("b", "--model qwen3_moe --stop-at 1 --aux-loss 0", "0.0"),
+        ("b", "", "0.0"),
+        ("c", "--model tiny-moe --stop-at 1", "0.01"),
+        ("c", "", "0.01"),
+        ("d", "--model deepseek", "0.0"),
+    ] {
+        sandbox.fp8(&format!("train --data tokens.npy --seq-len 8 --steps 3 --resume --out {out} {flags}")).exits(0);
+        let config = String::from_utf8(sandbox.read(&format!("{out}/config.toml"))).unwrap();
+        assert!(config.contains(&format!("aux_loss = {expected}\n")), "{flags}: {config}");
+    }
+}
+
+#[test]
 fn the_layers_that_predict_further_tokens_are_skipped_aloud_and_no_others_are() {
     let sandbox = Sandbox::default();
     let mut config = sandbox.json("deepseek/config.json");

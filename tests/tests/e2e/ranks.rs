@@ -319,6 +319,29 @@ fn tokens_beyond_the_capacity_are_an_error_and_a_benchmark_counts_all_ranks() {
 }
 
 #[test]
+#[ignore = "needs Open MPI"]
+fn a_fault_that_only_one_rank_meets_is_saved_by_all() {
+    let sandbox = Sandbox::default();
+    let line = "train --model llama --data own/tokens.npy --seq-len 48 --batch 1 --steps 100000 --json --out";
+    for rank in 0..2 {
+        sandbox.write(&format!("machine-{rank}/own/tokens.npy"), sandbox.read("tokens.npy"));
+        std::os::unix::fs::symlink("../llama", sandbox.path(&format!("machine-{rank}/llama"))).unwrap();
+    }
+    let mut run = scripted(2, r#"cd machine-$rank; exec "$@""#, sandbox.fp8(&format!("{line} ../run"))).start();
+    run.next_result();
+    fs::remove_file(sandbox.path("machine-1/own/tokens.npy")).unwrap();
+    let said = run.ends(1).stderr;
+    let saved = format!("--resume goes on from step {}\n", sandbox.metrics("run").len());
+    assert!(said.contains("rank 1: own/tokens.npy") && said.contains(&saved), "{said}");
+
+    // So is a step whose tokens do not fit the experts, and it does not count.
+    let line = "train --model deepseek --data tokens.npy --seq-len 256 --batch 2 --steps 2 --resume --out experts";
+    on(2, sandbox.fp8(&format!("{line} --stop-at 1"))).exits(0);
+    on(2, sandbox.fp8(&format!("{line} --expert-capacity 0.1"))).fails(1, &["room for 0.1", "goes on from step 1"]);
+    assert_eq!(on(2, sandbox.fp8(&format!("{line} --expert-capacity 3"))).result()["skipped_steps"], 0);
+}
+
+#[test]
 fn a_plan_for_many_gpus_says_that_its_time_is_a_projection() {
     let sandbox = Sandbox::default();
     let line = "plan --model llama3-70b --layers 4 --seq-len 8192 --batch 1 --card h100 --gpus 1024 --shard-ranks 64";

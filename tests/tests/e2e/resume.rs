@@ -155,24 +155,41 @@ fn a_job_that_is_queued_again_after_its_end_changes_nothing() {
     assert_eq!(sandbox.list("run/checkpoints"), ["step-00000006", "step-00000008", "step-00000009"]);
     let again = sandbox.fp8(&line).result();
     assert!(["steps", "tokens", "loss", "finished", "model"].iter().all(|key| again[key] == first[key]), "{again}");
-    sandbox.fp8("train --resume --out run --steps 12").is_refused(&["has finished", "move run/model away"]);
+    sandbox.fp8("train --resume --out run --steps 8").is_refused(&["has finished", "a shorter one"]);
     for (flag, value) in [("--data", "llama/config.json"), ("--lr", "1e-3"), ("--recipe", "bf16")] {
         sandbox.fp8("train --resume --out run").flag(flag, value).is_refused(&["has finished with another", flag]);
     }
     assert!(sandbox.files("run") == files);
-
-    fs::rename(sandbox.path("run/model"), sandbox.path("nine")).unwrap();
-    assert_eq!(sandbox.fp8("train --resume --out run --steps 12").result()["steps"], 12);
 }
 
 #[test]
-fn more_epochs_of_a_finished_run_are_refused_with_a_remedy_that_does_not_start_again() {
+fn more_steps_extend_a_finished_run_from_its_last() {
+    let sandbox = Sandbox::default();
+    let line = "train --model llama --data tokens.npy --seq-len 48 --schedule constant --warmup 0 --deterministic";
+    sandbox.fp8(&format!("{line} --steps 8 --stop-at 2 --out run")).exits(0);
+    sandbox.fp8("train --resume --out run").exits(0);
+    let eight = sandbox.files("run/model");
+    let said = sandbox.fp8("train --resume --out run --steps 12").exits(0).stderr;
+    assert!(said.contains("resuming after step 8") && sandbox.files("run/model-until-8") == eight, "{said}");
+    sandbox.fp8(&format!("{line} --steps 12 --out whole")).exits(0);
+    assert!(sandbox.files("run/model") == sandbox.files("whole/model"));
+    assert_eq!(sandbox.untimed_metrics("run"), sandbox.untimed_metrics("whole"));
+
+    // As the first release left a finished run.
+    fs::remove_dir_all(sandbox.path("run/checkpoints/step-00000012")).unwrap();
+    let before = sandbox.files("run");
+    sandbox.fp8("train --resume --out run --steps 14").is_refused(&["no checkpoint", "give run/model as --model"]);
+    assert!(sandbox.files("run") == before);
+}
+
+#[test]
+fn more_epochs_extend_a_finished_run_and_the_same_do_not() {
     let sandbox = Sandbox::default();
     let line = "train --model llama --data tokens.npy --seq-len 96 --batch 1 --resume --out run --epochs";
-    for _ in 0..2 {
-        assert_eq!(sandbox.fp8(&format!("{line} 0.3")).result()["steps"], 3);
+    for (epochs, steps, trains) in [(0.3, 3, true), (0.3, 3, false), (0.31, 4, true), (0.31, 4, false)] {
+        let summary = sandbox.fp8(&format!("{line} {epochs}")).result();
+        assert!(summary["steps"] == steps && summary.get("recipe").is_some() == trains, "{summary}");
     }
-    sandbox.fp8(&format!("{line} 0.31")).is_refused(&["has finished", "give run/model as --model"]);
 }
 
 /// Copies the files of a fixture into a folder of the sandbox.

@@ -46,7 +46,10 @@ fn json_has_each_step_and_ends_with_the_final_validation_loss() {
             sandbox.fp8("eval --model run/model --data tokens.npy --seq-len 48 --batch 3 --recipe fp32").result();
         assert!((number(&summary, "val_loss") - number(&again, "loss")).abs() < 1e-5);
         assert_eq!(summary["peak_gib"], summary["predicted_peak_gib"]);
-        assert_eq!(sandbox.list("run"), ["config.toml", "health.jsonl", "metrics.jsonl", "model", "tensorboard"]);
+        assert_eq!(
+            sandbox.list("run"),
+            ["checkpoints", "config.toml", "health.jsonl", "metrics.jsonl", "model", "tensorboard"]
+        );
         assert!(!output.stderr.contains("emulated"));
     }
 }
