@@ -47,7 +47,7 @@ pub fn parse_command_line(console: &mut Console) -> Result<(Cli, Vec<OsString>)>
     if let Some(out) = resumed_run(&given)
         && let Some(saved) = RunConfig::saved(out)?
     {
-        // Spelled out, the default would not follow a new rate, and might lie above it.
+        // Spelled out, the default would not follow a new learning rate, and might lie above it.
         if given.contains_id("lr") && saved.has_default_min_lr() {
             settled.push("min_lr".into());
         }

@@ -29,14 +29,14 @@ pub struct Console {
     rank: Option<usize>,
     /// Draws nothing unless standard error is a terminal.
     bars: MultiProgress,
-    run: Option<Job>,
+    run: Option<Meter>,
     /// A shorter job, perhaps within the run.
-    task: Option<Job>,
+    task: Option<Meter>,
     notes: Vec<String>,
     lost_output: OnceCell<io::Error>,
 }
 
-struct Job {
+struct Meter {
     bar: ProgressBar,
     /// The parts that were done before this process began.
     before: u64,
@@ -45,7 +45,7 @@ struct Job {
     last_line: Instant,
 }
 
-impl Job {
+impl Meter {
     fn new(bars: &MultiProgress, total: u64, template: &str) -> Self {
         let style = ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
         let bar = bars.add(ProgressBar::new(total).with_style(style.progress_chars("=> ")));
@@ -63,7 +63,7 @@ impl Job {
     }
 }
 
-impl Drop for Job {
+impl Drop for Meter {
     fn drop(&mut self) {
         self.bar.finish_and_clear();
     }
@@ -126,7 +126,7 @@ impl Console {
     }
 
     pub fn start_run(&mut self, done: u64, steps: u64) {
-        self.run.insert(Job::new(&self.bars, steps, "[{bar:20}] {pos}/{len}  {wide_msg}")).before = done;
+        self.run.insert(Meter::new(&self.bars, steps, "[{bar:20}] {pos}/{len}  {wide_msg}")).before = done;
     }
 
     pub fn end_run(&mut self) {
@@ -143,7 +143,7 @@ impl Console {
             self.task = None;
             return;
         }
-        let task = self.task.get_or_insert_with(|| Job::new(&self.bars, total, template));
+        let task = self.task.get_or_insert_with(|| Meter::new(&self.bars, total, template));
         task.bar.set_message(what.to_owned());
         if task.advance(done, false) {
             self.say(&format!("{what}: {} of {}", amount(done), amount(total)));
@@ -204,10 +204,10 @@ impl Progress for Console {
     }
 }
 
-/// As in `43,497 tokens/s (41.2% of peak)`.
-pub fn speed(tokens_per_s: f64, peak_share: Option<f64>) -> String {
-    let share = peak_share.map(|share| format!(" ({:.1}% of peak)", 100.0 * share));
-    format!("{} tokens/s{}", HumanCount(tokens_per_s.round() as u64), share.unwrap_or_default())
+/// As in `43,497 tokens/s (41.2% MFU)`.
+pub fn speed(tokens_per_s: f64, mfu: Option<f64>) -> String {
+    let mfu = mfu.map(|share| format!(" ({:.1}% MFU)", 100.0 * share));
+    format!("{} tokens/s{}", HumanCount(tokens_per_s.round() as u64), mfu.unwrap_or_default())
 }
 
 /// Rounded to a mebibyte or so.

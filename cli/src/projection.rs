@@ -10,9 +10,9 @@ const NEIGHBOURS: usize = 8;
 const NETWORK: f64 = 50e9;
 /// The share of a link's rate that a collective reaches.
 const LINK_SHARE: f64 = 0.8;
-/// The share of a GPU's dense peak that its step reaches, without what is recomputed.
-const FP8_SHARE: f64 = 0.35;
-const BF16_SHARE: f64 = 0.55;
+/// The MFU that a GPU's step reaches, without what is recomputed.
+const FP8_MFU: f64 = 0.35;
+const BF16_MFU: f64 = 0.55;
 
 /// The parts of a step, in seconds.
 pub struct Projection {
@@ -34,8 +34,8 @@ impl Projection {
         link: f64,
     ) -> Option<Self> {
         let (format, peak, share) = match settings.recipe.is_fp8() && info.native_fp8.is_set() {
-            true => ("FP8", info.peak_fp8, FP8_SHARE),
-            false => ("BF16", info.peak_bf16, BF16_SHARE),
+            true => ("FP8", info.peak_fp8, FP8_MFU),
+            false => ("BF16", info.peak_bf16, BF16_MFU),
         };
         let tokens = settings.seq_len * settings.batch * settings.grad_accum;
         // A forward pass is a third of the work.

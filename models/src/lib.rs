@@ -11,6 +11,7 @@ mod data;
 mod decoder;
 mod deepseek;
 mod delayed;
+mod device_memory;
 mod error;
 mod export;
 mod feed;
@@ -33,7 +34,7 @@ mod selection;
 mod sharding;
 mod source;
 mod step;
-mod training;
+mod train;
 mod weights;
 
 pub use balance::Router;
@@ -47,7 +48,7 @@ pub use probe::{Loss, Reading};
 pub use progress::Progress;
 pub use sharding::agree;
 pub use source::Source;
-pub use training::{
+pub use train::{
     Benchmark, Course, Decay, Health, MemoryPlan, PlannedValue, RunFolder, Schedule, Settings, State, StepMetrics,
     Summary, Trainer, read_health, read_metrics,
 };

@@ -9,6 +9,7 @@ use fp8_host::{Ranks, Stream, Tensor};
 use crate::balance::Biases;
 use crate::data::Corpus;
 use crate::decoder::Decoder;
+use crate::device_memory::{gib, room};
 use crate::error::{Result, refuse};
 use crate::feed::Feed;
 use crate::files::joint::write_jointly;
@@ -19,7 +20,6 @@ use crate::progress::Progress;
 use crate::sharding::{Mesh, Placement, on_all_ranks, total};
 use crate::source::Source;
 use crate::step::Step;
-use crate::training::{gib, room};
 use crate::weights::Weights;
 use crate::{pretrained, selection};
 

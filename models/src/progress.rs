@@ -1,6 +1,6 @@
 //! How long jobs speak to whoever waits for them. This crate prints nothing itself.
 
-use crate::training::StepMetrics;
+use crate::train::StepMetrics;
 
 /// Receives news of a job. Every method ignores it by default, and `()` ignores it all.
 pub trait Progress {

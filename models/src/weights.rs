@@ -69,7 +69,7 @@ impl Weights<'_> {
         let (parts, dtype) = (self.layout.parts(), self.flat.dtype());
         let own = parts.iter().filter_map(|part| self.placement.locate(part.parameter, &part.range));
         let mut meter = self.meter(what, own.map(|(own, _)| own.len()).sum(), progress);
-        let (mut ready, mut next) = (Piece::default(), Piece::default());
+        let (mut ready, mut next) = (StagingBuffer::default(), StagingBuffer::default());
         for (index, part) in parts.iter().enumerate() {
             for piece in pieces(part) {
                 let Some((own, place)) = self.placement.locate(part.parameter, &piece) else { continue };
@@ -144,14 +144,14 @@ impl Weights<'_> {
 
 /// Values on their way to a `place` in the flat buffer. Its memory serves one after another.
 #[derive(Default)]
-struct Piece {
+struct StagingBuffer {
     place: Range<usize>,
     /// Any that were skipped come first.
     values: Vec<f32>,
     rounded: Vec<bf16>,
 }
 
-impl Piece {
+impl StagingBuffer {
     /// Takes the values that `fill` gives after the `skipped` ones, and rounds them to `dtype` on all threads.
     fn fill(
         &mut self,

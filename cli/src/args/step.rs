@@ -42,7 +42,7 @@ pub struct StepArgs {
     /// Micro-batches in a step, on each rank [default: 1]
     #[arg(long, value_name = "N")]
     pub grad_accum: Option<usize>,
-    /// Windows in a step on all ranks together, in place of --grad-accum
+    /// Sequences in a step on all ranks together, in place of --grad-accum
     #[arg(long, value_name = "N")]
     pub global_batch: Option<usize>,
     /// AdamW's decay of matrices [default: 0.1]
@@ -136,7 +136,7 @@ impl StepArgs {
         let settings = settings.on_ranks(ranks)?;
         if self.grad_accum.is_some_and(|given| given != settings.grad_accum) {
             let (windows, grad_accum) = (settings.windows(), settings.grad_accum);
-            console.note(&format!("the global batch of {windows} windows makes --grad-accum {grad_accum}"));
+            console.note(&format!("the global batch of {windows} sequences makes --grad-accum {grad_accum}"));
         }
         Ok(settings)
     }

@@ -36,19 +36,19 @@ pub struct TrainArgs {
     /// The highest learning rate [default: 2e-5 for pretrained weights, else by the model's width]
     #[arg(long, value_name = "X", help_heading = "Run")]
     pub lr: Option<f64>,
-    /// The rate of the last step [default: a tenth of --lr]
+    /// The learning rate of the last step [default: a tenth of --lr]
     #[arg(long, value_name = "X", help_heading = "Run")]
     pub min_lr: Option<f64>,
-    /// Steps over which the rate rises [default: a tenth of them, at most 2000]
+    /// Steps over which the learning rate rises [default: a tenth of them, at most 2000]
     #[arg(long, value_name = "N", help_heading = "Run")]
     pub warmup: Option<u64>,
-    /// How the rate then falls: cosine, linear, wsd or constant [default: cosine]
+    /// How the learning rate then falls: cosine, linear, wsd or constant [default: cosine]
     #[arg(long, value_parser = decay, help_heading = "Run")]
     pub schedule: Option<Decay>,
     /// Validate after every N steps, as well as after the last
     #[arg(long, value_name = "N", help_heading = "Run")]
     pub eval_every: Option<u64>,
-    /// Take windows in the order of the files
+    /// Take sequences in the order of the files
     #[arg(long, help_heading = "Run")]
     pub no_shuffle: bool,
     /// Save a checkpoint after every N steps; the last step always has one [default: every half hour]

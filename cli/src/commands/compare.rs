@@ -12,7 +12,7 @@ use super::train::{self, Corpora};
 use crate::args::{RecipeChoice, TrainArgs, values};
 use crate::console::Console;
 use crate::failure::{Failure, Result};
-use crate::report::{self, Html, Run, html};
+use crate::report::{self, Html, RunLog, html};
 
 const BASELINE: Recipe = Recipe::Bf16;
 /// Compared besides `--recipe`, unless `--recipes` says otherwise.
@@ -68,7 +68,7 @@ pub fn run(CompareArgs { recipes, train }: &CompareArgs, console: &mut Console) 
         if train.resume && folder.join("model").exists() {
             console.say(&format!("note: {name} has finished before"));
         }
-        let diverged = match train::sit(&args, &mut corpora, console) {
+        let diverged = match train::attempt(&args, &mut corpora, console) {
             Ok(_) if console.signals.received() => return Err(Failure::stopped()),
             Ok(_) => false,
             Err(failure) if failure.diverged && recipe != BASELINE => {
@@ -77,7 +77,7 @@ pub fn run(CompareArgs { recipes, train }: &CompareArgs, console: &mut Console) 
             }
             Err(failure) => return Err(failure),
         };
-        let run = Run::read(&folder, name)?;
+        let run = RunLog::read(&folder, name)?;
         let first = runs.first().map_or(&run, |(first, _)| first);
         if let Some(key) = run.config.differences(&first.config).find(|key| !FREE.contains(key)) {
             let (name, out) = (&run.name, out.display());
@@ -101,8 +101,8 @@ fn check(train: &TrainArgs) -> Result<&Path> {
 }
 
 /// The first two runs are the baseline and its other seed.
-fn conclude(runs: Vec<(Run, bool)>, page: &Path, console: &Console) -> Result<()> {
-    let loss = |(run, diverged): &(Run, bool)| {
+fn conclude(runs: Vec<(RunLog, bool)>, page: &Path, console: &Console) -> Result<()> {
+    let loss = |(run, diverged): &(RunLog, bool)| {
         run.curve("val_loss").last().filter(|(step, _)| !diverged && *step == run.steps as f64).map(|(_, loss)| *loss)
     };
     let (Some(baseline), Some(other)) = (loss(&runs[0]), loss(&runs[1])) else {
@@ -143,7 +143,7 @@ fn conclude(runs: Vec<(Run, bool)>, page: &Path, console: &Console) -> Result<()
     Ok(())
 }
 
-fn verdict(run: &Run, gap: Option<f64>, noise: f64) -> String {
+fn verdict(run: &RunLog, gap: Option<f64>, noise: f64) -> String {
     let mut verdict = String::from(match gap {
         None => "diverged",
         Some(gap) if gap > noise => "worse than the noise",

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::console::Console;
 use crate::failure::Result;
-use crate::report::{self, Html, Run};
+use crate::report::{self, Html, RunLog};
 
 #[derive(Args)]
 pub struct ReportArgs {
@@ -20,7 +20,7 @@ pub struct ReportArgs {
 }
 
 pub fn run(ReportArgs { runs, out }: &ReportArgs, console: &mut Console) -> Result<()> {
-    let read = runs.iter().map(|folder| Run::read(folder, folder.display().to_string()));
+    let read = runs.iter().map(|folder| RunLog::read(folder, folder.display().to_string()));
     report::write(out, &read.collect::<Result<Vec<_>>>()?, Html::default())?;
     console.result(&format!("wrote {}", out.display()), json!({"report": out.to_string_lossy()}));
     Ok(())

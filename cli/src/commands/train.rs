@@ -27,7 +27,7 @@ const ROUNDING_ERROR: f64 = 1e-12;
 /// The data to train on, and that to validate on.
 pub type Corpora = (Corpus, Option<Corpus>);
 
-/// How a sitting ended.
+/// How one attempt at a run ended.
 pub struct Ending {
     text: String,
     json: Value,
@@ -35,13 +35,13 @@ pub struct Ending {
 }
 
 pub fn run(args: &TrainArgs, console: &mut Console) -> Result<()> {
-    let Ending { text, json, finished } = sit(args, &mut None, console)?;
+    let Ending { text, json, finished } = attempt(args, &mut None, console)?;
     console.result(&text, json);
     if !finished && console.ranks().any(console.signals.received())? { Err(Failure::stopped()) } else { Ok(()) }
 }
 
 /// Takes a run as far as it goes this time. `read` keeps its data for a later run that has the same.
-pub fn sit(args: &TrainArgs, read: &mut Option<Corpora>, console: &mut Console) -> Result<Ending> {
+pub fn attempt(args: &TrainArgs, read: &mut Option<Corpora>, console: &mut Console) -> Result<Ending> {
     let mut resumed = earlier_run(args, console)?;
     if let Some(folder) = &mut resumed
         && let Some(summary) = folder.outcome()?

@@ -2,7 +2,7 @@
 
 use plotters::prelude::*;
 
-use super::{Html, Run, html};
+use super::{Html, RunLog, html};
 use crate::failure::{Failure, Result};
 
 const SIZE: (u32, u32) = (560, 300);
@@ -24,7 +24,7 @@ fn colour(index: usize) -> RGBColor {
 }
 
 /// The name of the `index`th run, with its colour.
-pub fn label(index: usize, run: &Run) -> Html {
+pub fn label(index: usize, run: &RunLog) -> Html {
     let RGBColor(red, green, blue) = colour(index);
     html!(
         "<span class=\"label\"><i style=\"background:{}\"></i>{}</span>",
@@ -34,7 +34,7 @@ pub fn label(index: usize, run: &Run) -> Html {
 }
 
 /// Nothing, if no run has the curve.
-pub fn of(runs: &[Run], key: &str, title: &str) -> Result<Html> {
+pub fn of(runs: &[RunLog], key: &str, title: &str) -> Result<Html> {
     let curves = runs.iter().map(|run| thin(run.curve(key))).enumerate();
     let curves: Vec<_> = curves.filter(|(_, points)| !points.is_empty()).collect();
     if curves.is_empty() {

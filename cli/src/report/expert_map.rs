@@ -2,10 +2,10 @@
 
 use fp8_models::Router;
 
-use super::{Html, Run, html};
+use super::{Html, RunLog, html};
 
 /// Nothing, for a run without experts.
-pub fn of(run: &Run) -> Html {
+pub fn of(run: &RunLog) -> Html {
     let Some((step, routers)) = &run.routers else { return Html::default() };
     let row = |Router { block, loads, .. }: &Router| {
         let cells: Html = loads.iter().enumerate().map(|(expert, &load)| cell(expert, load)).collect();

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use fp8_models::{Loss, Reading};
 
 use super::run::lost_percent;
-use super::{Html, Run, html};
+use super::{Html, RunLog, html};
 
 type Cell<'a> = &'a (Reading, Loss);
 /// A cell's text, and how bad that is, from 0 to 1.
@@ -19,7 +19,7 @@ const FIGURES: [(&str, Figure); 2] = [
 ];
 
 /// Nothing, for a run without FP8.
-pub fn of(run: &Run) -> Html {
+pub fn of(run: &RunLog) -> Html {
     if run.operands.is_empty() {
         return Html::default();
     }

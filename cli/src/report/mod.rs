@@ -14,14 +14,14 @@ use indicatif::HumanCount;
 
 pub(crate) use self::html::html;
 pub use self::html::{Html, table};
-pub use self::run::Run;
+pub use self::run::RunLog;
 use crate::failure::{Failure, Result};
 
 /// Marks a page as ours, and so as one that may be written again.
 const GENERATOR: &str = r#"<meta name="generator" content="fp8">"#;
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'";
 
-/// The key of a curve in a [`Run`], and the title of its chart.
+/// The key of a curve in a [`RunLog`], and the title of its chart.
 const TRAINING: [(&str, &str); 4] = [
     ("loss", "Training loss"),
     ("val_loss", "Validation loss"),
@@ -36,7 +36,7 @@ const HEALTH: [(&str, &str); 2] = [
 ];
 
 /// Writes the page, with `verdict` at its top.
-pub fn write(path: &Path, runs: &[Run], verdict: Html) -> Result<()> {
+pub fn write(path: &Path, runs: &[RunLog], verdict: Html) -> Result<()> {
     let failed = |cause| Failure::run(format!("{}: cannot be written: {cause}", path.display()));
     if path.is_file() && !String::from_utf8_lossy(&fs::read(path).map_err(failed)?).contains(GENERATOR) {
         return Err(Failure::input(format!(
@@ -74,9 +74,9 @@ pub fn write(path: &Path, runs: &[Run], verdict: Html) -> Result<()> {
     partial::replace(&path.canonicalize().unwrap_or(path.to_owned()), page.as_bytes()).map_err(failed)
 }
 
-fn overview(runs: &[Run]) -> Html {
+fn overview(runs: &[RunLog]) -> Html {
     let number = |value: Option<f64>| value.map_or("–".into(), |value| format!("{value:.4}"));
-    let row = |(index, run): (usize, &Run)| {
+    let row = |(index, run): (usize, &RunLog)| {
         let texts = [
             run.config.text("model"),
             run.config.text("recipe"),

@@ -12,7 +12,7 @@ use crate::run_config::RunConfig;
 pub const SNR: &str = "min_snr_db";
 pub const LOST: &str = "max_lost";
 
-pub struct Run {
+pub struct RunLog {
     pub name: String,
     pub config: RunConfig,
     pub steps: u64,
@@ -25,7 +25,7 @@ pub struct Run {
     pub routers: Option<(u64, Vec<Router>)>,
 }
 
-impl Run {
+impl RunLog {
     pub fn read(folder: &Path, name: String) -> Result<Self> {
         let Some(config) = RunConfig::saved(folder)? else {
             return Err(Failure::input(format!("{} holds no run; name the --out of `fp8 train`", folder.display())));

@@ -6,7 +6,7 @@ use std::{fs, io};
 
 use fp8_host::Ranks;
 
-use super::output::{Checksums, Job, Output};
+use super::output::{BackgroundTask, Checksums, Output};
 use super::partial::Partial;
 use crate::error::{Error, Result};
 
@@ -18,7 +18,7 @@ pub(crate) fn write_jointly(
     ranks: &Ranks,
     fill: impl FnOnce(&mut Output) -> Result<()>,
     seal: impl FnOnce(&Path, Checksums) -> io::Result<()> + Send + 'static,
-) -> Result<Job> {
+) -> Result<BackgroundTask> {
     if ranks.count() == 1 {
         let mut output = Output::new(destination, backlog)?;
         return fill(&mut output).and_then(|()| output.commit_later(seal));
@@ -35,7 +35,7 @@ pub(crate) fn write_jointly(
     output.commit_later(move |_, files| done.send(serde_json::to_string(&files)?).map_err(io::Error::other))?.wait()?;
     let lists = ranks.exchange(&checksums.recv().unwrap_or_default())?;
 
-    let (Some(partial), destination) = (partial, destination.to_owned()) else { return Ok(Job::default()) };
+    let (Some(partial), destination) = (partial, destination.to_owned()) else { return Ok(BackgroundTask::default()) };
     let commit = move || {
         let mut all = Checksums::new();
         for (rank, list) in lists.iter().enumerate() {
@@ -48,5 +48,5 @@ pub(crate) fn write_jointly(
         }
         seal(&partial.path(), all).and_then(|()| partial.commit())
     };
-    Ok(Job::spawn(move || commit().map_err(|cause| Error::writing(&destination, cause))))
+    Ok(BackgroundTask::spawn(move || commit().map_err(|cause| Error::writing(&destination, cause))))
 }

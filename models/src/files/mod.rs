@@ -9,12 +9,20 @@ pub(crate) mod reader;
 mod tests;
 pub(crate) mod writer;
 
+use std::path::{Path, PathBuf};
+
 pub(crate) use fp8_data::files::{Companions, MAX_JSON_BYTES, is_plain_name, partial, read_json};
 
 pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";
 pub(crate) const WEIGHTS: &str = "model.safetensors";
 pub(crate) const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
+
+/// `path`, or if that is taken, `path` with a number after it.
+pub(crate) fn unused(path: &Path) -> PathBuf {
+    let numbered = (2u64..).map(|number| path.with_added_extension(number.to_string()));
+    [path.to_owned()].into_iter().chain(numbered).find(|path| path.symlink_metadata().is_err()).unwrap_or_default()
+}
 
 /// For property tests that try the same cases in every run.
 #[cfg(test)]

@@ -35,7 +35,7 @@ pub(crate) struct Output {
     subfolder: String,
     /// Its number among the outputs that write one folder [jointly](super::joint), and their count.
     pub writer: [usize; 2],
-    job: Job,
+    job: BackgroundTask,
 }
 
 impl Output {
@@ -47,7 +47,9 @@ impl Output {
         let partial = Partial::new(destination).map_err(|cause| Error::writing(destination, cause))?;
         let ((orders, taken), (done, written)) = (mpsc::channel(), mpsc::channel());
         let destination = destination.to_owned();
-        let job = Job::spawn(move || obey(partial, &taken, &done).map_err(|cause| Error::writing(&destination, cause)));
+        let job = BackgroundTask::spawn(move || {
+            obey(partial, &taken, &done).map_err(|cause| Error::writing(&destination, cause))
+        });
         Ok(Self { orders, written, queued: 0, backlog, subfolder: String::new(), writer: [0, 1], job })
     }
 
@@ -90,7 +92,7 @@ impl Output {
     pub fn commit_later(
         mut self,
         seal: impl FnOnce(&Path, Checksums) -> io::Result<()> + Send + 'static,
-    ) -> Result<Job> {
+    ) -> Result<BackgroundTask> {
         self.send(Order::Commit(Box::new(seal)))?;
         Ok(self.job)
     }
@@ -125,9 +127,9 @@ fn obey(partial: Partial, orders: &Receiver<Order>, done: &Sender<u64>) -> io::R
 
 /// Work on another thread, or by default none. Dropping it waits for its end.
 #[derive(Default)]
-pub(crate) struct Job(Option<JoinHandle<Result<()>>>);
+pub(crate) struct BackgroundTask(Option<JoinHandle<Result<()>>>);
 
-impl Job {
+impl BackgroundTask {
     pub fn spawn(work: impl FnOnce() -> Result<()> + Send + 'static) -> Self {
         Self(Some(thread::spawn(work)))
     }
@@ -143,7 +145,7 @@ impl Job {
     }
 }
 
-impl Drop for Job {
+impl Drop for BackgroundTask {
     fn drop(&mut self) {
         // Whoever drops a job has an error of their own to report.
         let _ = self.wait();

@@ -15,7 +15,7 @@ pub(crate) use collector::Collector;
 use fp8_core::abi::Reduction;
 use fp8_host::Ranks;
 pub(crate) use gathering::Gathering;
-pub(crate) use placement::{Cut, Placement, Run};
+pub(crate) use placement::{Cut, Placement, Segment};
 pub(crate) use token_dispatcher::{AllToAllPlan, TokenDispatcher};
 
 use crate::error::{Error, Result, refuse};

@@ -31,7 +31,7 @@ pub(crate) struct Placement {
     /// The elements of each cut that has any, in the order of a flat buffer.
     pub sections: Vec<(Cut, Range<usize>)>,
     /// All of a flat buffer.
-    pub runs: Vec<Run>,
+    pub runs: Vec<Segment>,
 }
 
 struct Slot {
@@ -47,7 +47,7 @@ struct Slot {
 }
 
 /// Elements that follow one another both in a flat buffer and in the layout.
-pub(crate) struct Run {
+pub(crate) struct Segment {
     pub elements: Range<usize>,
     /// The first one's place in the layout.
     pub logical: usize,
@@ -82,7 +82,7 @@ impl Placement {
             Some(run) if run.decays == decays && run.logical + run.elements.len() == held.start => {
                 run.elements.end = end
             }
-            _ => self.runs.push(Run { elements: start..end, logical: held.start, decays }),
+            _ => self.runs.push(Segment { elements: start..end, logical: held.start, decays }),
         }
     }
 

@@ -1,0 +1,186 @@
+//! What a checkpoint says of itself, and the proof that it is whole.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::path::Path;
+
+use fp8_host::Ranks;
+use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::data::{Corpus, Fingerprint};
+use crate::error::{Error, Result, refuse};
+use crate::files::checksum::Checksum;
+use crate::files::is_plain_name;
+use crate::files::output::Checksums;
+use crate::train::config::Course;
+use crate::train::config::Settings;
+
+/// Every later release must read every earlier version.
+pub(crate) const VERSION: u64 = 1;
+const MANIFEST: &str = "manifest.json";
+/// The manifest's own checksum. Every version has it, so that a newer manifest is never taken for a damaged one.
+const SEAL: &str = "manifest.crc32c";
+const MAX_BYTES: u64 = 1 << 24;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Manifest {
+    pub version: u64,
+    /// The steps taken, which fix the place in the schedule and in the data.
+    pub step: u64,
+    /// Those of them that were not skipped, which fix AdamW's correction and the rounding.
+    pub updates: u64,
+    pub run: RunIdentity,
+    pub files: Checksums,
+}
+
+/// What decides the sequences of each step, and so cannot change when a run resumes.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct RunIdentity {
+    seq_len: usize,
+    /// The sequences of one step, over all micro-batches and ranks.
+    pub global_batch: usize,
+    seed: u64,
+    shuffle: bool,
+    data: Fingerprint,
+}
+
+impl RunIdentity {
+    pub fn of(settings: &Settings, data: &Corpus, course: &Course) -> Self {
+        let &Settings { seq_len, seed, .. } = settings;
+        Self { seq_len, global_batch: settings.windows(), seed, shuffle: course.shuffle, data: data.fingerprint() }
+    }
+
+    /// Refuses to go on as the run `new`, if that is another.
+    pub fn check(&self, new: &Self) -> Result<()> {
+        for (flags, old, new) in [
+            ("--seq-len", self.seq_len.to_string(), new.seq_len.to_string()),
+            (
+                "--global-batch, or --batch times --grad-accum",
+                self.global_batch.to_string(),
+                new.global_batch.to_string(),
+            ),
+            ("--seed", self.seed.to_string(), new.seed.to_string()),
+            ("--no-shuffle", (!self.shuffle).to_string(), (!new.shuffle).to_string()),
+        ] {
+            if old != new {
+                refuse!("was saved with {flags} at {old}, not {new}; keep that, or start a run with another --out");
+            }
+        }
+        if self.data != new.data {
+            let [old, new] =
+                [self.data, new.data].map(|data| format!("{} tokens, sum {:08x}", data.tokens, data.crc32c));
+            refuse!("was trained on other data ({old}) than this ({new}); give the same --data and --val-fraction");
+        }
+        Ok(())
+    }
+}
+
+impl Manifest {
+    pub fn write(&self, folder: &Path) -> io::Result<()> {
+        let text = serde_json::to_string_pretty(self)? + "\n";
+        fs::write(folder.join(SEAL), seal(text.as_bytes()))?;
+        fs::write(folder.join(MANIFEST), text)
+    }
+
+    /// Reads every byte of the checkpoint in `folder`, each rank some. The inner error says how it is damaged. The outer
+    /// one is for a checkpoint that may be whole and cannot be read, which must not be passed over.
+    pub fn verify(folder: &Path, ranks: &Ranks) -> Result<Result<Self, String>> {
+        let small = |path: &Path| {
+            let mut bytes = Vec::new();
+            File::open(path)?.take(MAX_BYTES).read_to_end(&mut bytes).map(|_| bytes)
+        };
+        let (Some(text), Some(sealed)) = (if_there(folder, MANIFEST, small)?, if_there(folder, SEAL, small)?) else {
+            return Ok(Err(format!("it lacks its {MANIFEST} or {SEAL}")));
+        };
+        if sealed != seal(&text).as_bytes() {
+            return Ok(Err(format!("{MANIFEST} does not have the checksum in {SEAL}")));
+        }
+        let manifest = Self::parse(&text).map_err(|problem| Error::in_file(&folder.join(MANIFEST), problem))?;
+        let own: Vec<_> = manifest.files.iter().skip(ranks.rank()).step_by(ranks.count()).collect();
+        let damage = own.into_par_iter().map(|(name, saved)| {
+            Ok(match if_there(folder, name, Checksum::of_file)? {
+                None => Some(format!("{name} is missing")),
+                Some(found) if found.bytes != saved.bytes => {
+                    Some(format!("{name} has {} bytes, and was saved with {}", found.bytes, saved.bytes))
+                }
+                Some(found) => (found != *saved).then(|| format!("{name} has changed since it was saved")),
+            })
+        });
+        let damage = damage.collect::<Result<Vec<_>>>()?.into_iter().flatten().next().unwrap_or_default();
+        Ok(ranks.exchange(&damage)?.into_iter().find(|damage| !damage.is_empty()).map_or(Ok(manifest), Err))
+    }
+
+    fn parse(text: &[u8]) -> Result<Self> {
+        let invalid = |cause| Error::Input(format!("is not the manifest of a checkpoint: {cause}"));
+        let keys: Value = serde_json::from_slice(text).map_err(invalid)?;
+        if keys["version"] != VERSION {
+            refuse!("has format version {}, and this fp8 reads up to {VERSION}; use a newer fp8", keys["version"]);
+        }
+        let manifest: Self = serde_json::from_value(keys).map_err(invalid)?;
+        if let Some(name) = manifest.files.keys().find(|name| !name.split('/').all(is_plain_name)) {
+            refuse!("names {name:?}, which is not a file within its folder");
+        }
+        if manifest.updates > manifest.step {
+            refuse!("has more updates than steps");
+        }
+        Ok(manifest)
+    }
+}
+
+fn seal(manifest: &[u8]) -> String {
+    format!("{:08x}\n", crc32c::crc32c(manifest))
+}
+
+fn if_there<T>(folder: &Path, name: &str, read: impl Fn(&Path) -> io::Result<T>) -> Result<Option<T>> {
+    match read(&folder.join(name)) {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
+        result => result.map(Some).map_err(|cause| Error::reading(&folder.join(name), cause)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn verify(folder: &Path) -> Result<Result<Manifest, String>> {
+        Manifest::verify(folder, &Ranks::default())
+    }
+
+    /// A sealed checkpoint that lists one file, of which `weights` exists.
+    fn folder(version: u64, listed: &str) -> tempfile::TempDir {
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join("weights"), "some bytes").unwrap();
+        let files = [(listed.to_owned(), Checksum::of_file(&folder.path().join("weights")).unwrap())].into();
+        let data = Fingerprint { tokens: 9, crc32c: 1, held_out_documents: 0 };
+        let run = RunIdentity { seq_len: 4, global_batch: 1, seed: 0, shuffle: true, data };
+        Manifest { version, step: 3, updates: 3, run, files }.write(folder.path()).unwrap();
+        folder
+    }
+
+    #[test]
+    fn a_cut_or_a_flipped_bit_anywhere_is_damage() {
+        let folder = folder(VERSION, "weights");
+        for path in [MANIFEST, SEAL, "weights"].map(|name| folder.path().join(name)) {
+            let whole = fs::read(&path).unwrap();
+            for at in 0..whole.len() {
+                let mut flipped = whole.clone();
+                flipped[at] ^= 1 << (at % 8);
+                for damaged in [&flipped, &whole[..at]] {
+                    fs::write(&path, damaged).unwrap();
+                    assert!(verify(folder.path()).unwrap().is_err(), "{path:?} at {at}");
+                }
+            }
+            fs::write(&path, whole).unwrap();
+        }
+        assert_eq!(verify(folder.path()).unwrap().unwrap().step, 3);
+    }
+
+    #[test]
+    fn a_newer_version_or_a_file_elsewhere_is_an_error_and_not_damage() {
+        for (version, file, words) in [(2, "weights", "newer fp8"), (1, "../a", "within"), (1, "/a", "within")] {
+            assert!(verify(folder(version, file).path()).unwrap_err().to_string().contains(words));
+        }
+    }
+}

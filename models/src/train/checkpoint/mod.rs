@@ -1,0 +1,12 @@
+//! Checkpoints: what one holds, the proof that it is whole, and when they are saved and removed.
+
+mod disk;
+mod manager;
+mod manifest;
+mod saver;
+mod state;
+
+pub(crate) use manager::CheckpointManager;
+pub(crate) use manifest::RunIdentity;
+pub(crate) use saver::{NO_WAY_BACK, Saver};
+pub(crate) use state::TrainingState;

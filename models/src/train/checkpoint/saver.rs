@@ -1,0 +1,206 @@
+//! When checkpoints are written, and when old ones go.
+//!
+//! A step with a finite gradient can still ruin the weights, which shows only in the next. So a checkpoint counts as
+//! good once a later step has had a finite gradient, and no older one is removed before that.
+
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use fp8_host::Backend;
+
+use super::disk;
+use super::manager::CheckpointManager;
+use super::manifest::RunIdentity;
+use super::state::TrainingState;
+use crate::error::{Error, Result};
+use crate::files::output::{BackgroundTask, Output};
+use crate::progress::Progress;
+use crate::train::config::Course;
+use crate::train::metrics::{StepMetrics, Summary};
+use crate::train::trainer::Trainer;
+
+/// Between the checkpoints of a run that names no number of steps.
+const INTERVAL: Duration = Duration::from_secs(30 * 60);
+/// The steps after which a run's speed is known, and so how many such intervals it will last.
+const STEPS_TO_SETTLE: u64 = 3;
+/// The remedy for a run that has diverged without a good checkpoint.
+pub(crate) const NO_WAY_BACK: &str = "lower --lr, or check the weights";
+
+pub(crate) struct Saver {
+    checkpoints: CheckpointManager,
+    /// Where the trained model goes.
+    model: PathBuf,
+    metrics: File,
+    run: RunIdentity,
+    course: Course,
+    last_save: Instant,
+    /// The step of the last checkpoint that was begun or resumed from.
+    saved: u64,
+    /// The step after which this attempt began.
+    resumed: u64,
+    /// The last step whose gradient was finite, in any attempt. Checkpoints from it on are not yet known to be good.
+    last_finite: u64,
+    /// Whether there may be too many checkpoints, as there may when a run resumes.
+    crowded: bool,
+    /// Whether a save has failed, which the other ranks may not know.
+    has_failed: bool,
+    /// The disk's work, which goes on while the device trains.
+    job: BackgroundTask,
+}
+
+impl Saver {
+    pub fn new(
+        checkpoints: CheckpointManager,
+        model: PathBuf,
+        metrics: File,
+        run: RunIdentity,
+        course: Course,
+        [resumed, last_finite]: [u64; 2],
+    ) -> Self {
+        Self {
+            checkpoints,
+            model,
+            metrics,
+            run,
+            course,
+            last_save: Instant::now(),
+            saved: resumed,
+            resumed,
+            last_finite,
+            crowded: true,
+            has_failed: false,
+            job: BackgroundTask::default(),
+        }
+    }
+
+    /// Saves a checkpoint if one is due or the run `stops`. An earlier save that has failed fails here.
+    pub fn stepped(
+        &mut self,
+        trainer: &mut Trainer,
+        &StepMetrics { step, skipped, tokens_per_s, .. }: &StepMetrics,
+        stops: bool,
+        progress: &mut dyn Progress,
+    ) -> Result<()> {
+        if !skipped {
+            self.last_finite = step;
+        }
+        if step == self.resumed + STEPS_TO_SETTLE && self.course.save_every.is_none() && !stops {
+            let tokens_left = (self.course.schedule.steps - step) as f64 * trainer.settings.tokens() as f64;
+            let intervals = (tokens_left / tokens_per_s / INTERVAL.as_secs_f64()) as u64;
+            disk::check_space(trainer, &self.checkpoints, intervals.saturating_add(1), self.course.keep)?;
+        }
+        if !skipped && std::mem::take(&mut self.crowded) {
+            let (mut saving, checkpoints, keep) =
+                (std::mem::take(&mut self.job), self.checkpoints.clone(), self.course.keep);
+            self.job = BackgroundTask::spawn(move || saving.wait().and_then(|()| checkpoints.prune(keep)));
+        }
+        let due = match self.course.save_every {
+            Some(every) => step.is_multiple_of(every),
+            None => self.checkpoints.ranks.any(self.last_save.elapsed() >= INTERVAL)?,
+        };
+        let outcome = if stops || due && !skipped {
+            self.save(trainer, step, progress)
+        } else if self.job.is_running() {
+            Ok(())
+        } else {
+            self.job.wait()
+        };
+        outcome.inspect_err(|_| self.has_failed = true)
+    }
+
+    /// Starts a save, once the one before has ended.
+    fn save(&mut self, trainer: &mut Trainer, step: u64, progress: &mut dyn Progress) -> Result<()> {
+        self.job.wait()?;
+        let prepare = || fs::create_dir_all(&self.checkpoints.folder).and_then(|()| self.metrics.try_clone());
+        let metrics = prepare().map_err(|cause| Error::writing(&self.checkpoints.folder, cause))?;
+        self.job = TrainingState::save(
+            trainer,
+            (self.run, step),
+            (&self.checkpoints.place(step), backlog()),
+            metrics,
+            progress,
+        )?;
+        (self.saved, self.crowded, self.last_save) = (step, true, Instant::now());
+        Ok(())
+    }
+
+    /// Waits for the disk, and saves the model of a run that has finished. The last checkpoint of one that has not will
+    /// prove itself when the run resumes.
+    pub fn finish(mut self, trainer: &mut Trainer, summary: &Summary, progress: &mut dyn Progress) -> Result<()> {
+        if let Err(error) = self.job.wait() {
+            self.has_failed = true;
+            return Err(self.rescue(trainer, summary.steps, error, progress));
+        }
+        let ended_well = summary.finished && self.last_finite >= summary.steps;
+        let with_a_good_one = if ended_well { 0 } else { self.unproven()?.len() + 1 };
+        self.checkpoints.prune(self.course.keep.max(with_a_good_one))?;
+        if summary.finished {
+            trainer.model.save(&self.model, progress).map_err(|error| self.with_remedy(error, progress))?;
+        }
+        Ok(())
+    }
+
+    /// For a run that an `error` ends after so many whole `steps`: saves them if it can, and adds how to go on.
+    pub fn rescue(mut self, trainer: &mut Trainer, steps: u64, error: Error, progress: &mut dyn Progress) -> Error {
+        // Saving takes all ranks, and only these errors can be one rank's alone.
+        let is_known_to_all =
+            self.checkpoints.ranks.count() == 1 || !(self.has_failed || matches!(error, Error::Device(_)));
+        if is_known_to_all && !trainer.is_updating {
+            let has_lost_a_save = self.job.wait().is_err() || self.has_failed;
+            let is_saved = if has_lost_a_save && self.checkpoints.ranks.count() == 1 {
+                self.checkpoints.place(steps).exists()
+            } else {
+                self.saved == steps
+            };
+            if !is_saved && let Err(failure) = self.save(trainer, steps, progress).and_then(|()| self.job.wait()) {
+                progress.warn(&format!("step {steps} could not be saved: {failure}"));
+                // The model takes a third of a checkpoint's room.
+                let is_last = steps == self.course.schedule.steps && self.checkpoints.ranks.count() == 1;
+                if is_last && trainer.model.save(&self.model, progress).is_ok() {
+                    progress.note(&format!("the trained model is in {} all the same", self.model.display()));
+                    return error;
+                }
+            }
+        }
+        self.with_remedy(error, progress)
+    }
+
+    /// For a run that has diverged: sets aside what holds the ruined weights, and adds to its `error` the way back.
+    pub fn retreat(mut self, error: Error) -> Result<Error> {
+        self.job.wait()?;
+        // The fault may be this attempt's own, as a broken card is, so it never takes the last of what it was given.
+        let spared = self.checkpoints.steps()?.pop().filter(|&oldest| oldest <= self.resumed);
+        let mut ruined = self.unproven()?.into_iter().filter(|&step| Some(step) != spared);
+        ruined.try_for_each(|step| self.checkpoints.set_aside(step, "diverged"))?;
+        Ok(Error::Diverged(match self.checkpoints.steps()?.first() {
+            Some(step) => {
+                format!("{error}; --resume goes back to step {step}, and takes a lower --lr or another --recipe")
+            }
+            None => format!("{error}; {NO_WAY_BACK}"),
+        }))
+    }
+
+    fn unproven(&self) -> Result<Vec<u64>> {
+        Ok(self.checkpoints.steps()?.into_iter().filter(|&step| step >= self.last_finite).collect())
+    }
+
+    fn with_remedy(&self, error: Error, progress: &mut dyn Progress) -> Error {
+        let Some(step) = self.checkpoints.steps().ok().and_then(|steps| steps.first().copied()) else { return error };
+        let remedy = format!("--resume goes on from step {step}");
+        match error {
+            Error::Input(problem) => Error::Input(format!("{problem}; once that is mended, {remedy}")),
+            Error::Run(problem) => Error::Run(format!("{problem}; once that is mended, {remedy}")),
+            other => {
+                progress.note(&remedy);
+                other
+            }
+        }
+    }
+}
+
+/// How much of a checkpoint may wait in the host's memory: half of what is free.
+fn backlog() -> u64 {
+    let free = Backend::named("cpu").and_then(|cpu| cpu.open(0, &Default::default())?.free_memory());
+    (free.unwrap_or(0) / 2).max(Output::SMALL_BACKLOG)
+}

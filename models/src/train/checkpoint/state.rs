@@ -1,0 +1,99 @@
+//! All the state of a run after one step, in a folder.
+//!
+//! Each kind of state has a subfolder of safetensors under Hugging Face's names, so nothing in it depends on the
+//! backend, the flavor or the way in which weights are packed.
+
+use std::collections::HashSet;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use safetensors::Dtype;
+
+use super::manifest::{self, Manifest, RunIdentity};
+use crate::error::{Error, Result};
+use crate::files::joint::write_jointly;
+use crate::files::output::{BackgroundTask, Output};
+use crate::files::reader::Checkpoint;
+use crate::files::writer::{SHARD_BYTES, write_checkpoint};
+use crate::progress::Progress;
+use crate::train::trainer::Trainer;
+use crate::weights::Weights;
+
+const MODEL: &str = "model";
+const AMAXES: &str = "amaxes";
+
+/// A checkpoint that has been found whole.
+pub(crate) struct TrainingState {
+    pub folder: PathBuf,
+    pub manifest: Manifest,
+}
+
+impl TrainingState {
+    /// Writes the state after `step` to `folder`. The job puts `metrics` on the disk before the checkpoint appears.
+    pub fn save(
+        trainer: &mut Trainer,
+        (run, step): (RunIdentity, u64),
+        (folder, backlog): (&Path, u64),
+        metrics: File,
+        progress: &mut dyn Progress,
+    ) -> Result<BackgroundTask> {
+        let (ranks, updates) = (trainer.model.ranks().clone(), trainer.optimizer.updates);
+        let fill = |output: &mut Output| {
+            trainer.model.write(output.enter(MODEL), progress)?;
+            moments(trainer).iter().try_for_each(|(name, moments)| moments.save(output.enter(name), progress))?;
+            save_histories(trainer, output.enter(AMAXES))
+        };
+        write_jointly(folder, backlog, &ranks, fill, move |folder, files| {
+            // A lost log is no reason to lose the checkpoint too.
+            let _ = metrics.sync_data();
+            Manifest { version: manifest::VERSION, step, updates, run, files }.write(folder)
+        })
+    }
+
+    /// A Hugging Face folder like any other.
+    pub fn model(&self) -> PathBuf {
+        self.folder.join(MODEL)
+    }
+
+    /// Loads the rest of the state into a trainer that was made from [`TrainingState::model`].
+    pub fn restore(&self, trainer: &mut Trainer, progress: &mut dyn Progress) -> Result<()> {
+        if trainer.model.source.checkpoint.as_ref().is_none_or(|weights| weights.folder() != self.model()) {
+            return Err(Error::in_file(&self.folder, "resumes only in a trainer made from `RunFolder::source`"));
+        }
+        for (name, moments) in moments(trainer) {
+            moments.load(&Checkpoint::open(&self.folder.join(name))?, progress)?;
+        }
+        trainer.optimizer.updates = self.manifest.updates;
+        // A run that changes its recipe to delayed scaling begins without a history.
+        if self.manifest.files.keys().any(|name| Path::new(name).starts_with(AMAXES)) {
+            let saved = Checkpoint::open(&self.folder.join(AMAXES))?;
+            let names: HashSet<_> = saved.names().collect();
+            // So does a layer that leaves BF16.
+            for (name, history) in trainer.histories.named(&trainer.model.layout) {
+                if names.contains(name.as_str()) {
+                    *history = saved.vector(&name)?.into_iter().collect();
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn moments<'a>(Trainer { model, optimizer, .. }: &'a Trainer) -> [(&'static str, Weights<'a>); 2] {
+    [("first_moments", &optimizer.first_moments), ("second_moments", &optimizer.second_moments)]
+        .map(|(name, flat)| (name, model.flat(flat)))
+}
+
+/// Each history is a vector, oldest first. A recipe without any writes no file.
+fn save_histories(trainer: &mut Trainer, output: &mut Output) -> Result<()> {
+    let histories = trainer.histories.named(&trainer.model.layout);
+    let histories: Vec<_> = histories.map(|(name, history)| (name, [history.iter().len()], &*history)).collect();
+    let tensors: Vec<_> = histories.iter().map(|(name, shape, _)| (&name[..], &shape[..])).collect();
+    write_checkpoint(
+        output,
+        |_| Dtype::F32,
+        &tensors,
+        SHARD_BYTES,
+        |index, sink| sink(histories[index].2.iter().flat_map(f32::to_le_bytes).collect()),
+    )
+}

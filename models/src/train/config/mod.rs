@@ -1,0 +1,7 @@
+//! The settings of a step, and the training plan around the steps.
+
+mod course;
+mod settings;
+
+pub use course::Course;
+pub use settings::{Settings, State};

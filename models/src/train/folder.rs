@@ -1,0 +1,275 @@
+//! The folder in which a run leaves its results.
+
+use std::fs::{self, TryLockError};
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use fp8_host::Ranks;
+
+use super::checkpoint::{CheckpointManager, RunIdentity, Saver, TrainingState};
+use super::config::{Course, Settings};
+use super::metrics::{EVENTS, HEALTH, JsonLog, Logs, METRICS, Summary, read_metrics};
+use crate::data::Corpus;
+use crate::error::{Error, Result, refuse};
+use crate::files::partial::{self, Partial};
+use crate::files::unused;
+use crate::progress::Progress;
+use crate::sharding::on_all_ranks;
+use crate::source::Source;
+
+const CONFIG: &str = "config.toml";
+const MODEL: &str = "model";
+
+/// A folder that belongs to one run, and while this value lives, to one job. All its ranks make the same calls, and
+/// only the first writes anything but tensors.
+pub struct RunFolder {
+    path: PathBuf,
+    /// Holds the lock, which the system lets go however the process ends.
+    metrics: JsonLog,
+    checkpoints: CheckpointManager,
+    /// Where the run goes on from.
+    checkpoint: Option<TrainingState>,
+}
+
+impl RunFolder {
+    /// Refuses a place where a new run would overwrite something. Worth asking before a long preparation.
+    #[doc(hidden)]
+    pub fn check(path: &Path) -> Result<()> {
+        if path.exists() && !path.is_dir() {
+            refuse!("{} is a file; give --out a folder", path.display());
+        }
+        if let Some(name) =
+            [METRICS, MODEL, CONFIG, CheckpointManager::FOLDER, HEALTH, EVENTS].into_iter().find(|name| has(path, name))
+        {
+            let remedy = if has(path, METRICS) { "add --resume, or choose" } else { "choose" };
+            refuse!("{} already has `{name}`, which is never overwritten; {remedy} another --out", path.display());
+        }
+        Ok(())
+    }
+
+    /// Makes an empty folder in `parent` that no other run has taken: `run-1`, or the one after the highest there.
+    #[doc(hidden)]
+    pub fn new_path(parent: &Path, ranks: &Ranks) -> Result<PathBuf> {
+        let claim = || {
+            fs::create_dir_all(parent)?;
+            let number_of = |entry: fs::DirEntry| entry.file_name().to_str()?.strip_prefix("run-")?.parse::<u32>().ok();
+            let mut number = u64::from(fs::read_dir(parent)?.flatten().filter_map(number_of).max().unwrap_or(0));
+            loop {
+                number += 1;
+                let name = format!("run-{number}");
+                match fs::create_dir(parent.join(&name)) {
+                    Err(cause) if cause.kind() == ErrorKind::AlreadyExists => {}
+                    outcome => return outcome.map(|()| name),
+                }
+            }
+        };
+        let name = ranks.is_first().then(claim).transpose().map_err(|cause| unusable(parent, cause));
+        Ok(parent.join(&ranks.exchange(&on_all_ranks(ranks, name)?.unwrap_or_default())?[0]))
+    }
+
+    /// Makes the folder of a new run, and writes `config`, the text that repeats it.
+    pub fn create(path: &Path, config: &str, ranks: &Ranks, progress: &mut dyn Progress) -> Result<Self> {
+        check_shared(path, ranks)?;
+        if ranks.is_first() {
+            Self::check(path)?;
+            // Of two runs that start at once, only one can make this file.
+            let claim = fs::create_dir_all(path).and_then(|()| fs::File::create_new(path.join(METRICS)));
+            claim.map_err(|cause| unusable(path, cause))?;
+        }
+        ranks.any(false)?;
+        let folder = Self::lock(path, ranks, progress)?;
+        folder.set_config(config).map(|()| folder)
+    }
+
+    /// Takes up the run in `path`, if there is one, at its newest whole checkpoint. Until it trains, nothing
+    /// changes, but that the remains of an unfinished save go.
+    pub fn resume(path: &Path, ranks: &Ranks, progress: &mut dyn Progress) -> Result<Option<Self>> {
+        let barely_begun = fs::metadata(path.join(METRICS)).is_ok_and(|metrics| metrics.len() == 0);
+        if !(has(path, CONFIG) || barely_begun) {
+            if has(path, METRICS) || has(path, CheckpointManager::FOLDER) {
+                refuse!("{} has no {CONFIG}, so its run cannot resume; restore that, or change --out", path.display());
+            }
+            return Ok(None);
+        }
+        let mut folder = Self::lock(path, ranks, progress)?;
+        for place in [path, &folder.checkpoints.folder].into_iter().filter(|place| ranks.is_first() && place.exists()) {
+            partial::sweep(place).map_err(|cause| Error::writing(place, cause))?;
+        }
+        if !has(path, MODEL) {
+            folder.checkpoint = folder.checkpoints.newest_whole(progress)?;
+        }
+        Ok(Some(folder))
+    }
+
+    /// Lets a run that has finished after so many `steps` go on from the checkpoint of the last.
+    #[doc(hidden)]
+    pub fn extend(&mut self, steps: u64, progress: &mut dyn Progress) -> Result<()> {
+        if self.checkpoints.steps()?.first() == Some(&steps) {
+            self.checkpoint = self.checkpoints.newest_whole(progress)?.filter(|last| last.manifest.step == steps);
+        }
+        if self.checkpoint.is_none() {
+            refuse!(
+                "the run in {} has finished, and has no checkpoint of its last step, {steps}; to train further, give {} as \
+                 --model, with another --out",
+                self.path.display(),
+                self.model().display()
+            );
+        }
+        Ok(())
+    }
+
+    fn lock(path: &Path, ranks: &Ranks, progress: &mut dyn Progress) -> Result<Self> {
+        let metrics = JsonLog::open(&path.join(METRICS)).map_err(|cause| unusable(path, cause))?;
+        match if ranks.is_first() { metrics.file.try_lock() } else { Ok(()) } {
+            Ok(()) => {}
+            Err(TryLockError::WouldBlock) => {
+                refuse!("{} is in use by a live run; stop that one, or choose another --out", path.display())
+            }
+            Err(TryLockError::Error(cause)) => {
+                progress.note(&format!("{} cannot be locked ({cause}), so start no other run in it", path.display()));
+            }
+        }
+        let checkpoints = CheckpointManager::of_run(path, ranks);
+        Ok(Self { path: path.to_owned(), metrics, checkpoints, checkpoint: None })
+    }
+
+    /// Where a run in `path` keeps the text that repeats it.
+    #[doc(hidden)]
+    pub fn config(path: &Path) -> PathBuf {
+        path.join(CONFIG)
+    }
+
+    /// The folder itself.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Where the trained model is saved.
+    pub fn model(&self) -> PathBuf {
+        self.path.join(MODEL)
+    }
+
+    /// The step of the checkpoint that the run goes on from, or 0.
+    pub fn step(&self) -> u64 {
+        self.checkpoint.as_ref().map_or(0, |checkpoint| checkpoint.manifest.step)
+    }
+
+    /// The sequences of each step up to that checkpoint, which later steps must have too.
+    #[doc(hidden)]
+    pub fn global_batch(&self) -> Option<usize> {
+        self.checkpoint.as_ref().map(|checkpoint| checkpoint.manifest.run.global_batch)
+    }
+
+    /// The model in that checkpoint, from which the trainer must be made.
+    pub fn source(&self) -> Result<Option<Source>> {
+        self.checkpoint.as_ref().map(|checkpoint| Source::in_folder(&checkpoint.model())).transpose()
+    }
+
+    /// How the run ended, if it has saved its model.
+    #[doc(hidden)]
+    pub fn outcome(&self) -> Result<Option<Summary>> {
+        if !has(&self.path, MODEL) {
+            return Ok(None);
+        }
+        let mut summary = Summary { finished: true, ..Summary::default() };
+        read_metrics(&self.path, |line| summary.recall(&line))?;
+        // The log may have lost its last lines.
+        summary.steps = self.checkpoints.steps()?.into_iter().fold(summary.steps, u64::max);
+        Ok(Some(summary))
+    }
+
+    /// Refuses a run that cannot go on from here. Worth asking before a long preparation.
+    #[doc(hidden)]
+    pub fn admit(&self, settings: &Settings, data: &Corpus, course: &Course) -> Result<()> {
+        if has(&self.path, MODEL) && self.checkpoint.is_none() {
+            refuse!("the run in {} has finished; choose another --out", self.path.display());
+        }
+        let Some(TrainingState { folder, manifest }) = &self.checkpoint else { return Ok(()) };
+        if manifest.step > course.schedule.steps {
+            refuse!("{} is past the end of a run of {} steps; raise --steps", folder.display(), course.schedule.steps);
+        }
+        manifest.run.check(&RunIdentity::of(settings, data, course)).map_err(|problem| Error::in_file(folder, problem))
+    }
+
+    /// Writes the text that repeats the run. A different one from before is kept, with the step at which it ended.
+    #[doc(hidden)]
+    pub fn set_config(&self, config: &str) -> Result<()> {
+        let path = Self::config(&self.path);
+        let kept = match fs::read(&path) {
+            _ if !self.checkpoints.ranks.is_first() => return Ok(()),
+            Ok(old) if old == config.as_bytes() => return Ok(()),
+            Ok(old) => partial::replace(&unused(&self.path.join(format!("config-until-{}.toml", self.step()))), &old),
+            Err(_) => Ok(()),
+        };
+        kept.and_then(|()| partial::replace(&path, config.as_bytes())).map_err(|cause| Error::writing(&path, cause))
+    }
+
+    pub(super) fn checkpoint(&self) -> Option<&TrainingState> {
+        self.checkpoint.as_ref()
+    }
+
+    /// Clears away all that came after the checkpoint, and sums up what came before. The first rank gets the logs.
+    pub(super) fn rewind(&self, progress: &mut dyn Progress) -> Result<(Summary, Option<Logs>)> {
+        let (step, mut summary) = (self.step(), Summary::default());
+        if !self.checkpoints.ranks.is_first() {
+            return Ok((Summary { steps: step, ..summary }, None));
+        }
+        if has(&self.path, MODEL) {
+            let earlier = unused(&self.path.join(format!("{MODEL}-until-{step}")));
+            fs::rename(self.model(), &earlier).map_err(|cause| Error::writing(&earlier, cause))?;
+            progress.note(&format!("the model of step {step} is kept as {}", earlier.display()));
+        }
+        let mut passed_over = self.checkpoints.steps()?.into_iter().filter(|&other| other > step);
+        passed_over.try_for_each(|other| self.checkpoints.set_aside(other, "damaged"))?;
+        let logs = Logs::open(&self.path, self.metrics.try_clone()?, step, |line| summary.recall(&line), progress)?;
+        Ok((Summary { steps: step, ..summary }, Some(logs)))
+    }
+
+    /// To be asked before [`rewind`](Self::rewind) removes the steps that may have proved the checkpoint good.
+    pub(super) fn saver(&self, run: RunIdentity, course: Course) -> Result<Saver> {
+        let (resumed, mut skipped_in_a_row, mut proven) = (self.step(), 0, false);
+        // Rewinding reports a damaged line, if it is one that stays.
+        _ = read_metrics(&self.path, |line| match (line["step"].as_u64() > Some(resumed), line["skipped"] == true) {
+            (false, skipped) => skipped_in_a_row = if skipped { skipped_in_a_row + 1 } else { 0 },
+            (true, skipped) => proven |= !skipped,
+        });
+        let last_finite = if proven { resumed + 1 } else { resumed.saturating_sub(skipped_in_a_row) };
+        Ok(Saver::new(
+            self.checkpoints.clone(),
+            self.model(),
+            self.metrics.try_clone()?.file,
+            run,
+            course,
+            [resumed, last_finite],
+        ))
+    }
+}
+
+/// Refuses a `folder` that is not the same one for all ranks, which would otherwise show only in the first save.
+fn check_shared(folder: &Path, ranks: &Ranks) -> Result<()> {
+    if ranks.count() == 1 {
+        return Ok(());
+    }
+    // NFS remembers for a minute that a name was missing. So each rank makes the folder, and the mark has a new name.
+    let mark = fs::create_dir_all(folder)
+        .and_then(|()| ranks.is_first().then(|| Partial::new(&folder.join(MODEL))).transpose())
+        .map_err(|cause| unusable(folder, cause))?;
+    let names = ranks.exchange(&mark.as_ref().map(Partial::scratch_name).unwrap_or_default())?;
+    match ranks.each(has(folder, &names[0]).into())?.iter().position(|&sees| sees == 0) {
+        Some(rank) => {
+            refuse!(
+                "--out {} is not the same folder for ranks 0 and {rank}; choose one that all share",
+                folder.display()
+            )
+        }
+        None => Ok(()),
+    }
+}
+
+fn has(folder: &Path, name: &str) -> bool {
+    folder.join(name).symlink_metadata().is_ok()
+}
+
+fn unusable(folder: &Path, cause: std::io::Error) -> Error {
+    Error::in_file(folder, format_args!("cannot be written: {cause}; choose another --out"))
+}

@@ -1,0 +1,99 @@
+//! What a run writes of its steps, and how it is read back.
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use serde_json::Value;
+
+use super::StepMetrics;
+use super::health::Health;
+use super::json_log::{self, JsonLog};
+use super::tensorboard::Events;
+use crate::error::{Error, Result};
+use crate::probe::Loss;
+use crate::progress::Progress;
+
+pub(crate) const METRICS: &str = "metrics.jsonl";
+pub(crate) const HEALTH: &str = "health.jsonl";
+pub(crate) const EVENTS: &str = "tensorboard";
+
+/// The logs of a run that is training. One that cannot be written ends nothing.
+pub(crate) struct Logs {
+    metrics: JsonLog,
+    health: JsonLog,
+    /// Absent once it has failed, since TensorBoard reads nothing after a damaged record.
+    events: Option<Events>,
+    /// The failures that have been warned of.
+    failures: HashSet<String>,
+}
+
+impl Logs {
+    /// Cuts the logs in `folder` back to `step`, and shows `visit` the metrics that stay.
+    pub fn open(
+        folder: &Path,
+        mut metrics: JsonLog,
+        step: u64,
+        visit: impl FnMut(Value),
+        progress: &mut dyn Progress,
+    ) -> Result<Self> {
+        let mut health = JsonLog::open(&folder.join(HEALTH)).map_err(|cause| Error::writing(folder, cause))?;
+        metrics.trim(step, visit)?;
+        health.trim(step, drop)?;
+        let mut logs = Self { metrics, health, events: None, failures: HashSet::new() };
+        match Events::create(&folder.join(EVENTS), step + 1) {
+            Ok(events) => logs.events = Some(events),
+            Err(failure) => logs.warn(&failure, progress),
+        }
+        Ok(logs)
+    }
+
+    pub fn record(&mut self, metrics: &StepMetrics, health: Option<&Health>, progress: &mut dyn Progress) {
+        let outcomes = [
+            self.metrics.append(metrics),
+            health.map_or(Ok(()), |health| self.health.append(health)),
+            self.record_events(metrics, health).inspect_err(|_| self.events = None),
+        ];
+        outcomes.iter().filter_map(|outcome| outcome.as_ref().err()).for_each(|failure| self.warn(failure, progress));
+    }
+
+    fn warn(&mut self, failure: &Error, progress: &mut dyn Progress) {
+        if self.failures.insert(failure.to_string()) {
+            progress.warn(&format!("{failure}; the run goes on, and that log will lack steps"));
+        }
+    }
+
+    fn record_events(&mut self, metrics: &StepMetrics, health: Option<&Health>) -> Result<()> {
+        let Some(events) = &mut self.events else { return Ok(()) };
+        let line = serde_json::json!(metrics);
+        let of_step = line.as_object().into_iter().flatten().filter(|(key, _)| *key != "step").map(|(key, value)| {
+            let number = value.as_f64().or(value.as_bool().map(f64::from)).unwrap_or(f64::NAN);
+            (key.strip_prefix("val_").map_or_else(|| format!("train/{key}"), |key| format!("val/{key}")), number)
+        });
+        let of_health = health.and_then(Health::worst).into_iter().flat_map(|Loss { saturated, flushed, snr_db }| {
+            [("max_saturated", saturated), ("max_flushed", flushed), ("min_snr_db", snr_db)]
+                .map(|(name, value)| (format!("fp8/{name}"), value.into()))
+        });
+        events.scalars(metrics.step, of_step.chain(of_health))
+    }
+}
+
+/// Shows `visit` each line of the `metrics.jsonl` of the run in `folder`, which may be live.
+#[doc(hidden)]
+pub fn read_metrics(folder: &Path, visit: impl FnMut(Value)) -> Result<()> {
+    json_log::read(&folder.join(METRICS), u64::MAX, visit).map(drop)
+}
+
+/// The same for its `health.jsonl`, if it has one.
+#[doc(hidden)]
+pub fn read_health(folder: &Path, mut visit: impl FnMut(Health)) -> Result<()> {
+    let (path, mut damage) = (folder.join(HEALTH), None);
+    let mut parse = |line: Value| {
+        let step = line["step"].clone();
+        match serde_json::from_value(line) {
+            Ok(health) => visit(health),
+            Err(cause) => _ = damage.get_or_insert(format!("the line of step {step} is damaged: {cause}")),
+        }
+    };
+    path.exists().then(|| json_log::read(&path, u64::MAX, &mut parse)).transpose()?;
+    damage.map_or(Ok(()), |problem| Err(Error::in_file(&path, problem)))
+}

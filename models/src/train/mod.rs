@@ -1,0 +1,22 @@
+//! Training. A [`Trainer`] takes one step, and `run` has the loop of steps over a [`RunFolder`].
+
+mod benchmark;
+mod checkpoint;
+mod config;
+mod folder;
+mod metrics;
+mod optim;
+mod planner;
+mod run;
+mod slots;
+#[cfg(test)]
+mod tests;
+mod trainer;
+
+pub use benchmark::Benchmark;
+pub use config::{Course, Settings, State};
+pub use folder::RunFolder;
+pub use metrics::{Health, StepMetrics, Summary, read_health, read_metrics};
+pub use optim::{Decay, Schedule};
+pub use planner::{MemoryPlan, PlannedValue};
+pub use trainer::Trainer;

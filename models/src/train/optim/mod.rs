@@ -1,0 +1,7 @@
+//! The optimizer, and the schedule of its learning rate.
+
+mod adamw;
+mod schedule;
+
+pub(crate) use adamw::{Hyperparameters, Optimizer};
+pub use schedule::{Decay, Schedule};

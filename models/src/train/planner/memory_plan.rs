@@ -1,0 +1,156 @@
+//! A plan, told to people.
+
+use fp8_host::{Call, Stream, Traffic};
+use serde::Serialize;
+
+use super::{Plan, Planner};
+use crate::error::Result;
+use crate::layout::{Layout, Parameter};
+use crate::memory::{Choices, Origin};
+use crate::operand::OperandId;
+use crate::probe::layer_name;
+use crate::progress::Progress;
+use crate::source::Source;
+use crate::train::config::{Settings, State};
+use crate::train::trainer::Trainer;
+
+/// Where the memory of a run goes, in bytes, and what the run recomputes so as to fit.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct MemoryPlan {
+    /// The state that was asked for, or else chosen.
+    pub state: State,
+    /// What the run may take.
+    pub room: u64,
+    /// The most that it holds at once: the sum of the kinds below.
+    pub peak: u64,
+    /// The weights, in the state's precision.
+    pub weights: u64,
+    /// Their gradients.
+    pub gradients: u64,
+    /// The optimizer's two moments.
+    pub moments: u64,
+    /// The quantized or BF16 copies of the blocks' weights that are made once for a step.
+    pub cached_weights: u64,
+    /// What the blocks keep for the backward pass, their inputs included.
+    pub activations: u64,
+    /// The rest: logits, the values of the block at work, workspaces and gaps.
+    pub working: u64,
+    /// Each kind of value that a block may keep, in the order of the forward pass.
+    pub values: Vec<PlannedValue>,
+    /// About what share of the blocks' forward passes is spent again, in time.
+    pub recomputed_share: f64,
+    /// What a rank sends in a step, for each kind of collective in each group, if the experts' load is even.
+    pub traffic: Vec<Traffic>,
+}
+
+/// The fate of one kind of value.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct PlannedValue {
+    /// As in `mlp.down_proj input`.
+    pub name: String,
+    /// Whether it is a copy of a weight, which is quantized at each use unless it is kept.
+    pub of_weights: bool,
+    /// Its size in one block.
+    pub bytes: u64,
+    /// The blocks that keep it.
+    pub kept_in: Vec<usize>,
+    /// The blocks that recompute it.
+    pub remade_in: Vec<usize>,
+}
+
+impl MemoryPlan {
+    /// What [`Trainer::new`] would choose, or its refusal. It takes none of the device's memory, and its
+    /// [ranks](Stream::ranks) may be imaginary.
+    pub fn new(stream: &Stream, source: &Source, settings: Settings, progress: &mut dyn Progress) -> Result<Self> {
+        let settings = settings.on_ranks(stream.ranks().count())?;
+        let planner = Planner { stream, source, settings, validation: None };
+        let plan = planner.plan(progress)?;
+        let mut trainer = Trainer::empty(Planner { stream: &stream.dry_run(), ..planner }, plan)?;
+        trainer.step_over(&planner.blank_batch(0), 0.0, 1)?;
+        let traffic = traffic(trainer.model.stream.device().take_calls(), settings.grad_accum);
+        let everything = Choices::everything(trainer.traces()?);
+        let Plan { state, choices, peak_bytes: peak, .. } = &trainer.plan;
+        let choices = if choices.values().next().is_none() { &everything } else { choices };
+
+        let kept = |of_weights| {
+            choices
+                .values()
+                .filter(|&(_, value, kept)| kept && value.of_weights == of_weights)
+                .map(|(_, value, _)| value.bytes)
+                .sum::<u64>()
+        };
+        let inputs = (source.config.layers * settings.batch * settings.seq_len * source.config.hidden) as u64;
+        let (cached_weights, activations) = (kept(true), kept(false) + inputs * settings.recipe.activations().bytes());
+        let weights = trainer.model.weights.view().span();
+        let [least, planned] = [&everything, choices].map(|choices| choices.seconds(settings.grad_accum));
+        Ok(Self {
+            state: *state,
+            room: planner.room()?,
+            peak: *peak,
+            weights,
+            gradients: weights,
+            moments: 2 * weights,
+            cached_weights,
+            activations,
+            working: peak.saturating_sub(4 * weights + cached_weights + activations),
+            values: values(choices, &trainer.model.layout),
+            recomputed_share: planned / least - 1.0,
+            traffic,
+        })
+    }
+}
+
+/// Sums up the `calls` of a step that had only the first of its `micro_batches`.
+fn traffic(calls: Vec<Call>, micro_batches: usize) -> Vec<Traffic> {
+    let mut sums: Vec<Traffic> = Vec::new();
+    for call in calls {
+        let Call::Collective(mut new) = call else { continue };
+        // But for a few counts, all-reduces are those of the update.
+        new.bytes *= if new.name == "all_reduce" { 1 } else { micro_batches as u64 };
+        match sums.iter_mut().find(|sum| (sum.name, sum.ranks, sum.stride) == (new.name, new.ranks, new.stride)) {
+            Some(sum) => sum.bytes += new.bytes,
+            None => sums.push(new),
+        }
+    }
+    sums
+}
+
+fn values(choices: &Choices, layout: &Layout) -> Vec<PlannedValue> {
+    let mut values: Vec<PlannedValue> = Vec::new();
+    for (block, value, kept) in choices.values() {
+        let name = match value.origin {
+            Origin::Operand(OperandId::Weight(weight)) => {
+                format!("{} weights, {}", module(layout, weight), if value.saved { "backward" } else { "forward" })
+            }
+            Origin::Operand(identity) => format!("{} {}", module(layout, identity.parts().0), identity.parts().1),
+            Origin::Gemm(weight) => format!("{} result", module(layout, weight)),
+            Origin::SwiGluInput => "swiglu input".into(),
+            Origin::Op(op) => format!("{op} result"),
+        };
+        let is_the_same = |other: &PlannedValue| {
+            other.name == name
+                && other.bytes == value.bytes
+                && ![other.kept_in.last(), other.remade_in.last()].contains(&Some(&block))
+        };
+        let index = values.iter().position(is_the_same).unwrap_or(values.len());
+        if index == values.len() {
+            values.push(PlannedValue {
+                name,
+                of_weights: value.of_weights,
+                bytes: value.bytes,
+                kept_in: Vec::new(),
+                remade_in: Vec::new(),
+            });
+        }
+        if kept { &mut values[index].kept_in } else { &mut values[index].remade_in }.push(block);
+    }
+    values
+}
+
+/// A linear layer's name within its block, as in `mlp.gate_proj+up_proj`.
+fn module(layout: &Layout, weight: Parameter) -> String {
+    // After `model.layers.N`.
+    layer_name(layout, weight).splitn(4, '.').last().unwrap_or_default().to_owned()
+}

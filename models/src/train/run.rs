@@ -1,0 +1,187 @@
+//! The loop of a training run.
+
+use std::time::Instant;
+
+use super::checkpoint::{NO_WAY_BACK, RunIdentity, Saver};
+use super::config::Course;
+use super::folder::RunFolder;
+use super::metrics::{Health, Logs, Sampler, StepMetrics, Summary, Watch};
+use super::trainer::{Outcome, Trainer};
+use crate::data::{Corpus, Order};
+use crate::error::{Error, Result, refuse};
+use crate::progress::Progress;
+use crate::sharding::{agree, on_all_ranks};
+
+/// So many skipped steps in a row end a run: its weights no longer change, so it will not recover.
+const MAX_SKIPPED_IN_A_ROW: u64 = 10;
+
+/// A run while it trains.
+struct ActiveRun<'r> {
+    data: &'r Corpus,
+    course: Course,
+    summary: Summary,
+    /// Only rank 0 of a run with a folder has them.
+    logs: Option<Logs>,
+    saver: Option<Saver>,
+    skipped_in_a_row: u64,
+}
+
+impl Trainer<'_> {
+    /// Trains on `data`. With a `folder`, it goes on from that folder's checkpoint, and writes there each step's
+    /// metrics, further checkpoints, and at the end the model. An error that leaves the weights whole saves a checkpoint.
+    pub fn train(
+        &mut self,
+        data: &Corpus,
+        course: Course,
+        folder: Option<&mut RunFolder>,
+        progress: &mut dyn Progress,
+    ) -> Result<Summary> {
+        let mut run = self.start(data, course, folder.as_deref(), progress)?;
+        let ended = self.take_steps(&mut run, progress);
+        let ActiveRun { mut summary, saver, skipped_in_a_row, .. } = run;
+        summary.finished = summary.steps == course.schedule.steps;
+        match (ended, saver) {
+            (Err(error @ Error::Diverged(_)), Some(saver)) => return Err(saver.retreat(error)?),
+            (Err(error), Some(saver)) => return Err(saver.rescue(self, summary.steps, error, progress)),
+            (Err(Error::Diverged(problem)), None) => return Err(Error::Diverged(format!("{problem}; {NO_WAY_BACK}"))),
+            (Err(error), None) => return Err(error),
+            (Ok(()), Some(saver)) => saver.finish(self, &summary, progress)?,
+            (Ok(()), None) => {}
+        }
+        // One skipped step may be bad luck.
+        if summary.finished && (skipped_in_a_row > 1 || !summary.loss.is_finite()) {
+            let skipped = format!("every step from {} on was skipped", summary.steps + 1 - skipped_in_a_row);
+            return Err(Error::Diverged(format!("{skipped}, so the run has ended with ruined weights; lower --lr")));
+        }
+        Ok(summary)
+    }
+
+    /// Checks that the run can begin, and restores its checkpoint.
+    fn start<'r>(
+        &mut self,
+        data: &'r Corpus,
+        course: Course,
+        folder: Option<&RunFolder>,
+        progress: &mut dyn Progress,
+    ) -> Result<ActiveRun<'r>> {
+        course.check()?;
+        if data.seq_len() != self.settings.seq_len {
+            refuse!(
+                "the data has sequences of {} tokens, and the trainer of {}",
+                data.seq_len(),
+                self.settings.seq_len
+            );
+        }
+        if data.documents_per_window() != self.settings.documents {
+            let (own, planned) = (data.documents_per_window(), self.settings.documents);
+            refuse!("the data masks up to {own} documents in a sequence, and the trainer's settings say {planned}");
+        }
+        let (identity, resumed) = (RunIdentity::of(&self.settings, data, &course), folder.map(RunFolder::step));
+        agree(self.model.ranks(), &format!("{course:#?}\n{identity:#?}\nresumed after: {resumed:?}"))?;
+        let mut run =
+            ActiveRun { data, course, summary: Summary::default(), logs: None, saver: None, skipped_in_a_row: 0 };
+        if let Some(folder) = folder {
+            folder.admit(&self.settings, data, &course)?;
+            self.check_disk_space(folder.path(), &course, folder.step())?;
+            folder.checkpoint().map_or(Ok(()), |checkpoint| checkpoint.restore(self, progress))?;
+            run.saver = Some(folder.saver(identity, course)?);
+            (run.summary, run.logs) = folder.rewind(progress)?;
+        }
+        self.sampler = Sampler::after(run.summary.steps, self.settings.health_every);
+        Ok(run)
+    }
+
+    /// Trains until the schedule ends or the run is to stop. The `run`'s summary is always that of the last whole step.
+    fn take_steps(&mut self, run: &mut ActiveRun, progress: &mut dyn Progress) -> Result<()> {
+        let (ranks, data, course) = (self.model.ranks().clone(), run.data, run.course);
+        let steps = course.schedule.steps;
+        let (first, last) = (run.summary.steps + 1, course.stop_at.unwrap_or(steps).min(steps));
+        let order = Order::new(data.windows(), course.shuffle.then_some(self.settings.seed));
+        let mut next_batch = data.batches(order, self.part(), self.settings.windows(), run.summary.steps);
+        let (mut watch, start, mut stepping_seconds) = (Watch::default(), Instant::now(), 0.0);
+        for step in first..=last {
+            let batch = on_all_ranks(&ranks, next_batch())?;
+            let mut outcome = self.step(&batch, course.schedule.rate(step))?;
+            // The step counts, and is logged, even if these fail.
+            let (health, val_loss) = (self.health(step, &mut outcome), self.validate(step, &course, progress));
+            let measured = health.as_ref().ok().and_then(Option::as_ref);
+            let metrics = StepMetrics {
+                val_loss: *val_loss.as_ref().unwrap_or(&None),
+                ..self.metrics(step, &outcome, data, &course)
+            };
+            if let Some(logs) = &mut run.logs {
+                logs.record(&metrics, measured, progress);
+            }
+            progress.stepped(&metrics);
+            let origin = measured.map(|health| format!(", {}", health.origin())).unwrap_or_default();
+            if metrics.skipped {
+                progress.warn(&format!("step {step} was skipped: its gradient was not finite{origin}"));
+            } else if let Some(health) = measured {
+                watch.warn(health, self.settings.recipe, progress);
+            }
+
+            stepping_seconds += outcome.seconds;
+            let tokens_per_s = (step + 1 - first) as f64 * self.settings.tokens() as f64 / stepping_seconds;
+            run.summary = Summary {
+                steps: step,
+                skipped_steps: step - self.optimizer.updates,
+                tokens: metrics.tokens,
+                loss: metrics.loss,
+                val_loss: metrics.val_loss,
+                tokens_per_s,
+                peak_share: self.mfu(tokens_per_s),
+                seconds: start.elapsed().as_secs_f64(),
+                finished: false,
+            };
+            health.and(val_loss)?;
+            run.skipped_in_a_row = if metrics.skipped { run.skipped_in_a_row + 1 } else { 0 };
+            if run.skipped_in_a_row == MAX_SKIPPED_IN_A_ROW.min(steps) {
+                let first = step + 1 - run.skipped_in_a_row;
+                let problem = format!("the gradient was not finite in every step from {first} to {step}{origin}");
+                return Err(Error::Diverged(problem));
+            }
+            let stops = step == last || ranks.any(progress.should_stop())?;
+            if let Some(saver) = &mut run.saver {
+                saver.stepped(self, &metrics, stops, progress)?;
+            }
+            if stops {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// The validation loss after `step`, if one is due.
+    fn validate(&self, step: u64, course: &Course, progress: &mut dyn Progress) -> Result<Option<f64>> {
+        // Whoever asks for a stop may not wait long, so no validation begins then.
+        let due = course.eval_every.is_some_and(|every| step.is_multiple_of(every))
+            && !self.model.ranks().any(progress.should_stop())?;
+        let corpus = self.validation.filter(|_| due || step == course.schedule.steps);
+        corpus.map(|corpus| Ok(self.model.evaluate(corpus, self.settings.batch, progress)?.loss)).transpose()
+    }
+
+    /// What the step has measured. One that was skipped is measured now, to find where it went wrong.
+    pub(super) fn health(&self, step: u64, outcome: &mut Outcome) -> Result<Option<Health>> {
+        let replays = outcome.was_skipped() && self.settings.health_every > 0;
+        let operands = outcome.readings.take().map(Ok).or_else(|| replays.then(|| self.replay())).transpose()?;
+        Ok(operands.map(|operands| Health { step, operands, routers: outcome.routers.clone() }))
+    }
+
+    fn metrics(&self, step: u64, outcome: &Outcome, data: &Corpus, course: &Course) -> StepMetrics {
+        let tokens_per_s = self.settings.tokens() as f64 / outcome.seconds;
+        StepMetrics {
+            step,
+            loss: outcome.loss,
+            grad_norm: outcome.grad_norm,
+            lr: course.schedule.rate(step),
+            tokens_per_s,
+            tokens: step * self.settings.tokens() as u64,
+            epoch: (step * self.settings.windows() as u64) as f64 / data.windows() as f64,
+            skipped: outcome.was_skipped(),
+            peak_share: self.mfu(tokens_per_s),
+            min_expert_load: outcome.expert_loads.map(|[least, _]| least),
+            max_expert_load: outcome.expert_loads.map(|[_, most]| most),
+            val_loss: None,
+        }
+    }
+}

@@ -1,0 +1,325 @@
+//! One step of training. It uploads at its start, reads once at its end, and on one device waits for nothing between.
+
+use std::ops::Range;
+use std::time::Instant;
+
+use fp8_core::DType;
+use fp8_core::abi::Fill;
+use fp8_host::{Stream, Tensor};
+
+use super::config::{Settings, State};
+use super::metrics::Sampler;
+use super::optim::Optimizer;
+use super::planner::{Plan, Planner};
+use super::slots::{ResultSizes, StepInputs, StepResults};
+use crate::balance::{Loads, Router};
+use crate::data::{Batch, Corpus};
+use crate::delayed::{Amaxes, Histories};
+use crate::error::{Result, refuse};
+use crate::feed::Feed;
+use crate::layers::head::Targets;
+use crate::memory::Trace;
+use crate::model::Model;
+use crate::probe::{Probe, Reading};
+use crate::progress::Progress;
+use crate::sharding::{agree, largest, total};
+use crate::source::Source;
+use crate::step::{Step, Training};
+
+/// A model with everything that training it needs, on a device.
+pub struct Trainer<'a> {
+    pub(super) model: Model<'a>,
+    pub(super) settings: Settings,
+    pub(super) plan: Plan,
+    pub(super) validation: Option<&'a Corpus>,
+    pub(super) optimizer: Optimizer,
+    pub(super) histories: Histories,
+    pub(super) sampler: Sampler,
+    /// Whether an update has begun and not ended, so that a failure may have left the state half changed.
+    pub(super) is_updating: bool,
+    rope: Tensor,
+    /// See [`Training::counting`].
+    counting: Option<Tensor>,
+    feed: Feed,
+    inputs: StepInputs,
+    results: StepResults,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Outcome {
+    pub loss: f64,
+    /// Before clipping.
+    pub grad_norm: f64,
+    /// The least and the greatest, over the mean.
+    pub expert_loads: Option<[f64; 2]>,
+    pub routers: Vec<Router>,
+    /// Present if the step measured its operands.
+    pub readings: Option<Vec<Reading>>,
+    pub seconds: f64,
+}
+
+impl Outcome {
+    /// A step whose gradient is not finite changes nothing.
+    pub fn was_skipped(&self) -> bool {
+        !self.grad_norm.is_finite()
+    }
+}
+
+impl<'a> Trainer<'a> {
+    /// Does a dry run of a step and a validation, which compiles every op and finds how much memory they
+    /// take, and what must be recomputed to fit. Then it reserves that memory and loads the weights, or refuses a run
+    /// that cannot fit.
+    ///
+    /// The [ranks](Stream::ranks) of the stream share the model and the work, and all make the same calls.
+    pub fn new(
+        stream: &Stream,
+        source: &'a Source,
+        settings: Settings,
+        validation: Option<&'a Corpus>,
+        progress: &mut dyn Progress,
+    ) -> Result<Self> {
+        let settings = settings.on_ranks(stream.ranks().count())?;
+        let (info, weights) = (stream.device().info(), source.checkpoint.as_ref().map(|weights| weights.folder()));
+        let formats = format!("flavor: {}\nscales: {:?}", info.flavor, info.scale_layout);
+        let validating = validation.map(Corpus::fingerprint);
+        agree(
+            stream.ranks(),
+            &format!(
+                "{settings:#?}\n{:#?}\nweights: {weights:?}\nvalidation: {validating:?}\n{formats}",
+                source.config
+            ),
+        )?;
+        let planner = Planner { stream, source, settings, validation };
+        let plan = planner.plan(progress)?;
+        if settings.aux_loss > 0.0 && source.config.routers().is_none() {
+            progress.note("the model has no experts, so --aux-loss has no effect");
+        }
+        if plan.choices.values().any(|(.., kept)| !kept) {
+            progress.note("to fit in memory, some values are recomputed and not kept; `fp8 plan` shows which");
+        }
+        stream.device().reserve(plan.peak_bytes)?;
+        let mut trainer = Self::empty(planner, plan)?;
+        trainer.model.fill(settings.seed, progress)?;
+        Ok(trainer)
+    }
+
+    /// A trainer whose weights are not yet written.
+    pub(super) fn empty(Planner { stream, source, settings, validation }: Planner<'_, 'a>, plan: Plan) -> Result<Self> {
+        let device = stream.device();
+        let mesh = settings.mesh(&source.config, stream.ranks())?;
+        let mut model = Model::empty(stream, source, settings.recipe, plan.state.dtype(), mesh)?;
+        model.caches_weights = plan.choices.values().all(|(_, value, kept)| kept || !value.of_weights);
+        model.context = model.context.max(settings.seq_len);
+        // An expert's tokens change too much from step to step for a history, so experts use their current amaxes.
+        let remembering = model.decoder.linears().filter(|linear| settings.recipe.is_delayed() && !linear.stacked);
+        let histories =
+            Histories::new(remembering.map(|linear| linear.weight).filter(|weight| !model.in_bf16.contains(weight)));
+        let heads = source.config.deepseek.map(|_| settings.batch * settings.seq_len * source.config.heads);
+        let sizes = ResultSizes {
+            tokens: settings.local_tokens(),
+            expert_loads: source
+                .config
+                .routers()
+                .map_or(0, |[routers, experts]| settings.grad_accum * routers * experts),
+            amaxes: histories.len(),
+            probe: Probe::len(model.decoder.linears().count()),
+        };
+        let results = StepResults::new(device, sizes)?;
+        Ok(Self {
+            sampler: Sampler::after(0, settings.health_every),
+            is_updating: false,
+            optimizer: Optimizer::new(&model)?,
+            rope: model.rope_table(settings.seq_len)?,
+            counting: heads.map(|length| counting(stream, length)).transpose()?,
+            feed: Feed::new(device, [settings.grad_accum, settings.batch, settings.seq_len], settings.documents)?,
+            inputs: StepInputs::new(device, histories.len())?,
+            results,
+            model,
+            settings,
+            plan,
+            validation,
+            histories,
+        })
+    }
+
+    /// The state that was asked for, or else chosen.
+    pub fn state(&self) -> State {
+        self.plan.state
+    }
+
+    /// The most device memory that the run will hold in tensors, in bytes.
+    pub fn predicted_peak(&self) -> u64 {
+        self.plan.peak_bytes
+    }
+
+    /// Frees all but the weights.
+    pub fn into_model(self) -> Model<'a> {
+        self.model
+    }
+
+    pub(super) fn step(&mut self, batch: &Batch, lr: f64) -> Result<Outcome> {
+        self.step_over(batch, lr, self.settings.grad_accum)
+    }
+
+    /// A dry run needs only the first few of the `micro_batches`.
+    pub(super) fn step_over(&mut self, batch: &Batch, lr: f64, micro_batches: usize) -> Result<Outcome> {
+        let start = Instant::now();
+        let (stream, ranks, results) = (&self.model.stream, &self.model.ranks().clone(), &self.results);
+        // The loss is the mean over the step's targets, however they fall among its micro-batches and ranks.
+        let token_weight = 1.0 / total(ranks, batch.counted() as f64)?.max(1.0);
+        self.feed.upload(stream, batch)?;
+        self.upload_inputs(lr, token_weight)?;
+
+        let probe = self.sampler.next().then(|| self.probe());
+        stream.run(Fill::new(&results.vector))?;
+        stream.run(Fill::new(&self.optimizer.gradients.slice(0, self.model.placement.vectors())?))?;
+        self.sum_gradients(micro_batches, probe.as_ref())?;
+        self.is_updating = true;
+        let (scalars, sum_squares) = (&self.inputs.optimizer.on_device, &results.sum_squares.on_device);
+        self.optimizer.update(&self.model, self.settings.hyperparameters(), scalars, sum_squares)?;
+
+        let read = stream.download::<f32>(&results.vector)?;
+        let loads = self.expert_loads(&read)?;
+        let amaxes = largest(ranks, results.seen_amaxes.as_ref().map_or(&[], |slot| slot.of(&read)))?;
+        let outcome = Outcome {
+            loss: total(ranks, results.token_losses.of(&read).iter().copied().map(f64::from).sum())? * token_weight,
+            grad_norm: f64::from(results.sum_squares.of(&read)[0]).sqrt(),
+            expert_loads: loads.as_ref().map(Loads::extremes),
+            routers: loads.iter().flat_map(|loads| loads.routers(&self.model.source.config)).collect(),
+            readings: probe
+                .map(|probe| probe.readings(&self.model.layout, ranks, results.probe.of(&read)))
+                .transpose()?,
+            seconds: start.elapsed().as_secs_f64(),
+        };
+        if !outcome.was_skipped() {
+            self.optimizer.updates += 1;
+            self.histories.record(&amaxes);
+            loads
+                .filter(|_| self.settings.balance)
+                .map_or(Ok(()), |loads| self.model.biases.balance(stream, &loads))?;
+        }
+        self.is_updating = false;
+        if outcome.was_skipped() {
+            self.model.placement.mesh.check_capacity()?;
+        }
+        Ok(outcome)
+    }
+
+    fn upload_inputs(&self, lr: f64, token_weight: f64) -> Result<()> {
+        let (inputs, mut values) = (&self.inputs, vec![0.0; self.inputs.vector.elements()]);
+        inputs.optimizer.fill(&mut values, self.optimizer.scalars(self.settings.hyperparameters(), lr));
+        inputs.token_weight.fill(&mut values, [token_weight as f32]);
+        if let Some(amaxes) = &inputs.fixed_amaxes {
+            amaxes.fill(&mut values, self.histories.fixed());
+        }
+        Ok(self.model.stream.upload(&inputs.vector, &values)?)
+    }
+
+    /// Those of all ranks, given the results that this one has `read`.
+    fn expert_loads(&self, read: &[f32]) -> Result<Option<Loads>> {
+        let (Some(slot), Some([routers, experts])) = (&self.results.expert_loads, self.model.source.config.routers())
+        else {
+            return Ok(None);
+        };
+        let counts = &slot.of(read)[..self.busy_micro_batches() * routers * experts];
+        Loads::new(self.model.ranks(), counts, [routers, experts]).map(Some)
+    }
+
+    /// Computes the gradients of the last step again, which must have been skipped, to measure its operands.
+    pub(super) fn replay(&self) -> Result<Vec<Reading>> {
+        let (stream, probe) = (&self.model.stream, self.probe());
+        stream.run(Fill::new(&self.results.vector))?;
+        self.sum_gradients(self.settings.grad_accum, Some(&probe))?;
+        let read = stream.download::<f32>(&self.results.vector)?;
+        probe.readings(&self.model.layout, self.model.ranks(), self.results.probe.of(&read))
+    }
+
+    fn probe(&self) -> Probe {
+        Probe::new(self.results.probe.on_device.clone())
+    }
+
+    fn training_step<'s>(&'s self, probe: Option<&'s Probe>) -> Result<Step<'s>> {
+        let fp8_swiglu_input = self.settings.fp8_swiglu_input;
+        let fixed = self.inputs.fixed_amaxes.as_ref().filter(|_| self.histories.are_ready());
+        let amaxes = self.results.seen_amaxes.as_ref().map(|seen| Amaxes {
+            histories: &self.histories,
+            fixed: fixed.map(|slot| slot.on_device.clone()),
+            seen: seen.on_device.clone(),
+        });
+        let training = Training {
+            gradients: &self.optimizer.gradients,
+            amaxes,
+            choices: &self.plan.choices,
+            fp8_swiglu_input,
+            auxiliary_loss: self.auxiliary_loss(),
+            counting: self.counting.as_ref(),
+            loads: self.loads(0)?,
+            probe,
+        };
+        Ok(Step::new(&self.model, Some(training)))
+    }
+
+    /// What each block does with a micro-batch.
+    pub(super) fn traces(&self) -> Result<Vec<Trace>> {
+        let shape = [self.settings.batch * self.settings.seq_len, self.model.source.config.hidden];
+        let ids = self.feed.micro_batch(0)?;
+        self.model.decoder.traces(&mut self.training_step(None)?, shape, ids.sequences(&self.rope))
+    }
+
+    pub(super) fn sum_gradients(&self, micro_batches: usize, probe: Option<&Probe>) -> Result<()> {
+        let (mut step, tokens) = (self.training_step(probe)?, self.settings.batch * self.settings.seq_len);
+        let token_weight = &self.inputs.token_weight.on_device;
+        for number in 0..micro_batches {
+            let auxiliary_loss = if number < self.busy_micro_batches() { self.auxiliary_loss() } else { 0.0 };
+            step.start_micro_batch(self.loads(number)?, auxiliary_loss);
+            let ids = self.feed.micro_batch(number)?;
+            let losses = self.results.token_losses.on_device.slice(0, number * tokens..(number + 1) * tokens)?;
+            let targets = Targets { ids: &ids.targets, losses: &losses };
+            self.model.decoder.train(&mut step, &ids.inputs, ids.sequences(&self.rope), targets, token_weight)?;
+        }
+        step.finish()
+    }
+
+    /// This rank's sequences among those of a step. Any past their end only keep it in step with the others.
+    pub(super) fn part(&self) -> Range<usize> {
+        let (rank, sequences) = (self.model.ranks().rank(), self.settings.local_sequences());
+        rank * sequences..(rank + 1) * sequences
+    }
+
+    /// The micro-batches of this rank that count, which come first.
+    fn busy_micro_batches(&self) -> usize {
+        (self.settings.windows().saturating_sub(self.part().start) / self.settings.batch).min(self.settings.grad_accum)
+    }
+
+    /// The factor on it in one micro-batch.
+    fn auxiliary_loss(&self) -> f64 {
+        self.settings.aux_loss / (self.settings.windows() / self.settings.batch) as f64
+    }
+
+    /// Where a micro-batch leaves the [loads](Training::loads) of its experts, if there are any.
+    fn loads(&self, micro_batch: usize) -> Result<Option<Tensor>> {
+        let (Some(slot), Some([routers, experts])) = (&self.results.expert_loads, self.model.source.config.routers())
+        else {
+            return Ok(None);
+        };
+        let own = slot.on_device.slice(0, micro_batch * routers * experts..(micro_batch + 1) * routers * experts)?;
+        Ok(Some(own.reinterpret(DType::I32, &[routers, experts])?))
+    }
+
+    /// The MFU that a speed amounts to: against the devices' dense FP8 peak if GEMMs run in FP8.
+    pub(super) fn mfu(&self, tokens_per_s: f64) -> Option<f64> {
+        let info = self.model.stream.device().info();
+        let in_fp8 = self.settings.recipe.is_fp8() && info.native_fp8.is_set() && self.plan.detours.emulated == 0;
+        let peak = self.model.ranks().count() as f64 * if in_fp8 { info.peak_fp8 } else { info.peak_bf16 };
+        (peak > 0.0).then(|| tokens_per_s * self.model.source.config.flops_per_token(self.settings.seq_len) / peak)
+    }
+}
+
+fn counting(stream: &Stream, length: usize) -> Result<Tensor> {
+    let Ok(end) = i32::try_from(length) else {
+        refuse!("a micro-batch has {length} heads of latent attention, and the limit is 2^31; lower --batch");
+    };
+    let tensor = stream.device().tensor(DType::I32, &[length])?;
+    stream.upload(&tensor, &(0..end).collect::<Vec<_>>())?;
+    Ok(tensor)
+}
