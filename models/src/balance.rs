@@ -5,9 +5,8 @@ use fp8_core::abi::Reduction;
 use fp8_host::{Ranks, Stream, Tensor};
 use serde::{Deserialize, Serialize};
 
-use crate::config::ModelConfig;
-use crate::deepseek;
 use crate::error::Result;
+use crate::families::ModelConfig;
 use crate::files::reader::Checkpoint;
 
 /// How far a bias moves in a step.
@@ -23,7 +22,7 @@ pub(crate) struct Biases {
 
 impl Biases {
     pub fn zeros(stream: &Stream, config: &ModelConfig) -> Result<Self> {
-        let names = deepseek::bias_names(config);
+        let names = bias_names(config);
         let shape = config.routers().filter(|_| !names.is_empty());
         let on_device = shape.map(|shape| stream.device().tensor(DType::F32, &shape)).transpose()?;
         let biases = Self { names, values: vec![0.0; on_device.as_ref().map_or(0, Tensor::elements)], on_device };
@@ -60,6 +59,12 @@ impl Biases {
     }
 }
 
+/// The name in a checkpoint of each router's biases, if the model has them.
+pub(crate) fn bias_names(config: &ModelConfig) -> Vec<String> {
+    let biased = config.expert_blocks().filter(|(_, experts)| experts.has_bias);
+    biased.map(|(index, _)| format!("model.layers.{index}.mlp.gate.e_score_correction_bias")).collect()
+}
+
 /// One router in one step.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -91,10 +96,10 @@ impl Loads {
 
     /// Those of each router, for a model of this shape.
     pub fn routers(&self, config: &ModelConfig) -> Vec<Router> {
-        let [routers, experts] = config.routers().unwrap_or([0, 1]);
+        let [_, experts] = config.routers().unwrap_or([0, 1]);
         let router =
             |(loads, block): (&[f64], _)| Router { block, loads: loads.iter().map(|&load| load as f32).collect() };
-        self.0.chunks(experts).zip(config.layers - routers..).map(router).collect()
+        self.0.chunks(experts).zip(config.expert_blocks().map(|(index, _)| index)).map(router).collect()
     }
 
     /// The least and the greatest.

@@ -2,19 +2,19 @@
 
 use fp8_host::Tensor;
 
-use crate::config::{Family, ModelConfig};
 use crate::error::Result;
+use crate::families::ModelConfig;
 use crate::layers::block::Block;
 use crate::layers::core_attention::Sequences;
 use crate::layers::embedding::Embedding;
 use crate::layers::head::{Backward, Head, Targets};
 use crate::layers::linear::Linear;
 use crate::layers::norm::Norm;
+use crate::layers::spec::BlockSpec;
 use crate::layout::{Layout, Parameter};
 use crate::memory::{self, Trace};
 use crate::operand::QuantizationSpec;
 use crate::step::Step;
-use crate::{deepseek, llama, qwen};
 
 pub(crate) const EMBEDDING_WEIGHT: &str = "model.embed_tokens.weight";
 pub(crate) const HEAD_WEIGHT: &str = "lm_head.weight";
@@ -32,17 +32,14 @@ impl Decoder {
     pub fn new(layout: &mut Layout, config: &ModelConfig) -> Self {
         let &ModelConfig { hidden, vocab, norm_epsilon, .. } = config;
         let table = layout.matrix(vec![(EMBEDDING_WEIGHT.into(), vocab)], hidden);
-        let block = |layout: &mut Layout, index| match (config.deepseek, config.family) {
-            (Some(deepseek), _) => deepseek::block(layout, config, deepseek.latent, index),
-            (None, Family::Qwen2) => qwen::qwen2_block(layout, config, index),
-            (None, Family::Qwen3 | Family::Qwen3Moe) => qwen::qwen3_block(layout, config, index),
-            (None, _) => llama::block(layout, config, index),
-        };
-        let staged = |index| {
+        let mut routers = 0;
+        let staged = |(index, spec): (usize, &BlockSpec)| {
             let first = layout.parameters().len();
-            (block(layout, index), layout.parameters().skip(first).collect())
+            let block = Block::new(layout, &format!("model.layers.{index}"), spec, routers);
+            routers += usize::from(spec.experts().is_some());
+            (block, layout.parameters().skip(first).collect())
         };
-        let (blocks, stages) = (0..config.layers).map(staged).unzip();
+        let (blocks, stages) = config.blocks.iter().enumerate().map(staged).unzip();
         Self {
             embedding: Embedding { table },
             blocks,

@@ -8,9 +8,9 @@ use half::bf16;
 use rayon::prelude::*;
 use safetensors::Dtype;
 
-use crate::config::quantization;
 use crate::decoder::{Decoder, EMBEDDING_WEIGHT, HEAD_WEIGHT};
 use crate::error::{Error, Result, refuse};
+use crate::families::{ModelConfig, quantization};
 use crate::files::CONFIG;
 use crate::files::blocks::{self, BLOCK};
 use crate::files::output::Output;
@@ -21,7 +21,7 @@ use crate::layers::linear::Linear;
 use crate::layout::{Layout, Part};
 use crate::progress::Progress;
 use crate::source::Source;
-use crate::{deepseek, pretrained, selection};
+use crate::{balance, pretrained, selection};
 
 /// How an export stores the weights of linear layers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -90,8 +90,8 @@ impl Source {
         let decoder = Decoder::new(&mut layout, &self.config);
         pretrained::check(checkpoint, &layout, &self.config, progress)?;
         let (parts, mut config) = (layout.parts(), self.config.to_json("bfloat16", self.config.context));
-        if let Some(interleaved) = config.get_mut("rope_interleave").filter(|_| self.config.deepseek.is_some()) {
-            *interleaved = true.into();
+        if self.config.blocks.iter().any(|block| block.latent().is_some()) {
+            config["rope_interleave"] = true.into();
         }
         let mut in_fp8 = HashSet::new();
         if format == ExportFormat::Fp8 {
@@ -151,7 +151,7 @@ impl Source {
         let mut entries = Vec::new();
         for Part { name, shape, .. } in parts {
             let form = if in_fp8.contains(name) { Form::Fp8 } else { Form::Bf16 };
-            let rows = deepseek::interleaved_rows(&self.config, name, shape[0]);
+            let rows = interleaved_rows(&self.config, name, shape[0]);
             entries.push(Entry { rows, ..Entry::new(name, shape.clone(), form) });
             if form == Form::Fp8 {
                 entries.push(Entry::new(&blocks::scales_name(name), blocks::scales_shape(shape), Form::Scales));
@@ -163,7 +163,7 @@ impl Source {
         }
         let [_, experts] = self.config.routers().unwrap_or_default();
         let bias = |name: String| Entry::new(&name, vec![experts], Form::F32);
-        entries.extend(deepseek::bias_names(&self.config).into_iter().map(bias));
+        entries.extend(balance::bias_names(&self.config).into_iter().map(bias));
         entries
     }
 }
@@ -243,6 +243,23 @@ fn convert(
         Ok(())
     })?;
     Ok(total)
+}
+
+/// vLLM and llama.cpp always rotate neighbouring values, whatever `rope_interleave` says. For a model that rotates
+/// halves, this is the order of the `rows` of the matrix `name` in which they compute the same, if that is another.
+fn interleaved_rows(config: &ModelConfig, name: &str, rows: usize) -> Option<Vec<usize>> {
+    let latent = config.blocks[pretrained::layer_of(name)?].latent().filter(|latent| !latent.interleaved)?;
+    // The rotated values end each head of the queries, and the compressed keys and values.
+    let period = match name.rsplit('.').nth(1)? {
+        "q_proj" | "q_b_proj" => latent.key_size(),
+        "kv_a_proj_with_mqa" => rows,
+        _ => return None,
+    };
+    let source = |row: usize| match (row % period).checked_sub(period - latent.rotated) {
+        Some(place) => row - place + place / 2 + place % 2 * (latent.rotated / 2),
+        None => row,
+    };
+    Some((0..rows).map(source).collect())
 }
 
 /// The modules with a matrix that is not in FP8. A tied head is one, and so is a block's set of experts.

@@ -8,6 +8,7 @@ use rand::Rng;
 
 use crate::error::{Error, Result, refuse};
 use crate::layers::core_attention::{Past, Sequences};
+use crate::layers::spec::BlockSpec;
 use crate::model::Model;
 use crate::random::{Purpose, generator};
 use crate::step::Step;
@@ -114,10 +115,12 @@ pub(crate) struct Reader<'a> {
 impl<'a> Reader<'a> {
     pub fn new(model: &'a Model, capacity: usize) -> Result<Self> {
         let step = model.step();
-        let config = &model.source.config;
-        let cache = |size| step.activation(&[1, capacity, config.kv_heads, size]);
-        let [keys, values] = config.head_sizes();
-        let caches = (0..config.layers).map(|_| Ok([cache(keys)?, cache(values)?])).collect::<Result<_>>()?;
+        let caches_of = |block: &BlockSpec| {
+            let heads = block.attention.heads();
+            let cache = |size| step.activation(&[1, capacity, heads.keys_and_values, size]);
+            Ok([cache(heads.key_size)?, cache(heads.value_size)?])
+        };
+        let caches = model.source.config.blocks.iter().map(caches_of).collect::<Result<_>>()?;
         Ok(Self { model, step, rope: model.rope_table(capacity)?, caches, capacity, start: 0, end: 0 })
     }
 

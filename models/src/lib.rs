@@ -6,28 +6,24 @@
 #![forbid(unsafe_code)]
 
 mod balance;
-mod config;
 mod data;
 mod decoder;
-mod deepseek;
 mod delayed;
 mod device_memory;
 mod error;
 mod export;
+mod families;
 mod feed;
 mod files;
 mod generate;
 mod layers;
 mod layout;
-mod llama;
 mod memory;
 mod model;
 mod operand;
-mod presets;
 mod pretrained;
 mod probe;
 mod progress;
-mod qwen;
 mod random;
 mod rope;
 mod selection;
@@ -38,10 +34,10 @@ mod train;
 mod weights;
 
 pub use balance::Router;
-pub use config::ModelConfig;
 pub use data::{Corpus, Prepared, prepare};
 pub use error::{Error, Result};
 pub use export::{ExportFormat, Exported};
+pub use families::ModelConfig;
 pub use generate::Sampling;
 pub use model::{Evaluation, Model};
 pub use probe::{Loss, Reading};

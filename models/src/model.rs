@@ -136,8 +136,8 @@ impl<'a> Model<'a> {
 
     pub(crate) fn rope_table(&self, positions: usize) -> Result<Tensor> {
         let config = &self.source.config;
-        let table = self.stream.device().tensor(DType::F32, &[positions, config.head_dim / 2, 2])?;
-        self.stream.upload(&table, &config.rope.table(positions, config.head_dim))?;
+        let table = self.stream.device().tensor(DType::F32, &[positions, config.rotary_dim() / 2, 2])?;
+        self.stream.upload(&table, &config.rope.table(positions, config.rotary_dim()))?;
         Ok(table)
     }
 

@@ -3,10 +3,10 @@
 use std::collections::HashSet;
 use std::path::Path;
 
-use crate::config::ModelConfig;
+use crate::balance::bias_names;
 use crate::decoder::{EMBEDDING_WEIGHT, HEAD_WEIGHT};
-use crate::deepseek::{bias_names, is_of_further_prediction};
 use crate::error::{Error, Result};
+use crate::families::ModelConfig;
 use crate::files::reader::Checkpoint;
 use crate::layout::Layout;
 use crate::progress::Progress;
@@ -21,7 +21,7 @@ pub(crate) fn open(folder: &Path, config: &mut ModelConfig) -> Result<Checkpoint
     if checkpoint.has("embed_tokens.weight") {
         checkpoint.rename(|name| if name == HEAD_WEIGHT { name } else { format!("model.{name}") });
     }
-    for layer in 0..config.layers {
+    for layer in 0..config.layers() {
         let experts = format!("model.layers.{layer}.mlp.experts");
         for (fused, parts) in [("gate_up_proj", &["gate_proj", "up_proj"][..]), ("down_proj", &["down_proj"])] {
             let name_of = |expert, part: usize| format!("{experts}.{expert}.{}.weight", parts[part]);
@@ -67,7 +67,7 @@ pub(crate) fn check(
     // Old checkpoints store RoPE's frequencies.
     for name in checkpoint.names().filter(|name| !used.contains(name) && !name.ends_with("rotary_emb.inv_freq")) {
         let problem = match name {
-            _ if is_of_further_prediction(config, &stored, name) => {
+            _ if is_for_multi_token_prediction(config, &stored, name) => {
                 skipped += 1;
                 continue;
             }
@@ -89,4 +89,19 @@ pub(crate) fn check(
         ));
     }
     Ok(())
+}
+
+/// Whether a tensor belongs to the layers after the last block, which predict further tokens.
+///
+/// Only those have an `eh_proj` among the `stored` names. Any other is a block that the config leaves out.
+fn is_for_multi_token_prediction(config: &ModelConfig, stored: &HashSet<&str>, name: &str) -> bool {
+    let further = config.layers()..config.layers() + config.prediction_layers;
+    layer_of(name).is_some_and(|layer| {
+        further.contains(&layer) && stored.contains(&*format!("model.layers.{layer}.eh_proj.weight"))
+    })
+}
+
+/// The block that the tensor `name` belongs to, if any.
+pub(crate) fn layer_of(name: &str) -> Option<usize> {
+    name.strip_prefix("model.layers.")?.split('.').next()?.parse().ok()
 }

@@ -7,13 +7,13 @@ use fp8_data::corpus::{Vocabulary, is_prepared};
 use fp8_data::hub::{Snapshot, means_hub};
 use fp8_data::tokenizer::Tokenizer;
 
-use crate::config::{ModelConfig, token_ids};
 use crate::error::{Error, Result, refuse};
+use crate::families::{ModelConfig, presets, token_ids};
 use crate::files::output::Output;
 use crate::files::reader::{Checkpoint, shard_names};
 use crate::files::{self, CONFIG, GENERATION_CONFIG, WEIGHTS, WEIGHTS_INDEX};
+use crate::pretrained;
 use crate::progress::{Progress, Relay};
-use crate::{presets, pretrained};
 
 const WEIGHT_FILES: [&str; 5] = ["safetensors", "gguf", "bin", "pt", "pth"];
 

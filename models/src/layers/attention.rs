@@ -8,7 +8,7 @@ use super::block::{Backward, Branch};
 use super::core_attention::{self, CoreAttention, Sequences};
 use super::head_norms::{self, HeadNorms};
 use super::linear::{self, Linear};
-use crate::config::ModelConfig;
+use super::spec::GroupedQuerySpec;
 use crate::error::Result;
 use crate::layout::Layout;
 use crate::operand::{Operand, QuantizationSpec};
@@ -31,8 +31,8 @@ struct Saved {
 }
 
 impl GroupedQueryAttention {
-    pub fn new(layout: &mut Layout, module: &str, config: &ModelConfig) -> Self {
-        let &ModelConfig { hidden, heads, kv_heads, head_dim, .. } = config;
+    pub fn new(layout: &mut Layout, module: &str, hidden: usize, spec: GroupedQuerySpec) -> Self {
+        let GroupedQuerySpec { heads, kv_heads, head_dim, .. } = spec;
         let (q, kv) = (heads * head_dim, kv_heads * head_dim);
         let qkv = Linear::new(layout, module, &[("q_proj", q), ("k_proj", kv), ("v_proj", kv)], hidden);
         let out = Linear::new(layout, module, &[("o_proj", hidden)], q);

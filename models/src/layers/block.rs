@@ -2,10 +2,14 @@
 
 use fp8_host::Tensor;
 
+use super::attention::GroupedQueryAttention;
 use super::core_attention::Sequences;
+use super::experts::Experts;
+use super::feed_forward::FeedForward;
+use super::latent_attention::LatentAttention;
 use super::linear::Linear;
 use super::norm::{self, Norm};
-use crate::config::ModelConfig;
+use super::spec::{AttentionSpec, BlockSpec, FeedForwardSpec};
 use crate::error::Result;
 use crate::layout::Layout;
 use crate::operand::{Operand, QuantizationSpec};
@@ -42,15 +46,6 @@ pub(crate) struct Residual {
 struct ResidualSaved<'a>(norm::Saved, Backward<'a>);
 
 impl Residual {
-    pub fn new(
-        layout: &mut Layout,
-        norm: &str,
-        config: &ModelConfig,
-        branch: impl FnOnce(&mut Layout) -> Box<dyn Branch>,
-    ) -> Self {
-        Self { norm: Norm::new(layout, norm, config.hidden, config.norm_epsilon), branch: branch(layout) }
-    }
-
     fn gradient_spec(&self, step: &Step) -> QuantizationSpec {
         self.branch.gradient_spec(step).and_plain()
     }
@@ -90,6 +85,36 @@ pub(crate) struct Saved<'a> {
 }
 
 impl Block {
+    /// Adds the parameters of the block `module` to the layout, under Hugging Face's names. `router` is the number of
+    /// blocks with experts before it.
+    pub fn new(layout: &mut Layout, module: &str, spec: &BlockSpec, router: usize) -> Self {
+        let &BlockSpec { hidden, norm_epsilon, .. } = spec;
+        let (self_attn, mlp) = (format!("{module}.self_attn"), format!("{module}.mlp"));
+
+        let norm = Norm::new(layout, &format!("{module}.input_layernorm"), hidden, norm_epsilon);
+        let branch: Box<dyn Branch> = match spec.attention {
+            AttentionSpec::GroupedQuery(spec) => {
+                let mut attention = GroupedQueryAttention::new(layout, &self_attn, hidden, spec);
+                if spec.qkv_bias {
+                    attention = attention.with_bias(layout);
+                }
+                if spec.qk_norm {
+                    attention = attention.with_head_norms(layout, &self_attn, norm_epsilon);
+                }
+                Box::new(attention)
+            }
+            AttentionSpec::Latent(spec) => Box::new(LatentAttention::new(layout, &self_attn, hidden, spec)),
+        };
+        let attention = Residual { norm, branch };
+
+        let norm = Norm::new(layout, &format!("{module}.post_attention_layernorm"), hidden, norm_epsilon);
+        let branch: Box<dyn Branch> = match spec.feed_forward {
+            FeedForwardSpec::Dense { intermediate } => Box::new(FeedForward::new(layout, &mlp, hidden, intermediate)),
+            FeedForwardSpec::Experts(spec) => Box::new(Experts::new(layout, &mlp, hidden, spec, router)),
+        };
+        Self { attention, feed_forward: Residual { norm, branch } }
+    }
+
     pub fn linears(&self) -> impl Iterator<Item = &Linear> {
         self.attention.branch.linears().into_iter().chain(self.feed_forward.branch.linears())
     }

@@ -8,7 +8,7 @@ use super::core_attention::Sequences;
 use super::feed_forward::{self, FeedForward};
 use super::linear::Linear;
 use super::router::{self, Router, Routing};
-use crate::config::ExpertsConfig;
+use super::spec::ExpertsSpec;
 use crate::error::Result;
 use crate::layout::Layout;
 use crate::operand::{Operand, QuantizationSpec};
@@ -33,8 +33,8 @@ struct Saved {
 
 impl Experts {
     /// `number` is its place among the model's layers of experts.
-    pub fn new(layout: &mut Layout, module: &str, width: usize, config: ExpertsConfig, number: usize) -> Self {
-        let ExpertsConfig { count, hidden, shared, .. } = config;
+    pub fn new(layout: &mut Layout, module: &str, width: usize, config: ExpertsSpec, number: usize) -> Self {
+        let ExpertsSpec { count, hidden, shared, .. } = config;
         Self {
             router: Router::new(layout, &format!("{module}.gate"), width, config, number),
             routed: FeedForward::stack(layout, &format!("{module}.experts"), count, width, hidden),

@@ -10,7 +10,7 @@ use super::block::{Backward, Branch};
 use super::core_attention::{self, CoreAttention, Sequences};
 use super::linear::{self, Linear};
 use super::norm::{self, Norm};
-use crate::config::{LatentConfig, ModelConfig};
+use super::spec::LatentSpec;
 use crate::error::Result;
 use crate::layout::Layout;
 use crate::operand::{Operand, QuantizationSpec};
@@ -26,7 +26,7 @@ pub(crate) struct LatentAttention {
     keys_and_values: Expansion,
     core_attention: CoreAttention,
     heads: usize,
-    shape: LatentConfig,
+    shape: LatentSpec,
 }
 
 struct Saved {
@@ -37,8 +37,8 @@ struct Saved {
 }
 
 impl LatentAttention {
-    pub fn new(layout: &mut Layout, module: &str, config: &ModelConfig, shape: LatentConfig) -> Self {
-        let (&ModelConfig { hidden, heads, .. }, rank) = (config, shape.key_value_rank);
+    pub fn new(layout: &mut Layout, module: &str, hidden: usize, shape: LatentSpec) -> Self {
+        let LatentSpec { heads, key_value_rank: rank, .. } = shape;
         let (queries, keys_and_values) = (heads * shape.key_size(), heads * (shape.unrotated + shape.value_size));
         let first = shape.query_rank.map_or(("q_proj", queries), |rank| ("q_a_proj", rank));
         Self {
@@ -47,7 +47,7 @@ impl LatentAttention {
             keys_and_values: Expansion::new(layout, module, "kv", rank, keys_and_values),
             core_attention: CoreAttention {
                 out: Linear::new(layout, module, &[("o_proj", hidden)], heads * shape.value_size),
-                scale: config.rope.score_factor() / (shape.key_size() as f64).sqrt(),
+                scale: shape.score_factor / (shape.key_size() as f64).sqrt(),
             },
             heads,
             shape,

@@ -21,3 +21,4 @@ pub(crate) mod latent_attention;
 pub(crate) mod linear;
 pub(crate) mod norm;
 pub(crate) mod router;
+pub(crate) mod spec;

@@ -4,7 +4,7 @@ use fp8_core::DType;
 use fp8_core::abi::{Assign, Gemm, Route, RouteBackward, group_capacity};
 use fp8_host::Tensor;
 
-use crate::config::ExpertsConfig;
+use super::spec::ExpertsSpec;
 use crate::error::Result;
 use crate::layout::{Layout, Parameter};
 use crate::operand::QuantizationSpec;
@@ -15,7 +15,7 @@ pub(crate) struct Router {
     weight: Parameter,
     /// Its place among the model's routers.
     pub number: usize,
-    config: ExpertsConfig,
+    config: ExpertsSpec,
 }
 
 /// Where each token goes.
@@ -38,12 +38,12 @@ pub(crate) struct Saved {
 }
 
 impl Router {
-    pub fn new(layout: &mut Layout, module: &str, width: usize, config: ExpertsConfig, number: usize) -> Self {
+    pub fn new(layout: &mut Layout, module: &str, width: usize, config: ExpertsSpec, number: usize) -> Self {
         Self { weight: layout.matrix(vec![(format!("{module}.weight"), config.count)], width), number, config }
     }
 
     pub fn forward(&self, step: &mut Step, x: &Tensor) -> Result<(Routing, Saved)> {
-        let (ExpertsConfig { count, top_k, softmax, normalize, scale, clusters, .. }, [tokens, _]) =
+        let (ExpertsSpec { count, top_k, softmax, normalize, scale, clusters, .. }, [tokens, _]) =
             (self.config, x.dims()?);
         let weight = step.weight_operand(self.weight, QuantizationSpec::PLAIN)?;
         let logits = step.aligned_matrix(DType::F32, [tokens, count])?;

@@ -114,7 +114,8 @@ impl<'a> Trainer<'a> {
         let remembering = model.decoder.linears().filter(|linear| settings.recipe.is_delayed() && !linear.stacked);
         let histories =
             Histories::new(remembering.map(|linear| linear.weight).filter(|weight| !model.in_bf16.contains(weight)));
-        let heads = source.config.deepseek.map(|_| settings.batch * settings.seq_len * source.config.heads);
+        let latent_heads = source.config.blocks.iter().filter_map(|block| Some(block.latent()?.heads)).max();
+        let heads = latent_heads.map(|heads| settings.batch * settings.seq_len * heads);
         let sizes = ResultSizes {
             tokens: settings.local_tokens(),
             expert_loads: source

@@ -76,8 +76,8 @@ fn transformers_loads_what_we_train_and_gets_our_loss() {
     for kind in neighbours {
         let keys = serde_json::json!({
             "model_type": kind, "hidden_size": 36, "intermediate_size": 50, "num_attention_heads": 6,
-            "num_key_value_heads": 2, "num_hidden_layers": 2, "vocab_size": 259, "initializer_range": 0.2,
-            "sliding_window": null, "num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 12,
+            "num_key_value_heads": 2, "num_hidden_layers": 3, "vocab_size": 259, "initializer_range": 0.2,
+            "mlp_only_layers": [1], "sliding_window": null, "num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 12,
         });
         sandbox.write(kind, keys.to_string());
     }

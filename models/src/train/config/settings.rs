@@ -3,8 +3,8 @@
 use fp8_core::{DType, Recipe};
 use fp8_host::Ranks;
 
-use crate::config::ModelConfig;
 use crate::error::{Result, refuse};
+use crate::families::ModelConfig;
 use crate::sharding::Mesh;
 use crate::train::optim::Hyperparameters;
 

@@ -81,7 +81,7 @@ impl MemoryPlan {
                 .map(|(_, value, _)| value.bytes)
                 .sum::<u64>()
         };
-        let inputs = (source.config.layers * settings.batch * settings.seq_len * source.config.hidden) as u64;
+        let inputs = (source.config.layers() * settings.batch * settings.seq_len * source.config.hidden) as u64;
         let (cached_weights, activations) = (kept(true), kept(false) + inputs * settings.recipe.activations().bytes());
         let weights = trainer.model.weights.view().span();
         let [least, planned] = [&everything, choices].map(|choices| choices.seconds(settings.grad_accum));

@@ -56,7 +56,8 @@ pub(super) fn awkward(extra: Value) -> Source {
 }
 
 pub(super) fn corpus(source: &Source, seq_len: usize) -> Corpus {
-    let family = if source.config.deepseek.is_some() { "deepseek" } else { source.config.family.name() };
+    let keys = source.config.to_json("float32", 1);
+    let family = keys["model_type"].as_str().unwrap().trim_end_matches("_v3").trim_end_matches("_v2");
     Corpus::read(&[fixture(&format!("../{family}/tokens.npy"))], source, seq_len, &mut ()).unwrap()
 }
 

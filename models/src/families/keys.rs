@@ -54,6 +54,14 @@ impl<'a> Keys<'a> {
         self.flag_or(key, false)
     }
 
+    /// For a feature that we lack.
+    pub fn refuse_flag(self, key: &str) -> Result<()> {
+        if self.flag(key)? {
+            refuse!("`{key}` is not supported; use a model without it");
+        }
+        Ok(())
+    }
+
     /// Null is false, as it is in Python.
     pub fn flag_or(self, key: &str, default: bool) -> Result<bool> {
         match self.or_default(key, Some(default && !self.is_null(key)))? {
@@ -61,4 +69,18 @@ impl<'a> Keys<'a> {
             other => refuse!("`{key}` must be true or false, not {other}"),
         }
     }
+}
+
+/// The ids under `key`, which may hold nothing, a number or a list.
+pub(crate) fn token_ids(keys: &Map<String, Value>, key: &str) -> Result<Vec<u32>> {
+    let ids = match Keys(keys).get(key) {
+        None => &[],
+        Some(Value::Array(ids)) => &ids[..],
+        Some(id) => std::slice::from_ref(id),
+    };
+    let id = |value: &Value| match value.as_u64().and_then(|id| u32::try_from(id).ok()) {
+        Some(id) => Ok(id),
+        None => refuse!("`{key}` must be a token id or a list of them, not {value}"),
+    };
+    ids.iter().map(id).collect()
 }

@@ -1,5 +1,7 @@
 //! Configs as people save them, and those that we refuse.
 
+use serde_json::json;
+
 use super::*;
 use crate::rope::RopeScaling;
 
@@ -11,6 +13,12 @@ fn parse(extra: Value) -> Result<ModelConfig> {
     let keys = keys.as_object_mut().unwrap();
     keys.extend(extra.as_object().unwrap().clone());
     ModelConfig::parse(keys.clone())
+}
+
+/// The number of key heads in the first block, and their size.
+fn heads(config: &ModelConfig) -> (usize, usize) {
+    let heads = config.blocks[0].attention.heads();
+    (heads.keys_and_values, heads.key_size)
 }
 
 #[test]
@@ -38,9 +46,9 @@ fn old_and_new_rope_spellings_agree() {
 #[test]
 fn absent_and_null_keys_take_the_defaults_of_transformers() {
     let config = parse(json!({"rope_scaling": null, "head_dim": null, "sliding_window": null})).unwrap();
-    assert_eq!((config.kv_heads, config.head_dim, config.tied, config.norm_epsilon), (4, 16, false, 1e-6));
+    assert_eq!((heads(&config), config.tied, config.norm_epsilon), ((4, 16), false, 1e-6));
     assert_eq!(config.rope, RopeConfig { theta: 1e4, scaling: None });
-    assert_eq!(parse(json!({"head_dim": 32})).unwrap().head_dim, 32);
+    assert_eq!(heads(&parse(json!({"head_dim": 32})).unwrap()).1, 32);
     assert_eq!(parse(json!({"eos_token_id": [7, 9]})).unwrap().end_tokens, [7, 9]);
     assert!(parse(json!({"sliding_window": 4096, "use_sliding_window": false})).is_ok());
 }
@@ -94,7 +102,7 @@ fn experts_that_we_cannot_route_as_transformers_does_are_refused_by_name() {
         parse(keys)
     };
     let ranks = [json!({}), json!({"q_lora_rank": null})]
-        .map(|keys| deepseek(keys).unwrap().deepseek.unwrap().latent.query_rank);
+        .map(|keys| deepseek(keys).unwrap().blocks[0].latent().unwrap().query_rank);
     assert_eq!(ranks, [Some(1536), None]);
     for (extra, name) in [
         (json!({"n_group": 3, "topk_group": 1}), "n_group"),
@@ -120,9 +128,9 @@ fn each_family_has_its_own_defaults() {
         let mut keys = neighbour(kind, json!({"num_attention_heads": 64, "hidden_size": 128, "sliding_window": null}));
         keys.as_object_mut().unwrap().shift_remove("num_key_value_heads");
         let config = parse(keys).unwrap();
-        assert_eq!((config.kv_heads, config.head_dim), expected, "{kind}");
+        assert_eq!(heads(&config), expected, "{kind}");
     }
-    assert_eq!(parse(neighbour("qwen2", json!({"num_key_value_heads": null}))).unwrap().kv_heads, 4);
+    assert_eq!(heads(&parse(neighbour("qwen2", json!({"num_key_value_heads": null}))).unwrap()).0, 4);
 }
 
 fn neighbour(kind: &str, extra: Value) -> Value {
@@ -142,13 +150,20 @@ fn what_we_lack_of_llamas_neighbours_is_refused_by_name() {
         ("qwen2", json!({"use_sliding_window": true}), "sliding_window"),
         ("qwen3", json!({"layer_types": ["full_attention", "sliding_attention"]}), "layer_types"),
         ("qwen3", json!({"attention_bias": true}), "attention_bias"),
-        ("qwen3_moe", json!({"decoder_sparse_step": 2}), "decoder_sparse_step"),
-        ("qwen3_moe", json!({"mlp_only_layers": [1]}), "mlp_only_layers"),
+        ("qwen3_moe", json!({"decoder_sparse_step": 0}), "decoder_sparse_step"),
+        ("qwen3_moe", json!({"mlp_only_layers": 1}), "mlp_only_layers"),
         ("qwen2_moe", json!({}), "qwen2_moe"),
     ] {
         let message = parse(neighbour(kind, extra)).unwrap_err().to_string();
         assert!(message.contains(name), "{message}");
     }
+}
+
+#[test]
+fn qwens_experts_may_be_in_any_layers() {
+    let keys = json!({"num_hidden_layers": 6, "decoder_sparse_step": 2, "mlp_only_layers": [3]});
+    let config = parse(neighbour("qwen3_moe", keys)).unwrap();
+    assert!(config.expert_blocks().map(|(index, _)| index).eq([1, 5]));
 }
 
 #[test]

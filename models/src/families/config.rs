@@ -1,0 +1,264 @@
+//! A model's shape, read from and written to Hugging Face's `config.json`.
+
+use std::path::Path;
+
+use serde_json::{Map, Value, json};
+
+use super::keys::{Keys, token_ids};
+use super::{Family, MAX_HEADS, MAX_LAYERS, MAX_WIDTH, Sizes, quantization, rope};
+use crate::error::{Error, Result, refuse};
+use crate::files::read_json;
+use crate::layers::block::Block;
+use crate::layers::spec::{BlockSpec, ExpertsSpec};
+use crate::layout::Layout;
+use crate::rope::RopeConfig;
+
+const MAX_VOCAB: usize = 1 << 24;
+const MAX_CONTEXT: usize = 1 << 24;
+const DEFAULT_NORM_EPSILON: f64 = 1e-6;
+/// The Switch Transformer's factor on the auxiliary loss. Random routers collapse within a few steps under less, and a
+/// bias needs hundreds to undo that.
+const AUX_LOSS_FROM_SCRATCH: f64 = 1e-2;
+
+/// The checked shape of a model.
+#[derive(Clone, Debug)]
+pub struct ModelConfig {
+    family: &'static Family,
+    /// At least one. They all rotate equally many values of a head, and those with experts have equally many.
+    pub(crate) blocks: Vec<BlockSpec>,
+    pub(crate) hidden: usize,
+    pub(crate) vocab: usize,
+    pub(crate) context: usize,
+    pub(crate) tied: bool,
+    pub(crate) norm_epsilon: f32,
+    pub(crate) init_deviation: f32,
+    pub(crate) rope: RopeConfig,
+    pub(crate) end_tokens: Vec<u32>,
+    /// The factor on the auxiliary loss that balances its experts, unless a run names another.
+    pub(crate) aux_loss: f64,
+    /// The layers after the last block that a checkpoint may have, for multi-token prediction.
+    pub(crate) prediction_layers: usize,
+    /// The weights that share a scale, if its checkpoint is in FP8.
+    pub(crate) scale_block: [usize; 2],
+    /// The names of the linear layers that stay in BF16. They belong to a run, and are not exported.
+    pub(crate) bf16_layers: Vec<String>,
+    /// Every key as it was read, so that an export loses none.
+    source: Map<String, Value>,
+    /// The family's own keys, with their defaults filled in.
+    resolved: Value,
+}
+
+/// Counts of weights.
+#[derive(Clone, Copy, Default)]
+struct WeightCounts {
+    all: u64,
+    /// Those of the GEMMs that one token meets.
+    active: u64,
+}
+
+impl ModelConfig {
+    pub(crate) fn read(path: &Path) -> Result<Self> {
+        Self::parse(read_json(path)?).map_err(|problem| Error::in_file(path, problem))
+    }
+
+    /// Absent keys take the defaults of transformers, except for the sizes, which must be given.
+    pub(crate) fn parse(source: Map<String, Value>) -> Result<Self> {
+        let keys = Keys(&source);
+        let family = Family::of(keys)?;
+        refuse_what_we_lack(keys)?;
+        let sizes = Sizes {
+            layers: keys.size("num_hidden_layers", None, MAX_LAYERS)?,
+            hidden: keys.size("hidden_size", None, MAX_WIDTH)?,
+            heads: keys.size("num_attention_heads", None, MAX_HEADS)?,
+            intermediate: keys.size("intermediate_size", None, MAX_WIDTH)?,
+            norm_epsilon: keys.positive("rms_norm_eps", Some(DEFAULT_NORM_EPSILON))? as f32,
+            rope: rope::parse(keys)?,
+        };
+        let architecture = (family.parse)(keys, &sizes)?;
+        let has_experts = architecture.blocks.iter().any(|block| block.experts().is_some());
+        Ok(Self {
+            family,
+            blocks: architecture.blocks,
+            hidden: sizes.hidden,
+            vocab: keys.size("vocab_size", None, MAX_VOCAB)?,
+            context: keys.size("max_position_embeddings", Some(family.default_context), MAX_CONTEXT)?,
+            tied: keys.flag("tie_word_embeddings")?,
+            norm_epsilon: sizes.norm_epsilon,
+            init_deviation: keys.positive("initializer_range", Some(0.02))? as f32,
+            rope: sizes.rope,
+            end_tokens: token_ids(&source, "eos_token_id")?,
+            aux_loss: if has_experts { architecture.aux_loss } else { 0.0 },
+            prediction_layers: architecture.prediction_layers,
+            scale_block: quantization::scale_block(keys)?,
+            bf16_layers: Vec::new(),
+            resolved: architecture.resolved,
+            source,
+        })
+    }
+
+    /// The number of decoder blocks.
+    pub fn layers(&self) -> usize {
+        self.blocks.len()
+    }
+
+    /// The width of the residual stream.
+    pub fn hidden(&self) -> usize {
+        self.hidden
+    }
+
+    /// The number of token ids.
+    pub fn vocab(&self) -> usize {
+        self.vocab
+    }
+
+    /// The longest sequence that the model is made for.
+    pub fn context(&self) -> usize {
+        self.context
+    }
+
+    /// The number of weights.
+    pub fn parameters(&self) -> u64 {
+        let embeddings = if self.tied { 1 } else { 2 } * self.vocab as u64 * self.hidden as u64;
+        self.block_weights().all + embeddings + self.hidden as u64
+    }
+
+    /// The arithmetic of training on one token, forward and backward: six operations for each weight of a matrix
+    /// GEMM that it meets, and the causal half of attention.
+    pub fn flops_per_token(&self, seq_len: usize) -> f64 {
+        let gemms = self.block_weights().active as f64 + self.vocab as f64 * self.hidden as f64;
+        let heads = self.blocks.iter().map(|block| block.attention.heads());
+        let attention: usize = heads.map(|heads| heads.queries * (heads.key_size + heads.value_size)).sum();
+        6.0 * (gemms + attention as f64 * seq_len as f64 / 2.0)
+    }
+
+    /// Those of all blocks, counted on a layout of each kind.
+    fn block_weights(&self) -> WeightCounts {
+        let mut counts = WeightCounts::default();
+        for spec in self.distinct_blocks() {
+            let (mut layout, blocks) = (Layout::default(), self.blocks.iter().filter(|&&block| block == spec).count());
+            Block::new(&mut layout, "", &spec, 0);
+            for shape in layout.parameters().map(|parameter| layout.shape(parameter)) {
+                counts.all += (blocks * shape.iter().product::<usize>()) as u64;
+                counts.active += match *shape {
+                    [rows, columns] => blocks * rows * columns,
+                    [_, rows, columns] => blocks * spec.experts().map_or(0, |experts| experts.top_k) * rows * columns,
+                    _ => 0,
+                } as u64;
+            }
+        }
+        counts
+    }
+
+    fn distinct_blocks(&self) -> Vec<BlockSpec> {
+        let mut distinct = Vec::new();
+        for block in &self.blocks {
+            distinct.extend(Some(*block).filter(|block| !distinct.contains(block)));
+        }
+        distinct
+    }
+
+    /// The index and the experts of each block that has any.
+    pub(crate) fn expert_blocks(&self) -> impl Iterator<Item = (usize, ExpertsSpec)> {
+        self.blocks.iter().enumerate().filter_map(|(index, block)| Some((index, block.experts()?)))
+    }
+
+    /// The number of blocks with experts, and of the experts in each, if there are any.
+    pub(crate) fn routers(&self) -> Option<[usize; 2]> {
+        self.expert_blocks().next().map(|(_, experts)| [self.expert_blocks().count(), experts.count])
+    }
+
+    /// The values of a head that RoPE rotates.
+    pub(crate) fn rotary_dim(&self) -> usize {
+        self.blocks[0].attention.heads().rotated
+    }
+
+    /// Whether what is saved has the head as a copy of the embedding, for servers that would not tie them.
+    pub(crate) fn saves_tied_head(&self) -> bool {
+        self.tied && !self.family.servers_tie_head
+    }
+
+    /// A model with one block of each of this one's kinds, and a small vocabulary.
+    pub(crate) fn sample(&self) -> Self {
+        Self { blocks: self.distinct_blocks(), vocab: self.vocab.min(256), bf16_layers: Vec::new(), ..self.clone() }
+    }
+
+    /// The same for a model that starts from random weights.
+    pub(crate) fn untrained(self) -> Self {
+        let aux_loss = self.routers().map_or(0.0, |_| self.aux_loss.max(AUX_LOSS_FROM_SCRATCH));
+        Self { aux_loss, ..self }
+    }
+
+    pub(crate) fn set_layers(&mut self, layers: usize) -> Result<()> {
+        if !(1..=MAX_LAYERS).contains(&layers) {
+            refuse!("--layers must be from 1 to {MAX_LAYERS}, not {layers}");
+        }
+        self.source.insert("num_hidden_layers".into(), layers.into());
+        self.blocks = Self::parse(self.source.clone())?.blocks;
+        Ok(())
+    }
+
+    /// The `config.json` of a checkpoint whose weights have the type `dtype`, as PyTorch spells it.
+    pub(crate) fn to_json(&self, dtype: &str, context: usize) -> Value {
+        let mut keys = self.source.clone();
+        keys.shift_remove("transformers_version");
+        keys.shift_remove(quantization::KEY);
+        // It names Python files that are not copied.
+        keys.shift_remove("auto_map");
+        keys.entry("architectures").or_insert(json!([self.family.class]));
+        if let Some(Value::Array(kinds)) = keys.get_mut("layer_types") {
+            kinds.resize(self.layers(), "full_attention".into());
+        }
+        if let Some(window) = keys.get_mut("sliding_window") {
+            *window = Value::Null;
+        }
+        // Servers and converters have defaults of their own, or none, so nothing that we resolved is left to them.
+        let resolved = json!({
+            "max_position_embeddings": context,
+            "hidden_act": "silu",
+            "tie_word_embeddings": self.tied,
+        });
+        for resolved in [&resolved, &self.resolved, &rope::to_json(&self.rope, Keys(&self.source))] {
+            keys.extend(resolved.as_object().cloned().unwrap_or_default());
+        }
+        if Keys(&keys).get("rms_norm_eps").is_none() {
+            keys.insert("rms_norm_eps".into(), DEFAULT_NORM_EPSILON.into());
+        }
+        // transformers 4 reads the first spelling, and 5 the second.
+        keys.insert("torch_dtype".into(), dtype.into());
+        keys.insert("dtype".into(), dtype.into());
+        // Left out, these would default to ids 1 and 2, whatever those mean to the tokenizer.
+        keys.entry("bos_token_id").or_insert(Value::Null);
+        let end = match self.end_tokens[..] {
+            [] => Value::Null,
+            [only] => only.into(),
+            _ => self.end_tokens.clone().into(),
+        };
+        keys.insert("eos_token_id".into(), end);
+        Value::Object(keys)
+    }
+}
+
+/// Refuses, by its key, any setting that would make us compute another model than transformers does.
+fn refuse_what_we_lack(keys: Keys) -> Result<()> {
+    if let Some(activation) = keys.get("hidden_act").filter(|name| *name != "silu" && *name != "swish") {
+        refuse!("`hidden_act` {activation} is not supported; only \"silu\" is");
+    }
+    ["mlp_bias", "rope_interleaved"].into_iter().try_for_each(|key| keys.refuse_flag(key))?;
+    if keys.get("attention_dropout").is_some_and(|rate| rate.as_f64() != Some(0.0)) {
+        refuse!("`attention_dropout` is not supported; set it to 0");
+    }
+    if !keys.flag_or("is_causal", true)? {
+        refuse!("`is_causal` must be true; attention that sees later tokens is not supported");
+    }
+    if keys.get("per_layer_config").is_some_and(|layers| *layers != json!({})) {
+        refuse!("`per_layer_config` is not supported; use a model whose layers have the same settings");
+    }
+    if keys.get("transformers_weights").is_some() {
+        refuse!("`transformers_weights` is not supported; name that file model.safetensors, and remove the key");
+    }
+    let mut kinds = keys.get("layer_types").and_then(|kinds| kinds.as_array()).into_iter().flatten();
+    if let Some(kind) = kinds.find(|kind| *kind != "full_attention") {
+        refuse!("`layer_types` has {kind}; use a model with only \"full_attention\"");
+    }
+    Ok(())
+}

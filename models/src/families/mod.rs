@@ -1,0 +1,100 @@
+//! The families of models. Each is one module, which turns the keys of a `config.json` into a spec for each block.
+//!
+//! To add one, write such a module and list it in [`FAMILIES`]. Nothing else knows one family from another.
+
+mod config;
+mod deepseek;
+mod keys;
+mod llama;
+mod mistral;
+pub(crate) mod presets;
+pub(crate) mod quantization;
+mod qwen2;
+mod qwen3;
+mod rope;
+#[cfg(test)]
+mod tests;
+
+use serde_json::Value;
+
+pub use self::config::ModelConfig;
+use self::keys::Keys;
+pub(crate) use self::keys::token_ids;
+use crate::error::{Result, refuse};
+use crate::layers::spec::{AttentionSpec, BlockSpec, ExpertsSpec, FeedForwardSpec};
+use crate::rope::RopeConfig;
+
+const FAMILIES: [&Family; 7] =
+    [&llama::LLAMA, &mistral::MISTRAL, &qwen2::QWEN2, &qwen3::QWEN3, &qwen3::QWEN3_MOE, &deepseek::V2, &deepseek::V3];
+
+const MAX_LAYERS: usize = 1 << 10;
+const MAX_HEADS: usize = 1 << 10;
+const MAX_HEAD_DIM: usize = 1 << 10;
+const MAX_EXPERTS: usize = 1 << 10;
+const MAX_WIDTH: usize = 1 << 20;
+/// The factor on the auxiliary loss that the published configs of Qwen3 and DeepSeek-V2 have.
+const AUX_LOSS: f64 = 1e-3;
+
+#[derive(Debug)]
+struct Family {
+    model_type: &'static str,
+    /// The class by which servers know it.
+    class: &'static str,
+    /// What transformers takes for an absent `max_position_embeddings`.
+    default_context: usize,
+    /// Whether vLLM and SGLang both honour `tie_word_embeddings`. One that does not serves an uninitialised head.
+    servers_tie_head: bool,
+    /// Absent keys take the defaults of transformers. It refuses what would make us compute another model.
+    parse: fn(Keys, &Sizes) -> Result<Architecture>,
+    /// Well-known shapes, each with the keys of its `config.json`.
+    presets: fn() -> Vec<(&'static str, Value)>,
+}
+
+/// What all families spell alike.
+struct Sizes {
+    layers: usize,
+    hidden: usize,
+    heads: usize,
+    intermediate: usize,
+    norm_epsilon: f32,
+    rope: RopeConfig,
+}
+
+/// What a family makes of a config.
+#[derive(Default)]
+struct Architecture {
+    blocks: Vec<BlockSpec>,
+    /// The family's own keys as they were resolved. Servers and converters have other defaults, or none.
+    resolved: Value,
+    /// The factor on the auxiliary loss that keeps its trained routers balanced.
+    aux_loss: f64,
+    /// The layers after the last block that a checkpoint may have, for multi-token prediction.
+    prediction_layers: usize,
+}
+
+impl Family {
+    fn of(keys: Keys) -> Result<&'static Self> {
+        let Some(kind) = keys.get("model_type") else {
+            refuse!("`model_type` is missing; this must be the config.json of a Hugging Face model");
+        };
+        let Some(family) = FAMILIES.into_iter().find(|family| kind == family.model_type) else {
+            refuse!(
+                "`model_type` {kind} is not supported; use one of {}",
+                FAMILIES.map(|family| family.model_type).join(", ")
+            )
+        };
+        Ok(family)
+    }
+}
+
+impl Sizes {
+    /// Blocks with this `attention`, and with the `experts` that each one's index gives, or else a dense layer.
+    fn blocks(&self, attention: AttentionSpec, experts: impl Fn(usize) -> Option<ExpertsSpec>) -> Vec<BlockSpec> {
+        let &Self { hidden, intermediate, norm_epsilon, .. } = self;
+        let feed_forward =
+            |index| experts(index).map_or(FeedForwardSpec::Dense { intermediate }, FeedForwardSpec::Experts);
+        (0..self.layers)
+            .map(|index| BlockSpec { hidden, norm_epsilon, attention, feed_forward: feed_forward(index) })
+            .collect()
+    }
+}
