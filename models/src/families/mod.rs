@@ -15,6 +15,8 @@ mod rope;
 #[cfg(test)]
 mod tests;
 
+use std::fmt;
+
 use serde_json::Value;
 
 pub use self::config::ModelConfig;
@@ -35,7 +37,6 @@ const MAX_WIDTH: usize = 1 << 20;
 /// The factor on the auxiliary loss that the published configs of Qwen3 and DeepSeek-V2 have.
 const AUX_LOSS: f64 = 1e-3;
 
-#[derive(Debug)]
 struct Family {
     model_type: &'static str,
     /// The class by which servers know it.
@@ -84,6 +85,13 @@ impl Family {
             )
         };
         Ok(family)
+    }
+}
+
+/// Ranks compare their configs in this form, and the addresses of functions differ between processes.
+impl fmt::Debug for Family {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.model_type)
     }
 }
 
