@@ -29,6 +29,7 @@ impl RunConfig {
             "val": paths(&args.val)?,
             "val_fraction": args.val_fraction,
             "field": args.records.field,
+            "drop_keys": Some(&args.records.drop_keys).filter(|keys| !keys.is_empty()),
             "recipe": settings.recipe.name(),
             "bf16_layers": Some(source.bf16_layers()).filter(|names| !names.is_empty()),
             "state": state.name(),

@@ -7,6 +7,7 @@
 
 pub mod chat;
 pub mod corpus;
+mod edition;
 mod error;
 pub mod files;
 pub mod hub;
@@ -14,6 +15,7 @@ mod progress;
 pub mod random;
 pub mod tokenizer;
 
+pub use edition::Edition;
 pub use error::{Error, Result};
 pub use progress::Progress;
 

@@ -3,13 +3,14 @@
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use fp8_data::corpus;
-pub use fp8_data::corpus::Prepared;
+use fp8_data::corpus::{self, SeqLen};
 pub(crate) use fp8_data::corpus::{Batch, Fingerprint, Order};
+pub use fp8_data::corpus::{CorpusSummary, LeftOut, Prepared, ReadOptions};
 
 use crate::error::Result;
 use crate::progress::{Progress, Relay};
 use crate::source::Source;
+use crate::train::Settings;
 
 /// A stream of token ids, each within the vocabulary, cut into sequences. Only with chats does its memory grow with its
 /// length.
@@ -23,9 +24,11 @@ impl Corpus {
     /// The field of JSON Lines, or the column of Parquet, that holds the text unless another is named.
     pub const FIELD: &str = corpus::Corpus::FIELD;
 
-    /// Joins files and folders in order: text, JSON Lines, Parquet, token ids, and what [`prepare`] wrote.
+    /// Joins files and folders in order: text, JSON Lines, Parquet, token ids, and what [`prepare`] wrote. Of a
+    /// dataset's folder it takes the train split.
     pub fn read(paths: &[PathBuf], source: &Source, seq_len: usize, progress: &mut dyn Progress) -> Result<Self> {
-        Self::read_field(paths, Self::FIELD, source, seq_len, progress)
+        Self::read_with(paths, &ReadOptions::default(), source, Some(seq_len), progress)
+            .inspect(|corpus| corpus.report(progress))
     }
 
     /// [`read`](Self::read), for records whose text is in `field`.
@@ -36,7 +39,23 @@ impl Corpus {
         seq_len: usize,
         progress: &mut dyn Progress,
     ) -> Result<Self> {
-        Ok(Self(corpus::Corpus::read(paths, field, source.vocabulary(), seq_len, &mut Relay(progress))?))
+        Self::read_with(paths, &in_field(field), source, Some(seq_len), progress)
+            .inspect(|corpus| corpus.report(progress))
+    }
+
+    /// [`read`](Self::read) with all its options, and without its [`report`](Self::report). Without a `seq_len`, text
+    /// gets that of [`Settings::new`], and chats as much more as the longest needs that fits the model's context.
+    pub fn read_with(
+        paths: &[PathBuf],
+        options: &ReadOptions,
+        source: &Source,
+        seq_len: Option<usize>,
+        progress: &mut dyn Progress,
+    ) -> Result<Self> {
+        let fitted =
+            SeqLen::Fitted { least: Settings::new(&source.config, None).seq_len, most: source.config.context() };
+        let seq_len = seq_len.map_or(fitted, SeqLen::Exactly);
+        Ok(Self(corpus::Corpus::read(paths, options, source.vocabulary(), seq_len, &mut Relay(progress))?))
     }
 
     /// Joins documents that are already in memory. Errors call them `name`.
@@ -50,7 +69,18 @@ impl Corpus {
         Ok(Self(corpus::Corpus::from_documents(name, documents, source.vocabulary(), seq_len, &mut Relay(progress))?))
     }
 
-    /// Splits the documents into those to train on, and about `fraction` of them to validate on.
+    /// The same tokens in sequences of another length.
+    pub fn with_seq_len(self, seq_len: usize) -> Result<Self> {
+        Ok(Self(self.0.with_seq_len(SeqLen::Exactly(seq_len))?))
+    }
+
+    /// Leaves out each document that `validation` has too.
+    pub fn without(self, validation: &Self) -> Result<Self> {
+        Ok(Self(self.0.without(&validation.0)?))
+    }
+
+    /// Splits the documents into those to train on, and about `fraction` of their tokens to validate on. All copies of
+    /// a document are on one side.
     pub fn hold_out(self, fraction: f64) -> Result<(Self, Self)> {
         let (training, validation) = self.0.hold_out(fraction)?;
         Ok((Self(training), Self(validation)))
@@ -61,7 +91,17 @@ impl Corpus {
         Ok(Self(self.0.mask_documents()?))
     }
 
-    /// The number of tokens.
+    /// What it holds, and what it has left out.
+    pub fn summary(&self) -> CorpusSummary {
+        self.0.summary()
+    }
+
+    /// Says how its chats were packed, and what was left out after tokenizing.
+    pub fn report(&self, progress: &mut dyn Progress) {
+        self.0.report(&mut Relay(progress));
+    }
+
+    /// The number of tokens, without those of chats that are too long.
     pub fn tokens(&self) -> usize {
         self.0.tokens()
     }
@@ -73,12 +113,12 @@ impl Corpus {
 
     /// The number of whole sequences, which is at least 1.
     pub fn windows(&self) -> usize {
-        self.0.windows()
+        self.0.sequences()
     }
 
     /// What [`Settings::documents`](crate::Settings::documents) must be to train on it.
     pub fn documents_per_window(&self) -> usize {
-        self.0.documents_per_window()
+        self.0.documents_per_sequence()
     }
 
     /// Its first chat as the model reads it, in stretches, each with whether the loss is on it. Text has none.
@@ -86,7 +126,8 @@ impl Corpus {
         Ok(self.0.example(source.vocabulary())?)
     }
 
-    pub(crate) fn seq_len(&self) -> usize {
+    /// The number of inputs in a sequence.
+    pub fn seq_len(&self) -> usize {
         self.0.seq_len()
     }
 
@@ -124,5 +165,32 @@ pub fn prepare(
     out: &Path,
     progress: &mut dyn Progress,
 ) -> Result<Prepared> {
-    Ok(corpus::prepare(paths, field, tokenizer, chat_template, out, &mut Relay(progress))?)
+    Preparation::new(paths, &in_field(field), tokenizer, chat_template, out, progress)?.write(progress)
+}
+
+/// [`prepare`] in two steps, of which only the second must not be cut short.
+#[doc(hidden)]
+pub struct Preparation(corpus::Preparation);
+
+impl Preparation {
+    pub fn new(
+        paths: &[PathBuf],
+        options: &ReadOptions,
+        tokenizer: Option<&str>,
+        chat_template: Option<&str>,
+        out: &Path,
+        progress: &mut dyn Progress,
+    ) -> Result<Self> {
+        Ok(Self(corpus::Preparation::new(paths, options, tokenizer, chat_template, out, &mut Relay(progress))?))
+    }
+
+    pub fn write(self, progress: &mut dyn Progress) -> Result<Prepared> {
+        Ok(self.0.write(&mut Relay(progress))?)
+    }
+}
+
+fn in_field(field: &str) -> ReadOptions {
+    let mut options = ReadOptions::default();
+    options.field = Some(field.to_owned());
+    options
 }

@@ -47,7 +47,7 @@ impl Model<'_> {
     /// The same for the assistant's answer to `messages`, each a role with its text.
     pub fn answer(&self, messages: &[(&str, &str)], sampling: Sampling, write: impl FnMut(&str)) -> Result<usize> {
         let format = ChatFormat::new(&self.source.tokenizer)?;
-        self.continue_ids(format.prompt(&Chat::of(messages))?, format.end_of_turn()?, sampling, write)
+        self.continue_ids(format.prompt(&Chat::of(messages))?, format.end_of_turn(), sampling, write)
     }
 
     fn continue_ids(

@@ -31,10 +31,11 @@ mod sharding;
 mod source;
 mod step;
 mod train;
+mod untrained;
 mod weights;
 
 pub use balance::Router;
-pub use data::{Corpus, Prepared, prepare};
+pub use data::{Corpus, CorpusSummary, LeftOut, Preparation, Prepared, ReadOptions, prepare};
 pub use error::{Error, Result};
 pub use export::{ExportFormat, Exported};
 pub use families::ModelConfig;

@@ -2,9 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
+use fp8_data::Edition;
 use fp8_data::chat::ChatFormat;
 use fp8_data::corpus::{Vocabulary, is_prepared};
-use fp8_data::hub::{Snapshot, means_hub};
+use fp8_data::hub::{self, Snapshot, means_hub};
 use fp8_data::tokenizer::Tokenizer;
 
 use crate::error::{Error, Result, refuse};
@@ -12,8 +13,8 @@ use crate::families::{ModelConfig, presets, token_ids};
 use crate::files::output::Output;
 use crate::files::reader::{Checkpoint, shard_names};
 use crate::files::{self, CONFIG, GENERATION_CONFIG, WEIGHTS, WEIGHTS_INDEX};
-use crate::pretrained;
 use crate::progress::{Progress, Relay};
+use crate::{pretrained, untrained};
 
 const WEIGHT_FILES: [&str; 5] = ["safetensors", "gguf", "bin", "pt", "pth"];
 
@@ -44,7 +45,7 @@ impl Source {
             let tokenizer = Tokenizer::of_model(path.parent().unwrap_or(path))?;
             Self::shape(ModelConfig::read(path)?, tokenizer)
         } else if means_hub(model) {
-            Self::in_folder(&download(model, &mut Relay(progress))?)?
+            Self::in_folder(&hub::download(model, CONFIG, &mut Relay(progress), fetch)?)?
         } else {
             refuse!(
                 "there is no model `{model}`; give a preset ({}), a config.json, a Hugging Face folder or a hub name",
@@ -61,6 +62,7 @@ impl Source {
                 );
             }
         }
+        source.tokenizer.adopt_end(&source.config.end_tokens);
         source.settle_end_tokens();
         Ok(source)
     }
@@ -69,7 +71,7 @@ impl Source {
         Self { config: config.untrained(), tokenizer, checkpoint: None }
     }
 
-    pub(crate) fn in_folder(folder: &Path) -> Result<Self> {
+    fn in_folder(folder: &Path) -> Result<Self> {
         if !folder.join(CONFIG).exists() {
             let inner = folder.join("model");
             let remedy = match inner.join(CONFIG).exists() {
@@ -81,9 +83,17 @@ impl Source {
             };
             return Err(Error::in_file(folder, format_args!("has no {CONFIG}; {remedy}")));
         }
-        let (mut config, tokenizer) = (ModelConfig::read(&folder.join(CONFIG))?, Tokenizer::of_pretrained(folder)?);
+        let mut config = ModelConfig::read(&folder.join(CONFIG))?;
+        let tokenizer = Tokenizer::of_pretrained(folder, config.vocab)?;
         let checkpoint = Some(pretrained::open(folder, &mut config)?);
         Ok(Self { config, tokenizer, checkpoint })
+    }
+
+    /// The model in the checkpoint of a run, which reads its data by the rules of this `edition`.
+    pub(crate) fn of_run(folder: &Path, edition: Edition) -> Result<Self> {
+        let mut config = ModelConfig::read(&folder.join(CONFIG))?;
+        let checkpoint = Some(pretrained::open(folder, &mut config)?);
+        Ok(Self { config, tokenizer: Tokenizer::of_checkpoint(folder, edition)?, checkpoint })
     }
 
     /// Whether `model` names a preset, which wins over a file of that name.
@@ -128,10 +138,18 @@ impl Source {
     }
 
     /// Makes generation stop at the token that ends the assistant's turn, also in what is saved. A model that is to
-    /// learn chats needs this, as one that was trained on text stops only at the end of a document.
+    /// learn chats needs this, as one that was trained on text stops only at the end of a document. If that token's
+    /// rows are untrained, they start from those of the token at which the model does stop.
     #[doc(hidden)]
-    pub fn stop_after_turns(&mut self) -> Result<()> {
-        let Some(end) = ChatFormat::new(&self.tokenizer)?.end_of_turn()? else { return Ok(()) };
+    pub fn stop_after_turns(&mut self, progress: &mut dyn Progress) -> Result<()> {
+        let Some(end) = ChatFormat::new(&self.tokenizer)?.end_of_turn() else { return Ok(()) };
+        let stops = self.own_end_tokens()?;
+        if let (Some(checkpoint), Some(&trained), false) = (&mut self.checkpoint, stops.first(), stops.contains(&end))
+            && untrained::start_from(checkpoint, &self.config, end, trained)?
+        {
+            let [end, trained] = [end, trained].map(|id| self.tokenizer.decode_all(&[id]));
+            progress.note(&format!("the model has not learned {:?}, which starts as a copy of {:?}", end?, trained?));
+        }
         if !self.config.end_tokens.contains(&end) {
             self.config.end_tokens.push(end);
         }
@@ -188,8 +206,12 @@ impl Source {
         if self.tokenizer.is_bytes() {
             return Ok(Vec::new());
         }
+        Ok(self.own_end_tokens()?.into_iter().chain(self.tokenizer.end()).collect())
+    }
+
+    /// Those that the model's own files name.
+    fn own_end_tokens(&self) -> Result<Vec<u32>> {
         let mut tokens = self.config.end_tokens.clone();
-        tokens.extend(self.tokenizer.end());
         if let Some(path) = self.generation_config() {
             let ids = token_ids(&files::read_json(&path)?, "eos_token_id");
             tokens.extend(ids.map_err(|problem| Error::in_file(&path, problem))?);
@@ -210,19 +232,21 @@ impl Source {
     }
 }
 
-fn download(name: &str, progress: &mut Relay) -> Result<PathBuf> {
-    let snapshot = Snapshot::open(name, CONFIG, progress)?;
+/// Downloads a model. The weights come last, so that a cache which has them has all the rest.
+fn fetch(snapshot: &Snapshot, progress: &mut dyn fp8_data::Progress) -> fp8_data::Result<()> {
+    let refused = |error: Error| fp8_data::Error::Input(error.to_string());
+    snapshot.require(CONFIG, progress)?;
     // A model that we cannot run is refused before its weights are fetched.
-    ModelConfig::read(&snapshot.folder().join(CONFIG))?;
+    ModelConfig::read(&snapshot.folder().join(CONFIG)).map_err(refused)?;
     snapshot.fetch(GENERATION_CONFIG, progress)?;
-    Tokenizer::fetch(&snapshot, progress)?;
+    Tokenizer::fetch(snapshot, progress)?;
     if !snapshot.fetch(WEIGHTS, progress)? {
         if !snapshot.fetch(WEIGHTS_INDEX, progress)? {
-            return Err(snapshot.lacks(WEIGHTS).into());
+            return Err(snapshot.lacks(WEIGHTS));
         }
-        for shard in shard_names(&snapshot.folder().join(WEIGHTS_INDEX))? {
+        for shard in shard_names(&snapshot.folder().join(WEIGHTS_INDEX)).map_err(refused)? {
             snapshot.require(&shard, progress)?;
         }
     }
-    Ok(snapshot.folder())
+    Ok(())
 }

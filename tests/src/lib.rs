@@ -73,14 +73,14 @@ pub fn number(object: &Value, key: &str) -> f64 {
 }
 
 /// A temporary folder to run the command in. It holds the reference models as `llama` and `deepseek`, and the
-/// first one's `tokens.npy`.
+/// first one's `tokens.npy`. Its `val.npy` is another document with the same sequences.
 pub struct Sandbox(TempDir);
 
 impl Default for Sandbox {
     fn default() -> Self {
         let sandbox = Self(tempfile::tempdir().expect("a temporary folder"));
         ["llama", "deepseek"].into_iter().for_each(|name| sandbox.add_model(name));
-        sandbox.write("tokens.npy", fs::read(package_file("fixtures/llama/tokens.npy")).expect("the tokens"));
+        sandbox.add_tokens("llama");
         sandbox
     }
 }
@@ -92,6 +92,15 @@ impl Sandbox {
             let contents = fs::read(package_file(&format!("fixtures/{name}/model/{file}"))).expect(name);
             self.write(&format!("{name}/{file}"), contents);
         }
+    }
+
+    /// Writes the tokens of a reference model as `tokens.npy` and `val.npy`.
+    pub fn add_tokens(&self, model: &str) {
+        let tokens = fs::read(package_file(&format!("fixtures/{model}/tokens.npy"))).expect(model);
+        // One more token makes another document, and no other sequences.
+        let shape = tokens.windows(6).position(|bytes| bytes == b"(961,)").expect("961 tokens");
+        self.write("val.npy", [&tokens[..shape], b"(962,)", &tokens[shape + 6..], &[0; 2]].concat());
+        self.write("tokens.npy", tokens);
     }
 
     /// The absolute path of a file in it.
@@ -169,7 +178,9 @@ impl Sandbox {
             .env("VK_ICD_FILENAMES", self.path("no-driver.json"))
             .env("HF_HUB_OFFLINE", "1")
             .env("HF_HOME", self.path("hf"));
-        command.env_remove("HF_HUB_CACHE").env_remove("HF_TOKEN");
+        for name in ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_TOKEN", "HF_TOKEN_PATH", "HUGGING_FACE_HUB_TOKEN"] {
+            command.env_remove(name);
+        }
         Fp8(command)
     }
 }

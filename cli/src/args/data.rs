@@ -1,7 +1,7 @@
-//! The flags that say how data is read, and cut into windows.
+//! The flags that say how data is read, and cut into sequences.
 
 use clap::Args;
-use fp8_models::{Corpus, Progress, Settings, Source};
+use fp8_models::{Corpus, LeftOut, Progress, ReadOptions, Settings, Source};
 
 use crate::console::Console;
 use crate::failure::Result;
@@ -11,17 +11,43 @@ const TYPICAL_DOCUMENT: usize = 512;
 
 #[derive(Args, Clone)]
 pub struct RecordArgs {
-    /// The field of JSON Lines, or the column of Parquet, that holds the text, or the messages of a chat
-    #[arg(long, value_name = "NAME", default_value = Corpus::FIELD)]
-    pub field: String,
+    /// The field of JSON Lines, or the column of Parquet, that holds the text or the messages [default: a chat, else text]
+    #[arg(long, value_name = "NAME")]
+    pub field: Option<String>,
+    /// Leave these keys out of chats and their messages, as in reasoning_content,tools
+    #[arg(long, value_name = "KEY,KEY", value_delimiter = ',', num_args = 1..)]
+    pub drop_keys: Vec<String>,
+}
+
+impl RecordArgs {
+    pub fn options(&self, for_validation: bool) -> ReadOptions {
+        let mut options = ReadOptions::default();
+        (options.field, options.drop_keys) = (self.field.clone(), self.drop_keys.clone());
+        options.for_validation = for_validation;
+        options
+    }
+}
+
+/// A line for a summary, unless nothing was left out.
+pub fn left_out_line(left_out: LeftOut) -> Option<String> {
+    let counts = [
+        (left_out.long_chats, "chats longer than a sequence"),
+        (left_out.oversize_chats, "chats too large to render"),
+        (left_out.marked_chats, "chats marked not to be learned"),
+        (left_out.copies_of_validation, "copies of validation documents"),
+        (left_out.files_of_other_splits, "files of other splits"),
+    ];
+    let parts: Vec<_> =
+        counts.iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!("{count} {what}")).collect();
+    (!parts.is_empty()).then(|| format!("\nleft out {}", parts.join(", ")))
 }
 
 #[derive(Args, Clone)]
 pub struct WindowArgs {
-    /// Tokens in a window [default: 512, or the model's context if that is less]
+    /// Tokens in a sequence [default: 512, or what the longest chat needs, within the model's context]
     #[arg(long, value_name = "N")]
     pub seq_len: Option<usize>,
-    /// Windows that the device takes at once [default: 2048 tokens' worth, from 1 to 4]
+    /// Sequences that the device takes at once [default: 2048 tokens' worth, from 1 to 4]
     #[arg(long, value_name = "N")]
     pub batch: Option<usize>,
     /// Stop attention at the end of each document of text, as is always done for chats
@@ -33,9 +59,14 @@ impl WindowArgs {
     pub fn mask(&self, corpus: Corpus, console: &mut Console) -> Result<Corpus> {
         let corpus = if self.doc_mask { corpus.mask_documents()? } else { corpus };
         if corpus.documents_per_window() == 1 {
-            console.note("--doc-mask finds no window with two documents; a file of text or of ids is one");
+            console.note("--doc-mask finds no sequence with two documents; a file of text or of ids is one");
         }
         Ok(corpus)
+    }
+
+    /// These flags with the length that a corpus has chosen.
+    pub fn fitted_to(&self, corpus: &Corpus) -> Self {
+        Self { seq_len: Some(corpus.seq_len()), ..self.clone() }
     }
 
     pub fn settings(&self, source: &Source, console: &mut Console) -> Result<Settings> {

@@ -9,7 +9,7 @@ pub mod values;
 
 use clap::{Parser, Subcommand};
 
-pub use self::data::{RecordArgs, WindowArgs};
+pub use self::data::{RecordArgs, WindowArgs, left_out_line};
 pub use self::filter::Filter;
 pub use self::model::{Bf16Args, InferenceArgs, TemplateArgs};
 pub use self::step::{DEFAULT_MODEL, StepArgs};

@@ -16,10 +16,10 @@ pub struct TrainArgs {
     /// Files or folders: text, chats, JSON Lines, Parquet, token ids, or a tokenized corpus [default: this program's manual]
     #[arg(long, value_name = "PATH", num_args = 1.., help_heading = "Run")]
     pub data: Vec<PathBuf>,
-    /// Data to validate on
+    /// Data to validate on, whose documents are then left out of --data
     #[arg(long, value_name = "PATH", num_args = 1.., help_heading = "Run")]
     pub val: Vec<PathBuf>,
-    /// Hold out this share of the data's documents to validate on
+    /// Hold out this share of the data's tokens, in whole documents, to validate on
     #[arg(long, value_name = "X", conflicts_with = "val", help_heading = "Run")]
     pub val_fraction: Option<f64>,
     #[command(flatten, next_help_heading = "Run")]

@@ -26,9 +26,10 @@ pub struct EvalArgs {
 
 pub fn run(EvalArgs { inference, data, records, windows }: &EvalArgs, console: &mut Console) -> Result<()> {
     let (source, recipe) = (inference.source(console)?, inference.recipe);
-    let settings = windows.settings(&source, console)?;
-    let corpus =
-        windows.mask(Corpus::read_field(data, &records.field, &source, settings.seq_len, console)?, console)?;
+    let corpus = Corpus::read_with(data, &records.options(true), &source, windows.seq_len, console)?;
+    let settings = windows.fitted_to(&corpus).settings(&source, console)?;
+    corpus.report(console);
+    let corpus = windows.mask(corpus, console)?;
     let stream = inference.device.open(Some(recipe), console)?;
     let model = Model::load(&stream, &source, recipe, inference.seed, console)?;
     let Evaluation { loss, tokens, .. } = model.evaluate(&corpus, settings.batch, console)?;

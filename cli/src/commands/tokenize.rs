@@ -4,11 +4,11 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use clap::Args;
-use fp8_models::Progress;
+use fp8_models::{Preparation, Progress};
 use indicatif::HumanCount;
 use serde_json::json;
 
-use crate::args::{RecordArgs, TemplateArgs};
+use crate::args::{RecordArgs, TemplateArgs, left_out_line};
 use crate::console::Console;
 use crate::failure::Result;
 
@@ -36,27 +36,18 @@ pub fn run(
     if tokenizer.is_none() {
         console.note("without --tokenizer, each byte is a token");
     }
-    // A signal must not leave gigabytes behind in a hidden folder.
     console.signals.catch()?;
+    let (start, options, template) = (Instant::now(), records.options(false), template.chat_template.as_deref());
+    let preparation = Preparation::new(data, &options, tokenizer.as_deref(), template, out, console)?;
+    // From here on, a signal must not leave gigabytes behind in a hidden folder.
     console.signals.defer();
-    let start = Instant::now();
-    let prepared = fp8_models::prepare(
-        data,
-        &records.field,
-        tokenizer.as_deref(),
-        template.chat_template.as_deref(),
-        out,
-        console,
-    )?;
-    let (documents, tokens, seconds) = (prepared.documents, prepared.tokens, start.elapsed().as_secs_f64());
-    console.result(
-        &format!(
-            "wrote {} tokens of {} documents to {} in {seconds:.1} s",
-            HumanCount(tokens),
-            HumanCount(documents),
-            out.display()
-        ),
-        json!({"tokens": tokens, "documents": documents, "seconds": seconds, "out": out.to_string_lossy()}),
-    );
+    let prepared = preparation.write(console)?;
+
+    let (documents, tokens) = (HumanCount(prepared.documents), HumanCount(prepared.tokens));
+    let (seconds, mut json) = (start.elapsed().as_secs_f64(), json!(prepared));
+    let mut text = format!("wrote {tokens} tokens of {documents} documents to {} in {seconds:.1} s", out.display());
+    text.extend(left_out_line(prepared.left_out));
+    (json["seconds"], json["out"]) = (seconds.into(), out.to_string_lossy().into());
+    console.result(&text, json);
     Ok(())
 }

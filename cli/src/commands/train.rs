@@ -9,7 +9,7 @@ use fp8_models::{
 use indicatif::HumanCount;
 use serde_json::{Value, json};
 
-use crate::args::{RecipeChoice, TrainArgs};
+use crate::args::{RecipeChoice, StepArgs, TrainArgs, left_out_line};
 use crate::console::{Console, gib, speed};
 use crate::failure::{Failure, Result};
 use crate::run_config::{self, RunConfig};
@@ -64,9 +64,13 @@ pub fn attempt(args: &TrainArgs, read: &mut Option<Corpora>, console: &mut Conso
     }
     let corpora = read.take().map_or_else(|| corpora(args, &source, settings.seq_len, console), Ok)?;
     let (data, validation) = read.insert(corpora).clone();
+    if data.seq_len() != settings.seq_len {
+        let fitted = StepArgs { windows: args.step.windows.fitted_to(&data), ..args.step.clone() };
+        settings = fitted.settings(&mut source, console)?;
+    }
     settings.documents = data.documents_per_window();
     if data.has_chats() {
-        source.stop_after_turns()?;
+        source.stop_after_turns(console)?;
     }
     let course = course(args, &source, &settings, &data)?;
     resumed.as_ref().map_or(Ok(()), |folder| folder.admit(&settings, &data, &course))?;
@@ -87,7 +91,7 @@ pub fn attempt(args: &TrainArgs, read: &mut Option<Corpora>, console: &mut Conso
         trainer.check_disk_space(args.out.as_deref().unwrap_or(RUNS.as_ref()), &course, done)?;
         let config = RunConfig::new(args, &source, &settings, trainer.state(), &course)?;
         let out = args.out.clone().map_or_else(|| RunFolder::new_path(RUNS.as_ref(), &console.ranks()), Ok)?;
-        folder = Some(config.write(&out, resumed, console)?);
+        folder.insert(config.write(&out, resumed, console)?).describe_data(&data, validation.as_ref())?;
     }
     announce_model(args, &source, settings.recipe, &trainer, done > 0, console);
     announce_course(args, &settings, &data, &course, console);
@@ -114,7 +118,9 @@ pub fn attempt(args: &TrainArgs, read: &mut Option<Corpora>, console: &mut Conso
     let plural = if steps == 1 { "" } else { "s" };
     let mut text = format!("trained {steps} step{plural} in {seconds:.1} s at {speed}: loss {:.4}", summary.loss);
     text.extend(summary.val_loss.map(|loss| format!(", validation loss {loss:.4}")));
+    text.extend(left_out_line(data.summary().left_out));
     let mut json = json!(summary);
+    json["data"] = json!(data.summary());
     json["recipe"] = settings.recipe.name().into();
     json["state"] = trainer.state().name().into();
     json["peak_gib"] = gib(stream.device().memory().peak).into();
@@ -198,29 +204,30 @@ fn finished_before(args: &TrainArgs, folder: &RunFolder, summary: &Summary) -> R
 }
 
 fn corpora(args: &TrainArgs, source: &Source, seq_len: usize, console: &mut Console) -> Result<Corpora> {
-    let mut read = |paths: &[PathBuf]| match paths {
-        [] => Ok(None),
-        _ => Corpus::read_field(paths, &args.records.field, source, seq_len, console).map(Some),
+    let mut read = |paths: &[PathBuf], for_validation| {
+        let (options, seq_len) = (args.records.options(for_validation), args.step.windows.seq_len);
+        (!paths.is_empty()).then(|| Corpus::read_with(paths, &options, source, seq_len, console)).transpose()
     };
-    let (data, validation) = (read(&args.data)?, read(&args.val)?);
-    if let Some(shared) = args.val.iter().find(|path| args.data.iter().any(|data| lies_within(path, data))) {
-        console.note(&format!("--data includes {}, so the validation is on what the model learns", shared.display()));
-    }
+    let (data, validation) = (read(&args.data, false)?, read(&args.val, true)?);
     let data =
         data.map_or_else(|| Corpus::from_documents("the built-in manual", MANUAL, source, seq_len, console), Ok)?;
-    let (data, validation) = match args.val_fraction.map(|fraction| data.clone().hold_out(fraction)).transpose()? {
-        Some((kept, held)) => {
+    let (data, validation) = match (validation, args.val_fraction) {
+        (Some(validation), _) => {
+            let seq_len = data.seq_len().max(validation.seq_len());
+            let validation = validation.with_seq_len(seq_len)?;
+            validation.report(console);
+            (data.with_seq_len(seq_len)?.without(&validation)?, Some(validation))
+        }
+        (None, Some(fraction)) => {
+            let (kept, held) = data.hold_out(fraction)?;
             console.say(&format!("held out {} tokens to validate on", HumanCount(held.tokens() as u64)));
             (kept, Some(held))
         }
-        None => (data, validation),
+        (None, None) => (data, None),
     };
+    data.report(console);
     let mut mask = |corpus| args.step.windows.mask(corpus, console);
     Ok((mask(data)?, validation.map(mask).transpose()?))
-}
-
-fn lies_within(path: &Path, other: &Path) -> bool {
-    path.canonicalize().is_ok_and(|path| other.canonicalize().is_ok_and(|other| path.starts_with(other)))
 }
 
 fn course(args: &TrainArgs, source: &Source, settings: &Settings, data: &Corpus) -> Result<Course> {

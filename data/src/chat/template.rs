@@ -1,13 +1,13 @@
-//! Runs a chat template as transformers does.
+//! Runs a chat template as transformers does, within limits on its work and its text.
 
-use std::io;
+use std::cell::Cell;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, Serde};
-use minijinja::{Environment, Error, ErrorKind};
-use serde::Serialize;
-use serde_json::ser::{Formatter, PrettyFormatter, Serializer};
-use serde_json::{Map, Value};
+use minijinja::{Environment, Error, ErrorKind, Value};
+
+use super::python::{self, Style, invalid};
+use crate::edition::Edition;
 
 const NAME: &str = "the chat template";
 /// The date that templates are told, which is the one that Llama 3's falls back on. Today's would give a resumed run
@@ -27,17 +27,47 @@ const DATE: [(&str, &str); 12] = [
     ("%S", "00"),
 ];
 
+/// The fuel of one rendering, for the smallest chat and for the largest. One pays for an instruction or for 64 bytes.
+const FUEL: [u64; 2] = [1 << 20, 1 << 24];
+/// Published templates compare each message with every later one.
+const FUEL_PER_PAIR: u64 = 16;
+/// The renderings' worth of fuel that one chat may take in all.
+const RENDERINGS: u64 = 8;
+/// The most text that a template may write: so many bytes, and so many times the chat.
+const OWN_BYTES: usize = 1 << 18;
+const GROWTH: usize = 16;
+
 pub(super) struct Template(Environment<'static>);
+
+/// A template with the limits that suit one chat.
+pub(super) struct Renderer {
+    jinja: Environment<'static>,
+    fuel_left: Cell<u64>,
+    max_bytes: usize,
+}
 
 impl Template {
     /// `tokens` has the texts of `bos_token` and its like.
-    pub fn new(source: &str, tokens: Map<String, Value>) -> Result<Self, String> {
+    pub fn new(
+        source: &str,
+        tokens: serde_json::Map<String, serde_json::Value>,
+        edition: Edition,
+    ) -> Result<Self, String> {
         let mut jinja = Environment::new();
         jinja.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(words)?);
         jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        jinja.add_filter("tojson", to_json);
-        jinja.add_test("iterable", |value: minijinja::Value| !value.is_none() && value.try_iter().is_ok());
-        jinja.add_function("raise_exception", |why: String| Err::<(), _>(Error::new(ErrorKind::InvalidOperation, why)));
+        let float = if edition.is_first() { super::first_edition::float } else { python::float };
+        // Jinja's own filter would escape HTML.
+        jinja.add_filter("tojson", move |value: Value, options: Kwargs| Style::of(&options, float)?.dumps(&value));
+        if !edition.is_first() {
+            jinja.add_filter("string", |value: Value| python::str(&value).unwrap_or_else(|| Ok(value.to_string())));
+            jinja.set_formatter(|output, state, value| match python::str(value) {
+                Some(text) => Ok(output.write_str(&text?)?),
+                None => minijinja::escape_formatter(output, state, value),
+            });
+        }
+        jinja.add_test("iterable", |value: Value| !value.is_none() && value.try_iter().is_ok());
+        jinja.add_function("raise_exception", |why: String| Err::<(), _>(invalid(why)));
         jinja.add_function("strftime_now", |format: String| {
             DATE.iter().fold(format, |text, (code, value)| text.replace(code, value))
         });
@@ -46,63 +76,63 @@ impl Template {
         Ok(Self(jinja))
     }
 
-    /// With `prompting`, the text ends where the assistant's next turn begins.
-    pub fn render(&self, messages: &[Value], tools: &Value, prompting: bool) -> Result<String, String> {
-        let context = minijinja::context! {
-            messages => Serde(messages),
-            tools => Serde(tools),
-            documents => (),
-            add_generation_prompt => prompting,
-        };
-        self.0.get_template(NAME).and_then(|template| template.render(context)).map_err(words)
+    /// For a chat of so many `messages` and `bytes`.
+    pub fn renderer(&self, messages: usize, bytes: usize) -> Renderer {
+        let fuel = (FUEL[0] + bytes as u64 + FUEL_PER_PAIR * (messages as u64).pow(2)).min(FUEL[1]);
+        let mut jinja = self.0.clone();
+        jinja.set_fuel(Some(fuel));
+        Renderer { jinja, fuel_left: Cell::new(RENDERINGS * fuel), max_bytes: OWN_BYTES + GROWTH * bytes }
     }
 }
 
+impl Renderer {
+    /// With `prompting`, the text ends with the generation prompt, after which the assistant's next turn begins.
+    pub fn render(&self, messages: &[Value], tools: &Value, prompting: bool) -> Result<String, String> {
+        self.check()?;
+        let context = minijinja::context! {
+            messages => messages.to_vec(),
+            tools => tools.clone(),
+            documents => (),
+            add_generation_prompt => prompting,
+        };
+        let rendered = self.jinja.get_template(NAME).and_then(|template| template.render_captured(context));
+        let spent = match &rendered {
+            Ok(rendered) if rendered.output().len() > self.max_bytes => u64::MAX,
+            Ok(rendered) => rendered.state().fuel_levels().map_or(0, |(spent, _)| spent),
+            Err(error) if error.kind() == ErrorKind::OutOfFuel => u64::MAX,
+            // An error does not say what it cost.
+            Err(_) => FUEL_PER_PAIR * (messages.len() as u64).pow(2),
+        };
+        self.fuel_left.set(self.fuel_left.get().saturating_sub(spent));
+        self.check()?;
+        rendered.map(|rendered| rendered.into_output()).map_err(words)
+    }
+
+    /// Fails once it has reached a limit.
+    pub fn check(&self) -> Result<(), String> {
+        if self.fuel_left.get() == 0 { Err(words(ErrorKind::OutOfFuel.into())) } else { Ok(()) }
+    }
+}
+
+/// A value as templates see it.
+pub(super) fn jinja(value: &serde_json::Value) -> Value {
+    Serde(value).into()
+}
+
 fn words(error: Error) -> String {
+    if error.kind() == ErrorKind::OutOfFuel {
+        return format!("{NAME} passes the limit on its work or its text; mend what loops or grows in it");
+    }
     let line = error.line().map(|line| format!(" in its line {line}")).unwrap_or_default();
     format!("{NAME} fails{line}: {:.300}", error.detail().map_or_else(|| error.kind().to_string(), str::to_owned))
 }
 
 /// transformers' own `{% generation %}` only marks text, so a block that always runs can stand in for it.
 fn without_generation_tags(source: &str) -> String {
-    let replace = |piece: &str| match piece.split_once("%}").map(|(tag, _)| tag.trim_matches(['-', '+', ' '])) {
-        Some(tag @ "generation") => piece.replacen(tag, "if true", 1),
-        Some(tag @ "endgeneration") => piece.replacen(tag, "endif", 1),
-        _ => piece.to_owned(),
+    let replace = |part: &str| match part.split_once("%}").map(|(tag, _)| tag.trim_matches(['-', '+', ' '])) {
+        Some(tag @ "generation") => part.replacen(tag, "if true", 1),
+        Some(tag @ "endgeneration") => part.replacen(tag, "endif", 1),
+        _ => part.to_owned(),
     };
     source.split("{%").map(replace).collect::<Vec<_>>().join("{%")
-}
-
-/// Python's `json.dumps`, where Jinja's own filter would escape HTML.
-fn to_json(value: minijinja::Value, options: Kwargs) -> Result<String, Error> {
-    let (indent, mut json) = (options.get::<Option<usize>>("indent")?, Vec::new());
-    if options.get::<Option<bool>>("ensure_ascii")? == Some(true) {
-        return Err(Error::new(ErrorKind::InvalidOperation, "`tojson` lacks `ensure_ascii`"));
-    }
-    options.assert_all_used()?;
-    let written = match indent.map(|width| " ".repeat(width)) {
-        Some(indent) => {
-            value.serialize(&mut Serializer::with_formatter(&mut json, PrettyFormatter::with_indent(indent.as_bytes())))
-        }
-        None => value.serialize(&mut Serializer::with_formatter(&mut json, Spaced)),
-    };
-    written.map_err(|cause| Error::new(ErrorKind::InvalidOperation, cause.to_string()))?;
-    Ok(String::from_utf8_lossy(&json).into_owned())
-}
-
-/// A space after each comma and colon.
-struct Spaced;
-
-impl Formatter for Spaced {
-    fn begin_array_value<W: ?Sized + io::Write>(&mut self, to: &mut W, first: bool) -> io::Result<()> {
-        to.write_all(if first { b"" } else { b", " })
-    }
-
-    fn begin_object_key<W: ?Sized + io::Write>(&mut self, to: &mut W, first: bool) -> io::Result<()> {
-        self.begin_array_value(to, first)
-    }
-
-    fn begin_object_value<W: ?Sized + io::Write>(&mut self, to: &mut W) -> io::Result<()> {
-        to.write_all(b": ")
-    }
 }

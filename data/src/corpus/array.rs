@@ -1,10 +1,13 @@
-//! A vector of integers that stays on the disk, and is read a piece at a time.
+//! A vector of integers that stays on the disk, and is read a little at a time.
 
 use std::fs::File;
 use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
+#[cfg(unix)]
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
+use std::time::SystemTime;
 
 use tempfile::SpooledTempFile;
 
@@ -15,8 +18,33 @@ pub(super) struct Array {
     /// What errors call it.
     pub path: PathBuf,
     header: Header,
-    /// Without this, `path` is opened for each read: a corpus may have more shards than a process may hold open.
-    spool: Option<Mutex<SpooledTempFile>>,
+    place: Place,
+}
+
+enum Place {
+    /// Opened for each read, since a corpus may have more shards than a process may hold open.
+    File(Stamp),
+    Spool(Mutex<SpooledTempFile>),
+}
+
+/// What tells that a file has been written or replaced.
+#[derive(PartialEq)]
+struct Stamp {
+    bytes: u64,
+    modified: Option<SystemTime>,
+    /// Unix's time of the last change, which unlike the other no program can set back.
+    changed: [i64; 2],
+}
+
+impl Stamp {
+    fn of(file: &File) -> io::Result<Self> {
+        let metadata = file.metadata()?;
+        #[cfg(unix)]
+        let changed = [metadata.ctime(), metadata.ctime_nsec()];
+        #[cfg(not(unix))]
+        let changed = [0; 2];
+        Ok(Self { bytes: metadata.len(), modified: metadata.modified().ok(), changed })
+    }
 }
 
 impl Array {
@@ -25,21 +53,21 @@ impl Array {
         let mut start = Vec::new();
         let mut read = || {
             let file = File::open(path)?;
-            (&file).take(header::MAX_BYTES).read_to_end(&mut start)?;
-            Ok(file.metadata()?.len())
+            let stamp = Stamp::of(&file)?;
+            file.take(header::MAX_BYTES).read_to_end(&mut start).map(|_| stamp)
         };
-        let size = read().map_err(|cause| Error::reading(path, cause))?;
-        let header = Header::parse(&start, size, path.extension().is_some_and(|extension| extension == "npy"));
+        let stamp = read().map_err(|cause| Error::reading(path, cause))?;
+        let header = Header::parse(&start, stamp.bytes, path.extension().is_some_and(|extension| extension == "npy"));
         Ok(Self {
             header: header.map_err(|problem| Error::in_file(path, problem))?,
             path: path.to_owned(),
-            spool: None,
+            place: Place::File(stamp),
         })
     }
 
     /// An array that this process has written for itself.
     pub fn spooled(name: &Path, (file, header): (SpooledTempFile, Header)) -> Self {
-        Self { path: name.to_owned(), header, spool: Some(Mutex::new(file)) }
+        Self { path: name.to_owned(), header, place: Place::Spool(Mutex::new(file)) }
     }
 
     pub fn len(&self) -> u64 {
@@ -69,23 +97,26 @@ impl Array {
     }
 
     fn bytes(&self, range: Range<u64>) -> Result<Vec<u8>> {
-        let Header { element: Element { width, .. }, offset, length } = self.header;
+        let Header { element: Element { width, .. }, offset, .. } = self.header;
         let mut bytes = vec![0; (range.end - range.start) as usize * width];
         let start = SeekFrom::Start(offset + range.start * width as u64);
-        let mut read = || match &self.spool {
-            Some(spool) => {
+        let reading = |cause| Error::reading(&self.path, cause);
+        match &self.place {
+            Place::Spool(spool) => {
                 let mut file = spool.lock().unwrap_or_else(PoisonError::into_inner);
-                file.seek(start).and_then(|_| file.read_exact(&mut bytes))
+                file.seek(start).and_then(|_| file.read_exact(&mut bytes)).map_err(reading)?;
             }
-            None => {
-                let mut file = File::open(&self.path)?;
-                if file.metadata()?.len() != offset + length * width as u64 {
-                    return Err(io::Error::other("it has changed since the run began"));
+            Place::File(stamp) => {
+                let mut file = File::open(&self.path).map_err(reading)?;
+                let outcome = file.seek(start).and_then(|_| file.read_exact(&mut bytes));
+                // Asked after the read, so that a write during it is seen too.
+                if Stamp::of(&file).map_err(reading)? != *stamp {
+                    let problem = "has changed since the run began; put the original back, and resume";
+                    return Err(Error::in_file(&self.path, problem));
                 }
-                file.seek(start).and_then(|_| file.read_exact(&mut bytes))
+                outcome.map_err(reading)?;
             }
-        };
-        read().map_err(|cause| Error::reading(&self.path, cause))?;
+        }
         Ok(bytes)
     }
 }

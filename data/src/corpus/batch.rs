@@ -1,4 +1,4 @@
-//! Windows, laid out for the device.
+//! Sequences, laid out for the device.
 
 use std::iter::zip;
 
@@ -11,7 +11,7 @@ pub struct Batch {
     pub inputs: Vec<i32>,
     /// The id that follows each.
     pub targets: Vec<i32>,
-    /// Each token's place in its document, or in its window if that began later. Tokens see each other from one 0 to
+    /// Each token's place in its document, or in its sequence if that began later. Tokens see each other from one 0 to
     /// the next, if documents are masked at all.
     pub positions: Vec<i32>,
 }
@@ -33,17 +33,17 @@ impl Batch {
         }
     }
 
-    /// Adds a window in which documents begin at these ascending `starts`. None predicts the start of the next.
-    pub fn push_documents(&mut self, window: &[u32], starts: impl IntoIterator<Item = usize>) {
+    /// Adds a sequence in which documents begin at these ascending `starts`. None predicts the start of the next.
+    pub fn push_documents(&mut self, sequence: &[u32], starts: impl IntoIterator<Item = usize>) {
         let mut first = 0;
         for start in starts {
-            self.push_partly(&window[first..=start], (first..=start).map(|at| at < start));
+            self.push_partly(&sequence[first..=start], (first..=start).map(|at| at < start));
             first = start;
         }
-        self.push(&window[first..]);
+        self.push(&sequence[first..]);
     }
 
-    /// Fills up the window that has begun with a document that has no targets. It repeats the window's own tokens, as
+    /// Fills up the sequence that has begun with a document that has no targets. It repeats the sequence's own tokens, as
     /// one token throughout would crowd a few experts, and could set a scale.
     pub fn pad(&mut self, seq_len: usize) {
         let (length, used) = (self.inputs.len(), self.inputs.len() % seq_len);

@@ -1,21 +1,19 @@
 //! Reads the documents of a file, a little at a time: text, JSON Lines or Parquet, perhaps compressed.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Cursor, Read};
+use std::io::{self, BufReader, Cursor, Read};
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use flate2::read::MultiGzDecoder;
-use serde_json::{Map, Value};
 
-use super::pieces::{ChatLine, Cutter};
-use super::{header, inputs, table};
-use crate::chat::Chat;
+use super::chunks::Batcher;
+use super::json_lines::{self, Omissions};
+use super::{ReadOptions, header, inputs, table};
 use crate::error::{Error, Result};
 use crate::files::{BYTE_ORDER_MARK, wide_encoding};
 
-const CHUNK: usize = 1 << 16;
-const MAX_LINE_BYTES: u64 = 1 << 28;
+const BUFFER_BYTES: usize = 1 << 16;
 /// Enough of a file to tell its kind.
 const START_BYTES: u64 = 512;
 
@@ -33,14 +31,20 @@ const NOT_TEXT: [(usize, &[u8], &str); 10] = [
     (0, b"version https://git-lfs", "a Git LFS pointer; run `git lfs pull` in its folder"),
 ];
 
-/// Gives `cutter` each document, and adds to `done` the bytes of the file as they are read.
-pub(super) fn read(path: &Path, field: &str, cutter: &mut Cutter, done: &AtomicU64) -> Result<()> {
+/// Gives `batcher` each document, and adds to `done` the bytes of the file as they are read.
+pub(super) fn read(
+    path: &Path,
+    options: &ReadOptions,
+    batcher: &mut Batcher,
+    omissions: &mut Omissions,
+    done: &AtomicU64,
+) -> Result<()> {
     let reading = |cause| Error::reading(path, cause);
     let file = File::open(path).map_err(reading)?;
     let (start, raw) = peek(Counted(&file, done)).map_err(reading)?;
     if (start.starts_with(table::MAGIC) || path.extension().is_some_and(|name| name == "parquet")) && path.is_file() {
         drop(raw);
-        return table::read(path, field, cutter, done);
+        return table::read(path, options.text_field(), batcher, done);
     }
     let (start, mut contents) = unpack(&start, raw).and_then(peek).map_err(reading)?;
     if let Some(what) = not_text(&start) {
@@ -51,8 +55,8 @@ pub(super) fn read(path: &Path, field: &str, cutter: &mut Cutter, done: &AtomicU
     let first_key = text.trim_ascii_start().strip_prefix(b"{").and_then(|rest| rest.iter().find(|&&byte| byte != b' '));
     let looks_like_json = first_key == Some(&b'"') && !matches!(&inputs::format(path)[..], "txt" | "md");
     match inputs::is_named_json_lines(path) || looks_like_json {
-        true => json_lines(path, BufReader::with_capacity(CHUNK, contents), field, cutter),
-        false => plain_text(path, contents, cutter),
+        true => json_lines::read(path, BufReader::with_capacity(BUFFER_BYTES, contents), options, batcher, omissions),
+        false => plain_text(path, contents, batcher),
     }
 }
 
@@ -94,74 +98,28 @@ fn not_text(start: &[u8]) -> Option<String> {
 }
 
 /// One document, of any length.
-fn plain_text(path: &Path, mut contents: impl Read, cutter: &mut Cutter) -> Result<()> {
+fn plain_text(path: &Path, mut contents: impl Read, batcher: &mut Batcher) -> Result<()> {
     let (mut bytes, mut line) = (Vec::new(), 1);
     let lines = |bytes: &[u8]| bytes.iter().filter(|&&byte| byte == b'\n').count() as u64;
     loop {
-        let added = contents.by_ref().take(CHUNK as u64).read_to_end(&mut bytes);
+        let added = contents.by_ref().take(BUFFER_BYTES as u64).read_to_end(&mut bytes);
         let ended = added.map_err(|cause| Error::reading(path, cause))? == 0;
-        // A character that the chunk has cut waits for the next.
+        // A character that the buffer has cut waits for the next.
         let cut = |cause: &std::str::Utf8Error| !ended && cause.error_len().is_none();
         let whole = str::from_utf8(&bytes).err().filter(cut).map_or(bytes.len(), |cause| cause.valid_up_to());
-        cutter.push(str::from_utf8(&bytes[..whole]).map_err(|cause| {
+        batcher.push(str::from_utf8(&bytes[..whole]).map_err(|cause| {
             let problem = "is not UTF-8; save the text as UTF-8, or give a .npy of token ids";
             Error::at_line(path, line + lines(&bytes[..cause.valid_up_to()]), problem)
         })?)?;
         if ended {
-            return cutter.end_document();
+            return batcher.end_document();
         }
         line += lines(&bytes[..whole]);
         bytes.drain(..whole);
     }
 }
 
-/// One document or chat in each line that is not blank.
-fn json_lines(path: &Path, mut contents: impl BufRead, field: &str, cutter: &mut Cutter) -> Result<()> {
-    let mut line = Vec::new();
-    for number in 1.. {
-        line.clear();
-        let length = contents.by_ref().take(MAX_LINE_BYTES + 1).read_until(b'\n', &mut line);
-        match length.map_err(|cause| Error::reading(path, cause))? as u64 {
-            0 => break,
-            1..=MAX_LINE_BYTES => {}
-            _ => return Err(Error::at_line(path, number, format_args!("is longer than {MAX_LINE_BYTES} bytes"))),
-        }
-        // Files that were joined keep their byte-order marks.
-        let line = line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&line).trim_ascii_end();
-        if line.is_empty() {
-            continue;
-        }
-        let bad = |problem| Error::at_line(path, number, problem);
-        let mut keys = object(line).map_err(bad)?;
-        match Chat::take(&mut keys, field).map_err(bad)? {
-            Some(chat) => cutter.push_chat(ChatLine { chat, path: path.to_owned(), number }, line.len())?,
-            None => cutter.push(&text_of(keys, field).map_err(bad)?).and_then(|()| cutter.end_document())?,
-        }
-    }
-    Ok(())
-}
-
-fn object(line: &[u8]) -> Result<Map<String, Value>, String> {
-    const FORM: &str = "JSON Lines has one whole object on each line";
-    match serde_json::from_slice(line) {
-        Ok(Value::Object(keys)) => Ok(keys),
-        Ok(_) => Err(format!("is not a JSON object; {FORM}")),
-        Err(_) if str::from_utf8(line).is_err() => Err("is not UTF-8; save the file as UTF-8".into()),
-        Err(cause) => Err(format!("is not JSON ({}); {FORM}", cause.to_string().replace("line 1 ", ""))),
-    }
-}
-
-fn text_of(mut keys: Map<String, Value>, field: &str) -> Result<String, String> {
-    match keys.swap_remove(field) {
-        Some(Value::String(text)) => Ok(text),
-        Some(other) => {
-            Err(format!("its `{field}` is {:.40}, and not text; mend or remove the line", other.to_string()))
-        }
-        None => Err(missing_field(field, keys.keys().cloned())),
-    }
-}
-
 pub(super) fn missing_field(field: &str, others: impl Iterator<Item = String>) -> String {
     let others: Vec<_> = others.take(10).map(|name| format!("{name:?}")).collect();
-    format!("has no `{field}`, only [{:.200}]; --field names the one that holds the text", others.join(", "))
+    format!("has no `{field}`, only [{:.200}]; `field` names the one that holds the text", others.join(", "))
 }

@@ -4,7 +4,9 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
+use super::splits::Split;
 use super::{header, prepared};
+use crate::edition::Edition;
 use crate::error::{Error, Result};
 use crate::progress::Progress;
 
@@ -15,6 +17,7 @@ const TABLES: [&str; 2] = ["csv", "tsv"];
 /// Deeper than this, a link has most likely led back to its own folder.
 const MAX_DEPTH: usize = 32;
 
+#[derive(Clone)]
 pub(super) struct Input {
     pub path: PathBuf,
     pub kind: Kind,
@@ -31,44 +34,99 @@ pub(super) enum Kind {
     Prepared,
 }
 
-/// The files in order. A folder stands for those below it, in the order of their names.
-pub(super) fn expand(paths: &[PathBuf], progress: &mut dyn Progress) -> Result<Vec<Input>> {
-    let mut inputs = Vec::new();
+/// The files that some paths stand for.
+pub(super) struct Inputs {
+    /// In order. A folder stands for those below it, in the order of their names.
+    pub files: Vec<Input>,
+    /// The number of those that were left out for their split.
+    pub other_splits: u64,
+}
+
+/// A file, and the split that its name gives it.
+type Found = (PathBuf, Option<Split>);
+
+pub(super) fn expand(
+    paths: &[PathBuf],
+    for_validation: bool,
+    edition: Edition,
+    progress: &mut dyn Progress,
+) -> Result<Inputs> {
+    // A shell's `*` names all the files of a dataset. Without a train split beside it, a file is meant whatever its name.
+    let named_split = |path: &Path| path.file_name().and_then(|name| Split::of(name.as_ref()));
+    let names_splits = paths.iter().any(|path| named_split(path) == Some(Split::Train));
+    let mut groups = Vec::new();
     for path in paths {
-        if !path.exists() && path.to_string_lossy().contains('*') {
+        let mut found = files_in(path, edition, progress)?;
+        if names_splits {
+            found.iter_mut().for_each(|(_, split)| *split = split.or(named_split(path)));
+        }
+        groups.push(found);
+    }
+    let has = |split| groups.iter().flatten().any(|(_, own)| *own == Some(split));
+    let held_out = [Split::Validation, Split::Test].into_iter().find(|&split| has(split));
+    let is_wanted = |(_, split): &Found| match split {
+        _ if edition.is_first() => true,
+        Some(_) if for_validation => held_out.is_none() || *split == held_out,
+        Some(split) => *split == Split::Train,
+        None => !for_validation || held_out.is_none(),
+    };
+    let (mut files, mut others) = (Vec::new(), Vec::new());
+    for (path, found) in paths.iter().zip(&groups) {
+        // What has no splits is meant as it is.
+        let has_splits = found.iter().any(|(_, split)| split.is_some());
+        for file in found {
+            if has_splits && !is_wanted(file) {
+                others.push(file.0.clone());
+                continue;
+            }
+            let (kind, bytes) = inspect(&file.0).map_err(|cause| Error::reading(&file.0, cause))?;
+            files.push(Input { path: file.0.clone(), kind, bytes });
+        }
+        if files.is_empty() && paths.len() == 1 {
             return Err(Error::in_file(
                 path,
-                "no such file, and only a shell expands `*`; name the files or their folder",
+                "has only a test or validation split; name a file of it to train on that",
             ));
-        }
-        let (mut found, mut left_out) = (Vec::new(), Vec::new());
-        walk(path, 0, &mut found, &mut left_out)?;
-        // A data set comes with a README and a licence, which are not its data.
-        if found.iter().any(|path| is_data_set(path)) {
-            left_out.extend(found.extract_if(.., |path| !is_data_set(path)));
-        }
-        if found.is_empty() {
-            return Err(Error::in_file(path, "is a folder without data; check the path"));
-        }
-        if !left_out.is_empty() {
-            let names =
-                left_out.iter().take(3).map(|other| other.strip_prefix(path).unwrap_or(other).display().to_string());
-            let more = if left_out.len() > 3 { format!(" and {} more", left_out.len() - 3) } else { String::new() };
-            let (folder, names) = (path.display(), names.collect::<Vec<_>>().join(", "));
-            progress.note(&format!("left out {names}{more} in {folder}, as hidden or not data; name a file to use it"));
-        }
-        if let Some(table) = found.iter().find(|path| TABLES.contains(&&format(path)[..])) {
-            progress.note(&format!(
-                "{} is read as plain text, with all its columns; to take one, save it as JSON Lines or Parquet",
-                table.display()
-            ));
-        }
-        for path in found {
-            let (kind, bytes) = inspect(&path).map_err(|cause| Error::reading(&path, cause))?;
-            inputs.push(Input { path, kind, bytes });
         }
     }
-    Ok(inputs)
+    if !others.is_empty() {
+        let wanted = if for_validation { "the split to validate on" } else { "the train split" };
+        progress.note(&format!("left out {}, as not of {wanted}", listed(&others, Path::new(""))));
+    }
+    Ok(Inputs { files, other_splits: others.len() as u64 })
+}
+
+fn files_in(path: &Path, edition: Edition, progress: &mut dyn Progress) -> Result<Vec<Found>> {
+    if !path.exists() && path.to_string_lossy().contains('*') {
+        return Err(Error::in_file(path, "no such file, and only a shell expands `*`; name the files or their folder"));
+    }
+    let (mut found, mut left_out) = (Vec::new(), Vec::new());
+    walk(path, 0, &mut found, &mut left_out)?;
+    // A dataset comes with a README and a licence, which are not its data.
+    let has_dataset = found.iter().any(|path| is_dataset(path));
+    let is_table = |path: &Path| TABLES.contains(&&format(path)[..]) && !edition.is_first();
+    left_out.extend(found.extract_if(.., |path| has_dataset && !is_dataset(path) || is_table(path)));
+    if found.is_empty() {
+        let table = "is a table, of which no column can be taken; save it as JSON Lines or Parquet, or name it .txt";
+        return Err(match left_out.iter().find(|path| is_table(path)) {
+            Some(path) => Error::in_file(path, table),
+            None => Error::in_file(path, "is a folder without data; check the path"),
+        });
+    }
+    if !left_out.is_empty() {
+        progress.note(&format!("left out {} in {}, as hidden or not data", listed(&left_out, path), path.display()));
+    }
+    let split = |file: &Path| Split::of(file.strip_prefix(path).ok()?);
+    // Texts may have any names, such as `test/` in source code, so only a train split makes them a dataset.
+    let has_splits = has_dataset || found.iter().any(|file| split(file) == Some(Split::Train));
+    Ok(found.iter().map(|file| (file.clone(), split(file).filter(|_| has_splits))).collect())
+}
+
+/// The first of some files, by their paths within `folder`.
+fn listed(files: &[PathBuf], folder: &Path) -> String {
+    let names = files.iter().take(3).map(|file| file.strip_prefix(folder).unwrap_or(file).display().to_string());
+    let more = if files.len() > 3 { format!(" and {} more", files.len() - 3) } else { String::new() };
+    names.collect::<Vec<_>>().join(", ") + &more
 }
 
 fn walk(path: &Path, depth: usize, found: &mut Vec<PathBuf>, left_out: &mut Vec<PathBuf>) -> Result<()> {
@@ -123,7 +181,7 @@ pub(super) fn is_named_json_lines(path: &Path) -> bool {
     JSON_LINES.contains(&&format(path)[..])
 }
 
-fn is_data_set(path: &Path) -> bool {
+fn is_dataset(path: &Path) -> bool {
     let format = format(path);
     is_named_json_lines(path) || IDS.contains(&&format[..]) || format == "parquet" || prepared::is_in(path)
 }

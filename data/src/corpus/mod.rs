@@ -1,33 +1,36 @@
-//! Token ids from files, and the windows that a model sees of them.
+//! Token ids from files, and the sequences that a model sees of them.
 //!
-//! Text takes one way, whether a run reads it or [`prepare`] does: `inputs` finds the files, `documents` reads them,
-//! `pieces` cuts what is long, and `encoder` tokenizes into an `array`. A [`Corpus`] is a list of such arrays, and
-//! `windows` makes batches of it. Chats go the same way, but are never cut.
+//! Text takes one way, whether a run reads it or a [`Preparation`] does: `inputs` finds the files, `documents` reads them,
+//! `chunks` cuts what is long, and `encoder` tokenizes into an `array`. A [`Corpus`] is a list of such arrays, and
+//! `sequences` makes batches of it. Chats go the same way, and are packed whole.
 
 mod array;
 mod batch;
+mod chunks;
 mod documents;
 mod encoder;
 mod header;
 mod holdout;
 mod inputs;
+mod json_lines;
 mod order;
 mod packing;
-mod pieces;
 mod prepared;
+mod sequences;
 mod shard;
+mod splits;
 mod stream;
 mod table;
 #[cfg(test)]
 mod tests;
-mod windows;
 
 use std::path::PathBuf;
 
 pub use self::batch::Batch;
 pub use self::order::Order;
-pub use self::prepared::{Prepared, is_in as is_prepared, prepare};
-pub use self::stream::{Corpus, Fingerprint};
+pub use self::prepared::{Preparation, Prepared, is_in as is_prepared};
+pub use self::sequences::SeqLen;
+pub use self::stream::{Corpus, CorpusSummary, Fingerprint, LeftOut};
 use crate::error::{Error, Result};
 use crate::tokenizer::Tokenizer;
 
@@ -38,6 +41,25 @@ pub struct Vocabulary<'a> {
     pub tokenizer: &'a Tokenizer,
     /// The rows of its embedding, which may be more than the tokenizer has tokens.
     pub size: usize,
+}
+
+/// How files are read.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ReadOptions {
+    /// The field of JSON Lines, or the column of Parquet, that holds the text or the messages. By default it is a
+    /// record's chat if it has one, and else its `text`.
+    pub field: Option<String>,
+    /// Keys of chats and their messages to leave out, which would otherwise have to reach the model.
+    pub drop_keys: Vec<String>,
+    /// Whether a dataset stands for its validation split, or else its test split, and not for its train split.
+    pub for_validation: bool,
+}
+
+impl ReadOptions {
+    fn text_field(&self) -> &str {
+        self.field.as_deref().unwrap_or(Corpus::FIELD)
+    }
 }
 
 /// What errors call the data in `paths`.

@@ -10,7 +10,7 @@ use tempfile::SpooledTempFile;
 
 use super::Vocabulary;
 use super::array::Array;
-use super::encoder::{Documents, Encoded, encode};
+use super::encoder::{Arrays, Documents, encode};
 use crate::error::{Error, Result};
 use crate::progress::Progress;
 
@@ -18,6 +18,10 @@ use crate::progress::Progress;
 const SPOOL_BYTES: usize = 1 << 23;
 /// The ids that a thread checks at once.
 const SCAN: u64 = 1 << 20;
+const DOCUMENTS_AT_ONCE: usize = 1 << 14;
+/// The documents of a prepared corpus that are checked when it is opened, and the most tokens of each.
+const SAMPLES: u64 = 256;
+const SAMPLE_TOKENS: u64 = 1 << 16;
 
 pub(super) struct Shard {
     pub ids: Array,
@@ -25,7 +29,19 @@ pub(super) struct Shard {
     pub starts: Option<Array>,
     /// Of chats: 1 for each token to predict, and 0 for the others.
     pub learned: Option<Array>,
+    /// The checksum of each document. Corpora that were prepared without it have their ids read instead.
+    pub checksums: Option<Array>,
     pub contents: Contents,
+    pub counts: Counts,
+}
+
+/// What tokenizing has met with.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Counts {
+    pub marked_chats: u64,
+    pub oversize_chats: u64,
+    pub spelled_special_tokens: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -33,7 +49,7 @@ pub(super) struct Contents {
     pub tokens: u64,
     pub documents: u64,
     pub highest_id: u32,
-    /// See [`crc32c_of`].
+    /// See [`bytes_of`].
     pub crc32c: u32,
 }
 
@@ -48,10 +64,11 @@ impl Shard {
         vocabulary.tokenizer.check(vocabulary.size, progress)?;
         let create = |_: &str| Ok(SpooledTempFile::new(SPOOL_BYTES));
         let place = format!("TMPDIR ({})", env::temp_dir().display());
-        let Encoded { ids, starts, learned, contents } =
+        let Arrays { ids, starts, checksums, learned, contents, counts } =
             encode(documents, vocabulary.tokenizer, &create, place.as_ref(), progress)?;
         let array = |file| Array::spooled(name, file);
-        Self { ids: array(ids), starts: Some(array(starts)), learned: learned.map(array), contents }.fitting(vocabulary)
+        let (starts, checksums) = (Some(array(starts)), Some(array(checksums)));
+        Self { ids: array(ids), starts, checksums, learned: learned.map(array), contents, counts }.fitting(vocabulary)
     }
 
     /// Reads a file of ids once through, so that a bad one is found now and not days into a run.
@@ -67,7 +84,7 @@ impl Shard {
             }
             progress.transfer(&what, contents.tokens * ids.width(), length * ids.width());
         }
-        Ok(Self { ids, starts: None, learned: None, contents })
+        Ok(Self { ids, starts: None, checksums: None, learned: None, contents, counts: Counts::default() })
     }
 
     /// Refuses ids that the model lacks.
@@ -79,8 +96,11 @@ impl Shard {
         Ok(self)
     }
 
-    /// The position of one of its documents.
+    /// The position of one of its documents, or after the last, of its end.
     pub fn start(&self, document: u64) -> Result<u64> {
+        if document == self.contents.documents {
+            return Ok(self.contents.tokens);
+        }
         let Some(starts) = &self.starts else { return Ok(0) };
         let start = u64::try_from(starts.get(document)?).ok().filter(|&start| start <= self.contents.tokens);
         start.ok_or_else(|| damaged(starts))
@@ -104,6 +124,56 @@ impl Shard {
         Ok(())
     }
 
+    /// Visits, in order, the tokens and the checksum of each document that lies among these tokens and has any.
+    pub fn documents(&self, tokens: Range<u64>, mut visit: impl FnMut(Range<u64>, u32)) -> Result<()> {
+        let Some(starts) = &self.starts else {
+            visit(tokens, self.contents.crc32c);
+            return Ok(());
+        };
+        let (first, end) = (self.documents_before(tokens.start)?, self.documents_before(tokens.end)?);
+        for from in (first..end).step_by(DOCUMENTS_AT_ONCE) {
+            let documents = from..end.min(from + DOCUMENTS_AT_ONCE as u64);
+            let checksums =
+                self.checksums.as_ref().map(|checksums| checksums.numbers(documents.clone())).transpose()?;
+            let mut bounds: Vec<_> = starts.numbers(documents.clone())?.into_iter().map(|start| start as u64).collect();
+            bounds.push(self.start(documents.end)?);
+            if !bounds.is_sorted() {
+                return Err(damaged(starts));
+            }
+            for (index, pair) in bounds.windows(2).enumerate().filter(|(_, pair)| pair[0] < pair[1]) {
+                let stored = checksums.as_ref().map(|checksums| Ok(checksums[index] as u32));
+                visit(pair[0]..pair[1], stored.unwrap_or_else(|| self.checksum(pair[0]..pair[1]))?);
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether its ids are those that its checksums were taken of: all of them if they are few, and else a sample.
+    pub fn has_its_ids(&self) -> Result<bool> {
+        let Contents { tokens, documents, crc32c, .. } = self.contents;
+        let checksums = match &self.checksums {
+            _ if tokens <= SAMPLES * SAMPLE_TOKENS => return Ok(self.checksum(0..tokens)? == crc32c),
+            Some(checksums) => checksums,
+            None => return Ok(true),
+        };
+        for document in (0..documents).step_by(documents.div_ceil(SAMPLES).max(1) as usize) {
+            let (start, end) = (self.start(document)?, self.start(document + 1)?);
+            if end.saturating_sub(start) <= SAMPLE_TOKENS
+                && checksums.get(document)? != self.checksum(start..end)?.into()
+            {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    fn checksum(&self, tokens: Range<u64>) -> Result<u32> {
+        tokens.clone().step_by(SAMPLE_TOKENS as usize).try_fold(0, |before, start| {
+            let ids = self.ids.ids(start..tokens.end.min(start + SAMPLE_TOKENS), usize::MAX)?;
+            Ok(crc32c::crc32c_append(before, &bytes_of(&ids)))
+        })
+    }
+
     fn documents_before(&self, position: u64) -> Result<u64> {
         let (mut low, mut high) = (0, self.contents.documents);
         while low < high {
@@ -121,7 +191,7 @@ fn damaged(starts: &Array) -> Error {
 impl Contents {
     fn of(ids: &[u32]) -> Self {
         let highest_id = ids.iter().fold(0, |a, &b| a.max(b));
-        Self { tokens: ids.len() as u64, documents: 0, highest_id, crc32c: crc32c_of(0, ids) }
+        Self { tokens: ids.len() as u64, documents: 0, highest_id, crc32c: crc32c::crc32c(&bytes_of(ids)) }
     }
 
     /// Those of both, one after the other.
@@ -135,7 +205,7 @@ impl Contents {
     }
 }
 
-/// Extends a checksum of ids, each taken as four bytes, little-endian. So it is the same in any files of any type.
-pub(super) fn crc32c_of(before: u32, ids: &[u32]) -> u32 {
-    crc32c::crc32c_append(before, ids.iter().map(|id| id.to_le_bytes()).collect::<Vec<_>>().as_flattened())
+/// What checksums are taken of: each id as four bytes, little-endian. So they are the same in any files of any type.
+pub(super) fn bytes_of(ids: &[u32]) -> Vec<u8> {
+    ids.iter().map(|id| id.to_le_bytes()).collect::<Vec<_>>().into_flattened()
 }

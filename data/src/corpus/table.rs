@@ -8,8 +8,8 @@ use parquet::column::reader::ColumnReader;
 use parquet::errors::ParquetError;
 use parquet::file::reader::{FileReader, SerializedFileReader};
 
+use super::chunks::Batcher;
 use super::documents::missing_field;
-use super::pieces::Cutter;
 use crate::error::{Error, Result};
 
 /// With the first byte of the first page's header, which no text has.
@@ -17,7 +17,7 @@ pub(super) const MAGIC: &[u8] = b"PAR1\x15";
 const ROWS: usize = 256;
 
 /// One document in each row.
-pub(super) fn read(path: &Path, field: &str, cutter: &mut Cutter, done: &AtomicU64) -> Result<()> {
+pub(super) fn read(path: &Path, field: &str, batcher: &mut Batcher, done: &AtomicU64) -> Result<()> {
     let damaged = |cause: ParquetError| Error::in_file(path, format_args!("cannot be read as Parquet: {cause}"));
     let file = File::open(path).map_err(|cause| Error::reading(path, cause))?;
     let reader = SerializedFileReader::new(file).map_err(damaged)?;
@@ -35,7 +35,7 @@ pub(super) fn read(path: &Path, field: &str, cutter: &mut Cutter, done: &AtomicU
         else {
             return Err(Error::in_file(
                 path,
-                format_args!("its `{field}` is not text; --field names a column that is"),
+                format_args!("its `{field}` is not text; `field` names a column that is"),
             ));
         };
         while texts.read_records(ROWS, Some(&mut levels), None, &mut values).map_err(damaged)?.0 > 0 {
@@ -47,8 +47,8 @@ pub(super) fn read(path: &Path, field: &str, cutter: &mut Cutter, done: &AtomicU
             }
             for value in values.drain(..) {
                 row += 1;
-                cutter.push(value.as_utf8().map_err(|_| bad(row, "not UTF-8"))?)?;
-                cutter.end_document()?;
+                batcher.push(value.as_utf8().map_err(|_| bad(row, "not UTF-8"))?)?;
+                batcher.end_document()?;
             }
         }
         done.fetch_add(group.metadata().compressed_size().try_into().unwrap_or(0), Ordering::Relaxed);

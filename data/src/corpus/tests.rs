@@ -9,7 +9,8 @@ use rand::seq::IndexedRandom;
 use rand_pcg::Pcg64Mcg;
 use serde_json::{Map, Value, json};
 
-use super::{Corpus, Vocabulary};
+use super::{Corpus, ReadOptions, SeqLen, Vocabulary};
+use crate::Edition;
 use crate::tokenizer::Tokenizer;
 
 fn bytes() -> Tokenizer {
@@ -21,8 +22,8 @@ fn vocabulary(tokenizer: &Tokenizer) -> Vocabulary<'_> {
 }
 
 fn ids(corpus: &Corpus) -> Vec<u32> {
-    let windows = (0..corpus.windows()).map(|index| corpus.window(index).unwrap());
-    windows.enumerate().flat_map(|(index, window)| window.into_iter().skip(index.min(1))).collect()
+    let sequences = (0..corpus.sequences()).map(|index| corpus.sequence(index).unwrap());
+    sequences.enumerate().flat_map(|(index, sequence)| sequence.into_iter().skip(index.min(1))).collect()
 }
 
 fn text(corpus: &Corpus) -> String {
@@ -34,29 +35,30 @@ fn read(folder: &Path, files: &[(&str, &[u8])], tokenizer: &Tokenizer) -> crate:
     files.iter().for_each(|(name, contents)| fs::write(folder.join(name), contents).unwrap());
     Corpus::read(
         &files.iter().map(|(name, _)| folder.join(name)).collect::<Vec<_>>(),
-        Corpus::FIELD,
+        &ReadOptions::default(),
         vocabulary(tokenizer),
-        1,
+        SeqLen::Exactly(1),
         &mut (),
     )
 }
 
 #[test]
-fn windows_share_their_ends_and_a_short_rest_is_dropped() {
+fn sequences_share_their_ends_and_a_short_rest_is_dropped() {
     let corpus = |texts: &[&str]| Corpus::from_documents("data", texts, vocabulary(&bytes()), 3, &mut ());
     let nine = corpus(&["\0\x01", "", "\x02\x03\x04\x05\x06\x07\x08"]).unwrap();
-    assert_eq!((nine.windows(), nine.window(1).unwrap()), (2, vec![3, 4, 5, 6]));
-    assert!(corpus(&["0123456789"]).unwrap().windows() == 3 && corpus(&["012"]).is_err());
+    assert_eq!((nine.sequences(), nine.sequence(1).unwrap()), (2, vec![3, 4, 5, 6]));
+    assert!(corpus(&["0123456789"]).unwrap().sequences() == 3 && corpus(&["012"]).is_err());
 }
 
 #[test]
-fn whole_documents_are_held_out_across_shards_and_the_fingerprint_ignores_the_files() {
+fn the_first_edition_holds_out_stretches_across_shards_and_the_fingerprint_ignores_the_files() {
     let folder = tempfile::tempdir().unwrap();
     let lines = |texts: &[&str]| texts.iter().map(|text| format!("{}\n", json!({"text": text}))).collect::<String>();
     let header = super::header::Header { length: 3, ..super::header::Header::npy(255) };
     let npy = [&header.to_npy()[..], b"ddd"].concat();
     let (before, after) = (lines(&["a", "bb", "cc"]), lines(&["e", "ffff"]));
     let files = [("a.jsonl", before.as_bytes()), ("b.npy", &npy), ("c.jsonl", after.as_bytes())];
+    let bytes = || Tokenizer::of_checkpoint(folder.path(), Edition::First).unwrap();
     let corpus = read(folder.path(), &files, &bytes()).unwrap();
     let as_text = read(folder.path(), &[("all.txt", b"abbccdddeffff")], &bytes()).unwrap();
     assert_eq!((text(&corpus), corpus.fingerprint()), (text(&as_text), as_text.fingerprint()));
@@ -68,6 +70,53 @@ fn whole_documents_are_held_out_across_shards_and_the_fingerprint_ignores_the_fi
         assert_ne!(training.fingerprint(), corpus.fingerprint());
     }
     assert!(as_text.hold_out(0.5).err().unwrap().to_string().contains("whole documents"));
+}
+
+/// The documents on each side, which are words with a space after them.
+fn held_out(documents: &[String], fraction: f64) -> crate::Result<[String; 2]> {
+    let documents: Vec<_> = documents.iter().map(String::as_str).collect();
+    let corpus = Corpus::from_documents("data", &documents, vocabulary(&bytes()), 1, &mut ())?;
+    corpus.hold_out(fraction).map(|(training, validation)| [text(&training), text(&validation)])
+}
+
+#[test]
+fn a_fraction_of_the_tokens_is_held_out_with_all_its_copies() {
+    let word = |number: usize| format!("{number}{} ", "x".repeat(number % 50));
+    for (distinct, copies, fraction) in [(100, 3, 0.2), (100, 1, 0.5), (20_000, 2, 0.01)] {
+        let documents: Vec<_> = (0..distinct * copies).map(|index| word(index % distinct)).collect();
+        let [training, validation] = held_out(&documents, fraction).unwrap();
+        let held: std::collections::HashSet<_> = validation.split_whitespace().collect();
+        assert!(training.split_whitespace().all(|word| !held.contains(word)));
+        assert_eq!(training.len() + validation.len(), documents.concat().len());
+        assert!((validation.len() as f64 / documents.concat().len() as f64 / fraction - 1.0).abs() < 0.05);
+    }
+}
+
+#[test]
+fn a_large_document_is_not_held_out_for_a_small_fraction() {
+    let small = (0..9).map(|number| format!("{number}").repeat(50));
+    let documents: Vec<_> = small.chain(["large".repeat(1910)]).collect();
+    assert_eq!(held_out(&documents, 0.01).unwrap()[1].len(), 100);
+    assert!(held_out(&documents[..9], 0.01).unwrap_err().to_string().contains("is 0.11 of the tokens"));
+    assert!(held_out(&["same".into(), "same".into()], 0.5).unwrap_err().to_string().contains("one or its copies"));
+}
+
+#[test]
+fn ids_that_change_under_a_corpus_are_not_read() {
+    let folder = tempfile::tempdir().unwrap();
+    let header = super::header::Header { length: 3, ..super::header::Header::npy(255) }.to_npy();
+    let (path, other) = (folder.path().join("ids.npy"), folder.path().join("other"));
+    for is_renamed in [false, true] {
+        let corpus = read(folder.path(), &[("ids.npy", &[&header[..], b"old"].concat())], &bytes()).unwrap();
+        let modified = path.metadata().unwrap().modified().unwrap();
+        // A file system's clock moves in ticks.
+        std::thread::sleep(std::time::Duration::from_millis(20));
+        let written = if is_renamed { &other } else { &path };
+        fs::write(written, [&header[..], b"new"].concat()).unwrap();
+        fs::File::options().write(true).open(written).unwrap().set_modified(modified).unwrap();
+        fs::rename(written, &path).unwrap();
+        assert!(corpus.sequence(0).unwrap_err().to_string().contains("ids.npy: has changed since the run began"));
+    }
 }
 
 /// A BPE tokenizer that merges across spaces and line ends, begins with a special token, and has `keys` too.
@@ -85,6 +134,7 @@ fn merging(folder: &Path, keys: Value) -> Tokenizer {
         },
     });
     definition.as_object_mut().unwrap().extend(keys.as_object().unwrap().clone());
+    fs::write(folder.join("tokenizer_config.json"), r#"{"eos_token": "<s>"}"#).unwrap();
     fs::write(folder.join("tokenizer.json"), definition.to_string()).unwrap();
     Tokenizer::of_model(folder).unwrap()
 }
@@ -106,8 +156,11 @@ fn a_long_document_has_the_ids_that_it_would_have_in_one_piece() {
         let text: String =
             (0..300_000).map(|at| *letters[..8 - at / 150_000 * 3].choose(&mut random).unwrap()).collect();
         let corpus = read(folder.path(), &[("long.txt", text.as_bytes())], &tokenizer).unwrap();
-        let whole = tokenizer.encode(&text).unwrap();
-        assert_eq!((corpus.tokens(), corpus.fingerprint().crc32c), (whole.len(), super::shard::crc32c_of(0, &whole)));
+        let whole = [tokenizer.encode(&text).unwrap(), vec![0]].concat();
+        assert_eq!(
+            (corpus.tokens(), corpus.fingerprint().crc32c),
+            (whole.len(), crc32c::crc32c(&super::shard::bytes_of(&whole)))
+        );
     }
 }
 

@@ -43,7 +43,7 @@ pub fn read_json(path: &Path) -> Result<Map<String, Value>> {
 }
 
 /// Small files that go with a model wherever it is saved. They are held in memory, as their folder may not last.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Companions(Vec<(&'static str, Vec<u8>)>);
 
 impl Companions {

@@ -18,14 +18,14 @@ pub struct Partial {
 }
 
 impl Partial {
-    /// Refuses an `--out` that a new folder could not replace. Worth asking before the work.
+    /// Refuses an `out` that a new folder could not replace. Worth asking before the work.
     pub fn check(out: &Path) -> Result<()> {
         if out.exists() && !fs::read_dir(out).is_ok_and(|mut entries| entries.next().is_none()) {
-            refuse!("{} exists, and is never overwritten; choose another --out", out.display());
+            refuse!("{} exists, and is never overwritten; choose another `out`", out.display());
         }
         // An empty folder gives way, unless it is a link or a mount point.
         if out.symlink_metadata().is_ok() && fs::remove_dir(out).and_then(|()| fs::create_dir(out)).is_err() {
-            refuse!("{} cannot be replaced; give --out a new folder inside it", out.display());
+            refuse!("{} cannot be replaced; give `out` a new folder inside it", out.display());
         }
         Ok(())
     }

@@ -1,93 +1,116 @@
-//! A file of the hub's cache while it is downloaded. It outlives a failed run, so that the next can go on with it.
+//! Brings one file into the cache. What has come of it outlives a failed run, so that the next can go on from there.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Read, Seek, SeekFrom, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use sha2::{Digest, Sha256};
+use super::cache::{Cache, has_hash, is_hash};
+use super::client::{Backoff, Client, RemoteFile, Setback};
+use crate::error::{Error, Result};
+use crate::progress::Progress;
 
 /// Not `incomplete`, since Hugging Face's clients write those files under a lock of their own.
 const EXTENSION: &str = "fp8-partial";
+/// The times that a file may come with another hash than the hub has stated.
+const MAX_DAMAGED: u32 = 3;
 
-pub(super) struct Download {
-    file: File,
+struct Download<'a> {
+    name: &'a str,
+    remote: &'a RemoteFile,
     path: PathBuf,
-    blob: PathBuf,
-    size: Option<u64>,
+    file: File,
     /// The bytes that have come and can be kept.
-    len: u64,
-    is_pieced: bool,
+    kept: u64,
 }
 
-impl Download {
-    /// Waits until no other process downloads `blob`, and gives `None` if that one has brought it.
-    pub fn open(blob: &Path, size: Option<u64>, waiting: impl FnOnce()) -> io::Result<Option<Self>> {
-        fs::create_dir_all(blob.parent().ok_or(io::ErrorKind::InvalidInput)?)?;
-        let path = blob.with_added_extension(EXTENSION);
-        let file = File::options().read(true).write(true).create(true).truncate(false).open(&path)?;
+/// Makes the cache have the blob of `remote`, with the hash that the hub states. Of several processes, one downloads it.
+pub(super) fn download(
+    client: &Client,
+    cache: &Cache,
+    name: &str,
+    remote: &RemoteFile,
+    progress: &mut dyn Progress,
+) -> Result<()> {
+    let (blob, etag) = (cache.blob(&remote.etag), &remote.etag);
+    let writing = |cause| Error::writing(&blob, cause);
+    if cache.has_whole(etag, progress).map_err(writing)? {
+        return Ok(());
+    }
+    let mut download = Download::lock(name, remote, blob.with_added_extension(EXTENSION), progress).map_err(writing)?;
+    if cache.has_whole(etag, progress).map_err(writing)? {
+        let _ = fs::remove_file(download.path);
+        return Ok(());
+    }
+    for _ in 0..MAX_DAMAGED {
+        download.complete(client, progress)?;
+        if has_hash(&download.path, etag, progress).map_err(writing)? {
+            download.file.sync_all().and_then(|()| fs::rename(&download.path, &blob)).map_err(writing)?;
+            cache.set_whole(etag);
+            return Ok(());
+        }
+        download.kept = 0;
+        download.file.set_len(0).map_err(writing)?;
+    }
+    Err(Error::Run(format!(
+        "{name} of {} came {MAX_DAMAGED} times with another hash than the hub states; check any proxy, and try again",
+        client.repository
+    )))
+}
+
+impl<'a> Download<'a> {
+    fn lock(name: &'a str, remote: &'a RemoteFile, path: PathBuf, progress: &mut dyn Progress) -> io::Result<Self> {
+        fs::create_dir_all(path.parent().ok_or(io::ErrorKind::InvalidInput)?)?;
+        let file = File::options().write(true).create(true).truncate(false).open(&path)?;
         // Where a file system has no locks, all write the same bytes to the same places.
         if let Err(TryLockError::WouldBlock) = file.try_lock() {
-            waiting();
+            progress.note(&format!("another process is downloading {name}, and this one waits for it"));
             file.lock()?;
         }
-        if blob.exists() {
-            let _ = fs::remove_file(path);
-            return Ok(None);
-        }
         let found = file.metadata()?.len();
-        let mut download = Self { file, path, blob: blob.to_owned(), size, len: 0, is_pieced: false };
+        let mut download = Self { name, remote, path, file, kept: 0 };
         download.keep(found);
-        download.is_pieced = download.len > 0;
-        Ok(Some(download))
+        Ok(download)
     }
 
-    pub fn len(&self) -> u64 {
-        self.len
-    }
-
-    pub fn is_whole(&self) -> bool {
-        self.size == Some(self.len)
-    }
-
-    /// Writes `body` from `start` on, and fails unless that completes the file. `report` gets the bytes done and due.
-    pub fn receive(&mut self, start: u64, mut body: impl Read, mut report: impl FnMut(u64, u64)) -> io::Result<()> {
-        self.is_pieced = start > 0;
-        let (mut buffer, mut done) = (vec![0; 1 << 20], self.file.seek(SeekFrom::Start(start))?);
-        while let count @ 1.. = body.read(&mut buffer)? {
-            self.file.write_all(&buffer[..count])?;
-            done += count as u64;
-            self.keep(done);
-            self.size.into_iter().for_each(|size| report(done, size));
-        }
-        match self.size {
-            Some(size) if size != done => Err(io::Error::other(format!("{done} of {size} bytes came"))),
-            _ => self.file.set_len(done),
-        }
-    }
-
-    /// Gives the file its name, or empties it if its pieces do not make the file that the hub has.
-    pub fn finish(mut self) -> io::Result<()> {
-        if self.is_pieced {
-            let mut hasher = Sha256::new();
-            self.file.rewind()?;
-            io::copy(&mut io::BufReader::with_capacity(1 << 20, &self.file), &mut hasher)?;
-            if self.sha256() != Some(&format!("{:x}", hasher.finalize())) {
-                self.file.set_len(0)?;
-                return Err(io::Error::other("the part that came earlier was damaged, and is now dropped"));
+    /// Asks for the rest until all has come. Only attempts that bring nothing count against it.
+    fn complete(&mut self, client: &Client, progress: &mut dyn Progress) -> Result<()> {
+        let (mut backoff, mut most) = (Backoff { retries: 0 }, self.kept);
+        while self.remote.size != Some(self.kept) {
+            let Err(setback) = self.attempt(client, progress) else { break };
+            match setback {
+                Setback::Passing(..) if self.kept > most => (backoff.retries, most) = (0, self.kept),
+                setback => backoff.wait(setback, progress)?,
             }
         }
-        self.file.sync_all()?;
-        fs::rename(&self.path, &self.blob).or_else(|cause| if self.blob.exists() { Ok(()) } else { Err(cause) })
+        Ok(())
+    }
+
+    fn attempt(&mut self, client: &Client, progress: &mut dyn Progress) -> Result<(), Setback> {
+        let (name, path, size) = (self.name, self.path.clone(), self.remote.size);
+        let writing = |cause| Setback::Lasting(Error::writing(&path, cause));
+        let broken = |cause: String| {
+            Setback::Passing(format!("downloading {name} of {} failed: {cause}", client.repository), None)
+        };
+        let (start, body) = client.get(&self.remote.commit, name, self.kept)?;
+        // One byte too many shows that it is not the file, and more could fill the disk.
+        let mut body = body.into_reader().take(size.map_or(u64::MAX, |size| size + 1 - start));
+        let (mut buffer, mut done) = (vec![0; 1 << 20], self.file.seek(SeekFrom::Start(start)).map_err(writing)?);
+        while let count @ 1.. = body.read(&mut buffer).map_err(|cause| broken(cause.to_string()))? {
+            self.file.write_all(&buffer[..count]).map_err(writing)?;
+            done += count as u64;
+            self.keep(done);
+            size.into_iter().for_each(|size| progress.transfer(&format!("downloading {name}"), done.min(size), size));
+        }
+        self.file.set_len(done).map_err(writing)?;
+        match size {
+            Some(size) if size != done => Err(broken(format!("{done} of {size} bytes came"))),
+            _ => Ok(()),
+        }
     }
 
     /// Only a file that can be checked is ever pieced together.
-    fn keep(&mut self, len: u64) {
-        self.len = if self.sha256().is_some() && self.size.is_some_and(|size| len <= size) { len } else { 0 };
-    }
-
-    /// The hub names a large file by its checksum.
-    fn sha256(&self) -> Option<&str> {
-        let name = self.blob.file_name()?.to_str()?;
-        (name.len() == 64 && name.bytes().all(|byte| byte.is_ascii_hexdigit())).then_some(name)
+    fn keep(&mut self, bytes: u64) {
+        let can_keep = is_hash(&self.remote.etag) && self.remote.size.is_some_and(|size| bytes <= size);
+        self.kept = if can_keep { bytes } else { 0 };
     }
 }

@@ -1,40 +1,50 @@
 //! Text to token ids and back.
 
+mod cuts;
+mod settings;
+mod spans;
+
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
-use tokenizers::{Encoding, Offsets, Token};
+use tokenizers::{AddedToken, Encoding};
 
+pub(crate) use self::cuts::{CHUNK_BYTES, Cut};
+use self::settings::{CHAT_TEMPLATE, SETTINGS, VOCABULARIES, companions_in, keys_of, template_among};
+pub(crate) use self::spans::Token;
+use crate::edition::Edition;
 use crate::error::{Error, Result, refuse};
-use crate::files::{Companions, read_json, read_json_bytes};
-use crate::hub::{Snapshot, means_hub};
+use crate::files::{Companions, read_json_bytes};
+use crate::hub::{self, Snapshot, means_hub};
 use crate::progress::Progress;
 
 const DEFINITION: &str = "tokenizer.json";
-const SETTINGS: &str = "tokenizer_config.json";
-const SPECIAL_TOKENS: &str = "special_tokens_map.json";
-const CHAT_TEMPLATE: &str = "chat_template.jinja";
-/// The files beside the definition that hold the end token and the chat template, or the vocabulary for other programs.
-const COMPANIONS: [&str; 7] =
-    [SETTINGS, SPECIAL_TOKENS, CHAT_TEMPLATE, "added_tokens.json", "vocab.json", "merges.txt", "tokenizer.model"];
-/// Where tokenizers of older kinds have their tokens.
-const VOCABULARIES: [&str; 2] = ["tokenizer.model", "vocab.json"];
+/// The name that asks for one token for each byte.
+const BYTES: &str = "bytes";
+const BYTE_TOKENS: usize = 256;
 
 /// A Hugging Face `tokenizer.json`, or by default one token for each byte.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Tokenizer {
-    trained: Option<Trained>,
-    /// The files of a pretrained model's tokenizer that has no `tokenizer.json`. Other programs can read them.
-    unread: Companions,
+    trained: Option<Arc<Trained>>,
+    end: Option<u32>,
+    /// To be saved with a model or a corpus, also those of a tokenizer that we cannot read.
+    files: Companions,
+    /// Why bytes are not the tokens of the weights that it came with.
+    objection: Option<String>,
+    edition: Edition,
 }
 
 struct Trained {
     tokenizer: tokenizers::Tokenizer,
     path: PathBuf,
-    hash: TokenizerHash,
-    files: Companions,
+    sha256: String,
+    /// Those that the definition lacks, and the files beside it add.
+    added_tokens: BTreeMap<String, u32>,
 }
 
 /// All that decides the ids of a document.
@@ -43,77 +53,136 @@ pub(crate) struct TokenizerHash {
     /// Of `tokenizer.json`.
     sha256: String,
     end_token: Option<u32>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    added_tokens: BTreeMap<String, u32>,
+}
+
+impl TokenizerHash {
+    /// Whether every id that it has written means the same to `other`, which may know more tokens.
+    pub fn is_read_by(&self, other: &Self) -> bool {
+        self.sha256 == other.sha256
+            && (self.end_token.is_none() || self.end_token == other.end_token)
+            && self.added_tokens.iter().all(|(token, id)| other.added_tokens.get(token) == Some(id))
+    }
 }
 
 impl Tokenizer {
-    /// Opens a `tokenizer.json`, a folder that has one, or a model on the hub.
+    /// Opens a `tokenizer.json`, a folder that has one, or a model on the hub. `bytes` stands for none.
     pub fn open(name: &str, progress: &mut dyn Progress) -> Result<Self> {
         let path = Path::new(name);
-        if path.is_dir() {
-            Self::read(&path.join(DEFINITION))
+        let definition = if path.is_dir() {
+            path.join(DEFINITION)
+        } else if name == BYTES && !path.exists() {
+            return Ok(Self::default());
         } else if means_hub(name) {
-            let snapshot = Snapshot::open(name, DEFINITION, progress)?;
-            Self::fetch(&snapshot, progress)?;
-            Self::read(&snapshot.folder().join(DEFINITION))
+            hub::download(name, DEFINITION, progress, Self::fetch)?.join(DEFINITION)
         } else {
-            Self::read(path)
-        }
+            path.to_owned()
+        };
+        Self::read(&definition, Edition::default())
     }
 
-    /// Downloads the files of a tokenizer.
+    /// Downloads the files of a tokenizer. The definition comes last, so that a cache which has it has them all.
     pub fn fetch(snapshot: &Snapshot, progress: &mut dyn Progress) -> Result<()> {
-        [DEFINITION].iter().chain(&COMPANIONS).try_for_each(|file| snapshot.fetch(file, progress).map(drop))
+        settings::companion_names().try_for_each(|file| snapshot.fetch(file, progress).map(drop))?;
+        if snapshot.fetch_for_certain(DEFINITION, progress)? && !snapshot.fetch_for_certain(SETTINGS, progress)? {
+            // It names the end token then.
+            snapshot.fetch("config.json", progress)?;
+        }
+        Ok(())
     }
 
     /// The tokenizer of a model's folder, or bytes if it has none.
     pub fn of_model(folder: &Path) -> Result<Self> {
         let path = folder.join(DEFINITION);
-        if path.exists() { Self::read(&path) } else { Ok(Self::default()) }
+        if path.exists() { Self::read(&path, Edition::default()) } else { Ok(Self::default()) }
     }
 
-    /// The same for pretrained weights, whose tokenizer may be of a kind that cannot be read.
-    pub fn of_pretrained(folder: &Path) -> Result<Self> {
-        let tokenizer = Self::of_model(folder)?;
-        if tokenizer.is_bytes() {
-            Ok(Self { trained: None, unread: Self::companions_in(folder)? })
-        } else {
-            Ok(tokenizer)
+    /// The tokenizer of a checkpoint, as its run has used it.
+    pub fn of_checkpoint(folder: &Path, edition: Edition) -> Result<Self> {
+        let path = folder.join(DEFINITION);
+        if path.exists() {
+            return Self::read(&path, edition);
+        }
+        Ok(Self { files: companions_in(folder)?, edition, ..Self::default() })
+    }
+
+    /// The tokenizer of pretrained weights with `vocab` tokens. If it is absent or of another kind, they take only ids.
+    pub fn of_pretrained(folder: &Path, vocab: usize) -> Result<Self> {
+        let mut tokenizer = Self::of_checkpoint(folder, Edition::default())?;
+        if !tokenizer.is_bytes() {
+            return Ok(tokenizer);
+        }
+        let other_kind = VOCABULARIES.into_iter().chain([SETTINGS]).find(|name| tokenizer.files.get(name).is_some());
+        if let Some(name) = other_kind {
+            tokenizer.objection = Some(format!(
+                "the model has a {name} and no {DEFINITION}, the only kind that can be read; transformers' \
+                 `AutoTokenizer.from_pretrained(MODEL).save_pretrained(DIR)` writes one for `tokenizer`"
+            ));
+        } else if vocab > BYTE_TOKENS && !settings::model_end_tokens(folder).is_empty() {
+            tokenizer.objection = Some(format!(
+                "the model has {vocab} tokens and no {DEFINITION}; name one with `tokenizer`, or set that to \
+                 {BYTES} if it was trained on bytes"
+            ));
+        }
+        Ok(tokenizer)
+    }
+
+    fn read(path: &Path, edition: Edition) -> Result<Self> {
+        let invalid = |cause| Error::in_file(path, format_args!("is not a Hugging Face tokenizer.json: {cause}"));
+        let (definition, folder) = (read_json_bytes(path)?, path.parent().unwrap_or(path));
+        let mut tokenizer = tokenizers::Tokenizer::from_bytes(&definition).map_err(invalid)?;
+        // Some files ask for both, which would cut a corpus to one context in silence.
+        tokenizer.with_truncation(None).map_err(invalid)?.with_padding(None);
+        let added_tokens = match edition {
+            Edition::First => BTreeMap::new(),
+            Edition::Second => settings::add_tokens(&mut tokenizer, folder)?,
+        };
+        let end = settings::end_token(&tokenizer, folder)?;
+        let sha256 = format!("{:x}", Sha256::digest(&definition));
+        let mut files = companions_in(folder)?;
+        files.set(DEFINITION, definition);
+        let trained = Trained { tokenizer, path: path.to_owned(), sha256, added_tokens };
+        let mut tokenizer = Self { trained: Some(trained.into()), end, files, objection: None, edition };
+        tokenizer.adopt_end(&settings::model_end_tokens(folder));
+        Ok(tokenizer)
+    }
+
+    /// If its own files name no end token, takes the first of a model's that is special here, also in what is saved.
+    pub fn adopt_end(&mut self, ends: &[u32]) {
+        let special = |&id: &u32| Some((id, self.added_token(id).filter(|token| token.special)?.content.clone()));
+        if let (None, Edition::Second, Some((id, text))) = (self.end, self.edition, ends.iter().find_map(special)) {
+            let mut keys = keys_of(&self.files, SETTINGS);
+            keys.insert("eos_token".into(), text.into());
+            self.files.set(SETTINGS, format!("{:#}\n", Value::from(keys)).into());
+            self.end = Some(id);
         }
     }
 
-    /// To be asked before text is read. Bytes are refused for a model that has a tokenizer of another kind, and get a
-    /// note if it has more tokens than there are bytes.
+    /// To be asked before text is read for a model with `vocab` tokens.
     pub fn check(&self, vocab: usize, progress: &mut dyn Progress) -> Result<()> {
-        if let Some(name) = VOCABULARIES.into_iter().find(|name| self.unread.get(name).is_some()) {
-            refuse!(
-                "the model's tokenizer is a {name}, and only a tokenizer.json can be read; transformers' \
-                 `AutoTokenizer.from_pretrained(MODEL).save_pretrained(DIR)` writes one for --tokenizer"
-            );
+        if let Some(objection) = &self.objection {
+            refuse!("{objection}");
         }
-        if self.is_bytes() && vocab > 256 {
-            progress.note("the model has no tokenizer.json, so text is read as bytes; --tokenizer names one");
+        if self.is_bytes() && vocab > BYTE_TOKENS {
+            progress.note("the model has no tokenizer.json, so text is read as bytes; `tokenizer` names one");
         }
         Ok(())
     }
 
-    fn read(path: &Path) -> Result<Self> {
-        let invalid = |cause| Error::in_file(path, format_args!("is not a Hugging Face tokenizer.json: {cause}"));
-        let definition = read_json_bytes(path)?;
-        let mut tokenizer = tokenizers::Tokenizer::from_bytes(&definition).map_err(invalid)?;
-        // Some files ask for both, which would cut a corpus to one context in silence.
-        tokenizer.with_truncation(None).map_err(invalid)?.with_padding(None);
-        let hash = TokenizerHash {
-            sha256: format!("{:x}", Sha256::digest(&definition)),
-            end_token: end_token(&tokenizer, path)?,
-        };
-        let mut files = Self::companions_in(path.parent().unwrap_or(path))?;
-        files.take(DEFINITION, path)?;
-        Ok(Self { trained: Some(Trained { tokenizer, path: path.to_owned(), hash, files }), ..Self::default() })
+    /// To be asked before documents of text are read, which would run together without an end token.
+    pub(crate) fn check_end(&self) -> Result<()> {
+        match &self.trained {
+            Some(trained) if self.frame()?[1].is_empty() && !self.edition.is_first() => Err(Error::in_file(
+                &trained.path,
+                format_args!("has no token to end a document; put a {SETTINGS} with its `eos_token` beside it"),
+            )),
+            _ => Ok(()),
+        }
     }
 
-    fn companions_in(folder: &Path) -> Result<Companions> {
-        let mut files = Companions::default();
-        COMPANIONS.iter().try_for_each(|name| files.take(name, &folder.join(name))).map(|()| files)
+    pub(crate) fn edition(&self) -> Edition {
+        self.edition
     }
 
     /// Whether it has one token for each byte.
@@ -123,18 +192,19 @@ impl Tokenizer {
 
     /// One more than the highest id.
     pub fn vocab_size(&self) -> usize {
-        let highest = |trained: &Trained| trained.tokenizer.get_vocab(true).into_values().max();
-        self.trained.as_ref().map_or(256, |trained| highest(trained).map_or(0, |id| id as usize + 1))
+        let Some(trained) = &self.trained else { return BYTE_TOKENS };
+        trained.tokenizer.get_vocab(true).into_values().max().map_or(0, |id| id as usize + 1)
     }
 
     /// The token that ends a document.
     pub fn end(&self) -> Option<u32> {
-        self.hash()?.end_token
+        self.end
     }
 
     /// `None` for bytes.
-    pub(crate) fn hash(&self) -> Option<&TokenizerHash> {
-        self.trained.as_ref().map(|trained| &trained.hash)
+    pub(crate) fn hash(&self) -> Option<TokenizerHash> {
+        let Trained { sha256, added_tokens, .. } = &**self.trained.as_ref()?;
+        Some(TokenizerHash { sha256: sha256.clone(), end_token: self.end, added_tokens: added_tokens.clone() })
     }
 
     /// The ids of the start of a document, with whatever the tokenizer puts before one.
@@ -144,39 +214,33 @@ impl Tokenizer {
     }
 
     /// The ids of `text` alone.
-    pub fn encode_bare(&self, text: &str) -> Result<Vec<u32>> {
+    pub(crate) fn encode_bare(&self, text: &str) -> Result<Vec<u32>> {
         let Some(trained) = &self.trained else { return Ok(text.bytes().map(u32::from).collect()) };
         let encoding = trained.tokenizer.encode_fast(text, false).map_err(|cause| trained.cannot_encode(&cause))?;
         Ok(encoding.get_ids().to_vec())
     }
 
-    /// [`encode_bare`](Self::encode_bare), with the bytes at which each token starts and ends.
-    pub fn encode_with_spans(&self, text: &str) -> Result<(Vec<u32>, Vec<Offsets>)> {
-        let Some(trained) = &self.trained else {
-            return Ok((self.encode_bare(text)?, (0..text.len()).map(|at| (at, at + 1)).collect()));
-        };
-        let encoding = trained.tokenizer.encode(text, false).map_err(|cause| trained.cannot_encode(&cause))?;
-        Ok((encoding.get_ids().to_vec(), encoding.get_offsets().to_vec()))
+    /// The tokens that were added to the vocabulary whole, as the special ones are.
+    pub(crate) fn added_tokens(&self) -> impl Iterator<Item = (u32, &AddedToken)> {
+        let added = self.trained.iter().map(|trained| trained.tokenizer.get_added_vocabulary());
+        added.flat_map(|added| added.get_added_tokens_decoder()).map(|(&id, token)| (id, token))
     }
 
-    /// Whether a token was added to the vocabulary whole, as the special ones are.
-    pub fn is_added(&self, id: u32) -> bool {
-        let added =
-            |trained: &Trained| trained.tokenizer.get_added_vocabulary().get_added_tokens_decoder().contains_key(&id);
-        self.trained.as_ref().is_some_and(added)
+    pub(crate) fn added_token(&self, id: u32) -> Option<&AddedToken> {
+        self.trained.as_ref()?.tokenizer.get_added_vocabulary().get_added_tokens_decoder().get(&id)
     }
 
     /// The ids that go before a whole document, and those that go after it.
-    pub fn frame(&self) -> Result<[Vec<u32>; 2]> {
+    pub(crate) fn frame(&self) -> Result<[Vec<u32>; 2]> {
         const TEXT: u32 = u32::MAX;
-        let Some(Trained { tokenizer, path, .. }) = &self.trained else { return Ok(Default::default()) };
-        let text = Encoding::from_tokens(vec![Token::new(TEXT, "text".into(), (0, 4))], 0);
+        let Some(Trained { tokenizer, path, .. }) = self.trained.as_deref() else { return Ok(Default::default()) };
+        let text = Encoding::from_tokens(vec![tokenizers::Token::new(TEXT, "text".into(), (0, 4))], 0);
         let framed = tokenizer.post_process(text, None, true).map_err(|cause| Error::in_file(path, cause))?;
         let [before, after] = framed.get_ids().split(|&id| id == TEXT).collect::<Vec<_>>()[..] else {
             return Err(Error::in_file(path, "has a `post_processor` that drops or repeats the text"));
         };
         // Some tokenizers add the end token themselves.
-        let end = self.end().filter(|end| after.last() != Some(end));
+        let end = self.end.filter(|end| after.last() != Some(end));
         Ok([before.to_vec(), after.iter().copied().chain(end).collect()])
     }
 
@@ -195,38 +259,27 @@ impl Tokenizer {
             let bytes: Vec<u8> = ids.iter().filter_map(|&id| u8::try_from(id).ok()).collect();
             return Ok(String::from_utf8_lossy(&bytes).into_owned());
         };
-        trained
-            .tokenizer
-            .decode(ids, skip_special)
-            .map_err(|cause| Error::Run(format!("cannot decode tokens: {cause}")))
+        let text = trained.tokenizer.decode(ids, skip_special);
+        text.map_err(|cause| Error::Run(format!("cannot decode tokens: {cause}")))
     }
 
     /// The names and contents of its files, to be saved with a model or a corpus.
     pub fn files(&self) -> impl Iterator<Item = (&'static str, &[u8])> {
-        self.trained.iter().flat_map(|trained| trained.files.iter()).chain(self.unread.iter())
-    }
-
-    fn file(&self, name: &str) -> Option<&[u8]> {
-        self.trained.as_ref()?.files.get(name)
-    }
-
-    fn keys(&self, file: &str) -> Map<String, Value> {
-        self.file(file).and_then(|json| serde_json::from_slice(json).ok()).unwrap_or_default()
+        self.files.iter()
     }
 
     /// The texts of `bos_token` and its like, by those names.
-    pub fn named_tokens(&self) -> Map<String, Value> {
-        let keys = [SPECIAL_TOKENS, SETTINGS].into_iter().flat_map(|file| self.keys(file));
-        let texts = keys.map(|(name, token)| (name, token.get("content").unwrap_or(&token).clone()));
-        texts.filter(|(name, text)| name.ends_with("_token") && text.is_string()).collect()
+    pub(crate) fn named_tokens(&self) -> Map<String, Value> {
+        settings::named_tokens(&self.files)
     }
 
     pub(crate) fn chat_template(&self) -> Option<String> {
-        if let Some(source) = self.file(CHAT_TEMPLATE) {
+        match self.files.get(CHAT_TEMPLATE) {
+            _ if self.is_bytes() => None,
             // As Python reads a file of text.
-            return Some(String::from_utf8_lossy(source).replace("\r\n", "\n"));
+            Some(source) => Some(String::from_utf8_lossy(source).replace("\r\n", "\n")),
+            None => template_among(&keys_of(&self.files, SETTINGS)),
         }
-        template_among(&self.keys(SETTINGS))
     }
 
     pub(crate) fn chat_template_hash(&self) -> Option<String> {
@@ -235,7 +288,9 @@ impl Tokenizer {
 
     /// Takes the template in a file of Jinja or JSON, or that of the tokenizer in a folder or on the hub.
     pub fn set_chat_template(&mut self, name: &str, progress: &mut dyn Progress) -> Result<()> {
-        let Some(trained) = &mut self.trained else { refuse!("--chat-template needs a tokenizer; give --tokenizer") };
+        if self.is_bytes() {
+            refuse!("`chat_template` needs a tokenizer; give `tokenizer`");
+        }
         let path = Path::new(name);
         let source = if path.is_dir() || means_hub(name) && !name.ends_with(".jinja") {
             Self::open(name, progress)?.chat_template()
@@ -244,7 +299,7 @@ impl Tokenizer {
             // As Jinja, a `tokenizer_config.json` would put all its other keys into each chat.
             serde_json::from_str::<Map<_, _>>(&text).map_or(Some(text), |keys| template_among(&keys))
         };
-        trained.files.set(CHAT_TEMPLATE, source.ok_or_else(|| Error::in_file(path, "has no chat template"))?.into());
+        self.files.set(CHAT_TEMPLATE, source.ok_or_else(|| Error::in_file(path, "has no chat template"))?.into());
         Ok(())
     }
 }
@@ -253,29 +308,4 @@ impl Trained {
     fn cannot_encode(&self, cause: &tokenizers::Error) -> Error {
         Error::Input(format!("{} cannot encode the text: {cause}", self.path.display()))
     }
-}
-
-/// The `chat_template` of a file of settings, or of several the default.
-fn template_among(keys: &Map<String, Value>) -> Option<String> {
-    let source = match keys.get("chat_template")? {
-        Value::Array(several) => &several.iter().find(|one| one["name"] == "default")?["template"],
-        only => only,
-    };
-    source.as_str().map(str::to_owned)
-}
-
-/// The `eos_token` that the files beside `definition` name, as a string or as an object with its `content`.
-fn end_token(tokenizer: &tokenizers::Tokenizer, definition: &Path) -> Result<Option<u32>> {
-    for path in [SETTINGS, SPECIAL_TOKENS].map(|name| definition.with_file_name(name)) {
-        if !path.exists() {
-            continue;
-        }
-        let keys = read_json(&path)?;
-        let token = keys.get("eos_token").map(|token| token.get("content").unwrap_or(token));
-        if let Some(token) = token.and_then(Value::as_str) {
-            let unknown = || Error::in_file(&path, format_args!("its `eos_token` {token:?} is not in {DEFINITION}"));
-            return tokenizer.token_to_id(token).map(Some).ok_or_else(unknown);
-        }
-    }
-    Ok(None)
 }

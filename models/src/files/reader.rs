@@ -45,6 +45,8 @@ pub(crate) struct StoredTensor {
     first: usize,
     /// Those of a tensor in FP8.
     scales: Option<Arc<Scales>>,
+    /// A row of a matrix, and the row that reads as a copy of it.
+    copied_row: Option<[usize; 2]>,
 }
 
 struct Scales {
@@ -78,7 +80,8 @@ impl Checkpoint {
             let (base, header) = read_header(&file)?;
             for (name, info) in header.tensors() {
                 let (info, shape) = (info.clone(), info.shape.clone());
-                let tensor = StoredTensor { file: file.clone(), base, info, shape, first: 0, scales: None };
+                let tensor =
+                    StoredTensor { file: file.clone(), base, info, shape, first: 0, scales: None, copied_row: None };
                 if tensors.insert(name.clone(), tensor).is_some() {
                     return Err(Error::in_file(&file, format_args!("`{name}` is in another shard too")));
                 }
@@ -123,6 +126,11 @@ impl Checkpoint {
         }
     }
 
+    /// Makes the row `to` of the matrix `name` read as its row `from`.
+    pub fn copy_row(&mut self, name: &str, from: usize, to: usize) {
+        self.tensors.get_mut(name).into_iter().for_each(|matrix| matrix.copied_row = Some([from, to]));
+    }
+
     /// All of the tensor `name`, which has one dimension of any length.
     pub fn vector(&self, name: &str) -> Result<Vec<f32>> {
         let length = self.tensors.get(name).map_or(0, |tensor| tensor.shape.iter().product());
@@ -142,6 +150,13 @@ impl Checkpoint {
 impl StoredTensor {
     /// Fills `values` with the elements from `start` on.
     pub fn read(&self, start: usize, values: &mut [f32]) -> Result<()> {
+        self.read_stored(start, values)?;
+        let Some([from, to]) = self.copied_row.map(|rows| rows.map(|row| row * self.shape[1])) else { return Ok(()) };
+        let (first, end) = (start.max(to), (start + values.len()).min(to + self.shape[1]));
+        if first < end { self.read_stored(from + first - to, &mut values[first - start..end - start]) } else { Ok(()) }
+    }
+
+    fn read_stored(&self, start: usize, values: &mut [f32]) -> Result<()> {
         let (start, width) = (self.first + start, self.info.dtype.bitsize() / 8);
         let mut bytes = vec![0; values.len() * width];
         let mut read = || {

@@ -18,6 +18,7 @@ use crate::sharding::on_all_ranks;
 use crate::source::Source;
 
 const CONFIG: &str = "config.toml";
+const DATA: &str = "data.json";
 const MODEL: &str = "model";
 
 /// A folder that belongs to one run, and while this value lives, to one job. All its ranks make the same calls, and
@@ -160,9 +161,18 @@ impl RunFolder {
         self.checkpoint.as_ref().map(|checkpoint| checkpoint.manifest.run.global_batch)
     }
 
+    /// Records what the run trains and validates on, and what of its files it leaves out.
+    pub fn describe_data(&self, data: &Corpus, validation: Option<&Corpus>) -> Result<()> {
+        let (path, keys) =
+            (self.path.join(DATA), serde_json::json!({"data": data.summary(), "val": validation.map(Corpus::summary)}));
+        let write = || partial::replace(&path, format!("{keys:#}\n").as_bytes());
+        self.checkpoints.ranks.is_first().then(write).unwrap_or(Ok(())).map_err(|cause| Error::writing(&path, cause))
+    }
+
     /// The model in that checkpoint, from which the trainer must be made.
     pub fn source(&self) -> Result<Option<Source>> {
-        self.checkpoint.as_ref().map(|checkpoint| Source::in_folder(&checkpoint.model())).transpose()
+        let Some(checkpoint) = &self.checkpoint else { return Ok(None) };
+        Source::of_run(&checkpoint.model(), checkpoint.manifest.run.data.edition).map(Some)
     }
 
     /// How the run ended, if it has saved its model.

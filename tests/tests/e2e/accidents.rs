@@ -68,11 +68,9 @@ fn a_run_on_the_users_data_has_a_folder_of_its_own_without_being_given_one() {
 
 #[test]
 fn a_run_whose_data_is_deleted_saves_first() {
-    for deleted in ["tokens.npy", "held-out.npy"] {
+    for deleted in ["tokens.npy", "val.npy"] {
         let sandbox = Sandbox::default();
-        let (tokens, flags) =
-            (sandbox.read("tokens.npy"), "--schedule constant --warmup 0 --val held-out.npy --eval-every 3");
-        sandbox.write("held-out.npy", &tokens);
+        let (tokens, flags) = (sandbox.read(deleted), "--schedule constant --warmup 0 --val val.npy --eval-every 3");
         let mut run = sandbox.fp8(&format!("{TRAIN} {flags} --steps 1000000 --out run --json")).start();
         run.next_result();
         fs::remove_file(sandbox.path(deleted)).unwrap();

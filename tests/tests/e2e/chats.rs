@@ -10,8 +10,8 @@ use crate::text::write_tokenizer;
 
 /// A turn is `<s>`, a word for its role, its text and `<unk>`, which is not the tokenizer's end token.
 const TEMPLATE: &str = "{% for message in messages %}
-    {% if message.role == 'robot' %}{{ raise_exception('no robots') }}{% endif %}
-    {% if message.role != 'human' %}
+    {% if message.role == 'tool' %}{{ raise_exception('no tools') }}{% endif %}
+    {% if message.role != 'developer' %}
     <s> {{ 'two' if message.role == 'assistant' else 'one' }} {{ message.content }} <unk>
     {% endif %}
 {% endfor %}
@@ -32,7 +32,7 @@ fn chats() -> Vec<String> {
     });
     vec![
         chat(&["three", "four three"]),
-        chat(&[&long, "one", "two", "three </s> four"]),
+        chat(&[&long, "one", "two", "three one four"]),
         format!("{}\n", json!({"prompt": "four", "completion": long})),
         format!("{given}\n"),
         chat(&["one one", ""]),
@@ -124,7 +124,7 @@ fn masked_documents_have_the_loss_that_they_have_apart() {
     assert!(masked["tokens"] == tokens && (number(&masked, "loss") - apart).abs() < 1e-5, "{masked}: {apart}");
     assert!((number(&plain, "loss") - apart).abs() > 1e-2, "{plain}: {apart}");
     assert!(
-        sandbox.fp8("eval --model llama --data tokens.npy --doc-mask").exits(0).stderr.contains("no window with two")
+        sandbox.fp8("eval --model llama --data tokens.npy --doc-mask").exits(0).stderr.contains("no sequence with two")
     );
     // Windows of 7 end with a document, and within one.
     assert_eq!(eval("--data texts --seq-len 7 --doc-mask")["tokens"], tokens);
@@ -149,7 +149,7 @@ fn a_model_without_a_template_learns_to_answer_and_its_export_stops() {
     let line = format!("train --model llama {FLAGS} --data chats.jsonl --seq-len 32 --steps 60 --lr 3e-3 --out run");
     let said = sandbox.fp8(&format!("{line} --stop-at 30")).exits(0).stderr;
     for words in
-        ["1 of 3 chats are longer", "--seq-len 45 takes", "2 chats fill 1 windows", "learned \" four three <unk>\""]
+        ["1 of 3 chats are longer", "`seq_len` 45 takes", "2 chats fill 1 sequences", "learned \" four three <unk>\""]
     {
         assert!(said.contains(words), "no `{words}` in {said}");
     }
@@ -182,9 +182,9 @@ fn chats_are_prepared_with_their_mask_and_their_template() {
 fn what_would_teach_the_wrong_thing_is_refused_with_its_line() {
     let sandbox = sandbox();
     let eval = |flags: &str| sandbox.fp8(&format!("eval --model llama --data chats.jsonl {flags}"));
-    eval("").is_refused(&["--tokenizer"]);
-    eval("--tokenizer words").is_refused(&["--chat-template"]);
-    eval(&format!("{FLAGS} --seq-len 5")).is_refused(&["no chat", "--seq-len 5"]);
+    eval("").is_refused(&["`tokenizer`"]);
+    eval("--tokenizer words").is_refused(&["`chat_template`"]);
+    eval(&format!("{FLAGS} --seq-len 5")).is_refused(&["no chat", "`seq_len` 5"]);
     eval(&format!("{FLAGS} --field chosen")).is_refused(&["chats.jsonl:1:", "has no `chosen`"]);
     eval("--tokenizer words --chat-template words/tokenizer_config.json").is_refused(&["has no chat template"]);
     sandbox.write("text.txt", "one two");
@@ -196,16 +196,17 @@ fn what_would_teach_the_wrong_thing_is_refused_with_its_line() {
     }
     for (line, words) in [
         (chat(&["one"]), "\"assistant\""),
-        (chat(&["one", "two"]).replace("user", "robot"), "no robots"),
+        (chat(&["one", "two"]).replace("user", "tool"), "no tools"),
         (chat(&["one", "two"]).replace("\"two\"", "null"), "`content`"),
         (r#"{"messages": [{"from": "gpt", "value": "one"}]}"#.into(), "`role`"),
         (r#"{"prompt": "one", "completion": 2}"#.into(), "`completion`"),
         (r#"{"prompt": "one", "completion": null}"#.into(), "`completion` is null"),
         (chat(&["one", "two", "one", "two"]).replacen("assistant", "Assistant", 1), "\"Assistant\""),
         (chat(&["one", "two"]).replace("\"two\"", r#""two", "weight": 0.5"#), "`weight` 0.5"),
-        (chat(&["one", "two"]).replace("user", "human"), "leaves out a message of \"human\""),
+        (chat(&["one", "two"]).replace("user", "human"), "the `role` \"human\""),
+        (chat(&["one", "two"]).replace("user", "developer"), "leaves out some of the `content` of message 1"),
         (chat(&["one", "two"]).replace("\"one\"", r#"[{"type": "image_url"}]"#), "only text"),
-        (r#"{"system": "one", "prompt": "one", "completion": "two"}"#.into(), "`system`"),
+        (r#"{"input": "four", "prompt": "one", "completion": "two"}"#.into(), "`input`"),
         (r#"{"tools": "[]", "prompt": "one", "completion": "two"}"#.into(), "`tools`"),
     ] {
         sandbox.write("chats.jsonl", chat(&["one", "two"]) + &line);
@@ -214,22 +215,83 @@ fn what_would_teach_the_wrong_thing_is_refused_with_its_line() {
 }
 
 #[test]
-fn a_template_that_leaves_out_tools_or_their_calls_is_warned_of() {
+fn what_a_template_has_no_place_for_is_refused_or_dropped_on_purpose() {
     let sandbox = sandbox();
-    let line = |tool: &str, calls: Value| {
-        let answer = json!({"role": "assistant", "content": "two", "tool_calls": calls});
-        let tools = json!([{"type": "function", "function": {"name": tool}}]);
-        format!("{}\n", json!({"tools": tools, "messages": [{"role": "user", "content": "three"}, answer]}))
-    };
-    let lines = [line("three", json!([])), line("four", Value::Null), line("three", json!([{"name": "three"}]))];
-    sandbox.write("chats.jsonl", lines.concat());
-    let said = || sandbox.fp8(&format!("eval --model tiny --data chats.jsonl {FLAGS}")).exits(0).stderr;
-    let warning = said();
-    assert!(warning.contains("`tool_calls` of 2 of 3 chats, first at chats.jsonl:2"), "{warning}");
+    let plain = chat(&["three", "two"]);
+    let mut rich: Value = serde_json::from_str(&plain).unwrap();
+    rich["tools"] = json!([{"type": "function", "function": {"name": "four"}}]);
+    rich["messages"][1]["reasoning_content"] = "one".into();
+    sandbox.write("plain.jsonl", plain);
+    sandbox.write("rich.jsonl", rich.to_string());
+    let eval = |flags: &str| sandbox.fp8(&format!("eval --model llama {FLAGS} --data {flags}"));
+    eval("rich.jsonl").is_refused(&["rich.jsonl:1:", "`drop_keys` reasoning_content"]);
+    eval("rich.jsonl --drop-keys reasoning_content").is_refused(&["rich.jsonl:1:", "`drop_keys` tools"]);
+    assert_eq!(eval("rich.jsonl --drop-keys reasoning_content,tools").result(), eval("plain.jsonl").result());
+    let line = format!("train --model llama {FLAGS} --data rich.jsonl --drop-keys tools,reasoning_content --steps 2");
+    sandbox.fp8(&format!("{line} --stop-at 1 --out run")).exits(0);
+    sandbox.fp8("train --resume --out run").exits(0);
+}
 
-    let with_calls = TEMPLATE.replace("<unk>", "{{ message.tool_calls[0].name if message.tool_calls }} <unk>");
-    sandbox.write("turns.jinja", format!("{{{{ tools[0].function.name if tools }}}} {with_calls}"));
-    assert!(!said().contains("tool_calls"));
+#[test]
+fn every_chat_that_fits_the_context_is_trained_on_and_the_rest_is_counted() {
+    let sandbox = sandbox();
+    let mut config = sandbox.json("llama/config.json");
+    config["max_position_embeddings"] = 1000.into();
+    sandbox.write("llama/config.json", config.to_string());
+    let lengths = (0..100).map(|index| if index < 5 { 10 } else { 520 + index }).chain([2000]);
+    let mut lines: Vec<_> = lengths.clone().map(|words| chat(&[&"one ".repeat(words), "two"])).collect();
+    lines.push(chat(&["one", "two"]).replacen('{', r#"{"label": false, "#, 1));
+    lines.push(chat(&[&"one ".repeat(2 << 20), "two"]));
+    sandbox.write("chats.jsonl", lines.concat());
+    let line = format!("train --model llama {FLAGS} --data chats.jsonl --steps 1 --out run --json");
+    let output = sandbox.fp8(&line).exits(0);
+    assert!(output.stderr.contains("more than 4 MiB: chats.jsonl:103"), "{}", output.stderr);
+    let data = json_lines(&output.stdout).pop().unwrap()["data"].take();
+    assert_eq!(data["tokens"], lengths.take(100).map(|words| words + 7).sum::<usize>());
+    let counts = ["long_chats", "long_chat_tokens", "marked_chats", "oversize_chats"];
+    assert_eq!(counts.map(|key| number(&data["left_out"], key)), [1.0, 2007.0, 1.0, 1.0]);
+    assert_eq!(sandbox.json("run/data.json")["data"], data);
+    assert!(String::from_utf8(sandbox.read("run/config.toml")).unwrap().contains("seq_len = 640\nbatch = 3\n"));
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_huge_chat_is_left_out_in_little_memory() {
+    let sandbox = sandbox();
+    sandbox.write("chats.jsonl", chat(&[&"one ".repeat(50 << 18), "two"]) + &chat(&["one", "two"]));
+    let line = format!("train --model llama {FLAGS} --data chats.jsonl --seq-len 8 --steps 100000 --json");
+    let mut run = sandbox.fp8(&line).start();
+    run.next_result();
+    assert!(run.peak_memory() < 150 << 20, "{}", run.peak_memory());
+    assert!(run.kill().contains("chats.jsonl:1"));
+}
+
+/// The rows of a tensor of BF16.
+fn rows(sandbox: &Sandbox, model: &str, name: &str) -> Vec<Vec<u8>> {
+    let file = sandbox.read(&format!("{model}/model.safetensors"));
+    let tensor = safetensors::SafeTensors::deserialize(&file).unwrap().tensor(name).unwrap();
+    tensor.data().chunks(2 * tensor.shape()[1]).map(Vec::from).collect()
+}
+
+#[test]
+fn an_end_of_turn_that_is_untrained_starts_from_the_end_of_text() {
+    let sandbox = sandbox();
+    let (names, file) = (["lm_head.weight", "model.embed_tokens.weight"], sandbox.read("llama/model.safetensors"));
+    let head = rows(&sandbox, "llama", names[0]);
+    let start = file.windows(head[0].len()).position(|bytes| bytes == head[0]).unwrap();
+    // The turn ends with token 0 and the model with token 2. An unused row is like other unused ones, or has faded.
+    for (out, (row, is_trained)) in
+        [(&head[0], true), (&head[200], false), (&vec![0; head[0].len()], false)].into_iter().enumerate()
+    {
+        sandbox.write("llama/model.safetensors", [&file[..start], row, &file[start + row.len()..]].concat());
+        let line = format!("train --model llama {FLAGS} --data chats.jsonl --state bf16 --lr 0 --steps 1 --out {out}");
+        sandbox.fp8(&line).exits(0);
+        for name in names {
+            let mut expected = rows(&sandbox, "llama", name);
+            expected[0] = expected[if is_trained { 0 } else { 2 }].clone();
+            assert!(rows(&sandbox, &format!("{out}/model"), name) == expected, "{name} of {out}");
+        }
+    }
 }
 
 #[test]

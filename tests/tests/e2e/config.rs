@@ -6,7 +6,7 @@ use fp8_tests::{Sandbox, backends, number};
 fn a_runs_config_repeats_it_from_any_folder() {
     for backend in backends() {
         let (first, second) = (Sandbox::default(), Sandbox::default());
-        let line = "train --model llama --data tokens.npy tokens.npy --val tokens.npy --seq-len 24 --batch 3 \
+        let line = "train --model llama --data tokens.npy tokens.npy --val val.npy --seq-len 24 --batch 3 \
             --epochs 0.3 --lr 3e-3 --min-lr 1e-3 --warmup 1 --schedule linear --weight-decay 0.3 --betas 0.8,0.9 \
             --clip 2.5 --seed 7 --eval-every 2 --recipe rowwise --state bf16 --flavor fnuz --deterministic --no-fuse \
             --grad-accum 2 --out run";

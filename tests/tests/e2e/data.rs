@@ -69,19 +69,19 @@ fn parquet_folders_and_prepared_corpora_hold_the_same_documents() {
     let sandbox = Sandbox::default();
     sandbox.write("plain.jsonl", json_lines("text"));
     let expected = run(&sandbox, "--data plain.jsonl --val-fraction 0.2");
-    assert_eq!(expected[1]["held_out_documents"], 8);
+    assert!((7.0..=9.0).contains(&number(&expected[1], "held_out_documents")));
     for (number, text) in documents().iter().enumerate() {
         let name = format!("texts/{}/{number:02}.txt", number / 10);
         if number % 2 == 0 { sandbox.write(&name, text) } else { sandbox.write(&(name + ".gz"), gzip(text.as_bytes())) }
     }
-    for codec in ["snappy", "zstd", "gzip", "lz4"] {
+    for codec in ["snappy", "zstd", "gzip", "lz4", "brotli"] {
         let file = package_file(&format!("fixtures/data/{codec}.parquet"));
         sandbox.write(&format!("{codec}/data/train.parquet"), std::fs::read(file).unwrap());
     }
     ["texts/.DS_Store", "snappy/README.md"].iter().for_each(|name| sandbox.write(name, "not data"));
     let prepared = sandbox.fp8("tokenize --data texts --out corpora/prepared").result();
     assert!(prepared["documents"] == 40 && prepared["tokens"] == documents().concat().len());
-    for data in ["texts", "snappy", "zstd", "gzip", "lz4", "corpora/prepared", "corpora"] {
+    for data in ["texts", "snappy", "zstd", "gzip", "lz4", "brotli", "corpora/prepared", "corpora"] {
         assert_eq!(run(&sandbox, &format!("--data {data} --val-fraction 0.2")), expected, "{data}");
     }
     let notes = sandbox.fp8("eval --model llama --seq-len 32 --data texts snappy").exits(0).stderr;
@@ -112,7 +112,8 @@ fn a_prepared_corpus_knows_its_documents_and_its_tokenizer() {
     let sandbox = Sandbox::default();
     write_tokenizer(&sandbox, "words");
     sandbox.write("count.jsonl", "{\"text\": \"one two </s> three\"}\n{\"text\": \"\"}\n{\"text\": \"four\"}");
-    sandbox.fp8("tokenize --data count.jsonl --tokenizer words --out corpus").exits(0);
+    let prepared = sandbox.fp8("tokenize --data count.jsonl --tokenizer words --out corpus").result();
+    assert_eq!(prepared["spelled_special_tokens"], 1);
     assert_eq!(sandbox.read("corpus/tokens.npy")[128..], [1, 3, 4, 2, 5, 2, 1, 2, 1, 6, 2]);
     assert_eq!(sandbox.read("corpus/documents.npy")[128..], *[0u64, 6, 8].map(u64::to_le_bytes).as_flattened());
     sandbox.fp8("tokenize --data count.jsonl --out corpus").is_refused(&["never overwritten"]);
@@ -123,13 +124,15 @@ fn a_prepared_corpus_knows_its_documents_and_its_tokenizer() {
     sandbox.fp8(&format!("{train} --stop-at 1 --out run")).exits(0);
     assert!(number(&sandbox.fp8("train --resume --out run").result(), "val_loss") > 0.0);
     assert_eq!(sandbox.read("run/model/tokenizer.json"), sandbox.read("words/tokenizer.json"));
-    sandbox.fp8(&format!("{train} --model llama")).is_refused(&["another tokenizer", "--tokenizer corpus"]);
+    sandbox.fp8(&format!("{train} --model llama")).is_refused(&["another tokenizer", "`tokenizer` corpus"]);
     sandbox.fp8(&format!("{train} --model llama --tokenizer corpus")).exits(0);
     sandbox.write("words/tokenizer_config.json", r#"{"eos_token": "<s>"}"#);
     sandbox.fp8(&format!("{train} --tokenizer words")).is_refused(&["another tokenizer"]);
 
-    sandbox.write("corpus/tokens.npy", npy("|u1", 3, &[1, 2, 3]));
-    sandbox.fp8(train).is_refused(&["corpus", "damaged"]);
+    for other in [&[1, 2, 3][..], &[3; 11]] {
+        sandbox.write("corpus/tokens.npy", npy("|u1", other.len(), other));
+        sandbox.fp8(train).is_refused(&["corpus", "damaged"]);
+    }
 }
 
 #[test]
@@ -141,7 +144,7 @@ fn a_bad_file_is_named_with_its_line_and_leaves_no_corpus() {
     let cut = |bytes: Vec<u8>| bytes[..bytes.len() - 9].to_vec();
     for (name, contents, words) in [
         ("cut.jsonl", after(b"{\"text\": \"unend"), "cut.jsonl:42: is not JSON"),
-        ("key.jsonl", after(b"{\"body\": \"a\"}"), "key.jsonl:42: has no `text`, only [\"body\"]; --field"),
+        ("key.jsonl", after(b"{\"body\": \"a\"}"), "key.jsonl:42: has no `text`, only [\"body\"]; `field`"),
         ("null.jsonl.gz", gzip(&after(b"{\"text\": null}")), "null.jsonl.gz:42: its `text` is null"),
         ("latin.jsonl", after(b"{\"text\": \"caf\xE9\"}"), "latin.jsonl:42: is not UTF-8"),
         ("array.json", b"[\n{\"text\": \"a\"}\n]".to_vec(), "one whole object on each line"),
@@ -186,11 +189,80 @@ fn a_folder_that_the_corpus_cannot_replace_is_refused_before_the_work() {
 }
 
 #[test]
-fn a_table_that_is_read_as_plain_text_is_said_to_be() {
+fn a_table_is_not_taken_for_plain_text() {
     let sandbox = Sandbox::default();
     sandbox.write("rows.CSV", "id,text\n1,one\n2,two\n");
-    let notes = sandbox.fp8("tokenize --data rows.CSV --field text --out corpus").exits(0).stderr;
-    assert!(notes.contains("rows.CSV is read as plain text"), "{notes}");
+    sandbox.fp8("tokenize --data rows.CSV --field text --out corpus").is_refused(&["rows.CSV", "JSON Lines"]);
+}
+
+#[test]
+fn no_held_out_document_is_trained_on() {
+    let (sandbox, all) = (Sandbox::default(), documents().concat().len() as f64);
+    sandbox.write("a.jsonl", json_lines("text"));
+    sandbox.write("last.jsonl", json_lines("text").lines().skip(30).collect::<Vec<_>>().join("\n"));
+    let summary = |flags: &str, out: &str| {
+        let result = sandbox.fp8(&format!("{TRAIN} --data a.jsonl a.jsonl a.jsonl {flags} --out {out}")).result();
+        assert_eq!(result["data"], sandbox.json(&format!("{out}/data.json"))["data"]);
+        sandbox.json(&format!("{out}/data.json"))
+    };
+    let split = summary("--val-fraction 0.2", "split");
+    let [kept, held] = ["data", "val"].map(|side| number(&split[side], "tokens"));
+    assert!(kept + held == 3.0 * all && held % 3.0 == 0.0 && (held / (3.0 * all) - 0.2).abs() < 0.02, "{split}");
+    let given = summary("--val last.jsonl", "given");
+    assert_eq!(given["data"]["left_out"]["copies_of_validation"], 30);
+    assert_eq!(given["data"]["tokens"], 3 * documents()[..30].concat().len());
+    sandbox.fp8(&format!("{TRAIN} --data last.jsonl --val a.jsonl")).is_refused(&["nothing is left to train on"]);
+    sandbox.fp8(&format!("{TRAIN} --data tokens.npy --val tokens.npy")).is_refused(&["nothing is left to train on"]);
+}
+
+#[test]
+fn only_the_train_split_of_a_dataset_is_trained_on() {
+    let (sandbox, train) = (Sandbox::default(), documents().concat().len());
+    let parquet = std::fs::read(package_file("fixtures/data/snappy.parquet")).unwrap();
+    sandbox.write("repo/README.md", "About it");
+    sandbox.write("repo/data/train-00000-of-00001.parquet", parquet);
+    sandbox.write("repo/data/test-00000-of-00001.jsonl", json!({"text": "test ".repeat(20)}).to_string());
+    let files = "repo/data/test-00000-of-00001.jsonl repo/data/train-00000-of-00001.parquet";
+    for (out, data) in ["repo", files].into_iter().enumerate() {
+        let result = sandbox.fp8(&format!("tokenize --data {data} --out {out}")).result();
+        assert!(result["tokens"] == train && result["left_out"]["files_of_other_splits"] == 1, "{result}");
+    }
+    sandbox.fp8(&format!("{TRAIN} --data repo --val repo --out run")).exits(0);
+    let summary = sandbox.json("run/data.json");
+    assert!(summary["data"]["tokens"] == train && summary["val"]["tokens"] == 100, "{summary}");
+
+    // Without a train split beside it, a name means nothing among texts, nor in a file that is given.
+    ["code/main.txt", "code/test/one.txt"].into_iter().for_each(|name| sandbox.write(name, name));
+    assert_eq!(sandbox.fp8("tokenize --data code --out 2").result()["documents"], 2);
+    assert_eq!(sandbox.fp8("tokenize --data repo/data/test-00000-of-00001.jsonl --out 3").result()["tokens"], 100);
+}
+
+#[test]
+#[cfg(unix)]
+fn ids_that_are_replaced_under_a_run_are_not_trained_on() {
+    let sandbox = Sandbox::default();
+    let (original, mut other) = (sandbox.read("tokens.npy"), sandbox.read("tokens.npy"));
+    other[200..].fill(0);
+    let mut run =
+        sandbox.fp8("train --model llama --data tokens.npy --seq-len 32 --steps 100000 --out run --json").start();
+    run.next_result();
+    sandbox.write("tokens.npy", other);
+    assert!(run.ends(2).stderr.contains("tokens.npy: has changed since the run began"));
+    sandbox.fp8("train --resume --out run").is_refused(&["other data"]);
+    sandbox.write("tokens.npy", original);
+    let next = sandbox.metrics("run").len() + 1;
+    assert_eq!(sandbox.fp8(&format!("train --resume --out run --stop-at {next}")).result()["steps"], next);
+}
+
+#[test]
+#[cfg(unix)]
+fn a_signal_ends_tokenizing_while_a_pipe_stalls() {
+    let sandbox = Sandbox::default();
+    assert!(std::process::Command::new("mkfifo").arg(sandbox.path("pipe")).status().unwrap().success());
+    let mut run = sandbox.fp8("tokenize --data pipe --out corpora/new").start();
+    run.wait_until(|| sandbox.path("corpora").read_dir().is_ok_and(|mut entries| entries.next().is_some()));
+    run.signal("INT");
+    assert!(run.ends(1).stderr.contains("was stopped") && sandbox.list("corpora").is_empty());
 }
 
 #[test]

@@ -17,7 +17,9 @@ fn prepared() -> Sandbox {
         "each needs a test"
     );
     write_tokenizer(&sandbox, "words");
-    sandbox.write("count.jsonl", format!("{{\"text\": \"{}\"}}\n", "one two three four ".repeat(5)).repeat(100));
+    let line =
+        |n: usize| format!("{{\"text\": \"{}{}\"}}\n", "one two three four ".repeat(5 + n / 10), "one ".repeat(n % 10));
+    sandbox.write("count.jsonl", (0..100).map(line).collect::<String>());
     sandbox.fp8("tokenize --data count.jsonl --tokenizer words --out corpus").exits(0);
     sandbox
 }

@@ -9,11 +9,13 @@ use std::thread;
 use fp8_tests::{Fp8, Sandbox};
 use safetensors::SafeTensors;
 use serde_json::{Map, json};
+use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
 use crate::text::write_tokenizer;
 
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
+const CACHE: &str = "hf/hub/models--acme--small";
 const BLOBS: &str = "hf/hub/models--acme--small/blobs";
 const EVAL: &str = "eval --data tokens.npy --seq-len 48 --model";
 
@@ -28,6 +30,14 @@ struct State {
     /// The bytes of weights that have been sent.
     traffic: usize,
     is_down: bool,
+    /// The next requests for this file get 429.
+    throttled: (&'static str, usize),
+    /// The next copies of this file have a wrong byte.
+    garbled: (&'static str, usize),
+    /// Where weights are stored, if that is another server.
+    storage: Option<String>,
+    /// Each request, with all its headers.
+    requests: Vec<String>,
     /// The files whose contents were asked for.
     sent: Vec<String>,
 }
@@ -65,26 +75,37 @@ fn serve(mut client: TcpStream, endpoint: &str, state: &Mutex<State>) {
         BufReader::new(&client).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
     let [method, path, _] = request[0].split(' ').collect::<Vec<_>>()[..] else { panic!("{request:?}") };
     let mut state = state.lock().unwrap();
-    let denied =
-        state.token.is_some_and(|token| !request.iter().any(|line| line.ends_with(&format!("Bearer {token}"))));
+    state.requests.push(request.join("\n").to_lowercase());
+    let has_token = |token: &str| request.iter().any(|line| line.ends_with(&format!("Bearer {token}")));
+    let denied = has_token("expired") || state.token.is_some_and(|token| !has_token(token));
     let name = path.rsplit('/').next().unwrap();
     let file = state.files.get(name).cloned();
+    let is_due =
+        |(file, times): &mut (&str, usize)| *file == name && times.checked_sub(1).map(|left| *times = left).is_some();
+    let is_throttled = is_due(&mut state.throttled);
+    let revision = path.split('/').nth(4).filter(|revision| ["main", "refs%2Fpr%2F1", COMMIT].contains(revision));
+    let storage = state.storage.clone().unwrap_or(endpoint.to_owned());
     let start: Option<usize> = request
         .iter()
         .find_map(|line| line.to_lowercase().strip_prefix("range: bytes=")?.strip_suffix('-')?.parse().ok());
     let (status, headers, mut body) = match file {
-        _ if state.is_down => (503, String::new(), Vec::new()),
+        _ if state.is_down => (503, "Retry-After: 0\r\n".into(), Vec::new()),
+        _ if is_throttled => (429, "RateLimit: \"resolvers\";r=0;t=0\r\n".into(), Vec::new()),
         _ if denied => (401, String::new(), Vec::new()),
         _ if path.starts_with("/acme/old/") => {
             (307, format!("Location: {}\r\n", path.replace("old", "small")), Vec::new())
+        }
+        _ if path.starts_with("/acme/older/") => {
+            (308, format!("Location: {endpoint}{}\r\n", path.replace("older", "old")), Vec::new())
         }
         Some(body) if path.starts_with("/storage/") => match start.filter(|_| !state.ignores_ranges) {
             Some(start) => (206, String::new(), body[start..].to_vec()),
             None => (200, "ETag: \"of-the-storage\"\r\n".into(), body),
         },
+        _ if revision.is_none() => (404, String::new(), Vec::new()),
         Some(body) if path.starts_with("/acme/small/resolve/") && name.ends_with(".safetensors") => {
             let linked = format!("X-Linked-Etag: \"{}\"\r\nX-Linked-Size: {}\r\n", tag(name, &body), body.len());
-            (302, format!("{linked}X-Repo-Commit: {COMMIT}\r\nLocation: {endpoint}/storage/{name}\r\n"), Vec::new())
+            (302, format!("{linked}X-Repo-Commit: {COMMIT}\r\nLocation: {storage}/storage/{name}\r\n"), Vec::new())
         }
         Some(body) if path.starts_with("/acme/small/resolve/") => {
             (200, format!("ETag: W/\"{}\"\r\nX-Repo-Commit: {COMMIT}\r\n", tag(name, &body)), body)
@@ -96,16 +117,28 @@ fn serve(mut client: TcpStream, endpoint: &str, state: &Mutex<State>) {
         body.clear();
     } else if status == 200 {
         state.sent.push(name.into());
+        if is_due(&mut state.garbled) {
+            *body.last_mut().unwrap() ^= 1;
+        }
     }
     if path.starts_with("/storage/") {
-        body.truncate(state.cuts.pop().unwrap_or(usize::MAX));
+        let cut = state.cuts.pop();
+        // An answer without any bytes is the last before an outage.
+        state.is_down = cut == Some(0);
+        body.truncate(cut.unwrap_or(usize::MAX));
         state.traffic += body.len();
     }
     let _ = client.write_all(&[head.as_bytes(), &body].concat());
 }
 
 fn tag(name: &str, contents: &[u8]) -> String {
-    if name.ends_with(".safetensors") { format!("{:x}", Sha256::digest(contents)) } else { format!("tag-{name}") }
+    match name.ends_with(".safetensors") {
+        true => format!("{:x}", Sha256::digest(contents)),
+        false => format!(
+            "{:x}",
+            Sha1::new_with_prefix(format!("blob {}\0", contents.len())).chain_update(contents).finalize()
+        ),
+    }
 }
 
 /// Splits the sandbox's `llama` into two shards and an index.
@@ -132,14 +165,16 @@ fn a_sharded_model_is_downloaded_once_into_the_hubs_own_layout() {
         assert_eq!(hub.fp8(&sandbox, &format!("{EVAL} acme/small")).result(), expected);
     }
     assert_eq!(hub.with(|state| state.sent.len()), 6);
-    let cache = "hf/hub/models--acme--small";
-    assert_eq!(sandbox.read(&format!("{cache}/refs/main")), COMMIT.as_bytes());
-    assert_eq!(sandbox.list(&format!("{cache}/snapshots/{COMMIT}")), sandbox.list("llama"));
+    assert_eq!(sandbox.read(&format!("{CACHE}/refs/main")), COMMIT.as_bytes());
+    assert_eq!(sandbox.list(&format!("{CACHE}/snapshots/{COMMIT}")), sandbox.list("llama"));
     let mut tags: Vec<_> = hub.with(|state| state.files.iter().map(|(name, file)| tag(name, file)).collect());
     tags.sort();
     assert_eq!(sandbox.list(BLOBS), tags);
 
-    assert_eq!(hub.fp8(&sandbox, &format!("{EVAL} acme/old")).result(), expected, "a renamed model is followed");
+    assert_eq!(hub.fp8(&sandbox, &format!("{EVAL} acme/older")).result(), expected, "a renamed model is followed");
+    hub.with(|state| state.requests.clear());
+    hub.fp8(&sandbox, &format!("{EVAL} acme/small")).exits(0);
+    assert_eq!(hub.with(|state| state.requests.len()), 1, "absent files are not asked for again");
     hub.with(|state| state.is_down = true);
     assert!(hub.fp8(&sandbox, &format!("{EVAL} acme/small")).exits(0).stderr.contains("cached copy"));
     assert_eq!(hub.fp8(&sandbox, &format!("{EVAL} acme/small")).env("HF_HUB_OFFLINE", "1").result(), expected);
@@ -156,7 +191,7 @@ fn weights_are_fetched_neither_for_a_tokenizer_nor_for_a_model_that_we_refuse() 
     hub.fp8(&sandbox, &format!("{EVAL} llama/../llama/absent")).is_refused(&["no model"]);
     hub.fp8(&sandbox, "eval --model tiny --tokenizer acme/small --data tokens.npy --seq-len 500").exits(0);
     hub.fp8(&sandbox, &format!("{EVAL} acme/small")).is_refused(&["gpt2"]);
-    assert_eq!(hub.with(|state| state.sent.clone()), ["tokenizer.json", "tokenizer_config.json", "config.json"]);
+    assert_eq!(hub.with(|state| state.sent.clone()), ["tokenizer_config.json", "tokenizer.json", "config.json"]);
 }
 
 #[test]
@@ -166,22 +201,95 @@ fn a_download_that_breaks_off_goes_on_and_never_joins_damaged_pieces() {
         let (hub, weights) = (Hub::start(&sandbox), sandbox.read("llama/model.safetensors"));
         let (eval, name) = (|| hub.fp8(&sandbox, &format!("{EVAL} acme/small")), tag("model.safetensors", &weights));
         hub.with(|state| state.cuts = vec![0, 500, 1000]);
-        eval().fails(1, &["model.safetensors", "try again"]);
+        eval().fails(1, &["503", "try again"]);
         let partial = format!("{BLOBS}/{name}.fp8-partial");
         assert_eq!(sandbox.read(&partial), weights[..1500]);
 
-        hub.with(|state| state.ignores_ranges = ignores_ranges);
+        hub.with(|state| (state.is_down, state.ignores_ranges) = (false, ignores_ranges));
         if is_damaged {
             sandbox.write(&partial, [0; 1500]);
         }
-        if is_damaged && !ignores_ranges {
-            eval().fails(1, &["model.safetensors", "damaged", "try again"]);
-        }
         eval().exits(0);
-        assert_eq!(sandbox.list(BLOBS), [&name, "tag-config.json"]);
+        assert_eq!(sandbox.list(BLOBS).len(), 2);
         assert!(sandbox.read(&format!("{BLOBS}/{name}")) == weights);
         assert_eq!(hub.with(|state| state.traffic) == weights.len(), !is_damaged);
     }
+}
+
+#[test]
+fn a_file_with_a_wrong_byte_is_never_used() {
+    for file in ["config.json", "model.safetensors"] {
+        let sandbox = Sandbox::default();
+        let (hub, expected) = (Hub::start(&sandbox), sandbox.fp8(&format!("{EVAL} llama")).result());
+        let eval = || hub.fp8(&sandbox, &format!("{EVAL} acme/small"));
+        hub.with(|state| state.garbled = (file, 4));
+        eval().fails(1, &[file, "another hash"]);
+        assert_eq!(eval().result(), expected);
+
+        // As another client may have left it.
+        let mut contents = sandbox.read(&format!("llama/{file}"));
+        let blob = format!("{BLOBS}/{}", tag(file, &contents));
+        *contents.last_mut().unwrap() ^= 1;
+        sandbox.write(&blob, contents);
+        eval().env("HF_HUB_OFFLINE", "1").is_refused(&[file, "damaged"]);
+        assert_eq!(eval().result(), expected);
+        assert!(sandbox.read(&blob) == sandbox.read(&format!("llama/{file}")));
+    }
+}
+
+#[test]
+fn a_busy_hub_is_asked_again_and_a_half_filled_cache_never_serves() {
+    let sandbox = Sandbox::default();
+    write_tokenizer(&sandbox, "llama");
+    let hub = Hub::start(&sandbox);
+    let eval = || hub.fp8(&sandbox, &format!("{EVAL} acme/small"));
+    hub.with(|state| state.throttled = ("tokenizer.json", 6 + 5));
+    eval().fails(1, &["429", "try again"]);
+    eval().env("HF_HUB_OFFLINE", "1").is_refused(&["not in the cache"]);
+    assert!(eval().exits(0).stderr.contains("trying again"));
+
+    // Another client has fetched only the config and the weights.
+    std::fs::remove_file(sandbox.path(&format!("{CACHE}/snapshots/{COMMIT}/tokenizer.json"))).unwrap();
+    eval().env("TRANSFORMERS_OFFLINE", "1").env("HF_HUB_OFFLINE", "").is_refused(&["cached copy", "no tokenizer.json"]);
+    eval().exits(0);
+    // It has not noted which files are absent, and the hub stops answering halfway.
+    std::fs::remove_dir_all(sandbox.path(&format!("{CACHE}/.no_exist"))).unwrap();
+    hub.with(|state| state.throttled = ("merges.txt", 100));
+    assert!(eval().exits(0).stderr.contains("cached copy"));
+}
+
+#[test]
+fn a_cache_that_cannot_be_written_serves_and_a_revision_can_be_named() {
+    let sandbox = Sandbox::default();
+    let hub = Hub::start(&sandbox);
+    let eval = |revision: &str| hub.fp8(&sandbox, &format!("{EVAL} acme/small{revision}"));
+    eval("@refs/pr/1").exits(0);
+    assert_eq!(sandbox.read(&format!("{CACHE}/refs/refs/pr/1")), COMMIT.as_bytes());
+    eval(&format!("@{COMMIT}")).env("HF_HUB_OFFLINE", "1").exits(0);
+    eval("@v2").is_refused(&["acme/small@v2", "check the name"]);
+    // Permissions would not stop root, and a file in place of a folder does.
+    for folder in ["refs", ".no_exist", ".fp8-checked"] {
+        std::fs::remove_dir_all(sandbox.path(&format!("{CACHE}/{folder}"))).unwrap();
+        sandbox.write(&format!("{CACHE}/{folder}"), "");
+    }
+    eval("").exits(0);
+    assert_eq!(hub.with(|state| state.sent.len()), 2);
+}
+
+#[test]
+fn the_token_goes_to_the_hub_alone() {
+    let sandbox = Sandbox::default();
+    let (hub, storage) = (Hub::start(&sandbox), Hub::start(&sandbox));
+    hub.with(|state| (state.token, state.storage) = (Some("made-up"), Some(storage.endpoint.clone())));
+    sandbox.write("secret", "made-up\n");
+    hub.fp8(&sandbox, &format!("{EVAL} acme/small")).env("HF_TOKEN_PATH", sandbox.path("secret")).exits(0);
+    let requests = storage.with(|state| state.requests.clone());
+    assert!(requests.len() == 1 && !requests[0].contains("authorization"), "{requests:?}");
+    // A public model needs none.
+    hub.with(|state| state.token = None);
+    assert!(
+        !hub.fp8(&sandbox, &format!("{EVAL} acme/small")).env("HF_TOKEN", "expired").exits(0).stderr.contains("cached")
+    );
 }
 
 #[test]

@@ -135,7 +135,7 @@ fn smollm2_fine_tunes_in_fp8_with_a_falling_loss_and_generates_english() {
 #[ignore = "needs TensorBoard, in FP8_TEST_PYTHON"]
 fn tensorboard_reads_our_events_and_drops_those_after_the_checkpoint() {
     let sandbox = Sandbox::default();
-    let line = "train --model llama --data tokens.npy --val tokens.npy --seq-len 8 --steps 200 --save-every 130";
+    let line = "train --model llama --data tokens.npy --val val.npy --seq-len 8 --steps 200 --save-every 130";
     sandbox.fp8(&format!("{line} --stop-at 150 --out run")).exits(0);
     std::fs::remove_dir_all(sandbox.path("run/checkpoints/step-00000150")).unwrap();
     sandbox.fp8("train --resume --out run --recipe rowwise").exits(0);

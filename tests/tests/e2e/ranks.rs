@@ -136,9 +136,9 @@ fn assert_agree_on(
 #[ignore = "needs Open MPI"]
 fn one_two_and_three_ranks_agree_in_fp32() {
     let (sandbox, exact) = (awkward(), [1e-5, 1e-5, 1e-4]);
-    assert_agree(&sandbox, "--model dense.json --recipe fp32 --val tokens.npy", &[(2, ""), (3, "")], exact);
+    assert_agree(&sandbox, "--model dense.json --recipe fp32 --val val.npy", &[(2, ""), (3, "")], exact);
     let jobs = [(2, ""), (3, ""), (4, "--shard-ranks 2 --expert-ranks 2"), (2, "--shard-ranks 1 --expert-ranks 1")];
-    assert_agree(&sandbox, "--model sparse.json --recipe fp32 --val tokens.npy --aux-loss 0.1", &jobs, exact);
+    assert_agree(&sandbox, "--model sparse.json --recipe fp32 --val val.npy --aux-loss 0.1", &jobs, exact);
 
     // No token picks an expert of the second of three ranks.
     let bias = "model.layers.1.mlp.gate.e_score_correction_bias";

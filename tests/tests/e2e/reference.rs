@@ -28,7 +28,7 @@ pub fn assert_matches_with(
     let fixture = |name| std::fs::read(package_file(&format!("fixtures/{model}/{name}"))).unwrap();
     let (sandbox, expected): (_, Value) =
         (Sandbox::default(), serde_json::from_slice(&fixture("expected.json")).unwrap());
-    sandbox.write("tokens.npy", fixture("tokens.npy"));
+    sandbox.add_tokens(model);
     sandbox.add_model(model);
     let run = |command: &str| {
         setting(sandbox.fp8(&format!("{command} --data tokens.npy --seq-len 48 {flags}")))
@@ -48,7 +48,7 @@ pub fn assert_matches_with(
     assert!((number(&before, "perplexity").ln() - number(&before, "loss")).abs() < 1e-9);
 
     let schedule = "--steps 5 --lr 3e-3 --warmup 0 --schedule constant --no-shuffle --no-balance";
-    let summary = run(&format!("train --model {model} {step_flags} {schedule} --val tokens.npy --out run"));
+    let summary = run(&format!("train --model {model} {step_flags} {schedule} --val val.npy --out run"));
     let metrics = sandbox.metrics("run");
     assert_eq!(metrics.len(), 5);
     for (index, line) in metrics.iter().enumerate() {

@@ -4,7 +4,7 @@ use fp8_tests::{Sandbox, json_lines, number};
 
 use crate::health::plant_outlier;
 
-const SETUP: &str = "--data tokens.npy --val tokens.npy --seq-len 48 --steps 4 --lr 1e-3 --deterministic";
+const SETUP: &str = "--data tokens.npy --val val.npy --seq-len 48 --steps 4 --lr 1e-3 --deterministic";
 
 fn page(sandbox: &Sandbox, name: &str) -> String {
     String::from_utf8(sandbox.read(name)).unwrap()

@@ -12,7 +12,7 @@ fn nine_steps_equal_three_times_three(model: &str) {
     let sandbox = Sandbox::default();
     for (index, recipe) in Recipe::ALL.iter().enumerate() {
         let state = ["fp32", "bf16"][index % 2];
-        let flags = format!("--model {model} --recipe {recipe} --state {state} --val tokens.npy --eval-every 6");
+        let flags = format!("--model {model} --recipe {recipe} --state {state} --val val.npy --eval-every 6");
         let (whole, parts) = (format!("{recipe}-whole"), format!("{recipe}-parts"));
         let expected = sandbox.fp8(&format!("{TRAIN} {flags} --save-every 9 --out {whole}")).result();
         let sitting = |line: &str, threads| {
@@ -222,6 +222,20 @@ fn assert_frozen_run_resumes(sandbox: &Sandbox, fixture: &str) {
 #[test]
 fn a_checkpoint_of_format_version_1_resumes() {
     assert_frozen_run_resumes(&Sandbox::default(), "checkpoint-v1");
+}
+
+/// Today's rules would give these runs other files, tokens, masks and splits.
+#[test]
+fn runs_of_the_first_edition_resume_on_the_data_that_they_began_with() {
+    for kind in ["chats", "text"] {
+        let sandbox = Sandbox::default();
+        copy_fixture(&sandbox, "edition-1/sources", "sources");
+        assert_frozen_run_resumes(&sandbox, &format!("edition-1/{kind}"));
+        let validated = ["run", "expected"].map(|run| number(sandbox.metrics(run).last().unwrap(), "val_loss"));
+        assert!((validated[0] - validated[1]).abs() < 2e-3, "{validated:?}");
+        // The checkpoints that they save now keep their edition.
+        assert_eq!(sandbox.fp8("train --resume --out run --steps 10").result()["steps"], 10);
+    }
 }
 
 #[test]

@@ -126,12 +126,45 @@ fn a_tokenizer_that_does_not_fit_is_refused() {
 #[test]
 fn a_tokenizer_that_we_cannot_read_is_not_replaced_by_bytes_and_stays_with_its_model() {
     let sandbox = Sandbox::default();
-    sandbox.write("llama/tokenizer.model", "pieces");
     sandbox.write("a.txt", "one two three four");
-    for line in ["generate --model llama", "train --model llama --data a.txt --seq-len 8"] {
-        sandbox.fp8(line).is_refused(&["tokenizer.model", "tokenizer.json"]);
+    for name in ["tokenizer_config.json", "tekken.json", "tiktoken.model", "tokenizer.model"] {
+        sandbox.write(&format!("llama/{name}"), "pieces");
+        for line in ["generate --model llama", "train --model llama --data a.txt --seq-len 8"] {
+            sandbox.fp8(line).is_refused(&[name, "tokenizer.json"]);
+        }
     }
     sandbox.fp8("train --model llama --data tokens.npy --seq-len 8 --steps 2 --stop-at 1 --out run").exits(0);
     sandbox.fp8("train --resume --out run").exits(0);
-    assert_eq!(sandbox.read("run/model/tokenizer.model"), b"pieces");
+    assert_eq!(sandbox.read("run/model/tiktoken.model"), b"pieces");
+}
+
+#[test]
+fn weights_with_more_tokens_than_bytes_and_no_tokenizer_take_bytes_only_when_told() {
+    let sandbox = Sandbox::default();
+    let mut config = sandbox.json("llama/config.json");
+    config["vocab_size"] = 300.into();
+    sandbox.write("shape.json", config.to_string());
+    sandbox.fp8("train --model shape.json --data tokens.npy --seq-len 8 --steps 1 --out run").exits(0);
+    sandbox.fp8("generate --model run/model --tokens 1").is_refused(&["300 tokens", "bytes"]);
+    sandbox.fp8("generate --model run/model --tokens 1 --tokenizer bytes").exits(0);
+}
+
+#[test]
+fn documents_end_with_the_models_token_if_the_tokenizer_names_none_or_are_refused() {
+    let sandbox = Sandbox::default();
+    write_tokenizer(&sandbox, "llama");
+    sandbox.write("lone/tokenizer.json", sandbox.read("llama/tokenizer.json"));
+    sandbox.write("a.txt", "one two");
+    let eval =
+        |flags: &str| sandbox.fp8(&format!("eval --model llama --data a.txt a.txt --seq-len 7 {flags}")).result();
+    let expected = eval("");
+    std::fs::remove_file(sandbox.path("llama/tokenizer_config.json")).unwrap();
+    assert!(eval("") == expected && eval("--tokenizer lone/tokenizer.json") == expected);
+    sandbox.fp8("tokenize --data a.txt --tokenizer llama --out corpus").exits(0);
+    assert_eq!(sandbox.read("corpus/tokens.npy")[128..], [1, 3, 4, 2]);
+    assert_eq!(sandbox.json("corpus/tokenizer_config.json")["eos_token"], "</s>");
+    for line in ["tokenize --out other", "train --seq-len 2"] {
+        let command = sandbox.fp8(&format!("{line} --data a.txt --tokenizer lone/tokenizer.json"));
+        command.is_refused(&["no token to end a document", "eos_token"]);
+    }
 }

@@ -34,7 +34,7 @@ fn with_no_data_it_learns_its_manual_in_fp8_ends_with_a_sample_and_writes_nothin
 fn json_has_each_step_and_ends_with_the_final_validation_loss() {
     for backend in backends() {
         let sandbox = Sandbox::default();
-        let flags = "--batch 4 --steps 5 --lr 1e-3 --val tokens.npy --eval-every 2 --recipe fp32 --out run --json";
+        let flags = "--batch 4 --steps 5 --lr 1e-3 --val val.npy --eval-every 2 --recipe fp32 --out run --json";
         let output = sandbox.fp8(&format!("{TRAIN} {flags}")).flag("--backend", backend).exits(0);
         let mut lines = json_lines(&output.stdout);
         let summary = lines.pop().unwrap();
@@ -48,7 +48,7 @@ fn json_has_each_step_and_ends_with_the_final_validation_loss() {
         assert_eq!(summary["peak_gib"], summary["predicted_peak_gib"]);
         assert_eq!(
             sandbox.list("run"),
-            ["checkpoints", "config.toml", "health.jsonl", "metrics.jsonl", "model", "tensorboard"]
+            ["checkpoints", "config.toml", "data.json", "health.jsonl", "metrics.jsonl", "model", "tensorboard"]
         );
         assert!(!output.stderr.contains("emulated"));
     }
@@ -183,10 +183,8 @@ fn flags_that_do_not_do_what_they_seem_to_are_said() {
     let sandbox = Sandbox::default();
     ["a", "b"].into_iter().for_each(|name| sandbox.write(&format!("ids/{name}.npy"), sandbox.read("tokens.npy")));
     let said = |line: &str| sandbox.fp8(&format!("{line} --model llama --seq-len 48")).exits(0).stderr;
-    let unsound = said("train --steps 1 --data ids --val ./ids/b.npy --warmup 2");
-    assert!(unsound.contains("--data includes ./ids/b.npy") && unsound.contains("never reaches --lr"), "{unsound}");
-    let sound = said("train --steps 1 --data ids --val tokens.npy --warmup 1");
-    assert!(!sound.contains("--data includes") && !sound.contains("never reaches"), "{sound}");
+    assert!(said("train --steps 1 --data ids --warmup 2").contains("never reaches --lr"));
+    assert!(!said("train --steps 1 --data ids --warmup 1").contains("never reaches"));
     assert!(said("eval --data ids --bf16-layers o_proj").contains("--bf16-layers has no effect"));
     sandbox.fp8("generate --model llama --chat-template turns.jinja").is_refused(&["add --chat"]);
 }

@@ -43,7 +43,7 @@ pub(crate) struct RunIdentity {
     pub global_batch: usize,
     seed: u64,
     shuffle: bool,
-    data: Fingerprint,
+    pub data: Fingerprint,
 }
 
 impl RunIdentity {

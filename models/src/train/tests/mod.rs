@@ -350,7 +350,7 @@ fn the_cache_gives_the_logits_of_the_whole_sequence() {
 
 fn assert_cache_is_faithful(source: Source) {
     let (model, corpus) = (Model::load(&cpu(), &source, Recipe::Fp32, 0, &mut ()).unwrap(), corpus(&source, 24));
-    let (text, mut reader) = (&corpus.0.window(0).unwrap(), Reader::new(&model, 24).unwrap());
+    let (text, mut reader) = (&corpus.0.sequence(0).unwrap(), Reader::new(&model, 24).unwrap());
     let loss = |logits: Vec<f32>, target: u32| {
         logits.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln() - f64::from(logits[target as usize])
     };

@@ -1,0 +1,223 @@
+//! How a corpus falls into sequences, and the batches that they make.
+
+use std::ops::Range;
+use std::sync::{Arc, mpsc};
+use std::thread;
+
+use super::Vocabulary;
+use super::packing::Packing;
+use super::{Batch, Corpus, Order};
+use crate::error::{Error, Result, refuse};
+use crate::progress::Progress;
+
+/// A fitted length is a multiple of this, as the blocks of FP8 scales are.
+const GRANULE: usize = 128;
+
+/// The length of the sequences of a corpus.
+#[derive(Clone, Copy)]
+pub enum SeqLen {
+    /// Longer chats are left out.
+    Exactly(usize),
+    /// As long as the chats need, within two bounds.
+    Fitted {
+        /// That of text, and of short chats.
+        least: usize,
+        /// The model's context. Longer chats are left out.
+        most: usize,
+    },
+}
+
+#[derive(Clone)]
+pub(super) enum Sequences {
+    /// They run across documents, and so does attention.
+    Text,
+    /// They run across documents, at most so many, which do not see each other.
+    Masked(usize),
+    Chats(Arc<Packing>),
+}
+
+impl Corpus {
+    /// The same tokens in sequences of another length.
+    pub fn with_seq_len(mut self, seq_len: SeqLen) -> Result<Self> {
+        self.seq_len = match seq_len {
+            SeqLen::Exactly(0) => refuse!("`seq_len` must be at least 1"),
+            SeqLen::Exactly(seq_len) => seq_len,
+            SeqLen::Fitted { least, most } if self.has_chats() => {
+                let mut longest = None;
+                self.chats(|chat| {
+                    longest = longest.max(Some((chat.end - chat.start - 1) as usize).filter(|&places| places <= most))
+                })?;
+                longest.map_or(most, |places| places.next_multiple_of(GRANULE).clamp(least, most))
+            }
+            SeqLen::Fitted { least, .. } => least,
+        };
+        let name = self.name.clone();
+        self.cut(&name)
+    }
+
+    /// Whether a document of so many tokens is trained on.
+    pub(super) fn takes(&self, tokens: u64) -> bool {
+        !self.has_chats() || tokens <= self.seq_len as u64 + 1
+    }
+
+    /// Visits the tokens of each chat.
+    fn chats(&self, mut visit: impl FnMut(Range<u64>)) -> Result<()> {
+        let (tokens, mut first) = (self.fingerprint.tokens, 0);
+        let mut chat_ends = |end| (first < end).then(|| visit(std::mem::replace(&mut first, end)..end));
+        self.starts(0..tokens, |start| _ = chat_ends(start))?;
+        chat_ends(tokens);
+        Ok(())
+    }
+
+    /// Cuts its tokens into sequences of the kind that it has. Errors call it `name`.
+    pub(super) fn cut(self, name: &str) -> Result<Self> {
+        let (tokens, seq_len) = (self.fingerprint.tokens, self.seq_len as u64);
+        match self.sequences {
+            Sequences::Chats(_) => self.pack(name),
+            _ if tokens <= seq_len => refuse!(
+                "{name} is too short: it has {tokens} tokens, and one sequence of `seq_len` {seq_len} takes {}; give \
+                 more data or a smaller `seq_len`",
+                seq_len + 1
+            ),
+            Sequences::Masked(_) => self.mask_documents(),
+            Sequences::Text => Ok(self),
+        }
+    }
+
+    fn pack(mut self, name: &str) -> Result<Self> {
+        let (mut packing, seq_len) = (Packing::default(), self.seq_len as u64);
+        self.chats(|chat| packing.add(chat, seq_len))?;
+        if packing.sequences.is_empty() {
+            refuse!("no chat of {name} fits `seq_len` {seq_len}; the longest needs {}", packing.longest);
+        }
+        self.sequences = Sequences::Chats(packing.into());
+        Ok(self)
+    }
+
+    /// Stops attention at the end of each document, and starts positions anew. For chats that is always so.
+    pub fn mask_documents(mut self) -> Result<Self> {
+        if self.has_chats() {
+            return Ok(self);
+        }
+        let (seq_len, mut most, mut current) = (self.seq_len() as u64, 1, (0, 1));
+        self.starts(0..self.sequences() as u64 * seq_len, |start| {
+            let before = if start / seq_len == current.0 { current.1 } else { 1 };
+            current = (start / seq_len, before + usize::from(start % seq_len > 0));
+            most = most.max(current.1);
+        })?;
+        self.sequences = Sequences::Masked(most.min(self.seq_len()));
+        Ok(self)
+    }
+
+    /// Whether it holds chats, and not text.
+    pub fn has_chats(&self) -> bool {
+        matches!(self.sequences, Sequences::Chats(_))
+    }
+
+    /// The number of whole sequences, which is at least 1.
+    pub fn sequences(&self) -> usize {
+        match &self.sequences {
+            Sequences::Chats(packing) => packing.sequences.len(),
+            _ => (self.fingerprint.tokens as usize - 1) / self.seq_len,
+        }
+    }
+
+    /// The most documents in a sequence, or 0 if they see each other.
+    pub fn documents_per_sequence(&self) -> usize {
+        match &self.sequences {
+            Sequences::Text => 0,
+            Sequences::Masked(most) => *most,
+            // Padding is a document too.
+            Sequences::Chats(packing) => 1 + packing.sequences.iter().map(Vec::len).fold(0, usize::max),
+        }
+    }
+
+    /// Says how its chats were packed, and what was left out after tokenizing.
+    pub fn report(&self, progress: &mut dyn Progress) {
+        let name = &self.name;
+        if let copies @ 1.. = self.left_out.copies_of_validation {
+            progress.note(&format!("{name}: left out {copies} documents that the validation data has too"));
+        }
+        let Sequences::Chats(packing) = &self.sequences else { return };
+        let ((chats, places), sequences, seq_len) = (packing.size(), self.sequences(), self.seq_len());
+        let (full, Packing { overlong, longest, .. }) = (100 * places / (sequences * seq_len) as u64, &**packing);
+        progress.note(&format!("{name}: {chats} chats fill {sequences} sequences of {seq_len} tokens to {full}%"));
+        if *overlong > 0 {
+            progress.warn(&format!(
+                "{name}: {overlong} of {} chats are longer than `seq_len` {seq_len}, and are left out; `seq_len` \
+                 {longest} takes them all",
+                chats as u64 + overlong
+            ));
+        }
+    }
+
+    /// Its first chat as the model reads it, in stretches, each with whether the loss is on it. Text has none.
+    pub fn example(&self, vocabulary: Vocabulary) -> Result<Vec<(String, bool)>> {
+        let Sequences::Chats(packing) = &self.sequences else { return Ok(Vec::new()) };
+        let chat = &packing.sequences[0][0];
+        let (ids, mut start, mut shown) = (self.ids(chat.clone())?, 0, 0);
+        let stretch = |learned: &[bool]| {
+            // A token's text can depend on those before it.
+            start += learned.len();
+            let text = vocabulary.tokenizer.decode_all(&ids[..start])?;
+            Ok((text[text.floor_char_boundary(std::mem::replace(&mut shown, text.len()))..].to_owned(), learned[0]))
+        };
+        self.learned(chat.clone())?.chunk_by(|a, b| a == b).map(stretch).collect()
+    }
+
+    /// The tokens of a sequence of text.
+    fn span(&self, sequence: usize) -> Range<u64> {
+        let start = sequence as u64 * self.seq_len() as u64;
+        start..start + self.seq_len() as u64 + 1
+    }
+
+    /// The ids of a sequence of text.
+    pub fn sequence(&self, index: usize) -> Result<Vec<u32>> {
+        self.ids(self.span(index))
+    }
+
+    /// These sequences, in order.
+    pub fn batch(&self, sequences: impl Iterator<Item = usize>) -> Result<Batch> {
+        let mut batch = Batch::default();
+        for index in sequences {
+            match &self.sequences {
+                Sequences::Text => batch.push(&self.sequence(index)?),
+                Sequences::Masked(_) => {
+                    let (span, mut starts) = (self.span(index), Vec::new());
+                    self.starts(span.clone(), |start| starts.push((start - span.start) as usize))?;
+                    batch.push_documents(&self.sequence(index)?, starts);
+                }
+                Sequences::Chats(packing) => {
+                    for chat in &packing.sequences[index] {
+                        batch.push_partly(&self.ids(chat.clone())?, self.learned(chat.clone())?.into_iter());
+                    }
+                    batch.pad(self.seq_len());
+                }
+            }
+        }
+        Ok(batch)
+    }
+
+    /// One rank's `part` of the `size` sequences that `sequence` numbers. Past their end it repeats them, without targets.
+    pub fn part(&self, part: Range<usize>, size: usize, sequence: impl Fn(usize) -> usize) -> Result<Batch> {
+        let mut batch = self.batch(part.clone().map(|at| sequence(at % size)))?;
+        batch.ignore_from(size.saturating_sub(part.start) * self.seq_len());
+        Ok(batch)
+    }
+
+    /// A function that gives that `part` of one batch of `size` sequences after another, from the one that follows `taken`
+    /// others. A thread reads each while the one before is trained on.
+    pub fn batches(
+        &self,
+        order: Order,
+        part: Range<usize>,
+        size: usize,
+        taken: u64,
+    ) -> impl FnMut() -> Result<Batch> + use<> {
+        let (corpus, (sender, batches)) = (self.clone(), mpsc::sync_channel(1));
+        let batch =
+            move |number: u64| corpus.part(part.clone(), size, |at| order.sequence(number * size as u64 + at as u64));
+        thread::spawn(move || (taken..).try_for_each(|number| sender.send(batch(number))).is_ok());
+        move || batches.recv().unwrap_or_else(|_| Err(Error::Run("the thread that reads the data has crashed".into())))
+    }
+}
