@@ -106,7 +106,7 @@ pub(crate) fn open_driver() -> Result<()> {
     match keep_open(Path::new("libcuda.so.1")) {
         Some(_) => Ok(()),
         None => Err(Error::unavailable(
-            "the NVIDIA driver (libcuda.so.1) was not found; install it, or in a container pass the GPU in (--gpus all)",
+            "the NVIDIA driver (libcuda.so.1) was not found; install it, or in a container pass the GPU in",
         )),
     }
 }

@@ -125,7 +125,7 @@ impl Backend for Vulkan {
         if let Some(bytes) = widest.filter(|bytes| bytes + ALIGNMENT > limit.into()) {
             let [needed, limit] = [bytes, limit.into()].map(|bytes| bytes.div_ceil(1 << 20));
             return Err(Error::unsupported(format!(
-                "a tensor spans {needed} MiB, and a shader on this device reaches less than {limit}; lower --batch, or use a smaller model"
+                "a tensor spans {needed} MiB, and a shader on this device reaches less than {limit}; use a smaller micro-batch or model"
             )));
         }
         // Mesa's drivers for real GPUs give their makers' numbers.

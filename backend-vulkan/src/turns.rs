@@ -23,7 +23,7 @@ pub(crate) fn check(op: &Op<View>) -> Result<()> {
         ..BUDGET => Ok(()),
         turns => Err(Error::unsupported(format!(
             "Mesa's software device cuts a shader's loops short after {BUDGET} turns, and this {} may take {turns}; \
-             lower --seq-len or --batch, or use --backend cpu",
+             use shorter sequences, a smaller micro-batch or the CPU backend",
             op.name()
         ))),
     }

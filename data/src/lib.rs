@@ -13,11 +13,13 @@ pub mod files;
 pub mod hub;
 mod progress;
 pub mod random;
+mod setting;
 pub mod tokenizer;
 
 pub use edition::Edition;
 pub use error::{Error, Result};
 pub use progress::Progress;
+pub use setting::Setting;
 
 /// For property tests that try the same cases in every run.
 #[cfg(test)]

@@ -61,29 +61,62 @@ pub struct Peaks {
     pub fp8: Option<f64>,
 }
 
-/// The words of a card's name, and its peaks. The first match wins.
-const CARDS: &[(&[&str], f64, Option<f64>)] = &[
-    (&["A100"], 312.0, None),
-    (&["L40S"], 362.0, Some(733.0)),
-    (&["H100", "PCIe"], 756.0, Some(1513.0)),
-    (&["H100", "NVL"], 835.0, Some(1671.0)),
-    (&["H100"], 989.0, Some(1979.0)),
-    (&["H200", "NVL"], 835.0, Some(1671.0)),
-    (&["H200"], 989.0, Some(1979.0)),
-    (&["GH200"], 989.0, Some(1979.0)),
-    (&["B200"], 2250.0, Some(4500.0)),
-    (&["GB200"], 2500.0, Some(5000.0)),
-    (&["MI300X"], 1307.0, Some(2615.0)),
-    (&["MI325X"], 1307.0, Some(2615.0)),
-    (&["MI350X"], 2307.0, Some(4614.0)),
-    (&["MI355X"], 2517.0, Some(5033.0)),
-];
+/// A model of GPU.
+#[derive(Clone, Copy, Debug)]
+#[doc(hidden)]
+pub struct Card {
+    /// The words, joined by `-`, that its driver's name for it has.
+    pub name: &'static str,
+    /// Its [`Architecture::target`].
+    pub target: &'static str,
+    pub peaks: Peaks,
+    /// Known for the cards that a run can be planned for.
+    pub capacity: Option<Capacity>,
+}
+
+/// What a plan needs to know of a card besides its speed.
+#[derive(Clone, Copy, Debug)]
+#[doc(hidden)]
+pub struct Capacity {
+    /// Once the driver and its libraries have taken theirs.
+    pub free_gib: f64,
+    /// Bytes per second to the other GPUs of its machine, one way.
+    pub link: f64,
+}
+
+const fn card(name: &'static str, target: &'static str, bf16: f64, fp8: Option<f64>) -> Card {
+    Card { name, target, peaks: Peaks { bf16, fp8 }, capacity: None }
+}
+
+impl Card {
+    /// Of those that match a name, the first counts.
+    pub const ALL: &[Self] = &[
+        card("a100", "sm_80", 312.0, None).with(78.5, 300e9),
+        card("l40s", "sm_89", 362.0, Some(733.0)).with(43.5, 32e9),
+        card("h100-pcie", "sm_90", 756.0, Some(1513.0)),
+        card("h100-nvl", "sm_90", 835.0, Some(1671.0)),
+        card("h100", "sm_90", 989.0, Some(1979.0)).with(78.5, 450e9),
+        card("h200-nvl", "sm_90", 835.0, Some(1671.0)),
+        card("h200", "sm_90", 989.0, Some(1979.0)).with(139.0, 450e9),
+        card("gh200", "sm_90", 989.0, Some(1979.0)),
+        card("b200", "sm_100", 2250.0, Some(4500.0)).with(177.5, 900e9),
+        card("gb200", "sm_100", 2500.0, Some(5000.0)),
+        card("mi300x", "gfx942", 1307.0, Some(2615.0)).with(191.0, 448e9),
+        card("mi325x", "gfx942", 1307.0, Some(2615.0)).with(255.0, 448e9),
+        card("mi350x", "gfx950", 2307.0, Some(4614.0)),
+        card("mi355x", "gfx950", 2517.0, Some(5033.0)).with(287.0, 538e9),
+    ];
+
+    const fn with(self, free_gib: f64, link: f64) -> Self {
+        Self { capacity: Some(Capacity { free_gib, link }), ..self }
+    }
+}
 
 impl Peaks {
     /// The peaks of the card that its driver calls `name`. Unknown cards and MIG slices have none.
     pub fn of_card(name: &str) -> Option<Self> {
         let has = |word: &str| name.split([' ', '-']).any(|part| part.eq_ignore_ascii_case(word));
-        let &(_, bf16, fp8) = CARDS.iter().find(|(words, ..)| words.iter().all(|word| has(word)))?;
-        (!has("MIG")).then_some(Self { bf16, fp8 })
+        let card = Card::ALL.iter().find(|card| card.name.split('-').all(has))?;
+        (!has("MIG")).then_some(card.peaks)
     }
 }

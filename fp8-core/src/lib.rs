@@ -11,7 +11,7 @@ mod rounding;
 mod scale;
 
 pub use abi::{DType, Flavor, ScaleGrid, ScaleLayout, ScaleRule, Scaling, Unit};
-pub use architecture::{Architecture, Peaks};
+pub use architecture::{Architecture, Capacity, Card, Peaks};
 pub use format::{E8M0, Format, Role};
 pub use history::AmaxHistory;
 pub use recipe::{Product, Products, Quantization, Recipe, UnknownRecipe};

@@ -20,6 +20,7 @@ use crate::files::writer::{SHARD_BYTES, write_checkpoint};
 use crate::layers::linear::Linear;
 use crate::layout::{Layout, Part};
 use crate::progress::Progress;
+use crate::setting::{BF16_LAYERS, FORMAT};
 use crate::source::Source;
 use crate::{balance, pretrained, selection};
 
@@ -139,8 +140,8 @@ impl Source {
         let problem =
             format!("not every reader takes FP8 in partial blocks of {BLOCK} by {BLOCK}, as {misfits} would have");
         match (names.is_empty(), misfits.is_empty()) {
-            (true, true) => refuse!("--bf16-layers leaves no layer in FP8; use --format bf16"),
-            (true, false) => refuse!("{problem}; use --format bf16"),
+            (true, true) => refuse!("{BF16_LAYERS} leaves no layer in FP8; use {FORMAT} bf16"),
+            (true, false) => refuse!("{problem}; use {FORMAT} bf16"),
             (false, false) => progress.note(&format!("{problem}; these and what is packed with them stay in BF16")),
             (false, true) => {}
         }

@@ -11,6 +11,7 @@ use crate::layers::core_attention::{Past, Sequences};
 use crate::layers::spec::BlockSpec;
 use crate::model::Model;
 use crate::random::{Purpose, generator};
+use crate::setting::TEMPERATURE;
 use crate::step::Step;
 
 /// A long prompt is read in pieces of this many tokens, which bounds its activations.
@@ -58,7 +59,7 @@ impl Model<'_> {
         mut write: impl FnMut(&str),
     ) -> Result<usize> {
         if !(sampling.temperature >= 0.0 && sampling.temperature.is_finite()) {
-            refuse!("--temperature must be 0 or more, not {}", sampling.temperature);
+            refuse!("{TEMPERATURE} must be 0 or more, not {}", sampling.temperature);
         }
         let (tokenizer, stops) = (&self.source.tokenizer, self.source.stop_tokens()?);
         let mut text = within_vocabulary(prompt.into_iter().map(i128::from), self.source.config.vocab)?;

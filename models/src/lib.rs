@@ -27,6 +27,7 @@ mod progress;
 mod random;
 mod rope;
 mod selection;
+mod setting;
 mod sharding;
 mod source;
 mod step;

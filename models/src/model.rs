@@ -17,6 +17,7 @@ use crate::files::output::Output;
 use crate::layers::head::Targets;
 use crate::layout::{Layout, Parameter};
 use crate::progress::Progress;
+use crate::setting::BATCH;
 use crate::sharding::{Mesh, Placement, on_all_ranks, total};
 use crate::source::Source;
 use crate::step::Step;
@@ -154,7 +155,7 @@ impl<'a> Model<'a> {
         progress: &mut dyn Progress,
     ) -> Result<Evaluation> {
         if batch == 0 {
-            refuse!("--batch must be at least 1");
+            refuse!("{BATCH} must be at least 1");
         }
         let (mut step, rope) = (self.step(), self.rope_table(corpus.seq_len())?);
         let (ranks, mut sum, mut counted) = (self.ranks(), 0.0, 0);

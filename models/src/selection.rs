@@ -8,6 +8,7 @@ use crate::error::{Result, refuse};
 use crate::layout::{Layout, Parameter};
 use crate::probe::layer_name;
 use crate::progress::Progress;
+use crate::setting::BF16_LAYERS;
 use crate::source::Source;
 
 impl Source {
@@ -28,10 +29,10 @@ impl Source {
             |name: &str| is_named("lm_head.weight", name) || parts.iter().any(|part| is_named(part.name, name));
         if let Some(name) = names.iter().find(|name| !is_known(name)) {
             let example = decoder.linears().last().map_or(String::new(), |linear| layer_name(&layout, linear.weight));
-            refuse!("--bf16-layers: the model has no layer `{name}`; give a name like `{example}`, or a part of one");
+            refuse!("{BF16_LAYERS}: the model has no layer `{name}`; give a name like `{example}`, or a part of one");
         }
         for name in names.iter().filter(|&name| chosen(&decoder, &layout, slice::from_ref(name)).is_empty()) {
-            progress.note(&format!("`{name}` is never in FP8, so --bf16-layers changes nothing for it"));
+            progress.note(&format!("`{name}` is never in FP8, so {BF16_LAYERS} changes nothing for it"));
         }
         let new: Vec<_> = names.iter().filter(|name| !self.config.bf16_layers.contains(name)).cloned().collect();
         self.config.bf16_layers.extend(new);
@@ -41,7 +42,7 @@ impl Source {
         let mut tensors = weights.flat_map(|weight| layout.names(weight));
         if let Some(other) = tensors.find(|tensor| !names.iter().any(|name| is_named(tensor, name))) {
             progress.note(&format!(
-                "layers that share a GEMM stay in BF16 together, so --bf16-layers also keeps those like `{other}`"
+                "layers that share a GEMM stay in BF16 together, so {BF16_LAYERS} also keeps those like `{other}`"
             ));
         }
         Ok(())

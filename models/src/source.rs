@@ -1,4 +1,4 @@
-//! What `--model` names: a shape, a tokenizer, and perhaps weights.
+//! A model as a user names it: a shape, a tokenizer, and perhaps weights.
 
 use std::path::{Path, PathBuf};
 

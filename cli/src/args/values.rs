@@ -3,7 +3,7 @@
 use fp8_core::{Flavor, Recipe};
 use fp8_models::{Decay, ExportFormat, State};
 
-use crate::cards::Card;
+use crate::cards::PlannedCard;
 
 type Parsed<T> = Result<T, String>;
 
@@ -45,8 +45,8 @@ pub fn state(text: &str) -> Parsed<State> {
     one_of(text, State::ALL, |state| state.name().into())
 }
 
-pub fn card(text: &str) -> Parsed<Card> {
-    one_of(text, Card::ALL, |card| card.name.into())
+pub fn card(text: &str) -> Parsed<PlannedCard> {
+    one_of(text, &PlannedCard::all(), |planned| planned.card.name.into())
 }
 
 pub fn flavor(text: &str) -> Parsed<Flavor> {

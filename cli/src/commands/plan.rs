@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::args::StepArgs;
 use crate::args::values::card;
-use crate::cards::Card;
+use crate::cards::PlannedCard;
 use crate::console::{Console, gib, speed};
 use crate::device::DeviceArgs;
 use crate::failure::{Failure, Result};
@@ -22,9 +22,8 @@ const NOTABLE_SHARE: u64 = 50;
 pub struct PlanArgs {
     #[command(flatten)]
     pub step: StepArgs,
-    /// Plan for a GPU that need not be there: a100, l40s, h100, h200, b200, mi300x, mi325x or mi355x [default: --backend]
-    #[arg(long, value_parser = card)]
-    pub card: Option<Card>,
+    #[arg(long, value_parser = card, help = PlannedCard::help())]
+    pub card: Option<PlannedCard>,
     /// Give the model this many layers
     #[arg(long, value_name = "N")]
     pub layers: Option<usize>,
@@ -96,7 +95,7 @@ pub fn run(args: &PlanArgs, console: &mut Console) -> Result<()> {
         json["ranks"] = ranks.count().into();
         text += &traffic(&plan.traffic, &mut json);
         let project = |link| Projection::new(&plan, source.config(), &settings, device.info(), link);
-        text += &match args.card.and_then(|card| project(card.link)) {
+        text += &match args.card.and_then(|card| project(card.capacity.link)) {
             Some(step) => projection(&step, settings.tokens(), &mut json),
             None => "\n--card adds a projection of the step's time".into(),
         };

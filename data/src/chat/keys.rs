@@ -1,5 +1,6 @@
 //! What the other keys of a record or a message mean, as published datasets and other trainers use them.
 
+use crate::setting::DROP_KEYS;
 use serde_json::{Map, Value};
 
 /// Where a message has its reasoning.
@@ -79,7 +80,7 @@ pub(super) fn is_learned(keys: &Map<String, Value>) -> Result<bool, String> {
         };
         is_learned &= verdict.ok_or_else(|| {
             format!(
-                "has the `{key}` {:.40}; give a `weight` of 1 to learn a message or 0 not to, or give `drop_keys` {key}",
+                "has the `{key}` {:.40}; give a `weight` of 1 to learn a message or 0 not to, or give {DROP_KEYS} {key}",
                 value.to_string()
             )
         })?;

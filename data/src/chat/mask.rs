@@ -9,6 +9,7 @@ use super::forms::{calls, function};
 use super::keys::leaves;
 use super::rendering::Rendering;
 use super::{Result, python};
+use crate::setting::CHAT_TEMPLATE;
 use crate::tokenizer::Token;
 
 /// Where an answer lies among the fragments of the other messages.
@@ -99,7 +100,7 @@ impl<'a> Masker<'a> {
         if ends.peek().is_none() {
             return Err(format!(
                 "the chat template follows the assistant's turn with {:?}, and not with a special token, so the model \
-                 would not learn to stop; give a `chat_template` that does",
+                 would not learn to stop; give a {CHAT_TEMPLATE} that does",
                 format!("{:.20}", &text[said.end..])
             ));
         }
@@ -125,7 +126,7 @@ impl<'a> Masker<'a> {
 fn entangled(index: usize) -> String {
     format!(
         "the chat template does not set message {} apart from the others, so it cannot be learned alone; give another \
-         `chat_template`, or give the message `\"weight\": 0`",
+         {CHAT_TEMPLATE}, or give the message `\"weight\": 0`",
         index + 1
     )
 }

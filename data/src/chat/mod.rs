@@ -27,6 +27,7 @@ pub(crate) use self::record::DEFAULT_FIELD;
 use self::rendering::{Rendering, current_answer};
 use self::template::Template;
 use crate::error::{Error, refuse};
+use crate::setting::{CHAT_TEMPLATE, TOKENIZER};
 use crate::tokenizer::Tokenizer;
 
 /// The error is what is wrong with a chat or its template, for the caller to say where.
@@ -50,8 +51,8 @@ impl<'a> ChatFormat<'a> {
     pub fn new(tokenizer: &'a Tokenizer) -> crate::Result<Self> {
         let Some(source) = tokenizer.chat_template() else {
             match tokenizer.is_bytes() {
-                true => refuse!("chats need a tokenizer with a chat template; give `tokenizer`"),
-                false => refuse!("the model has no chat template; give one with `chat_template`"),
+                true => refuse!("chats need a tokenizer with a chat template; give {TOKENIZER}"),
+                false => refuse!("the model has no chat template; give one with {CHAT_TEMPLATE}"),
             }
         };
         let template = Template::new(&source, tokenizer.named_tokens(), tokenizer.edition()).map_err(Error::Input)?;

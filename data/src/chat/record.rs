@@ -3,6 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use super::keys::{carries_content, is_learned, strings};
+use crate::setting::DROP_KEYS;
 
 /// The field that holds the text of a record unless another is named.
 pub(crate) const DEFAULT_FIELD: &str = "text";
@@ -114,7 +115,7 @@ impl Chat {
             let is_repeated = |text: &&str| own.iter().any(|own| own.contains(text.trim()));
             if theirs.is_empty() || !theirs.iter().all(is_repeated) {
                 return Err(format!(
-                    "has `{key}`, which its messages lack; put it into one, or give `drop_keys` {key} to leave it out"
+                    "has `{key}`, which its messages lack; put it into one, or give {DROP_KEYS} {key} to leave it out"
                 ));
             }
         }

@@ -10,6 +10,7 @@ use super::keys::strings;
 use super::markers::{Fragment, Kind, Located, Marker, Span};
 use super::template::{Renderer, jinja};
 use super::{Result, common_prefix};
+use crate::setting::{CHAT_TEMPLATE, DROP_KEYS};
 use crate::tokenizer::{Token, Tokenizer};
 
 pub(super) struct Rendering<'a> {
@@ -69,7 +70,7 @@ impl<'a> Rendering<'a> {
             let start = common_prefix(&text, &located.text);
             return Err(format!(
                 "the chat template rewrites a message at {:?}, so its text cannot be told from the template's; give \
-                 another `chat_template`",
+                 another {CHAT_TEMPLATE}",
                 format!("{:.30}", &text[start..])
             ));
         }
@@ -137,11 +138,10 @@ impl<'a> Rendering<'a> {
             return Ok(());
         }
         match self.renderer.render(&self.marked_messages, &().into(), false) {
-            Ok(marked) if Located::new(&marked, self.fragments.len()).text == self.located.text => {
-                Err("the chat template leaves out its `tools`; give a `chat_template` that writes them, or give \
-                 `drop_keys` tools to leave them out"
-                    .into())
-            }
+            Ok(marked) if Located::new(&marked, self.fragments.len()).text == self.located.text => Err(format!(
+                "the chat template leaves out its `tools`; give a {CHAT_TEMPLATE} that writes them, or give \
+                 {DROP_KEYS} tools to leave them out"
+            )),
             _ => Ok(()),
         }
     }
@@ -150,10 +150,10 @@ impl<'a> Rendering<'a> {
         let (number, role) = (index + 1, &self.messages[index]["role"]);
         let remedy = match key {
             "content" => "change the message".to_owned(),
-            _ => format!("give `drop_keys` {key} to leave it out"),
+            _ => format!("give {DROP_KEYS} {key} to leave it out"),
         };
         format!(
-            "the chat template leaves out some of the `{key}` of message {number}, of {role}; give a `chat_template` \
+            "the chat template leaves out some of the `{key}` of message {number}, of {role}; give a {CHAT_TEMPLATE} \
              that writes it, or {remedy}"
         )
     }

@@ -12,6 +12,7 @@ use super::json_lines::{self, Omissions};
 use super::{ReadOptions, header, inputs, table};
 use crate::error::{Error, Result};
 use crate::files::{BYTE_ORDER_MARK, wide_encoding};
+use crate::setting::FIELD;
 
 const BUFFER_BYTES: usize = 1 << 16;
 /// Enough of a file to tell its kind.
@@ -121,5 +122,5 @@ fn plain_text(path: &Path, mut contents: impl Read, batcher: &mut Batcher) -> Re
 
 pub(super) fn missing_field(field: &str, others: impl Iterator<Item = String>) -> String {
     let others: Vec<_> = others.take(10).map(|name| format!("{name:?}")).collect();
-    format!("has no `{field}`, only [{:.200}]; `field` names the one that holds the text", others.join(", "))
+    format!("has no `{field}`, only [{:.200}]; {FIELD} names the one that holds the text", others.join(", "))
 }

@@ -7,6 +7,7 @@ use super::Corpus;
 use super::stream::Part;
 use crate::error::{Result, refuse};
 use crate::random::mix;
+use crate::setting::{DATA, VAL, VAL_FRACTION};
 
 /// More than this many documents are considered, so that a small corpus is seen whole.
 const CANDIDATES: f64 = 4096.0;
@@ -24,7 +25,7 @@ impl Corpus {
     /// It depends on no seed, so runs that differ in theirs validate on the same text.
     pub fn hold_out(self, fraction: f64) -> Result<(Self, Self)> {
         if !(fraction > 0.0 && fraction < 1.0) || self.fingerprint.held_out_documents > 0 {
-            refuse!("`val_fraction` must be given once, and be above 0 and below 1, not {fraction}");
+            refuse!("{VAL_FRACTION} must be given once, and be above 0 and below 1, not {fraction}");
         }
         let (sides, documents) = match self.fingerprint.edition.is_first() {
             true => self.split_in_first_edition(fraction)?,
@@ -32,9 +33,9 @@ impl Corpus {
         };
         let ([training, validation], mut all) = (sides, self);
         all.fingerprint.held_out_documents = documents;
-        let mut validation = all.clone().with("what `val_fraction` holds out", validation)?;
+        let mut validation = all.clone().with(&format!("what {VAL_FRACTION} holds out"), validation)?;
         validation.left_out = Default::default();
-        Ok((all.with("what `val_fraction` leaves", training)?, validation))
+        Ok((all.with(&format!("what {VAL_FRACTION} leaves"), training)?, validation))
     }
 
     /// Leaves out each document that `validation` has too.
@@ -48,11 +49,11 @@ impl Corpus {
         let ([training, _], copies) = self.split(&held)?;
         if training.is_empty() {
             refuse!(
-                "all of `data` is in `val` too, so nothing is left to train on; give other data, or `val_fraction`"
+                "all of {DATA} is in {VAL} too, so nothing is left to train on; give other data, or {VAL_FRACTION}"
             );
         }
         self.left_out.copies_of_validation += copies;
-        self.with("what `val` leaves of the data", training)
+        self.with(&format!("what {VAL} leaves of the data"), training)
     }
 
     /// The keys to hold out: in their order, each that brings the tokens nearer to their share.
@@ -87,8 +88,8 @@ impl Corpus {
             let Some((&key, &tokens)) = smallest else { return Err(one_document()) };
             if tokens > 2.0 * target + 0.02 * total {
                 refuse!(
-                    "`val_fraction` {fraction} holds out whole documents, and the smallest, with its copies, is {:.2} of \
-                     the tokens; raise it to that, or give `val`",
+                    "{VAL_FRACTION} {fraction} holds out whole documents, and the smallest, with its copies, is {:.2} of \
+                     the tokens; raise it to that, or give {VAL}",
                     tokens / total
                 );
             }
@@ -145,9 +146,8 @@ impl Corpus {
 }
 
 fn one_document() -> crate::Error {
-    crate::Error::Input(
-        "`val_fraction` holds out whole documents, and the data is one or its copies, as a file of text or of ids is; \
-         give `val`, several files, or JSON Lines"
-            .into(),
-    )
+    crate::Error::Input(format!(
+        "{VAL_FRACTION} holds out whole documents, and the data is one or its copies, as a file of text or of ids is; \
+         give {VAL}, several files, or JSON Lines"
+    ))
 }

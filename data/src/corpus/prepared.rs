@@ -16,6 +16,7 @@ use crate::error::{Error, Result, refuse};
 use crate::files::partial::Partial;
 use crate::files::read_json;
 use crate::progress::Progress;
+use crate::setting::{CHAT_TEMPLATE, TOKENIZER};
 use crate::tokenizer::{Tokenizer, TokenizerHash};
 
 /// Every later release must read every earlier version.
@@ -134,15 +135,15 @@ pub(super) fn open(folder: &Path, vocabulary: Vocabulary) -> Result<Shard> {
     if !is_read {
         let problem = match tokenizer {
             Some(_) => format!(
-                "another tokenizer than the model's; prepare it again, or give `tokenizer` {}",
+                "another tokenizer than the model's; prepare it again, or give {TOKENIZER} {}",
                 folder.display()
             ),
-            None => "no tokenizer, and the model has one; prepare it again with `tokenizer`".to_owned(),
+            None => format!("no tokenizer, and the model has one; prepare it again with {TOKENIZER}"),
         };
         return Err(Error::in_file(folder, format_args!("was prepared with {problem}")));
     }
     if chat_template.is_some() && chat_template != vocabulary.tokenizer.chat_template_hash() {
-        let remedy = format!("prepare it again, or give `chat_template` {}", folder.display());
+        let remedy = format!("prepare it again, or give {CHAT_TEMPLATE} {}", folder.display());
         return Err(Error::in_file(folder, format_args!("has another chat template than the model's; {remedy}")));
     }
     let (ids, starts) = (Array::open(&folder.join(IDS))?, Array::open(&folder.join(STARTS))?);

@@ -9,6 +9,7 @@ use super::packing::Packing;
 use super::{Batch, Corpus, Order};
 use crate::error::{Error, Result, refuse};
 use crate::progress::Progress;
+use crate::setting::SEQ_LEN;
 
 /// A fitted length is a multiple of this, as the blocks of FP8 scales are.
 const GRANULE: usize = 128;
@@ -40,7 +41,7 @@ impl Corpus {
     /// The same tokens in sequences of another length.
     pub fn with_seq_len(mut self, seq_len: SeqLen) -> Result<Self> {
         self.seq_len = match seq_len {
-            SeqLen::Exactly(0) => refuse!("`seq_len` must be at least 1"),
+            SeqLen::Exactly(0) => refuse!("{SEQ_LEN} must be at least 1"),
             SeqLen::Exactly(seq_len) => seq_len,
             SeqLen::Fitted { least, most } if self.has_chats() => {
                 let mut longest = None;
@@ -75,8 +76,8 @@ impl Corpus {
         match self.sequences {
             Sequences::Chats(_) => self.pack(name),
             _ if tokens <= seq_len => refuse!(
-                "{name} is too short: it has {tokens} tokens, and one sequence of `seq_len` {seq_len} takes {}; give \
-                 more data or a smaller `seq_len`",
+                "{name} is too short: it has {tokens} tokens, and one sequence of {SEQ_LEN} {seq_len} takes {}; give \
+                 more data or a smaller {SEQ_LEN}",
                 seq_len + 1
             ),
             Sequences::Masked(_) => self.mask_documents(),
@@ -88,7 +89,7 @@ impl Corpus {
         let (mut packing, seq_len) = (Packing::default(), self.seq_len as u64);
         self.chats(|chat| packing.add(chat, seq_len))?;
         if packing.sequences.is_empty() {
-            refuse!("no chat of {name} fits `seq_len` {seq_len}; the longest needs {}", packing.longest);
+            refuse!("no chat of {name} fits {SEQ_LEN} {seq_len}; the longest needs {}", packing.longest);
         }
         self.sequences = Sequences::Chats(packing.into());
         Ok(self)
@@ -144,7 +145,7 @@ impl Corpus {
         progress.note(&format!("{name}: {chats} chats fill {sequences} sequences of {seq_len} tokens to {full}%"));
         if *overlong > 0 {
             progress.warn(&format!(
-                "{name}: {overlong} of {} chats are longer than `seq_len` {seq_len}, and are left out; `seq_len` \
+                "{name}: {overlong} of {} chats are longer than {SEQ_LEN} {seq_len}, and are left out; {SEQ_LEN} \
                  {longest} takes them all",
                 chats as u64 + overlong
             ));

@@ -11,6 +11,7 @@ use parquet::file::reader::{FileReader, SerializedFileReader};
 use super::chunks::Batcher;
 use super::documents::missing_field;
 use crate::error::{Error, Result};
+use crate::setting::FIELD;
 
 /// With the first byte of the first page's header, which no text has.
 pub(super) const MAGIC: &[u8] = b"PAR1\x15";
@@ -35,7 +36,7 @@ pub(super) fn read(path: &Path, field: &str, batcher: &mut Batcher, done: &Atomi
         else {
             return Err(Error::in_file(
                 path,
-                format_args!("its `{field}` is not text; `field` names a column that is"),
+                format_args!("its `{field}` is not text; {FIELD} names a column that is"),
             ));
         };
         while texts.read_records(ROWS, Some(&mut levels), None, &mut values).map_err(damaged)?.0 > 0 {

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use tempfile::TempDir;
 
 use crate::error::{Result, refuse};
+use crate::setting::OUT;
 
 /// The start of the name of anything that is not whole, or no longer. [`sweep`] goes by it, so no user's folder may have it.
 const PREFIX: &str = ".fp8-partial-";
@@ -21,11 +22,11 @@ impl Partial {
     /// Refuses an `out` that a new folder could not replace. Worth asking before the work.
     pub fn check(out: &Path) -> Result<()> {
         if out.exists() && !fs::read_dir(out).is_ok_and(|mut entries| entries.next().is_none()) {
-            refuse!("{} exists, and is never overwritten; choose another `out`", out.display());
+            refuse!("{} exists, and is never overwritten; choose another {OUT}", out.display());
         }
         // An empty folder gives way, unless it is a link or a mount point.
         if out.symlink_metadata().is_ok() && fs::remove_dir(out).and_then(|()| fs::create_dir(out)).is_err() {
-            refuse!("{} cannot be replaced; give `out` a new folder inside it", out.display());
+            refuse!("{} cannot be replaced; give {OUT} a new folder inside it", out.display());
         }
         Ok(())
     }

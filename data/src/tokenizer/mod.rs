@@ -14,13 +14,14 @@ use sha2::{Digest, Sha256};
 use tokenizers::{AddedToken, Encoding};
 
 pub(crate) use self::cuts::{CHUNK_BYTES, Cut};
-use self::settings::{CHAT_TEMPLATE, SETTINGS, VOCABULARIES, companions_in, keys_of, template_among};
+use self::settings::{SETTINGS, TEMPLATE_FILE, VOCABULARIES, companions_in, keys_of, template_among};
 pub(crate) use self::spans::Token;
 use crate::edition::Edition;
 use crate::error::{Error, Result, refuse};
 use crate::files::{Companions, read_json_bytes};
 use crate::hub::{self, Snapshot, means_hub};
 use crate::progress::Progress;
+use crate::setting::{CHAT_TEMPLATE, TOKENIZER};
 
 const DEFINITION: &str = "tokenizer.json";
 /// The name that asks for one token for each byte.
@@ -117,11 +118,11 @@ impl Tokenizer {
         if let Some(name) = other_kind {
             tokenizer.objection = Some(format!(
                 "the model has a {name} and no {DEFINITION}, the only kind that can be read; transformers' \
-                 `AutoTokenizer.from_pretrained(MODEL).save_pretrained(DIR)` writes one for `tokenizer`"
+                 `AutoTokenizer.from_pretrained(MODEL).save_pretrained(DIR)` writes one for {TOKENIZER}"
             ));
         } else if vocab > BYTE_TOKENS && !settings::model_end_tokens(folder).is_empty() {
             tokenizer.objection = Some(format!(
-                "the model has {vocab} tokens and no {DEFINITION}; name one with `tokenizer`, or set that to \
+                "the model has {vocab} tokens and no {DEFINITION}; name one with {TOKENIZER}, or set that to \
                  {BYTES} if it was trained on bytes"
             ));
         }
@@ -165,7 +166,7 @@ impl Tokenizer {
             refuse!("{objection}");
         }
         if self.is_bytes() && vocab > BYTE_TOKENS {
-            progress.note("the model has no tokenizer.json, so text is read as bytes; `tokenizer` names one");
+            progress.note(&format!("the model has no tokenizer.json, so text is read as bytes; {TOKENIZER} names one"));
         }
         Ok(())
     }
@@ -274,7 +275,7 @@ impl Tokenizer {
     }
 
     pub(crate) fn chat_template(&self) -> Option<String> {
-        match self.files.get(CHAT_TEMPLATE) {
+        match self.files.get(TEMPLATE_FILE) {
             _ if self.is_bytes() => None,
             // As Python reads a file of text.
             Some(source) => Some(String::from_utf8_lossy(source).replace("\r\n", "\n")),
@@ -289,7 +290,7 @@ impl Tokenizer {
     /// Takes the template in a file of Jinja or JSON, or that of the tokenizer in a folder or on the hub.
     pub fn set_chat_template(&mut self, name: &str, progress: &mut dyn Progress) -> Result<()> {
         if self.is_bytes() {
-            refuse!("`chat_template` needs a tokenizer; give `tokenizer`");
+            refuse!("{CHAT_TEMPLATE} needs a tokenizer; give {TOKENIZER}");
         }
         let path = Path::new(name);
         let source = if path.is_dir() || means_hub(name) && !name.ends_with(".jinja") {
@@ -299,7 +300,7 @@ impl Tokenizer {
             // As Jinja, a `tokenizer_config.json` would put all its other keys into each chat.
             serde_json::from_str::<Map<_, _>>(&text).map_or(Some(text), |keys| template_among(&keys))
         };
-        self.files.set(CHAT_TEMPLATE, source.ok_or_else(|| Error::in_file(path, "has no chat template"))?.into());
+        self.files.set(TEMPLATE_FILE, source.ok_or_else(|| Error::in_file(path, "has no chat template"))?.into());
         Ok(())
     }
 }

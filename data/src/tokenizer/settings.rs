@@ -13,10 +13,10 @@ use crate::files::{Companions, read_json};
 pub(super) const SETTINGS: &str = "tokenizer_config.json";
 const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 const ADDED_TOKENS: &str = "added_tokens.json";
-pub(super) const CHAT_TEMPLATE: &str = "chat_template.jinja";
+pub(super) const TEMPLATE_FILE: &str = "chat_template.jinja";
 /// Where tokenizers of other kinds have their tokens. We only pass them on.
 pub(super) const VOCABULARIES: [&str; 4] = ["tokenizer.model", "tiktoken.model", "tekken.json", "vocab.json"];
-const OTHERS: [&str; 5] = [SETTINGS, SPECIAL_TOKENS, ADDED_TOKENS, CHAT_TEMPLATE, "merges.txt"];
+const OTHERS: [&str; 5] = [SETTINGS, SPECIAL_TOKENS, ADDED_TOKENS, TEMPLATE_FILE, "merges.txt"];
 /// In the order in which transformers gives ids to those that are new.
 const NAMES: [&str; 7] = ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
 

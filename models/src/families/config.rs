@@ -12,6 +12,7 @@ use crate::layers::block::Block;
 use crate::layers::spec::{BlockSpec, ExpertsSpec};
 use crate::layout::Layout;
 use crate::rope::RopeConfig;
+use crate::setting::LAYERS;
 
 const MAX_VOCAB: usize = 1 << 24;
 const MAX_CONTEXT: usize = 1 << 24;
@@ -190,7 +191,7 @@ impl ModelConfig {
 
     pub(crate) fn set_layers(&mut self, layers: usize) -> Result<()> {
         if !(1..=MAX_LAYERS).contains(&layers) {
-            refuse!("--layers must be from 1 to {MAX_LAYERS}, not {layers}");
+            refuse!("{LAYERS} must be from 1 to {MAX_LAYERS}, not {layers}");
         }
         self.source.insert("num_hidden_layers".into(), layers.into());
         self.blocks = Self::parse(self.source.clone())?.blocks;

@@ -15,6 +15,7 @@ use super::{Cut, Mesh};
 use crate::error::Result;
 use crate::layers::router::Routing;
 use crate::operand::{Operand, QuantizationSpec};
+use crate::setting::EXPERT_CAPACITY;
 use crate::step::Step;
 
 /// The all-to-alls to and from one router's experts, for one micro-batch.
@@ -180,7 +181,7 @@ impl AllToAllPlan {
             let (load, rank) = (loads.iter().sum::<u64>() as f64 / share, mesh.all.rank() - ranks.rank() + rank);
             mesh.overflow.get_or_init(|| format!(
                 "the experts of rank {rank} were sent {load:.2} times their share of the tokens, and have room for {}; \
-                 no token is dropped, so raise --expert-capacity",
+                 no token is dropped, so raise {EXPERT_CAPACITY}",
                 mesh.capacity
             ));
             return Ok(Self::new(&vec![0; counts.len()], ranks));

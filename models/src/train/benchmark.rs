@@ -7,6 +7,7 @@ use super::trainer::{Outcome, Trainer};
 use crate::data::Batch;
 use crate::error::{Error, Result, refuse};
 use crate::random::{Purpose, generator};
+use crate::setting::STEPS;
 
 /// The learning rate does not change a step's work, and this one is small enough to need no warmup.
 const LEARNING_RATE: f64 = 1e-4;
@@ -29,7 +30,7 @@ impl Trainer<'_> {
     /// Runs `untimed` steps, and then times `timed` more.
     pub fn benchmark(&mut self, untimed: usize, timed: usize) -> Result<Benchmark> {
         if timed == 0 {
-            refuse!("--steps must be at least 1");
+            refuse!("{STEPS} must be at least 1");
         }
         (0..untimed).try_for_each(|_| self.random_step().map(drop))?;
         let outcomes = (0..timed).map(|_| self.random_step()).collect::<Result<Vec<_>>>()?;

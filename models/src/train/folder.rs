@@ -14,12 +14,13 @@ use crate::error::{Error, Result, refuse};
 use crate::files::partial::{self, Partial};
 use crate::files::unused;
 use crate::progress::Progress;
+use crate::setting::{MODEL, OUT, RESUME, STEPS};
 use crate::sharding::on_all_ranks;
 use crate::source::Source;
 
 const CONFIG: &str = "config.toml";
 const DATA: &str = "data.json";
-const MODEL: &str = "model";
+const MODEL_FOLDER: &str = "model";
 
 /// A folder that belongs to one run, and while this value lives, to one job. All its ranks make the same calls, and
 /// only the first writes anything but tensors.
@@ -37,13 +38,14 @@ impl RunFolder {
     #[doc(hidden)]
     pub fn check(path: &Path) -> Result<()> {
         if path.exists() && !path.is_dir() {
-            refuse!("{} is a file; give --out a folder", path.display());
+            refuse!("{} is a file; give {OUT} a folder", path.display());
         }
-        if let Some(name) =
-            [METRICS, MODEL, CONFIG, CheckpointManager::FOLDER, HEALTH, EVENTS].into_iter().find(|name| has(path, name))
+        if let Some(name) = [METRICS, MODEL_FOLDER, CONFIG, CheckpointManager::FOLDER, HEALTH, EVENTS]
+            .into_iter()
+            .find(|name| has(path, name))
         {
-            let remedy = if has(path, METRICS) { "add --resume, or choose" } else { "choose" };
-            refuse!("{} already has `{name}`, which is never overwritten; {remedy} another --out", path.display());
+            let remedy = if has(path, METRICS) { format!("add {RESUME}, or choose") } else { "choose".into() };
+            refuse!("{} already has `{name}`, which is never overwritten; {remedy} another {OUT}", path.display());
         }
         Ok(())
     }
@@ -88,7 +90,7 @@ impl RunFolder {
         let barely_begun = fs::metadata(path.join(METRICS)).is_ok_and(|metrics| metrics.len() == 0);
         if !(has(path, CONFIG) || barely_begun) {
             if has(path, METRICS) || has(path, CheckpointManager::FOLDER) {
-                refuse!("{} has no {CONFIG}, so its run cannot resume; restore that, or change --out", path.display());
+                refuse!("{} has no {CONFIG}, so its run cannot resume; restore that, or change {OUT}", path.display());
             }
             return Ok(None);
         }
@@ -96,7 +98,7 @@ impl RunFolder {
         for place in [path, &folder.checkpoints.folder].into_iter().filter(|place| ranks.is_first() && place.exists()) {
             partial::sweep(place).map_err(|cause| Error::writing(place, cause))?;
         }
-        if !has(path, MODEL) {
+        if !has(path, MODEL_FOLDER) {
             folder.checkpoint = folder.checkpoints.newest_whole(progress)?;
         }
         Ok(Some(folder))
@@ -111,7 +113,7 @@ impl RunFolder {
         if self.checkpoint.is_none() {
             refuse!(
                 "the run in {} has finished, and has no checkpoint of its last step, {steps}; to train further, give {} as \
-                 --model, with another --out",
+                 {MODEL}, with another {OUT}",
                 self.path.display(),
                 self.model().display()
             );
@@ -124,7 +126,7 @@ impl RunFolder {
         match if ranks.is_first() { metrics.file.try_lock() } else { Ok(()) } {
             Ok(()) => {}
             Err(TryLockError::WouldBlock) => {
-                refuse!("{} is in use by a live run; stop that one, or choose another --out", path.display())
+                refuse!("{} is in use by a live run; stop that one, or choose another {OUT}", path.display())
             }
             Err(TryLockError::Error(cause)) => {
                 progress.note(&format!("{} cannot be locked ({cause}), so start no other run in it", path.display()));
@@ -147,7 +149,7 @@ impl RunFolder {
 
     /// Where the trained model is saved.
     pub fn model(&self) -> PathBuf {
-        self.path.join(MODEL)
+        self.path.join(MODEL_FOLDER)
     }
 
     /// The step of the checkpoint that the run goes on from, or 0.
@@ -178,7 +180,7 @@ impl RunFolder {
     /// How the run ended, if it has saved its model.
     #[doc(hidden)]
     pub fn outcome(&self) -> Result<Option<Summary>> {
-        if !has(&self.path, MODEL) {
+        if !has(&self.path, MODEL_FOLDER) {
             return Ok(None);
         }
         let mut summary = Summary { finished: true, ..Summary::default() };
@@ -191,12 +193,12 @@ impl RunFolder {
     /// Refuses a run that cannot go on from here. Worth asking before a long preparation.
     #[doc(hidden)]
     pub fn admit(&self, settings: &Settings, data: &Corpus, course: &Course) -> Result<()> {
-        if has(&self.path, MODEL) && self.checkpoint.is_none() {
-            refuse!("the run in {} has finished; choose another --out", self.path.display());
+        if has(&self.path, MODEL_FOLDER) && self.checkpoint.is_none() {
+            refuse!("the run in {} has finished; choose another {OUT}", self.path.display());
         }
         let Some(TrainingState { folder, manifest }) = &self.checkpoint else { return Ok(()) };
         if manifest.step > course.schedule.steps {
-            refuse!("{} is past the end of a run of {} steps; raise --steps", folder.display(), course.schedule.steps);
+            refuse!("{} is past the end of a run of {} steps; raise {STEPS}", folder.display(), course.schedule.steps);
         }
         manifest.run.check(&RunIdentity::of(settings, data, course)).map_err(|problem| Error::in_file(folder, problem))
     }
@@ -224,8 +226,8 @@ impl RunFolder {
         if !self.checkpoints.ranks.is_first() {
             return Ok((Summary { steps: step, ..summary }, None));
         }
-        if has(&self.path, MODEL) {
-            let earlier = unused(&self.path.join(format!("{MODEL}-until-{step}")));
+        if has(&self.path, MODEL_FOLDER) {
+            let earlier = unused(&self.path.join(format!("{MODEL_FOLDER}-until-{step}")));
             fs::rename(self.model(), &earlier).map_err(|cause| Error::writing(&earlier, cause))?;
             progress.note(&format!("the model of step {step} is kept as {}", earlier.display()));
         }
@@ -262,13 +264,13 @@ fn check_shared(folder: &Path, ranks: &Ranks) -> Result<()> {
     }
     // NFS remembers for a minute that a name was missing. So each rank makes the folder, and the mark has a new name.
     let mark = fs::create_dir_all(folder)
-        .and_then(|()| ranks.is_first().then(|| Partial::new(&folder.join(MODEL))).transpose())
+        .and_then(|()| ranks.is_first().then(|| Partial::new(&folder.join(MODEL_FOLDER))).transpose())
         .map_err(|cause| unusable(folder, cause))?;
     let names = ranks.exchange(&mark.as_ref().map(Partial::scratch_name).unwrap_or_default())?;
     match ranks.each(has(folder, &names[0]).into())?.iter().position(|&sees| sees == 0) {
         Some(rank) => {
             refuse!(
-                "--out {} is not the same folder for ranks 0 and {rank}; choose one that all share",
+                "{OUT} {} is not the same folder for ranks 0 and {rank}; choose one that all share",
                 folder.display()
             )
         }
@@ -281,5 +283,5 @@ fn has(folder: &Path, name: &str) -> bool {
 }
 
 fn unusable(folder: &Path, cause: std::io::Error) -> Error {
-    Error::in_file(folder, format_args!("cannot be written: {cause}; choose another --out"))
+    Error::in_file(folder, format_args!("cannot be written: {cause}; choose another {OUT}"))
 }

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use super::checkpoint::{NO_WAY_BACK, RunIdentity, Saver};
+use super::checkpoint::{RunIdentity, Saver, without_way_back};
 use super::config::Course;
 use super::folder::RunFolder;
 use super::metrics::{Health, Logs, Sampler, StepMetrics, Summary, Watch};
@@ -10,6 +10,7 @@ use super::trainer::{Outcome, Trainer};
 use crate::data::{Corpus, Order};
 use crate::error::{Error, Result, refuse};
 use crate::progress::Progress;
+use crate::setting::LR;
 use crate::sharding::{agree, on_all_ranks};
 
 /// So many skipped steps in a row end a run: its weights no longer change, so it will not recover.
@@ -43,7 +44,7 @@ impl Trainer<'_> {
         match (ended, saver) {
             (Err(error @ Error::Diverged(_)), Some(saver)) => return Err(saver.retreat(error)?),
             (Err(error), Some(saver)) => return Err(saver.rescue(self, summary.steps, error, progress)),
-            (Err(Error::Diverged(problem)), None) => return Err(Error::Diverged(format!("{problem}; {NO_WAY_BACK}"))),
+            (Err(error @ Error::Diverged(_)), None) => return Err(without_way_back(&error)),
             (Err(error), None) => return Err(error),
             (Ok(()), Some(saver)) => saver.finish(self, &summary, progress)?,
             (Ok(()), None) => {}
@@ -51,7 +52,7 @@ impl Trainer<'_> {
         // One skipped step may be bad luck.
         if summary.finished && (skipped_in_a_row > 1 || !summary.loss.is_finite()) {
             let skipped = format!("every step from {} on was skipped", summary.steps + 1 - skipped_in_a_row);
-            return Err(Error::Diverged(format!("{skipped}, so the run has ended with ruined weights; lower --lr")));
+            return Err(Error::Diverged(format!("{skipped}, so the run has ended with ruined weights; lower {LR}")));
         }
         Ok(summary)
     }

@@ -22,6 +22,7 @@ use crate::memory::Trace;
 use crate::model::Model;
 use crate::probe::{Probe, Reading};
 use crate::progress::Progress;
+use crate::setting::{AUX_LOSS, BATCH};
 use crate::sharding::{agree, largest, total};
 use crate::source::Source;
 use crate::step::{Step, Training};
@@ -92,7 +93,7 @@ impl<'a> Trainer<'a> {
         let planner = Planner { stream, source, settings, validation };
         let plan = planner.plan(progress)?;
         if settings.aux_loss > 0.0 && source.config.routers().is_none() {
-            progress.note("the model has no experts, so --aux-loss has no effect");
+            progress.note(&format!("the model has no experts, so {AUX_LOSS} has no effect"));
         }
         if plan.choices.values().any(|(.., kept)| !kept) {
             progress.note("to fit in memory, some values are recomputed and not kept; `fp8 plan` shows which");
@@ -318,7 +319,7 @@ impl<'a> Trainer<'a> {
 
 fn counting(stream: &Stream, length: usize) -> Result<Tensor> {
     let Ok(end) = i32::try_from(length) else {
-        refuse!("a micro-batch has {length} heads of latent attention, and the limit is 2^31; lower --batch");
+        refuse!("a micro-batch has {length} heads of latent attention, and the limit is 2^31; lower {BATCH}");
     };
     let tensor = stream.device().tensor(DType::I32, &[length])?;
     stream.upload(&tensor, &(0..end).collect::<Vec<_>>())?;

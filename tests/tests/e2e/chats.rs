@@ -149,7 +149,7 @@ fn a_model_without_a_template_learns_to_answer_and_its_export_stops() {
     let line = format!("train --model llama {FLAGS} --data chats.jsonl --seq-len 32 --steps 60 --lr 3e-3 --out run");
     let said = sandbox.fp8(&format!("{line} --stop-at 30")).exits(0).stderr;
     for words in
-        ["1 of 3 chats are longer", "`seq_len` 45 takes", "2 chats fill 1 sequences", "learned \" four three <unk>\""]
+        ["1 of 3 chats are longer", "--seq-len 45 takes", "2 chats fill 1 sequences", "learned \" four three <unk>\""]
     {
         assert!(said.contains(words), "no `{words}` in {said}");
     }
@@ -182,9 +182,9 @@ fn chats_are_prepared_with_their_mask_and_their_template() {
 fn what_would_teach_the_wrong_thing_is_refused_with_its_line() {
     let sandbox = sandbox();
     let eval = |flags: &str| sandbox.fp8(&format!("eval --model llama --data chats.jsonl {flags}"));
-    eval("").is_refused(&["`tokenizer`"]);
-    eval("--tokenizer words").is_refused(&["`chat_template`"]);
-    eval(&format!("{FLAGS} --seq-len 5")).is_refused(&["no chat", "`seq_len` 5"]);
+    eval("").is_refused(&["--tokenizer"]);
+    eval("--tokenizer words").is_refused(&["--chat-template"]);
+    eval(&format!("{FLAGS} --seq-len 5")).is_refused(&["no chat", "--seq-len 5"]);
     eval(&format!("{FLAGS} --field chosen")).is_refused(&["chats.jsonl:1:", "has no `chosen`"]);
     eval("--tokenizer words --chat-template words/tokenizer_config.json").is_refused(&["has no chat template"]);
     sandbox.write("text.txt", "one two");
@@ -224,8 +224,8 @@ fn what_a_template_has_no_place_for_is_refused_or_dropped_on_purpose() {
     sandbox.write("plain.jsonl", plain);
     sandbox.write("rich.jsonl", rich.to_string());
     let eval = |flags: &str| sandbox.fp8(&format!("eval --model llama {FLAGS} --data {flags}"));
-    eval("rich.jsonl").is_refused(&["rich.jsonl:1:", "`drop_keys` reasoning_content"]);
-    eval("rich.jsonl --drop-keys reasoning_content").is_refused(&["rich.jsonl:1:", "`drop_keys` tools"]);
+    eval("rich.jsonl").is_refused(&["rich.jsonl:1:", "--drop-keys reasoning_content"]);
+    eval("rich.jsonl --drop-keys reasoning_content").is_refused(&["rich.jsonl:1:", "--drop-keys tools"]);
     assert_eq!(eval("rich.jsonl --drop-keys reasoning_content,tools").result(), eval("plain.jsonl").result());
     let line = format!("train --model llama {FLAGS} --data rich.jsonl --drop-keys tools,reasoning_content --steps 2");
     sandbox.fp8(&format!("{line} --stop-at 1 --out run")).exits(0);

@@ -124,7 +124,7 @@ fn a_prepared_corpus_knows_its_documents_and_its_tokenizer() {
     sandbox.fp8(&format!("{train} --stop-at 1 --out run")).exits(0);
     assert!(number(&sandbox.fp8("train --resume --out run").result(), "val_loss") > 0.0);
     assert_eq!(sandbox.read("run/model/tokenizer.json"), sandbox.read("words/tokenizer.json"));
-    sandbox.fp8(&format!("{train} --model llama")).is_refused(&["another tokenizer", "`tokenizer` corpus"]);
+    sandbox.fp8(&format!("{train} --model llama")).is_refused(&["another tokenizer", "--tokenizer corpus"]);
     sandbox.fp8(&format!("{train} --model llama --tokenizer corpus")).exits(0);
     sandbox.write("words/tokenizer_config.json", r#"{"eos_token": "<s>"}"#);
     sandbox.fp8(&format!("{train} --tokenizer words")).is_refused(&["another tokenizer"]);
@@ -144,7 +144,7 @@ fn a_bad_file_is_named_with_its_line_and_leaves_no_corpus() {
     let cut = |bytes: Vec<u8>| bytes[..bytes.len() - 9].to_vec();
     for (name, contents, words) in [
         ("cut.jsonl", after(b"{\"text\": \"unend"), "cut.jsonl:42: is not JSON"),
-        ("key.jsonl", after(b"{\"body\": \"a\"}"), "key.jsonl:42: has no `text`, only [\"body\"]; `field`"),
+        ("key.jsonl", after(b"{\"body\": \"a\"}"), "key.jsonl:42: has no `text`, only [\"body\"]; --field"),
         ("null.jsonl.gz", gzip(&after(b"{\"text\": null}")), "null.jsonl.gz:42: its `text` is null"),
         ("latin.jsonl", after(b"{\"text\": \"caf\xE9\"}"), "latin.jsonl:42: is not UTF-8"),
         ("array.json", b"[\n{\"text\": \"a\"}\n]".to_vec(), "one whole object on each line"),

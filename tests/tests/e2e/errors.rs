@@ -41,7 +41,7 @@ fn missing_short_or_unreadable_data() {
         let refused =
             |file: &str, words: &[&str]| sandbox.fp8(&format!("{command} {file} --seq-len 16")).is_refused(words);
         refused("absent.txt", &["absent.txt", "no such file", "check the path"]);
-        refused("short.txt", &["short.txt", "10 tokens", "17", "smaller `seq_len`"]);
+        refused("short.txt", &["short.txt", "10 tokens", "17", "smaller --seq-len"]);
         refused("empty.txt", &["empty.txt", "0 tokens"]);
         refused("wide.txt", &["wide.txt", "UTF-16", "UTF-8"]);
         refused("cut.npy", &["cut.npy", "961 values", "again"]);

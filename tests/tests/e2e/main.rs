@@ -1,6 +1,7 @@
 //! End-to-end tests of the `fp8` command.
 
 mod accidents;
+mod architecture;
 mod chats;
 mod commands;
 mod config;

@@ -57,7 +57,7 @@ fn auto_prefers_the_cpu_and_the_devices_limits_hold() {
     );
     on_mesa(sandbox.fp8("bench train --model wide.json --seq-len 8 --backend vulkan")).is_refused(&["spans 147 MiB"]);
     let long = |tokens| on_mesa(sandbox.fp8(&format!("bench train --model llama --seq-len {tokens} --backend vulkan")));
-    long(20_000).is_refused(&["attention(", "cuts a shader's loops short", "lower --seq-len"]);
+    long(20_000).is_refused(&["attention(", "cuts a shader's loops short", "shorter sequences"]);
     let said = long(6_000).exits(2).stderr;
     assert!(said.contains("loops short after 65535 turns, and this attention_backward"), "{said}");
     let line = "bench train --model llama --seq-len 8 --steps 1 --untimed 0 --profile --backend vulkan";

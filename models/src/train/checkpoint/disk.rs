@@ -5,6 +5,7 @@ use std::path::Path;
 use super::manager::CheckpointManager;
 use crate::device_memory::gib;
 use crate::error::{Result, refuse};
+use crate::setting::{KEEP, OUT, SAVE_EVERY};
 use crate::sharding::on_all_ranks;
 use crate::train::config::Course;
 use crate::train::trainer::Trainer;
@@ -34,11 +35,11 @@ pub(crate) fn check_space(trainer: &Trainer, checkpoints: &CheckpointManager, sa
         let needed = needed_bytes([checkpoint, model], existing, saves, keep as u64);
         if needed > free {
             let fewer = needed_bytes([checkpoint, model], existing, saves.min(1), 1) <= free;
-            let or_fewer = if fewer { ", or lower --keep and raise --save-every" } else { "" };
+            let or_fewer = if fewer { format!(", or lower {KEEP} and raise {SAVE_EVERY}") } else { String::new() };
             let [needed, checkpoint, model, free] = [needed, checkpoint, model, free].map(gib);
             refuse!(
                 "the run needs {needed} more of disk, for checkpoints of {checkpoint} and a model of {model}, and {} has \
-                 {free} free; make room, or choose another --out{or_fewer}",
+                 {free} free; make room, or choose another {OUT}{or_fewer}",
                 checkpoints.folder.parent().unwrap_or(&checkpoints.folder).display()
             );
         }

@@ -1,5 +1,6 @@
 //! What a checkpoint says of itself, and the proof that it is whole.
 
+use std::fmt::Display;
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::Path;
@@ -14,6 +15,7 @@ use crate::error::{Error, Result, refuse};
 use crate::files::checksum::Checksum;
 use crate::files::is_plain_name;
 use crate::files::output::Checksums;
+use crate::setting::{BATCH, DATA, GLOBAL_BATCH, GRAD_ACCUM, NO_SHUFFLE, OUT, SEED, SEQ_LEN, VAL_FRACTION};
 use crate::train::config::Course;
 use crate::train::config::Settings;
 
@@ -54,24 +56,20 @@ impl RunIdentity {
 
     /// Refuses to go on as the run `new`, if that is another.
     pub fn check(&self, new: &Self) -> Result<()> {
-        for (flags, old, new) in [
-            ("--seq-len", self.seq_len.to_string(), new.seq_len.to_string()),
-            (
-                "--global-batch, or --batch times --grad-accum",
-                self.global_batch.to_string(),
-                new.global_batch.to_string(),
-            ),
-            ("--seed", self.seed.to_string(), new.seed.to_string()),
-            ("--no-shuffle", (!self.shuffle).to_string(), (!new.shuffle).to_string()),
-        ] {
-            if old != new {
-                refuse!("was saved with {flags} at {old}, not {new}; keep that, or start a run with another --out");
-            }
+        let global_batch = format!("{GLOBAL_BATCH}, or {BATCH} times {GRAD_ACCUM}");
+        let changes: [(&dyn Display, _); 4] = [
+            (&SEQ_LEN, [self, new].map(|run| run.seq_len.to_string())),
+            (&global_batch, [self, new].map(|run| run.global_batch.to_string())),
+            (&SEED, [self, new].map(|run| run.seed.to_string())),
+            (&NO_SHUFFLE, [self, new].map(|run| (!run.shuffle).to_string())),
+        ];
+        if let Some((setting, [old, new])) = changes.iter().find(|(_, [old, new])| old != new) {
+            refuse!("was saved with {setting} at {old}, not {new}; keep that, or start a run with another {OUT}");
         }
         if self.data != new.data {
             let [old, new] =
                 [self.data, new.data].map(|data| format!("{} tokens, sum {:08x}", data.tokens, data.crc32c));
-            refuse!("was trained on other data ({old}) than this ({new}); give the same --data and --val-fraction");
+            refuse!("was trained on other data ({old}) than this ({new}); give the same {DATA} and {VAL_FRACTION}");
         }
         Ok(())
     }

@@ -8,5 +8,5 @@ mod state;
 
 pub(crate) use manager::CheckpointManager;
 pub(crate) use manifest::RunIdentity;
-pub(crate) use saver::{NO_WAY_BACK, Saver};
+pub(crate) use saver::{Saver, without_way_back};
 pub(crate) use state::TrainingState;

@@ -16,6 +16,7 @@ use super::state::TrainingState;
 use crate::error::{Error, Result};
 use crate::files::output::{BackgroundTask, Output};
 use crate::progress::Progress;
+use crate::setting::{LR, RECIPE, RESUME};
 use crate::train::config::Course;
 use crate::train::metrics::{StepMetrics, Summary};
 use crate::train::trainer::Trainer;
@@ -24,8 +25,6 @@ use crate::train::trainer::Trainer;
 const INTERVAL: Duration = Duration::from_secs(30 * 60);
 /// The steps after which a run's speed is known, and so how many such intervals it will last.
 const STEPS_TO_SETTLE: u64 = 3;
-/// The remedy for a run that has diverged without a good checkpoint.
-pub(crate) const NO_WAY_BACK: &str = "lower --lr, or check the weights";
 
 pub(crate) struct Saver {
     checkpoints: CheckpointManager,
@@ -173,12 +172,9 @@ impl Saver {
         let spared = self.checkpoints.steps()?.pop().filter(|&oldest| oldest <= self.resumed);
         let mut ruined = self.unproven()?.into_iter().filter(|&step| Some(step) != spared);
         ruined.try_for_each(|step| self.checkpoints.set_aside(step, "diverged"))?;
-        Ok(Error::Diverged(match self.checkpoints.steps()?.first() {
-            Some(step) => {
-                format!("{error}; --resume goes back to step {step}, and takes a lower --lr or another --recipe")
-            }
-            None => format!("{error}; {NO_WAY_BACK}"),
-        }))
+        let Some(&step) = self.checkpoints.steps()?.first() else { return Ok(without_way_back(&error)) };
+        let remedy = format!("{RESUME} goes back to step {step}, and takes a lower {LR} or another {RECIPE}");
+        Ok(Error::Diverged(format!("{error}; {remedy}")))
     }
 
     fn unproven(&self) -> Result<Vec<u64>> {
@@ -187,7 +183,7 @@ impl Saver {
 
     fn with_remedy(&self, error: Error, progress: &mut dyn Progress) -> Error {
         let Some(step) = self.checkpoints.steps().ok().and_then(|steps| steps.first().copied()) else { return error };
-        let remedy = format!("--resume goes on from step {step}");
+        let remedy = format!("{RESUME} goes on from step {step}");
         match error {
             Error::Input(problem) => Error::Input(format!("{problem}; once that is mended, {remedy}")),
             Error::Run(problem) => Error::Run(format!("{problem}; once that is mended, {remedy}")),
@@ -197,6 +193,11 @@ impl Saver {
             }
         }
     }
+}
+
+/// Adds the remedy to the `error` of a run that has diverged without a good checkpoint.
+pub(crate) fn without_way_back(error: &Error) -> Error {
+    Error::Diverged(format!("{error}; lower {LR}, or check the weights"))
 }
 
 /// How much of a checkpoint may wait in the host's memory: half of what is free.

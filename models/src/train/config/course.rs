@@ -2,6 +2,7 @@
 
 use super::settings::not_negative;
 use crate::error::{Result, refuse};
+use crate::setting::{EPOCHS, EVAL_EVERY, KEEP, LR, MIN_LR, SAVE_EVERY, STEPS, STOP_AT};
 use crate::train::optim::Schedule;
 
 const MAX_STEPS: u64 = 1 << 32;
@@ -34,21 +35,21 @@ impl Course {
     pub fn check(&self) -> Result<()> {
         let Schedule { steps, lr, min_lr, .. } = self.schedule;
         if !(1..=MAX_STEPS).contains(&steps) {
-            refuse!("a run must have from 1 to {MAX_STEPS} steps, not {steps}; change --steps or --epochs");
+            refuse!("a run must have from 1 to {MAX_STEPS} steps, not {steps}; change {STEPS} or {EPOCHS}");
         }
-        not_negative("--lr", lr)?;
-        not_negative("--min-lr", min_lr)?;
+        not_negative(LR, lr)?;
+        not_negative(MIN_LR, min_lr)?;
         if min_lr > lr {
-            refuse!("--min-lr ({min_lr}) must not be above --lr ({lr}); lower it too");
+            refuse!("{MIN_LR} ({min_lr}) must not be above {LR} ({lr}); lower it too");
         }
         let counts = [
-            ("--eval-every", self.eval_every),
-            ("--save-every", self.save_every),
-            ("--keep", Some(self.keep as u64)),
-            ("--stop-at", self.stop_at),
+            (EVAL_EVERY, self.eval_every),
+            (SAVE_EVERY, self.save_every),
+            (KEEP, Some(self.keep as u64)),
+            (STOP_AT, self.stop_at),
         ];
-        if let Some((flag, _)) = counts.iter().find(|(_, count)| *count == Some(0)) {
-            refuse!("{flag} must be at least 1");
+        if let Some((setting, _)) = counts.iter().find(|(_, count)| *count == Some(0)) {
+            refuse!("{setting} must be at least 1");
         }
         Ok(())
     }

@@ -5,6 +5,10 @@ use fp8_host::Ranks;
 
 use crate::error::{Result, refuse};
 use crate::families::ModelConfig;
+use crate::setting::{
+    AUX_LOSS, BATCH, BETAS, CLIP, EXPERT_CAPACITY, EXPERT_RANKS, GRAD_ACCUM, SEQ_LEN, SHARD_RANKS, Setting,
+    WEIGHT_DECAY,
+};
 use crate::sharding::Mesh;
 use crate::train::optim::Hyperparameters;
 
@@ -27,7 +31,7 @@ impl State {
     /// Every state, the most precise first.
     pub const ALL: &[Self] = &[Self::Fp32, Self::Bf16];
 
-    /// The value of `--state`.
+    /// Its name in a config.
     pub fn name(self) -> &'static str {
         match self {
             Self::Fp32 => "fp32",
@@ -125,7 +129,7 @@ impl Settings {
         };
         let (batch, most) = (self.batch, MAX_GLOBAL_TOKENS / self.seq_len);
         if !(1..=most).contains(&sequences) || !sequences.is_multiple_of(batch) {
-            refuse!("a global batch must be a multiple of --batch {batch}, from {batch} to {most}, not {sequences}");
+            refuse!("a global batch must be a multiple of {BATCH} {batch}, from {batch} to {most}, not {sequences}");
         }
         let dealt = Self { global_batch: Some(sequences), grad_accum: (sequences / batch).div_ceil(ranks), ..self };
         dealt.check().map(|()| dealt)
@@ -160,14 +164,14 @@ impl Settings {
         let (count, experts) = (ranks.count(), config.routers().map_or(1, |[_, experts]| experts));
         let widest = (1..=experts.min(count)).rfind(|&length| count.is_multiple_of(length));
         let lengths = [self.shard_ranks.unwrap_or(count), self.expert_ranks.or(widest).unwrap_or(1)];
-        for (flag, length) in ["--shard-ranks", "--expert-ranks"].into_iter().zip(lengths) {
+        for (setting, length) in [SHARD_RANKS, EXPERT_RANKS].into_iter().zip(lengths) {
             if !count.is_multiple_of(length) {
-                refuse!("{flag} must divide the number of ranks, {count}, and {length} does not");
+                refuse!("{setting} must divide the number of ranks, {count}, and {length} does not");
             }
         }
         if lengths[1] > experts {
             let experts = config.routers().map_or(0, |_| experts);
-            refuse!("--expert-ranks {} is more than the {experts} experts that a layer has", lengths[1]);
+            refuse!("{EXPERT_RANKS} {} is more than the {experts} experts that a layer has", lengths[1]);
         }
         Mesh::new(ranks, lengths, self.expert_capacity)
     }
@@ -177,23 +181,23 @@ impl Settings {
         if !(1..=MAX_STEP_TOKENS).contains(&self.local_tokens()) {
             let Self { seq_len, batch, grad_accum, .. } = self;
             refuse!(
-                "a step must have from 1 to {MAX_STEP_TOKENS} tokens, not --seq-len {seq_len} x --batch {batch} x \
-                 --grad-accum {grad_accum}"
+                "a step must have from 1 to {MAX_STEP_TOKENS} tokens, not {SEQ_LEN} {seq_len} x {BATCH} {batch} x \
+                 {GRAD_ACCUM} {grad_accum}"
             );
         }
         if !self.betas.iter().all(|beta| (0.0..1.0).contains(beta)) {
-            refuse!("--betas must be at least 0 and below 1, not {},{}", self.betas[0], self.betas[1]);
+            refuse!("{BETAS} must be at least 0 and below 1, not {},{}", self.betas[0], self.betas[1]);
         }
-        not_negative("--weight-decay", self.weight_decay)?;
-        not_negative("--expert-capacity", self.expert_capacity)?;
-        not_negative("--aux-loss", self.aux_loss)?;
-        not_negative("--clip", self.clip)
+        not_negative(WEIGHT_DECAY, self.weight_decay)?;
+        not_negative(EXPERT_CAPACITY, self.expert_capacity)?;
+        not_negative(AUX_LOSS, self.aux_loss)?;
+        not_negative(CLIP, self.clip)
     }
 }
 
-pub(crate) fn not_negative(flag: &str, value: f64) -> Result<()> {
+pub(crate) fn not_negative(setting: Setting, value: f64) -> Result<()> {
     if !(0.0..=f64::from(f32::MAX)).contains(&value) {
-        refuse!("{flag} must be a finite number, 0 or more, not {value}");
+        refuse!("{setting} must be a finite number, 0 or more, not {value}");
     }
     Ok(())
 }

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::balance::Router;
 use crate::probe::{Loss, Reading};
 use crate::progress::Progress;
+use crate::setting::RECIPE;
 
 /// The limits past which an operand gets a warning.
 const MAX_FLUSHED: f32 = 0.5;
@@ -102,10 +103,12 @@ impl Watch {
 }
 
 /// The next recipe in which an outlier shares its scale with fewer values.
-fn remedy(recipe: Recipe) -> &'static str {
+fn remedy(recipe: Recipe) -> String {
     match recipe {
-        Recipe::Blockwise | Recipe::Tilewise => "--recipe mxfp8 has a scale for every 32 values, and bf16 needs none",
-        Recipe::Mxfp8 => "--recipe bf16 needs no scales",
-        _ => "--recipe tilewise has scales of its own for each block of values",
+        Recipe::Blockwise | Recipe::Tilewise => {
+            format!("{RECIPE} mxfp8 has a scale for every 32 values, and bf16 needs none")
+        }
+        Recipe::Mxfp8 => format!("{RECIPE} bf16 needs no scales"),
+        _ => format!("{RECIPE} tilewise has scales of its own for each block of values"),
     }
 }

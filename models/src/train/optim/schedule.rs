@@ -21,7 +21,7 @@ impl Decay {
     /// Every kind of decay.
     pub const ALL: &[Self] = &[Self::Cosine, Self::Linear, Self::Wsd, Self::Constant];
 
-    /// The value of `--schedule`.
+    /// Its name in a config.
     pub fn name(self) -> &'static str {
         match self {
             Self::Cosine => "cosine",

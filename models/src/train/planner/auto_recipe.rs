@@ -1,4 +1,4 @@
-//! `--recipe auto`: FP8 in those layers where it is the faster.
+//! The recipe `auto`: FP8 in those layers where it is the faster.
 //!
 //! A layer's speed depends on the ops that quantize for it, so whole blocks are timed, with one layer changed at a time.
 
@@ -12,6 +12,7 @@ use crate::layout::Layout;
 use crate::memory::Choices;
 use crate::progress::Progress;
 use crate::selection::{chosen, names_in_every_block};
+use crate::setting::{BF16_LAYERS, RECIPE};
 use crate::source::Source;
 use crate::train::config::{Settings, State};
 use crate::train::trainer::Trainer;
@@ -42,7 +43,7 @@ impl Source {
         let (device, settings) = (stream.device(), Settings { recipe: Recipe::default(), ..settings });
         settings.check()?;
         if !device.info().native_fp8.is_set() {
-            progress.note(&format!("--recipe auto chose bf16: {device} has no FP8 matrix units"));
+            progress.note(&format!("{RECIPE} auto chose bf16: {device} has no FP8 matrix units"));
             return Ok(Recipe::Bf16);
         }
         let sample = Source::shape(self.config.sample(), Default::default());
@@ -53,7 +54,7 @@ impl Source {
         let slower = times.unwrap_or_else(|| layers.iter().map(|layer| layer.width < NARROWEST_GAIN).collect());
 
         if slower.iter().all(|&slower| slower) {
-            progress.note(&format!("--recipe auto chose bf16 for every layer, by {basis}"));
+            progress.note(&format!("{RECIPE} auto chose bf16 for every layer, by {basis}"));
             return Ok(Recipe::Bf16);
         }
         let names: Vec<_> =
@@ -61,9 +62,9 @@ impl Source {
         self.keep_in_bf16(&names, &mut ())?;
         let choice = match self.bf16_layers() {
             [] => "for every layer".into(),
-            names => format!("with --bf16-layers {}", names.join(",")),
+            names => format!("with {BF16_LAYERS} {}", names.join(",")),
         };
-        progress.note(&format!("--recipe auto chose {} {choice}, by {basis}", settings.recipe));
+        progress.note(&format!("{RECIPE} auto chose {} {choice}, by {basis}", settings.recipe));
         Ok(settings.recipe)
     }
 }

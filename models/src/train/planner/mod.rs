@@ -17,6 +17,7 @@ use crate::error::Result;
 use crate::feed::table_sizes;
 use crate::memory::{Choices, RecomputeOrder};
 use crate::progress::Progress;
+use crate::setting::STATE;
 use crate::source::Source;
 use crate::train::config::{Settings, State};
 use crate::train::metrics::Sampler;
@@ -71,7 +72,7 @@ impl Planner<'_, '_> {
                     Err(needed) => return Err(self.refusal(State::Bf16, needed)?),
                 };
                 progress.note(&format!(
-                    "using --state bf16: fp32 would need at least {}, and {}",
+                    "using {STATE} bf16: fp32 would need at least {}, and {}",
                     gib(needed),
                     self.limit()?
                 ));

@@ -5,6 +5,7 @@ use fp8_host::Ranks;
 use super::{Plan, Planner};
 use crate::device_memory::gib;
 use crate::error::{Error, Result};
+use crate::setting::{BATCH, EXPERT_RANKS, GLOBAL_BATCH, GPUS, GRAD_ACCUM, MEMORY, SEQ_LEN, SHARD_RANKS, STATE};
 use crate::train::config::{Settings, State};
 
 /// How many numbers of ranks are tried, each twice the last.
@@ -15,7 +16,7 @@ impl Planner<'_, '_> {
     pub fn limit(self) -> Result<String> {
         let (device, room) = (self.stream.device(), self.room()?);
         Ok(match self.settings.memory == Some(room) {
-            true => format!("--memory allows {}", gib(room)),
+            true => format!("{MEMORY} allows {}", gib(room)),
             false => format!("{device} has {} free", gib(room)),
         })
     }
@@ -26,14 +27,14 @@ impl Planner<'_, '_> {
             nearest => nearest,
         };
         let remedy = match fitting {
-            Some((flags, plan)) => format!("{flags} fits ({})", gib(plan.peak_bytes)),
+            Some((changes, plan)) => format!("{changes} fits ({})", gib(plan.peak_bytes)),
             None => "use a smaller model or more memory".into(),
         };
         let (needed, state, limit) = (gib(needed), state.name(), self.limit()?);
-        Ok(Error::Input(format!("the run needs at least {needed} with --state {state}, and {limit}; {remedy}")))
+        Ok(Error::Input(format!("the run needs at least {needed} with {STATE} {state}, and {limit}; {remedy}")))
     }
 
-    /// The flags for enough GPUs like this one, with the state spread over all. Ranks on the CPU would share its memory.
+    /// The changes for enough GPUs like this one, with the state spread over all. Ranks on the CPU would share its memory.
     fn more_ranks(self, state: State) -> Result<Option<(String, Plan)>> {
         let (device, ranks) = (self.stream.device(), self.stream.ranks().count());
         let mut info = *device.info();
@@ -42,8 +43,8 @@ impl Planner<'_, '_> {
         }
         info.free_memory = device.free_memory()?;
         let Settings { shard_ranks, expert_ranks, .. } = self.settings;
-        let groups = [shard_ranks.map(|_| "--shard-ranks"), expert_ranks.map(|_| "--expert-ranks")];
-        let groups = groups.into_iter().flatten().collect::<Vec<_>>().join(" and ");
+        let groups = [shard_ranks.map(|_| SHARD_RANKS), expert_ranks.map(|_| EXPERT_RANKS)];
+        let groups = groups.iter().flatten().map(ToString::to_string).collect::<Vec<_>>().join(" and ");
         let without = if groups.is_empty() { groups } else { format!(" without {groups}") };
 
         let least = self.state_bytes(state).saturating_mul(ranks as u64).div_ceil(self.room()?.max(1));
@@ -55,13 +56,13 @@ impl Planner<'_, '_> {
                 break;
             };
             if let Ok(plan) = (Planner { stream, settings, validation: None, source: self.source }).fit(state)? {
-                return Ok(Some((format!("--gpus {count}{without}"), plan)));
+                return Ok(Some((format!("{GPUS} {count}{without}"), plan)));
             }
         }
         Ok(None)
     }
 
-    /// The flags that change the run least and make it fit. The step keeps its tokens.
+    /// The changes that change the run least and make it fit. The step keeps its tokens.
     fn nearest_fit(self, state: State, needed: u64) -> Result<Option<(String, Plan)>> {
         let Settings { seq_len, batch, .. } = self.settings;
         let smaller_batches =
@@ -87,15 +88,15 @@ impl Planner<'_, '_> {
             let settings = settings.on_ranks(self.stream.ranks().count())?;
             let Ok(plan) = Self { settings, validation: None, ..self }.fit(other)? else { continue };
             let count = match global_batch {
-                Some(sequences) => format!("--global-batch {sequences}"),
-                None => format!("--grad-accum {grad_accum}"),
+                Some(sequences) => format!("{GLOBAL_BATCH} {sequences}"),
+                None => format!("{GRAD_ACCUM} {grad_accum}"),
             };
-            let flags = [
-                (other != state).then(|| format!("--state {}", other.name())),
-                (seq_len != self.settings.seq_len).then(|| format!("--seq-len {seq_len}")),
-                (grad_accum != self.settings.grad_accum).then(|| format!("--batch {batch} {count}")),
+            let changes = [
+                (other != state).then(|| format!("{STATE} {}", other.name())),
+                (seq_len != self.settings.seq_len).then(|| format!("{SEQ_LEN} {seq_len}")),
+                (grad_accum != self.settings.grad_accum).then(|| format!("{BATCH} {batch} {count}")),
             ];
-            return Ok(Some((flags.into_iter().flatten().collect::<Vec<_>>().join(" "), plan)));
+            return Ok(Some((changes.into_iter().flatten().collect::<Vec<_>>().join(" "), plan)));
         }
         Ok(None)
     }
