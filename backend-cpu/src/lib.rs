@@ -36,6 +36,7 @@ pub struct Cpu<const PORTABLE: bool = false> {
 impl<const PORTABLE: bool> Backend for Cpu<PORTABLE> {
     const NAME: &'static CStr = c"cpu";
     const PRIORITY: i64 = 0;
+    const IMPLEMENTS: u32 = 3;
 
     type Plan = ();
 
@@ -112,6 +113,9 @@ impl<const PORTABLE: bool> Backend for Cpu<PORTABLE> {
     }
 
     fn prepare(&self, op: &Op<View>) -> Result<((), u64)> {
+        if self.isa.is_some() && matches!(op, Op::NormRope(_) | Op::RopeBackward(_)) {
+            return Err(Error::unsupported("the threaded path rotates in a pass of its own"));
+        }
         let (passes, values) = passes(op, Buffer(0), 0);
         let floats = passes.iter().flatten().filter(|_| self.isa.is_some()).map(simd::workspace_floats).max();
         Ok(((), values + 4 * floats.unwrap_or(0) as u64))
@@ -157,6 +161,13 @@ fn passes(op: &Op<View>, workspace: Buffer, offset: u64) -> ([Option<Op<View>>; 
             let [([_, a, b, _], first), ([_, c, d, _], second)] =
                 [forward.into(), op.forward(None).into()].map(|half| passes(&half, workspace, offset));
             return ([a, b, c, d], first.max(second));
+        }
+        Op::CrossEntropy(op) if let Some((loss, quantize)) = op.split() => {
+            return ([None, Some(loss.into()), Some(quantize.into()), None], 0);
+        }
+        Op::RopeBackward(op) => {
+            let [tokens, heads, size] = op.grad_out.as_stack();
+            (op.outputs, op.grad_out.dtype, [tokens, heads * size])
         }
         Op::RmsNorm(op) => (op.outputs, op.x.dtype, [op.x.shape[0], op.x.shape[1]]),
         Op::RmsNormBackward(op) => (op.outputs, op.x.dtype, [op.x.shape[0], op.x.shape[1]]),

@@ -107,6 +107,10 @@ DEVICE void tma_add(const void* box, const TensorMap& map, int matrix, int row, 
 DEVICE void add_floats(void* to, const void* from, u32 bytes) {
   asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to), "r"(address(from)), "r"(bytes) : "memory");
 }
+// The same straight from registers.
+DEVICE void add_four(void* to, const float* v) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]) : "memory");
+}
 DEVICE void tma_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 // Returns once all but this thread's last N commits have finished reading shared memory.
 template <int N> DEVICE void tma_wait_read() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(N) : "memory"); }
@@ -145,7 +149,7 @@ DEVICE void add_16x16(float* v, const void* from) {
 // ---- What the tensor cores read and write ----
 
 // A descriptor's low word. A transposed operand also needs the distance between its boxes of 64 columns.
-DEVICE u32 descriptor(const void* box) { return (address(box) & 0x3FFFF) >> 4 | 8192 >> 4 << 16; }
+DEVICE u32 descriptor(const void* box, u32 distance = 8192) { return (address(box) & 0x3FFFF) >> 4 | distance >> 4 << 16; }
 
 // 16x128 accumulators in a warp. In lane l, element x is row l/4 + 8*(x/2%2), column 8*(x/4) + 2*(l%4) + x%2.
 using Accumulator = float[64];

@@ -41,6 +41,7 @@ fn event(event: Event) -> sys::CUevent {
 impl Backend for Cuda {
     const NAME: &'static CStr = c"cuda";
     const PRIORITY: i64 = 100;
+    const IMPLEMENTS: u32 = 3;
     type Plan = Plan;
 
     fn device_count() -> Result<u32> {

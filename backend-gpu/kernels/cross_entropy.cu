@@ -1,4 +1,4 @@
-// A token's loss, and its gradient written over the logits. A block takes one token.
+// A token's loss, and its gradient written over the logits, or what a producer needs to make that. A block takes one token.
 
 using Logit = Element<LOGITS>;
 
@@ -7,6 +7,7 @@ struct Arguments {
   const int* targets;
   float* losses;
   const float* gradient_scale;  // Null for the loss alone.
+  Softmax* softmaxes;           // Null unless a producer follows.
   int classes;
 };
 struct Shared { float peaks[WAVES], sums[WAVES]; };
@@ -33,12 +34,16 @@ DEVICE void run(const Arguments& p, Shared& s) {
   if (thread_index() == 0) p.losses[block_index()] = ignored ? 0 : logarithm(total) + (top - picked);
   if (!p.gradient_scale) return;
 
+  const float scale = known ? *p.gradient_scale : not_a_number();
+  const Softmax softmax = {top, scale / total, scale, target};
+  if (p.softmaxes) {
+    if (thread_index() == 0) p.softmaxes[block_index()] = softmax;
+    return;
+  }
+
   // Backwards, so that what was read last is read again while it is still cached.
-  const float scale = known ? *p.gradient_scale : not_a_number(), share = scale / total;
   _Pragma("unroll 4") for (int run = runs - 1 - thread_index(); run >= 0; run -= THREADS) {
     const int count = p.classes - run * 8;
-    const auto logits = load8(row + run * 8, count);
-    auto gradient = [&](int i) { return ignored ? 0 : fused(fast_exp(logits[i] - top), share, run * 8 + i == target ? -scale : 0); };
-    store8(row + run * 8, Eight<Logit>::from(gradient), count);
+    store8(row + run * 8, softmax.gradient<Logit>(load8(row + run * 8, count), run * 8), count);
   }
 }

@@ -10,7 +10,8 @@
 //   fence() to order a thread's accesses for other blocks, and load_fresh(at) to read what they wrote
 //   post(at, value) and peek(at), for a word that other blocks await and that orders nothing else
 //   two hints: prefetch(at), and obscure(x), after which the compiler knows nothing of x
-//   to_bits(x), from_bits(x), fused(a, b, c), maximum(a, b), square_root(x), logarithm(x), fast_exp2(x), fast_divide(a, b)
+//   to_bits(x), from_bits(x), fused(a, b, c), maximum(a, b), square_root(x), logarithm(x),
+//   fast_exp2(x), fast_rsqrt(x), fast_divide(a, b)
 //   same_in_wave(x) for an x that is, so that a barrier may depend on it
 //   the matrix tiles that tiles.h describes
 //   max_u16x2(a, b), same_halves(a, b, high), pack_bf16(low, high), to_f16(x), from_f16(x), pack_fp8<FORMAT>(four),

@@ -1,4 +1,4 @@
-// Picks a token's experts, or takes the gradient of its logits. A block takes one token.
+// Picks a token's experts, or takes the gradient of its logits. A block of one wave takes one token.
 
 struct Arguments {
   Matrix<float> logits;
@@ -61,13 +61,15 @@ DEVICE void limit_to_clusters(const Arguments& p, Shared& s) {
 }
 
 DEVICE void forward(const Arguments& p, Shared& s, int* picks, float* weights, float total) {
-  // `maximum` drops a NaN, so that the ranks are always distinct.
+  // `maximum` drops a NaN, so that every expert has a score.
   EACH(e, p.experts) s.scores[e] = maximum(s.p[e] + (p.bias ? p.bias[e] : 0), LOWEST);
   barrier();
   if (p.clusters > 0) limit_to_clusters(p, s);
-  EACH(e, p.experts) {
-    const int place = rank(s.scores, p.experts, e, p.top_k);
-    if (place < p.top_k) picks[place] = s.picks[place] = e;
+  // Each round takes the first of the best experts that are left. A NaN, which is neither best nor equal, marks it as taken.
+  for (int k = 0; k < p.top_k; ++k) {
+    const float best = over_experts(p, s, from_bits(0xFF800000), Max(), [&](int e) { return s.scores[e]; });
+    const int expert = -over_experts(p, s, LOWEST, Max(), [&](int e) { return s.scores[e] == best ? -e : LOWEST; });
+    if (expert % THREADS == thread_index()) picks[k] = s.picks[k] = expert, s.scores[expert] = not_a_number();
   }
   barrier();
   EACH(k, p.top_k) {

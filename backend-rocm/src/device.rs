@@ -52,6 +52,7 @@ impl Drop for Rocm {
 impl Backend for Rocm {
     const NAME: &'static CStr = c"rocm";
     const PRIORITY: i64 = 90;
+    const IMPLEMENTS: u32 = 3;
     type Plan = Plan;
 
     fn device_count() -> Result<u32> {

@@ -37,6 +37,7 @@ fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
 impl Backend for Vulkan {
     const NAME: &'static CStr = c"vulkan";
     const PRIORITY: i64 = 50;
+    const IMPLEMENTS: u32 = 3;
     type Plan = Plan;
 
     fn device_count() -> Result<u32> {

@@ -25,7 +25,7 @@ extern "C" {
 #define FP8_MAJOR 1
 
 // Changes when something is added. Any two minor versions work together.
-#define FP8_MINOR 2
+#define FP8_MINOR 3
 
 // How a call ended. After anything but `OK`, the table's `last_error` has the reason.
 typedef uint32_t Fp8Status;
@@ -362,6 +362,9 @@ typedef struct Fp8Backend {
                       const struct Fp8View *workspace);
   // Null if its devices only work alone.
   const struct Fp8Collectives *collectives;
+  // The minor version whose every op and field `prepare` either serves or refuses. The host asks for none of a later
+  // one. Write a number, which a newer header does not raise. Zero stands for 2. Since version 1.3.
+  uint64_t implements;
 } Fp8Backend;
 
 // The outputs to which a producer writes its result, a matrix `[m, n]`. Each may be null, but not all of the first
@@ -562,6 +565,9 @@ typedef struct Fp8CrossEntropy {
   const Fp8View *losses; // Written.
   // One f32. If present, `logits` becomes `(softmax(logits) - onehot(target)) * gradient_scale`.
   const Fp8View *gradient_scale; // Or null.
+  // Receive that gradient quantized, and `logits` may then be left with anything in it. `plain` is absent. Since
+  // version 1.3.
+  Fp8Outputs outputs;
 } Fp8CrossEntropy;
 #define FP8_OP_CROSS_ENTROPY 10
 
@@ -869,6 +875,55 @@ typedef struct Fp8Inspect {
   const Fp8View *groups; // Or null.
 } Fp8Inspect;
 #define FP8_OP_INSPECT 26
+
+// QK-norm and RoPE: `rms_norm` of each head, whose result may be rounded to the type of `x`, and then `rope`. Since
+// version 1.3.
+typedef struct Fp8NormRope {
+  uint64_t size;
+  // Float, `[tokens, heads, size]`: the heads of the queries, and then those of the keys.
+  const Fp8View *x;
+  // Of either float type, packed, `[2, size]`: the norm's weight for the queries, and that for the keys.
+  const Fp8View *weight;
+  // As in `rope`.
+  const Fp8View *table;
+  // Of the type and shape of `x`.
+  const Fp8View *out; // Written.
+  // How many of the heads are queries: at least one, and not all.
+  uint64_t query_heads;
+  // As in `rms_norm`.
+  double epsilon;
+  // As in `rope`.
+  const Fp8View *positions; // Or null.
+} Fp8NormRope;
+#define FP8_OP_NORM_ROPE 27
+
+// Produces the gradient of a packed projection of queries, keys and values, through `rope` or `norm_rope`. The
+// inverse rotation's result may be rounded to the type of `grad_out`. Since version 1.3.
+typedef struct Fp8RopeBackward {
+  uint64_t size;
+  // Float, `[tokens, heads, size]`.
+  const Fp8View *grad_out;
+  // The forward pass's table.
+  const Fp8View *table;
+  // The result, `[tokens, heads * size]`.
+  Fp8Outputs outputs;
+  // How many of the first heads were rotated. Not zero. The gradient of the others passes as it is.
+  uint64_t rotated_heads;
+  // As in the forward pass.
+  const Fp8View *positions; // Or null.
+  // The input of `norm_rope`, `[tokens, rotated_heads, size]`, if that was the forward pass. It and the fields
+  // after it need each other.
+  const Fp8View *x; // Or null.
+  // As in `norm_rope`.
+  const Fp8View *weight; // Or null.
+  // Of either float type, packed, `[2, size]`. The gradient of `weight` is added to it.
+  const Fp8View *grad_weight; // Written, or null.
+  // As in `norm_rope`.
+  uint64_t query_heads;
+  // As in `norm_rope`.
+  double epsilon;
+} Fp8RopeBackward;
+#define FP8_OP_ROPE_BACKWARD 28
 
 // What a plugin exports.
 const Fp8Backend *fp8_backend(void);

@@ -23,7 +23,7 @@ pub(crate) struct Decoder {
     embedding: Embedding,
     pub blocks: Vec<Block>,
     norm: Norm,
-    head: Head,
+    pub head: Head,
     /// The parameters of each block.
     stages: Vec<Vec<Parameter>>,
 }

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::slice;
 
-use crate::decoder::Decoder;
+use crate::decoder::{Decoder, HEAD_WEIGHT};
 use crate::error::{Result, refuse};
 use crate::layout::{Layout, Parameter};
 use crate::probe::layer_name;
@@ -25,8 +25,7 @@ impl Source {
         let decoder = Decoder::new(&mut layout, &self.config);
         let parts = layout.parts();
         // A head that is tied to the embedding has no tensor of its own.
-        let is_known =
-            |name: &str| is_named("lm_head.weight", name) || parts.iter().any(|part| is_named(part.name, name));
+        let is_known = |name: &str| is_named(HEAD_WEIGHT, name) || parts.iter().any(|part| is_named(part.name, name));
         if let Some(name) = names.iter().find(|name| !is_known(name)) {
             let example = decoder.linears().last().map_or(String::new(), |linear| layer_name(&layout, linear.weight));
             refuse!("{BF16_LAYERS}: the model has no layer `{name}`; give a name like `{example}`, or a part of one");
@@ -54,11 +53,12 @@ impl Source {
     }
 }
 
-/// The weights of the linear layers that hold a tensor with one of these `names`.
+/// The weights of the linear layers that hold a tensor with one of these `names`, and of the head if it is named.
 pub(crate) fn chosen(decoder: &Decoder, layout: &Layout, names: &[String]) -> HashSet<Parameter> {
     let is_chosen =
         |weight: &Parameter| names.iter().any(|name| layout.names(*weight).any(|tensor| is_named(tensor, name)));
-    decoder.linears().map(|linear| linear.weight).filter(is_chosen).collect()
+    let head = names.iter().any(|name| is_named(HEAD_WEIGHT, name)).then_some(decoder.head.weight);
+    decoder.linears().map(|linear| linear.weight).filter(is_chosen).chain(head).collect()
 }
 
 /// The names that choose a linear layer in every block, and nothing else.

@@ -220,7 +220,7 @@ static Fp8Status nothing(Fp8Device, uint64_t) { return FP8_STATUS_OK; }
 
 const Fp8Backend *fp8_backend(void) {
   static const Fp8Backend table = {
-      .major = FP8_MAJOR, .minor = FP8_MINOR, .size = sizeof table, .name = "example",
+      .major = FP8_MAJOR, .minor = FP8_MINOR, .size = sizeof table, .name = "example", .implements = 3,
       .last_error = last_error, .device_count = device_count, .open = open_device, .close = close_device, .info = info,
       .allocate = allocate, .free = free_buffer, .upload = upload, .download = download,
       .create_stream = create_stream, .destroy_stream = nothing, .wait = nothing,

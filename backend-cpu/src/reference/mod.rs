@@ -40,6 +40,8 @@ pub fn run(op: &Op<Array>) -> Result<()> {
         Op::RmsNorm(op) => norm::forward(op),
         Op::RmsNormBackward(op) => norm::backward(op),
         Op::Rope(op) => rope::rotate(op),
+        Op::NormRope(op) => rope::norm_and_rotate(op),
+        Op::RopeBackward(op) => rope::backward(op),
         Op::Attention(op) => attention::forward(op),
         Op::AttentionBackward(op) => attention::backward(op),
         Op::SwiGlu(op) => swiglu::forward(op),

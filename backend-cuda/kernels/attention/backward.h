@@ -6,16 +6,18 @@
 
 using portable::Heads;
 
-// The tokens in a tile. A tile of queries has as many values at either SIZE of a head.
-constexpr int KEYS = 128, QUERIES = 8192 / SIZE;
+// The tokens in a tile. The wider a head, the fewer registers the keys' gradient leaves for the scores.
+constexpr int KEYS = 128, QUERIES = SIZE == 64 ? 128 : SIZE == 128 ? 64 : 48;
+// The queries in a box, and the boxes in a tile of them.
+constexpr int BOX_QUERIES = QUERIES < 64 ? QUERIES : 64, QUERY_BOXES = QUERIES / BOX_QUERIES * BOXES;
 
 // What the accumulators of a tile's S and dP start from: -log_sum_exp / scale, and -delta. Past the last query they are
 // zero.
 struct Starts { float scores[QUERIES], grad_weights[QUERIES]; };
 
-// A tile of dQ^T / scale in two halves of 64 x 64, as a warpgroup's accumulators lie. A four has rows r and r + 8 of columns
+// A tile of dQ^T / scale box by box, as a warpgroup's accumulators lie. A four has rows r and r + 8 of columns
 // c and c + 1.
-struct Sums { float4 fours[2][4][8][32]; };  // By half, warp, c / 8 and lane.
+struct Sums { float4 fours[QUERY_BOXES][4][BOX_QUERIES / 8][32]; };  // By box, warp, c / 8 and lane.
 
 struct Problem {
   TensorMap q, k, v, grad_out, grad_k, grad_v;  // Each has a matrix for a sequence, and a row for a token.

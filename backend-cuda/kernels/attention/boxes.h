@@ -3,18 +3,19 @@
 
 // 64 tokens by 64 columns. The boxes of a tile lie one row of boxes after the other.
 using Box = BoxRow[64];
-constexpr int BOXES = SIZE / 64;  // In a row, for a head.
+constexpr int BOXES = SIZE / 64, VALUE_BOXES = VALUE_SIZE / 64;  // In a row, for a head of the keys and of the values.
 
 // Descriptors count in units of 16 bytes. These lead to the i-th 16 of the summed axis: to columns, and to rows in a
-// tile that is so many boxes wide.
-DEVICE constexpr u32 across(int i, int boxes_down = 1) { return i / 4 * boxes_down * 512 + i % 4 * 2; }
+// tile that is so many boxes wide. So many `tokens` lie between one column of boxes and the next.
+DEVICE constexpr u32 across(int i, int tokens = 64) { return i / 4 * tokens * 8 + i % 4 * 2; }
 DEVICE constexpr u32 down(int i, int boxes) { return i / 4 * boxes * 512 + i % 4 * 128; }
 
 struct Place { int batch, token, column; };
 
-template <int TOKENS> DEVICE void load_tile(Box* to, const TensorMap& from, const Place& at, u64& barrier) {
-  UNROLLED for (int i = 0; i < TOKENS / 64 * BOXES; ++i) {
-    tma_load(to + i, from, at.batch, at.token + i / BOXES * 64, at.column + i % BOXES * 64, barrier);
+// A box may also have fewer ROWS, if it is a whole tile's height.
+template <int TOKENS, int WIDE = BOXES, int ROWS> DEVICE void load_tile(BoxRow (*to)[ROWS], const TensorMap& from, const Place& at, u64& barrier) {
+  UNROLLED for (int i = 0; i < TOKENS / ROWS * WIDE; ++i) {
+    tma_load(to + i, from, at.batch, at.token + i / WIDE * 64, at.column + i % WIDE * 64, barrier);
   }
 }
 
@@ -24,11 +25,11 @@ DEVICE u8* sixteen_in(Box* boxes, int warp, int lane, int i) {
 }
 
 // Stores a warp's 16 of the 64 tokens `at`, by way of its rows in some `room`.
-DEVICE void store_rows(const float (&sums)[SIZE / 2], Box* room, int warp, int lane, const TensorMap& to, const Place& at) {
-  UNROLLED for (int i = 0; i < SIZE / 16; ++i) store_16x16(sixteen_in(room, warp, lane, i), sums + 8 * i);
+template <int N> DEVICE void store_rows(const float (&acc)[N], Box* room, int warp, int lane, const TensorMap& to, const Place& at) {
+  UNROLLED for (int i = 0; i < N / 8; ++i) store_16x16(sixteen_in(room, warp, lane, i), acc + 8 * i);
   publish_to_tma();
   __syncwarp();
   if (!elect_one()) return;
-  UNROLLED for (int i = 0; i < BOXES; ++i) tma_store(room[i] + warp % 4 * 16, to, at.batch, at.token + warp % 4 * 16, at.column + i * 64);
+  UNROLLED for (int i = 0; i < N / 32; ++i) tma_store(room[i] + warp % 4 * 16, to, at.batch, at.token + warp % 4 * 16, at.column + i * 64);
   tma_commit();
 }

@@ -1,6 +1,6 @@
 // Turns the `Sums` of a tile of queries into their gradient. A thread takes 16 values of each of two queries.
 
-constexpr int THREADS = 256;
+constexpr int THREADS = SIZE / 16 * QUERIES / 2;
 extern "C" { __device__ u32 shared_bytes = 0; }
 
 extern "C" __global__ void __launch_bounds__(THREADS) attention_finish(const __grid_constant__ Problem p) {

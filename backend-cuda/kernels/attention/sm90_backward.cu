@@ -6,15 +6,21 @@
 // to dQ in memory. They may be two turns apart, so the tensor cores nearly always have the work of one.
 
 constexpr int STAGES = 3, KEY_WARPS = 8;
-constexpr int KEY_REGISTERS = SIZE == 128 ? 208 : 216;  // Each warpgroup starts with 168, and the third gives up the difference.
-constexpr int HELD = SIZE == 128 ? 7 : 3;  // The third has registers for so many times 16 keys, which spares shared memory.
-constexpr int RUN = SIZE == 128 ? 8 : 4;  // Of a lane's 16 fours of dQ, so many leave together.
+// Each warpgroup starts with 168, and the third gives up the difference.
+constexpr int KEY_REGISTERS = SIZE == 64 ? 216 : SIZE == 128 ? 208 : 224;
+// The third has registers for so many times 16 keys, which spares shared memory.
+constexpr int HELD = SIZE == 64 ? 3 : SIZE == 128 ? 7 : 0;
+// A lane's fours in a box of dQ, and how many of them leave together through shared memory. With heads of 192 that
+// memory's bandwidth is the limit, and none do.
+constexpr int FOURS = BOX_QUERIES / 8, RUN = SIZE == 64 ? 4 : SIZE == 128 ? 8 : 0;
+
+using QueryBox = BoxRow[BOX_QUERIES];
 
 struct alignas(1024) Shared {  // The swizzle repeats every 1,024 bytes of the address.
-  Box k[2][BOXES], v[2][BOXES];
-  struct { Box q[2], grad_out[2]; } stages[STAGES];
-  Box grad_scores[2][2][QUERIES / 64];  // dS^T, of the even and of the odd turns.
-  float4 leaving[4][2][RUN][32];
+  Box k[2][BOXES], v[2][VALUE_BOXES];
+  struct { QueryBox q[QUERY_BOXES], grad_out[QUERY_BOXES / BOXES * VALUE_BOXES]; } stages[STAGES];
+  Box grad_scores[2][2][QUERIES / BOX_QUERIES];  // dS^T, of the even and of the odd turns.
+  float4 leaving[4][2][RUN > 0 ? RUN : 1][32];
   Starts starts[STAGES];
   int lasts[KEYS];  // The last query that sees each key.
   u64 keys, full[STAGES], written[2], read[2];
@@ -61,27 +67,27 @@ struct KeyWarp {
   Shared& s;
   const Work& work;
   const int warp, lane;
-  float grad_k[SIZE / 2] = {}, grad_v[SIZE / 2] = {};
+  float grad_k[SIZE / 2] = {}, grad_v[VALUE_SIZE / 2] = {};
   using Scores = float[QUERIES / 2];
   using Pairs = u32[QUERIES / 4];  // The same in BF16.
 
-  // `sums` = `starts` + `own` `queries`^T
-  DEVICE void score(Scores& sums, const float* starts, u32 own, u32 queries) const {
+  // `acc` = `starts` + `own` `queries`^T
+  template <int DEPTH> DEVICE void score(Scores& acc, const float* starts, u32 own, u32 queries) const {
     UNROLLED for (int x = 0; x < QUERIES / 2; x += 4) {
       const float2 two = ((const float2*)starts)[x + lane % 4];
-      sums[x] = sums[x + 2] = two.x, sums[x + 1] = sums[x + 3] = two.y;
+      acc[x] = acc[x + 2] = two.x, acc[x + 1] = acc[x + 3] = two.y;
     }
-    pin(sums);
+    pin(acc);
     wgmma_fence();
-    UNROLLED for (int i = 0; i < SIZE / 16; ++i) wgmma_bf16<false>(sums, own + across(i), queries + across(i), true);
+    UNROLLED for (int i = 0; i < DEPTH / 16; ++i) wgmma_bf16<false>(acc, own + across(i), queries + across(i, BOX_QUERIES), true);
     wgmma_commit();
   }
 
   // `gradient` += `weights` `queries`
-  DEVICE static void add(float (&gradient)[SIZE / 2], const Pairs& weights, u32 queries) {
+  template <int N> DEVICE static void add(float (&gradient)[N], const Pairs& weights, u32 queries) {
     pin(gradient);
     wgmma_fence();
-    UNROLLED for (int i = 0; i < QUERIES / 16; ++i) wgmma_bf16(gradient, weights + 4 * i, queries + down(i, BOXES), true);
+    UNROLLED for (int i = 0; i < QUERIES / 16; ++i) wgmma_bf16(gradient, weights + 4 * i, queries + down(i, N / 32), true);
     wgmma_commit();
   }
 
@@ -105,7 +111,8 @@ struct KeyWarp {
   }
 
   DEVICE void run() {
-    const u32 k = kept(descriptor(s.k[warp / 4])), first_q = kept(descriptor(s.stages[0].q));
+    const u32 k = kept(descriptor(s.k[warp / 4])), first_q = kept(descriptor(s.stages[0].q, sizeof(QueryBox)));
+    const u32 v = k + (sizeof s.k - warp / 4 * (sizeof s.k[0] - sizeof s.v[0])) / 16;
     const int least_last = DOCUMENTS ? uniform(s.lasts[warp * 16]) : 0;
     const float factor = p.scale * portable::LOG2_E;
     barrier_wait(s.keys, 0);
@@ -114,11 +121,11 @@ struct KeyWarp {
     ROLLED for (int turn = 0; turn < work.turns; ++turn, at.advance(work), ring.advance()) {
       const u32 q = first_q + ring.stage * (u32)sizeof s.stages[0] / 16, grad_out = q + sizeof s.stages[0].q / 16;
       barrier_wait(s.full[ring.stage], ring.parity);
-      Scores sums, weights;
-      score(sums, s.starts[ring.stage].scores, k, q);
+      Scores acc, weights;
+      score<SIZE>(acc, s.starts[ring.stage].scores, k, q);
       wgmma_wait<0>();
-      pin(sums);
-      UNROLLED for (int x = 0; x < QUERIES / 2; ++x) weights[x] = sums[x] * factor;
+      pin(acc);
+      UNROLLED for (int x = 0; x < QUERIES / 2; ++x) weights[x] = acc[x] * factor;
       const int first_query = at.tile * QUERIES;
       if (first_query < work.first_key + KEYS || (DOCUMENTS && first_query + QUERIES - 1 > least_last)) mask(weights, first_query);
       pin(weights);
@@ -126,14 +133,14 @@ struct KeyWarp {
       // There are registers for one GEMM's accumulators. This wait is over at once, but the assembler moves no load ahead of
       // it.
       barrier_wait(s.full[ring.stage], ring.parity);
-      score(sums, s.starts[ring.stage].grad_weights, k + sizeof s.k / 16, grad_out);
+      score<VALUE_SIZE>(acc, s.starts[ring.stage].grad_weights, v, grad_out);
       UNROLLED for (float& weight : weights) weight = portable::fast_exp2(weight);
       pin(weights);
       wgmma_wait<0>();
-      pin(sums);
+      pin(acc);
       Pairs rounded, grad_scores;
       UNROLLED for (int x = 0; x < QUERIES / 2; x += 2) {
-        grad_scores[x / 2] = pack_bf16(weights[x] * sums[x], weights[x + 1] * sums[x + 1]);
+        grad_scores[x / 2] = pack_bf16(weights[x] * acc[x], weights[x + 1] * acc[x + 1]);
         rounded[x / 2] = pack_bf16(weights[x], weights[x + 1]);
       }
 
@@ -150,9 +157,9 @@ struct KeyWarp {
 
     UNROLLED for (float& sum : grad_k) sum *= p.scale;
     auto place = [&](int head_columns) { return Place{work.batch, work.first_key + warp / 4 * 64, work.kv_head * head_columns}; };
-    auto& free = s.stages[ring.stage];  // The other warpgroup is at most two turns behind.
-    store_rows(grad_k, warp < 4 ? free.q : free.grad_out, warp, lane, p.grad_k, place(p.head_columns.grad_k));
     store_rows(grad_v, s.v[warp / 4], warp, lane, p.grad_v, place(p.head_columns.grad_v));
+    barrier_wait(s.read[(work.turns - 1) % 2], (work.turns - 1) / 2 % 2);  // The third warpgroup is done with the keys.
+    store_rows(grad_k, s.k[warp / 4], warp, lane, p.grad_k, place(p.head_columns.grad_k));
     tma_wait_read<0>();
   }
 };
@@ -168,29 +175,42 @@ struct QueryWarp {
   DEVICE void load_keys() const {
     barrier_arrive_expecting(s.keys, sizeof s.k + sizeof s.v);
     load_tile<KEYS>(s.k[0], p.k, {work.batch, work.first_key, work.kv_head * p.head_columns.k}, s.keys);
-    load_tile<KEYS>(s.v[0], p.v, {work.batch, work.first_key, work.kv_head * p.head_columns.v}, s.keys);
+    load_tile<KEYS, VALUE_BOXES>(s.v[0], p.v, {work.batch, work.first_key, work.kv_head * p.head_columns.v}, s.keys);
   }
 
   DEVICE void load_queries(const Turn& at, u32 stage) const {
     u64& full = s.full[stage];
     barrier_arrive_expecting(full, sizeof s.stages[0] + sizeof(Starts));
     load_tile<QUERIES>(s.stages[stage].q, p.q, {work.batch, at.tile * QUERIES, at.head(work) * p.head_columns.q}, full);
-    load_tile<QUERIES>(s.stages[stage].grad_out, p.grad_out, {work.batch, at.tile * QUERIES, at.head(work) * p.head_columns.grad_out}, full);
+    load_tile<QUERIES, VALUE_BOXES>(s.stages[stage].grad_out, p.grad_out, {work.batch, at.tile * QUERIES, at.head(work) * p.head_columns.grad_out}, full);
     load_bytes(&s.starts[stage], p.starts + at.index(p, work), sizeof(Starts), full);
   }
 
-  DEVICE void add(const float (&sums)[32], int half, float4 (*to)[32]) const {
-    UNROLLED for (int first = 0; first < 8; first += RUN) {
-      auto& room = s.leaving[warp][(8 * half + first) / RUN % 2];
-      tma_wait_read<1>();
-      __syncwarp();
-      UNROLLED for (int i = 0; i < RUN; ++i) {
-        const float* const four = sums + 4 * (first + i);
-        room[i][lane] = {four[0], four[1], four[2], four[3]};
+  DEVICE void add(const float (&acc)[4 * FOURS], int box, float4 (*to)[32]) const {
+    if constexpr (RUN == 0) {
+      UNROLLED for (int i = 0; i < FOURS; ++i) add_four(&to[i][lane], acc + 4 * i);
+    } else {
+      UNROLLED for (int first = 0; first < FOURS; first += RUN) {
+        auto& room = s.leaving[warp][(FOURS * box + first) / RUN % 2];
+        tma_wait_read<1>();
+        __syncwarp();
+        UNROLLED for (int i = 0; i < RUN; ++i) {
+          const float* const four = acc + 4 * (first + i);
+          room[i][lane] = {four[0], four[1], four[2], four[3]};
+        }
+        publish_to_tma();
+        __syncwarp();
+        if (elect_one()) add_floats(to + first, room, sizeof room), tma_commit();
       }
-      publish_to_tma();
-      __syncwarp();
-      if (elect_one()) add_floats(to + first, room, sizeof room), tma_commit();
+    }
+  }
+
+  // dQ^T of one box = K^T dS^T. The first keys of the first columns come from registers.
+  template <int N> DEVICE static void multiply(float (&acc)[N], int box, const u32* held, u32 k, u32 grad_scores) {
+    UNROLLED for (int i = 0; i < KEYS / 16; ++i) {
+      const u32 a = k + box % BOXES * 512 + down(i, BOXES), b = grad_scores + box / BOXES * 512 + down(i, QUERIES / BOX_QUERIES);
+      if (i >= HELD || box % BOXES > 0) wgmma_bf16<true>(acc, a, b, i > 0);
+      else if constexpr (N == 32) wgmma_bf16(acc, held + 4 * i, b, i > 0);
     }
   }
 
@@ -202,7 +222,7 @@ struct QueryWarp {
     }
     const u32 k = kept(descriptor(s.k)), even = kept(descriptor(s.grad_scores));
     barrier_wait(s.keys, 0);
-    u32 held[4 * HELD];  // Their first 64 columns, transposed.
+    u32 held[4 * HELD + 1];  // Their first 64 columns, transposed.
     UNROLLED for (int i = 0; i < HELD; ++i) {
       load_transposed(held + 4 * i, swizzled(s.k[i / 4][0], i % 4 * 16 + lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2));
     }
@@ -210,20 +230,16 @@ struct QueryWarp {
     ROLLED for (int turn = 0; turn < work.turns; ++turn, at.advance(work), ahead.advance(work), ring.advance()) {
       barrier_wait(s.written[turn % 2], turn / 2 % 2);
       const u32 grad_scores = even + turn % 2 * (u32)sizeof s.grad_scores[0] / 16;
-      UNROLLED for (int half = 0; half < 2; ++half) {
-        float sums[32];
+      UNROLLED for (int box = 0; box < QUERY_BOXES; ++box) {
+        float acc[4 * FOURS];
         wgmma_fence();
-        UNROLLED for (int i = 0; i < KEYS / 16; ++i) {
-          const u32 a = k + (SIZE == 128) * half * 512 + down(i, BOXES), b = grad_scores + (SIZE == 64) * half * 512 + down(i, QUERIES / 64);
-          if (i < HELD && (SIZE == 64 || half == 0)) wgmma_bf16(sums, held + 4 * i, b, i > 0);
-          else wgmma_bf16<true>(sums, a, b, i > 0);
-        }
+        multiply(acc, box, held, k, grad_scores);
         wgmma_commit();
-        if (half == 0 && turn + STAGES < work.turns && warp == 0 && elect_one()) load_queries(ahead, ring.stage);
+        if (box == 0 && turn + STAGES < work.turns && warp == 0 && elect_one()) load_queries(ahead, ring.stage);
         wgmma_wait<0>();
-        pin(sums);
-        if (half == 1 && elect_one()) barrier_arrive(s.read[turn % 2]);
-        add(sums, half, p.sums[at.index(p, work)].fours[half][warp]);
+        pin(acc);
+        if (box == QUERY_BOXES - 1 && elect_one()) barrier_arrive(s.read[turn % 2]);
+        add(acc, box, p.sums[at.index(p, work)].fours[box][warp]);
       }
     }
     tma_wait_read<0>();

@@ -4,7 +4,9 @@
 // takes a tile of keys in three steps: scores, softmax, values. While one is at its softmax, the others have the tensor
 // cores. A fourth warpgroup lends one thread, which loads.
 
-constexpr int KEYS = 128, UNITS = 3, MATH_WARPS = 4 * UNITS, STAGES = 512 / SIZE;
+constexpr int KEYS = 128, UNITS = 3, MATH_WARPS = 4 * UNITS;
+// Latent attention's heads of 192 leave room for three stages, and for the queries of only one task.
+constexpr int STAGES = SIZE > 128 ? 3 : 512 / SIZE, SIDES = SIZE > 128 ? 1 : 2;
 constexpr int MATH_REGISTERS = 160;  // Each warpgroup starts with 128, and the loader's gives up the difference.
 
 struct Problem {
@@ -27,11 +29,11 @@ struct Unit { int head, first_query; Tiles tiles; };
 struct Task { int batch; Tiles tiles; Unit units[UNITS]; };  // The batch is negative at the end.
 
 struct alignas(1024) Shared {  // The swizzle repeats every 1,024 bytes of the address.
-  Box queries[2][UNITS][BOXES];  // Of the even and of the odd tasks. The results leave from there too.
+  Box queries[SIDES][UNITS][BOXES];  // Of tasks in turn. The results leave from there too.
   Box ring[STAGES][2 * BOXES];   // Keys and values in turn.
-  Task tasks[2];
+  Task tasks[SIDES];
   int first_keys[MATH_WARPS][16];  // The first that each query sees.
-  u64 given[2], done[2], full[STAGES], empty[STAGES];
+  u64 given[SIDES], done[SIDES], full[STAGES], empty[STAGES];
 };
 static_assert(sizeof(Shared) <= 232448, "more than a multiprocessor can give one block");
 extern "C" { __device__ u32 shared_bytes = sizeof(Shared); }
@@ -64,25 +66,25 @@ struct Loader {
 
     ROLLED for (int key = all.highest * KEYS; key >= all.lowest * KEYS; key -= KEYS) {
       // A GEMM steps through the keys as one operand, so their boxes lie one column after the other.
-      u64& keys = acquire();
+      u64& keys = acquire(BOXES);
       UNROLLED for (int i = 0; i < 2 * BOXES; ++i) {
         tma_load(s.ring[ring.stage] + i, p.k, batch, key + i % 2 * 64, kv_head * p.head_columns.k + i / 2 * 64, keys);
       }
       ring.advance();
-      u64& values = acquire();
-      load_tile<KEYS>(s.ring[ring.stage], p.v, {batch, key, kv_head * p.head_columns.v}, values);
+      u64& values = acquire(VALUE_BOXES);
+      load_tile<KEYS, VALUE_BOXES>(s.ring[ring.stage], p.v, {batch, key, kv_head * p.head_columns.v}, values);
       ring.advance();
     }
   }
 
-  DEVICE u64& acquire() {
+  DEVICE u64& acquire(int boxes_wide) {
     barrier_wait(s.empty[ring.stage], ring.parity ^ 1);
-    barrier_arrive_expecting(s.full[ring.stage], sizeof s.ring[0]);
+    barrier_arrive_expecting(s.full[ring.stage], 2 * boxes_wide * sizeof(Box));
     return s.full[ring.stage];
   }
 
   DEVICE void run() {
-    RingOf<2> side;
+    RingOf<SIDES> side;
     ROLLED for (int number = blockIdx.x;; number = gridDim.x + atomicAdd(p.counters, 1), side.advance()) {
       barrier_wait(s.done[side.stage], side.parity ^ 1);
       if (number >= p.batch * p.kv_heads * tasks_for_a_head) break;
@@ -102,7 +104,7 @@ template <class Combine> DEVICE float across_row(float x, Combine combine) {
   return combine(x, __shfl_xor_sync(~0u, x, 2));
 }
 
-struct Mixer {
+struct MathWarp {
   const Problem& p;
   Shared& s;
   const int warp, lane;
@@ -110,7 +112,7 @@ struct Mixer {
   const u32 first_stage = kept(descriptor(s.ring));
   RingOf<STAGES> ring;
   // A weight is 2^(score * factor - peak). The totals are this lane's share.
-  float mixed[SIZE / 2], peaks[2], totals[2];
+  float out[VALUE_SIZE / 2], peaks[2], totals[2];
   int common_key;  // From this one on, no key is before the document of any of the warp's queries.
 
   DEVICE u32 acquire() const {
@@ -148,7 +150,7 @@ struct Mixer {
       const float peak = across_row(highest[lower], portable::Max());
       const float next = peak > peaks[lower] ? peak : peaks[lower], change = portable::fast_exp2(peaks[lower] - next);
       peaks[lower] = next, totals[lower] *= change;
-      UNROLLED for (int i = 0; i < SIZE / 4; ++i) mixed[i / 2 * 4 + 2 * lower + i % 2] *= change;
+      UNROLLED for (int i = 0; i < VALUE_SIZE / 4; ++i) out[i / 2 * 4 + 2 * lower + i % 2] *= change;
     }
   }
 
@@ -156,7 +158,7 @@ struct Mixer {
     const u32 keys = acquire();
     Accumulator scores;
     wgmma_fence();
-    UNROLLED for (int i = 0; i < SIZE / 16; ++i) wgmma_bf16<false>(scores, queries + across(i), keys + across(i, 2), i > 0);
+    UNROLLED for (int i = 0; i < SIZE / 16; ++i) wgmma_bf16<false>(scores, queries + across(i), keys + across(i, KEYS), i > 0);
     wgmma_commit();
     wgmma_wait<0>();
     pin(scores);
@@ -173,29 +175,29 @@ struct Mixer {
     }
 
     const u32 values = acquire();
-    pin(weights), pin(mixed);
+    pin(weights), pin(out);
     wgmma_fence();
-    UNROLLED for (int i = 0; i < KEYS / 16; ++i) wgmma_bf16(mixed, weights + 4 * i, values + down(i, BOXES), true);
+    UNROLLED for (int i = 0; i < KEYS / 16; ++i) wgmma_bf16(out, weights + 4 * i, values + down(i, VALUE_BOXES), true);
     wgmma_commit();
     wgmma_wait<0>();
-    pin(weights), pin(mixed);
+    pin(weights), pin(out);
     release();
   }
 
   DEVICE void finish(int batch, const Unit& unit, Box* room) {
     UNROLLED for (int lower = 0; lower < 2; ++lower) {
       const float total = across_row(totals[lower], portable::Sum()), inverse = portable::fast_divide(1, total);
-      UNROLLED for (int i = 0; i < SIZE / 4; ++i) mixed[i / 2 * 4 + 2 * lower + i % 2] *= inverse;
+      UNROLLED for (int i = 0; i < VALUE_SIZE / 4; ++i) out[i / 2 * 4 + 2 * lower + i % 2] *= inverse;
       const int query = unit.first_query + warp % 4 * 16 + lane / 4 + 8 * lower;
       float* const to = p.log_sum_exp + ((i64)batch * p.heads + unit.head) * p.tokens + query;
       if (lane % 4 == 0 && query < p.tokens) *to = (peaks[lower] + __log2f(total)) * (1 / portable::LOG2_E);
     }
-    store_rows(mixed, room, warp, lane, p.out, {batch, unit.first_query, unit.head * p.head_columns.out});
+    store_rows(out, room, warp, lane, p.out, {batch, unit.first_query, unit.head * p.head_columns.out});
     tma_wait_read<0>();
   }
 
   DEVICE void run() {
-    ROLLED for (RingOf<2> side;; side.advance()) {
+    ROLLED for (RingOf<SIDES> side;; side.advance()) {
       barrier_wait(s.given[side.stage], side.parity);
       const Task& task = s.tasks[side.stage];
       const Unit& unit = task.units[warp / 4];
@@ -203,7 +205,7 @@ struct Mixer {
       const Tiles all = {uniform(task.tiles.highest), uniform(task.tiles.lowest)}, own = {uniform(unit.tiles.highest), uniform(unit.tiles.lowest)};
       const int first_query = uniform(unit.first_query) + warp % 4 * 16;
       const u32 queries = kept(descriptor(s.queries[side.stage][warp / 4]));
-      UNROLLED for (float& sum : mixed) sum = 0;
+      UNROLLED for (float& sum : out) sum = 0;
       UNROLLED for (int lower = 0; lower < 2; ++lower) peaks[lower] = portable::LOWEST, totals[lower] = 0;
       if constexpr (DOCUMENTS) {
         if (lane < 16) s.first_keys[warp][lane] = p.first_key(task.batch, first_query + lane);
@@ -228,14 +230,14 @@ extern "C" __global__ void __launch_bounds__(512, 1) sm90_attention(const __grid
   const int warp = uniform(threadIdx.x / 32);
   if (threadIdx.x < STAGES) {
     barrier_init(s.full[threadIdx.x], 1), barrier_init(s.empty[threadIdx.x], MATH_WARPS);
-    if (threadIdx.x < 2) barrier_init(s.given[threadIdx.x], 1), barrier_init(s.done[threadIdx.x], MATH_WARPS);
+    if (threadIdx.x < SIDES) barrier_init(s.given[threadIdx.x], 1), barrier_init(s.done[threadIdx.x], MATH_WARPS);
     publish_to_tma();
   }
   __syncthreads();
   portable::await_stream();
   if (warp < MATH_WARPS) {
     grow_registers<MATH_REGISTERS>();
-    Mixer{p, s, warp, (int)(threadIdx.x % 32)}.run();
+    MathWarp{p, s, warp, (int)(threadIdx.x % 32)}.run();
   } else {
     shrink_registers<4 * 128 - UNITS * MATH_REGISTERS>();
     if (warp == MATH_WARPS && elect_one()) Loader{p, s}.run();

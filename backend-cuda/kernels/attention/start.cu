@@ -1,6 +1,6 @@
 // Finds the `Starts` of a tile of queries, and clears its `Sums`.
 
-constexpr int THREADS = 256, SHARERS = SIZE / 8, ROUNDS = QUERIES * SHARERS / THREADS;  // SHARERS take a query.
+constexpr int THREADS = 256, SHARERS = VALUE_SIZE / 8, ROUNDS = QUERIES * SHARERS / THREADS;  // SHARERS take a query.
 extern "C" { __device__ u32 shared_bytes = 0; }
 
 extern "C" __global__ void __launch_bounds__(THREADS) attention_start(const __grid_constant__ Problem p) {

@@ -37,6 +37,7 @@ DEVICE float maximum(float a, float b) { return __builtin_fmaxf(a, b); }
 DEVICE float square_root(float x) { return __builtin_sqrtf(x); }
 DEVICE float logarithm(float x) { return __builtin_logf(x); }
 DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
+DEVICE float fast_rsqrt(float x) { return __builtin_amdgcn_rsqf(x); }
 DEVICE float fast_divide(float a, float b) { return a * __builtin_amdgcn_rcpf(b); }
 
 DEVICE u32 max_u16x2(u32 a, u32 b) {

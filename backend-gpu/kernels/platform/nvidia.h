@@ -51,6 +51,10 @@ DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x));
   return x;
 }
+DEVICE float fast_rsqrt(float x) {
+  asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x));
+  return x;
+}
 DEVICE float fast_divide(float a, float b) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(b));
   return a * b;

@@ -11,7 +11,7 @@ struct Inputs {
 constexpr int RESIDENT_BLOCKS = 2;
 
 struct Producer : ProducerBase {
-  struct Shared : RowStatistics { Eight<float> sums[16][16]; };
+  struct Shared : RowStatistics, ColumnSums {};
   struct Row { Eight<bf16> grad_out, x; };
 
   const Inputs& in;
@@ -48,13 +48,5 @@ struct Producer : ProducerBase {
     });
   }
 
-  DEVICE void finish(Shared& s) {
-    s.sums[at.y][at.x] = grad_weight;
-    barrier();
-    const int offset = thread_index(), column = at.left + offset;
-    if (offset >= TILE || column >= at.columns) return;
-    float sum = 0;
-    UNROLLED for (int y = 0; y < 16; ++y) sum += s.sums[y][offset / 8][offset % 8];
-    in.partials[(i64)(at.top / TILE) * at.columns + column] = sum;
-  }
+  DEVICE void finish(Shared& s) { s.leave(grad_weight, at, in.partials); }
 };

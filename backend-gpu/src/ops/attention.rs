@@ -1,6 +1,6 @@
-//! RoPE and attention.
+//! Attention.
 
-use fp8_core::abi::{Attention, AttentionBackward, Rope, View};
+use fp8_core::abi::{Attention, AttentionBackward, View};
 use fp8_sdk::{Error, Result};
 
 use super::Sequence;
@@ -23,28 +23,6 @@ enum Pass {
 }
 
 impl Sequence {
-    pub(super) fn rope(&mut self, op: &Rope<View>) -> Result<()> {
-        require_bf16(&op.x)?;
-        let [tokens, heads, size] = op.x.as_stack();
-        let vectors = vectors([&op.x]) && size.is_multiple_of(16) && op.table.offset.is_multiple_of(16);
-        self.push(
-            Launch::new("rope", &[kernel_file!("rope.cu")], 256, vectors)
-                .constant("INTERLEAVED", op.interleaved.is_set())
-                .threads_in_all(int(tokens * heads * size.div_ceil(16))? as u64)
-                .argument("x", address(&op.x))
-                .argument("token_stride", op.x.strides[0])
-                .argument("head_stride", op.x.strides[1])
-                .argument("table", address(&op.table))
-                .argument("positions", address_or_null(&op.positions))
-                .argument("tokens", int(tokens)?)
-                .argument("heads", int(heads)?)
-                .argument("pairs", int(size / 2)?)
-                .argument("table_rows", int(op.table.shape[0])?)
-                .argument("direction", if op.inverse.is_set() { -1f32 } else { 1.0 }),
-        );
-        Ok(())
-    }
-
     pub(super) fn attention(&mut self, op: &Attention<View>) -> Result<()> {
         self.attention_pass(Pass::Forward, op, [&op.out; 4], 0)
     }

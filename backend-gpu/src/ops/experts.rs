@@ -19,7 +19,7 @@ impl Sequence {
         }
         let grad_logits = backward.map_or(&op.logits, |op| &op.grad_logits);
         self.push(
-            Launch::new("route", &[kernel_file!("route.cu")], 64, false)
+            Launch::new("route", &[kernel_file!("route.cu")], self.geometry.lanes, false)
                 .constant("BACKWARD", backward.is_some())
                 .constant("MOST_EXPERTS", if experts <= 256 { 256 } else { MOST_EXPERTS as u32 })
                 .dtype("GRAD", grad_logits)

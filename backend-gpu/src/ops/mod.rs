@@ -11,6 +11,7 @@ mod inspect;
 mod optimizer;
 mod outputs;
 mod producers;
+mod rope;
 mod tokens;
 
 use fp8_core::DType;
@@ -55,6 +56,8 @@ impl Sequence {
             Op::RmsNorm(op) => sequence.rms_norm(op)?,
             Op::RmsNormBackward(op) => sequence.rms_norm_backward(op)?,
             Op::Rope(op) => sequence.rope(op)?,
+            Op::NormRope(op) => sequence.norm_rope(op)?,
+            Op::RopeBackward(op) => sequence.rope_backward(op)?,
             Op::Attention(op) => sequence.attention(op)?,
             Op::AttentionBackward(op) => sequence.attention_backward(op)?,
             Op::SwiGlu(op) => sequence.swiglu(op)?,

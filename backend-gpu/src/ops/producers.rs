@@ -27,6 +27,7 @@ macro_rules! producer {
         )
     };
 }
+pub(super) use producer;
 
 /// The producer whose result is `x`.
 pub(super) fn copy(x: &View) -> Launch {
@@ -101,17 +102,21 @@ impl Sequence {
         let views = [&op.grad_out, &op.x, &op.weight].into_iter().chain(&op.grad_residual).chain(&op.outputs.plain);
         let vectors = vectors(views);
         let producer = |summing: bool| {
-            producer!("rms_norm_backward", ["producers/row_sums.h", "producers/rms_norm_backward.h"], vectors)
-                .constant("SUMMING", summing)
-                .dtype("WEIGHT", &op.weight)
-                .constant("RESIDUAL", op.grad_residual.is_some())
-                .argument("inputs.sums", sums)
-                .argument("inputs.grad_out", matrix(&op.grad_out))
-                .argument("inputs.x", matrix(&op.x))
-                .argument("inputs.grad_residual", op.grad_residual.as_ref().map_or([0; 2], matrix))
-                .argument("inputs.weight", address(&op.weight))
-                .argument("inputs.rstd", address(&op.rstd))
-                .argument("inputs.partials", address(&partials))
+            producer!(
+                "rms_norm_backward",
+                ["producers/row_sums.h", "producers/column_sums.h", "producers/rms_norm_backward.h"],
+                vectors
+            )
+            .constant("SUMMING", summing)
+            .dtype("WEIGHT", &op.weight)
+            .constant("RESIDUAL", op.grad_residual.is_some())
+            .argument("inputs.sums", sums)
+            .argument("inputs.grad_out", matrix(&op.grad_out))
+            .argument("inputs.x", matrix(&op.x))
+            .argument("inputs.grad_residual", op.grad_residual.as_ref().map_or([0; 2], matrix))
+            .argument("inputs.weight", address(&op.weight))
+            .argument("inputs.rstd", address(&op.rstd))
+            .argument("inputs.partials", address(&partials))
         };
         self.produce_with(producer(true), |_| producer(false), op.x.as_stack().into(), &op.outputs)?;
         self.add_partials(&partials, &op.grad_weight)

@@ -4,6 +4,7 @@ use fp8_core::abi::{CrossEntropy, Embedding, EmbeddingBackward, View};
 use fp8_sdk::Result;
 
 use super::Sequence;
+use super::producers::producer;
 use crate::kernel::kernel_file;
 use crate::launch::{Launch, address, address_or_null, int, matrix, vectors};
 
@@ -51,16 +52,29 @@ impl Sequence {
         let (tokens, classes) = (op.logits.shape[0], op.logits.shape[1]);
         // With few and large blocks, the rows in flight still fit the cache when they are read again.
         let threads = if classes > 16384 { 1024 } else { 128 };
+        let softmaxes = op.outputs.has_images().then(|| self.scratch(&[tokens, 4]));
         self.push(
-            Launch::new("cross_entropy", &[kernel_file!("cross_entropy.cu")], threads, vectors([&op.logits]))
-                .dtype("LOGITS", &op.logits)
-                .blocks(tokens)
-                .argument("logits", matrix(&op.logits))
-                .argument("targets", address(&op.targets))
-                .argument("losses", address(&op.losses))
-                .argument("gradient_scale", address_or_null(&op.gradient_scale))
-                .argument("classes", int(classes)?),
+            Launch::new(
+                "cross_entropy",
+                &[kernel_file!("softmax.h"), kernel_file!("cross_entropy.cu")],
+                threads,
+                vectors([&op.logits]),
+            )
+            .dtype("LOGITS", &op.logits)
+            .blocks(tokens)
+            .argument("logits", matrix(&op.logits))
+            .argument("targets", address(&op.targets))
+            .argument("losses", address(&op.losses))
+            .argument("gradient_scale", address_or_null(&op.gradient_scale))
+            .argument("softmaxes", address_or_null(&softmaxes))
+            .argument("classes", int(classes)?),
         );
-        Ok(())
+        let Some(softmaxes) = softmaxes else { return Ok(()) };
+        let gradient =
+            producer!("cross_entropy_backward", ["softmax.h", "producers/cross_entropy.h"], vectors([&op.logits]))
+                .dtype("LOGITS", &op.logits)
+                .argument("inputs.logits", matrix(&op.logits))
+                .argument("inputs.softmaxes", address(&softmaxes));
+        self.produce(gradient, op.logits.as_stack().into(), &op.outputs)
     }
 }

@@ -202,14 +202,19 @@ numbers! {
 /// Declares every op: its argument struct with a builder, and its place in `Op`.
 ///
 /// The views in parentheses are required and never change. The fields in braces may be zero, and new ones go last.
-/// A view among those is read, unless it is declared `as Write`.
+/// A view among those is read, unless it is declared `as Write`. What a later minor version added is marked `since`.
 macro_rules! declare_ops {
     ($(
         $(#[doc = $doc:literal])*
+        $(#[since($since:literal)])?
         $Op:ident = $code:literal, $name:literal (
             $($(#[doc = $view_doc:literal])* $view:ident: $access:ident,)*
         ) {
-            $($(#[doc = $option_doc:literal])* $option:ident: $Option:ty $(as $written:ident)?,)*
+            $(
+                $(#[doc = $option_doc:literal])*
+                $(#[since($option_since:literal)])?
+                $option:ident: $Option:ty $(as $written:ident)?,
+            )*
         }
     )*) => {
         use core::convert::Infallible;
@@ -332,6 +337,19 @@ macro_rules! declare_ops {
                 match self {
                     $(Self::$Op(op) => {
                         $(Optional::<V>::bits(&op.$option).into_iter().for_each(|bits| f(stringify!($option), bits));)*
+                    })*
+                }
+            }
+        }
+
+        impl<V: PartialEq> Op<V> {
+            /// The least minor version of the ABI that has this op with the arguments that are given.
+            #[allow(unused_variables)]
+            pub fn minor(&self) -> u32 {
+                match self {
+                    $(Self::$Op(op) => {
+                        let fields = [0 $($(, if op.$option == <$Option>::default() { 0 } else { $option_since })?)*];
+                        fields.into_iter()$(.chain([$since]))?.fold(0, u32::max)
                     })*
                 }
             }

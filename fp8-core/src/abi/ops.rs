@@ -107,6 +107,7 @@ declare_ops! {
         groups: Option<V>,
         /// Goes on to `swiglu` of `out`, with the same groups of rows and that op's very bits. Not together with
         /// `accumulate` or `addend`. It and the fields after it, which need it, are since version 1.1.
+        #[since(1)]
         swiglu: Flag,
         /// Those of `swiglu`.
         outputs: Outputs<V>,
@@ -170,6 +171,10 @@ declare_ops! {
     ) {
         /// One f32. If present, `logits` becomes `(softmax(logits) - onehot(target)) * gradient_scale`.
         gradient_scale: Option<V>,
+        /// Receive that gradient quantized, and `logits` may then be left with anything in it. `plain` is absent. Since
+        /// version 1.3.
+        #[since(3)]
+        outputs: Outputs<V>,
     }
 
     /// `out[t] = table[tokens[t]]`.
@@ -208,6 +213,7 @@ declare_ops! {
         epsilon: f64,
         /// `rstd` is as an earlier run on the same `x` and `epsilon` left it, so it may be read and not written.
         /// Since version 1.2.
+        #[since(2)]
         again: Flag,
     }
 
@@ -321,6 +327,7 @@ declare_ops! {
         /// The groups of the rows.
         groups: Option<V>,
         /// Receives what `swiglu` of `gate_up` writes as its `transposed`, with that op's very bits. Since version 1.2.
+        #[since(2)]
         forward: Option<V> as Write,
     }
 
@@ -456,6 +463,55 @@ declare_ops! {
         /// The groups of the rows of a matrix `x`.
         groups: Option<V>,
     }
+
+    /// QK-norm and RoPE: `rms_norm` of each head, whose result may be rounded to the type of `x`, and then `rope`. Since
+    /// version 1.3.
+    #[since(3)]
+    NormRope = 27, "norm_rope" (
+        /// Float, `[tokens, heads, size]`: the heads of the queries, and then those of the keys.
+        x: Read,
+        /// Of either float type, packed, `[2, size]`: the norm's weight for the queries, and that for the keys.
+        weight: Read,
+        /// As in `rope`.
+        table: Read,
+        /// Of the type and shape of `x`.
+        out: Write,
+    ) {
+        /// How many of the heads are queries: at least one, and not all.
+        query_heads: u64,
+        /// As in `rms_norm`.
+        epsilon: f64,
+        /// As in `rope`.
+        positions: Option<V>,
+    }
+
+    /// Produces the gradient of a packed projection of queries, keys and values, through `rope` or `norm_rope`. The
+    /// inverse rotation's result may be rounded to the type of `grad_out`. Since version 1.3.
+    #[since(3)]
+    RopeBackward = 28, "rope_backward" (
+        /// Float, `[tokens, heads, size]`.
+        grad_out: Read,
+        /// The forward pass's table.
+        table: Read,
+    ) {
+        /// The result, `[tokens, heads * size]`.
+        outputs: Outputs<V>,
+        /// How many of the first heads were rotated. Not zero. The gradient of the others passes as it is.
+        rotated_heads: u64,
+        /// As in the forward pass.
+        positions: Option<V>,
+        /// The input of `norm_rope`, `[tokens, rotated_heads, size]`, if that was the forward pass. It and the fields
+        /// after it need each other.
+        x: Option<V>,
+        /// As in `norm_rope`.
+        weight: Option<V>,
+        /// Of either float type, packed, `[2, size]`. The gradient of `weight` is added to it.
+        grad_weight: Option<V> as Write,
+        /// As in `norm_rope`.
+        query_heads: u64,
+        /// As in `norm_rope`.
+        epsilon: f64,
+    }
 }
 
 impl<V> Op<V> {
@@ -467,7 +523,9 @@ impl<V> Op<V> {
             | Self::RmsNormBackward(RmsNormBackward { outputs, .. })
             | Self::SwiGlu(SwiGlu { outputs, .. })
             | Self::SwiGluBackward(SwiGluBackward { outputs, .. })
-            | Self::Dispatch(Dispatch { outputs, .. }) => Some(outputs),
+            | Self::Dispatch(Dispatch { outputs, .. })
+            | Self::RopeBackward(RopeBackward { outputs, .. }) => Some(outputs),
+            Self::CrossEntropy(op) if op.outputs.has_images() => Some(&op.outputs),
             Self::Gemm(op) if op.swiglu.is_set() => Some(&op.outputs),
             _ => None,
         }
@@ -495,6 +553,8 @@ impl<V> Op<V> {
             Self::SwiGlu(op) => op.outputs(outputs).into(),
             Self::SwiGluBackward(op) => op.outputs(outputs).into(),
             Self::Dispatch(op) => op.outputs(outputs).into(),
+            Self::RopeBackward(op) => op.outputs(outputs).into(),
+            Self::CrossEntropy(op) if op.gradient_scale.is_some() => op.outputs(outputs).into(),
             Self::Gemm(op) if op.swiglu.is_set() => op.outputs(outputs).into(),
             other => other,
         }
@@ -507,6 +567,14 @@ impl<V: Copy> Gemm<V> {
         let matmul = self.swiglu(false).outputs(Outputs::default()).image(None).scratch(false);
         let swiglu = SwiGlu::new(self.out).groups(self.groups).outputs(self.outputs).image(self.image);
         self.swiglu.is_set().then_some((matmul, swiglu))
+    }
+}
+
+impl<V: Copy> CrossEntropy<V> {
+    /// The two ops that a loss with `outputs` stands for.
+    pub fn split(&self) -> Option<(Self, Quantize<V>)> {
+        let quantize = Quantize::new(self.logits).outputs(self.outputs);
+        self.outputs.has_images().then_some((self.outputs(Outputs::default()), quantize))
     }
 }
 

@@ -8,7 +8,7 @@ use super::{Buffer, Collectives, Device, Event, Flavor, Growable, OpCode, Plan, 
 /// Changes when something is removed or altered. A host refuses a plugin of another major version.
 pub const MAJOR: u32 = 1;
 /// Changes when something is added. Any two minor versions work together.
-pub const MINOR: u32 = 2;
+pub const MINOR: u32 = 3;
 
 /// What a plugin exports: `const Backend *fp8_backend(void)`.
 pub const ENTRY_SYMBOL: &CStr = c"fp8_backend";
@@ -249,6 +249,9 @@ pub struct Backend {
 
     /// Null if its devices only work alone.
     pub collectives: *const Collectives,
+    /// The minor version whose every op and field `prepare` either serves or refuses. The host asks for none of a later
+    /// one. Write a number, which a newer header does not raise. Zero stands for 2. Since version 1.3.
+    pub implements: u64,
 }
 
 impl Backend {

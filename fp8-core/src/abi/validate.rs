@@ -3,8 +3,8 @@
 use core::fmt;
 
 use super::{
-    Access, DType, GROUP_ALIGNMENT, Gemm, Inspect, MAX_RANK, Op, Outputs, ROW_ALIGNMENT, Route, ScaleLayout, ScaleRule,
-    SwiGlu, SwiGluBackward, Unit, View, group_capacity,
+    Access, DType, GROUP_ALIGNMENT, Gemm, Inspect, MAX_RANK, Op, Outputs, ROW_ALIGNMENT, RopeBackward, Route,
+    ScaleLayout, ScaleRule, SwiGlu, SwiGluBackward, Unit, View, group_capacity,
 };
 
 /// The argument that breaks an op's contract.
@@ -280,6 +280,34 @@ fn combination(rows: Named, slots: Named, sums: Named, weights: Option<Named>) -
     weights.into_iter().try_for_each(|weights| weights.f32()?.packed()?.shaped(&[tokens, top_k]))
 }
 
+/// Returns the tokens, the heads and their size.
+fn rotation(heads: Named, table: Named, positions: &Option<View>) -> Checked<[u64; 3]> {
+    let (shape @ [tokens, _, size], [rows, _, _]) = (heads.float()?.dims()?, table.dims()?);
+    heads.is(size.is_multiple_of(2), "of an even head size")?;
+    table.f32()?.packed()?.shaped(&[rows, size / 2, 2])?;
+    positions.iter().try_for_each(|positions| Named("positions", positions).i32()?.shaped(&[tokens]))?;
+    Ok(shape)
+}
+
+fn qk_norm(weight: Named, query_heads: u64, [heads, size]: [u64; 2]) -> Checked {
+    require((1..heads).contains(&query_heads), "query_heads", "at least one, and fewer than are rotated")?;
+    weight.float()?.packed()?.shaped(&[2, size])
+}
+
+fn rope_backward(op: &RopeBackward<View>) -> Checked {
+    let [tokens, heads, size] = rotation(named!(op.grad_out), named!(op.table), &op.positions)?;
+    require((1..=heads).contains(&op.rotated_heads), "rotated_heads", "from one to all of the heads")?;
+    if let (Some(x), Some(weight), Some(grad_weight)) = (&op.x, &op.weight, &op.grad_weight) {
+        Named("x", x).typed_as(&op.grad_out)?.shaped(&[tokens, op.rotated_heads, size])?;
+        qk_norm(Named("weight", weight), op.query_heads, [op.rotated_heads, size])?;
+        Named("grad_weight", grad_weight).float()?.packed()?.shaped(&[2, size])?;
+    } else {
+        let without_norm = [op.x, op.weight, op.grad_weight] == [None; 3] && op.query_heads == 0 && op.epsilon == 0.0;
+        require(without_norm, "x", "given together with `weight` and `grad_weight`, or none of the norm's fields")?;
+    }
+    outputs(&op.outputs, &op.grad_out, &[tokens, heads * size])
+}
+
 /// Returns the batch, the queries and the keys.
 fn attention([q, k, v, out, log_sum_exp]: [Named; 5], documents: &Option<View>) -> Checked<[u64; 3]> {
     let [batch, queries, heads, size] = q.float()?.dims()?;
@@ -354,7 +382,13 @@ impl Op<View> {
                 let [tokens, _] = named!(op.logits).float()?.dims()?;
                 named!(op.targets).i32()?.shaped(&[tokens])?;
                 named!(op.losses).f32()?.shaped(&[tokens])?;
-                op.gradient_scale.iter().try_for_each(|scale| Named("gradient_scale", scale).one_f32())
+                op.gradient_scale.iter().try_for_each(|scale| Named("gradient_scale", scale).one_f32())?;
+                if op.outputs == Outputs::default() {
+                    return Ok(());
+                }
+                require(op.gradient_scale.is_some(), "gradient_scale", "given with `outputs`")?;
+                require(op.outputs.plain.is_none(), "plain", "absent")?;
+                outputs(&op.outputs, &op.logits, op.logits.dims())
             }
             Self::Embedding(op) => {
                 let ([tokens], [_, width]) = (named!(op.tokens).i32()?.dims()?, named!(op.table).float()?.dims()?);
@@ -379,12 +413,13 @@ impl Op<View> {
                 op.grad_residual.iter().try_for_each(|residual| Named("grad_residual", residual).like(&op.x))?;
                 outputs(&op.outputs, &op.x, &[tokens, width])
             }
-            Self::Rope(op) => {
-                let ([tokens, _, size], [positions, _, _]) = (named!(op.x).float()?.dims()?, named!(op.table).dims()?);
-                named!(op.x).is(size.is_multiple_of(2), "of an even head size")?;
-                named!(op.table).f32()?.packed()?.shaped(&[positions, size / 2, 2])?;
-                op.positions.iter().try_for_each(|positions| Named("positions", positions).i32()?.shaped(&[tokens]))
+            Self::Rope(op) => rotation(named!(op.x), named!(op.table), &op.positions).map(drop),
+            Self::NormRope(op) => {
+                let [_, heads, size] = rotation(named!(op.x), named!(op.table), &op.positions)?;
+                qk_norm(named!(op.weight), op.query_heads, [heads, size])?;
+                named!(op.out).like(&op.x)
             }
+            Self::RopeBackward(op) => rope_backward(op),
             Self::Attention(op) => {
                 let views = [named!(op.q), named!(op.k), named!(op.v), named!(op.out), named!(op.log_sum_exp)];
                 let [batch, queries, keys] = attention(views, &op.documents)?;

@@ -1,13 +1,13 @@
-//! Grouped-query attention with rotary positions, which may follow a bias or a norm of each head.
+//! Grouped-query attention with rotary positions, which may follow a bias or QK-norm.
 
-use fp8_core::abi::Rope;
+use fp8_core::abi::{Rope, RopeBackward};
 use fp8_host::Tensor;
 
 use super::bias::Bias;
 use super::block::{Backward, Branch};
 use super::core_attention::{self, CoreAttention, Sequences};
-use super::head_norms::{self, HeadNorms};
 use super::linear::{self, Linear};
+use super::qk_norm::QkNorm;
 use super::spec::GroupedQuerySpec;
 use crate::error::Result;
 use crate::layout::Layout;
@@ -17,7 +17,7 @@ use crate::step::Step;
 pub(crate) struct GroupedQueryAttention {
     qkv: Linear,
     bias: Option<Bias>,
-    norms: Option<HeadNorms>,
+    norm: Option<QkNorm>,
     core_attention: CoreAttention,
     heads: usize,
     kv_heads: usize,
@@ -26,7 +26,8 @@ pub(crate) struct GroupedQueryAttention {
 
 struct Saved {
     qkv: linear::Saved,
-    norms: Option<head_norms::Saved>,
+    /// The queries and keys before their norm, if they have one.
+    unnormed: Option<Tensor>,
     core_attention: core_attention::Saved,
 }
 
@@ -37,7 +38,7 @@ impl GroupedQueryAttention {
         let qkv = Linear::new(layout, module, &[("q_proj", q), ("k_proj", kv), ("v_proj", kv)], hidden);
         let out = Linear::new(layout, module, &[("o_proj", hidden)], q);
         let core_attention = CoreAttention { out, scale: (head_dim as f64).sqrt().recip() };
-        Self { qkv, bias: None, norms: None, core_attention, heads, kv_heads, head_dim }
+        Self { qkv, bias: None, norm: None, core_attention, heads, kv_heads, head_dim }
     }
 
     pub fn with_bias(self, layout: &mut Layout) -> Self {
@@ -45,62 +46,57 @@ impl GroupedQueryAttention {
     }
 
     pub fn with_head_norms(self, layout: &mut Layout, module: &str, epsilon: f32) -> Self {
-        Self { norms: Some(HeadNorms::new(layout, module, self.head_dim, epsilon)), ..self }
+        Self { norm: Some(QkNorm::new(layout, module, [self.heads, self.head_dim], epsilon)), ..self }
     }
 
     fn forward(&self, step: &mut Step, x: Operand, residual: &Tensor, sequences: Sequences) -> Result<(Tensor, Saved)> {
-        let ((mut projected, qkv), mut norms) = (self.qkv.forward(step, x, None)?, None);
+        let (projected, qkv) = self.qkv.forward(step, x, None)?;
         if let Some(bias) = &self.bias {
             bias.forward(step, &projected)?;
         }
-        if let Some(layer) = &self.norms {
-            let normed = step.activation(&projected.shape())?;
-            norms = Some(layer.forward(step, self.split(&projected)?, self.split(&normed)?)?);
-            projected = normed;
-        }
-        step.run(Rope::new(&self.rotated_heads(&projected)?, sequences.rope).positions(sequences.positions()))?;
-        let (y, core_attention) = self.core_attention.forward(step, self.split(&projected)?, residual, sequences)?;
-        Ok((y, Saved { qkv, norms, core_attention }))
+        let [qk, v] = split_heads(&self.by_head(&projected)?, self.heads + self.kv_heads)?;
+        let (rotated, unnormed) = match &self.norm {
+            Some(norm) => (norm.forward(step, &qk, sequences)?, Some(qk)),
+            None => step.run(Rope::new(&qk, sequences.rope).positions(sequences.positions())).map(|()| (qk, None))?,
+        };
+        let [q, k] = split_heads(&rotated, self.heads)?;
+        let (y, core_attention) = self.core_attention.forward(step, [q, k, v], residual, sequences)?;
+        Ok((y, Saved { qkv, unnormed, core_attention }))
     }
 
     fn backward(&self, step: &mut Step, saved: Saved, grad_y: Operand, sequences: Sequences) -> Result<Tensor> {
-        let [tokens, _] = grad_y.values()?.dims()?;
-        let grad_qkv = step.activation(&[tokens, self.all_heads() * self.head_dim])?;
-        self.core_attention.backward(step, saved.core_attention, grad_y, self.split(&grad_qkv)?)?;
-        step.run(
-            Rope::new(&self.rotated_heads(&grad_qkv)?, sequences.rope).positions(sequences.positions()).inverse(true),
-        )?;
-        if let Some((layer, saved)) = self.norms.as_ref().zip(saved.norms) {
-            layer.backward(step, saved, self.split(&grad_qkv)?)?;
-        }
+        let ([tokens, _], rotated_heads) = (grad_y.values()?.dims()?, self.heads + self.kv_heads);
+        let shape = [tokens, (rotated_heads + self.kv_heads) * self.head_dim];
+        let grad_heads = self.by_head(&step.activation(&shape)?)?;
+        let [grad_qk, grad_v] = split_heads(&grad_heads, rotated_heads)?;
+        let [grad_q, grad_k] = split_heads(&grad_qk, self.heads)?;
+        self.core_attention.backward(step, saved.core_attention, grad_y, [grad_q, grad_k, grad_v])?;
+
+        let rope = RopeBackward::new(&grad_heads, sequences.rope).rotated_heads(rotated_heads as u64);
+        let (rope, mut spec) = (rope.positions(sequences.positions()), self.qkv.gradient_spec(step));
+        spec.plain |= self.bias.is_some();
+        let grad_qkv = match self.norm.as_ref().zip(saved.unnormed) {
+            Some((norm, qk)) => norm.backward(step, &qk, rope, spec)?,
+            None => step.produce(rope, &shape, spec)?,
+        };
+        drop((grad_heads, grad_qk));
         if let Some(bias) = &self.bias {
-            bias.backward(step, &grad_qkv)?;
+            bias.backward(step, grad_qkv.values()?)?;
         }
-
-        let operand = step.operand(&grad_qkv, self.qkv.gradient_spec(step))?;
-        drop(grad_qkv);
-        self.qkv.backward(step, saved.qkv, operand, None)
+        self.qkv.backward(step, saved.qkv, grad_qkv, None)
     }
 
-    fn all_heads(&self) -> usize {
-        self.heads + 2 * self.kv_heads
+    /// `[tokens, heads * head_dim]` as `[tokens, heads, head_dim]`.
+    fn by_head(&self, packed: &Tensor) -> Result<Tensor> {
+        let [tokens, width] = packed.dims()?;
+        Ok(packed.reshape(&[tokens, width / self.head_dim, self.head_dim])?)
     }
+}
 
-    /// So many heads from the `first` on, `[tokens, count, head_dim]`.
-    fn heads(&self, qkv: &Tensor, first: usize, count: usize) -> Result<Tensor> {
-        let [tokens, _] = qkv.dims()?;
-        Ok(qkv.reshape(&[tokens, self.all_heads(), self.head_dim])?.slice(1, first..first + count)?)
-    }
-
-    /// The heads of q and k together.
-    fn rotated_heads(&self, qkv: &Tensor) -> Result<Tensor> {
-        self.heads(qkv, 0, self.heads + self.kv_heads)
-    }
-
-    fn split(&self, qkv: &Tensor) -> Result<[Tensor; 3]> {
-        let (q, kv) = (self.heads, self.kv_heads);
-        Ok([self.heads(qkv, 0, q)?, self.heads(qkv, q, kv)?, self.heads(qkv, q + kv, kv)?])
-    }
+/// So many `first` heads, and the rest.
+fn split_heads(heads: &Tensor, first: usize) -> Result<[Tensor; 2]> {
+    let [_, count, _] = heads.dims()?;
+    Ok([heads.slice(1, 0..first)?, heads.slice(1, first..count)?])
 }
 
 impl Branch for GroupedQueryAttention {

@@ -1,18 +1,25 @@
-//! The output projection with its loss. It is never in FP8, and its logits exist one chunk of tokens at a time.
+//! The output projection with its loss. Its logits exist one chunk of tokens at a time.
+//!
+//! The forward GEMM is never in FP8, where it would cost a pretrained model 1% of its loss. The two backward GEMMs are
+//! if the recipe's own are, and always with block scales: under one scale for a token, most probabilities would be zero.
 
-use fp8_core::DType;
 use fp8_core::abi::{CrossEntropy, Gemm};
+use fp8_core::{DType, Quantization, Role, ScaleRule, Scaling, Unit};
 use fp8_host::Tensor;
 
 use crate::error::Result;
 use crate::layout::Parameter;
-use crate::operand::QuantizationSpec;
+use crate::operand::{Operand, QuantizationSpec};
 use crate::step::Step;
 
 /// Enough tokens for the GEMMs to run at full speed.
 const CHUNK_TOKENS: usize = 4096;
 /// A CPU is at full speed with far fewer, and shares its memory.
 const HOST_CHUNK_BYTES: usize = 128 << 20;
+
+/// How the backward GEMMs read the weight and the input.
+const TILES: Quantization =
+    Quantization { role: Role::E4M3, scaling: Scaling { unit: Unit::BLOCK_128X128, rule: ScaleRule::POWER_OF_TWO } };
 
 pub(crate) struct Head {
     /// `[vocab, width]`: the embedding's own table, if they are tied.
@@ -47,26 +54,52 @@ impl Head {
         Ok(logits)
     }
 
-    /// Both passes run chunk by chunk, because the gradient of the logits takes their place.
+    /// Both passes run chunk by chunk, so that no logit is kept.
     pub fn loss(&self, step: &mut Step, x: &Tensor, targets: Targets, backward: Option<Backward>) -> Result<()> {
-        let weight = step.weight_operand(self.weight, QuantizationSpec::PLAIN)?.by_rows()?;
-        let ([tokens, _], [vocab, _]) = (x.dims()?, weight.dims()?);
+        let in_fp8 = backward.is_some() && step.recipe_of(self.weight).products().weight_gradient.is_some();
+        let spec = QuantizationSpec { transposed: in_fp8.then_some(TILES), ..QuantizationSpec::PLAIN };
+        let weight = step.weight_operand(self.weight, spec)?;
+        let (by_rows, by_columns) =
+            (weight.by_rows()?, step.weight_by_columns(step.keep_weight(self.weight, weight, spec))?);
+
+        let ([tokens, _], [vocab, _]) = (x.dims()?, by_rows.dims()?);
         let chunk = chunk_tokens(step, vocab).min(tokens);
-        let buffer = step.aligned_matrix(x.dtype(), [chunk, vocab])?;
         for start in (0..tokens).step_by(chunk) {
             let end = tokens.min(start + chunk);
             let part = |tensor: &Tensor| tensor.slice(0, start..end);
-            let (x, logits) = (part(x)?, buffer.slice(0, 0..end - start)?);
-            step.run(Gemm::new(&x, &weight, &logits))?;
-            let scale = backward.map(|backward| backward.scale);
-            step.run(CrossEntropy::new(&logits, &part(targets.ids)?, &part(targets.losses)?).gradient_scale(scale))?;
-            if let Some(Backward { grad_x, .. }) = backward {
-                step.run(Gemm::new(&logits, &weight.transpose(0, 1)?, &part(grad_x)?))?;
-                step.add_to_gradient(self.weight, &logits.transpose(0, 1)?, &x.transpose(0, 1)?, None)?;
-            }
+            let (x, logits) = (part(x)?, step.aligned_matrix(x.dtype(), [end - start, vocab])?);
+            step.run(Gemm::new(&x, &by_rows, &logits))?;
+            let (ids, losses) = (part(targets.ids)?, part(targets.losses)?);
+            let loss = CrossEntropy::new(&logits, &ids, &losses);
+            let Some(Backward { scale, grad_x }) = backward else {
+                step.run(loss)?;
+                continue;
+            };
+            let grad_logits = gradient(step, loss.gradient_scale(scale), in_fp8)?;
+            step.run(Gemm::new(&grad_logits.by_rows()?, &by_columns, &part(grad_x)?))?;
+            let x = step.operand(&x, spec)?;
+            step.add_to_gradient(self.weight, &grad_logits.by_columns()?, &x.by_columns()?, None)?;
         }
         Ok(())
     }
+}
+
+/// Runs the loss, which writes the gradient of the logits straight to FP8, or else over the logits.
+fn gradient(step: &Step, loss: CrossEntropy<&Tensor>, in_fp8: bool) -> Result<Operand> {
+    if !in_fp8 {
+        return step.run(loss).map(|()| Operand { plain: Some(loss.logits.clone()), ..Operand::default() });
+    }
+    // Most targets have nearly the same gradient, which a power of two would round the same way for all. Any other scale
+    // keeps a block's largest value exact, and is taken unless the tensor cores can apply only powers of two.
+    let (layout, exact) =
+        (step.stream().device().info().scale_layout, Scaling { unit: Unit::BLOCK_1X128, rule: ScaleRule::ANY });
+    let scaling = if layout.of(exact) == layout { exact } else { Scaling { rule: ScaleRule::POWER_OF_TWO, ..exact } };
+    let strips = Some(Quantization { role: Role::E4M3, scaling });
+    step.produce(
+        loss,
+        &loss.logits.shape(),
+        QuantizationSpec { rows: strips, transposed: strips, ..Default::default() },
+    )
 }
 
 /// A power of two, so that usual batches divide into equal chunks.

@@ -2,7 +2,7 @@
 //!
 //! `forward` returns its result and what `backward` will need. `backward` consumes that, so memory is freed as the pass
 //! moves on, and adds to the gradients of its weights. A layer that begins with a GEMM says in which
-//! [`QuantizationSpec`](crate::operand::Forms) it wants its input, and one that ends with a GEMM does the same for the
+//! [`QuantizationSpec`](crate::operand::QuantizationSpec) it wants its input, and one that ends with a GEMM does the same for the
 //! gradient of its output.
 //!
 //! So that [`memory`](crate::memory) can run it again, `forward` allocates and runs only through its `Step`, always in the
@@ -16,9 +16,9 @@ pub(crate) mod embedding;
 pub(crate) mod experts;
 pub(crate) mod feed_forward;
 pub(crate) mod head;
-pub(crate) mod head_norms;
 pub(crate) mod latent_attention;
 pub(crate) mod linear;
 pub(crate) mod norm;
+pub(crate) mod qk_norm;
 pub(crate) mod router;
 pub(crate) mod spec;

@@ -1,4 +1,4 @@
-//! Every path of the CPU backend passes every case, as it is written, in both flavors.
+//! Every path of the CPU backend passes every case in both flavors, and as it is written but for RoPE's fusions.
 
 use std::collections::HashSet;
 
@@ -15,10 +15,15 @@ fn open<B: fp8_sdk::Backend>(flavor: Flavor) -> Device {
     unsafe { Backend::from_table(&fp8_sdk::table::<B>()) }.unwrap().open(0, &options).unwrap()
 }
 
+fn is_lowered(name: &str) -> bool {
+    name.starts_with("norm_rope") || name.starts_with("rope_backward")
+}
+
 fn check(device: &Device, heavy: bool) {
     let checker = Checker::new(device).unwrap();
     let outcomes = cases().into_iter().filter(|case| case.is_heavy() == heavy).map(|case| (checker.run(&case), case));
-    let others = outcomes.filter(|(outcome, _)| *outcome != Outcome::Passed { lowered: false, emulated: false });
+    let others = outcomes
+        .filter(|(outcome, case)| *outcome != Outcome::Passed { lowered: is_lowered(case.name()), emulated: false });
     let report: Vec<String> = others.map(|(outcome, case)| format!("{}: {outcome}", case.name())).collect();
     assert!(report.is_empty(), "{}", report.join("\n"));
 }
@@ -65,7 +70,10 @@ fn benchmarks_of_every_kind_run() {
     for benchmark in benchmarks(&device).iter().filter(|benchmark| !skipped(benchmark.name())) {
         let timing = benchmark.run(&device).unwrap();
         let (Rate::Bandwidth(rate) | Rate::Compute(rate)) = timing.rate;
-        assert!(rate.is_finite() && rate > 0.0 && !timing.lowered, "{benchmark:?}: {timing:?}");
+        assert!(
+            rate.is_finite() && rate > 0.0 && timing.lowered == is_lowered(benchmark.name()),
+            "{benchmark:?}: {timing:?}"
+        );
         println!("{:50} {:8.0} us {:>16}", benchmark.name(), timing.seconds * 1e6, timing.rate);
     }
 }

@@ -118,6 +118,11 @@ impl Backend {
         self.name
     }
 
+    /// The minor version of the ABI beyond which it is asked for nothing.
+    pub(crate) fn implements(&self) -> u64 {
+        if self.table.implements == 0 { 2 } else { self.table.implements }
+    }
+
     /// How many devices it has. A missing driver is an error that names the remedy.
     pub fn device_count(&self) -> Result<u32> {
         let mut count = 0;

@@ -150,6 +150,11 @@ impl Driver {
 
     fn prepare(&self, op: &Op<View>) -> Result<Prepared> {
         op.validate().map_err(|invalid| Error::invalid(invalid.to_string()).context(describe(op)))?;
+        if u64::from(op.minor()) > self.backend.implements() {
+            let (backend, has, needed) = (self.backend.name(), self.backend.implements(), op.minor());
+            let message = format!("{backend} implements version 1.{has} of the ABI, and this needs 1.{needed}");
+            return Err(Error::new(ErrorKind::Unsupported, message).context(describe(op)));
+        }
         let mut prepared = Prepared::default();
         let Prepared { plan, workspace } = &mut prepared;
         op.map(|_, _, view| view.signature())

@@ -10,8 +10,8 @@ use std::ffi::c_void;
 use std::slice;
 
 use common::{CPU, cpu_but};
-use fp8_core::DType;
-use fp8_core::abi::{self, Fill, Gemm, OpCode, Plan, Status, View};
+use fp8_core::abi::{self, CrossEntropy, Fill, Gemm, OpCode, Outputs, Plan, Status, View};
+use fp8_core::{DType, Format, ScaleRule, Scaling, Unit};
 use fp8_host::{Backend, ErrorKind, Result};
 
 /// Changes an op's number, and its argument struct as 8-byte words.
@@ -95,6 +95,23 @@ fn a_fusion_that_an_older_plugin_does_not_know_is_lowered() {
         }
     };
     assert_eq!(gemm_through(rewrite).unwrap(), (10.0, 1));
+}
+
+#[test]
+fn a_plugin_is_asked_for_nothing_newer_than_it_implements() {
+    let lowered = |implements: u64| -> Result<u64> {
+        // SAFETY: the table keeps the contract.
+        let device = unsafe { Backend::from_table(&cpu_but!(implements: implements)) }?.open(0, &Default::default())?;
+        let (stream, one) = (device.stream().with_cpu_fallback(false), || device.tensor(DType::F32, &[1]));
+        let (logits, targets) = (device.tensor(DType::F32, &[1, 16])?, device.tensor(DType::I32, &[1])?);
+        let (losses, scale) = (one()?, one()?);
+        [&logits, &targets, &scale].into_iter().try_for_each(|input| stream.run(Fill::new(input)))?;
+        let gradient = device.quantized(Format::E4M3FN, &[1, 16], Scaling { unit: Unit::ROW, rule: ScaleRule::ANY })?;
+        let outputs = Outputs { rows: Some(&gradient), ..Outputs::default() };
+        stream.run(CrossEntropy::new(&logits, &targets, &losses).gradient_scale(&scale).outputs(outputs))?;
+        Ok(stream.detours().lowered)
+    };
+    assert_eq!([0, 2, 3].map(|implements| lowered(implements).unwrap()), [1, 1, 0]);
 }
 
 #[test]

@@ -19,6 +19,9 @@ pub trait Backend: Sized + Send + Sync + 'static {
     const NAME: &'static CStr;
     /// When the user names no backend, the highest that has a device is chosen. The CPU has 0.
     const PRIORITY: i64;
+    /// The minor version of the ABI whose every op and field `prepare` either serves or refuses. The host asks for none
+    /// of a later version, so a backend that is rebuilt with a newer SDK ignores no field by mistake.
+    const IMPLEMENTS: u32 = 2;
 
     /// What `prepare` leaves for `launch`.
     type Plan: Send + Sync;

@@ -15,6 +15,7 @@ use crate::{Backend, Error, Result};
 pub const fn table<B: Backend>() -> abi::Backend {
     let mut table = abi::Backend::new(B::NAME);
     table.priority = B::PRIORITY;
+    table.implements = B::IMPLEMENTS as u64;
     table.last_error = Some(last_error);
     table.device_count = Some(device_count::<B>);
     table.open = Some(open::<B>);

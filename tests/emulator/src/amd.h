@@ -16,6 +16,7 @@ inline void __builtin_amdgcn_fence(int, const char*) {}
 inline void __builtin_amdgcn_s_barrier() { meet(true); }
 inline int __builtin_amdgcn_ds_bpermute(int byte, int value) { return gather(value)[byte / 4 % 64]; }
 inline float __builtin_amdgcn_exp2f(float x) { return __builtin_exp2f(x); }
+inline float __builtin_amdgcn_rsqf(float x) { return 1 / __builtin_sqrtf(x); }
 inline float __builtin_amdgcn_rcpf(float x) { return 1 / x; }
 inline float __builtin_amdgcn_fmed3f(float x, float low, float high) { return __builtin_fminf(__builtin_fmaxf(x, low), high); }
 

@@ -59,6 +59,7 @@ fn layout(bytes: u64) -> Result<Layout> {
 impl<C: Chip> Backend for Emulator<C> {
     const NAME: &'static CStr = c"emulator";
     const PRIORITY: i64 = -1;
+    const IMPLEMENTS: u32 = 3;
     type Plan = EmulatedPlan<C>;
 
     fn device_count() -> Result<u32> {

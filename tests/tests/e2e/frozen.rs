@@ -44,8 +44,12 @@ fn broken(old: &str, new: &str) -> Vec<String> {
 /// `fp8-core/tests/header.rs` ties the header to the Rust types.
 #[test]
 fn the_headers_have_only_grown() {
-    let later =
-        ["tests/fixtures/abi-v1/grown-in-1.1.h", "tests/fixtures/abi-v1/grown-in-1.2.h"].map(|file| (file, HEADERS[0]));
+    let later = [
+        "tests/fixtures/abi-v1/grown-in-1.1.h",
+        "tests/fixtures/abi-v1/grown-in-1.2.h",
+        "tests/fixtures/abi-v1/grown-in-1.3.h",
+    ]
+    .map(|file| (file, HEADERS[0]));
     for (frozen, current) in FROZEN.into_iter().zip(HEADERS).chain(later) {
         assert_eq!(broken(&text(frozen), &text(current)), [""; 0], "{frozen}");
     }

@@ -11,15 +11,14 @@ use super::{Variant, head_columns, to_load, to_store};
 use crate::modules::{Function, Modules};
 
 pub(super) const HEADER: &str = include_str!("../../../kernels/attention/backward.h");
-/// The name, source and threads of each, in the order in which they run.
-pub(super) const KERNELS: [(&str, &str, u32); 3] = [
-    ("attention_start", include_str!("../../../kernels/attention/start.cu"), 256),
-    ("sm90_attention_backward", include_str!("../../../kernels/attention/sm90_backward.cu"), 384),
-    ("attention_finish", include_str!("../../../kernels/attention/finish.cu"), 256),
+/// The name and source of each, in the order in which they run.
+pub(super) const KERNELS: [(&str, &str); 3] = [
+    ("attention_start", include_str!("../../../kernels/attention/start.cu")),
+    ("sm90_attention_backward", include_str!("../../../kernels/attention/sm90_backward.cu")),
+    ("attention_finish", include_str!("../../../kernels/attention/finish.cu")),
 ];
-/// The keys in a tile, and the values in a tile of queries.
+/// The keys in a tile.
 const KEYS: u64 = 128;
-const QUERY_VALUES: u64 = 8192;
 
 #[repr(C)]
 pub(super) struct Problem {
@@ -50,9 +49,11 @@ impl Backward {
     pub fn new(modules: &Modules, op: &AttentionBackward<View>) -> Result<(Self, u64)> {
         let views = [op.q, op.k, op.v, op.out, op.grad_out, op.grad_q, op.grad_k, op.grad_v];
         let variant = Variant::of(&views, op.score_scale(), op.documents)?;
-        let load = |(name, text, threads)| modules.function(name, variant.source(&[HEADER, text]), threads);
-        let functions = KERNELS.into_iter().map(load).collect::<Result<_>>()?;
-        let workspace = query_tiles(op) * 4 * (QUERY_VALUES + 2 * QUERY_VALUES / variant.size);
+        let (queries, size) = (queries_in_a_tile(op), op.q.shape[3]);
+        let load = |((name, text), threads)| modules.function(name, variant.source(&[HEADER, text]), threads);
+        let threads = [256, 384, (queries * size / 32) as u32];
+        let functions = KERNELS.into_iter().zip(threads).map(load).collect::<Result<_>>()?;
+        let workspace = query_tiles(op) * 4 * queries * (size + 2);
         Ok((Self { functions, multiprocessors: modules.geometry().multiprocessors }, workspace))
     }
 
@@ -61,20 +62,21 @@ impl Backward {
     pub unsafe fn launch(&self, stream: Stream, op: &AttentionBackward<View>, workspace: u64) -> Result<()> {
         let ([batch, tokens, heads, _], kv_heads) = (op.q.shape, op.k.shape[2]);
         let (query_tiles, key_tiles) = (query_tiles(op), tokens.div_ceil(KEYS));
+        let box_queries = queries_in_a_tile(op).min(64) as u32;
         let by_head = |view: View| [address(&view), view.strides[0], view.strides[1], view.strides[2]];
         let problem = Problem {
             maps: [
-                to_load(op.q)?,
-                to_load(op.k)?,
-                to_load(op.v)?,
-                to_load(op.grad_out)?,
+                to_load(op.q, box_queries)?,
+                to_load(op.k, 64)?,
+                to_load(op.v, 64)?,
+                to_load(op.grad_out, box_queries)?,
                 to_store(op.grad_k)?,
                 to_store(op.grad_v)?,
             ],
             heads_of: [op.out, op.grad_out, op.grad_q].map(by_head),
             log_sum_exp: address(&op.log_sum_exp),
             documents: op.documents.as_ref().map_or(0, address),
-            starts: workspace + query_tiles * 4 * QUERY_VALUES,
+            starts: workspace + query_tiles * 4 * queries_in_a_tile(op) * op.q.shape[3],
             sums: workspace,
             head_columns: [op.q, op.k, op.v, op.grad_out, op.grad_k, op.grad_v].map(head_columns),
             entries: op.documents.map_or(0, |table| table.shape[0] as u32),
@@ -95,7 +97,16 @@ impl Backward {
     }
 }
 
+/// The kernels' `QUERIES`.
+fn queries_in_a_tile(op: &AttentionBackward<View>) -> u64 {
+    match op.q.shape[3] {
+        64 => 128,
+        128 => 64,
+        _ => 48,
+    }
+}
+
 fn query_tiles(op: &AttentionBackward<View>) -> u64 {
-    let [batch, tokens, heads, size] = op.q.shape;
-    batch * heads * (tokens * size).div_ceil(QUERY_VALUES)
+    let [batch, tokens, heads, _] = op.q.shape;
+    batch * heads * tokens.div_ceil(queries_in_a_tile(op))
 }

@@ -49,9 +49,9 @@ impl Forward {
     /// # Safety
     /// It was made for this op, whose views are live device memory, and the stream is live.
     pub unsafe fn launch(&self, stream: Stream, counters: &Counters, op: &Attention<View>) -> Result<()> {
-        let [batch, tokens, heads, size] = op.q.shape;
+        let ([batch, tokens, heads, size], value_size) = (op.q.shape, op.v.shape[3]);
         let problem = Problem {
-            maps: [to_load(op.q)?, to_load(op.k)?, to_load(op.v)?, to_store(op.out)?],
+            maps: [to_load(op.q, 64)?, to_load(op.k, 64)?, to_load(op.v, 64)?, to_store(op.out)?],
             log_sum_exp: address(&op.log_sum_exp),
             documents: op.documents.as_ref().map_or(0, address),
             // SAFETY: the caller's promise.
@@ -62,7 +62,7 @@ impl Forward {
             tokens: tokens as u32,
             heads: heads as u32,
             kv_heads: op.k.shape[2] as u32,
-            band: (BAND_BYTES / (4 * tokens * size)).max(1) as u32,
+            band: (BAND_BYTES / (2 * tokens * (size + value_size))).max(1) as u32,
             scale: op.score_scale(),
         };
         // SAFETY: the caller's promise, and `Problem` is laid out as the kernel's.

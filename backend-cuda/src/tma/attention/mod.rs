@@ -20,23 +20,28 @@ const HEADERS: &str = concat!(
     include_str!("../../../kernels/attention/boxes.h"),
 );
 
+/// Of a head of the queries and keys, and of the values.
+const SIZES: [[u64; 2]; 3] = [[64, 64], [128, 128], [192, 128]];
+
 pub(super) fn sources() -> Vec<&'static str> {
-    [[HEADERS, forward::SOURCE, backward::HEADER], backward::KERNELS.map(|(_, source, _)| source)].concat()
+    [[HEADERS, forward::SOURCE, backward::HEADER], backward::KERNELS.map(|(_, source)| source)].concat()
 }
 
 /// What the kernels are compiled for.
 #[derive(Clone, Copy, Debug)]
 struct Variant {
-    size: u64,
+    /// One of [`SIZES`].
+    sizes: [u64; 2],
     documents: bool,
 }
 
 impl Variant {
-    /// For an op with these views of heads, the queries first, if the kernels take it.
+    /// For an op with these views of heads, the queries first and the values last, if the kernels take it.
     fn of(views: &[View], scale: f32, documents: Option<View>) -> Result<Self> {
         let [batch, tokens, heads, size] = views[0].shape;
-        if ![64, 128].contains(&size) || views.iter().any(|view| view.dtype != DType::BF16 || view.shape[3] != size) {
-            return Err(Error::unsupported("Hopper's attention takes heads of 64 or 128 values in bf16"));
+        let sizes = [size, views[views.len() - 1].shape[3]];
+        if !SIZES.contains(&sizes) || views[0].dtype != DType::BF16 {
+            return Err(Error::unsupported(format!("Hopper's attention takes keys and values of {SIZES:?} in bf16")));
         }
         // Tiles of so few tokens would be mostly padding, and the backward pass divides by the scale.
         if tokens < 32 || !(1e-12..1e12).contains(&scale) {
@@ -52,11 +57,12 @@ impl Variant {
         if (batch * heads * tokens).max(documents.map_or(0, |table| table.shape[0])) >= 1 << 30 {
             return Err(Error::unsupported("Hopper's attention takes fewer than 2^30 queries, and as many documents"));
         }
-        Ok(Self { size, documents: documents.is_some() })
+        Ok(Self { sizes, documents: documents.is_some() })
     }
 
     fn source(self, kernel: &[&str]) -> String {
-        let constants = format!("constexpr int SIZE = {}, DOCUMENTS = {};\n", self.size, u32::from(self.documents));
+        let ([size, value_size], documents) = (self.sizes, u32::from(self.documents));
+        let constants = format!("constexpr int SIZE = {size}, VALUE_SIZE = {value_size}, DOCUMENTS = {documents};\n");
         constants + NVIDIA_ARITHMETIC + HEADERS + &kernel.concat()
     }
 }
@@ -76,9 +82,9 @@ fn lies_by_token(view: &View) -> bool {
         && is_copyable(&rows)
 }
 
-/// A load takes a whole box.
-fn to_load(view: View) -> Result<CUtensorMap> {
-    tensor_map(&by_token(view), 64)
+/// A load takes a whole box, of so many `tokens`.
+fn to_load(view: View, tokens: u32) -> Result<CUtensorMap> {
+    tensor_map(&by_token(view), tokens)
 }
 
 /// A store takes a warp's rows.
@@ -101,7 +107,7 @@ mod tests {
     use crate::nvrtc::inspect;
 
     #[test]
-    fn only_aligned_heads_of_two_sizes_that_lie_by_token_are_taken() {
+    fn only_aligned_heads_of_known_sizes_that_lie_by_token_are_taken() {
         let is_taken = |size, strides| {
             let mut view = View::packed(Buffer(0), 0, DType::BF16, &[2, 100, 4, size]);
             view.strides = strides;
@@ -127,14 +133,14 @@ mod tests {
     /// registers.
     #[test]
     #[ignore = "needs NVRTC"]
-    fn no_variant_spills_its_sums_or_serializes_its_gemms() {
+    fn no_variant_spills_its_accumulators_or_serializes_its_gemms() {
         let forward = (vec![forward::SOURCE], offset_of!(forward::Problem, scale));
         let backward =
-            backward::KERNELS.map(|(_, text, _)| (vec![backward::HEADER, text], offset_of!(backward::Problem, scale)));
-        for (size, documents) in [(64, false), (64, true), (128, false), (128, true)] {
+            backward::KERNELS.map(|(_, text)| (vec![backward::HEADER, text], offset_of!(backward::Problem, scale)));
+        for (sizes, documents) in SIZES.iter().flat_map(|&sizes| [(sizes, false), (sizes, true)]) {
             for (kernel, last_field) in backward.iter().chain([&forward]) {
                 let check = format!("static_assert(OFFSET_OF(Problem, scale) == {last_field}, \"\");");
-                let source = Variant { size, documents }.source(kernel) + &check;
+                let source = Variant { sizes, documents }.source(kernel) + &check;
                 let built = inspect(&source, "sm_90a").unwrap_or_else(|error| panic!("{error}"));
                 assert!(built.spilled_bytes <= 48 && !built.log.contains("Performance Loss"), "{}", built.log);
             }

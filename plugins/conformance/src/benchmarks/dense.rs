@@ -1,8 +1,8 @@
 //! The ops of Llama3-8B.
 
 use fp8_core::abi::{
-    AdamW, Attention, AttentionBackward, Cast, CrossEntropy, Fill, Gemm, Quantize, RmsNorm, RmsNormBackward, Rope,
-    SumSquares, SwiGlu, SwiGluBackward,
+    AdamW, Attention, AttentionBackward, Cast, CrossEntropy, Fill, Gemm, NormRope, Quantize, RmsNorm, RmsNormBackward,
+    Rope, RopeBackward, SumSquares, SwiGlu, SwiGluBackward,
 };
 use fp8_core::{DType, Recipe};
 use fp8_host::{Result, Tensor};
@@ -26,7 +26,7 @@ const LLAMA3_8B: Model =
 const SMALL: Model = Model { tokens: 512, width: 576, hidden: 1536, heads: 9, kv_heads: 3, logits: [64, 49_152] };
 
 pub fn add(list: &mut List, small: bool) {
-    for add in [producers, gemms, attention, loss_and_optimizer] {
+    for add in [producers, gemms, rotations, attention, loss_and_optimizer] {
         add(list, if small { SMALL } else { LLAMA3_8B });
     }
 }
@@ -119,43 +119,77 @@ fn gemms(list: &mut List, Model { tokens, width, hidden, heads, kv_heads, .. }: 
     }
 }
 
-fn attention(list: &mut List, Model { tokens, width, heads, kv_heads, .. }: Model) {
-    let (size, all_heads) = (width / heads, heads + 2 * kv_heads);
-    let projection = move |bench: &Bench| -> Result<[Tensor; 3]> {
-        let packed = bench.random(DType::BF16, &[1, tokens, all_heads, size])?;
-        let part = |start, count| packed.slice(2, start..start + count);
-        Ok([part(0, heads)?, part(heads, kv_heads)?, part(heads + kv_heads, kv_heads)?])
-    };
-    list.add(format!("rope/{}", by(&[tokens, heads + kv_heads, size])), move |bench| {
-        let x = bench.random(DType::BF16, &[tokens, all_heads, size])?.slice(1, 0..heads + kv_heads)?;
-        let table = bench.constant(&[tokens, size / 2, 2], std::f64::consts::FRAC_1_SQRT_2)?;
-        bench.bandwidth(Rope::new(&x, &table), &[&x])
+fn rotations(list: &mut List, Model { tokens, width, heads, kv_heads, .. }: Model) {
+    let (size, rotated, all_heads) = (width / heads, heads + kv_heads, heads + 2 * kv_heads);
+    let projection = move |bench: &Bench| bench.random(DType::BF16, &[tokens, all_heads, size]);
+    let table = move |bench: &Bench| bench.constant(&[tokens, size / 2, 2], std::f64::consts::FRAC_1_SQRT_2);
+    let weight = move |bench: &Bench| bench.random(DType::BF16, &[2, size]);
+    list.add(format!("rope/{}", by(&[tokens, rotated, size])), move |bench| {
+        let x = projection(bench)?.slice(1, 0..rotated)?;
+        bench.bandwidth(Rope::new(&x, &table(bench)?), &[&x])
     });
-    for name in ["attention", "attention_backward"] {
-        list.add(format!("{name}/{}", by(&[tokens, heads, size])), move |bench| {
-            let ([q, k, v], flops) = (projection(bench)?, 2 * heads * tokens * tokens * size);
-            let (out, sums) = (bench.random(DType::BF16, &q.shape())?, bench.constant(&[1, heads, tokens], 0.0)?);
-            let forward = Attention::new(&q, &k, &v, &out, &sums);
-            if name == "attention" {
-                return bench.compute(forward, flops);
-            }
-            bench.stream.run(forward)?;
-            let (grad_out, [grad_q, grad_k, grad_v]) = (bench.random(DType::BF16, &q.shape())?, projection(bench)?);
-            bench.compute(
-                AttentionBackward::new(&q, &k, &v, &out, &sums, &grad_out, &grad_q, &grad_k, &grad_v),
-                flops * 5 / 2,
-            )
+    list.add(format!("norm_rope/{}", by(&[tokens, rotated, size])), move |bench| {
+        let (x, out) =
+            (projection(bench)?.slice(1, 0..rotated)?, bench.device.tensor(DType::BF16, &[tokens, rotated, size])?);
+        bench.bandwidth(NormRope::new(&x, &weight(bench)?, &table(bench)?, &out).query_heads(heads as u64), &[])
+    });
+    for (variant, normed) in [("alone", false), ("normed", true)] {
+        list.add(format!("rope_backward/{variant}/{}", by(&[tokens, all_heads, size])), move |bench| {
+            let (grad_out, x, table) = (projection(bench)?, projection(bench)?.slice(1, 0..rotated)?, table(bench)?);
+            let (weight, grad_weight) = (weight(bench)?, weight(bench)?);
+            let op = RopeBackward::new(&grad_out, &table).rotated_heads(rotated as u64);
+            let op =
+                if normed { op.x(&x).weight(&weight).grad_weight(&grad_weight).query_heads(heads as u64) } else { op };
+            bench.produce(op, [tokens, all_heads * size], Matrix::Gradient.spec(Recipe::Tilewise))
         });
     }
 }
 
+/// The model's own, and latent attention with as many heads.
+fn attention(list: &mut List, Model { tokens, width, heads, kv_heads, .. }: Model) {
+    for (variant, kv_heads, [size, value_size]) in [("", kv_heads, [width / heads; 2]), ("latent/", heads, [192, 128])]
+    {
+        let projection = move |bench: &Bench| -> Result<[Tensor; 3]> {
+            let (keys, values) = (heads * size, (heads + kv_heads) * size);
+            let packed = bench.random(DType::BF16, &[tokens, values + kv_heads * value_size])?;
+            let part =
+                |start, count, size| packed.slice(1, start..start + count * size)?.reshape(&[1, tokens, count, size]);
+            Ok([part(0, heads, size)?, part(keys, kv_heads, size)?, part(values, kv_heads, value_size)?])
+        };
+        for name in ["attention", "attention_backward"] {
+            list.add(format!("{name}/{variant}{}", by(&[tokens, heads, size])), move |bench| {
+                let ([q, k, v], result) =
+                    (projection(bench)?, || bench.random(DType::BF16, &[1, tokens, heads, value_size]));
+                let (out, log_sum_exp) = (result()?, bench.constant(&[1, heads, tokens], 0.0)?);
+                let forward = Attention::new(&q, &k, &v, &out, &log_sum_exp);
+                if name == "attention" {
+                    return bench.compute(forward, heads * tokens * tokens * (size + value_size));
+                }
+                bench.stream.run(forward)?;
+                let (grad_out, [grad_q, grad_k, grad_v]) = (result()?, projection(bench)?);
+                bench.compute(
+                    AttentionBackward::new(&q, &k, &v, &out, &log_sum_exp, &grad_out, &grad_q, &grad_k, &grad_v),
+                    heads * tokens * tokens * (3 * size + 2 * value_size),
+                )
+            });
+        }
+    }
+}
+
 fn loss_and_optimizer(list: &mut List, Model { width, hidden, logits: shape, .. }: Model) {
-    list.add(format!("cross_entropy/{}", by(&shape)), move |bench| {
-        let (logits, targets) = (bench.random(DType::BF16, &shape)?, bench.device.tensor(DType::I32, &shape[..1])?);
-        bench.stream.run(Fill::new(&targets).value(7.0))?;
-        let (losses, scale) = (bench.constant(&shape[..1], 0.0)?, bench.constant(&[1], 1.0)?);
-        bench.bandwidth(CrossEntropy::new(&logits, &targets, &losses).gradient_scale(&scale), &[&logits])
-    });
+    for (variant, recipe) in [("", Recipe::Bf16), ("quantized/", Recipe::Tilewise)] {
+        list.add(format!("cross_entropy/{variant}{}", by(&shape)), move |bench| {
+            let (logits, targets) = (bench.random(DType::BF16, &shape)?, bench.device.tensor(DType::I32, &shape[..1])?);
+            bench.stream.run(Fill::new(&targets).value(7.0))?;
+            let (losses, scale) = (bench.constant(&shape[..1], 0.0)?, bench.constant(&[1], 1.0)?);
+            let op = CrossEntropy::new(&logits, &targets, &losses).gradient_scale(&scale);
+            if recipe.is_fp8() {
+                bench.produce(op, shape, Matrix::Gradient.spec(recipe))
+            } else {
+                bench.bandwidth(op, &[&logits])
+            }
+        });
+    }
     let len = 2 * hidden * width;
     for dtype in [DType::BF16, DType::F32] {
         list.add(format!("cast/{dtype}_to_bf16/{len}"), move |bench| {

@@ -78,6 +78,7 @@ pub fn add(list: &mut List) {
         (Shape { tokens_first: true, ..shape(3, 70, [2, 1], 64) }, 0.0, &[]),
         (Shape { value_size: 16, ..shape(1, 40, [2, 2], 24) }, 0.3, &[]),
         (latent, 0.1, &[]),
+        (Shape { value_size: 128, ..shape(1, 270, [2, 1], 192) }, 0.0, &[]),
         // Documents of one token and of none, that end with a tile and within one, and that span several.
         (shape(2, 330, [3, 1], 64), 0.0, &[0, 1, 64, 64, 135, 330, 340, 659, 660, 660, 660]),
         (shape(1, 136, [2, 1], 128), 0.0, &[0, 128, 136]),

@@ -10,6 +10,7 @@ mod grouped_producers;
 mod inspect;
 mod optimizer;
 mod producers;
+mod rope;
 mod routing;
 mod tokens;
 
@@ -57,7 +58,16 @@ impl fmt::Debug for Case {
 /// Every case, the heavy ones last.
 pub fn cases() -> Vec<Case> {
     let mut list = List(Vec::new());
-    let dense = [elementwise::add, producers::add, gemm::add, optimizer::add, tokens::add, attention::add, faults::add];
+    let dense = [
+        elementwise::add,
+        producers::add,
+        gemm::add,
+        optimizer::add,
+        tokens::add,
+        rope::add,
+        attention::add,
+        faults::add,
+    ];
     let grouped = [routing::add, grouped_producers::add, grouped_gemm::add, gemm_swiglu::add, inspect::add];
     for add in dense.into_iter().chain(grouped) {
         add(&mut list);

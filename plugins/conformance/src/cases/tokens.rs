@@ -1,18 +1,19 @@
-//! The ops that read indices from device memory: embeddings, RoPE and the loss.
+//! The ops that read indices from device memory: embeddings and the loss.
 
-use fp8_core::DType;
-use fp8_core::abi::{Cast, CrossEntropy, Embedding, EmbeddingBackward, Rope};
+use fp8_core::abi::{CrossEntropy, Embedding, EmbeddingBackward};
+use fp8_core::{DType, Recipe, ScaleRule, Unit};
 
-use super::{FLOATS, List, by};
+use super::producers::{Destinations, e4m3};
+use super::{FLOATS, List, Matrix, QuantizationSpec, by};
 use crate::compare::Tolerance;
 use crate::rig::Rig;
 
 pub fn add(list: &mut List) {
     for dtype in FLOATS {
         embeddings(list, dtype);
-        rotations(list, dtype);
         losses(list, dtype);
     }
+    quantized_gradients(list);
 }
 
 /// Indices below `limit`, with its ends among them. If `stray`, also some outside.
@@ -51,37 +52,6 @@ fn embeddings(list: &mut List, dtype: DType) {
     }
 }
 
-fn rotations(list: &mut List, dtype: DType) {
-    const POSITIONS: usize = 19;
-    for shape @ [tokens, heads, size] in [[7, 3, 6], [40, 6, 16], [38, 12, 64], [7, 5, 128]] {
-        for variant in ["forward", "inverse", "interleaved", "positions", "out_of_range"] {
-            list.add(format!("rope/{dtype}/{}/{variant}", by(&shape)), move |rig| {
-                let angles = rig.normals(POSITIONS * size / 2);
-                let table: Vec<f32> = angles.iter().flat_map(|angle| [angle.cos(), angle.sin()]).collect();
-                let table = rig.input(DType::F32, &[POSITIONS, size / 2, 2], &table)?;
-                // The queries and keys of a packed projection, without its values.
-                let x = rig.normal(dtype, &[tokens, heads + 2, size])?.slice(1, 0..heads)?;
-                let positions = indices(rig, tokens, POSITIONS, variant == "out_of_range");
-                let positions = rig.integers(&[tokens], &positions)?;
-                let op = Rope::new(&x, &table).inverse(variant == "inverse").interleaved(variant == "interleaved");
-                rig.run(op.positions(matches!(variant, "positions" | "out_of_range").then_some(&positions)))?;
-                rig.compare("x", &x, Tolerance::rounding(dtype))
-            });
-        }
-    }
-    // Latent attention rotates the end of each query, and copies its one rotated key to the end of every head.
-    list.add(format!("rope/{dtype}/latent"), move |rig| {
-        let (table, x) = (rig.normal(DType::F32, &[POSITIONS, 32, 2])?, rig.normal(dtype, &[7, 3 * 192 + 64])?);
-        let q = x.slice(1, 0..3 * 192)?.reshape(&[7, 3, 192])?.slice(2, 128..192)?;
-        let (key, keys) = (x.slice(1, 3 * 192..3 * 192 + 64)?.reshape(&[7, 1, 64])?, rig.output(dtype, &[7, 3, 192])?);
-        rig.run(Rope::new(&q, &table).interleaved(true))?;
-        rig.run(Rope::new(&key, &table).interleaved(true))?;
-        rig.run(Cast::new(&key.broadcast(1, 3)?, &keys.slice(2, 128..192)?))?;
-        rig.compare("x", &x, Tolerance::rounding(dtype))?;
-        rig.compare("keys", &keys, Tolerance::rounding(dtype))
-    });
-}
-
 fn losses(list: &mut List, dtype: DType) {
     let variants = [
         ("gradient", [3, 8], 0),
@@ -111,6 +81,37 @@ fn losses(list: &mut List, dtype: DType) {
             rig.run(CrossEntropy::new(&logits, &targets, &losses).gradient_scale(with_gradient.then_some(&scale)))?;
             rig.compare("losses", &losses, Tolerance::rounding(DType::F32))?;
             rig.compare("logits", &logits, if with_gradient { Tolerance::rounding(dtype) } else { Tolerance::EXACT })
+        });
+    }
+}
+
+/// The quantized gradient is exactly that of the gradient that the same op leaves in the logits.
+fn quantized_gradients(list: &mut List) {
+    let exact_amax = Some(e4m3(Unit::BLOCK_1X128, ScaleRule::ANY));
+    let any_scale = QuantizationSpec { rows: exact_amax, transposed: exact_amax, ..QuantizationSpec::default() };
+    let [tilewise, delayed] = [Recipe::Tilewise, Recipe::Delayed].map(|recipe| Matrix::Gradient.spec(recipe));
+    let cases = [
+        ("any_scale", any_scale, DType::BF16, [131, 272], false),
+        ("any_scale", any_scale, DType::BF16, [9, 257], true),
+        ("any_scale", any_scale, DType::F32, [9, 136], false),
+        ("tilewise", tilewise, DType::BF16, [9, 17_000], false),
+        ("delayed", delayed, DType::BF16, [131, 272], false),
+    ];
+    for (variant, spec, dtype, shape @ [tokens, classes], stray) in cases {
+        list.add(format!("cross_entropy/quantized/{variant}/{dtype}/{}{}", by(&shape), suffix(stray)), move |rig| {
+            let values: Vec<f32> = rig.normals(tokens * classes).iter().map(|x| 3.0 * x).collect();
+            let mut targets = indices(rig, tokens, classes, stray);
+            targets[tokens - 2] = -100;
+            let (targets, scale) = (rig.integers(&[tokens], &targets)?, rig.scalar(0.37)?);
+            let (gradient, logits) = (rig.input(dtype, &shape, &values)?, rig.input(dtype, &shape, &values)?);
+            let (expected, losses) = (rig.output(DType::F32, &[tokens])?, rig.output(DType::F32, &[tokens])?);
+            let quantized = Destinations::new(rig, &shape, spec)?;
+            rig.run(CrossEntropy::new(&gradient, &targets, &expected).gradient_scale(&scale))?;
+            rig.run(
+                CrossEntropy::new(&logits, &targets, &losses).gradient_scale(&scale).outputs(quantized.outputs(None)),
+            )?;
+            rig.expect("losses", &losses, &rig.read(&expected)?, Tolerance::EXACT)?;
+            quantized.expect(rig, &gradient)
         });
     }
 }

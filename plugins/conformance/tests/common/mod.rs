@@ -47,6 +47,7 @@ macro_rules! delegate {
 impl Backend for Altered {
     const NAME: &'static CStr = c"altered";
     const PRIORITY: i64 = 0;
+    const IMPLEMENTS: u32 = 3;
 
     type Plan = ();
 

@@ -4,7 +4,7 @@ use fp8_core::{Format, round_to_bf16, widen_bf16};
 use half::f16;
 
 use super::cluster::in_block;
-use super::{Operands, Outcome, unknown};
+use super::{Operands, Outcome, require, unknown};
 use crate::lane::{Lane, Stop};
 
 pub(super) fn execute(lane: &Lane, opcode: &str, o: &Operands) -> Outcome {
@@ -25,6 +25,7 @@ pub(super) fn execute(lane: &Lane, opcode: &str, o: &Operands) -> Outcome {
         "cvt.rn.f16x2.e5m2x2" => decoded(Format::E5M2),
         "ex2.approx.ftz.f32" => flushed(o.float(1).exp2()).to_bits().into(),
         "rcp.approx.ftz.f32" => flushed(flushed(o.float(1)).recip()).to_bits().into(),
+        "rsqrt.approx.ftz.f32" => flushed(o.float(1)).sqrt().recip().to_bits().into(),
         "max.NaN.xorsign.abs.bf16x2" => {
             let half = |shift: u32| larger_magnitude((o.word(1) >> shift) as u16, (o.word(2) >> shift) as u16);
             halves(half(0), half(16))
@@ -42,6 +43,13 @@ pub(super) fn execute(lane: &Lane, opcode: &str, o: &Operands) -> Outcome {
         }
         "st.relaxed.cluster.shared::cluster.s32" => {
             return lane.cluster().shared(o.word(0), 4, 4).map(|to| to.copy_from_slice(&o.word(1).to_le_bytes()));
+        }
+        "red.global.add.v4.f32" => {
+            require(o.get(0).is_multiple_of(16), "the address is not aligned")?;
+            // SAFETY: the addresses of a statement are live.
+            let sums = unsafe { &mut *(o.get(0) as *mut [f32; 4]) };
+            (1..).zip(sums).for_each(|(operand, sum)| *sum += o.float(operand));
+            return Ok(());
         }
         _ => return unknown(),
     };

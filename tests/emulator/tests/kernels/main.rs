@@ -63,11 +63,9 @@ fn assert_conforms<C: Chip>() {
     let named = std::env::var("FP8_CASES").unwrap_or_default();
     for (name, outcome) in check::<C>(&named, !named.is_empty()) {
         let lacks_mx = C::TARGET == Target::Gfx942 && name.contains("mxfp8");
-        let lacks_epilogue = name.contains("with_swiglu");
+        let lacks_fusion = name.contains("with_swiglu") || name.contains("rope") && name.ends_with("x24");
         match outcome {
-            Outcome::Passed { lowered, emulated } if lowered == lacks_epilogue && (!emulated || lacks_mx) => {
-                passed += 1
-            }
+            Outcome::Passed { lowered, emulated } if lowered == lacks_fusion && (!emulated || lacks_mx) => passed += 1,
             Outcome::Unsupported(reason) if reason.contains("activations in bf16") => {}
             other => faults.push(format!("{name}: {other}")),
         }

@@ -2,6 +2,8 @@
 //!
 //! Each rule gets a valid op, and says whether it applied. What it queues may be lowered in turn.
 
+mod rope;
+
 use fp8_core::abi::{Add, Dequantize, Op, Outputs, Quantize, SwiGlu, SwiGluBackward};
 use fp8_core::{DType, Unit};
 
@@ -10,7 +12,7 @@ use crate::{Result, Stream, Tensor, lock};
 impl Stream {
     /// A producer writes its values and then quantizes them; a GEMM is followed by its addition or its SwiGLU;
     /// SwiGLU reads a dequantized copy, and leaves the quantized copy of its input to a quantizer; its passes run
-    /// apart; a norm finds its `rstd` anew.
+    /// apart; a norm finds its `rstd` anew; a loss quantizes its gradient afterwards; and RoPE runs apart from QK-norm.
     pub(crate) fn unfuse(&self, op: &Op<&Tensor>) -> Result<bool> {
         match (op, op.outputs()) {
             (Op::Gemm(gemm), _) if let Some((matmul, swiglu)) = gemm.split() => {
@@ -42,6 +44,12 @@ impl Stream {
                 self.run(quantize)?;
                 self.run(swiglu.image(None))?;
             }
+            (Op::CrossEntropy(fused), _) if let Some((loss, quantize)) = fused.split() => {
+                self.run(loss)?;
+                self.run(quantize)?;
+            }
+            (Op::NormRope(fused), _) => self.norm_then_rope(fused)?,
+            (Op::RopeBackward(fused), _) if !fused.outputs.has_images() => self.rope_then_norm_backward(fused)?,
             (Op::Quantize(_), _) => return Ok(false),
             (_, Some(outputs)) if outputs.has_images() => {
                 let plain = self.plain_output(op, outputs)?;

@@ -1,0 +1,47 @@
+//! QK-norm: RMSNorm over each head of the queries and of the keys, in one pass with their rotation.
+
+use fp8_core::abi::{NormRope, RopeBackward};
+use fp8_host::Tensor;
+
+use super::core_attention::Sequences;
+use crate::error::Result;
+use crate::layout::{Layout, Parameter};
+use crate::operand::{Operand, QuantizationSpec};
+use crate::step::Step;
+
+pub(crate) struct QkNorm {
+    /// That of the queries, and then that of the keys.
+    weight: Parameter,
+    query_heads: u64,
+    epsilon: f64,
+}
+
+impl QkNorm {
+    pub fn new(layout: &mut Layout, module: &str, [query_heads, size]: [usize; 2], epsilon: f32) -> Self {
+        let weights = ["q_norm", "k_norm"].map(|name| (format!("{module}.{name}.weight"), size));
+        Self { weight: layout.vectors(weights.into()), query_heads: query_heads as u64, epsilon: epsilon.into() }
+    }
+
+    /// `rope(norm(qk))`, where `qk` is `[tokens, the heads of queries and keys, size]`.
+    pub fn forward(&self, step: &Step, qk: &Tensor, sequences: Sequences) -> Result<Tensor> {
+        let [.., size] = qk.dims::<3>()?;
+        let (weight, out) = (step.weight(self.weight)?.reshape(&[2, size])?, step.activation(&qk.shape())?);
+        let op = NormRope::new(qk, &weight, sequences.rope, &out).positions(sequences.positions());
+        step.run(op.query_heads(self.query_heads).epsilon(self.epsilon)).map(|()| out)
+    }
+
+    /// Goes on from the rotation's backward pass to the gradient of the packed projection that `qk` is part of.
+    pub fn backward(
+        &self,
+        step: &Step,
+        qk: &Tensor,
+        rope: RopeBackward<&Tensor>,
+        spec: QuantizationSpec,
+    ) -> Result<Operand> {
+        let [tokens, heads, size] = rope.grad_out.dims()?;
+        let (weight, grad_weight) = (step.weight(self.weight)?, step.gradient(self.weight)?);
+        let (weight, grad_weight) = (weight.reshape(&[2, size])?, grad_weight.reshape(&[2, size])?);
+        let op = rope.x(qk).weight(&weight).grad_weight(&grad_weight);
+        step.produce(op.query_heads(self.query_heads).epsilon(self.epsilon), &[tokens, heads * size], spec)
+    }
+}
