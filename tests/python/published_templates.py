@@ -16,6 +16,9 @@ from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
 from typing import Any
+from unittest import mock
+
+from jinja2 import TemplateError
 
 Chat = dict[str, Any]
 SPELLED = "<result>"
@@ -42,40 +45,45 @@ def forms(chat: Chat) -> Iterator[list[Chat]]:
             yield messages
 
 
-def today(form: str) -> str:
-    return datetime(2024, 7, 26, 12).strftime(form)
-
-
 def render(tokenizer: Any, messages: list[Chat], tools: list[Chat] | None) -> str | None:
     try:
-        return tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, strftime_now=today)
-    except Exception:  # A template may raise anything.
+        return tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
+    except (TemplateError, TypeError):
         return None
 
 
 def judge(tokenizer: Any, result: dict[str, Any]) -> str:
     chat, ids, refusal = result["chat"], result["ids"], result["refusal"]
-    calls = sum(len(message.get("tool_calls") or []) for message in chat["messages"])
-    ours = ids and tokenizer.decode(ids)
+    ours, whole = ids and tokenizer.decode(ids), None
     for messages in forms(chat):
         text = render(tokenizer, messages, chat["tools"])
         if text is None:
             continue
-        lost = [word for word in result["words"] if word not in text]
-        if refusal:
-            has_tools = not chat["tools"] or text != render(tokenizer, messages, None)
-            has_calls = text.count("look_up") >= calls + bool(chat["tools"])
-            if not lost and has_tools and has_calls and not is_expected(refusal, text):
-                return f"WRONG: refused, though transformers loses nothing: {refusal}\n{text!r}"
-        elif text == ours and SPELLED in text:
+        if text == ours and SPELLED in text:
             return "the same text, with a spelled token as text"
-        elif text == ours and tokenizer.encode(text, add_special_tokens=False) == ids:
-            return "the same ids"
-        elif lost and all(word in str(messages[-1].get("content")).partition("</think>")[0] for word in lost):
-            return "with the reasoning that the template would cut"
-    if refusal:
+        if text == ours:
+            return "the same ids" if tokenizer.encode(text, add_special_tokens=False) == ids else "WRONG: other ids"
+        if whole is None and all(word in text for word in result["words"]):
+            whole = (
+                text if all(render(tokenizer, *less) != text for less in lessened(messages, chat["tools"])) else None
+            )
+    if whole is None:
+        return "refused" if refusal else "taken whole, where transformers fails or loses a part"
+    if refusal and is_expected(refusal, whole):
         return "refused"
-    return f"WRONG: other ids\n{ours!r}\n{render(tokenizer, next(forms(chat)), chat['tools'])!r}"
+    return f"WRONG: {refusal or 'another text'}\n{ours!r}\n{whole!r}"
+
+
+def lessened(messages: list[Chat], tools: list[Chat] | None) -> Iterator[tuple[list[Chat], list[Chat] | None]]:
+    """The chat without its tools, and without the last call of each message that has any."""
+    if tools:
+        yield messages, None
+    for index, message in enumerate(messages):
+        if "tool_calls" in message:
+            yield (
+                [*messages[:index], message | {"tool_calls": message["tool_calls"][:-1]}, *messages[index + 1 :]],
+                tools,
+            )
 
 
 def is_expected(refusal: str, text: str) -> bool:
@@ -88,6 +96,8 @@ def is_expected(refusal: str, text: str) -> bool:
 def main(folder: Path) -> None:
     from transformers import PreTrainedTokenizerFast
 
+    clock = mock.patch("transformers.utils.chat_template_utils.datetime").start()
+    clock.now.return_value = datetime(2024, 7, 26, 12)
     verdicts: Counter[str] = Counter()
     for place in sorted(folder.iterdir()):
         tokenizer = PreTrainedTokenizerFast.from_pretrained(place)

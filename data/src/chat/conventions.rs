@@ -34,6 +34,8 @@ pub(super) struct Conventions {
     pub end_tokens: Vec<u32>,
     /// What the generation prompt has in common with the start of an answer's turn.
     pub header: String,
+    /// What it writes between a question and the last answer, and how much of that is the prompt's.
+    pub opening: (String, usize),
     /// The key from which it takes a message's reasoning.
     pub reasoning_key: Option<&'static str>,
     pub writes_calls: bool,
@@ -101,6 +103,7 @@ impl Conventions {
             end_of_turn,
             end_tokens,
             header: header.to_owned(),
+            opening: (opening.to_owned(), common_prefix(prompt, opening)),
             reasoning_key: REASONING.into_iter().find(reads),
             writes_calls: writes(FUNCTION) || writes(ARGUMENT),
             writes_call_names: writes(FUNCTION),

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use serde_json::Value;
+use serde_json::{Number, Value};
 
 use super::forms::{calls, function};
 use super::keys::leaves;
@@ -27,7 +27,7 @@ struct Masker<'a> {
     tokens: &'a [Token],
     /// The length of the prompt's part of a gap before an answer, by the role before that gap and by its text. This
     /// saves a long chat from being rendered once for each answer.
-    prompt_lengths: HashMap<(&'a Value, &'a str), usize>,
+    prompt_lengths: HashMap<(&'a str, &'a str), usize>,
 }
 
 /// For each token, whether it is one to predict. `learned` tells that of each message.
@@ -36,8 +36,9 @@ pub(super) fn loss_mask(rendering: &Rendering, tokens: &[Token], learned: &[bool
     for (position, span) in rendering.located.spans.iter().enumerate() {
         rendering.owner(span).into_iter().for_each(|message| own_spans[message].push(position));
     }
-    let (mut masker, mut mask) =
-        (Masker { rendering, tokens, prompt_lengths: HashMap::new() }, vec![false; tokens.len()]);
+    let (opening, prompt_length) = &rendering.conventions.opening;
+    let prompt_lengths = HashMap::from([(("user", &opening[..]), *prompt_length)]);
+    let (mut masker, mut mask) = (Masker { rendering, tokens, prompt_lengths }, vec![false; tokens.len()]);
     for index in (0..learned.len()).filter(|&index| learned[index]) {
         let place = masker.place(index, &own_spans[index]).ok_or_else(|| entangled(index))?;
         mask[masker.tokens_of(index, &place)?].fill(true);
@@ -69,8 +70,8 @@ impl<'a> Masker<'a> {
         let room = room(first..last + 1);
         let gap = &text[room.start..spans[first].bytes.start];
         let gap = gap.strip_suffix(rendering.fragments[spans[first].fragment].lead).unwrap_or(gap);
-        let role_before = index.checked_sub(1).map_or(&Value::Null, |before| &rendering.messages[before]["role"]);
-        let prompt_length = self.prompt_lengths.entry((role_before, gap)).or_insert_with(|| {
+        let role_before = index.checked_sub(1).and_then(|before| rendering.messages[before]["role"].as_str());
+        let prompt_length = self.prompt_lengths.entry((role_before.unwrap_or_default(), gap)).or_insert_with(|| {
             let agreement = rendering.agreement_with_prompt(index).filter(|agreement| agreement.end >= room.start);
             let header = &rendering.conventions.header;
             let after_header = gap.rfind(header).filter(|_| !header.is_empty()).map(|start| start + header.len());
@@ -114,7 +115,7 @@ impl<'a> Masker<'a> {
         let mut rest = answer;
         let mut comes_next = |name: &str| rest.split_once(name).map(|(_, after)| rest = after).is_some();
         let has_names = functions().filter_map(|function| function["name"].as_str()).all(&mut comes_next);
-        let has_number = |number: &serde_json::Number| match number.as_f64().filter(|_| number.is_f64()) {
+        let has_number = |number: &Number| match number.as_f64().filter(|_| number.is_f64()) {
             Some(float) => answer.contains(&python::float(float)) || answer.contains(&float.to_string()),
             None => answer.contains(&number.to_string()),
         };

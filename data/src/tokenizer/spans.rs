@@ -1,9 +1,9 @@
 //! Tokens with their places in the text, some of which must stay text whatever it spells.
 
-use std::iter::zip;
+use std::cell::RefCell;
 use std::ops::Range;
 
-use tokenizers::normalizer::Range::Original;
+use tokenizers::normalizer::Range::{Normalized, Original};
 use tokenizers::{Model, Normalizer, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer};
 
 use super::{Cut, Tokenizer, Trained};
@@ -52,18 +52,26 @@ impl Trained {
             splits.normalize(|split| tokenizer.get_normalizer().map_or(Ok(()), |each| each.normalize(split)))?;
         }
         tokenizer.get_pre_tokenizer().map_or(Ok(()), |each| each.pre_tokenize(&mut splits))?;
-        splits.tokenize(|split| tokenizer.get_model().tokenize(split.get()))?;
-        let encoding = splits.into_encoding(None, 0, OffsetType::Byte)?;
 
-        let among = |tokens: &[(u32, (usize, usize))], id, offsets| {
-            tokens.binary_search_by_key(&offsets, |&(_, offsets)| offsets).is_ok_and(|index| tokens[index].0 == id)
-        };
-        let token = |(&id, &offsets): (&u32, &(usize, usize))| match among(&spelled, id, offsets) {
-            // Some vocabularies have their control tokens as ordinary words too.
-            true => Err(format!("it has no way to spell {:?} as text", &text[offsets.0..offsets.1]).into()),
-            false => Ok(Token { id, is_added: among(&added, id, offsets), bytes: in_whole(offsets) }),
-        };
-        zip(encoding.get_ids(), encoding.get_offsets()).map(token).collect()
+        let as_added = |&(id, offsets): &(u32, (usize, usize))| Token { id, is_added: true, bytes: in_whole(offsets) };
+        let tokens = RefCell::new(added.iter().map(as_added).collect::<Vec<_>>());
+        // Taking the tokens here saves making an `Encoding`, with its seven vectors.
+        splits.tokenize(|split| {
+            let first = split.offsets_original().0;
+            for tokenizers::Token { id, offsets: (start, end), .. } in tokenizer.get_model().tokenize(split.get())? {
+                let original = split.convert_offsets(Normalized(start..end)).unwrap_or(start..end);
+                let offsets = (first + original.start, first + original.end);
+                // Some vocabularies have their control tokens as ordinary words too.
+                if spelled.binary_search_by_key(&offsets, |token| token.1).is_ok_and(|index| spelled[index].0 == id) {
+                    return Err(format!("it has no way to spell {:?} as text", &text[offsets.0..offsets.1]).into());
+                }
+                tokens.borrow_mut().push(Token { id, is_added: false, bytes: in_whole(offsets) });
+            }
+            Ok(Vec::new())
+        })?;
+        let mut tokens = tokens.into_inner();
+        tokens.sort_by_key(|token| token.bytes.start);
+        Ok(tokens)
     }
 }
 

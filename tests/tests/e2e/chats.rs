@@ -327,3 +327,18 @@ fn the_guide_works_and_transformers_agrees_on_ids_masks_loss_and_answer() {
     println!("packed: {packed}; one at a time, by transformers: {}", theirs["loss"]);
     assert!((number(&packed, "loss") - number(&theirs, "loss")).abs() < 2e-4);
 }
+
+#[test]
+#[ignore = "needs the hub, and transformers, in FP8_TEST_PYTHON"]
+fn a_base_model_learns_to_end_its_turn_in_twenty_steps() {
+    let sandbox = Sandbox::default();
+    let line = |n: usize| chat(&[&format!("What follows {n}?"), &format!("{} follows {n}.", n + 1)]);
+    sandbox.write("chats.jsonl", (10..30).map(line).collect::<String>());
+    let model = "HuggingFaceTB/SmolLM2-135M";
+    let flags = "--data chats.jsonl --seq-len 48 --batch 1 --steps 20 --lr 2e-4 --recipe fp32 --health-every 0";
+    online(sandbox.fp8(&format!("train --model {model} --chat-template {model}-Instruct {flags} --out run"))).exits(0);
+    let arguments = ["run/model", "What follows 41?", "42 follows 41."];
+    let probability: f64 = python(&sandbox, "end_of_turn.py", &arguments).trim().parse().unwrap();
+    println!("the end of the turn has probability {probability}");
+    assert!(probability > 0.9, "{probability}");
+}

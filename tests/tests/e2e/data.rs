@@ -128,6 +128,11 @@ fn a_prepared_corpus_knows_its_documents_and_its_tokenizer() {
     sandbox.fp8(&format!("{train} --model llama --tokenizer corpus")).exits(0);
     sandbox.write("words/tokenizer_config.json", r#"{"eos_token": "<s>"}"#);
     sandbox.fp8(&format!("{train} --tokenizer words")).is_refused(&["another tokenizer"]);
+    // Some were prepared without an end token, which the model's tokenizer has now.
+    let mut description = sandbox.json("corpus/fp8-corpus.json");
+    description["tokenizer"]["end_token"] = Value::Null;
+    sandbox.write("corpus/fp8-corpus.json", description.to_string());
+    sandbox.fp8(&format!("{train} --tokenizer words")).exits(0);
 
     for other in [&[1, 2, 3][..], &[3; 11]] {
         sandbox.write("corpus/tokens.npy", npy("|u1", other.len(), other));
