@@ -41,7 +41,7 @@ pub fn parse_command_line(console: &mut Console) -> Result<(Cli, Vec<OsString>)>
 
     let (command, given) = subcommand(&root, &arguments);
     if let Some(path) = named_config(&given) {
-        arguments.extend(file_flags(&path, command, run, &given, &mut settled, console)?);
+        arguments.extend(file_flags((&path, read(&path)?), command, run, &given, &mut settled, console)?);
     }
     let (command, given) = subcommand(&root, &arguments);
     if let Some(out) = resumed_run(&given)
@@ -54,7 +54,8 @@ pub fn parse_command_line(console: &mut Console) -> Result<(Cli, Vec<OsString>)>
         if given.get_flag("no_balance") && saved.text("no_balance") != "true" {
             settled.push("aux_loss".into());
         }
-        arguments.extend(file_flags(&RunFolder::config(out), command, run, &given, &mut settled, console)?);
+        let (path, lines) = (RunFolder::config(out), RunConfig::saved_lines(out)?);
+        arguments.extend(file_flags((&path, lines), command, run, &given, &mut settled, console)?);
     }
     Ok((Cli::parse_from(&arguments), arguments))
 }
@@ -86,7 +87,7 @@ fn resumed_run(flags: &ArgMatches) -> Option<&PathBuf> {
 ///
 /// `settled` has the keys of the files that win over this one, and gets its own: `false` and `[]` make no flag.
 fn file_flags(
-    path: &Path,
+    (path, lines): (&Path, Vec<(usize, String, Value)>),
     command: &Command,
     run: &Command,
     given: &ArgMatches,
@@ -97,7 +98,7 @@ fn file_flags(
     let has_only_a_step = keys(command).all(|arg| arg.get_id() != "data");
     let is_given =
         |id: &str| given.value_source(id) == Some(ValueSource::CommandLine) || settled.iter().any(|key| key == id);
-    for (line, key, value) in read(path)? {
+    for (line, key, value) in lines {
         let bad = |problem: String| Failure::input(format!("{}:{line}: {problem}", path.display()));
         let id = key.replace('-', "_");
         let Some(arg) = keys(run).find(|arg| arg.get_id() == &id) else {
@@ -207,7 +208,10 @@ mod tests {
         let (path, mut train) = (folder.path().join("run.toml"), root.find_subcommand("train").unwrap().clone());
         fs::write(&path, contents).unwrap();
         let given = train.try_get_matches_from_mut(["train"]).unwrap();
-        file_flags(&path, &train, &train, &given, &mut Vec::new(), &mut Console::default())
+        read(&path)
+            .and_then(|lines| {
+                file_flags((&path, lines), &train, &train, &given, &mut Vec::new(), &mut Console::default())
+            })
             .map_err(|failure| failure.message)
     }
 

@@ -4,18 +4,22 @@ use clap::Args;
 use fp8_core::abi::DeviceOptions;
 use fp8_core::{Flavor, Recipe};
 use fp8_host::{Backend, Device, Stream};
+use serde::Serialize;
 
+use crate::args::keys;
 use crate::args::values::flavor;
 use crate::console::Console;
 use crate::failure::Result;
 
-#[derive(Args, Clone)]
+#[derive(Args, Clone, Serialize)]
 pub struct DeviceArgs {
     /// auto, cpu, cuda, rocm, vulkan, or a plugin's name or path; cuda:1 is the second GPU
     #[arg(long, default_value = "auto", help_heading = "Device")]
+    #[serde(serialize_with = "keys::backend")]
     pub backend: String,
     /// The FP8 formats: ocp, or fnuz as on an MI300 [default: the device's own]
     #[arg(long, value_parser = flavor, help_heading = "Device")]
+    #[serde(serialize_with = "keys::as_text")]
     pub flavor: Option<Flavor>,
     /// Give the same bits in every run
     #[arg(long, help_heading = "Device")]
@@ -25,9 +29,10 @@ pub struct DeviceArgs {
     pub plain: bool,
 }
 
-#[derive(Args, Clone)]
+#[derive(Args, Clone, Serialize)]
 pub struct StreamArgs {
     #[command(flatten)]
+    #[serde(flatten)]
     pub device: DeviceArgs,
     /// Run fused ops as their primitives
     #[arg(long, help_heading = "Device")]

@@ -23,7 +23,7 @@ use crate::console::Console;
 use crate::failure::{Failure, Result};
 
 fn main() -> ExitCode {
-    fp8_data::Setting::spell_with(|key| format!("--{}", key.replace('_', "-")));
+    fp8_data::Setting::spell_with(args::keys::flag_of);
     let mut console = Console::default();
     let outcome = run(&mut console).and_then(|status| console.finish().map(|()| status)).or_else(|failure| {
         if failure.status != Failure::STOPPED {

@@ -2,80 +2,59 @@
 
 use std::path::{Path, PathBuf};
 
+use clap::{Args, Command};
 use fp8_core::Recipe;
 use fp8_models::{Course, Progress, RunFolder, Schedule, Settings, Source, State};
-use serde_json::json;
 use toml::Value;
 
+use crate::args::keys::{absolute, flag_of, keys_of};
 use crate::args::{DEFAULT_MODEL, RecipeChoice, TrainArgs};
 use crate::config_file;
 use crate::console::Console;
-use crate::device::is_plugin;
 use crate::failure::{Failure, Result};
 
-/// Every default is spelled out and every path is absolute, so that it means the same from any folder.
+/// These belong to one attempt or to its machines, and `epochs` has become `steps`. All other flags are saved.
+const NOT_SAVED: [&str; 7] = ["resume", "stop_at", "gpus", "shard_ranks", "expert_ranks", "timeout", "epochs"];
+/// What a run was trained with if its config lacks the key. A new setting whose default changes results needs a line here.
+const IF_ABSENT: [(&str, Value); 3] = [
+    ("aux_loss", Value::Float(0.0)),
+    ("expert_capacity", Value::Float(3.0)),
+    ("fp8_swiglu_input", Value::Boolean(false)),
+];
+
+/// Every default is spelled out and every path is absolute, so that it means the same from any folder and in any release.
 pub struct RunConfig(Vec<(String, Value)>);
 
 impl RunConfig {
+    /// The flags in the order of `--help`, with the values that they came to.
     pub fn new(args: &TrainArgs, source: &Source, settings: &Settings, state: State, course: &Course) -> Result<Self> {
-        let (step, device, schedule) = (&args.step, &args.step.device.device, course.schedule);
-        let located =
-            |name: &Option<String>| name.as_ref().map(|name| name_or_path(name, Path::new(name).exists())).transpose();
-        let keys = json!({
-            "model": name_or_path(&step.model, !Source::is_preset(&step.model) && Path::new(&step.model).exists())?,
-            "tokenizer": located(&step.tokenizer)?,
-            "chat_template": located(&step.template.chat_template)?,
-            "data": paths(&args.data)?,
-            "val": paths(&args.val)?,
-            "val_fraction": args.val_fraction,
-            "field": args.records.field,
-            "drop_keys": Some(&args.records.drop_keys).filter(|keys| !keys.is_empty()),
-            "recipe": settings.recipe.name(),
-            "bf16_layers": Some(source.bf16_layers()).filter(|names| !names.is_empty()),
-            "state": state.name(),
-            "seq_len": settings.seq_len,
-            "batch": settings.batch,
-            "grad_accum": settings.global_batch.is_none().then_some(settings.grad_accum),
-            "global_batch": settings.global_batch,
-            "expert_capacity": step.ranks.expert_capacity,
-            "doc_mask": step.windows.doc_mask,
-            "steps": schedule.steps,
-            "lr": schedule.lr,
-            "min_lr": schedule.min_lr,
-            "warmup": schedule.warmup,
-            "schedule": schedule.decay.name(),
-            "weight_decay": settings.weight_decay,
-            "betas": settings.betas,
-            "clip": settings.clip,
-            "no_balance": !settings.balance,
-            "aux_loss": settings.aux_loss,
-            "fp8_swiglu_input": settings.fp8_swiglu_input,
-            "memory": step.memory,
-            "seed": settings.seed,
-            "eval_every": course.eval_every,
-            "no_shuffle": !course.shuffle,
-            "health_every": settings.health_every,
-            "save_every": course.save_every,
-            "keep": course.keep,
-            "backend": name_or_path(&device.backend, is_plugin(&device.backend))?,
-            "flavor": device.flavor.map(|flavor| flavor.to_string()),
-            "deterministic": device.deterministic,
-            "plain": device.plain,
-            "no_fuse": step.device.no_fuse,
-        });
-        let entry = |(key, value): (&String, &serde_json::Value)| match Value::try_from(value) {
-            Ok(value) => Ok((key.clone(), value)),
-            Err(cause) => Err(Failure::input(format!("`{key}` cannot be {value}: {cause}"))),
-        };
-        let given = keys.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
-        given.map(entry).collect::<Result<_>>().map(Self)
+        let mut keys = keys_of(args)?;
+        keys.extend(keys_of(settings)?.into_iter().chain(keys_of(course)?));
+        keys.insert("state".into(), state.name().into());
+        keys.insert("bf16_layers".into(), source.bf16_layers().to_vec().into());
+        if settings.global_batch.is_some() {
+            keys.remove("grad_accum");
+        }
+        keys.retain(|key, value| !NOT_SAVED.contains(&key) && value.as_array().is_none_or(|items| !items.is_empty()));
+        let flags = TrainArgs::augment_args(Command::new("train"));
+        Ok(Self(flags.get_arguments().filter_map(|flag| keys.remove_entry(flag.get_id().as_str())).collect()))
     }
 
     /// What the run in `out` has, if it got as far as writing it.
     pub fn saved(out: &Path) -> Result<Option<Self>> {
-        let path = RunFolder::config(out);
-        let entries = path.exists().then(|| config_file::read(&path)).transpose()?;
+        let entries = RunFolder::config(out).exists().then(|| Self::saved_lines(out)).transpose()?;
         Ok(entries.map(|entries| Self(entries.into_iter().map(|(_, key, value)| (key, value)).collect())))
+    }
+
+    /// The same with the line of each key, which is 0 for one that the file only implies.
+    pub fn saved_lines(out: &Path) -> Result<Vec<(usize, String, Value)>> {
+        let mut entries = config_file::read(&RunFolder::config(out))?;
+        for (key, value) in IF_ABSENT {
+            if entries.iter().all(|(_, other, _)| other.replace('-', "_") != key) {
+                entries.push((0, key.into(), value));
+            }
+        }
+        Ok(entries)
     }
 
     fn get(&self, key: &str) -> Option<&Value> {
@@ -145,9 +124,9 @@ pub fn check_model(args: &TrainArgs, out: &Path) -> Result<()> {
         // The original may be gone by now, so nothing tells a name from a path.
         let as_path = given.map(|name| absolute(Path::new(name))).transpose()?;
         if old != given.map(String::as_str) && old != as_path.as_deref() {
-            let (out, flag, old) = (out.display(), key.replace('_', "-"), old.unwrap_or("none"));
+            let (out, flag, old) = (out.display(), flag_of(key), old.unwrap_or("none"));
             return Err(Failure::input(format!(
-                "the run in {out} has another --{flag} ({old}); leave that flag out to resume it, or change --out"
+                "the run in {out} has another {flag} ({old}); leave that flag out to resume it, or change --out"
             )));
         }
     }
@@ -166,18 +145,6 @@ pub fn changed_flag(args: &TrainArgs, out: &Path) -> Result<Option<&'static str>
     Ok(changes.into_iter().find_map(|(flag, differs)| differs.then_some(flag)))
 }
 
-fn name_or_path(name: &str, is_path: bool) -> Result<String> {
-    if is_path { absolute(Path::new(name)) } else { Ok(name.to_owned()) }
-}
-
-fn paths(paths: &[PathBuf]) -> Result<Option<Vec<String>>> {
-    (!paths.is_empty()).then(|| paths.iter().map(|path| absolute(path)).collect()).transpose()
-}
-
-fn absolute(path: &Path) -> Result<String> {
-    // Its components leave out a final slash, so that `data` and `data/` are one.
-    let absolute = std::path::absolute(path).map(|path| path.components().collect::<PathBuf>());
-    absolute.ok().and_then(|path| path.to_str().map(str::to_owned)).ok_or_else(|| {
-        Failure::input(format!("{} is not UTF-8, so config.toml cannot hold it; rename it", path.display()))
-    })
+fn paths(paths: &[PathBuf]) -> Result<Vec<String>> {
+    paths.iter().map(|path| absolute(path)).collect()
 }

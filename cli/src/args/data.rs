@@ -2,6 +2,7 @@
 
 use clap::Args;
 use fp8_models::{Corpus, LeftOut, Progress, ReadOptions, Settings, Source};
+use serde::Serialize;
 
 use crate::console::Console;
 use crate::failure::Result;
@@ -9,7 +10,7 @@ use crate::failure::Result;
 /// The tokens of a document, on average, for a benchmark or a plan, which have no data to tell.
 const TYPICAL_DOCUMENT: usize = 512;
 
-#[derive(Args, Clone)]
+#[derive(Args, Clone, Serialize)]
 pub struct RecordArgs {
     /// The field of JSON Lines, or the column of Parquet, that holds the text or the messages [default: a chat, else text]
     #[arg(long, value_name = "NAME")]
@@ -42,7 +43,7 @@ pub fn left_out_line(left_out: LeftOut) -> Option<String> {
     (!parts.is_empty()).then(|| format!("\nleft out {}", parts.join(", ")))
 }
 
-#[derive(Args, Clone)]
+#[derive(Args, Clone, Serialize)]
 pub struct WindowArgs {
     /// Tokens in a sequence [default: 512, or what the longest chat needs, within the model's context]
     #[arg(long, value_name = "N")]

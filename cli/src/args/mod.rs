@@ -2,6 +2,7 @@
 
 mod data;
 mod filter;
+pub mod keys;
 mod model;
 mod step;
 mod train;

@@ -4,23 +4,26 @@ use clap::Args;
 use fp8_core::Recipe;
 use fp8_host::Stream;
 use fp8_models::{Progress, Source};
+use serde::Serialize;
 
+use super::keys;
 use super::values::recipe_help;
 use crate::console::Console;
 use crate::device::StreamArgs;
 use crate::failure::Result;
 
-#[derive(Args, Clone)]
+#[derive(Args, Clone, Serialize)]
 pub struct Bf16Args {
     /// Keep these linear layers out of FP8, as in layers.0,down_proj; * stands for one word of a name
     #[arg(long, value_name = "NAME,NAME", value_delimiter = ',', num_args = 1..)]
     pub bf16_layers: Vec<String>,
 }
 
-#[derive(Args, Clone)]
+#[derive(Args, Clone, Serialize)]
 pub struct TemplateArgs {
     /// A file of Jinja that renders chats, or a folder or hub name that has one [default: the tokenizer's own]
     #[arg(long, value_name = "TEMPLATE")]
+    #[serde(serialize_with = "keys::path_or_hub_name")]
     pub chat_template: Option<String>,
 }
 

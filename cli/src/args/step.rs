@@ -6,9 +6,10 @@ use clap::Args;
 use fp8_core::Recipe;
 use fp8_host::Stream;
 use fp8_models::{Progress, Settings, Source, State};
+use serde::Serialize;
 
 use super::values::{pair, positive, recipe_choice, recipe_help, state};
-use super::{Bf16Args, RecipeChoice, TemplateArgs, WindowArgs};
+use super::{Bf16Args, RecipeChoice, TemplateArgs, WindowArgs, keys};
 use crate::console::Console;
 use crate::device::StreamArgs;
 use crate::failure::Result;
@@ -16,28 +17,34 @@ use crate::failure::Result;
 pub const DEFAULT_MODEL: &str = "tiny";
 
 /// Everything that decides the work of a training step.
-#[derive(Args, Clone)]
+#[derive(Args, Clone, Serialize)]
 pub struct StepArgs {
     /// A TOML file whose keys are these flags; a flag that is given wins
     #[arg(long, value_name = "FILE")]
+    #[serde(skip)]
     pub config: Option<PathBuf>,
     /// A preset or config.json (random weights), or a Hugging Face folder or hub name
     #[arg(long, default_value = DEFAULT_MODEL)]
+    #[serde(serialize_with = "keys::model")]
     pub model: String,
     /// A tokenizer.json, or a folder or hub name that has one [default: the model's own, else bytes]
     #[arg(long)]
+    #[serde(serialize_with = "keys::path_or_hub_name")]
     pub tokenizer: Option<String>,
     #[command(flatten)]
+    #[serde(flatten)]
     pub template: TemplateArgs,
     #[arg(long, default_value = Recipe::default().name(), value_parser = recipe_choice)]
     #[arg(help = recipe_help() + "; auto times the layers, and uses FP8 where it is faster")]
     pub recipe: RecipeChoice,
     #[command(flatten)]
+    #[serde(flatten)]
     pub bf16: Bf16Args,
     /// The precision of weights, gradients and moments: fp32 or bf16 [default: fp32 where it fits]
     #[arg(long, value_parser = state)]
     pub state: Option<State>,
     #[command(flatten)]
+    #[serde(flatten)]
     pub windows: WindowArgs,
     /// Micro-batches in a step, on each rank [default: 1]
     #[arg(long, value_name = "N")]
@@ -73,12 +80,14 @@ pub struct StepArgs {
     #[arg(long, value_name = "N")]
     pub health_every: Option<u64>,
     #[command(flatten)]
+    #[serde(flatten)]
     pub device: StreamArgs,
     #[command(flatten)]
+    #[serde(flatten)]
     pub ranks: RankArgs,
 }
 
-#[derive(Args, Clone)]
+#[derive(Args, Clone, Serialize)]
 pub struct RankArgs {
     /// Start so many ranks on this machine, one for each GPU; a plan may span machines [default: 1, or a launcher's]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..), help_heading = "Ranks")]
@@ -110,24 +119,12 @@ impl StepArgs {
 
     pub fn settings_on(&self, ranks: usize, source: &mut Source, console: &mut Console) -> Result<Settings> {
         source.keep_in_bf16(&self.bf16.bf16_layers, console)?;
-        let mut settings = self.windows.settings(source, console)?;
-        if let RecipeChoice::Named(recipe) = self.recipe {
-            settings.recipe = recipe;
+        let mut defaults = self.windows.settings(source, console)?;
+        if self.no_balance {
+            defaults.aux_loss = 0.0;
         }
-        settings.state = self.state;
-        settings.grad_accum = self.grad_accum.unwrap_or(settings.grad_accum);
-        (settings.global_batch, settings.shard_ranks) = (self.global_batch, self.ranks.shard_ranks);
-        settings.expert_ranks = self.ranks.expert_ranks;
-        settings.expert_capacity = self.ranks.expert_capacity.unwrap_or(settings.expert_capacity);
-        settings.weight_decay = self.weight_decay.unwrap_or(settings.weight_decay);
-        settings.betas = self.betas.unwrap_or(settings.betas);
-        settings.clip = self.clip.unwrap_or(settings.clip);
-        settings.balance = !self.no_balance;
-        settings.aux_loss = self.aux_loss.unwrap_or(if settings.balance { settings.aux_loss } else { 0.0 });
-        settings.fp8_swiglu_input = self.fp8_swiglu_input;
+        let mut settings = keys::overlay(defaults, self)?;
         settings.memory = self.memory.map(|gib| (gib * f64::from(1 << 30)) as u64);
-        settings.seed = self.seed.unwrap_or(settings.seed);
-        settings.health_every = self.health_every.unwrap_or(settings.health_every);
         self.deal(settings, ranks, console)
     }
 

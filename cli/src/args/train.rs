@@ -4,28 +4,34 @@ use std::path::PathBuf;
 
 use clap::Args;
 use fp8_models::Decay;
+use serde::Serialize;
 
 use super::values::decay;
-use super::{RecordArgs, StepArgs};
+use super::{RecordArgs, StepArgs, keys};
 
-#[derive(Args, Clone)]
+#[derive(Args, Clone, Serialize)]
 #[command(allow_negative_numbers = true)]
 pub struct TrainArgs {
     #[command(flatten)]
+    #[serde(flatten)]
     pub step: StepArgs,
     /// Files or folders: text, chats, JSON Lines, Parquet, token ids, or a tokenized corpus [default: this program's manual]
     #[arg(long, value_name = "PATH", num_args = 1.., help_heading = "Run")]
+    #[serde(serialize_with = "keys::paths")]
     pub data: Vec<PathBuf>,
     /// Data to validate on, whose documents are then left out of --data
     #[arg(long, value_name = "PATH", num_args = 1.., help_heading = "Run")]
+    #[serde(serialize_with = "keys::paths")]
     pub val: Vec<PathBuf>,
     /// Hold out this share of the data's tokens, in whole documents, to validate on
     #[arg(long, value_name = "X", conflicts_with = "val", help_heading = "Run")]
     pub val_fraction: Option<f64>,
     #[command(flatten, next_help_heading = "Run")]
+    #[serde(flatten)]
     pub records: RecordArgs,
     /// The folder for the config, the metrics, checkpoints and the model [default: a new one in runs/; none for the manual]
     #[arg(long, value_name = "DIR", help_heading = "Run")]
+    #[serde(skip)]
     pub out: Option<PathBuf>,
     /// The length of the run in steps
     #[arg(long, value_name = "N", conflicts_with = "epochs", help_heading = "Run")]

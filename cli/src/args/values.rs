@@ -2,6 +2,7 @@
 
 use fp8_core::{Flavor, Recipe};
 use fp8_models::{Decay, ExportFormat, State};
+use serde::{Serialize, Serializer};
 
 use crate::cards::PlannedCard;
 
@@ -11,6 +12,16 @@ type Parsed<T> = Result<T, String>;
 pub enum RecipeChoice {
     Auto,
     Named(Recipe),
+}
+
+/// Until `auto` has chosen, no recipe is set.
+impl Serialize for RecipeChoice {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self {
+            Self::Auto => serializer.serialize_none(),
+            Self::Named(recipe) => serializer.serialize_str(recipe.name()),
+        }
+    }
 }
 
 pub fn recipe_help() -> String {

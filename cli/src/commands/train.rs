@@ -9,7 +9,7 @@ use fp8_models::{
 use indicatif::HumanCount;
 use serde_json::{Value, json};
 
-use crate::args::{RecipeChoice, StepArgs, TrainArgs, left_out_line};
+use crate::args::{RecipeChoice, StepArgs, TrainArgs, keys, left_out_line};
 use crate::console::{Console, gib, speed};
 use crate::failure::{Failure, Result};
 use crate::run_config::{self, RunConfig};
@@ -245,14 +245,8 @@ fn course(args: &TrainArgs, source: &Source, settings: &Settings, data: &Corpus)
             (steps * (1.0 - ROUNDING_ERROR / 2.0)).ceil() as u64
         }
     };
-    let mut schedule = Schedule::new(steps, args.lr.unwrap_or_else(|| source.default_lr()));
-    schedule.min_lr = args.min_lr.unwrap_or(schedule.min_lr);
-    schedule.warmup = args.warmup.unwrap_or(schedule.warmup);
-    schedule.decay = args.schedule.unwrap_or(schedule.decay);
-    let mut course = Course::new(schedule);
-    (course.shuffle, course.eval_every) = (!args.no_shuffle, args.eval_every);
-    (course.save_every, course.stop_at) = (args.save_every, args.stop_at);
-    course.keep = args.keep.unwrap_or(course.keep);
+    let schedule = Schedule::new(steps, args.lr.unwrap_or_else(|| source.default_lr()));
+    let course = keys::overlay(Course::new(schedule), args)?;
     course.check()?;
     Ok(course)
 }

@@ -20,6 +20,58 @@ fn a_runs_config_repeats_it_from_any_folder() {
 }
 
 #[test]
+fn every_flag_that_defines_a_run_is_saved_as_given_and_kept_on_resuming() {
+    let sandbox = Sandbox::default();
+    let given = r#"recipe = "rowwise"
+        bf16_layers = ["o_proj"]
+        state = "bf16"
+        seq_len = 24
+        batch = 2
+        doc_mask = true
+        global_batch = 4
+        weight_decay = 0.3
+        betas = [0.8, 0.9]
+        clip = 2.5
+        no_balance = true
+        aux_loss = 0.5
+        fp8_swiglu_input = true
+        memory = 1.5
+        seed = 7
+        health_every = 3
+        flavor = "fnuz"
+        deterministic = true
+        no_fuse = true
+        expert_capacity = 2.0
+        field = "body"
+        drop_keys = ["tools"]
+        steps = 3
+        lr = 0.003
+        min_lr = 0.001
+        warmup = 1
+        schedule = "wsd"
+        eval_every = 2
+        no_shuffle = true
+        save_every = 2
+        keep = 5"#;
+    sandbox.write("run.toml", given);
+    sandbox.write("held-out.txt", "Some words that the run does not train on. ".repeat(2));
+    sandbox
+        .fp8("train --config run.toml --model llama --data tokens.npy --val held-out.txt --stop-at 1 --out run")
+        .exits(0);
+    let saved = String::from_utf8(sandbox.read("run/config.toml")).unwrap();
+    given.lines().for_each(|line| assert!(saved.lines().any(|own| own == line.trim()), "no `{line}` in {saved}"));
+    assert!(
+        ["stop_at", "timeout", "out ", "resume", "grad_accum", "documents"]
+            .iter()
+            .all(|key| !saved.contains(&format!("\n{key}"))),
+        "{saved}"
+    );
+    sandbox.fp8("train --resume --out run").exits(0);
+    assert_eq!(sandbox.read("run/config.toml"), saved.as_bytes());
+    sandbox.fp8("train --keep 18446744073709551615").is_refused(&["--keep must be at most"]);
+}
+
+#[test]
 fn flags_override_a_file_as_people_save_it() {
     let sandbox = Sandbox::default();
     let keys =

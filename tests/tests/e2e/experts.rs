@@ -94,6 +94,22 @@ fn a_trained_router_takes_its_configs_auxiliary_loss_and_a_resumed_run_keeps_its
 }
 
 #[test]
+fn a_stored_run_whose_config_names_no_auxiliary_loss_resumes_without_one() {
+    let sandbox = Sandbox::default();
+    sandbox.add_model("qwen3_moe");
+    sandbox.write("tokens.npy", std::fs::read(package_file("fixtures/qwen3_moe/tokens.npy")).unwrap());
+    let line = "train --model qwen3_moe --data tokens.npy --seq-len 8 --steps 3 --aux-loss 0 --deterministic";
+    sandbox.fp8(&format!("{line} --out whole")).exits(0);
+    sandbox.fp8(&format!("{line} --stop-at 1 --out run")).exits(0);
+    sandbox.write(
+        "run/config.toml",
+        String::from_utf8(sandbox.read("run/config.toml")).unwrap().replace("aux_loss = 0.0\n", ""),
+    );
+    sandbox.fp8("train --resume --out run").exits(0);
+    assert!(sandbox.files("run/model") == sandbox.files("whole/model"));
+}
+
+#[test]
 fn the_layers_that_predict_further_tokens_are_skipped_aloud_and_no_others_are() {
     let sandbox = Sandbox::default();
     let mut config = sandbox.json("deepseek/config.json");

@@ -1,5 +1,8 @@
 //! The training plan: what a run does besides its steps.
 
+use serde::{Deserialize, Serialize};
+
+use super::keys::negated;
 use super::settings::not_negative;
 use crate::error::{Result, refuse};
 use crate::setting::{EPOCHS, EVAL_EVERY, KEEP, LR, MIN_LR, SAVE_EVERY, STEPS, STOP_AT};
@@ -8,12 +11,14 @@ use crate::train::optim::Schedule;
 const MAX_STEPS: u64 = 1 << 32;
 
 /// The training plan: the schedule of a run, the order of its data, and when it validates and saves.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Course {
     /// The number of steps, and the learning rate of each.
+    #[serde(flatten)]
     pub schedule: Schedule,
     /// Whether each epoch has a new random order, or that of the files.
+    #[serde(rename = "no_shuffle", with = "negated")]
     pub shuffle: bool,
     /// Validates after every so many steps, as well as after the last.
     pub eval_every: Option<u64>,

@@ -2,7 +2,9 @@
 
 use fp8_core::{DType, Recipe};
 use fp8_host::Ranks;
+use serde::{Deserialize, Serialize};
 
+use super::keys::{negated, recipe_by_name};
 use crate::error::{Result, refuse};
 use crate::families::ModelConfig;
 use crate::setting::{
@@ -18,7 +20,8 @@ const MAX_STEP_TOKENS: usize = 1 << 26;
 const MAX_GLOBAL_TOKENS: usize = i32::MAX as usize;
 
 /// The precision of weights, gradients and the optimizer's moments.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum State {
     /// 16 bytes for each weight.
@@ -48,10 +51,11 @@ impl State {
 }
 
 /// The shape of a step and the optimizer's constants.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Settings {
     /// How linear layers compute.
+    #[serde(with = "recipe_by_name")]
     pub recipe: Recipe,
     /// `None` takes the most precise state that fits.
     pub state: Option<State>,
@@ -80,12 +84,14 @@ pub struct Settings {
     /// The largest norm of the gradients; 0 for no clipping.
     pub clip: f64,
     /// Whether each step moves the routers' biases toward an even load.
+    #[serde(rename = "no_balance", with = "negated")]
     pub balance: bool,
     /// The factor on each router's auxiliary loss; 0 for none. By default it is what keeps the model's experts balanced.
     pub aux_loss: f64,
     /// Whether SwiGLU's input is kept in FP8 for the backward pass, which halves it and changes the gradients a little.
     pub fp8_swiglu_input: bool,
     /// The most bytes that the run may take, if that is less than the device has. It changes no result.
+    #[serde(rename = "memory_bytes")]
     pub memory: Option<u64>,
     /// Draws random weights, the order of sequences and stochastic rounding.
     pub seed: u64,

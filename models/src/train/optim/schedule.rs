@@ -2,8 +2,11 @@
 
 use std::f64::consts::PI;
 
+use serde::{Deserialize, Serialize};
+
 /// How the learning rate falls after the warmup.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Decay {
     /// Half a cosine.
@@ -33,7 +36,7 @@ impl Decay {
 }
 
 /// A linear warmup to `lr`, then a decay that reaches `min_lr` at the last step.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Schedule {
     /// The length of the run.
@@ -45,6 +48,7 @@ pub struct Schedule {
     /// The step at which the learning rate reaches `lr`.
     pub warmup: u64,
     /// The shape of the rest.
+    #[serde(rename = "schedule")]
     pub decay: Decay,
 }
 
