@@ -62,6 +62,24 @@ pub struct Products {
     pub weight_gradient: Option<Product>,
 }
 
+impl Products {
+    /// The same as grouped GEMMs, in which no scale block spans the tokens of two experts.
+    #[must_use]
+    pub fn grouped(self) -> Self {
+        let with_block = |how: Quantization, unit| Quantization { scaling: Scaling { unit, ..how.scaling }, ..how };
+        let token_rows = |how: Quantization| with_block(how, how.scaling.unit.within_group());
+        let token_columns =
+            |how: Quantization| with_block(how, how.scaling.unit.transposed().within_group().transposed());
+        let over_features = |gemm: Product| Product { a: token_rows(gemm.a), ..gemm };
+        let over_tokens = |gemm: Product| Product { a: token_columns(gemm.a), b: token_columns(gemm.b), ..gemm };
+        Self {
+            forward: self.forward.map(over_features),
+            input_gradient: self.input_gradient.map(over_features),
+            weight_gradient: self.weight_gradient.map(over_tokens),
+        }
+    }
+}
+
 impl Recipe {
     /// Every recipe.
     pub const ALL: &[Self] = &[

@@ -1,69 +1,16 @@
-//! The biases that steer tokens to idle experts. They have no gradient: the host moves them after each step.
+//! The experts' load, and the biases that steer tokens to idle experts. The host moves those after each step.
 
-use fp8_core::DType;
 use fp8_core::abi::Reduction;
-use fp8_host::{Ranks, Stream, Tensor};
+use fp8_host::Ranks;
+use fp8_nn::context::Replica;
+use fp8_nn::params::Role;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
 use crate::families::ModelConfig;
-use crate::files::reader::Checkpoint;
 
 /// How far a bias moves in a step.
-const RATE: f32 = 1e-3;
-
-/// One bias for each expert of each router. They are f32 in every state, since BF16 would lose their steps.
-pub(crate) struct Biases {
-    names: Vec<String>,
-    values: Vec<f32>,
-    /// `[routers, experts]`. Absent if the model has no biases.
-    pub on_device: Option<Tensor>,
-}
-
-impl Biases {
-    pub fn zeros(stream: &Stream, config: &ModelConfig) -> Result<Self> {
-        let names = bias_names(config);
-        let shape = config.routers().filter(|_| !names.is_empty());
-        let on_device = shape.map(|shape| stream.device().tensor(DType::F32, &shape)).transpose()?;
-        let biases = Self { names, values: vec![0.0; on_device.as_ref().map_or(0, Tensor::elements)], on_device };
-        biases.upload(stream).map(|()| biases)
-    }
-
-    /// Each router's biases, with their name in a checkpoint.
-    pub fn named(&self) -> Vec<(&str, &[f32])> {
-        self.names.iter().map(String::as_str).zip(self.values.chunks(self.experts())).collect()
-    }
-
-    pub fn load(&mut self, stream: &Stream, checkpoint: &Checkpoint) -> Result<()> {
-        let experts = self.experts();
-        for (name, values) in self.names.iter().zip(self.values.chunks_mut(experts)) {
-            checkpoint.tensor(name, &[experts])?.read(0, values)?;
-        }
-        self.upload(stream)
-    }
-
-    /// Raises the bias of each expert that had fewer tokens than the mean, and lowers that of each that had more.
-    pub fn balance(&mut self, stream: &Stream, loads: &Loads) -> Result<()> {
-        for (bias, share) in self.values.iter_mut().zip(&loads.0) {
-            *bias += RATE * f32::from(i8::from(*share < 1.0) - i8::from(*share > 1.0));
-        }
-        self.upload(stream)
-    }
-
-    fn experts(&self) -> usize {
-        self.values.len().checked_div(self.names.len()).unwrap_or(1)
-    }
-
-    fn upload(&self, stream: &Stream) -> Result<()> {
-        Ok(self.on_device.iter().try_for_each(|tensor| stream.upload(tensor, &self.values))?)
-    }
-}
-
-/// The name in a checkpoint of each router's biases, if the model has them.
-pub(crate) fn bias_names(config: &ModelConfig) -> Vec<String> {
-    let biased = config.expert_blocks().filter(|(_, experts)| experts.has_bias);
-    biased.map(|(index, _)| format!("model.layers.{index}.mlp.gate.e_score_correction_bias")).collect()
-}
+const BIAS_UPDATE_RATE: f32 = 1e-3;
 
 /// One router in one step.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -100,6 +47,19 @@ impl Loads {
         let router =
             |(loads, block): (&[f64], _)| Router { block, loads: loads.iter().map(|&load| load as f32).collect() };
         self.0.chunks(experts).zip(config.expert_blocks().map(|(index, _)| index)).map(router).collect()
+    }
+
+    /// Raises the bias of each expert that had fewer tokens than the mean, and lowers that of each that had more.
+    pub fn balance(&self, Replica { stream, store, .. }: &Replica) -> Result<()> {
+        let mut loads = self.0.iter();
+        for parameter in store.layout.parameters().filter(|&each| store.layout[each].role == Role::BalancingBias) {
+            let mut biases = stream.download::<f32>(store.buffer_of(parameter))?;
+            for (bias, &load) in biases.iter_mut().zip(&mut loads) {
+                *bias += BIAS_UPDATE_RATE * f32::from(i8::from(load < 1.0) - i8::from(load > 1.0));
+            }
+            stream.upload(store.buffer_of(parameter), &biases)?;
+        }
+        Ok(())
     }
 
     /// The least and the greatest.

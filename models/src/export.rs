@@ -4,11 +4,13 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fs;
 use std::path::Path;
 
+use fp8_core::DType;
+use fp8_nn::layers::{Decoder, EMBEDDING_WEIGHT, HEAD_WEIGHT};
+use fp8_nn::params::{Layout, Parameter, Part, Role};
 use half::bf16;
 use rayon::prelude::*;
 use safetensors::Dtype;
 
-use crate::decoder::{Decoder, EMBEDDING_WEIGHT, HEAD_WEIGHT};
 use crate::error::{Error, Result, refuse};
 use crate::families::{ModelConfig, quantization};
 use crate::files::CONFIG;
@@ -17,12 +19,10 @@ use crate::files::output::Output;
 use crate::files::partial::Partial;
 use crate::files::reader::Checkpoint;
 use crate::files::writer::{SHARD_BYTES, write_checkpoint};
-use crate::layers::linear::Linear;
-use crate::layout::{Layout, Part};
 use crate::progress::Progress;
 use crate::setting::{BF16_LAYERS, FORMAT};
 use crate::source::Source;
-use crate::{balance, pretrained, selection};
+use crate::{pretrained, selection};
 
 /// How an export stores the weights of linear layers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,8 +87,7 @@ impl Source {
             refuse!("the model is only a shape, and has no weights to export; name a folder, such as a run's `model`");
         };
         Partial::check(out)?;
-        let mut layout = Layout::default();
-        let decoder = Decoder::new(&mut layout, &self.config);
+        let (decoder, layout) = self.config.decoder();
         pretrained::check(checkpoint, &layout, &self.config, progress)?;
         let (parts, mut config) = (layout.parts(), self.config.to_json("bfloat16", self.config.context));
         if self.config.blocks.iter().any(|block| block.latent().is_some()) {
@@ -99,7 +98,7 @@ impl Source {
             in_fp8 = self.quantizable(&decoder, &layout, progress)?;
             config[quantization::KEY] = quantization::describe(&plain_modules(&parts, &in_fp8));
         }
-        let entries = self.entries(&parts, &in_fp8);
+        let entries = self.entries(&layout, &in_fp8);
 
         out.parent().map_or(Ok(()), fs::create_dir_all).map_err(|cause| Error::writing(out, cause))?;
         let mut output = Output::new(out, Output::SMALL_BACKLOG)?;
@@ -122,19 +121,21 @@ impl Source {
         let ragged = layout.parts().into_iter().filter(|part| part.shape.iter().any(|side| side % BLOCK > 0));
         let ragged: HashMap<_, _> = ragged.map(|part| (part.name, part.shape)).collect();
         let (mut names, mut misfits) = (HashSet::new(), BTreeSet::new());
-        for block in &decoder.blocks {
-            let stays = |linear: &&Linear| {
-                let own = layout.names(linear.weight).filter_map(|name| Some((leaf(name), ragged.get(name)?)));
+        for block in decoder.block_parameters() {
+            let stays = |weight: &Parameter| {
+                let own = layout[*weight].names().filter_map(|name| Some((leaf(name), ragged.get(name)?)));
                 let own: Vec<_> = own.map(|(leaf, shape)| format!("{leaf} {shape:?}")).collect();
-                let is_chosen = chosen.contains(&linear.weight);
+                let is_chosen = chosen.contains(weight);
                 misfits.extend(own.iter().filter(|_| !is_chosen).cloned());
                 is_chosen || !own.is_empty()
             };
-            let (plain, fitting): (Vec<_>, Vec<_>) = block.linears().partition(stays);
+            let (plain, fitting): (Vec<_>, Vec<_>) =
+                block.iter().copied().filter(|&each| layout[each].is_linear()).partition(stays);
             // To a server, all the experts of a block are one module.
-            let experts_stay = plain.iter().any(|linear| linear.stacked);
-            let going = fitting.into_iter().filter(|linear| !(linear.stacked && experts_stay));
-            names.extend(going.flat_map(|linear| layout.names(linear.weight)));
+            let is_experts = |weight: &Parameter| layout[*weight].role == Role::Experts;
+            let experts_stay = plain.iter().any(is_experts);
+            let going = fitting.into_iter().filter(|weight| !(is_experts(weight) && experts_stay));
+            names.extend(going.flat_map(|weight| layout[weight].names()));
         }
         let misfits = Vec::from_iter(misfits).join(", ");
         let problem =
@@ -148,10 +149,11 @@ impl Source {
         Ok(names)
     }
 
-    fn entries(&self, parts: &[Part], in_fp8: &HashSet<&str>) -> Vec<Entry> {
+    fn entries(&self, layout: &Layout, in_fp8: &HashSet<&str>) -> Vec<Entry> {
         let mut entries = Vec::new();
-        for Part { name, shape, .. } in parts {
-            let form = if in_fp8.contains(name) { Form::Fp8 } else { Form::Bf16 };
+        for Part { parameter, name, shape, .. } in &layout.parts() {
+            let plain = if layout[*parameter].dtype == Some(DType::F32) { Form::F32 } else { Form::Bf16 };
+            let form = if in_fp8.contains(name) { Form::Fp8 } else { plain };
             let rows = interleaved_rows(&self.config, name, shape[0]);
             entries.push(Entry { rows, ..Entry::new(name, shape.clone(), form) });
             if form == Form::Fp8 {
@@ -162,9 +164,6 @@ impl Source {
             let head = Entry::new(HEAD_WEIGHT, vec![self.config.vocab, self.config.hidden], Form::Bf16);
             entries.push(Entry { source: EMBEDDING_WEIGHT.into(), ..head });
         }
-        let [_, experts] = self.config.routers().unwrap_or_default();
-        let bias = |name: String| Entry::new(&name, vec![experts], Form::F32);
-        entries.extend(balance::bias_names(&self.config).into_iter().map(bias));
         entries
     }
 }

@@ -2,26 +2,32 @@
 
 use fp8_core::DType;
 use fp8_host::{Device, Stream, Tensor};
+use fp8_nn::context::{Documents, MicroBatch, Sequences};
 
 use crate::data::Batch;
 use crate::error::{Result, refuse};
-use crate::layers::core_attention::{Documents, Sequences};
 
 /// In i32. Parts of equal alignment let the ops of all micro-batches share their plans.
 const ALIGNMENT: usize = 4;
 
-/// Room for some micro-batches, each of so many `windows`.
+/// The parts of a micro-batch's row. It has the last two if documents are masked.
+const INPUTS: usize = 0;
+const TARGETS: usize = 1;
+const POSITIONS: usize = 2;
+const OFFSETS: usize = 3;
+
+/// Room for some micro-batches, each of so many `sequences`.
 pub(crate) struct Feed {
     /// i32, with a row for each micro-batch.
     numbers: Tensor,
-    windows: usize,
-    /// The lengths of a row's parts: inputs, targets and, if documents are masked, positions and offsets.
+    sequences: usize,
+    /// The lengths of a row's parts.
     parts: Vec<usize>,
     /// The entries of each micro-batch's offsets that its ops get.
     entries: Vec<usize>,
 }
 
-/// The numbers of documents, per window, that a table of offsets may have room for, if a window has at `most` so many.
+/// The numbers of documents, per sequence, that a table of offsets may have room for, if a sequence has at `most` so many.
 ///
 /// Empty documents cost a GPU time, so a micro-batch gets the shortest table that holds its own. There are only a few,
 /// so that each is planned before the first step.
@@ -29,33 +35,26 @@ pub(crate) fn table_sizes(most: usize) -> impl Iterator<Item = usize> {
     (0..).map(|doublings| 1 << doublings).take_while(move |&size| size < most).chain([most])
 }
 
-pub(crate) struct MicroBatch {
-    pub inputs: Tensor,
-    pub targets: Tensor,
-    windows: usize,
-    documents: Option<[Tensor; 2]>,
-}
-
 impl Feed {
-    /// `documents` is the most that a window has, or 0 if they are not masked.
-    pub fn new(device: &Device, [micro_batches, windows, seq_len]: [usize; 3], documents: usize) -> Result<Self> {
-        let mut parts = vec![windows * seq_len; 2];
+    /// `documents` is the most that a sequence has, or 0 if they are not masked.
+    pub fn new(device: &Device, [micro_batches, sequences, seq_len]: [usize; 3], documents: usize) -> Result<Self> {
+        let mut parts = vec![sequences * seq_len; 2];
         if documents > 0 {
-            parts.extend([windows * seq_len, windows * documents + 1]);
+            parts.extend([sequences * seq_len, sequences * documents + 1]);
         }
-        let entries = vec![windows * documents + 1; micro_batches];
+        let entries = vec![sequences * documents + 1; micro_batches];
         let width = parts.iter().map(|length| length.next_multiple_of(ALIGNMENT)).sum();
-        Ok(Self { numbers: device.tensor(DType::I32, &[micro_batches, width])?, windows, parts, entries })
+        Ok(Self { numbers: device.tensor(DType::I32, &[micro_batches, width])?, sequences, parts, entries })
     }
 
     pub fn upload(&mut self, stream: &Stream, batch: &Batch) -> Result<()> {
-        let (tokens, mut numbers) = (self.parts[0], Vec::with_capacity(self.numbers.elements()));
+        let (tokens, mut numbers) = (self.parts[INPUTS], Vec::with_capacity(self.numbers.elements()));
         for (first, entries) in (0..batch.inputs.len()).step_by(tokens).zip(&mut self.entries) {
             let [inputs, targets, positions] =
                 [&batch.inputs, &batch.targets, &batch.positions].map(|all| &all[first..first + tokens]);
             let offsets: Vec<_> = (0..).zip(positions).filter(|(_, at)| **at == 0).map(|(token, _)| token).collect();
-            if let Some(longest) = self.parts.get(3) {
-                let mut tables = table_sizes((longest - 1) / self.windows).map(|size| size * self.windows + 1);
+            if let Some(longest) = self.parts.get(OFFSETS) {
+                let mut tables = table_sizes((longest - 1) / self.sequences).map(|size| size * self.sequences + 1);
                 let Some(fitting) = tables.find(|&length| length > offsets.len()) else {
                     refuse!("a micro-batch has {} documents, more than the run has room for", offsets.len());
                 };
@@ -71,22 +70,23 @@ impl Feed {
         Ok(stream.upload(&self.numbers, &numbers)?)
     }
 
-    pub fn micro_batch(&self, number: usize) -> Result<MicroBatch> {
-        let row = self.numbers.slice(0, number..number + 1)?.flatten()?;
-        let part = |index: usize| {
-            let start = self.parts[..index].iter().map(|length| length.next_multiple_of(ALIGNMENT)).sum();
-            row.slice(0, start..start + self.parts[index])
-        };
-        let documents =
-            if self.parts.len() > 2 { Some([part(2)?, part(3)?.slice(0, 0..self.entries[number])?]) } else { None };
-        Ok(MicroBatch { inputs: part(0)?, targets: part(1)?, windows: self.windows, documents })
+    pub fn micro_batch(&self, number: usize, rope: &Tensor) -> Result<MicroBatch> {
+        let mut documents = None;
+        if self.parts.len() > POSITIONS {
+            let offsets = self.part(number, OFFSETS)?.slice(0, 0..self.entries[number])?;
+            documents = Some(Documents { positions: self.part(number, POSITIONS)?, offsets });
+        }
+        let sequences = Sequences { count: self.sequences, rope: rope.clone(), kv_cache: None, documents };
+        Ok(MicroBatch::new(self.part(number, INPUTS)?, sequences))
     }
-}
 
-impl MicroBatch {
-    pub fn sequences<'a>(&'a self, rope: &'a Tensor) -> Sequences<'a> {
-        let documents = self.documents.as_ref().map(|[positions, offsets]| Documents { positions, offsets });
-        Sequences { count: self.windows, rope, past: None, documents }
+    pub fn targets(&self, number: usize) -> Result<Tensor> {
+        self.part(number, TARGETS)
+    }
+
+    fn part(&self, number: usize, part: usize) -> Result<Tensor> {
+        let start = self.parts[..part].iter().map(|length| length.next_multiple_of(ALIGNMENT)).sum();
+        Ok(self.numbers.slice(0, number..number + 1)?.flatten()?.slice(0, start..start + self.parts[part])?)
     }
 }
 
@@ -102,7 +102,8 @@ mod tests {
             batch.push_documents(&[0; 9], starts.iter().copied());
         }
         feed.upload(&stream, &batch).unwrap();
-        let table = |number| stream.download::<i32>(&feed.micro_batch(number).unwrap().documents.unwrap()[1]).unwrap();
+        let documents = |number| feed.micro_batch(number, &feed.numbers).unwrap().sequences.documents.unwrap();
+        let table = |number| stream.download::<i32>(&documents(number).offsets).unwrap();
         assert_eq!([0, 1, 2].map(table), [&[0, 8][..], &[0, 2, 7, 8, 8], &[0, 1, 2, 3, 4, 8]]);
     }
 }

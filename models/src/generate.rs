@@ -1,18 +1,19 @@
 //! Continues a text, one token at a time, over a cache of keys and values.
 
+use std::rc::Rc;
+
 use fp8_core::DType;
 use fp8_data::chat::{Chat, ChatFormat};
 use fp8_data::corpus::within_vocabulary;
 use fp8_host::Tensor;
+use fp8_nn::context::{Context, KvCache, MicroBatch, Sequences};
+use fp8_nn::layers::spec::BlockSpec;
 use rand::Rng;
 
 use crate::error::{Error, Result, refuse};
-use crate::layers::core_attention::{Past, Sequences};
-use crate::layers::spec::BlockSpec;
 use crate::model::Model;
 use crate::random::{Purpose, generator};
 use crate::setting::TEMPERATURE;
-use crate::step::Step;
 
 /// A long prompt is read in pieces of this many tokens, which bounds its activations.
 const PROMPT_CHUNK: usize = 1024;
@@ -104,9 +105,9 @@ impl Model<'_> {
 /// A model that remembers the part of a text that it has read.
 pub(crate) struct Reader<'a> {
     model: &'a Model<'a>,
-    step: Step<'a>,
+    ctx: Context<'a>,
     rope: Tensor,
-    caches: Vec<[Tensor; 2]>,
+    caches: Rc<[[Tensor; 2]]>,
     capacity: usize,
     /// The caches hold the tokens `start..end` of the text.
     start: usize,
@@ -115,14 +116,14 @@ pub(crate) struct Reader<'a> {
 
 impl<'a> Reader<'a> {
     pub fn new(model: &'a Model, capacity: usize) -> Result<Self> {
-        let step = model.step();
+        let ctx = model.inference();
         let caches_of = |block: &BlockSpec| {
             let heads = block.attention.heads();
-            let cache = |size| step.activation(&[1, capacity, heads.keys_and_values, size]);
+            let cache = |size| ctx.exec.activation(&[1, capacity, heads.keys_and_values, size]);
             Ok([cache(heads.key_size)?, cache(heads.value_size)?])
         };
         let caches = model.source.config.blocks.iter().map(caches_of).collect::<Result<_>>()?;
-        Ok(Self { model, step, rope: model.rope_table(capacity)?, caches, capacity, start: 0, end: 0 })
+        Ok(Self { model, ctx, rope: model.rope_table(capacity)?, caches, capacity, start: 0, end: 0 })
     }
 
     /// The logits of the token after `text`, which has grown since the last call.
@@ -142,17 +143,14 @@ impl<'a> Reader<'a> {
         let (count, length) = (tokens.len(), self.end - self.start);
         let numbers: Vec<_> =
             tokens.iter().map(|&id| id as i32).chain((length..length + count).map(|at| at as i32)).collect();
-        let both = self.step.tensor(DType::I32, &[2 * count])?;
-        self.model.stream.upload(&both, &numbers)?;
+        let both = self.ctx.exec.tensor(DType::I32, &[2 * count])?;
+        self.model.stream().upload(&both, &numbers)?;
         let (ids, positions) = (both.slice(0, 0..count)?, both.slice(0, count..2 * count)?);
-        let logits = self.model.decoder.predict(&mut self.step, &ids, |block| Sequences {
-            count: 1,
-            rope: &self.rope,
-            past: Some(Past { cache: &self.caches[block], length, positions: &positions }),
-            documents: None,
-        })?;
+        let kv_cache = Some(KvCache { blocks: self.caches.clone(), length, positions });
+        let sequences = Sequences { count: 1, rope: self.rope.clone(), kv_cache, documents: None };
+        let logits = self.model.decoder.predict(&mut self.ctx, &MicroBatch::new(ids, sequences))?;
         self.end += count;
-        Ok(self.model.stream.download(&logits)?)
+        Ok(self.model.stream().download(&logits)?)
     }
 }
 

@@ -7,8 +7,6 @@
 
 mod balance;
 mod data;
-mod decoder;
-mod delayed;
 mod device_memory;
 mod error;
 mod export;
@@ -16,21 +14,14 @@ mod families;
 mod feed;
 mod files;
 mod generate;
-mod layers;
-mod layout;
-mod memory;
 mod model;
-mod operand;
 mod pretrained;
-mod probe;
 mod progress;
 mod random;
-mod rope;
+mod ranks;
 mod selection;
 mod setting;
-mod sharding;
 mod source;
-mod step;
 mod train;
 mod untrained;
 mod weights;
@@ -40,11 +31,11 @@ pub use data::{Corpus, CorpusSummary, LeftOut, Preparation, Prepared, ReadOption
 pub use error::{Error, Result};
 pub use export::{ExportFormat, Exported};
 pub use families::ModelConfig;
+pub use fp8_nn::quant::{Loss, Reading};
 pub use generate::Sampling;
 pub use model::{Evaluation, Model};
-pub use probe::{Loss, Reading};
 pub use progress::Progress;
-pub use sharding::agree;
+pub use ranks::agree;
 pub use source::Source;
 pub use train::{
     Benchmark, Course, Decay, Health, MemoryPlan, PlannedValue, RunFolder, Schedule, Settings, State, StepMetrics,

@@ -3,12 +3,12 @@
 use std::collections::HashSet;
 use std::path::Path;
 
-use crate::balance::bias_names;
-use crate::decoder::{EMBEDDING_WEIGHT, HEAD_WEIGHT};
+use fp8_nn::layers::{EMBEDDING_WEIGHT, HEAD_WEIGHT};
+use fp8_nn::params::Layout;
+
 use crate::error::{Error, Result};
 use crate::families::ModelConfig;
 use crate::files::reader::Checkpoint;
-use crate::layout::Layout;
 use crate::progress::Progress;
 
 /// The values of two tensors that are compared at once.
@@ -60,9 +60,9 @@ pub(crate) fn check(
     config: &ModelConfig,
     progress: &mut dyn Progress,
 ) -> Result<()> {
-    let (parts, biases, mut skipped) = (layout.parts(), bias_names(config), 0);
+    let (parts, mut skipped) = (layout.parts(), 0);
     parts.iter().try_for_each(|part| checkpoint.tensor(part.name, &part.shape).map(drop))?;
-    let used: HashSet<_> = parts.iter().map(|part| part.name).chain(biases.iter().map(String::as_str)).collect();
+    let used: HashSet<_> = parts.iter().map(|part| part.name).collect();
     let stored: HashSet<_> = checkpoint.names().collect();
     // Old checkpoints store RoPE's frequencies.
     for name in checkpoint.names().filter(|name| !used.contains(name) && !name.ends_with("rotary_emb.inv_freq")) {

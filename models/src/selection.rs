@@ -3,10 +3,10 @@
 use std::collections::HashSet;
 use std::slice;
 
-use crate::decoder::{Decoder, HEAD_WEIGHT};
+use fp8_nn::layers::{Decoder, HEAD_WEIGHT};
+use fp8_nn::params::{Layout, Parameter};
+
 use crate::error::{Result, refuse};
-use crate::layout::{Layout, Parameter};
-use crate::probe::layer_name;
 use crate::progress::Progress;
 use crate::setting::BF16_LAYERS;
 use crate::source::Source;
@@ -21,13 +21,12 @@ impl Source {
         if names.is_empty() {
             return Ok(());
         }
-        let mut layout = Layout::default();
-        let decoder = Decoder::new(&mut layout, &self.config);
+        let (decoder, layout) = self.config.decoder();
         let parts = layout.parts();
         // A head that is tied to the embedding has no tensor of its own.
         let is_known = |name: &str| is_named(HEAD_WEIGHT, name) || parts.iter().any(|part| is_named(part.name, name));
         if let Some(name) = names.iter().find(|name| !is_known(name)) {
-            let example = decoder.linears().last().map_or(String::new(), |linear| layer_name(&layout, linear.weight));
+            let example = layout.linears().last().map_or(String::new(), |weight| layout[weight].layer_name());
             refuse!("{BF16_LAYERS}: the model has no layer `{name}`; give a name like `{example}`, or a part of one");
         }
         for name in names.iter().filter(|&name| chosen(&decoder, &layout, slice::from_ref(name)).is_empty()) {
@@ -37,8 +36,8 @@ impl Source {
         self.config.bf16_layers.extend(new);
 
         let (names, chosen) = (&self.config.bf16_layers, chosen(&decoder, &layout, &self.config.bf16_layers));
-        let weights = decoder.linears().map(|linear| linear.weight).filter(|weight| chosen.contains(weight));
-        let mut tensors = weights.flat_map(|weight| layout.names(weight));
+        let weights = layout.linears().filter(|weight| chosen.contains(weight));
+        let mut tensors = weights.flat_map(|weight| layout[weight].names());
         if let Some(other) = tensors.find(|tensor| !names.iter().any(|name| is_named(tensor, name))) {
             progress.note(&format!(
                 "layers that share a GEMM stay in BF16 together, so {BF16_LAYERS} also keeps those like `{other}`"
@@ -56,15 +55,15 @@ impl Source {
 /// The weights of the linear layers that hold a tensor with one of these `names`, and of the head if it is named.
 pub(crate) fn chosen(decoder: &Decoder, layout: &Layout, names: &[String]) -> HashSet<Parameter> {
     let is_chosen =
-        |weight: &Parameter| names.iter().any(|name| layout.names(*weight).any(|tensor| is_named(tensor, name)));
-    let head = names.iter().any(|name| is_named(HEAD_WEIGHT, name)).then_some(decoder.head.weight);
-    decoder.linears().map(|linear| linear.weight).filter(is_chosen).chain(head).collect()
+        |weight: &Parameter| names.iter().any(|name| layout[*weight].names().any(|tensor| is_named(tensor, name)));
+    let head = names.iter().any(|name| is_named(HEAD_WEIGHT, name)).then_some(decoder.head_weight());
+    layout.linears().filter(is_chosen).chain(head).collect()
 }
 
 /// The names that choose a linear layer in every block, and nothing else.
 pub(crate) fn names_in_every_block(layout: &Layout, weight: Parameter) -> Vec<String> {
     let mut names = Vec::new();
-    for tensor in layout.names(weight) {
+    for tensor in layout[weight].names() {
         let words = tensor
             .split('.')
             .skip_while(|word| word.parse::<usize>().is_err())

@@ -5,9 +5,9 @@
 
 use std::iter::zip;
 
+use fp8_nn::layers::{EMBEDDING_WEIGHT, HEAD_WEIGHT};
 use rayon::prelude::*;
 
-use crate::decoder::{EMBEDDING_WEIGHT, HEAD_WEIGHT};
 use crate::error::Result;
 use crate::families::ModelConfig;
 use crate::files::reader::{Checkpoint, StoredTensor};

@@ -1,45 +1,54 @@
-//! Fills a flat buffer of weights, at random or from a checkpoint, and saves it. The host holds two pieces at most.
+//! Fills the weights, at random or from a checkpoint, and saves them. The host holds two pieces at most.
 
 use std::ops::Range;
 
 use fp8_core::DType;
 use fp8_core::abi::Fill;
 use fp8_host::{Stream, Tensor};
+use fp8_nn::context::Replica;
+use fp8_nn::layers::HEAD_WEIGHT;
+use fp8_nn::parallel::Collector;
+use fp8_nn::params::{Init, ParamStore, Part};
 use half::bf16;
 use rand::Rng;
 use rand_distr::StandardNormal;
 use rayon::prelude::*;
 use safetensors::Dtype;
 
-use crate::decoder::HEAD_WEIGHT;
 use crate::error::Result;
 use crate::files::output::Output;
 use crate::files::reader::Checkpoint;
 use crate::files::writer::{SHARD_BYTES, write_checkpoint, writers};
-use crate::layers::bias;
-use crate::layout::{Layout, Part};
 use crate::progress::Progress;
 use crate::random::{Purpose, generator};
-use crate::sharding::{Collector, Placement};
 
 /// The values that go to or from the device at once.
 const PIECE: usize = 1 << 23;
 /// The values that come from one random stream. It divides [`PIECE`], and is part of what a seed means.
 const RANDOM_CHUNK: usize = 1 << 16;
 
+/// A model's weights, or one kind of the optimizer's state, which is stored under the same names.
 pub(crate) struct Weights<'a> {
-    pub stream: &'a Stream,
-    pub layout: &'a Layout,
-    pub placement: &'a Placement,
-    pub flat: &'a Tensor,
+    stream: &'a Stream,
+    store: &'a ParamStore,
+    /// The flat buffer of that state. It has nothing for a frozen parameter.
+    state: Option<&'a Tensor>,
 }
 
-impl Weights<'_> {
-    /// Matrices are normal, norms are one and biases zero, the same for any number of threads or ranks.
+impl<'a> Weights<'a> {
+    pub fn of(Replica { stream, store, .. }: &'a Replica) -> Self {
+        Self { stream, store, state: None }
+    }
+
+    pub fn of_state(replica: &'a Replica, state: &'a Tensor) -> Self {
+        Self { state: Some(state), ..Self::of(replica) }
+    }
+
+    /// Gives each parameter its initial values, the same for any number of threads or ranks.
     pub fn randomize(&self, seed: u64, deviation: f32, progress: &mut dyn Progress) -> Result<()> {
         self.upload("drawing weights", progress, |index, part, start, values| {
-            if part.shape.len() == 1 {
-                values.fill(if part.name.ends_with(bias::SUFFIX) { 0.0 } else { 1.0 });
+            if let Init::Constant(value) = self.store.layout[part.parameter].init {
+                values.fill(value);
                 return Ok(());
             }
             values.par_chunks_mut(RANDOM_CHUNK).enumerate().for_each(|(chunk, values)| {
@@ -65,75 +74,88 @@ impl Weights<'_> {
         progress: &mut dyn Progress,
         fill: impl Fn(usize, &Part, usize, &mut [f32]) -> Result<()> + Sync,
     ) -> Result<()> {
-        self.stream.run(Fill::new(self.flat))?;
-        let (parts, dtype) = (self.layout.parts(), self.flat.dtype());
-        let own = parts.iter().filter_map(|part| self.placement.locate(part.parameter, &part.range));
+        self.stream.run(Fill::new(self.flat()))?;
+        let (parts, placement) = (self.parts(), &self.store.placement);
+        let own = parts.iter().filter_map(|part| placement.locate(part.parameter, &part.range));
         let mut meter = self.meter(what, own.map(|(own, _)| own.len()).sum(), progress);
         let (mut ready, mut next) = (StagingBuffer::default(), StagingBuffer::default());
         for (index, part) in parts.iter().enumerate() {
             for piece in pieces(part) {
-                let Some((own, place)) = self.placement.locate(part.parameter, &piece) else { continue };
+                let Some((own, place)) = placement.locate(part.parameter, &piece) else { continue };
                 // A random stream is drawn from its beginning, also where this rank's share begins later.
                 let (skipped, mut filled) = ((own.start - piece.start) % RANDOM_CHUNK, Ok(()));
                 let fill = |values: &mut _| fill(index, part, own.start - skipped - part.range.start, values);
+                let to = self.buffer_of(part).slice(0, place..place + own.len())?;
+                let dtype = to.dtype();
                 rayon::in_place_scope(|scope| {
-                    scope.spawn(|_| filled = next.fill(place..place + own.len(), skipped, dtype, fill));
-                    ready.upload(self.stream, self.flat)
+                    scope.spawn(|_| filled = next.fill(own.len(), skipped, dtype, fill));
+                    ready.upload(self.stream)
                 })?;
                 filled?;
+                next.to = Some(to);
                 std::mem::swap(&mut ready, &mut next);
                 meter(own.len());
             }
         }
-        ready.upload(self.stream, self.flat)
+        ready.upload(self.stream)
     }
 
-    pub fn save(&self, output: &mut Output, progress: &mut dyn Progress) -> Result<()> {
-        self.save_with(false, &[], output, progress)
-    }
-
-    /// After the weights it saves the embedding once more as a `tied_head`, if asked to, and some named f32 vectors.
-    pub fn save_with(
-        &self,
-        tied_head: bool,
-        vectors: &[(&str, &[f32])],
-        output: &mut Output,
-        progress: &mut dyn Progress,
-    ) -> Result<()> {
-        let mut parts = self.layout.parts();
+    /// If asked to, it saves the embedding once more as a `tied_head`.
+    pub fn save(&self, tied_head: bool, output: &mut Output, progress: &mut dyn Progress) -> Result<()> {
+        let mut parts = self.parts();
+        let trainable = parts.partition_point(|part| self.is_trainable(part));
         if tied_head {
-            let Part { parameter, shape, range, .. } = &parts[0];
-            parts.push(Part { name: HEAD_WEIGHT, parameter: *parameter, shape: shape.clone(), range: range.clone() });
+            parts.insert(trainable, Part { name: HEAD_WEIGHT, ..parts[0].clone() });
         }
-        let lengths: Vec<_> = vectors.iter().map(|(name, values)| (*name, [values.len()])).collect();
-        let tensors = parts.iter().map(|part| (part.name, &part.shape[..]));
-        let tensors: Vec<_> = tensors.chain(lengths.iter().map(|(name, length)| (*name, &length[..]))).collect();
+        let tensors: Vec<_> = parts.iter().map(|part| (part.name, &part.shape[..])).collect();
         let dtype =
-            |index| if index < parts.len() && self.flat.dtype() == DType::BF16 { Dtype::BF16 } else { Dtype::F32 };
-        let ([writer, count], &Self { stream, placement, flat, .. }) = (output.writer, self);
+            |index: usize| if self.buffer_of(&parts[index]).dtype() == DType::BF16 { Dtype::BF16 } else { Dtype::F32 };
+        let [writer, count] = output.writer;
         let mut wanted = vec![Vec::new(); count];
-        for (part, writer) in parts.iter().zip(writers(dtype, &tensors, count)) {
+        for (part, writer) in
+            parts.iter().zip(writers(dtype, &tensors, count)).filter(|(part, _)| self.is_trainable(part))
+        {
             wanted[writer].extend(pieces(part).map(|piece| (part.parameter, piece)));
         }
         let mut meter =
             self.meter("saving weights", wanted[writer].iter().map(|(_, piece)| piece.len()).sum(), progress);
-        let mut collector = Collector::new(stream, placement, flat, wanted);
+        let mut collector = Collector::new(self.stream, &self.store.placement, self.flat(), wanted);
         write_checkpoint(output, dtype, &tensors, SHARD_BYTES, |index, sink| {
-            if let Some(vector) = index.checked_sub(parts.len()) {
-                return sink(vectors[vector].1.iter().flat_map(|value| value.to_le_bytes()).collect());
+            let part = &parts[index];
+            // Every rank has all of a frozen parameter.
+            if !self.is_trainable(part) {
+                return sink(self.stream.download(&self.buffer_of(part).slice(0, part.range.clone())?.bytes())?);
             }
-            pieces(&parts[index]).try_for_each(|piece| {
-                sink(collector.next()?)?;
+            pieces(part).try_for_each(|piece| {
+                sink(collector.next_piece()?)?;
                 meter(piece.len());
                 Ok(())
             })
         })?;
-        collector.finish()
+        Ok(collector.finish()?)
+    }
+
+    fn parts(&self) -> Vec<Part<'a>> {
+        let mut parts = self.store.layout.parts();
+        parts.retain(|part| self.state.is_none() || self.is_trainable(part));
+        parts
+    }
+
+    fn is_trainable(&self, part: &Part) -> bool {
+        self.store.layout[part.parameter].is_trainable()
+    }
+
+    fn flat(&self) -> &'a Tensor {
+        self.state.unwrap_or(&self.store.trainable)
+    }
+
+    fn buffer_of(&self, part: &Part) -> &'a Tensor {
+        self.state.unwrap_or(self.store.buffer_of(part.parameter))
     }
 
     /// A function that reports so many more values as moved, out of `all`.
     fn meter<'p>(&self, what: &'p str, all: usize, progress: &'p mut dyn Progress) -> impl FnMut(usize) + use<'p> {
-        let width = self.flat.dtype().bytes();
+        let width = self.flat().dtype().bytes();
         let (mut done, total) = (0, all as u64 * width);
         move |values| {
             done += values as u64 * width;
@@ -142,26 +164,25 @@ impl Weights<'_> {
     }
 }
 
-/// Values on their way to a `place` in the flat buffer. Its memory serves one after another.
+/// Values on their way `to` the device. Its memory serves one piece after another.
 #[derive(Default)]
 struct StagingBuffer {
-    place: Range<usize>,
+    to: Option<Tensor>,
     /// Any that were skipped come first.
     values: Vec<f32>,
     rounded: Vec<bf16>,
 }
 
 impl StagingBuffer {
-    /// Takes the values that `fill` gives after the `skipped` ones, and rounds them to `dtype` on all threads.
+    /// Takes the `count` values that `fill` gives after the `skipped` ones, and rounds them to `dtype` on all threads.
     fn fill(
         &mut self,
-        place: Range<usize>,
+        count: usize,
         skipped: usize,
         dtype: DType,
         fill: impl FnOnce(&mut [f32]) -> Result<()>,
     ) -> Result<()> {
-        self.values.resize(skipped + place.len(), 0.0);
-        self.place = place;
+        self.values.resize(skipped + count, 0.0);
         fill(&mut self.values)?;
         if dtype != DType::F32 {
             self.values[skipped..].par_iter().map(|&value| bf16::from_f32(value)).collect_into_vec(&mut self.rounded);
@@ -169,13 +190,15 @@ impl StagingBuffer {
         Ok(())
     }
 
-    fn upload(&self, stream: &Stream, flat: &Tensor) -> Result<()> {
-        let to = || flat.slice(0, self.place.clone());
-        Ok(match (self.place.len(), flat.dtype()) {
-            (0, _) => Ok(()),
-            (count, DType::F32) => stream.upload(&to()?, &self.values[self.values.len() - count..]),
-            _ => stream.upload(&to()?, &self.rounded),
-        }?)
+    fn upload(&self, stream: &Stream) -> Result<()> {
+        match &self.to {
+            Some(to) if to.dtype() == DType::F32 => {
+                stream.upload(to, &self.values[self.values.len() - to.elements()..])?
+            }
+            Some(to) => stream.upload(to, &self.rounded)?,
+            None => {}
+        }
+        Ok(())
     }
 }
 

@@ -1,6 +1,6 @@
 //! The table of recipes, for `fp8/_ops.py`.
 
-use fp8_core::{Product, Quantization, Recipe, Role, Scaling, Unit};
+use fp8_core::{Product, Quantization, Recipe, Role, Scaling};
 
 /// Each spec once. The first stands for an operand that is not quantized.
 struct Specs(Vec<[u32; 4]>);
@@ -15,14 +15,10 @@ pub fn as_json() -> String {
 impl Specs {
     /// The forward GEMM, the input's gradient and the weight's, for each recipe that is FP8 and keeps no history.
     fn recipes(&mut self, grouped: bool) -> String {
-        // No scale spans two groups of tokens.
-        let token_rows = |unit: Unit| if grouped { unit.within_group() } else { unit };
-        let token_columns = |unit: Unit| token_rows(unit.transposed()).transposed();
         let entry = |recipe: &Recipe| {
-            let gemms = recipe.products();
-            let [forward, input] =
-                [gemms.forward, gemms.input_gradient].map(|it| self.matmul(it, token_rows, |unit| unit));
-            let weight = self.matmul(gemms.weight_gradient, token_columns, token_columns);
+            let gemms = if grouped { recipe.products().grouped() } else { recipe.products() };
+            let [forward, input, weight] =
+                [gemms.forward, gemms.input_gradient, gemms.weight_gradient].map(|gemm| self.matmul(gemm));
             format!(r#""{recipe}": [{forward}, {input}, {weight}]"#)
         };
         let entries: Vec<_> =
@@ -31,19 +27,14 @@ impl Specs {
     }
 
     /// The number of each operand's spec, and whether it may accumulate fast.
-    fn matmul(
-        &mut self,
-        matmul: Option<Product>,
-        a_unit: impl Fn(Unit) -> Unit,
-        b_unit: impl Fn(Unit) -> Unit,
-    ) -> String {
+    fn matmul(&mut self, matmul: Option<Product>) -> String {
         let Some(Product { a, b, fast_accumulation, .. }) = matmul else { return "[0, 0, false]".into() };
-        format!("[{}, {}, {fast_accumulation}]", self.number(a, a_unit), self.number(b, b_unit))
+        format!("[{}, {}, {fast_accumulation}]", self.number(a), self.number(b))
     }
 
-    fn number(&mut self, quantization: Quantization, fit: impl Fn(Unit) -> Unit) -> usize {
+    fn number(&mut self, quantization: Quantization) -> usize {
         let Quantization { role, scaling: Scaling { unit, rule } } = quantization;
-        let spec = [(role == Role::E5M2).into(), fit(unit).rows, fit(unit).columns, rule.0];
+        let spec = [(role == Role::E5M2).into(), unit.rows, unit.columns, rule.0];
         self.0.iter().position(|known| *known == spec).unwrap_or_else(|| {
             self.0.push(spec);
             self.0.len() - 1

@@ -561,6 +561,21 @@ impl<V> Op<V> {
     }
 }
 
+/// What an op offers to a caller that recomputes values.
+impl<V: Copy> Op<V> {
+    /// The two ops that this one fuses, if either is of use without the other.
+    pub fn halves(&self) -> Option<[Self; 2]> {
+        let Self::Gemm(gemm) = self else { return None };
+        gemm.split().map(|(matmul, swiglu)| [matmul.into(), swiglu.into()])
+    }
+
+    /// A faster form of a producer, if it has one, for when all but its outputs are as an earlier run left them.
+    pub fn reusing_statistics(&self) -> Option<Self> {
+        let Self::RmsNorm(norm) = self else { return None };
+        Some(norm.again(true).into())
+    }
+}
+
 impl<V: Copy> Gemm<V> {
     /// The two ops that a GEMM with `swiglu` stands for.
     pub fn split(&self) -> Option<(Self, SwiGlu<V>)> {

@@ -2,16 +2,16 @@
 
 use std::path::Path;
 
+use fp8_nn::layers::Decoder;
+use fp8_nn::layers::rope::RopeConfig;
+use fp8_nn::layers::spec::{BlockSpec, DecoderSpec, ExpertsSpec};
+use fp8_nn::params::{Layout, Role};
 use serde_json::{Map, Value, json};
 
 use super::keys::{Keys, token_ids};
 use super::{Family, MAX_HEADS, MAX_LAYERS, MAX_WIDTH, Sizes, quantization, rope};
 use crate::error::{Error, Result, refuse};
 use crate::files::read_json;
-use crate::layers::block::Block;
-use crate::layers::spec::{BlockSpec, ExpertsSpec};
-use crate::layout::Layout;
-use crate::rope::RopeConfig;
 use crate::setting::LAYERS;
 
 const MAX_VOCAB: usize = 1 << 24;
@@ -123,8 +123,8 @@ impl ModelConfig {
         self.block_weights().all + embeddings + self.hidden as u64
     }
 
-    /// The arithmetic of training on one token, forward and backward: six operations for each weight of a matrix
-    /// GEMM that it meets, and the causal half of attention.
+    /// The arithmetic of training on one token, forward and backward: six operations for each weight of a GEMM
+    /// that it meets, and the causal half of attention.
     pub fn flops_per_token(&self, seq_len: usize) -> f64 {
         let gemms = self.block_weights().active as f64 + self.vocab as f64 * self.hidden as f64;
         let heads = self.blocks.iter().map(|block| block.attention.heads());
@@ -132,19 +132,25 @@ impl ModelConfig {
         6.0 * (gemms + attention as f64 * seq_len as f64 / 2.0)
     }
 
+    /// Its layers, and the layout of their parameters.
+    pub(crate) fn decoder(&self) -> (Decoder, Layout) {
+        let &Self { vocab, hidden, norm_epsilon, tied, ref blocks, .. } = self;
+        Decoder::new(DecoderSpec { vocab, hidden, norm_epsilon, tied, blocks })
+    }
+
     /// Those of all blocks, counted on a layout of each kind.
     fn block_weights(&self) -> WeightCounts {
         let mut counts = WeightCounts::default();
         for spec in self.distinct_blocks() {
-            let (mut layout, blocks) = (Layout::default(), self.blocks.iter().filter(|&&block| block == spec).count());
-            Block::new(&mut layout, "", &spec, 0);
-            for shape in layout.parameters().map(|parameter| layout.shape(parameter)) {
-                counts.all += (blocks * shape.iter().product::<usize>()) as u64;
-                counts.active += match *shape {
-                    [rows, columns] => blocks * rows * columns,
-                    [_, rows, columns] => blocks * spec.experts().map_or(0, |experts| experts.top_k) * rows * columns,
+            let (layout, blocks) = (spec.layout(), self.blocks.iter().filter(|&&block| block == spec).count());
+            for weights in layout.parameters().map(|parameter| &layout[parameter]).filter(|each| each.is_trainable()) {
+                let all = (blocks * weights.elements()) as u64;
+                counts.all += all;
+                counts.active += match (weights.role, spec.experts()) {
+                    (Role::Linear | Role::Router, _) => all,
+                    (Role::Experts, Some(experts)) => all / experts.count as u64 * experts.top_k as u64,
                     _ => 0,
-                } as u64;
+                };
             }
         }
         counts

@@ -1,5 +1,6 @@
 //! DeepSeek-V2 and V3: latent attention, and after some dense layers a mixture of experts with shared ones.
 
+use fp8_nn::layers::spec::{AttentionSpec, ExpertsSpec, LatentSpec};
 use serde_json::{Value, json};
 
 use super::keys::Keys;
@@ -8,7 +9,6 @@ use super::{
     AUX_LOSS, Architecture, Family, MAX_EXPERTS, MAX_HEAD_DIM, MAX_HEADS, MAX_LAYERS, MAX_WIDTH, Sizes, llama,
 };
 use crate::error::{Result, refuse};
-use crate::layers::spec::{AttentionSpec, ExpertsSpec, LatentSpec};
 
 const MAX_SHARED: usize = 1 << 6;
 

@@ -1,12 +1,12 @@
 //! Llama 3: grouped-query attention, and SwiGLU. Mistral and Qwen vary it.
 
+use fp8_nn::layers::spec::{AttentionSpec, GroupedQuerySpec};
 use serde_json::{Value, json};
 
 use super::keys::Keys;
 use super::presets::with;
 use super::{Architecture, Family, MAX_HEAD_DIM, MAX_HEADS, Sizes};
 use crate::error::{Result, refuse};
-use crate::layers::spec::{AttentionSpec, GroupedQuerySpec};
 
 pub(super) const LLAMA: Family = Family {
     model_type: "llama",

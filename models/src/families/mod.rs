@@ -17,14 +17,14 @@ mod tests;
 
 use std::fmt;
 
+use fp8_nn::layers::rope::RopeConfig;
+use fp8_nn::layers::spec::{AttentionSpec, BlockSpec, ExpertsSpec, FeedForwardSpec};
 use serde_json::Value;
 
 pub use self::config::ModelConfig;
 use self::keys::Keys;
 pub(crate) use self::keys::token_ids;
 use crate::error::{Result, refuse};
-use crate::layers::spec::{AttentionSpec, BlockSpec, ExpertsSpec, FeedForwardSpec};
-use crate::rope::RopeConfig;
 
 const FAMILIES: [&Family; 7] =
     [&llama::LLAMA, &mistral::MISTRAL, &qwen2::QWEN2, &qwen3::QWEN3, &qwen3::QWEN3_MOE, &deepseek::V2, &deepseek::V3];

@@ -26,8 +26,6 @@ pub(crate) fn find(name: &str) -> Option<ModelConfig> {
 #[cfg(test)]
 mod tests {
     use super::{find, names};
-    use crate::decoder::Decoder;
-    use crate::layout::Layout;
 
     #[test]
     fn presets_have_the_published_numbers_of_weights() {
@@ -46,13 +44,10 @@ mod tests {
     #[test]
     fn the_number_of_weights_is_that_of_the_layers() {
         for name in names() {
-            let (config, mut layout) = (find(name).unwrap(), Layout::default());
-            Decoder::new(&mut layout, &config);
-            assert_eq!(
-                layout.parts().iter().map(|part| part.range.len() as u64).sum::<u64>(),
-                config.parameters(),
-                "{name}"
-            );
+            let config = find(name).unwrap();
+            let (_, layout) = config.decoder();
+            let trainable = layout.parts().into_iter().filter(|part| layout[part.parameter].is_trainable());
+            assert_eq!(trainable.map(|part| part.range.len() as u64).sum::<u64>(), config.parameters(), "{name}");
         }
     }
 

@@ -1,10 +1,11 @@
 //! Qwen2: Llama with a bias on the queries, keys and values.
 
+use fp8_nn::layers::spec::GroupedQuerySpec;
+
 use super::keys::Keys;
 use super::llama::{self, HeadDefaults};
 use super::{Architecture, Family, Sizes};
 use crate::error::Result;
-use crate::layers::spec::GroupedQuerySpec;
 
 pub(super) const QWEN2: Family = Family {
     model_type: "qwen2",

@@ -1,12 +1,12 @@
 //! Qwen3: Llama with a norm on each head of the queries and keys, and with experts in `qwen3_moe`.
 
+use fp8_nn::layers::spec::{AttentionSpec, ExpertsSpec, GroupedQuerySpec};
 use serde_json::{Value, json};
 
 use super::keys::Keys;
 use super::llama::{self, HeadDefaults};
 use super::{AUX_LOSS, Architecture, Family, MAX_EXPERTS, MAX_LAYERS, MAX_WIDTH, Sizes, qwen2};
 use crate::error::{Result, refuse};
-use crate::layers::spec::{AttentionSpec, ExpertsSpec, GroupedQuerySpec};
 
 pub(super) const QWEN3: Family = Family {
     model_type: "qwen3",

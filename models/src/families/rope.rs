@@ -1,10 +1,10 @@
 //! The keys of rotary positions.
 
+use fp8_nn::layers::rope::{Llama3Scaling, RopeConfig, RopeScaling, Yarn};
 use serde_json::{Map, Value, json};
 
 use super::keys::Keys;
 use crate::error::{Result, refuse};
-use crate::rope::{Llama3Scaling, RopeConfig, RopeScaling, Yarn};
 
 const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
 

@@ -1,9 +1,9 @@
 //! Configs as people save them, and those that we refuse.
 
+use fp8_nn::layers::rope::RopeScaling;
 use serde_json::json;
 
 use super::*;
-use crate::rope::RopeScaling;
 
 fn parse(extra: Value) -> Result<ModelConfig> {
     let mut keys = json!({

@@ -43,15 +43,15 @@ impl Trainer<'_> {
 
     /// Runs one more step with a timer around each op.
     pub fn profile(&mut self) -> Result<Vec<OpTime>> {
-        self.model.stream.start_profile();
+        self.model.stream().start_profile();
         let outcome = self.random_step();
-        let times = self.model.stream.finish_profile()?;
+        let times = self.model.stream().finish_profile()?;
         outcome.map(|_| times)
     }
 
     pub(super) fn random_step(&mut self) -> Result<Outcome> {
         let (vocab, sequence) = (self.model.source.config.vocab as u32, self.settings.seq_len + 1);
-        let stream = (self.model.ranks().rank() as u64) << 32 | self.optimizer.updates;
+        let stream = (self.model.data_parallel().rank() as u64) << 32 | self.optimizer.updates;
         let mut random = generator(self.settings.seed, Purpose::BenchmarkTokens, stream);
         let tokens: Vec<_> =
             (0..self.settings.local_sequences() * sequence).map(|_| random.random_range(0..vocab)).collect();

@@ -14,8 +14,8 @@ use crate::error::{Error, Result, refuse};
 use crate::files::partial::{self, Partial};
 use crate::files::unused;
 use crate::progress::Progress;
+use crate::ranks::on_all_ranks;
 use crate::setting::{MODEL, OUT, RESUME, STEPS};
-use crate::sharding::on_all_ranks;
 use crate::source::Source;
 
 const CONFIG: &str = "config.toml";

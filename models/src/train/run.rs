@@ -10,8 +10,8 @@ use super::trainer::{Outcome, Trainer};
 use crate::data::{Corpus, Order};
 use crate::error::{Error, Result, refuse};
 use crate::progress::Progress;
+use crate::ranks::{agree, on_all_ranks};
 use crate::setting::LR;
-use crate::sharding::{agree, on_all_ranks};
 
 /// So many skipped steps in a row end a run: its weights no longer change, so it will not recover.
 const MAX_SKIPPED_IN_A_ROW: u64 = 10;

@@ -70,7 +70,7 @@ pub(super) struct StepResults {
     pub expert_loads: Option<Slot>,
     /// Under delayed scaling, the amax that each operand had.
     pub seen_amaxes: Option<Slot>,
-    /// What a [`Probe`](crate::probe::Probe) measures.
+    /// What a [`Probe`](fp8_nn::quant::Probe) measures.
     pub probe: Slot,
 }
 

@@ -6,6 +6,14 @@ use std::time::Instant;
 use fp8_core::DType;
 use fp8_core::abi::Fill;
 use fp8_host::{Stream, Tensor};
+use fp8_nn::context::{Context, MicroBatch};
+use fp8_nn::exec::Training;
+use fp8_nn::layers::Targets;
+use fp8_nn::mesh::{largest, total};
+use fp8_nn::parallel::{ExpertCapacity, reduce_gradients};
+use fp8_nn::params::Role;
+use fp8_nn::quant::{Amaxes, Histories, Probe, Reading};
+use fp8_nn::recompute::Trace;
 
 use super::config::{Settings, State};
 use super::metrics::Sampler;
@@ -14,18 +22,13 @@ use super::planner::{Plan, Planner};
 use super::slots::{ResultSizes, StepInputs, StepResults};
 use crate::balance::{Loads, Router};
 use crate::data::{Batch, Corpus};
-use crate::delayed::{Amaxes, Histories};
 use crate::error::{Result, refuse};
 use crate::feed::Feed;
-use crate::layers::head::Targets;
-use crate::memory::Trace;
 use crate::model::Model;
-use crate::probe::{Probe, Reading};
 use crate::progress::Progress;
+use crate::ranks::agree;
 use crate::setting::{AUX_LOSS, BATCH};
-use crate::sharding::{agree, largest, total};
 use crate::source::Source;
-use crate::step::{Step, Training};
 
 /// A model with everything that training it needs, on a device.
 pub struct Trainer<'a> {
@@ -33,14 +36,16 @@ pub struct Trainer<'a> {
     pub(super) settings: Settings,
     pub(super) plan: Plan,
     pub(super) validation: Option<&'a Corpus>,
+    /// Laid out as the trainable weights are.
+    pub(super) gradients: Tensor,
     pub(super) optimizer: Optimizer,
     pub(super) histories: Histories,
     pub(super) sampler: Sampler,
     /// Whether an update has begun and not ended, so that a failure may have left the state half changed.
     pub(super) is_updating: bool,
     rope: Tensor,
-    /// See [`Training::counting`].
-    counting: Option<Tensor>,
+    /// See [`MicroBatch::head_indices`].
+    head_indices: Option<Tensor>,
     feed: Feed,
     inputs: StepInputs,
     results: StepResults,
@@ -111,10 +116,11 @@ impl<'a> Trainer<'a> {
         let mut model = Model::empty(stream, source, settings.recipe, plan.state.dtype(), mesh)?;
         model.caches_weights = plan.choices.values().all(|(_, value, kept)| kept || !value.of_weights);
         model.context = model.context.max(settings.seq_len);
+        model.replica.expert_capacity = ExpertCapacity::new(settings.expert_capacity);
+        let (layout, precision) = (&model.store().layout, &model.replica.precision);
         // An expert's tokens change too much from step to step for a history, so experts use their current amaxes.
-        let remembering = model.decoder.linears().filter(|linear| settings.recipe.is_delayed() && !linear.stacked);
-        let histories =
-            Histories::new(remembering.map(|linear| linear.weight).filter(|weight| !model.in_bf16.contains(weight)));
+        let dense = layout.linears().filter(|&weight| layout[weight].role == Role::Linear);
+        let histories = Histories::new(dense.filter(|&weight| precision.recipe_of(weight).is_delayed()));
         let latent_heads = source.config.blocks.iter().filter_map(|block| Some(block.latent()?.heads)).max();
         let heads = latent_heads.map(|heads| settings.batch * settings.seq_len * heads);
         let sizes = ResultSizes {
@@ -123,18 +129,19 @@ impl<'a> Trainer<'a> {
                 .config
                 .routers()
                 .map_or(0, |[routers, experts]| settings.grad_accum * routers * experts),
-            amaxes: histories.len(),
-            probe: Probe::len(model.decoder.linears().count()),
+            amaxes: histories.count(),
+            probe: Probe::len(layout.linears().count()),
         };
         let results = StepResults::new(device, sizes)?;
         Ok(Self {
             sampler: Sampler::after(0, settings.health_every),
             is_updating: false,
-            optimizer: Optimizer::new(&model)?,
+            gradients: model.store().zeros_like_trainable(stream)?,
+            optimizer: Optimizer::new(&model.replica, settings.hyperparameters())?,
             rope: model.rope_table(settings.seq_len)?,
-            counting: heads.map(|length| counting(stream, length)).transpose()?,
+            head_indices: heads.map(|length| head_indices(stream, length)).transpose()?,
             feed: Feed::new(device, [settings.grad_accum, settings.batch, settings.seq_len], settings.documents)?,
-            inputs: StepInputs::new(device, histories.len())?,
+            inputs: StepInputs::new(device, histories.count())?,
             results,
             model,
             settings,
@@ -166,7 +173,7 @@ impl<'a> Trainer<'a> {
     /// A dry run needs only the first few of the `micro_batches`.
     pub(super) fn step_over(&mut self, batch: &Batch, lr: f64, micro_batches: usize) -> Result<Outcome> {
         let start = Instant::now();
-        let (stream, ranks, results) = (&self.model.stream, &self.model.ranks().clone(), &self.results);
+        let (stream, ranks, results) = (self.model.stream(), self.model.data_parallel(), &self.results);
         // The loss is the mean over the step's targets, however they fall among its micro-batches and ranks.
         let token_weight = 1.0 / total(ranks, batch.counted() as f64)?.max(1.0);
         self.feed.upload(stream, batch)?;
@@ -174,11 +181,11 @@ impl<'a> Trainer<'a> {
 
         let probe = self.sampler.next().then(|| self.probe());
         stream.run(Fill::new(&results.vector))?;
-        stream.run(Fill::new(&self.optimizer.gradients.slice(0, self.model.placement.vectors())?))?;
         self.sum_gradients(micro_batches, probe.as_ref())?;
         self.is_updating = true;
         let (scalars, sum_squares) = (&self.inputs.optimizer.on_device, &results.sum_squares.on_device);
-        self.optimizer.update(&self.model, self.settings.hyperparameters(), scalars, sum_squares)?;
+        reduce_gradients(stream, &self.model.store().placement, &self.gradients, sum_squares)?;
+        self.optimizer.update(&self.model.replica, &self.gradients, scalars, sum_squares)?;
 
         let read = stream.download::<f32>(&results.vector)?;
         let loads = self.expert_loads(&read)?;
@@ -189,32 +196,30 @@ impl<'a> Trainer<'a> {
             expert_loads: loads.as_ref().map(Loads::extremes),
             routers: loads.iter().flat_map(|loads| loads.routers(&self.model.source.config)).collect(),
             readings: probe
-                .map(|probe| probe.readings(&self.model.layout, ranks, results.probe.of(&read)))
+                .map(|probe| probe.readings(&self.model.store().layout, ranks, results.probe.of(&read)))
                 .transpose()?,
             seconds: start.elapsed().as_secs_f64(),
         };
         if !outcome.was_skipped() {
             self.optimizer.updates += 1;
             self.histories.record(&amaxes);
-            loads
-                .filter(|_| self.settings.balance)
-                .map_or(Ok(()), |loads| self.model.biases.balance(stream, &loads))?;
+            loads.filter(|_| self.settings.balance).map_or(Ok(()), |loads| loads.balance(&self.model.replica))?;
         }
         self.is_updating = false;
         if outcome.was_skipped() {
-            self.model.placement.mesh.check_capacity()?;
+            self.model.check_capacity()?;
         }
         Ok(outcome)
     }
 
     fn upload_inputs(&self, lr: f64, token_weight: f64) -> Result<()> {
         let (inputs, mut values) = (&self.inputs, vec![0.0; self.inputs.vector.elements()]);
-        inputs.optimizer.fill(&mut values, self.optimizer.scalars(self.settings.hyperparameters(), lr));
+        inputs.optimizer.fill(&mut values, self.optimizer.scalars(lr));
         inputs.token_weight.fill(&mut values, [token_weight as f32]);
         if let Some(amaxes) = &inputs.fixed_amaxes {
             amaxes.fill(&mut values, self.histories.fixed());
         }
-        Ok(self.model.stream.upload(&inputs.vector, &values)?)
+        Ok(self.model.stream().upload(&inputs.vector, &values)?)
     }
 
     /// Those of all ranks, given the results that this one has `read`.
@@ -224,67 +229,74 @@ impl<'a> Trainer<'a> {
             return Ok(None);
         };
         let counts = &slot.of(read)[..self.busy_micro_batches() * routers * experts];
-        Loads::new(self.model.ranks(), counts, [routers, experts]).map(Some)
+        Loads::new(self.model.data_parallel(), counts, [routers, experts]).map(Some)
     }
 
     /// Computes the gradients of the last step again, which must have been skipped, to measure its operands.
     pub(super) fn replay(&self) -> Result<Vec<Reading>> {
-        let (stream, probe) = (&self.model.stream, self.probe());
+        let (stream, probe) = (self.model.stream(), self.probe());
         stream.run(Fill::new(&self.results.vector))?;
         self.sum_gradients(self.settings.grad_accum, Some(&probe))?;
         let read = stream.download::<f32>(&self.results.vector)?;
-        probe.readings(&self.model.layout, self.model.ranks(), self.results.probe.of(&read))
+        Ok(probe.readings(&self.model.store().layout, self.model.data_parallel(), self.results.probe.of(&read))?)
     }
 
     fn probe(&self) -> Probe {
         Probe::new(self.results.probe.on_device.clone())
     }
 
-    fn training_step<'s>(&'s self, probe: Option<&'s Probe>) -> Result<Step<'s>> {
-        let fp8_swiglu_input = self.settings.fp8_swiglu_input;
+    pub(super) fn context<'s>(&'s self, probe: Option<&'s Probe>) -> Result<Context<'s>> {
         let fixed = self.inputs.fixed_amaxes.as_ref().filter(|_| self.histories.are_ready());
         let amaxes = self.results.seen_amaxes.as_ref().map(|seen| Amaxes {
             histories: &self.histories,
             fixed: fixed.map(|slot| slot.on_device.clone()),
             seen: seen.on_device.clone(),
         });
-        let training = Training {
-            gradients: &self.optimizer.gradients,
-            amaxes,
-            choices: &self.plan.choices,
-            fp8_swiglu_input,
-            auxiliary_loss: self.auxiliary_loss(),
-            counting: self.counting.as_ref(),
-            loads: self.loads(0)?,
-            probe,
-        };
-        Ok(Step::new(&self.model, Some(training)))
+        let fp8_swiglu_input = self.settings.fp8_swiglu_input;
+        let training = Training { choices: &self.plan.choices, fp8_swiglu_input, amaxes, probe };
+        Ok(Context::training(&self.model.replica, &self.gradients, training)?)
+    }
+
+    pub(super) fn micro_batch(&self, number: usize) -> Result<MicroBatch> {
+        let mut batch = self.feed.micro_batch(number, &self.rope)?;
+        batch.expert_loads = self.loads(number)?;
+        batch.auxiliary_loss = if number < self.busy_micro_batches() { self.auxiliary_loss() } else { 0.0 };
+        batch.head_indices = self.head_indices.clone();
+        Ok(batch)
+    }
+
+    pub(super) fn targets(&self, number: usize) -> Result<Targets> {
+        let tokens = self.settings.batch * self.settings.seq_len;
+        let losses = self.results.token_losses.on_device.slice(0, number * tokens..(number + 1) * tokens)?;
+        Ok(Targets { ids: self.feed.targets(number)?, losses })
+    }
+
+    /// One f32: the weight of each token's loss.
+    pub(super) fn token_weight(&self) -> &Tensor {
+        &self.inputs.token_weight.on_device
     }
 
     /// What each block does with a micro-batch.
     pub(super) fn traces(&self) -> Result<Vec<Trace>> {
         let shape = [self.settings.batch * self.settings.seq_len, self.model.source.config.hidden];
-        let ids = self.feed.micro_batch(0)?;
-        self.model.decoder.traces(&mut self.training_step(None)?, shape, ids.sequences(&self.rope))
+        let mut batch = self.micro_batch(0)?;
+        // All ranks must trace alike, also one that idles.
+        batch.auxiliary_loss = self.auxiliary_loss();
+        Ok(self.model.decoder.traces(&mut self.context(None)?, &batch, shape)?)
     }
 
     pub(super) fn sum_gradients(&self, micro_batches: usize, probe: Option<&Probe>) -> Result<()> {
-        let (mut step, tokens) = (self.training_step(probe)?, self.settings.batch * self.settings.seq_len);
-        let token_weight = &self.inputs.token_weight.on_device;
+        let mut ctx = self.context(probe)?;
         for number in 0..micro_batches {
-            let auxiliary_loss = if number < self.busy_micro_batches() { self.auxiliary_loss() } else { 0.0 };
-            step.start_micro_batch(self.loads(number)?, auxiliary_loss);
-            let ids = self.feed.micro_batch(number)?;
-            let losses = self.results.token_losses.on_device.slice(0, number * tokens..(number + 1) * tokens)?;
-            let targets = Targets { ids: &ids.targets, losses: &losses };
-            self.model.decoder.train(&mut step, &ids.inputs, ids.sequences(&self.rope), targets, token_weight)?;
+            let (batch, targets) = (self.micro_batch(number)?, self.targets(number)?);
+            self.model.decoder.train(&mut ctx, &batch, &targets, self.token_weight())?;
         }
-        step.finish()
+        Ok(ctx.params.finish()?)
     }
 
     /// This rank's sequences among those of a step. Any past their end only keep it in step with the others.
     pub(super) fn part(&self) -> Range<usize> {
-        let (rank, sequences) = (self.model.ranks().rank(), self.settings.local_sequences());
+        let (rank, sequences) = (self.model.data_parallel().rank(), self.settings.local_sequences());
         rank * sequences..(rank + 1) * sequences
     }
 
@@ -298,7 +310,7 @@ impl<'a> Trainer<'a> {
         self.settings.aux_loss / (self.settings.windows() / self.settings.batch) as f64
     }
 
-    /// Where a micro-batch leaves the [loads](Training::loads) of its experts, if there are any.
+    /// Where a micro-batch leaves the loads of its experts, if there are any.
     fn loads(&self, micro_batch: usize) -> Result<Option<Tensor>> {
         let (Some(slot), Some([routers, experts])) = (&self.results.expert_loads, self.model.source.config.routers())
         else {
@@ -310,14 +322,14 @@ impl<'a> Trainer<'a> {
 
     /// The MFU that a speed amounts to: against the devices' dense FP8 peak if GEMMs run in FP8.
     pub(super) fn mfu(&self, tokens_per_s: f64) -> Option<f64> {
-        let info = self.model.stream.device().info();
+        let info = self.model.stream().device().info();
         let in_fp8 = self.settings.recipe.is_fp8() && info.native_fp8.is_set() && self.plan.detours.emulated == 0;
         let peak = self.model.ranks().count() as f64 * if in_fp8 { info.peak_fp8 } else { info.peak_bf16 };
         (peak > 0.0).then(|| tokens_per_s * self.model.source.config.flops_per_token(self.settings.seq_len) / peak)
     }
 }
 
-fn counting(stream: &Stream, length: usize) -> Result<Tensor> {
+fn head_indices(stream: &Stream, length: usize) -> Result<Tensor> {
     let Ok(end) = i32::try_from(length) else {
         refuse!("a micro-batch has {length} heads of latent attention, and the limit is 2^31; lower {BATCH}");
     };

@@ -1,6 +1,6 @@
 //! What the ranks of a group do together.
 //!
-//! Gathers and scatters run beside the device's work, on a second stream. Each starts after all that was queued before
+//! Gathers, scatters and all-to-alls run beside the device's work, on a second stream. Each starts after all that was queued before
 //! it, and its [`Pending`] holds its tensors until later work is bound to wait for it. So memory that returns to the pool
 //! is still free for anything that is queued later.
 //!
@@ -107,8 +107,8 @@ impl Ranks {
 
     /// Starts to put each rank's share, `from`, in `to`. `counts` has their lengths, and an empty share is `None`.
     pub fn all_gather(&self, from: Option<&Tensor>, to: &Tensor, counts: &[u64]) -> Result<Pending> {
-        // SAFETY: `beside` gives live views that fit the counts.
-        self.beside("all_gather", from, to, counts, |world, group, share, whole| unsafe {
+        // SAFETY: `of_shares` gives live views that fit the counts.
+        self.of_shares("all_gather", from, to, counts, |world, group, share, whole| unsafe {
             collective!(world, all_gather(group, world.side, share, whole, counts.as_ptr()))
         })
     }
@@ -116,13 +116,13 @@ impl Ranks {
     /// Starts to sum `from` over the ranks, and to put each rank's share of that in its `to`.
     pub fn reduce_scatter(&self, from: &Tensor, to: Option<&Tensor>, counts: &[u64]) -> Result<Pending> {
         // SAFETY: as above.
-        self.beside("reduce_scatter", to, from, counts, |world, group, share, whole| unsafe {
+        self.of_shares("reduce_scatter", to, from, counts, |world, group, share, whole| unsafe {
             collective!(world, reduce_scatter(group, world.side, whole, share, counts.as_ptr()))
         })
     }
 
-    /// Queues the sending of pieces of `from`, and the receipt of pieces of `to`. Between two ranks they pair up in order.
-    pub fn all_to_all(&self, from: &Tensor, sends: &[Piece], to: &Tensor, receives: &[Piece]) -> Result<()> {
+    /// Starts to send pieces of `from`, and to receive pieces of `to`. Between two ranks they pair up in order.
+    pub fn all_to_all(&self, from: &Tensor, sends: &[Piece], to: &Tensor, receives: &[Piece]) -> Result<Pending> {
         let (source, target) = (vector(from)?, vector(to)?);
         let fits = |pieces: &[Piece], view: &View| {
             let inside = |piece: &Piece| (1..=view.elements().saturating_sub(piece.start)).contains(&piece.length);
@@ -133,13 +133,12 @@ impl Ranks {
         }
         let leaving = sends.iter().filter(|piece| piece.rank != self.rank() as u64).map(|piece| piece.length);
         let bytes = leaving.sum::<u64>() * source.dtype.bytes();
-        let Some((world, group)) = self.start("all_to_all", bytes, [Some(from), Some(to)])? else { return Ok(()) };
         let [sent, received] = [sends, receives].map(|pieces| pieces.len() as u64);
         // SAFETY: the views are live tensors of the group's device, and the pieces lie inside them.
-        world.in_order(|main| unsafe {
+        self.beside("all_to_all", bytes, [Some(from), Some(to)], |world, group| unsafe {
             collective!(
                 world,
-                all_to_all(group, main, &source, sends.as_ptr(), sent, &target, receives.as_ptr(), received)
+                all_to_all(group, world.side, &source, sends.as_ptr(), sent, &target, receives.as_ptr(), received)
             )
         })
     }
@@ -188,7 +187,7 @@ impl Ranks {
         Ok(counts.iter().map(next).collect())
     }
 
-    fn beside(
+    fn of_shares(
         &self,
         name: &'static str,
         share: Option<&Tensor>,
@@ -203,13 +202,24 @@ impl Ranks {
         if !(fits && go_together(&own, &all)) {
             return Err(Error::invalid(format!("{name}: {own} is not this rank's share of {all}, by {counts:?}")));
         }
-        let held = [Some(whole.clone()), share.cloned()];
-        let mut pending = Pending { peers: self.peers.clone(), end: None, _held: held };
-        if let Some((world, group)) = self.start(name, self.of_others(&all), [Some(whole), share])? {
+        self.beside(name, self.of_others(&all), [Some(whole), share], |world, group| queue(world, group, &own, &all))
+    }
+
+    /// Queues a collective that sends so many `bytes` on the side stream, behind all that the main one has.
+    fn beside(
+        &self,
+        name: &'static str,
+        bytes: u64,
+        tensors: [Option<&Tensor>; 2],
+        queue: impl FnOnce(&World, abi::Group) -> Result<()>,
+    ) -> Result<Pending> {
+        let mut pending =
+            Pending { peers: self.peers.clone(), end: None, _held: tensors.map(|tensor| tensor.cloned()) };
+        if let Some((world, group)) = self.start(name, bytes, tensors)? {
             // SAFETY: both streams are live, and holding the first guards the second too.
             let end = world.driver().on_stream(|main| unsafe {
                 world.follow(world.side, world.mark(main)?)?;
-                queue(world, group, &own, &all)?;
+                queue(world, group)?;
                 world.mark(world.side)
             })?;
             pending.end = Some(end);

@@ -99,7 +99,7 @@ fn each_collective_follows_all_earlier_ones_of_any_group() {
     let [share, whole, sent, received] = [1, 2, 1, 1].map(|length| device.tensor(DType::F32, &[length]).unwrap());
 
     let _gather = matrices.all_gather(Some(&share), &whole, &[1, 1]).unwrap();
-    experts.all_to_all(&sent, &[], &received, &[]).unwrap();
+    let _exchange = experts.all_to_all(&sent, &[], &received, &[]).unwrap();
     let _scatter = matrices.reduce_scatter(&whole, Some(&share), &[1, 1]).unwrap();
     experts.all_reduce(&sent, Reduction::SUM).unwrap();
     assert_eq!(TIMELINE.with_borrow(|timeline| timeline.collectives.clone()), [0, 1, 2, 3]);

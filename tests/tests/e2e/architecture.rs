@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use fp8_tests::{Sandbox, package_file};
 
-const LIBRARIES: [&str; 11] = [
+const LIBRARIES: [&str; 12] = [
     "fp8-core",
     "plugins/sdk",
     "plugins/host",
@@ -16,12 +16,11 @@ const LIBRARIES: [&str; 11] = [
     "backend-rocm",
     "backend-vulkan",
     "data",
+    "nn",
     "models",
 ];
 /// Those whose folders are in layers.
-const LAYERED: [&str; 2] = ["data", "models"];
-/// These folders of `models` still import each other, so they count as one.
-const EXECUTOR: [&str; 4] = ["layers", "memory", "sharding", "step"];
+const LAYERED: [&str; 3] = ["data", "nn", "models"];
 
 /// The path within `src` and the text, without tests, of each source file of a crate.
 fn sources(package: &str) -> Vec<(PathBuf, String)> {
@@ -79,16 +78,14 @@ fn no_folders_import_each_other() {
     for package in LAYERED {
         let sources = sources(package);
         let folders: BTreeSet<_> = sources.iter().filter_map(|(path, _)| path.parent()).collect();
-        let node =
-            |folder: &Path| folder.to_str().filter(|name| !EXECUTOR.contains(name)).unwrap_or("executor").to_owned();
         // Each folder, and the folders beside it that it imports.
         let mut edges = BTreeMap::<_, BTreeSet<_>>::new();
         for (path, text) in &sources {
             for import in imports(path, text) {
                 let own = path.ancestors().filter(|folder| folders.contains(folder));
                 for (from, to) in own.flat_map(|from| import.ancestors().map(move |to| (from, to))) {
-                    if folders.contains(to) && from.parent() == to.parent() && node(from) != node(to) {
-                        edges.entry(node(from)).or_default().insert(node(to));
+                    if folders.contains(to) && from.parent() == to.parent() && from != to {
+                        edges.entry(from.to_owned()).or_default().insert(to.to_owned());
                     }
                 }
             }

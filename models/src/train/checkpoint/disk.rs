@@ -5,9 +5,10 @@ use std::path::Path;
 use super::manager::CheckpointManager;
 use crate::device_memory::gib;
 use crate::error::{Result, refuse};
+use crate::ranks::on_all_ranks;
 use crate::setting::{KEEP, OUT, SAVE_EVERY};
-use crate::sharding::on_all_ranks;
 use crate::train::config::Course;
+use crate::train::optim::Optimizer;
 use crate::train::trainer::Trainer;
 
 impl Trainer<'_> {
@@ -30,8 +31,7 @@ pub(crate) fn check_space(trainer: &Trainer, checkpoints: &CheckpointManager, sa
             return Ok(());
         };
         let (model, existing) = (trainer.model.saved_bytes(), checkpoints.steps()?.len() as u64);
-        // The weights, and AdamW's two moments.
-        let checkpoint = 3 * model;
+        let checkpoint = (1 + Optimizer::STATE.len() as u64) * model;
         let needed = needed_bytes([checkpoint, model], existing, saves, keep as u64);
         if needed > free {
             let fewer = needed_bytes([checkpoint, model], existing, saves.min(1), 1) <= free;

@@ -16,8 +16,7 @@ use crate::files::checksum::Checksum;
 use crate::files::is_plain_name;
 use crate::files::output::Checksums;
 use crate::setting::{BATCH, DATA, GLOBAL_BATCH, GRAD_ACCUM, NO_SHUFFLE, OUT, SEED, SEQ_LEN, VAL_FRACTION};
-use crate::train::config::Course;
-use crate::train::config::Settings;
+use crate::train::config::{Course, Settings};
 
 /// Every later release must read every earlier version.
 pub(crate) const VERSION: u64 = 1;
@@ -151,7 +150,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         fs::write(folder.path().join("weights"), "some bytes").unwrap();
         let files = [(listed.to_owned(), Checksum::of_file(&folder.path().join("weights")).unwrap())].into();
-        let data = Fingerprint { tokens: 9, crc32c: 1, held_out_documents: 0 };
+        let data = Fingerprint { tokens: 9, crc32c: 1, held_out_documents: 0, edition: Default::default() };
         let run = RunIdentity { seq_len: 4, global_batch: 1, seed: 0, shuffle: true, data };
         Manifest { version, step: 3, updates: 3, run, files }.write(folder.path()).unwrap();
         folder

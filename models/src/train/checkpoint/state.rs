@@ -40,7 +40,9 @@ impl TrainingState {
         let (ranks, updates) = (trainer.model.ranks().clone(), trainer.optimizer.updates);
         let fill = |output: &mut Output| {
             trainer.model.write(output.enter(MODEL), progress)?;
-            moments(trainer).iter().try_for_each(|(name, moments)| moments.save(output.enter(name), progress))?;
+            for (name, state) in trainer.optimizer.state() {
+                Weights::of_state(&trainer.model.replica, state).save(false, output.enter(name), progress)?;
+            }
             save_histories(trainer, output.enter(AMAXES))
         };
         write_jointly(folder, backlog, &ranks, fill, move |folder, files| {
@@ -60,8 +62,9 @@ impl TrainingState {
         if trainer.model.source.checkpoint.as_ref().is_none_or(|weights| weights.folder() != self.model()) {
             return Err(Error::in_file(&self.folder, "resumes only in a trainer made from `RunFolder::source`"));
         }
-        for (name, moments) in moments(trainer) {
-            moments.load(&Checkpoint::open(&self.folder.join(name))?, progress)?;
+        for (name, state) in trainer.optimizer.state() {
+            let saved = Checkpoint::open(&self.folder.join(name))?;
+            Weights::of_state(&trainer.model.replica, state).load(&saved, progress)?;
         }
         trainer.optimizer.updates = self.manifest.updates;
         // A run that changes its recipe to delayed scaling begins without a history.
@@ -69,7 +72,7 @@ impl TrainingState {
             let saved = Checkpoint::open(&self.folder.join(AMAXES))?;
             let names: HashSet<_> = saved.names().collect();
             // So does a layer that leaves BF16.
-            for (name, history) in trainer.histories.named(&trainer.model.layout) {
+            for (name, history) in trainer.histories.named(&trainer.model.store().layout) {
                 if names.contains(name.as_str()) {
                     *history = saved.vector(&name)?.into_iter().collect();
                 }
@@ -79,14 +82,9 @@ impl TrainingState {
     }
 }
 
-fn moments<'a>(Trainer { model, optimizer, .. }: &'a Trainer) -> [(&'static str, Weights<'a>); 2] {
-    [("first_moments", &optimizer.first_moments), ("second_moments", &optimizer.second_moments)]
-        .map(|(name, flat)| (name, model.flat(flat)))
-}
-
 /// Each history is a vector, oldest first. A recipe without any writes no file.
 fn save_histories(trainer: &mut Trainer, output: &mut Output) -> Result<()> {
-    let histories = trainer.histories.named(&trainer.model.layout);
+    let histories = trainer.histories.named(&trainer.model.store().layout);
     let histories: Vec<_> = histories.map(|(name, history)| (name, [history.iter().len()], &*history)).collect();
     let tensors: Vec<_> = histories.iter().map(|(name, shape, _)| (&name[..], &shape[..])).collect();
     write_checkpoint(

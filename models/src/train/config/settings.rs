@@ -2,6 +2,7 @@
 
 use fp8_core::{DType, Recipe};
 use fp8_host::Ranks;
+use fp8_nn::mesh::Mesh;
 use serde::{Deserialize, Serialize};
 
 use super::keys::{negated, recipe_by_name};
@@ -11,7 +12,6 @@ use crate::setting::{
     AUX_LOSS, BATCH, BETAS, CLIP, EXPERT_CAPACITY, EXPERT_RANKS, GRAD_ACCUM, SEQ_LEN, SHARD_RANKS, Setting,
     WEIGHT_DECAY,
 };
-use crate::sharding::Mesh;
 use crate::train::optim::Hyperparameters;
 
 /// The most tokens in one step on one device.
@@ -179,7 +179,7 @@ impl Settings {
             let experts = config.routers().map_or(0, |_| experts);
             refuse!("{EXPERT_RANKS} {} is more than the {experts} experts that a layer has", lengths[1]);
         }
-        Mesh::new(ranks, lengths, self.expert_capacity)
+        Ok(Mesh::new(ranks, lengths[0], lengths[1])?)
     }
 
     /// Refuses values that mean nothing.

@@ -3,17 +3,13 @@
 use std::collections::HashSet;
 
 use fp8_core::Recipe;
+use fp8_nn::quant::{Loss, Reading};
 use serde::{Deserialize, Serialize};
 
 use crate::balance::Router;
-use crate::probe::{Loss, Reading};
 use crate::progress::Progress;
 use crate::setting::RECIPE;
 
-/// The limits past which an operand gets a warning.
-const MAX_FLUSHED: f32 = 0.5;
-const MAX_SATURATED: f32 = 0.05;
-const MIN_SNR_DB: f32 = 10.0;
 /// The warnings that one step prints. The rest are counted.
 const WARNINGS_PER_STEP: usize = 3;
 
@@ -41,19 +37,6 @@ impl Health {
         match self.operands.iter().find(|reading| reading.amax.is_none()) {
             Some(Reading { layer, operand, .. }) => format!("first in the {operand} of {layer}"),
             None => "though every operand of the linear layers was".to_owned(),
-        }
-    }
-}
-
-impl Loss {
-    /// What is wrong, if it is past a limit.
-    pub fn problem(&self) -> Option<String> {
-        if self.flushed > MAX_FLUSHED {
-            Some(format!("{:.1}% of its values are flushed to zero", 100.0 * self.flushed))
-        } else if self.saturated > MAX_SATURATED {
-            Some(format!("{:.1}% of its values are saturated", 100.0 * self.saturated))
-        } else {
-            (self.snr_db < MIN_SNR_DB).then(|| format!("its signal is only {:.1} dB above its noise", self.snr_db))
         }
     }
 }

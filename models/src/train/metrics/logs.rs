@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::path::Path;
 
+use fp8_nn::quant::Loss;
 use serde_json::Value;
 
 use super::StepMetrics;
@@ -10,7 +11,6 @@ use super::health::Health;
 use super::json_log::{self, JsonLog};
 use super::tensorboard::Events;
 use crate::error::{Error, Result};
-use crate::probe::Loss;
 use crate::progress::Progress;
 
 pub(crate) const METRICS: &str = "metrics.jsonl";
@@ -69,10 +69,11 @@ impl Logs {
             let number = value.as_f64().or(value.as_bool().map(f64::from)).unwrap_or(f64::NAN);
             (key.strip_prefix("val_").map_or_else(|| format!("train/{key}"), |key| format!("val/{key}")), number)
         });
-        let of_health = health.and_then(Health::worst).into_iter().flat_map(|Loss { saturated, flushed, snr_db }| {
-            [("max_saturated", saturated), ("max_flushed", flushed), ("min_snr_db", snr_db)]
-                .map(|(name, value)| (format!("fp8/{name}"), value.into()))
-        });
+        let of_health =
+            health.and_then(Health::worst).into_iter().flat_map(|Loss { saturated, flushed, snr_db, .. }| {
+                [("max_saturated", saturated), ("max_flushed", flushed), ("min_snr_db", snr_db)]
+                    .map(|(name, value)| (format!("fp8/{name}"), value.into()))
+            });
         events.scalars(metrics.step, of_step.chain(of_health))
     }
 }

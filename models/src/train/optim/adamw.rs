@@ -1,13 +1,13 @@
 //! AdamW with clipping, over flat buffers.
 
-use fp8_core::abi::{AdamW, Fill, Reduction, SumSquares};
+use fp8_core::abi::AdamW;
 use fp8_host::Tensor;
+use fp8_nn::context::Replica;
+use fp8_nn::params::{OptimizerGroup, Segment};
 use rand::Rng;
 
 use crate::error::Result;
-use crate::model::Model;
 use crate::random::{Purpose, generator};
-use crate::sharding::Segment;
 
 const EPSILON: f64 = 1e-8;
 
@@ -22,56 +22,51 @@ pub(crate) struct Hyperparameters {
 }
 
 pub(crate) struct Optimizer {
-    pub gradients: Tensor,
-    pub first_moments: Tensor,
-    pub second_moments: Tensor,
+    hyper: Hyperparameters,
+    /// A flat buffer for each of [`Optimizer::STATE`].
+    state: [Tensor; Self::STATE.len()],
     /// The updates so far. A skipped step makes none.
     pub updates: u64,
 }
 
 impl Optimizer {
+    /// What it keeps for each trainable weight, by the names of their folders in a checkpoint. The planner, the
+    /// checkpoints and the check of the disk all go by this.
+    pub const STATE: [&str; 2] = ["first_moments", "second_moments"];
     /// The length of [`Optimizer::scalars`].
     pub const SCALARS: usize = 4;
 
-    pub fn new(model: &Model) -> Result<Self> {
-        let zeros = || -> Result<Tensor> {
-            let flat = model.stream.device().tensor(model.weights.dtype(), &model.weights.shape())?;
-            model.stream.run(Fill::new(&flat))?;
-            Ok(flat)
-        };
-        Ok(Self { gradients: zeros()?, first_moments: zeros()?, second_moments: zeros()?, updates: 0 })
+    pub fn new(Replica { stream, store, .. }: &Replica, hyper: Hyperparameters) -> Result<Self> {
+        let state = [store.zeros_like_trainable(stream)?, store.zeros_like_trainable(stream)?];
+        Ok(Self { hyper, state, updates: 0 })
+    }
+
+    pub fn state(&self) -> impl Iterator<Item = (&'static str, &Tensor)> {
+        Self::STATE.into_iter().zip(&self.state)
     }
 
     /// What the next update reads from device memory.
-    pub fn scalars(&self, hyper: Hyperparameters, lr: f64) -> [f32; Self::SCALARS] {
-        let [first, second] = hyper.betas.map(|beta| 1.0 - beta.powf((self.updates + 1) as f64));
-        let rounding_seed = generator(hyper.seed, Purpose::Rounding, self.updates).random();
+    pub fn scalars(&self, lr: f64) -> [f32; Self::SCALARS] {
+        let [first, second] = self.hyper.betas.map(|beta| 1.0 - beta.powf((self.updates + 1) as f64));
+        let rounding_seed = generator(self.hyper.seed, Purpose::Rounding, self.updates).random();
         [lr as f32, first as f32, second as f32, f32::from_bits(rounding_seed)]
     }
 
-    /// Sums the gradients over their replicas, adds their squares to `sum_squares`, and updates the weights if that sum is finite.
-    pub fn update(&self, model: &Model, hyper: Hyperparameters, scalars: &Tensor, sum_squares: &Tensor) -> Result<()> {
-        for (cut, elements) in &model.placement.sections {
-            let (gradients, replicas) =
-                (self.gradients.slice(0, elements.clone())?, model.placement.mesh.replicas(*cut));
-            replicas.all_reduce(&gradients, Reduction::SUM)?;
-            if replicas.is_first() {
-                model.stream.run(SumSquares::new(&gradients, sum_squares))?;
-            }
-        }
-        model.ranks().all_reduce(sum_squares, Reduction::SUM)?;
-        for Segment { elements, logical, decays } in &model.placement.runs {
+    /// Updates the weights, if the `sum_squares` of the `gradients` is finite.
+    pub fn update(&self, replica: &Replica, gradients: &Tensor, scalars: &Tensor, sum_squares: &Tensor) -> Result<()> {
+        let (Hyperparameters { betas, weight_decay, clip, .. }, [first, second]) = (self.hyper, &self.state);
+        for Segment { elements, logical, group } in &replica.store.placement.segments {
             let part = |flat: &Tensor| flat.slice(0, elements.clone());
-            let (weights, gradients) = (part(&model.weights)?, part(&self.gradients)?);
-            let (first, second) = (part(&self.first_moments)?, part(&self.second_moments)?);
+            let (weights, gradients) = (part(&replica.store.trainable)?, part(gradients)?);
+            let (first, second) = (part(first)?, part(second)?);
             let op = AdamW::new(&weights, &gradients, &first, &second, scalars, sum_squares)
-                .beta1(hyper.betas[0])
-                .beta2(hyper.betas[1])
+                .beta1(betas[0])
+                .beta2(betas[1])
                 .epsilon(EPSILON)
-                .decay(if *decays { hyper.weight_decay } else { 0.0 })
-                .clip(hyper.clip)
+                .decay(if *group == OptimizerGroup::Decayed { weight_decay } else { 0.0 })
+                .clip(clip)
                 .first_index(*logical as u64);
-            model.stream.run(op)?;
+            replica.stream.run(op)?;
         }
         Ok(())
     }

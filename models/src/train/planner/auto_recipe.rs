@@ -4,12 +4,10 @@
 
 use fp8_core::Recipe;
 use fp8_host::{ErrorKind, Stream};
+use fp8_nn::recompute::Choices;
 
 use super::{NARROWEST_GAIN, Plan, Planner};
-use crate::decoder::Decoder;
 use crate::error::{Error, Result};
-use crate::layout::Layout;
-use crate::memory::Choices;
 use crate::progress::Progress;
 use crate::selection::{chosen, names_in_every_block};
 use crate::setting::{BF16_LAYERS, RECIPE};
@@ -70,14 +68,11 @@ impl Source {
 }
 
 fn layers(sample: &Source) -> Vec<Layer> {
-    let (mut layout, mut layers) = (Layout::default(), Vec::<Layer>::new());
-    for linear in Decoder::new(&mut layout, &sample.config).linears() {
-        let names = names_in_every_block(&layout, linear.weight);
+    let ((_, layout), mut layers) = (sample.config.decoder(), Vec::<Layer>::new());
+    for weight in layout.linears() {
+        let names = names_in_every_block(&layout, weight);
         if layers.iter().all(|layer| layer.names != names) {
-            layers.push(Layer {
-                names,
-                width: layout.shape(linear.weight).iter().rev().take(2).copied().min().unwrap_or(0),
-            });
+            layers.push(Layer { names, width: layout[weight].shape.iter().rev().take(2).copied().min().unwrap_or(0) });
         }
     }
     layers
@@ -107,7 +102,8 @@ fn slower_by_timing(planner: Planner, sample: &Source, layers: &[Layer]) -> Resu
                 .filter(|(_, slower)| **slower)
                 .flat_map(|(layer, _)| layer.names.clone())
                 .collect();
-            trainer.model.in_bf16 = chosen(&trainer.model.decoder, &trainer.model.layout, &names);
+            trainer.model.replica.precision.in_bf16 =
+                chosen(&trainer.model.decoder, &trainer.model.store().layout, &names);
             trainer.seconds_of_gradients()
         })
     };
@@ -140,7 +136,7 @@ fn fastest(count: usize, mut seconds: impl FnMut(&[bool]) -> Result<f64>) -> Res
 impl Trainer<'_> {
     /// A dry run takes no time.
     fn seconds_of_gradients(&self) -> Result<f64> {
-        let stream = &self.model.stream;
+        let stream = self.model.stream();
         // The first run may compile.
         self.sum_gradients(self.settings.grad_accum, None)?;
         if stream.device().is_dry_run() {

@@ -1,14 +1,13 @@
 //! A plan, told to people.
 
 use fp8_host::{Call, Stream, Traffic};
+use fp8_nn::params::{Layout, Parameter};
+use fp8_nn::quant::OperandId;
+use fp8_nn::recompute::{Choices, Origin};
 use serde::Serialize;
 
 use super::{Plan, Planner};
 use crate::error::Result;
-use crate::layout::{Layout, Parameter};
-use crate::memory::{Choices, Origin};
-use crate::operand::OperandId;
-use crate::probe::layer_name;
 use crate::progress::Progress;
 use crate::source::Source;
 use crate::train::config::{Settings, State};
@@ -69,7 +68,7 @@ impl MemoryPlan {
         let plan = planner.plan(progress)?;
         let mut trainer = Trainer::empty(Planner { stream: &stream.dry_run(), ..planner }, plan)?;
         trainer.step_over(&planner.blank_batch(0), 0.0, 1)?;
-        let traffic = traffic(trainer.model.stream.device().take_calls(), settings.grad_accum);
+        let traffic = traffic(trainer.model.stream().device().take_calls(), settings.grad_accum);
         let everything = Choices::everything(trainer.traces()?);
         let Plan { state, choices, peak_bytes: peak, .. } = &trainer.plan;
         let choices = if choices.values().next().is_none() { &everything } else { choices };
@@ -83,7 +82,8 @@ impl MemoryPlan {
         };
         let inputs = (source.config.layers() * settings.batch * settings.seq_len * source.config.hidden) as u64;
         let (cached_weights, activations) = (kept(true), kept(false) + inputs * settings.recipe.activations().bytes());
-        let weights = trainer.model.weights.view().span();
+        let weights = trainer.model.store().trainable.view().span();
+        let moments = trainer.optimizer.state().map(|(_, state)| state.view().span()).sum();
         let [least, planned] = [&everything, choices].map(|choices| choices.seconds(settings.grad_accum));
         Ok(Self {
             state: *state,
@@ -91,11 +91,11 @@ impl MemoryPlan {
             peak: *peak,
             weights,
             gradients: weights,
-            moments: 2 * weights,
+            moments,
             cached_weights,
             activations,
-            working: peak.saturating_sub(4 * weights + cached_weights + activations),
-            values: values(choices, &trainer.model.layout),
+            working: peak.saturating_sub(2 * weights + moments + cached_weights + activations),
+            values: values(choices, &trainer.model.store().layout),
             recomputed_share: planned / least - 1.0,
             traffic,
         })
@@ -126,7 +126,8 @@ fn values(choices: &Choices, layout: &Layout) -> Vec<PlannedValue> {
             }
             Origin::Operand(identity) => format!("{} {}", module(layout, identity.parts().0), identity.parts().1),
             Origin::Gemm(weight) => format!("{} result", module(layout, weight)),
-            Origin::SwiGluInput => "swiglu input".into(),
+            Origin::Named(name) => name.into(),
+            Origin::Unwritten => "unwritten".into(),
             Origin::Op(op) => format!("{op} result"),
         };
         let is_the_same = |other: &PlannedValue| {
@@ -152,5 +153,5 @@ fn values(choices: &Choices, layout: &Layout) -> Vec<PlannedValue> {
 /// A linear layer's name within its block, as in `mlp.gate_proj+up_proj`.
 fn module(layout: &Layout, weight: Parameter) -> String {
     // After `model.layers.N`.
-    layer_name(layout, weight).splitn(4, '.').last().unwrap_or_default().to_owned()
+    layout[weight].layer_name().splitn(4, '.').last().unwrap_or_default().to_owned()
 }

@@ -9,18 +9,19 @@ mod refusal;
 
 use fp8_core::Recipe;
 use fp8_host::{Detours, Ranks, Stream};
+use fp8_nn::recompute::{Choices, RecomputeOrder};
 
 pub use self::memory_plan::{MemoryPlan, PlannedValue};
 use crate::data::{Batch, Corpus};
 use crate::device_memory::{gib, room};
 use crate::error::Result;
 use crate::feed::table_sizes;
-use crate::memory::{Choices, RecomputeOrder};
 use crate::progress::Progress;
 use crate::setting::STATE;
 use crate::source::Source;
 use crate::train::config::{Settings, State};
 use crate::train::metrics::Sampler;
+use crate::train::optim::Optimizer;
 use crate::train::trainer::Trainer;
 
 /// The narrowest width at which FP8 has been measured to save more than quantizing costs: 8%, on Hopper.
@@ -160,7 +161,7 @@ impl Planner<'_, '_> {
                 trainer.step_over(&batch, 0.0, settings.grad_accum.min(2))?;
             }
             // A dry run sees only zeros, which make no history.
-            trainer.histories.record(&vec![1.0; trainer.histories.len()]);
+            trainer.histories.record(&vec![1.0; trainer.histories.count()]);
         }
         let detours = recorder.detours();
         if let Some(corpus) = self.validation {
@@ -181,9 +182,10 @@ impl Planner<'_, '_> {
         batch
     }
 
-    /// Of a rank's even share of the weights, the gradients and both moments.
+    /// Of a rank's even share of the weights, the gradients and the optimizer's state.
     pub fn state_bytes(self, state: State) -> u64 {
-        self.source.config.parameters().saturating_mul(4 * state.dtype().bytes()) / self.stream.ranks().count() as u64
+        let per_weight = (2 + Optimizer::STATE.len() as u64) * state.dtype().bytes();
+        self.source.config.parameters().saturating_mul(per_weight) / self.stream.ranks().count() as u64
     }
 
     pub fn room(self) -> Result<u64> {

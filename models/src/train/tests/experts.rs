@@ -3,6 +3,7 @@
 use fp8_core::Recipe;
 use fp8_core::abi::Fill;
 use fp8_host::Call;
+use fp8_nn::params::Role;
 use serde_json::{Value, json};
 
 use super::{
@@ -24,7 +25,9 @@ pub(in crate::train) fn awkward_experts(extra: Value) -> Source {
 }
 
 fn biases(trainer: &Trainer) -> Vec<f32> {
-    read(trainer, trainer.model.biases.on_device.as_ref().unwrap())
+    let store = trainer.model.store();
+    let biases = store.layout.parameters().filter(|&each| store.layout[each].role == Role::BalancingBias);
+    biases.flat_map(|bias| read(trainer, store.buffer_of(bias))).collect()
 }
 
 #[test]
@@ -33,8 +36,8 @@ fn the_launches_do_not_depend_on_the_number_of_experts_and_nothing_is_read_betwe
         let [few, many] =
             [4, 64].map(|experts| recorded_step(&awkward_experts(json!({"n_routed_experts": experts})), recipe, 2));
         assert_eq!(few, many, "{recipe}");
-        // The last upload is that of the biases.
-        let [Call::Upload, Call::Upload, between @ .., Call::Download, Call::Upload] = &many[..] else {
+        // The last two move the one router's biases.
+        let [Call::Upload, Call::Upload, between @ .., Call::Download, Call::Download, Call::Upload] = &many[..] else {
             panic!("{many:?}")
         };
         assert!(between.iter().all(|call| matches!(call, Call::Launch(name) if *name != "add")), "{many:?}");
@@ -56,12 +59,12 @@ fn every_recipe_takes_awkward_experts_with_and_without_their_options() {
 fn an_expert_without_tokens_has_a_zero_gradient_whatever_the_last_step_left() {
     let source = awkward_experts(json!({"n_routed_experts": 64}));
     let mut trainer = trainer(&cpu(), &source, Settings { balance: false, ..settings(Recipe::Tilewise, [3, 1, 1]) });
-    let (batch, parts) = (first_batch(&trainer), trainer.model.layout.parts());
+    let (batch, parts) = (first_batch(&trainer), trainer.model.store().layout.parts());
     let experts: Vec<_> =
         parts.into_iter().filter(|part| part.name.contains(".experts.")).map(|part| part.range).collect();
     let (_, first) = gradients(&mut trainer, &batch);
-    let all = trainer.optimizer.gradients.slice(0, experts[0].start..experts[2 * 64 - 1].end).unwrap();
-    trainer.model.stream.run(Fill::new(&all).value(f64::NAN)).unwrap();
+    let all = trainer.gradients.slice(0, experts[0].start..experts[2 * 64 - 1].end).unwrap();
+    trainer.model.stream().run(Fill::new(&all).value(f64::NAN)).unwrap();
     assert!(gradients(&mut trainer, &batch).1 == first);
     let idle = experts.into_iter().filter(|range| first[range.clone()].iter().all(|&value| value == 0.0)).count();
     assert!((3 * 58..=3 * 62).contains(&idle), "{idle}");
@@ -78,11 +81,11 @@ fn balancing_evens_out_the_load_and_moves_nothing_in_a_skipped_step() {
     let [least, most] = (0..600).map(|_| trainer.step(&batch, 0.0).unwrap()).last().unwrap().expert_loads.unwrap();
     assert!(least > 0.8 && most < 1.2, "{least} and {most}");
 
-    let (settled, weight) = (biases(&trainer), trainer.model.placement.vectors().start);
+    let (settled, weight) = (biases(&trainer), trainer.model.store().placement.vectors().start);
     trainer
         .model
-        .stream
-        .run(Fill::new(&trainer.model.weights.slice(0, weight..weight + 1).unwrap()).value(f64::NAN))
+        .stream()
+        .run(Fill::new(&trainer.model.store().trainable.slice(0, weight..weight + 1).unwrap()).value(f64::NAN))
         .unwrap();
     assert!(trainer.step(&batch, 0.0).unwrap().was_skipped());
     assert_eq!(biases(&trainer), settled);

@@ -2,13 +2,13 @@
 
 use fp8_core::Recipe;
 use fp8_host::Call;
+use fp8_nn::recompute::Choices;
 use rand::{Rng, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 use serde_json::json;
 
 use super::experts::awkward_experts;
 use super::{awkward, corpus, cpu, distance, first_batch, gradients, read, reference_of, settings, trainer};
-use crate::memory::Choices;
 use crate::train::planner::Planner;
 use crate::train::{Settings, State, Trainer};
 
@@ -25,10 +25,10 @@ fn three_steps(planner: Planner, state: State, choices: Choices) -> Vec<u32> {
         let outcome = trainer.step(&batch, 1e-2).unwrap();
         numbers.push(outcome.loss as f32);
         numbers.extend(outcome.readings.iter().flatten().flat_map(|reading| reading.amax));
-        numbers.extend(read(&trainer, &trainer.optimizer.gradients));
+        numbers.extend(read(&trainer, &trainer.gradients));
         numbers.extend(trainer.histories.fixed());
     }
-    numbers.extend(read(&trainer, &trainer.model.weights));
+    numbers.extend(read(&trainer, &trainer.model.store().trainable));
     let memory = stream.device().memory();
     assert_eq!((memory.peak, memory.allocations), (trainer.predicted_peak(), 1));
     assert!(numbers.iter().all(|number| number.is_finite()));

@@ -75,12 +75,12 @@ pub(super) fn first_batch(trainer: &Trainer) -> Batch {
 }
 
 pub(super) fn read(trainer: &Trainer, flat: &Tensor) -> Vec<f32> {
-    trainer.model.stream.download_f32(flat).unwrap()
+    trainer.model.stream().download_f32(flat).unwrap()
 }
 
 /// The loss and the flat gradients of a step that changes no weight.
 pub(super) fn gradients(trainer: &mut Trainer, batch: &Batch) -> (f64, Vec<f32>) {
-    (trainer.step(batch, 0.0).unwrap().loss, read(trainer, &trainer.optimizer.gradients))
+    (trainer.step(batch, 0.0).unwrap().loss, read(trainer, &trainer.gradients))
 }
 
 /// The norm of the difference, as a share of the norm of `expected`.
@@ -97,7 +97,8 @@ fn assert_gradients_match_transformers(family: &str, stream: &Stream, recipe: Re
     let mut trainer = trainer(stream, &source, settings(recipe, [48, 4, 1]));
     let batch = first_batch(&trainer);
     let (_, flat) = gradients(&mut trainer, &batch);
-    let parts = trainer.model.layout.parts();
+    let layout = &trainer.model.store().layout;
+    let parts: Vec<_> = layout.parts().into_iter().filter(|part| layout[part.parameter].is_trainable()).collect();
     assert_eq!(parts.len(), expected.len());
     assert_eq!(parts.iter().map(|part| part.range.len() as u64).sum::<u64>(), source.config.parameters());
     let mut experts = [Vec::new(), Vec::new()];
@@ -185,15 +186,44 @@ fn the_chunks_of_the_head_add_up() {
     assert!((chunked_loss - loss).abs() < 1e-5 && distance(&chunked, &whole) < 1e-4);
 }
 
+/// As a pipeline's schedule would: each micro-batch is in its first blocks while the other is in its last.
+#[test]
+fn micro_batches_may_be_in_flight_together_and_in_ranges_of_blocks() {
+    let source = reference_of("deepseek");
+    let mut trainer = trainer(&cpu(), &source, Settings { balance: false, ..settings(Recipe::Tilewise, [16, 2, 2]) });
+    let batch = first_batch(&trainer);
+    let (_, in_turn) = gradients(&mut trainer, &batch);
+    trainer.model.stream().run(Fill::new(&trainer.gradients).value(f64::NAN)).unwrap();
+
+    let (decoder, mut ctx) = (&trainer.model.decoder, trainer.context(None).unwrap());
+    let batches = [0, 1].map(|number| trainer.micro_batch(number).unwrap());
+    let in_flight = batches.each_ref().map(|batch| {
+        let x = decoder.embed(&mut ctx, batch).unwrap();
+        decoder.forward(&mut ctx, batch, 0..1, x).unwrap()
+    });
+    for (number, (x, lower)) in in_flight.into_iter().enumerate() {
+        let (y, upper) = decoder.forward(&mut ctx, &batches[number], 1..source.config.layers(), x).unwrap();
+        let mut grad = decoder.loss(&mut ctx, y, &trainer.targets(number).unwrap(), trainer.token_weight()).unwrap();
+        for activations in [upper, lower] {
+            grad = decoder.backward(&mut ctx, activations, grad).unwrap();
+        }
+        decoder.embed_backward(&mut ctx, &batches[number], grad).unwrap();
+    }
+    let (interleaved, layout) = (read(&trainer, &trainer.gradients), &trainer.model.store().layout);
+    for part in layout.parts().into_iter().filter(|part| layout[part.parameter].is_trainable()) {
+        assert!(interleaved[part.range.clone()] == in_turn[part.range], "{}", part.name);
+    }
+}
+
 #[test]
 fn a_tied_table_gets_the_gradients_of_both_its_uses() {
     let (tied, untied) = (awkward(json!({"tie_word_embeddings": true})), awkward(json!({})));
     let [mut tied, mut untied] =
         [&tied, &untied].map(|source| trainer(&cpu(), source, settings(Recipe::Fp32, [7, 3, 1])));
-    let parts = untied.model.layout.parts();
+    let parts = untied.model.store().layout.parts();
     let (table, head) = (parts[0].range.clone(), parts[parts.len() - 1].range.clone());
-    let values = &read(&untied, &untied.model.weights)[table.clone()];
-    untied.model.stream.upload(&untied.model.weights.slice(0, head.clone()).unwrap(), values).unwrap();
+    let values = &read(&untied, &untied.model.store().trainable)[table.clone()];
+    untied.model.stream().upload(&untied.model.store().trainable.slice(0, head.clone()).unwrap(), values).unwrap();
 
     let batch = first_batch(&tied);
     let ((_, tied), (_, apart)) = (gradients(&mut tied, &batch), gradients(&mut untied, &batch));
@@ -211,15 +241,16 @@ fn a_step_whose_gradient_is_not_finite_leaves_no_trace() {
             let batch = first_batch(&trainer);
             trainer.step(&batch, 1e-2).unwrap();
             if with_a_bad_step {
-                let (stream, weight) = (trainer.model.stream.clone(), trainer.model.placement.vectors().start);
-                let weight = trainer.model.weights.slice(0, weight..weight + 1).unwrap();
+                let (stream, weight) =
+                    (trainer.model.stream().clone(), trainer.model.store().placement.vectors().start);
+                let weight = trainer.model.store().trainable.slice(0, weight..weight + 1).unwrap();
                 let sound = stream.download_f32(&weight).unwrap();
                 stream.run(Fill::new(&weight).value(f64::INFINITY)).unwrap();
                 assert!(trainer.step(&batch, 1e-2).unwrap().was_skipped());
                 stream.upload_f32(&weight, &sound).unwrap();
             }
             assert!(!trainer.step(&batch, 1e-2).unwrap().was_skipped());
-            (read(&trainer, &trainer.model.weights), trainer.histories.fixed().collect::<Vec<_>>())
+            (read(&trainer, &trainer.model.store().trainable), trainer.histories.fixed().collect::<Vec<_>>())
         };
         assert!(run(true) == run(false), "{state:?}");
     }
@@ -246,7 +277,7 @@ fn delayed_scaling_starts_as_tensorwise_and_then_follows_its_history() {
     // A history that is far too high flushes every GEMM to zero, and leaves the blocks without gradient.
     delayed.histories.record(&[1e30; 24]);
     let (_, flushed) = gradients(&mut delayed, &batch);
-    let parts = delayed.model.layout.parts();
+    let parts = delayed.model.store().layout.parts();
     let mut linears = parts.iter().filter(|part| part.name.contains("_proj"));
     assert!(linears.all(|part| flushed[part.range.clone()].iter().all(|&value| value == 0.0)));
 }
@@ -256,9 +287,9 @@ fn delayed_scaling_does_not_wipe_weights_that_began_as_zeros() {
     let source = reference();
     let [delayed, tensorwise] = [Recipe::Delayed, Recipe::Tensorwise].map(|recipe| {
         let mut trainer = trainer(&cpu(), &source, settings(recipe, [16, 1, 2]));
-        for part in trainer.model.layout.parts().iter().filter(|part| part.name.contains("down_proj")) {
-            let weights = trainer.model.weights.slice(0, part.range.clone()).unwrap();
-            trainer.model.stream.run(Fill::new(&weights)).unwrap();
+        for part in trainer.model.store().layout.parts().iter().filter(|part| part.name.contains("down_proj")) {
+            let weights = trainer.model.store().trainable.slice(0, part.range.clone()).unwrap();
+            trainer.model.stream().run(Fill::new(&weights)).unwrap();
         }
         let batch = first_batch(&trainer);
         [(); 2].map(|()| trainer.step(&batch, 1e-2).unwrap().loss)
@@ -321,7 +352,7 @@ fn random_weights_depend_on_the_seed_and_not_on_the_threads() {
     let draw = |threads, seed| {
         let draw = || {
             let model = Model::load(&cpu(), &source, Recipe::Fp32, seed, &mut ()).unwrap();
-            model.stream.download_f32(&model.weights).unwrap()
+            model.stream().download_f32(&model.store().trainable).unwrap()
         };
         rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap().install(draw)
     };
@@ -336,7 +367,8 @@ fn random_weights_depend_on_the_seed_and_not_on_the_threads() {
 fn random_weights_have_biases_of_zero_and_norms_of_one() {
     let source = awkward(json!({"model_type": "qwen2"}));
     let model = Model::load(&cpu(), &source, Recipe::Fp32, 0, &mut ()).unwrap();
-    let (weights, parts) = (model.stream.download_f32(&model.weights).unwrap(), model.layout.parts());
+    let (weights, parts) =
+        (model.stream().download_f32(&model.store().trainable).unwrap(), model.store().layout.parts());
     for (end, value) in [("k_proj.bias", 0.0), ("norm.weight", 1.0)] {
         let part = parts.iter().find(|part| part.name.ends_with(end)).unwrap();
         assert!(weights[part.range.clone()].iter().all(|&weight| weight == value), "{end}");

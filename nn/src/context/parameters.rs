@@ -1,0 +1,150 @@
+//! The weights and the gradients as layers see them: this rank's own, or those that FSDP has gathered.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use fp8_core::Recipe;
+use fp8_core::abi::{Fill, Gemm};
+use fp8_host::{Error, Result, Tensor};
+
+use crate::exec::Executor;
+use crate::parallel::Fsdp;
+use crate::params::{Gradients, ParamStore, Parameter};
+use crate::quant::{Operand, Precision, QuantizationSpec};
+
+pub struct Parameters<'a> {
+    exec: Rc<Executor<'a>>,
+    store: &'a ParamStore,
+    precision: &'a Precision,
+    /// Present in training.
+    gradients: Option<Gradients<'a>>,
+    /// Weights as GEMMs read them, quantized at their first use. Absent if memory is too short for that.
+    cache: Option<HashMap<Parameter, Operand>>,
+    /// Present if other ranks hold parts of the matrices.
+    fsdp: Option<Fsdp<'a>>,
+}
+
+/// What a layer keeps of a weight for its backward pass.
+pub(crate) struct KeptWeight {
+    parameter: Parameter,
+    spec: QuantizationSpec,
+    /// Absent if it will be gathered again.
+    own: Option<Operand>,
+}
+
+impl<'a> Parameters<'a> {
+    pub(super) fn new(
+        exec: Rc<Executor<'a>>,
+        store: &'a ParamStore,
+        precision: &'a Precision,
+        gradients: Option<Gradients<'a>>,
+        caches_weights: bool,
+    ) -> Self {
+        let fsdp = (store.mesh().dp_shard.count() > 1).then(|| Fsdp::new(exec.clone(), store, precision));
+        Self { exec, store, precision, gradients, cache: caches_weights.then(HashMap::new), fsdp }
+    }
+
+    /// Begins the FSDP unit that has these `parameters`, and prefetches the `next`.
+    pub fn enter(&mut self, parameters: &[Parameter], next: &[Parameter]) -> Result<()> {
+        self.fsdp.as_mut().map_or(Ok(()), |fsdp| fsdp.enter(parameters, next, self.gradients.as_mut()))
+    }
+
+    /// Ends the last unit, which completes the gradients.
+    pub fn finish(&mut self) -> Result<()> {
+        self.enter(&[], &[])?;
+        self.fsdp.as_mut().map_or(Ok(()), Fsdp::wait_for_gradients)
+    }
+
+    /// The recipe of the layer with this weight.
+    pub(crate) fn recipe_of(&self, weight: Parameter) -> Recipe {
+        self.precision.recipe_of(weight)
+    }
+
+    /// A parameter, as it is stored or as it was gathered.
+    pub(crate) fn weight(&self, parameter: Parameter) -> Result<Tensor> {
+        within_unit(match self.fsdp_of(parameter) {
+            Some(fsdp) => fsdp.weight(parameter).cloned(),
+            None => self.store.share(parameter)?,
+        })
+    }
+
+    /// A matrix of weights, ready for GEMMs. Unless memory is short it is quantized once, however many micro-batches
+    /// use it.
+    pub(crate) fn operand(&mut self, parameter: Parameter, spec: QuantizationSpec) -> Result<Operand> {
+        let is_gathered = self.fsdp_of(parameter).is_some();
+        let is_cached = !is_gathered && !self.exec.is_checkpointing();
+        if let Some(operand) = self.cache.as_ref().filter(|_| is_cached).and_then(|cache| cache.get(&parameter)) {
+            return Ok(operand.clone());
+        }
+        self.exec.announce_weight(parameter, !is_gathered);
+        let weight = self.weight(parameter)?;
+        if weight.dtype().is_fp8() {
+            return Ok(Operand { rows: Some(weight), ..Operand::default() });
+        }
+        let operand = self.exec.weight_operand(&weight, if is_gathered { spec.only_rows() } else { spec }, None)?;
+        if let Some(cache) = self.cache.as_mut().filter(|_| is_cached) {
+            cache.insert(parameter, operand.clone());
+        }
+        Ok(operand)
+    }
+
+    /// Frees all of a weight, which was asked for in `spec`, but what the backward pass needs.
+    pub(crate) fn keep(&self, parameter: Parameter, weight: Operand, spec: QuantizationSpec) -> KeptWeight {
+        KeptWeight { parameter, spec, own: self.fsdp_of(parameter).is_none().then(|| weight.keep_columns()) }
+    }
+
+    /// The transpose of a weight, for the backward pass.
+    pub(crate) fn by_columns(&self, KeptWeight { parameter, spec, own }: KeptWeight) -> Result<Tensor> {
+        if let Some(weight) = own {
+            return weight.by_columns();
+        }
+        match self.fsdp.as_ref().map_or(Ok(None), |fsdp| fsdp.transposed(parameter))? {
+            Some(quantized) => Ok(quantized),
+            None => self.exec.weight_operand(&self.weight(parameter)?, spec.only_columns(), None)?.by_columns(),
+        }
+    }
+
+    /// Where a parameter's gradient is summed. That of a matrix must be [started](Self::start_gradient) first.
+    pub(crate) fn gradient(&self, parameter: Parameter) -> Result<Tensor> {
+        within_unit(match self.fsdp_of(parameter) {
+            Some(fsdp) => fsdp.gradient(parameter).cloned(),
+            None => self.gradients.as_ref().ok_or_else(outside_training)?.share(parameter)?,
+        })
+    }
+
+    /// Zeroes a matrix's gradient, unless it has a term of this step.
+    pub(crate) fn start_gradient(&mut self, parameter: Parameter) -> Result<()> {
+        if self.is_first_term(parameter)? { self.exec.run(Fill::new(&self.gradient(parameter)?)) } else { Ok(()) }
+    }
+
+    /// Adds `a bᵀ` to a matrix's gradient.
+    pub(crate) fn add_to_gradient(
+        &mut self,
+        parameter: Parameter,
+        a: &Tensor,
+        b: &Tensor,
+        groups: Option<&Tensor>,
+    ) -> Result<()> {
+        let is_first = self.is_first_term(parameter)?;
+        self.exec.run(Gemm::new(a, b, &self.gradient(parameter)?).groups(groups).accumulate(!is_first))
+    }
+
+    fn is_first_term(&mut self, parameter: Parameter) -> Result<bool> {
+        match self.fsdp.as_mut().filter(|fsdp| fsdp.gathers(parameter)) {
+            Some(fsdp) => fsdp.start_gradient(parameter),
+            None => Ok(self.gradients.as_mut().ok_or_else(outside_training)?.is_first_term(parameter)),
+        }
+    }
+
+    fn fsdp_of(&self, parameter: Parameter) -> Option<&Fsdp<'a>> {
+        self.fsdp.as_ref().filter(|fsdp| fsdp.gathers(parameter))
+    }
+}
+
+fn within_unit(found: Option<Tensor>) -> Result<Tensor> {
+    found.ok_or_else(|| Error::invalid("a layer used a weight outside its FSDP unit"))
+}
+
+fn outside_training() -> Error {
+    Error::invalid("a backward pass ran outside training")
+}

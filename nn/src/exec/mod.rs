@@ -1,0 +1,119 @@
+//! The executor, through which layers allocate values and run ops. It may also only trace them, or skip some.
+
+mod checkpointing;
+mod quantize;
+mod swiglu;
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+
+pub(crate) use checkpointing::Kept;
+use fp8_core::abi::Op;
+use fp8_core::{DType, Quantization};
+use fp8_host::{Device, Result, Stream, Tensor};
+pub(crate) use swiglu::KeptSwiGlu;
+
+use crate::quant::{Amaxes, Probe};
+use crate::recompute::{Choices, Origin, Pass, Store, Tracer};
+
+/// Tensor cores want rows that start at multiples of this many bytes.
+const ROW_ALIGNMENT: usize = 16;
+
+pub struct Executor<'a> {
+    stream: &'a Stream,
+    /// The type that values have between ops.
+    activations: DType,
+    training: Option<Training<'a>>,
+    mode: RefCell<Mode<'a>>,
+    /// What the blocks that do not keep everything keep of their weights.
+    weight_stores: RefCell<HashMap<usize, Store>>,
+}
+
+/// How a step with a backward pass keeps and watches its values.
+pub struct Training<'a> {
+    pub choices: &'a Choices,
+    /// Whether SwiGLU's input is kept in FP8.
+    pub fp8_swiglu_input: bool,
+    /// Present under delayed scaling.
+    pub amaxes: Option<Amaxes<'a>>,
+    /// Present in a step that measures its operands.
+    pub probe: Option<&'a Probe>,
+}
+
+/// What becomes of allocations and ops.
+#[derive(Default)]
+enum Mode<'a> {
+    #[default]
+    Direct,
+    Tracing(Tracer),
+    Following(Box<Pass<'a>>),
+}
+
+impl<'a> Executor<'a> {
+    pub(crate) fn new(stream: &'a Stream, activations: DType, training: Option<Training<'a>>) -> Self {
+        Self { stream, activations, training, mode: RefCell::default(), weight_stores: RefCell::default() }
+    }
+
+    pub(crate) fn is_training(&self) -> bool {
+        self.training.is_some()
+    }
+
+    pub(crate) fn device(&self) -> &'a Device {
+        self.stream.device()
+    }
+
+    pub(crate) fn run<'t>(&self, op: impl Into<Op<&'t Tensor>>) -> Result<()> {
+        match &mut *self.mode.borrow_mut() {
+            Mode::Direct => self.stream.run(op)?,
+            Mode::Tracing(tracer) => tracer.ran(&op.into()),
+            Mode::Following(pass) => pass.run(self.stream, op.into())?,
+        }
+        Ok(())
+    }
+
+    /// Runs some `work` with other ranks, where an op with these views would run. Ranks share one plan, so all skip alike.
+    pub(crate) fn communicate(
+        &self,
+        reads: &[&Tensor],
+        writes: &[&Tensor],
+        work: impl FnOnce(&Stream) -> Result<()>,
+    ) -> Result<()> {
+        let runs = match &mut *self.mode.borrow_mut() {
+            Mode::Direct => true,
+            Mode::Tracing(tracer) => {
+                tracer.communicated(reads, writes);
+                false
+            }
+            Mode::Following(pass) => pass.advance(),
+        };
+        if runs { work(self.stream) } else { Ok(()) }
+    }
+
+    fn allocate(&self, origin: Origin, make: impl FnOnce(&Device) -> Result<Tensor>) -> Result<Tensor> {
+        match &mut *self.mode.borrow_mut() {
+            Mode::Direct => make(self.device()),
+            Mode::Tracing(tracer) => make(self.device()).inspect(|tensor| tracer.allocated(tensor, origin)),
+            Mode::Following(pass) => pass.allocate(self.device()),
+        }
+    }
+
+    /// A new tensor, whose contents are unspecified.
+    pub fn tensor(&self, dtype: DType, shape: &[usize]) -> Result<Tensor> {
+        self.allocate(Origin::Unwritten, |device| device.tensor(dtype, shape))
+    }
+
+    /// One of the type that values have between ops.
+    pub fn activation(&self, shape: &[usize]) -> Result<Tensor> {
+        self.tensor(self.activations, shape)
+    }
+
+    /// A new matrix whose rows are aligned for GEMMs, whatever its width.
+    pub(crate) fn aligned_matrix(&self, dtype: DType, [rows, columns]: [usize; 2]) -> Result<Tensor> {
+        let padded = columns.next_multiple_of(ROW_ALIGNMENT / dtype.bytes() as usize);
+        self.tensor(dtype, &[rows, padded])?.slice(1, 0..columns)
+    }
+
+    pub(crate) fn quantized_tensor(&self, how: Quantization, shape: &[usize], origin: Origin) -> Result<Tensor> {
+        self.allocate(origin, |device| device.quantized(how.role.format(device.info().flavor), shape, how.scaling))
+    }
+}

@@ -1,0 +1,123 @@
+//! Makes GEMM operands: the op that produces a matrix writes it in each form that its consumer has asked for.
+
+use fp8_core::abi::{Cast, Op, Outputs, Quantize};
+use fp8_host::{Result, Tensor};
+
+use super::Executor;
+use crate::quant::{Amaxes, Operand, OperandId, Probe, QuantizationSpec};
+use crate::recompute::Origin;
+
+impl<'a> Executor<'a> {
+    /// Runs an op whose result has this `shape`, and has it write that result as `spec` asks.
+    pub(crate) fn produce<'t>(
+        &self,
+        op: impl Into<Op<&'t Tensor>>,
+        shape: &[usize],
+        spec: QuantizationSpec,
+    ) -> Result<Operand> {
+        let Some(probe) = self.probe(spec) else { return self.write(op.into(), shape, spec, Outputs::default()) };
+        // The values that only the probe reads are no part of a block's trace.
+        let spare = (!spec.plain).then(|| self.device().tensor(self.activations, shape)).transpose()?;
+        let result = self.write(op.into(), shape, spec, Outputs { plain: spare.as_ref(), ..Outputs::default() })?;
+        probe.measure(self.stream, spare.as_ref().map_or_else(|| result.values(), Ok)?, &result, spec)?;
+        Ok(result)
+    }
+
+    /// A matrix that exists already, quantized as `spec` asks.
+    pub(crate) fn operand(&self, values: &Tensor, spec: QuantizationSpec) -> Result<Operand> {
+        self.quantize(Quantize::new(values), spec)
+    }
+
+    /// The same for one whose rows come in `groups`.
+    pub(crate) fn grouped_operand(&self, values: &Tensor, groups: &Tensor, spec: QuantizationSpec) -> Result<Operand> {
+        self.quantize(Quantize::new(values).groups(groups), spec)
+    }
+
+    /// The same for weights, which may be more precise than activations. A part of a matrix that has one scale brings
+    /// the `amax` of the whole.
+    pub(crate) fn weight_operand(
+        &self,
+        weight: &Tensor,
+        spec: QuantizationSpec,
+        amax: Option<&Tensor>,
+    ) -> Result<Operand> {
+        let mut values = weight.clone();
+        if spec.plain && weight.dtype() != self.activations {
+            values = self.allocate(origin(spec), |device| device.tensor(self.activations, &weight.shape()))?;
+            self.run(Cast::new(weight, &values))?;
+        }
+        self.quantize(Quantize::new(&values).outputs(Outputs { fixed_amax: amax, ..Outputs::default() }), spec)
+    }
+
+    /// Gives an operand its place among the probe's readings, on a rank that may have no part of it.
+    pub(crate) fn announce_operand(&self, identity: OperandId) {
+        if let Some(probe) = self.training.as_ref().and_then(|training| training.probe) {
+            probe.slot(identity);
+        }
+    }
+
+    /// Room for the transposed copy in `spec`, which an op may write on the side, unless a probe or a history of amaxes
+    /// must see the operand.
+    pub(super) fn unwatched_transpose(
+        &self,
+        [rows, columns]: [usize; 2],
+        spec: QuantizationSpec,
+    ) -> Result<Option<Tensor>> {
+        let how = spec.transposed.filter(|_| self.amaxes().is_none() && self.probe(spec).is_none());
+        how.map(|how| self.quantized_tensor(how, &[columns, rows], origin(spec))).transpose()
+    }
+
+    fn quantize(&self, op: Quantize<&Tensor>, spec: QuantizationSpec) -> Result<Operand> {
+        let copies = match spec.is_quantized() {
+            true => self.write(op.into(), &op.x.shape(), QuantizationSpec { plain: false, ..spec }, op.outputs)?,
+            false => Operand { groups: op.groups.cloned(), ..Operand::default() },
+        };
+        self.probe(spec).map_or(Ok(()), |probe| probe.measure(self.stream, op.x, &copies, spec))?;
+        Ok(Operand { plain: spec.plain.then(|| op.x.clone()), ..copies })
+    }
+
+    /// The `given` plain output and fixed amax are used unless `spec` comes with its own.
+    fn write(
+        &self,
+        op: Op<&Tensor>,
+        shape: &[usize],
+        spec: QuantizationSpec,
+        given: Outputs<&Tensor>,
+    ) -> Result<Operand> {
+        let mut swapped = shape.to_vec();
+        swapped.swap(shape.len() - 2, shape.len() - 1);
+        let plain = || self.allocate(origin(spec), |device| device.tensor(self.activations, shape));
+        // What the backward pass keeps comes first, so that it leaves no hole below itself.
+        let result = Operand {
+            transposed: spec.transposed.map(|how| self.quantized_tensor(how, &swapped, origin(spec))).transpose()?,
+            rows: spec.rows.map(|how| self.quantized_tensor(how, shape, origin(spec))).transpose()?,
+            plain: spec.plain.then(plain).transpose()?,
+            groups: op.output_groups().map(|&groups| groups.clone()),
+        };
+        let (fixed_amax, seen_amax) = match self.amaxes().zip(spec.identity) {
+            Some((amaxes, identity)) => amaxes.of(identity)?,
+            None => (None, None),
+        };
+        self.run(op.with_outputs(Outputs {
+            plain: result.plain.as_ref().or(given.plain),
+            rows: result.rows.as_ref(),
+            transposed: result.transposed.as_ref(),
+            fixed_amax: fixed_amax.as_ref().or(given.fixed_amax),
+            seen_amax: seen_amax.as_ref(),
+        }))?;
+        Ok(result)
+    }
+
+    fn amaxes(&self) -> Option<&Amaxes<'a>> {
+        self.training.as_ref()?.amaxes.as_ref()
+    }
+
+    /// What measures an operand with this `spec`, if this step does. What is recomputed has been measured already.
+    fn probe(&self, spec: QuantizationSpec) -> Option<&'a Probe> {
+        spec.identity.and(self.training.as_ref()?.probe).filter(|_| !self.is_recomputing())
+    }
+}
+
+fn origin(spec: QuantizationSpec) -> Origin {
+    spec.identity.map_or(Origin::Unwritten, Origin::Operand)
+}

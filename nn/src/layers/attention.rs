@@ -1,0 +1,128 @@
+//! Grouped-query attention with rotary positions, which may follow a bias or QK-norm.
+
+use fp8_core::abi::{Rope, RopeBackward};
+use fp8_host::{Result, Tensor};
+
+use super::bias::Bias;
+use super::block::{Backward, Branch};
+use super::core_attention::{self, CoreAttention};
+use super::linear::{self, Linear};
+use super::qk_norm::QkNorm;
+use super::spec::GroupedQuerySpec;
+use crate::context::{Context, MicroBatch, Sequences};
+use crate::params::Layout;
+use crate::quant::{Operand, QuantizationSpec};
+
+pub(crate) struct GroupedQueryAttention {
+    qkv: Linear,
+    bias: Option<Bias>,
+    norm: Option<QkNorm>,
+    core_attention: CoreAttention,
+    heads: usize,
+    kv_heads: usize,
+    head_dim: usize,
+}
+
+struct Saved {
+    qkv: linear::Saved,
+    /// The queries and keys before their norm, if they have one.
+    unnormed: Option<Tensor>,
+    core_attention: core_attention::Saved,
+}
+
+impl GroupedQueryAttention {
+    pub fn new(layout: &mut Layout, module: &str, hidden: usize, spec: GroupedQuerySpec, block: usize) -> Self {
+        let GroupedQuerySpec { heads, kv_heads, head_dim, .. } = spec;
+        let (q, kv) = (heads * head_dim, kv_heads * head_dim);
+        let qkv = Linear::new(layout, module, &[("q_proj", q), ("k_proj", kv), ("v_proj", kv)], hidden);
+        let out = Linear::new(layout, module, &[("o_proj", hidden)], q);
+        let core_attention = CoreAttention { out, scale: (head_dim as f64).sqrt().recip(), block };
+        Self { qkv, bias: None, norm: None, core_attention, heads, kv_heads, head_dim }
+    }
+
+    pub fn with_bias(self, layout: &mut Layout) -> Self {
+        Self { bias: Some(Bias::new(layout, &self.qkv)), ..self }
+    }
+
+    pub fn with_head_norms(self, layout: &mut Layout, module: &str, epsilon: f32) -> Self {
+        Self { norm: Some(QkNorm::new(layout, module, [self.heads, self.head_dim], epsilon)), ..self }
+    }
+
+    fn forward(
+        &self,
+        ctx: &mut Context,
+        x: Operand,
+        residual: &Tensor,
+        sequences: &Sequences,
+    ) -> Result<(Tensor, Saved)> {
+        let (projected, qkv) = self.qkv.forward(ctx, x, None)?;
+        if let Some(bias) = &self.bias {
+            bias.forward(ctx, &projected)?;
+        }
+        let [qk, v] = split_heads(&self.by_head(&projected)?, self.heads + self.kv_heads)?;
+        let (rotated, unnormed) = match &self.norm {
+            Some(norm) => (norm.forward(ctx, &qk, sequences)?, Some(qk)),
+            None => {
+                ctx.exec.run(Rope::new(&qk, &sequences.rope).positions(sequences.positions())).map(|()| (qk, None))?
+            }
+        };
+        let [q, k] = split_heads(&rotated, self.heads)?;
+        let (y, core_attention) = self.core_attention.forward(ctx, [q, k, v], residual, sequences)?;
+        Ok((y, Saved { qkv, unnormed, core_attention }))
+    }
+
+    fn backward(&self, ctx: &mut Context, saved: Saved, grad_y: Operand, sequences: &Sequences) -> Result<Tensor> {
+        let ([tokens, _], rotated_heads) = (grad_y.values()?.dims()?, self.heads + self.kv_heads);
+        let shape = [tokens, (rotated_heads + self.kv_heads) * self.head_dim];
+        let grad_heads = self.by_head(&ctx.exec.activation(&shape)?)?;
+        let [grad_qk, grad_v] = split_heads(&grad_heads, rotated_heads)?;
+        let [grad_q, grad_k] = split_heads(&grad_qk, self.heads)?;
+        self.core_attention.backward(ctx, saved.core_attention, grad_y, [grad_q, grad_k, grad_v])?;
+
+        let rope = RopeBackward::new(&grad_heads, &sequences.rope).rotated_heads(rotated_heads as u64);
+        let (rope, mut spec) = (rope.positions(sequences.positions()), self.qkv.gradient_spec(ctx));
+        spec.plain |= self.bias.is_some();
+        let grad_qkv = match self.norm.as_ref().zip(saved.unnormed) {
+            Some((norm, qk)) => norm.backward(ctx, &qk, rope, spec)?,
+            None => ctx.exec.produce(rope, &shape, spec)?,
+        };
+        drop((grad_heads, grad_qk));
+        if let Some(bias) = &self.bias {
+            bias.backward(ctx, grad_qkv.values()?)?;
+        }
+        self.qkv.backward(ctx, saved.qkv, grad_qkv, None)
+    }
+
+    /// `[tokens, heads * head_dim]` as `[tokens, heads, head_dim]`.
+    fn by_head(&self, packed: &Tensor) -> Result<Tensor> {
+        let [tokens, width] = packed.dims()?;
+        packed.reshape(&[tokens, width / self.head_dim, self.head_dim])
+    }
+}
+
+/// So many `first` heads, and the rest.
+fn split_heads(heads: &Tensor, first: usize) -> Result<[Tensor; 2]> {
+    let [_, count, _] = heads.dims()?;
+    Ok([heads.slice(1, 0..first)?, heads.slice(1, first..count)?])
+}
+
+impl Branch for GroupedQueryAttention {
+    fn input_spec(&self, ctx: &Context) -> QuantizationSpec {
+        self.qkv.input_spec(ctx)
+    }
+
+    fn gradient_spec(&self, ctx: &Context) -> QuantizationSpec {
+        self.core_attention.out.gradient_spec(ctx)
+    }
+
+    fn apply<'a>(
+        &'a self,
+        ctx: &mut Context,
+        x: Operand,
+        residual: &Tensor,
+        batch: &'a MicroBatch,
+    ) -> Result<(Tensor, Backward<'a>)> {
+        let (y, saved) = self.forward(ctx, x, residual, &batch.sequences)?;
+        Ok((y, Box::new(move |ctx, grad_y| self.backward(ctx, saved, grad_y, &batch.sequences))))
+    }
+}

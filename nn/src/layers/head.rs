@@ -1,0 +1,109 @@
+//! The output projection with its loss. Its logits exist one chunk of tokens at a time.
+//!
+//! The forward GEMM is never in FP8, where it would cost a pretrained model 1% of its loss. The two backward GEMMs are
+//! if the recipe's own are, and always with block scales: under one scale for a token, most probabilities would be zero.
+
+use fp8_core::abi::{CrossEntropy, Gemm};
+use fp8_core::{DType, Quantization, Role, ScaleRule, Scaling, Unit};
+use fp8_host::{Result, Tensor};
+
+use crate::context::Context;
+use crate::params::Parameter;
+use crate::quant::{Operand, QuantizationSpec};
+
+/// Enough tokens for the GEMMs to run at full speed.
+const CHUNK_TOKENS: usize = 4096;
+/// A CPU is at full speed with far fewer, and shares its memory.
+const HOST_CHUNK_BYTES: usize = 128 << 20;
+
+/// How the backward GEMMs read the weight and the input.
+const TILES: Quantization =
+    Quantization { role: Role::E4M3, scaling: Scaling { unit: Unit::BLOCK_128X128, rule: ScaleRule::POWER_OF_TWO } };
+
+pub(crate) struct Head {
+    /// `[vocab, width]`: the embedding's own table, if they are tied.
+    pub weight: Parameter,
+}
+
+/// What a batch is scored against.
+pub struct Targets {
+    /// i32, `[tokens]`.
+    pub ids: Tensor,
+    /// f32, `[tokens]`: receives each token's loss.
+    pub losses: Tensor,
+}
+
+/// Asks for the backward pass along with the forward one.
+#[derive(Clone, Copy)]
+pub(crate) struct Backward<'a> {
+    /// One f32: the weight of each token's loss.
+    pub scale: &'a Tensor,
+    /// Receives the gradient of the head's input.
+    pub grad_x: &'a Tensor,
+}
+
+impl Head {
+    /// The logits of every row of `x`, in f32.
+    pub fn logits(&self, ctx: &mut Context, x: &Tensor) -> Result<Tensor> {
+        let weight = ctx.params.operand(self.weight, QuantizationSpec::PLAIN)?.by_rows()?;
+        let ([tokens, _], [vocab, _]) = (x.dims()?, weight.dims()?);
+        let logits = ctx.exec.tensor(DType::F32, &[tokens, vocab])?;
+        ctx.exec.run(Gemm::new(x, &weight, &logits))?;
+        Ok(logits)
+    }
+
+    /// Both passes run chunk by chunk, so that no logit is kept.
+    pub fn loss(&self, ctx: &mut Context, x: &Tensor, targets: &Targets, backward: Option<Backward>) -> Result<()> {
+        let in_fp8 = backward.is_some() && ctx.params.recipe_of(self.weight).products().weight_gradient.is_some();
+        let spec = QuantizationSpec { transposed: in_fp8.then_some(TILES), ..QuantizationSpec::PLAIN };
+        let weight = ctx.params.operand(self.weight, spec)?;
+        let (by_rows, by_columns) =
+            (weight.by_rows()?, ctx.params.by_columns(ctx.params.keep(self.weight, weight, spec))?);
+
+        let ([tokens, _], [vocab, _]) = (x.dims()?, by_rows.dims()?);
+        let chunk = chunk_tokens(ctx, vocab, x.dtype()).min(tokens);
+        for start in (0..tokens).step_by(chunk) {
+            let end = tokens.min(start + chunk);
+            let part = |tensor: &Tensor| tensor.slice(0, start..end);
+            let (x, logits) = (part(x)?, ctx.exec.aligned_matrix(x.dtype(), [end - start, vocab])?);
+            ctx.exec.run(Gemm::new(&x, &by_rows, &logits))?;
+            let (ids, losses) = (part(&targets.ids)?, part(&targets.losses)?);
+            let loss = CrossEntropy::new(&logits, &ids, &losses);
+            let Some(Backward { scale, grad_x }) = backward else {
+                ctx.exec.run(loss)?;
+                continue;
+            };
+            let grad_logits = gradient(ctx, loss.gradient_scale(scale), in_fp8)?;
+            ctx.exec.run(Gemm::new(&grad_logits.by_rows()?, &by_columns, &part(grad_x)?))?;
+            let x = ctx.exec.operand(&x, spec)?;
+            ctx.params.add_to_gradient(self.weight, &grad_logits.by_columns()?, &x.by_columns()?, None)?;
+        }
+        Ok(())
+    }
+}
+
+/// Runs the loss, which writes the gradient of the logits straight to FP8, or else over the logits.
+fn gradient(ctx: &Context, loss: CrossEntropy<&Tensor>, in_fp8: bool) -> Result<Operand> {
+    if !in_fp8 {
+        return ctx.exec.run(loss).map(|()| Operand { plain: Some(loss.logits.clone()), ..Operand::default() });
+    }
+    // Most targets have nearly the same gradient, which a power of two would round the same way for all. Any other scale
+    // keeps a block's largest value exact, and is taken unless the tensor cores can apply only powers of two.
+    let (layout, exact) =
+        (ctx.exec.device().info().scale_layout, Scaling { unit: Unit::BLOCK_1X128, rule: ScaleRule::ANY });
+    let scaling = if layout.of(exact) == layout { exact } else { Scaling { rule: ScaleRule::POWER_OF_TWO, ..exact } };
+    let strips = Some(Quantization { role: Role::E4M3, scaling });
+    ctx.exec.produce(
+        loss,
+        &loss.logits.shape(),
+        QuantizationSpec { rows: strips, transposed: strips, ..Default::default() },
+    )
+}
+
+/// A power of two, so that usual batches divide into equal chunks.
+fn chunk_tokens(ctx: &Context, vocab: usize, dtype: DType) -> usize {
+    let info = ctx.exec.device().info();
+    let budget = if info.host_memory.is_set() { HOST_CHUNK_BYTES } else { info.total_memory as usize / 32 };
+    let fitting = budget / (vocab * dtype.bytes() as usize);
+    1 << fitting.clamp(16, CHUNK_TOKENS).ilog2()
+}

@@ -1,0 +1,156 @@
+//! `Y = X Wᵀ`: the only layer that knows recipes.
+
+use fp8_core::abi::Gemm;
+use fp8_core::{Product, Products, Quantization};
+use fp8_host::{Result, Tensor};
+
+use crate::context::{Context, KeptWeight};
+use crate::params::{Layout, ParamSpec, Parameter, Role};
+use crate::quant::{Operand, OperandId, QuantizationSpec};
+
+pub(crate) struct Linear {
+    /// `[outputs, inputs]`, or a stack of them.
+    pub weight: Parameter,
+    /// It has a matrix for each expert, and its rows come in their groups.
+    stacked: bool,
+}
+
+/// The operands, each only as the backward pass reads it.
+pub(crate) struct Saved {
+    x: Operand,
+    pub weight: KeptWeight,
+}
+
+/// `tokens weightᵀ`, which has its room and has not run.
+pub(crate) struct PendingGemm {
+    tokens: Tensor,
+    weight: Tensor,
+    groups: Option<Tensor>,
+    fast: bool,
+    out: Tensor,
+}
+
+impl PendingGemm {
+    fn new(ctx: &Context, tokens: &Operand, weight: Tensor, fast: bool) -> Result<Self> {
+        let rows = tokens.by_rows()?;
+        let ([m, _], [_, n, _]) = (rows.dims()?, weight.view().as_stack());
+        Ok(Self {
+            out: ctx.exec.activation(&[m, n as usize])?,
+            tokens: rows,
+            weight,
+            groups: tokens.groups.clone(),
+            fast,
+        })
+    }
+
+    pub fn op(&self) -> Gemm<&Tensor> {
+        Gemm::new(&self.tokens, &self.weight, &self.out).groups(self.groups.as_ref()).fast_accumulation(self.fast)
+    }
+
+    fn run(self, ctx: &Context, addend: Option<&Tensor>) -> Result<Tensor> {
+        ctx.exec.run(self.op().addend(addend))?;
+        Ok(self.out)
+    }
+}
+
+impl Linear {
+    /// Packs the modules `prefix.name`, each with its number of outputs, into one.
+    pub fn new(layout: &mut Layout, prefix: &str, modules: &[(&str, usize)], inputs: usize) -> Self {
+        Self { weight: layout.add(ParamSpec::matrix(Role::Linear, parts(prefix, modules), inputs)), stacked: false }
+    }
+
+    /// The same for each of `count` experts, whose modules are `prefix.number.name`.
+    pub fn stack(layout: &mut Layout, prefix: &str, count: usize, modules: &[(&str, usize)], inputs: usize) -> Self {
+        let parts = (0..count).flat_map(|expert| parts(&format!("{prefix}.{expert}"), modules));
+        Self { weight: layout.add(ParamSpec::experts(count, parts.collect(), inputs)), stacked: true }
+    }
+
+    pub fn input_spec(&self, ctx: &Context) -> QuantizationSpec {
+        let Products { forward, weight_gradient, .. } = self.gemms(ctx);
+        spec(ctx, OperandId::Input(self.weight), left(forward), right(weight_gradient))
+    }
+
+    pub fn gradient_spec(&self, ctx: &Context) -> QuantizationSpec {
+        let Products { input_gradient, weight_gradient, .. } = self.gemms(ctx);
+        spec(ctx, OperandId::Gradient(self.weight), left(input_gradient), left(weight_gradient))
+    }
+
+    /// `x Wᵀ + residual`
+    pub fn forward(&self, ctx: &mut Context, x: Operand, residual: Option<&Tensor>) -> Result<(Tensor, Saved)> {
+        let (matmul, saved) = self.matmul(ctx, x)?;
+        Ok((matmul.run(ctx, residual)?, saved))
+    }
+
+    /// `x Wᵀ`, for a caller that runs it with an epilogue.
+    pub fn matmul(&self, ctx: &mut Context, x: Operand) -> Result<(PendingGemm, Saved)> {
+        let Products { forward, input_gradient, .. } = self.gemms(ctx);
+        let spec = spec(ctx, OperandId::Weight(self.weight), right(forward), right(input_gradient));
+        let weight = ctx.params.operand(self.weight, spec)?;
+        let fast = forward.is_some_and(|matmul| matmul.fast_accumulation);
+        let matmul = PendingGemm::new(ctx, &x, weight.by_rows()?, fast)?;
+        Ok((matmul, Saved { x: x.keep_columns(), weight: ctx.params.keep(self.weight, weight, spec) }))
+    }
+
+    /// Adds `Gᵀ X` to the weight's gradient, and returns `G W + addend`.
+    pub fn backward(
+        &self,
+        ctx: &mut Context,
+        saved: Saved,
+        grad_y: Operand,
+        addend: Option<&Tensor>,
+    ) -> Result<Tensor> {
+        let Saved { x, weight } = saved;
+        self.weight_gradient(ctx, &x.by_columns()?, &grad_y)?;
+        drop(x);
+        self.input_gradient(ctx, weight, &grad_y.keep_rows(), addend)
+    }
+
+    /// `G W + addend` (dgrad)
+    pub fn input_gradient(
+        &self,
+        ctx: &Context,
+        weight: KeptWeight,
+        grad_y: &Operand,
+        addend: Option<&Tensor>,
+    ) -> Result<Tensor> {
+        PendingGemm::new(ctx, grad_y, ctx.params.by_columns(weight)?, false)?.run(ctx, addend)
+    }
+
+    /// Adds `Gᵀ X` to the weight's gradient (wgrad).
+    pub fn weight_gradient(&self, ctx: &mut Context, x_by_columns: &Tensor, grad_y: &Operand) -> Result<()> {
+        ctx.params.add_to_gradient(self.weight, &grad_y.by_columns()?, x_by_columns, grad_y.groups.as_ref())
+    }
+
+    fn gemms(&self, ctx: &Context) -> Products {
+        let gemms = ctx.params.recipe_of(self.weight).products();
+        if self.stacked { gemms.grouped() } else { gemms }
+    }
+}
+
+fn parts(prefix: &str, modules: &[(&str, usize)]) -> Vec<(String, usize)> {
+    modules.iter().map(|&(name, outputs)| (format!("{prefix}.{name}.weight"), outputs)).collect()
+}
+
+fn left(matmul: Option<Product>) -> Option<Quantization> {
+    matmul.map(|matmul| matmul.a)
+}
+
+fn right(matmul: Option<Product>) -> Option<Quantization> {
+    matmul.map(|matmul| matmul.b)
+}
+
+/// Only the backward pass reads an operand by columns. A GEMM that is not quantized reads the plain values.
+fn spec(
+    ctx: &Context,
+    identity: OperandId,
+    rows: Option<Quantization>,
+    columns: Option<Quantization>,
+) -> QuantizationSpec {
+    let training = ctx.exec.is_training();
+    QuantizationSpec {
+        plain: rows.is_none() || training && columns.is_none(),
+        rows,
+        transposed: columns.filter(|_| training),
+        identity: Some(identity),
+    }
+}

@@ -1,0 +1,79 @@
+//! Chooses each token's experts, and gives each assignment a row among theirs. It is never in FP8, and scores in f32.
+
+use fp8_core::DType;
+use fp8_core::abi::{Assign, Cast, Gemm, Route, RouteBackward, group_capacity};
+use fp8_host::{Result, Tensor};
+
+use super::spec::ExpertsSpec;
+use crate::context::{Context, KeptWeight, MicroBatch};
+use crate::parallel::Routing;
+use crate::params::{Layout, ParamSpec, Parameter, Role};
+use crate::quant::QuantizationSpec;
+
+pub(crate) struct Router {
+    /// `[experts, width]`.
+    weight: Parameter,
+    /// Steers the choice, and not the weights. It is f32 in every state, since BF16 would lose its steps.
+    bias: Option<Parameter>,
+    /// Its place among the model's routers.
+    pub number: usize,
+    config: ExpertsSpec,
+}
+
+pub(crate) struct Saved {
+    x: Tensor,
+    weight: KeptWeight,
+    logits: Tensor,
+    top_k_indices: Tensor,
+    auxiliary_loss: f64,
+}
+
+impl Router {
+    pub fn new(layout: &mut Layout, module: &str, width: usize, config: ExpertsSpec, number: usize) -> Self {
+        let part = |name: &str| vec![(format!("{module}.{name}"), config.count)];
+        let weight = layout.add(ParamSpec::matrix(Role::Router, part("weight"), width));
+        let bias = ParamSpec::vector(Role::BalancingBias, part("e_score_correction_bias"), 0.0).frozen_in(DType::F32);
+        Self { weight, bias: config.has_bias.then(|| layout.add(bias)), number, config }
+    }
+
+    pub fn forward(&self, ctx: &mut Context, x: &Tensor, batch: &MicroBatch) -> Result<(Routing, Saved)> {
+        let (ExpertsSpec { count, top_k, softmax, normalize, scale, clusters, .. }, [tokens, _]) =
+            (self.config, x.dims()?);
+        let weight = ctx.params.operand(self.weight, QuantizationSpec::PLAIN)?;
+        let logits = ctx.exec.aligned_matrix(DType::F32, [tokens, count])?;
+        ctx.exec.run(Gemm::new(x, weight.values()?, &logits))?;
+        let weight = ctx.params.keep(self.weight, weight, QuantizationSpec::PLAIN);
+
+        let (top_k_indices, weights) =
+            (ctx.exec.tensor(DType::I32, &[tokens, top_k])?, ctx.exec.tensor(DType::F32, &[tokens, top_k])?);
+        let bias = self.bias.map(|bias| ctx.params.weight(bias)).transpose()?;
+        let [clusters, kept] = clusters.unwrap_or_default().map(|count| count as u64);
+        let op = Route::new(&logits, &top_k_indices, &weights).softmax(softmax).normalize(normalize).scale(scale);
+        ctx.exec.run(op.bias(bias.as_ref()).clusters(clusters).kept_clusters(kept))?;
+
+        let rows = group_capacity((tokens * top_k) as u64, count as u64) as usize;
+        let indices = |shape: &[usize]| ctx.exec.tensor(DType::I32, shape);
+        let (groups, slots, sources) = (indices(&[count, 2])?, indices(&[tokens, top_k])?, indices(&[rows])?);
+        ctx.exec.run(Assign::new(&top_k_indices, &groups, &slots, &sources))?;
+        if let Some(loads) = &batch.expert_loads {
+            let own = loads.slice(0, self.number..self.number + 1)?.flatten()?;
+            ctx.exec.run(Cast::new(&groups.slice(1, 1..2)?.flatten()?, &own))?;
+        }
+        let saved = Saved { x: x.clone(), weight, logits, top_k_indices, auxiliary_loss: batch.auxiliary_loss };
+        Ok((Routing { weights, slots, sources, groups }, saved))
+    }
+
+    /// The gradient of `x`, through the weights of the assignments and through the auxiliary loss.
+    pub fn backward(&self, ctx: &mut Context, saved: Saved, groups: &Tensor, grad_weights: &Tensor) -> Result<Tensor> {
+        let (Saved { x, weight, logits, top_k_indices, auxiliary_loss }, config) = (saved, self.config);
+        let grad_logits = ctx.exec.aligned_matrix(x.dtype(), logits.dims()?)?;
+        let op = RouteBackward::new(&logits, &top_k_indices, grad_weights, &grad_logits).softmax(config.softmax);
+        let op = op.normalize(config.normalize).scale(config.scale);
+        ctx.exec.run(op.balance(auxiliary_loss).groups((auxiliary_loss > 0.0).then_some(groups)))?;
+
+        ctx.params.add_to_gradient(self.weight, &grad_logits.transpose(0, 1)?, &x.transpose(0, 1)?, None)?;
+        let grad_x = ctx.exec.activation(&x.shape())?;
+        ctx.exec.run(Gemm::new(&grad_logits, &ctx.params.by_columns(weight)?, &grad_x))?;
+        Ok(grad_x)
+    }
+}

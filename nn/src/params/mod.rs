@@ -1,0 +1,14 @@
+//! A model's parameters: a [`ParamSpec`] says what each is, the [`Layout`] gives it a place that does not depend on the
+//! ranks, the [`Placement`] says which part of it this rank holds, and the [`ParamStore`] holds that part.
+
+mod layout;
+mod placement;
+mod spec;
+mod store;
+
+pub use layout::{Layout, Parameter, Part};
+pub use placement::{Placement, Segment};
+pub(crate) use placement::{deal_experts, overlap};
+pub use spec::{Init, OptimizerGroup, ParamSpec, Role};
+pub(crate) use store::Gradients;
+pub use store::ParamStore;

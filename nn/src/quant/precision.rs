@@ -1,0 +1,20 @@
+//! The recipe of each linear layer.
+
+use std::collections::HashSet;
+
+use fp8_core::Recipe;
+
+use crate::params::Parameter;
+
+pub struct Precision {
+    pub recipe: Recipe,
+    /// The weights of the layers that stay out of FP8.
+    pub in_bf16: HashSet<Parameter>,
+}
+
+impl Precision {
+    /// The recipe of the layer with this weight.
+    pub fn recipe_of(&self, weight: Parameter) -> Recipe {
+        if self.recipe.is_fp8() && self.in_bf16.contains(&weight) { Recipe::Bf16 } else { self.recipe }
+    }
+}
