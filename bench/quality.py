@@ -1,83 +1,67 @@
-"""Trains one setup under several recipes and seeds, and compares each recipe's validation loss with bf16's.
+"""The paired method: how far FP8's loss is from BF16's, to a few hundredths of a percent. `measure.py` runs it.
 
-    python bench/quality.py book.txt -- --model smollm2-135m --tokenizer HuggingFaceTB/SmolLM2-135M
-
-The last tenth of the text's lines is held out. Whatever follows `--` goes to `fp8 train`.
+Runs from random weights part ways by chance, by more than any recipe differs. Runs that branch from one trained
+checkpoint do not. The text is the source of this Python's installed packages, so losses differ between environments.
 """
 
-import argparse
 import json
-import subprocess
+import random
+import shutil
+import site
 import sys
-import tempfile
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from statistics import mean
-from typing import NamedTuple
+from typing import Any
 
-RECIPES = "bf16,tensorwise,delayed,rowwise,rowwise_with_gw_hp,blockwise,tilewise,mxfp8"
+Fp8 = Callable[..., list[dict[str, Any]]]
 
-
-def split(text: Path, folder: Path) -> list[str]:
-    """Writes the two parts, and returns the flags that name them."""
-    lines = text.read_bytes().splitlines(keepends=True)
-    cut = len(lines) * 9 // 10
-    train, val = (folder / f"{part}{text.suffix}" for part in ("train", "val"))
-    train.write_bytes(b"".join(lines[:cut]))
-    val.write_bytes(b"".join(lines[cut:]))
-    return ["--data", str(train), "--val", str(val)]
+MODELS = Path(__file__).resolve().parent / "models"
+# The characters of each part. No document is in two.
+CHARACTERS = {"validation": 3e6, "branch": 25e6, "base": 130e6}
+STEP = ["--seq-len", 1024, "--batch", 16, "--lr", 7e-4]
+BASE = ["--recipe", "bf16", "--steps", 2400, "--schedule", "constant"]
+BRANCH = ["--steps", 400, "--schedule", "linear", "--min-lr", 0]
+RECIPES = ("bf16", "tilewise")
+SEEDS = 3
 
 
-class Outcome(NamedTuple):
-    loss: float
-    # Of any expert in the last tenth of the steps, as a share of the mean.
-    least_load: float | None
+def write_parts(folder: Path) -> None:
+    """As JSON Lines, with a document for each file. The smallest files are mostly stubs, and the largest tables."""
+    files = [path for packages in site.getsitepackages() for path in Path(packages).rglob("*.py")]
+    files = sorted(path for path in files if path.is_file() and 200 < path.stat().st_size < 200_000)
+    random.Random(0).shuffle(files)
+    texts = (path.read_text(encoding="utf-8", errors="replace") for path in files)
+    for part, left in CHARACTERS.items():
+        with (folder / f"{part}.jsonl").open("w", encoding="utf-8") as out:
+            for text in texts:
+                print(json.dumps({"text": text}), file=out)
+                if (left := left - len(text)) <= 0:
+                    break
+            else:
+                sys.exit(f"error: the installed packages are {left / 1e6:.0f} MB of source short; install more")
 
 
-def outcome(command: list[str], log: Path) -> Outcome:
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
-    if result.returncode:
-        sys.exit(f"error: `{' '.join(command)}` failed:\n{result.stderr}")
-    log.write_text(result.stdout)
-    *steps, summary = map(json.loads, result.stdout.splitlines())
-    loads = [step["min_expert_load"] for step in steps[len(steps) * 9 // 10 :] if "min_expert_load" in step]
-    return Outcome(summary["val_loss"], min(loads, default=None))
+def paired_losses(fp8: Fp8, tokenizer: str, folder: Path) -> Iterator[dict[str, Any]]:
+    """The validation loss of each branch, evaluated in `bf16`. The two models share the card, since nothing is timed."""
+    write_parts(folder)
+    for part in CHARACTERS:
+        fp8("tokenize", "--tokenizer", tokenizer, "--data", folder / f"{part}.jsonl", "--out", folder / part)
 
+    def branches(model: str) -> list[dict[str, Any]]:
+        base, run, rows = folder / f"{model}-base", folder / f"{model}-branch", []
+        shape = ["--model", MODELS / f"{model}.json", "--tokenizer", tokenizer]
+        fp8("train", *shape, "--data", folder / "base", *STEP, *BASE, "--out", base)
+        for seed in range(SEEDS):
+            for recipe in RECIPES:
+                flags = [*STEP, *BRANCH, "--recipe", recipe, "--seed", seed]
+                fp8("train", "--model", base / "model", "--data", folder / "branch", *flags, "--out", run)
+                data = ["--data", folder / "validation", "--seq-len", 1024, "--batch", 16]
+                (result,) = fp8("eval", "--model", run / "model", *data, "--recipe", "bf16")
+                rows.append({"model": model, "seed": seed, "recipe": recipe, "loss": result["loss"]})
+                shutil.rmtree(run)
+        return rows
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("text", type=Path)
-    parser.add_argument("--fp8", default=str(Path(__file__).resolve().parents[1] / "target/release/fp8"))
-    parser.add_argument("--recipes", default=RECIPES, help="the first is the baseline")
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--baseline-seeds", type=int, help="[default: --seeds]")
-    parser.add_argument("--logs", type=Path, help="a folder that keeps each run's steps, for plot_losses.py")
-    parser.add_argument("--fp8-swiglu-input", action="store_true", help="for all runs but bf16's")
-    parser.add_argument("--jobs", type=int, default=1, help="runs that share the device at a time")
-    end = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
-    args, train_flags = parser.parse_args(sys.argv[1:end]), sys.argv[end + 1 :]
-
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(args.jobs) as pool:
-        train = [args.fp8, "train", "--json", *split(args.text, Path(folder)), *train_flags]
-        logs, recipes = args.logs or Path(folder), args.recipes.split(",")
-        logs.mkdir(parents=True, exist_ok=True)
-
-        def start(recipe: str, seed: int) -> Future[Outcome]:
-            flags = ["--recipe", recipe, "--seed", str(seed)]
-            flags += ["--fp8-swiglu-input"] if args.fp8_swiglu_input and recipe != "bf16" else []
-            return pool.submit(outcome, train + flags, logs / f"{recipe}.{seed}.jsonl")
-
-        counts = {recipe: args.seeds for recipe in recipes} | {recipes[0]: args.baseline_seeds or args.seeds}
-        runs = {recipe: [start(recipe, seed) for seed in range(count)] for recipe, count in counts.items()}
-        baseline = mean(run.result().loss for run in next(iter(runs.values())))
-        print(f"{'':20}{'mean':>8}{'gap':>9}  by seed")
-        for recipe, seeds in runs.items():
-            losses = [run.result().loss for run in seeds]
-            by_seed = " ".join(f"{loss:.4f}" for loss in losses)
-            loads = [load for run in seeds if (load := run.result().least_load) is not None]
-            by_seed += f"  least expert load {min(loads):.2f}" if loads else ""
-            print(f"{recipe:20}{mean(losses):8.4f}{mean(losses) / baseline - 1:+9.2%}  {by_seed}", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+    with ThreadPoolExecutor() as pool:
+        for rows in pool.map(branches, ("dense", "moe")):
+            yield from rows
