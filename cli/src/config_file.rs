@@ -2,6 +2,7 @@
 //!
 //! Each key is turned into its flag and goes through the parser of the command line, so the two cannot drift apart.
 
+use std::any::TypeId;
 use std::collections::BTreeMap;
 use std::error::Error;
 use std::ffi::OsString;
@@ -16,7 +17,10 @@ use toml::{Spanned, Value};
 use crate::args::Cli;
 use crate::console::Console;
 use crate::failure::{Failure, Result};
-use crate::run_config::RunConfig;
+use crate::run_config::{self, RunConfig};
+
+/// A key with the number of its line, and its value.
+pub type Line = (usize, String, Value);
 
 const MAX_BYTES: u64 = 1 << 24;
 /// Keys that set the same thing, and so count as one.
@@ -41,7 +45,7 @@ pub fn parse_command_line(console: &mut Console) -> Result<(Cli, Vec<OsString>)>
 
     let (command, given) = subcommand(&root, &arguments);
     if let Some(path) = named_config(&given) {
-        arguments.extend(file_flags((&path, read(&path)?), command, run, &given, &mut settled, console)?);
+        arguments.extend(file_flags((&path, run_config::read(&path)?), command, run, &given, &mut settled, console)?);
     }
     let (command, given) = subcommand(&root, &arguments);
     if let Some(out) = resumed_run(&given)
@@ -54,8 +58,8 @@ pub fn parse_command_line(console: &mut Console) -> Result<(Cli, Vec<OsString>)>
         if given.get_flag("no_balance") && saved.text("no_balance") != "true" {
             settled.push("aux_loss".into());
         }
-        let (path, lines) = (RunFolder::config(out), RunConfig::saved_lines(out)?);
-        arguments.extend(file_flags((&path, lines), command, run, &given, &mut settled, console)?);
+        let path = RunFolder::config(out);
+        arguments.extend(file_flags((&path, run_config::read(&path)?), command, run, &given, &mut settled, console)?);
     }
     Ok((Cli::parse_from(&arguments), arguments))
 }
@@ -87,7 +91,7 @@ fn resumed_run(flags: &ArgMatches) -> Option<&PathBuf> {
 ///
 /// `settled` has the keys of the files that win over this one, and gets its own: `false` and `[]` make no flag.
 fn file_flags(
-    (path, lines): (&Path, Vec<(usize, String, Value)>),
+    (path, lines): (&Path, Vec<Line>),
     command: &Command,
     run: &Command,
     given: &ArgMatches,
@@ -131,8 +135,8 @@ fn file_flags(
     Ok(flags)
 }
 
-/// Each key with its line and its value, in the order of the file.
-pub fn read(path: &Path) -> Result<Vec<(usize, String, Value)>> {
+/// The keys, in the order of the file.
+pub fn read(path: &Path) -> Result<Vec<Line>> {
     let bad = |problem: String| Failure::input(format!("{}{problem}", path.display()));
     if fs::metadata(path).is_ok_and(|file| file.len() > MAX_BYTES) {
         return Err(bad(format!(": is larger than the limit of {MAX_BYTES} bytes for a config")));
@@ -168,6 +172,7 @@ fn flags_of(arg: &Arg, value: &Value) -> std::result::Result<Vec<String>, &'stat
     let texts = match (arg.get_action(), value) {
         (ArgAction::SetTrue, Value::Boolean(set)) => return Ok(Vec::from_iter(set.then_some(flag))),
         (ArgAction::SetTrue, _) => return Err("true or false"),
+        (_, Value::Boolean(set)) if arg.get_value_parser().type_id() == TypeId::of::<bool>() => vec![set.to_string()],
         // Without data, the run would learn the manual.
         (_, Value::Array(items)) if items.is_empty() && arg.get_id() == "data" => {
             return Err("a list that is not empty");

@@ -1,5 +1,6 @@
 //! The `config.toml` of a run's folder, which repeats the run and resumes it.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use clap::{Args, Command};
@@ -9,20 +10,18 @@ use toml::Value;
 
 use crate::args::keys::{absolute, flag_of, keys_of};
 use crate::args::{DEFAULT_MODEL, RecipeChoice, TrainArgs};
-use crate::config_file;
+use crate::config_file::{self, Line};
 use crate::console::Console;
 use crate::failure::{Failure, Result};
 
 /// These belong to one attempt or to its machines, and `epochs` has become `steps`. All other flags are saved.
 const NOT_SAVED: [&str; 7] = ["resume", "stop_at", "gpus", "shard_ranks", "expert_ranks", "timeout", "epochs"];
-/// What a run was trained with if its config lacks the key. A new setting whose default changes results needs a line here.
-const IF_ABSENT: [(&str, Value); 3] = [
-    ("aux_loss", Value::Float(0.0)),
-    ("expert_capacity", Value::Float(3.0)),
-    ("fp8_swiglu_input", Value::Boolean(false)),
-];
+/// The first line of the file.
+const HEADING: &str = "# To repeat this run: fp8 train --config THIS_FILE --out NEW_FOLDER\n";
+/// A default that changes results needs a new version, and a step in [`migrate`].
+const VERSION: i64 = 2;
 
-/// Every default is spelled out and every path is absolute, so that it means the same from any folder and in any release.
+/// Defaults are spelled out and paths are absolute, so that it means the same from any folder and in any release.
 pub struct RunConfig(Vec<(String, Value)>);
 
 impl RunConfig {
@@ -42,19 +41,8 @@ impl RunConfig {
 
     /// What the run in `out` has, if it got as far as writing it.
     pub fn saved(out: &Path) -> Result<Option<Self>> {
-        let entries = RunFolder::config(out).exists().then(|| Self::saved_lines(out)).transpose()?;
+        let entries = RunFolder::config(out).exists().then(|| read(&RunFolder::config(out))).transpose()?;
         Ok(entries.map(|entries| Self(entries.into_iter().map(|(_, key, value)| (key, value)).collect())))
-    }
-
-    /// The same with the line of each key, which is 0 for one that the file only implies.
-    pub fn saved_lines(out: &Path) -> Result<Vec<(usize, String, Value)>> {
-        let mut entries = config_file::read(&RunFolder::config(out))?;
-        for (key, value) in IF_ABSENT {
-            if entries.iter().all(|(_, other, _)| other.replace('-', "_") != key) {
-                entries.push((0, key.into(), value));
-            }
-        }
-        Ok(entries)
     }
 
     fn get(&self, key: &str) -> Option<&Value> {
@@ -85,7 +73,7 @@ impl RunConfig {
 
     /// Starts a new folder with it, or writes it into the one that is `resumed` and says what has changed.
     pub fn write(&self, out: &Path, resumed: Option<RunFolder>, console: &mut Console) -> Result<RunFolder> {
-        let mut text = String::from("# To repeat this run: fp8 train --config THIS_FILE --out NEW_FOLDER\n");
+        let mut text = format!("{HEADING}version = {VERSION}\n");
         text.extend(self.0.iter().map(|(key, value)| format!("{key} = {value}\n")));
         let Some(folder) = resumed else { return Ok(RunFolder::create(out, &text, &console.ranks(), console)?) };
         if folder.step() == 0 {
@@ -101,6 +89,42 @@ impl RunConfig {
         folder.set_config(&text)?;
         Ok(folder)
     }
+}
+
+/// The keys of a config. One that a run has written gets those that keep its meaning in this release.
+pub fn read(path: &Path) -> Result<Vec<Line>> {
+    let mut lines = config_file::read(path)?;
+    let Some(position) = lines.iter().position(|(_, key, _)| key == "version") else {
+        let is_a_runs = path.with_file_name("checkpoints").is_dir()
+            || fs::read_to_string(path).is_ok_and(|text| text.contains(HEADING.trim_end()));
+        return Ok(if is_a_runs { migrate(lines) } else { lines });
+    };
+    match lines.remove(position) {
+        (.., Value::Integer(VERSION)) => Ok(lines),
+        (line, _, version) => Err(Failure::input(format!(
+            "{}:{line}: `version` is {version}, and this fp8 reads {VERSION}; use the release that wrote it",
+            path.display()
+        ))),
+    }
+}
+
+/// Spells out what a config without a version implied. Those keys are on line 0.
+fn migrate(mut lines: Vec<Line>) -> Vec<Line> {
+    let position = |lines: &[Line], wanted| lines.iter().position(|(_, key, _)| key.replace('-', "_") == wanted);
+    for (key, value) in
+        [("aux_loss", Value::Float(0.0)), ("fp8_swiglu_input", false.into()), ("bf16_layers", Value::Array(Vec::new()))]
+    {
+        if position(&lines, key).is_none() {
+            lines.push((0, key.into(), value));
+        }
+    }
+    // All of the head's GEMMs were in BF16.
+    match position(&lines, "bf16_layers").map(|position| &mut lines[position].2) {
+        Some(Value::Array(names)) if !names.contains(&"lm_head".into()) => names.push("lm_head".into()),
+        Some(Value::String(names)) => *names += ",lm_head",
+        _ => {}
+    }
+    lines
 }
 
 /// What `--recipe auto` chose for the run in `out`. Timing it again could change the run halfway.

@@ -3,6 +3,7 @@
 use fp8_core::DType;
 use fp8_host::{Device, Stream, Tensor};
 use fp8_nn::context::{Documents, MicroBatch, Sequences};
+use fp8_nn::layers::{Targets, TargetsFirst};
 
 use crate::data::Batch;
 use crate::error::{Result, refuse};
@@ -10,24 +11,35 @@ use crate::error::{Result, refuse};
 /// In i32. Parts of equal alignment let the ops of all micro-batches share their plans.
 const ALIGNMENT: usize = 4;
 
-/// The parts of a micro-batch's row. It has the last two if documents are masked.
-const INPUTS: usize = 0;
-const TARGETS: usize = 1;
-const POSITIONS: usize = 2;
-const OFFSETS: usize = 3;
+/// The parts of a micro-batch's row. It has only the first two unless documents are masked, as chats are.
+#[derive(Clone, Copy)]
+enum Part {
+    Inputs,
+    Targets,
+    Positions,
+    /// Those of [`TargetsFirst`].
+    SortedTokens,
+    SortedRows,
+    /// The only one that has not an entry for each token.
+    Offsets,
+}
 
-/// Room for some micro-batches, each of so many `sequences`.
+/// Room for some micro-batches.
 pub(crate) struct Feed {
     /// i32, with a row for each micro-batch.
     numbers: Tensor,
+    /// Of one micro-batch.
     sequences: usize,
-    /// The lengths of a row's parts.
-    parts: Vec<usize>,
+    tokens: usize,
+    /// The most documents that a sequence has, or 0 if they are not masked.
+    documents: usize,
     /// The entries of each micro-batch's offsets that its ops get.
-    entries: Vec<usize>,
+    offsets: Vec<usize>,
+    /// Each one's tokens with a target.
+    scored: Vec<usize>,
 }
 
-/// The numbers of documents, per sequence, that a table of offsets may have room for, if a sequence has at `most` so many.
+/// The numbers of documents, per sequence, that a table of offsets may have room for, if one has at `most` so many.
 ///
 /// Empty documents cost a GPU time, so a micro-batch gets the shortest table that holds its own. There are only a few,
 /// so that each is planned before the first step.
@@ -36,57 +48,86 @@ pub(crate) fn table_sizes(most: usize) -> impl Iterator<Item = usize> {
 }
 
 impl Feed {
-    /// `documents` is the most that a sequence has, or 0 if they are not masked.
     pub fn new(device: &Device, [micro_batches, sequences, seq_len]: [usize; 3], documents: usize) -> Result<Self> {
-        let mut parts = vec![sequences * seq_len; 2];
-        if documents > 0 {
-            parts.extend([sequences * seq_len, sequences * documents + 1]);
-        }
-        let entries = vec![sequences * documents + 1; micro_batches];
-        let width = parts.iter().map(|length| length.next_multiple_of(ALIGNMENT)).sum();
-        Ok(Self { numbers: device.tensor(DType::I32, &[micro_batches, width])?, sequences, parts, entries })
+        let (tokens, offsets) = (sequences * seq_len, sequences * documents + 1);
+        let width = match documents {
+            0 => Part::Positions.start(tokens),
+            _ => Part::Offsets.start(tokens) + offsets.next_multiple_of(ALIGNMENT),
+        };
+        let numbers = device.tensor(DType::I32, &[micro_batches, width])?;
+        let (offsets, scored) = (vec![offsets; micro_batches], vec![tokens; micro_batches]);
+        Ok(Self { numbers, sequences, tokens, documents, offsets, scored })
     }
 
     pub fn upload(&mut self, stream: &Stream, batch: &Batch) -> Result<()> {
-        let (tokens, mut numbers) = (self.parts[INPUTS], Vec::with_capacity(self.numbers.elements()));
-        for (first, entries) in (0..batch.inputs.len()).step_by(tokens).zip(&mut self.entries) {
+        let ([_, width], tokens) = (self.numbers.dims()?, self.tokens);
+        // The documents that are not needed are empty, and lie at the end.
+        let mut numbers = vec![tokens as i32; self.numbers.elements()];
+        for (number, row) in numbers.chunks_mut(width).enumerate() {
+            let mut write =
+                |part: Part, values: &[i32]| row[part.start(tokens)..][..values.len()].copy_from_slice(values);
             let [inputs, targets, positions] =
-                [&batch.inputs, &batch.targets, &batch.positions].map(|all| &all[first..first + tokens]);
+                [&batch.inputs, &batch.targets, &batch.positions].map(|all| &all[number * tokens..][..tokens]);
+            write(Part::Inputs, inputs);
+            if self.documents == 0 {
+                write(Part::Targets, targets);
+                continue;
+            }
+
             let offsets: Vec<_> = (0..).zip(positions).filter(|(_, at)| **at == 0).map(|(token, _)| token).collect();
-            if let Some(longest) = self.parts.get(OFFSETS) {
-                let mut tables = table_sizes((longest - 1) / self.sequences).map(|size| size * self.sequences + 1);
-                let Some(fitting) = tables.find(|&length| length > offsets.len()) else {
-                    refuse!("a micro-batch has {} documents, more than the run has room for", offsets.len());
-                };
-                *entries = fitting;
-            }
-            for (part, length) in [inputs, targets, positions, &offsets].into_iter().zip(&self.parts) {
-                // The documents that are not needed are empty, and lie at the end.
-                let end = numbers.len() + length.next_multiple_of(ALIGNMENT);
-                numbers.extend(part);
-                numbers.resize(end, tokens as i32);
-            }
+            let mut tables = table_sizes(self.documents).map(|size| size * self.sequences + 1);
+            let Some(fitting) = tables.find(|&length| length > offsets.len()) else {
+                refuse!("a micro-batch has {} documents, more than the run has room for", offsets.len());
+            };
+            self.offsets[number] = fitting;
+            write(Part::Positions, positions);
+            write(Part::Offsets, &offsets);
+
+            let (scored, others): (Vec<_>, Vec<_>) =
+                (0..tokens as i32).partition(|&token| targets[token as usize] >= 0);
+            let (sorted, mut rows) = ([&scored[..], &others].concat(), vec![tokens as i32; tokens]);
+            (0..).zip(&scored).for_each(|(row, &token)| rows[token as usize] = row);
+            self.scored[number] = scored.len();
+            write(Part::Targets, &sorted.iter().map(|&token| targets[token as usize]).collect::<Vec<_>>());
+            write(Part::SortedTokens, &sorted);
+            write(Part::SortedRows, &rows);
         }
         Ok(stream.upload(&self.numbers, &numbers)?)
     }
 
     pub fn micro_batch(&self, number: usize, rope: &Tensor) -> Result<MicroBatch> {
         let mut documents = None;
-        if self.parts.len() > POSITIONS {
-            let offsets = self.part(number, OFFSETS)?.slice(0, 0..self.entries[number])?;
-            documents = Some(Documents { positions: self.part(number, POSITIONS)?, offsets });
+        if self.documents > 0 {
+            documents = Some(Documents {
+                positions: self.part(number, Part::Positions)?,
+                offsets: self.part(number, Part::Offsets)?,
+            });
         }
         let sequences = Sequences { count: self.sequences, rope: rope.clone(), kv_cache: None, documents };
-        Ok(MicroBatch::new(self.part(number, INPUTS)?, sequences))
+        Ok(MicroBatch::new(self.part(number, Part::Inputs)?, sequences))
     }
 
-    pub fn targets(&self, number: usize) -> Result<Tensor> {
-        self.part(number, TARGETS)
+    /// Those of a micro-batch, whose `losses` go there.
+    pub fn targets(&self, number: usize, losses: Tensor) -> Result<Targets> {
+        let mut order = None;
+        if self.documents > 0 {
+            let (tokens, rows) = (self.part(number, Part::SortedTokens)?, self.part(number, Part::SortedRows)?);
+            order = Some(TargetsFirst { tokens, rows, count: self.scored[number] });
+        }
+        Ok(Targets { ids: self.part(number, Part::Targets)?, losses, order })
     }
 
-    fn part(&self, number: usize, part: usize) -> Result<Tensor> {
-        let start = self.parts[..part].iter().map(|length| length.next_multiple_of(ALIGNMENT)).sum();
-        Ok(self.numbers.slice(0, number..number + 1)?.flatten()?.slice(0, start..start + self.parts[part])?)
+    fn part(&self, number: usize, part: Part) -> Result<Tensor> {
+        let length = if let Part::Offsets = part { self.offsets[number] } else { self.tokens };
+        let start = part.start(self.tokens);
+        Ok(self.numbers.slice(0, number..number + 1)?.flatten()?.slice(0, start..start + length)?)
+    }
+}
+
+impl Part {
+    /// Its place in the row of a micro-batch of so many `tokens`.
+    fn start(self, tokens: usize) -> usize {
+        self as usize * tokens.next_multiple_of(ALIGNMENT)
     }
 }
 

@@ -5,7 +5,7 @@ use std::path::Path;
 use fp8_core::{DType, Recipe};
 use fp8_host::{Ranks, Stream, Tensor};
 use fp8_nn::context::{Context, Replica};
-use fp8_nn::layers::{Decoder, Targets};
+use fp8_nn::layers::Decoder;
 use fp8_nn::mesh::{Mesh, total};
 use fp8_nn::parallel::{ExpertCapacity, Overflow};
 use fp8_nn::params::ParamStore;
@@ -159,8 +159,7 @@ impl<'a> Model<'a> {
             let mut feed =
                 Feed::new(self.stream().device(), [1, count, corpus.seq_len()], corpus.documents_per_window())?;
             feed.upload(self.stream(), &batch)?;
-            let targets =
-                Targets { ids: feed.targets(0)?, losses: ctx.exec.tensor(DType::F32, &[batch.inputs.len()])? };
+            let targets = feed.targets(0, ctx.exec.tensor(DType::F32, &[batch.inputs.len()])?)?;
             self.decoder.score(&mut ctx, &feed.micro_batch(0, &rope)?, &targets)?;
             sum += self.stream().download::<f32>(&targets.losses)?.into_iter().map(f64::from).sum::<f64>();
             counted += batch.counted() as u64;

@@ -48,7 +48,7 @@ pub struct WindowArgs {
     /// Tokens in a sequence [default: 512, or what the longest chat needs, within the model's context]
     #[arg(long, value_name = "N")]
     pub seq_len: Option<usize>,
-    /// Sequences that the device takes at once [default: 2048 tokens' worth, from 1 to 4]
+    /// Sequences that the device takes at once [default: 2048 tokens' worth, from 1 to 4; to train on a GPU, the fastest that fits]
     #[arg(long, value_name = "N")]
     pub batch: Option<usize>,
     /// Stop attention at the end of each document of text, as is always done for chats

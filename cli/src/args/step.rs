@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::Args;
 use fp8_core::Recipe;
 use fp8_host::Stream;
-use fp8_models::{Progress, Settings, Source, State};
+use fp8_models::{Corpus, Progress, Settings, Source, State};
 use serde::Serialize;
 
 use super::values::{pair, positive, recipe_choice, recipe_help, state};
@@ -46,7 +46,7 @@ pub struct StepArgs {
     #[command(flatten)]
     #[serde(flatten)]
     pub windows: WindowArgs,
-    /// Micro-batches in a step, on each rank [default: 1]
+    /// Micro-batches in a step, on each rank [default: 1, or as the default --batch needs]
     #[arg(long, value_name = "N")]
     pub grad_accum: Option<usize>,
     /// Sequences in a step on all ranks together, in place of --grad-accum
@@ -67,9 +67,9 @@ pub struct StepArgs {
     /// The factor on an auxiliary loss that evens out the experts' load [default: 0.01 from random weights, else the model's]
     #[arg(long, value_name = "X")]
     pub aux_loss: Option<f64>,
-    /// Keep SwiGLU's input in FP8 for the backward pass, which halves it and changes the gradients a little
-    #[arg(long)]
-    pub fp8_swiglu_input: bool,
+    /// Whether SwiGLU's input is kept in FP8 for the backward pass, which halves it [default: in the FP8 layers]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub fp8_swiglu_input: Option<bool>,
     /// Take at most so many GiB of the device's memory [default: all that is free]
     #[arg(long, value_name = "GIB", value_parser = positive)]
     pub memory: Option<f64>,
@@ -124,6 +124,8 @@ impl StepArgs {
             defaults.aux_loss = 0.0;
         }
         let mut settings = keys::overlay(defaults, self)?;
+        settings.fp8_swiglu_input = self.fp8_swiglu_input == Some(true);
+        settings.exact_swiglu_input = self.fp8_swiglu_input == Some(false);
         settings.memory = self.memory.map(|gib| (gib * f64::from(1 << 30)) as u64);
         self.deal(settings, ranks, console)
     }
@@ -136,6 +138,18 @@ impl StepArgs {
             console.note(&format!("the global batch of {windows} sequences makes --grad-accum {grad_accum}"));
         }
         Ok(settings)
+    }
+
+    /// Fits the step to the device, unless a flag has set its size.
+    pub fn size_step(
+        &self,
+        stream: &Stream,
+        source: &Source,
+        settings: Settings,
+        data: Option<&Corpus>,
+    ) -> Result<Settings> {
+        let is_given = self.windows.batch.or(self.grad_accum).or(self.global_batch).is_some();
+        Ok(if is_given { settings } else { settings.sized_for(stream, source, data)? })
     }
 
     pub fn choose_recipe(

@@ -35,6 +35,7 @@ pub fn run(args: &BenchTrainArgs, console: &mut Console) -> Result<()> {
     }
     let mut settings = args.step.settings(&mut source, console)?;
     let stream = args.step.device.open(Some(settings.recipe), console)?;
+    settings = args.step.size_step(&stream, &source, settings, None)?;
     settings.recipe = args.step.choose_recipe(&stream, &mut source, settings, console)?;
     let mut trainer = Trainer::new(&stream, &source, settings, None, console)?;
     let timing = trainer.benchmark(args.untimed, args.steps)?;

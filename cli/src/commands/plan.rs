@@ -50,6 +50,7 @@ pub fn run(args: &PlanArgs, console: &mut Console) -> Result<()> {
         None => args.step.device.open(Some(settings.recipe), console)?,
     }
     .with_ranks(&ranks);
+    settings = args.step.size_step(&stream, &source, settings, None)?;
     settings.recipe = args.step.choose_recipe(&stream, &mut source, settings, console)?;
     let plan = MemoryPlan::new(&stream, &source, settings, console)?;
 
@@ -82,6 +83,8 @@ pub fn run(args: &PlanArgs, console: &mut Console) -> Result<()> {
         "card": device.info().name.as_str(),
         "model": model,
         "layers": source.config().layers(),
+        "batch": settings.batch,
+        "grad_accum": settings.grad_accum,
         "recipe": recipe.name(),
         "bf16_layers": source.bf16_layers(),
         "state": state,

@@ -72,11 +72,14 @@ pub fn attempt(args: &TrainArgs, read: &mut Option<Corpora>, console: &mut Conso
     if data.has_chats() {
         source.stop_after_turns(console)?;
     }
-    let course = course(args, &source, &settings, &data)?;
-    resumed.as_ref().map_or(Ok(()), |folder| folder.admit(&settings, &data, &course))?;
 
     let stream = args.step.device.open(Some(settings.recipe), console)?;
     let done = resumed.as_ref().map_or(0, RunFolder::step);
+    if done == 0 {
+        settings = args.step.size_step(&stream, &source, settings, Some(&data))?;
+    }
+    let course = course(args, &source, &settings, &data)?;
+    resumed.as_ref().map_or(Ok(()), |folder| folder.admit(&settings, &data, &course))?;
     settings.recipe = match args.out.as_ref().filter(|_| done > 0 && args.step.recipe == RecipeChoice::Auto) {
         Some(out) => {
             let recipe = run_config::chosen_recipe(out, &mut source)?;

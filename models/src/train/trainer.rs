@@ -252,7 +252,7 @@ impl<'a> Trainer<'a> {
             fixed: fixed.map(|slot| slot.on_device.clone()),
             seen: seen.on_device.clone(),
         });
-        let fp8_swiglu_input = self.settings.fp8_swiglu_input;
+        let fp8_swiglu_input = self.settings.swiglu_input_in_fp8();
         let training = Training { choices: &self.plan.choices, fp8_swiglu_input, amaxes, probe };
         Ok(Context::training(&self.model.replica, &self.gradients, training)?)
     }
@@ -268,7 +268,7 @@ impl<'a> Trainer<'a> {
     pub(super) fn targets(&self, number: usize) -> Result<Targets> {
         let tokens = self.settings.batch * self.settings.seq_len;
         let losses = self.results.token_losses.on_device.slice(0, number * tokens..(number + 1) * tokens)?;
-        Ok(Targets { ids: self.feed.targets(number)?, losses })
+        self.feed.targets(number, losses)
     }
 
     /// One f32: the weight of each token's loss.

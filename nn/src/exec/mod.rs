@@ -32,8 +32,8 @@ pub struct Executor<'a> {
 /// How a step with a backward pass keeps and watches its values.
 pub struct Training<'a> {
     pub choices: &'a Choices,
-    /// Whether SwiGLU's input is kept in FP8.
-    pub fp8_swiglu_input: bool,
+    /// Whether SwiGLU's input is kept in FP8. By default it is where the GEMMs around it read FP8.
+    pub fp8_swiglu_input: Option<bool>,
     /// Present under delayed scaling.
     pub amaxes: Option<Amaxes<'a>>,
     /// Present in a step that measures its operands.

@@ -28,7 +28,8 @@ impl Executor<'_> {
     /// Runs the GEMM that gives `[gate | up]` with `silu(gate) * up` in its epilogue, and writes that as `spec` asks.
     pub(crate) fn swiglu(&self, gate_up: Gemm<&Tensor>, spec: QuantizationSpec) -> Result<(Operand, KeptSwiGlu)> {
         let (op, shape) = (gate_up.swiglu(true), half_of(gate_up.out)?);
-        if self.training.as_ref().is_some_and(|training| training.fp8_swiglu_input) {
+        let is_between_fp8_gemms = op.a.dtype().is_fp8() && spec.transposed.is_some();
+        if self.training.as_ref().is_some_and(|training| training.fp8_swiglu_input.unwrap_or(is_between_fp8_gemms)) {
             let quantized = self.quantized_tensor(KEPT_INPUT, &op.out.shape(), Origin::Named("swiglu input"))?;
             let hidden = self.produce(op.image(&quantized).scratch(true), &shape, spec.only_rows())?;
             return Ok((hidden, KeptSwiGlu { gate_up: quantized, hidden: None, spec }));

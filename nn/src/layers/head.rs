@@ -3,7 +3,7 @@
 //! The forward GEMM is never in FP8, where it would cost a pretrained model 1% of its loss. The two backward GEMMs are
 //! if the recipe's own are, and always with block scales: under one scale for a token, most probabilities would be zero.
 
-use fp8_core::abi::{CrossEntropy, Gemm};
+use fp8_core::abi::{CrossEntropy, Embedding, Fill, Gemm};
 use fp8_core::{DType, Quantization, Role, ScaleRule, Scaling, Unit};
 use fp8_host::{Result, Tensor};
 
@@ -31,6 +31,18 @@ pub struct Targets {
     pub ids: Tensor,
     /// f32, `[tokens]`: receives each token's loss.
     pub losses: Tensor,
+    /// Present if tokens may lack a target, as those of a prompt do. The `ids` and `losses` are then in its order.
+    pub order: Option<TargetsFirst>,
+}
+
+/// An order of the tokens in which those with a target come first, so that the others skip the head.
+pub struct TargetsFirst {
+    /// i32, `[tokens]`: the token in each row.
+    pub tokens: Tensor,
+    /// i32, `[tokens]`: the row of each token, or the number of tokens for one without a target.
+    pub rows: Tensor,
+    /// The tokens with a target.
+    pub count: usize,
 }
 
 /// Asks for the backward pass along with the forward one.
@@ -52,8 +64,23 @@ impl Head {
         Ok(logits)
     }
 
-    /// Both passes run chunk by chunk, so that no logit is kept.
+    /// Writes each token's loss, and with `backward` also runs that pass.
     pub fn loss(&self, ctx: &mut Context, x: &Tensor, targets: &Targets, backward: Option<Backward>) -> Result<()> {
+        let Some(order) = &targets.order else { return self.in_chunks(ctx, x, targets, backward) };
+        // A table's rows are gathered by the op that embeds tokens.
+        let ([tokens, width], sorted) = (x.dims()?, ctx.exec.activation(&x.shape())?);
+        ctx.exec.run(Embedding::new(&order.tokens, x, &sorted))?;
+        ctx.exec.run(Fill::new(&targets.losses))?;
+        let Some(Backward { scale, grad_x }) = backward else { return self.in_chunks(ctx, &sorted, targets, None) };
+
+        let grad_sorted = ctx.exec.activation(&[tokens + 1, width])?;
+        ctx.exec.run(Fill::new(&grad_sorted.slice(0, tokens..tokens + 1)?))?;
+        self.in_chunks(ctx, &sorted, targets, Some(Backward { scale, grad_x: &grad_sorted }))?;
+        ctx.exec.run(Embedding::new(&order.rows, &grad_sorted, grad_x))
+    }
+
+    /// Both passes run chunk by chunk, so that no logit is kept.
+    fn in_chunks(&self, ctx: &mut Context, x: &Tensor, targets: &Targets, backward: Option<Backward>) -> Result<()> {
         let in_fp8 = backward.is_some() && ctx.params.recipe_of(self.weight).products().weight_gradient.is_some();
         let spec = QuantizationSpec { transposed: in_fp8.then_some(TILES), ..QuantizationSpec::PLAIN };
         let weight = ctx.params.operand(self.weight, spec)?;
@@ -61,8 +88,10 @@ impl Head {
             (weight.by_rows()?, ctx.params.by_columns(ctx.params.keep(self.weight, weight, spec))?);
 
         let ([tokens, _], [vocab, _]) = (x.dims()?, by_rows.dims()?);
-        let chunk = chunk_tokens(ctx, vocab, x.dtype()).min(tokens);
-        for start in (0..tokens).step_by(chunk) {
+        let chunk = chunk_tokens(ctx, vocab, x.dtype());
+        // Only whole chunks are skipped, so that their shapes are planned. One always runs, to start the gradient.
+        let (chunk, scored) = targets.order.as_ref().map_or((chunk, tokens), |order| (chunk / 2, order.count.max(1)));
+        for start in (0..scored).step_by(chunk) {
             let end = tokens.min(start + chunk);
             let part = |tensor: &Tensor| tensor.slice(0, start..end);
             let (x, logits) = (part(x)?, ctx.exec.aligned_matrix(x.dtype(), [end - start, vocab])?);

@@ -26,4 +26,4 @@ mod router;
 pub mod spec;
 
 pub use decoder::{Activations, Decoder, EMBEDDING_WEIGHT, HEAD_WEIGHT};
-pub use head::Targets;
+pub use head::{Targets, TargetsFirst};

@@ -13,4 +13,4 @@ mod trace;
 pub use order::{Candidate, Choices, RecomputeOrder};
 pub(crate) use pass::{Pass, Run, Store};
 pub(crate) use trace::Tracer;
-pub use trace::{Origin, Trace, Value};
+pub use trace::{BANDWIDTH, Origin, Trace, Value};

@@ -11,7 +11,7 @@ use crate::quant::OperandId;
 const FP8_GEMM: f64 = 1250e12;
 const BF16_GEMM: f64 = 680e12;
 const ATTENTION: f64 = 610e12;
-const BANDWIDTH: f64 = 2700e9;
+pub const BANDWIDTH: f64 = 2700e9;
 const NETWORK: f64 = 50e9;
 const LAUNCH_SECONDS: f64 = 3e-6;
 

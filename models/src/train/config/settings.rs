@@ -88,8 +88,12 @@ pub struct Settings {
     pub balance: bool,
     /// The factor on each router's auxiliary loss; 0 for none. By default it is what keeps the model's experts balanced.
     pub aux_loss: f64,
-    /// Whether SwiGLU's input is kept in FP8 for the backward pass, which halves it and changes the gradients a little.
+    /// Keeps SwiGLU's input in FP8 for the backward pass in every layer, and not only between GEMMs that read FP8.
+    #[serde(skip)]
     pub fp8_swiglu_input: bool,
+    /// Keeps it in FP8 in no layer, which doubles its memory.
+    #[serde(skip)]
+    pub exact_swiglu_input: bool,
     /// The most bytes that the run may take, if that is less than the device has. It changes no result.
     #[serde(rename = "memory_bytes")]
     pub memory: Option<u64>,
@@ -120,6 +124,7 @@ impl Settings {
             balance: true,
             aux_loss: config.aux_loss,
             fp8_swiglu_input: false,
+            exact_swiglu_input: false,
             memory: None,
             seed: 0,
             health_every: 100,
@@ -160,6 +165,11 @@ impl Settings {
         self.local_sequences().saturating_mul(self.seq_len)
     }
 
+    /// Whether SwiGLU's input is kept in FP8, unless that is left to each layer's recipe.
+    pub(crate) fn swiglu_input_in_fp8(&self) -> Option<bool> {
+        (self.fp8_swiglu_input || self.exact_swiglu_input).then_some(self.fp8_swiglu_input)
+    }
+
     pub(crate) fn hyperparameters(&self) -> Hyperparameters {
         let &Self { betas, weight_decay, clip, seed, .. } = self;
         Hyperparameters { betas, weight_decay, clip, seed }
@@ -193,6 +203,9 @@ impl Settings {
         }
         if !self.betas.iter().all(|beta| (0.0..1.0).contains(beta)) {
             refuse!("{BETAS} must be at least 0 and below 1, not {},{}", self.betas[0], self.betas[1]);
+        }
+        if self.fp8_swiglu_input && self.exact_swiglu_input {
+            refuse!("SwiGLU's input cannot be kept both in FP8 and exactly; set only one of the two");
         }
         not_negative(WEIGHT_DECAY, self.weight_decay)?;
         not_negative(EXPERT_CAPACITY, self.expert_capacity)?;

@@ -6,6 +6,7 @@
 mod auto_recipe;
 mod memory_plan;
 mod refusal;
+mod step_size;
 
 use fp8_core::Recipe;
 use fp8_host::{Detours, Ranks, Stream};

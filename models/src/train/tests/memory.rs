@@ -49,6 +49,7 @@ fn no_choice_changes_a_bit() {
         for (state, fp8_swiglu_input) in [(State::Fp32, false), (State::Bf16, false), (State::Fp32, true)] {
             let settings = Settings {
                 fp8_swiglu_input,
+                exact_swiglu_input: !fp8_swiglu_input,
                 aux_loss: 0.01,
                 health_every: 100 * u64::from(state == State::Fp32),
                 ..settings(recipe, [7, 2, 3])
@@ -111,7 +112,11 @@ fn swiglus_input_in_fp8_saves_memory_and_moves_the_gradients_a_little_but_not_th
     for (family, recipe) in [("llama", Recipe::Fp32), ("llama", Recipe::Tilewise), ("deepseek", Recipe::Tensorwise)] {
         let source = reference_of(family);
         let [(loss, exact), (same_loss, rounded)] = [false, true].map(|fp8_swiglu_input| {
-            let mut trainer = trainer(&cpu(), &source, Settings { fp8_swiglu_input, ..settings(recipe, [48, 4, 1]) });
+            let mut trainer = trainer(
+                &cpu(),
+                &source,
+                Settings { fp8_swiglu_input, exact_swiglu_input: !fp8_swiglu_input, ..settings(recipe, [48, 4, 1]) },
+            );
             let batch = first_batch(&trainer);
             gradients(&mut trainer, &batch)
         });
@@ -123,8 +128,37 @@ fn swiglus_input_in_fp8_saves_memory_and_moves_the_gradients_a_little_but_not_th
     }
     let source = awkward(json!({"num_hidden_layers": 8, "intermediate_size": 256}));
     let [exact, rounded] = [false, true].map(|fp8_swiglu_input| {
-        trainer(&cpu(), &source, Settings { fp8_swiglu_input, ..settings(Recipe::Tilewise, [256, 4, 1]) })
-            .predicted_peak()
+        trainer(
+            &cpu(),
+            &source,
+            Settings {
+                fp8_swiglu_input,
+                exact_swiglu_input: !fp8_swiglu_input,
+                ..settings(Recipe::Tilewise, [256, 4, 1])
+            },
+        )
+        .predicted_peak()
     });
     assert!(rounded < exact * 4 / 5, "{rounded} against {exact}");
+}
+
+#[test]
+fn by_default_swiglus_input_is_in_fp8_only_between_gemms_that_read_fp8() {
+    let cases = [
+        (Recipe::Tilewise, "", true),
+        (Recipe::Tilewise, "down_proj", false),
+        (Recipe::Tilewise, "gate_proj", false),
+        (Recipe::RowwiseWithGwHp, "", false),
+        (Recipe::Bf16, "", false),
+    ];
+    for (recipe, in_bf16, expected) in cases {
+        let mut source = reference_of("llama");
+        source.keep_in_bf16(&[in_bf16.into()], &mut ()).unwrap();
+        let [default, exact] = [false, true].map(|exact_swiglu_input| {
+            let mut trainer = trainer(&cpu(), &source, Settings { exact_swiglu_input, ..settings(recipe, [16, 2, 1]) });
+            let batch = first_batch(&trainer);
+            gradients(&mut trainer, &batch).1
+        });
+        assert_eq!(default != exact, expected, "{recipe}, {in_bf16}");
+    }
 }

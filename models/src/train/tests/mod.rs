@@ -216,6 +216,31 @@ fn micro_batches_may_be_in_flight_together_and_in_ranges_of_blocks() {
 }
 
 #[test]
+fn tokens_without_a_target_skip_the_head_and_change_no_result() {
+    let source = awkward(json!({"num_hidden_layers": 1}));
+    // Each sequence is one document, so masking them changes only how the head runs.
+    let shape = |documents| Settings { documents, ..settings(Recipe::Fp32, [10, 500, 1]) };
+    for (kept, chunks) in [(0, 1), (3, 1), (5, 2), (10, 3)] {
+        let [whole, skipping] = [0, 1].map(|documents| {
+            let mut trainer = trainer(&cpu(), &source, shape(documents));
+            let mut batch = first_batch(&trainer);
+            batch.targets.chunks_mut(10).for_each(|sequence| sequence[kept..].fill(-1));
+            let result = gradients(&mut trainer, &batch);
+            assert_eq!(trainer.model.stream().device().memory().allocations, 1);
+            (result, batch)
+        });
+        let (((loss, expected), batch), ((other_loss, actual), _)) = (whole, skipping);
+        assert!((loss - other_loss).abs() < 1e-5 && distance(&actual, &expected) < 1e-4, "{kept}");
+
+        let (recorder, plan) = (cpu().dry_run(), trainer(&cpu(), &source, shape(1)).plan);
+        let planner = Planner { stream: &recorder, source: &source, settings: shape(1), validation: None };
+        Trainer::empty(planner, plan).unwrap().step(&batch, 0.0).unwrap();
+        let calls = recorder.device().take_calls();
+        assert_eq!(calls.iter().filter(|&&call| call == Call::Launch("cross_entropy")).count(), chunks, "{kept}");
+    }
+}
+
+#[test]
 fn a_tied_table_gets_the_gradients_of_both_its_uses() {
     let (tied, untied) = (awkward(json!({"tie_word_embeddings": true})), awkward(json!({})));
     let [mut tied, mut untied] =

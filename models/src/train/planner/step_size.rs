@@ -1,0 +1,68 @@
+//! The default step on a GPU: enough tokens for the optimizer's time to be small, in the fastest micro-batches that fit.
+
+use fp8_host::{Ranks, Stream};
+use fp8_nn::recompute::BANDWIDTH;
+
+use super::Planner;
+use crate::data::Corpus;
+use crate::error::Result;
+use crate::source::Source;
+use crate::train::config::{Settings, State};
+
+/// On each rank. AdamW then takes about 3% of a dense model's step.
+const STEP_TOKENS: usize = 1 << 15;
+/// A step grows only while an epoch keeps so many, since a model learns less from fewer updates.
+const FINE_TUNING_STEPS: usize = 100;
+const PRETRAINING_STEPS: usize = 2000;
+
+impl Settings {
+    /// The same with a `batch` and a `grad_accum` that keep a GPU busy. It changes nothing on a CPU.
+    ///
+    /// The tokens of a step depend only on the sequence length and on the size of the `data`, so a run learns alike on
+    /// every GPU. The card's memory decides only how they are cut into micro-batches.
+    pub fn sized_for(self, stream: &Stream, source: &Source, data: Option<&Corpus>) -> Result<Self> {
+        let (device, ranks) = (stream.device(), stream.ranks());
+        let steps = if source.is_pretrained() { FINE_TUNING_STEPS } else { PRETRAINING_STEPS };
+        let in_data = data.map_or(usize::MAX, |data| data.windows() / steps / ranks.count());
+        let sequences: usize = 1 << (STEP_TOKENS / self.seq_len).min(in_data).max(1).ilog2();
+        let mut info = *device.info();
+        if info.host_memory.is_set() || info.peak_bf16 == 0.0 || sequences <= self.batch {
+            return Ok(self);
+        }
+
+        // An imaginary card compiles no kernel for the shapes that are only tried.
+        info.free_memory = device.free_memory()?;
+        let stream = &device.dry_run_as(info).stream().with_ranks(&Ranks::imaginary(ranks.rank(), ranks.count()));
+        let in_batches_of =
+            |batch| Self { batch, grad_accum: sequences / batch, global_batch: None, ..self }.on_ranks(ranks.count());
+        let planner =
+            |batch| in_batches_of(batch).map(|settings| Planner { stream, source, settings, validation: None });
+        let state = match self.state {
+            Some(state) => state,
+            None if planner(1)?.fit(State::Fp32)?.is_ok() => State::Fp32,
+            None => State::Bf16,
+        };
+        let (mut best, mut least) = (1, f64::INFINITY);
+        for batch in (0..=sequences.ilog2()).rev().map(|doublings| 1 << doublings) {
+            match planner(batch)?.varying_seconds(state)? {
+                Some(seconds) if seconds >= least => break,
+                Some(seconds) => (best, least) = (batch, seconds),
+                None => {}
+            }
+        }
+        in_batches_of(ranks.each(best as u64)?.into_iter().fold(best, |least, other| least.min(other as usize)))
+    }
+}
+
+impl Planner<'_, '_> {
+    /// The part of a step's time that depends on the size of its micro-batches, if they fit: the forward passes with all
+    /// that they recompute, and each one's reading and writing of the gradients.
+    fn varying_seconds(self, state: State) -> Result<Option<f64>> {
+        let Ok(plan) = self.fit(state)? else { return Ok(None) };
+        let recomputes = plan.choices.values().next().is_some();
+        let choices = if recomputes { plan.choices } else { self.recompute_order(state)?.without(0) };
+        let (micro_batches, gradient_bytes) =
+            (self.settings.grad_accum, self.source.config.parameters() * state.dtype().bytes());
+        Ok(Some(choices.seconds(micro_batches) + (2 * micro_batches as u64 * gradient_bytes) as f64 / BANDWIDTH))
+    }
+}
