@@ -1,12 +1,10 @@
 //! Loads compiled kernels, once each, and launches them.
 
-use std::collections::HashMap;
 use std::ffi::CString;
-use std::sync::{Arc, Mutex, PoisonError};
 use std::{mem, ptr};
 
 use cudarc::driver::sys::{self, CUfunction_attribute};
-use fp8_backend_gpu::{Geometry, Kernel, Platform, Runtime};
+use fp8_backend_gpu::{Geometry, Kernel, ModuleCache, Platform, Runtime};
 use fp8_core::abi::Stream;
 use fp8_sdk::Result;
 
@@ -17,7 +15,6 @@ use crate::nvrtc;
 /// A kernel in the device's memory. It lives as long as its [`Modules`].
 #[derive(Clone, Copy)]
 pub(crate) struct Function {
-    module: sys::CUmodule,
     handle: sys::CUfunction,
     threads: u32,
     shared_bytes: u32,
@@ -56,44 +53,59 @@ impl Function {
     }
 }
 
+struct Module(sys::CUmodule);
+
+// SAFETY: the driver's handles may be used from any thread.
+unsafe impl Send for Module {}
+// SAFETY: as above.
+unsafe impl Sync for Module {}
+
+impl Drop for Module {
+    fn drop(&mut self) {
+        // SAFETY: this is its only owner, and no plan holds its function any more.
+        unsafe { sys::cuModuleUnload(self.0) };
+    }
+}
+
 pub(crate) struct Modules {
     target: String,
     geometry: Geometry,
     starts_early: bool,
-    by_source: Mutex<HashMap<String, Arc<Mutex<Option<Function>>>>>,
+    cache: ModuleCache<(Module, Function)>,
 }
 
 impl Modules {
     pub fn new(context: &Context, chip: &Chip) -> Self {
         let Context { multiprocessors, shared_bytes, .. } = *context;
         let geometry = Geometry { lanes: 32, multiprocessors, shared_bytes, mx: chip.applies_mx_scales() };
-        Self { target: chip.target(), geometry, starts_early: chip.starts_kernels_early(), by_source: Mutex::default() }
+        Self {
+            target: chip.target(),
+            geometry,
+            starts_early: chip.starts_kernels_early(),
+            cache: ModuleCache::default(),
+        }
     }
 
     /// The source has a global `shared_bytes`, which is the dynamic shared memory of a block, and its kernel calls
     /// `await_stream`.
     pub fn function(&self, name: &str, source: String, threads: u32) -> Result<Function> {
-        // Threads that want different kernels do not wait for each other.
-        let slot =
-            self.by_source.lock().unwrap_or_else(PoisonError::into_inner).entry(source.clone()).or_default().clone();
-        let mut loaded = slot.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(function) = *loaded {
-            return Ok(function);
-        }
-        let (cubin, name) = (nvrtc::compile(&source, &self.target)?, CString::new(name).unwrap_or_default());
+        self.cache.get_or_load(&source, || self.load_module(name, &source, threads)).map(|loaded| loaded.1)
+    }
+
+    fn load_module(&self, name: &str, source: &str, threads: u32) -> Result<(Module, Function)> {
+        let (cubin, name) = (nvrtc::compile(source, &self.target)?, CString::new(name).unwrap_or_default());
         // SAFETY: the cubin is NVRTC's, for this device, whose context is current.
-        let function = unsafe {
-            let module = returned("load a kernel", |module| sys::cuModuleLoadData(module, cubin.as_ptr().cast()))?;
-            let handle = returned("find a kernel", |handle| sys::cuModuleGetFunction(handle, module, name.as_ptr()))?;
-            let global = |at| sys::cuModuleGetGlobal_v2(at, ptr::null_mut(), module, c"shared_bytes".as_ptr());
+        unsafe {
+            let module = Module(returned("load a kernel", |made| sys::cuModuleLoadData(made, cubin.as_ptr().cast()))?);
+            let handle = returned("find a kernel", |found| sys::cuModuleGetFunction(found, module.0, name.as_ptr()))?;
+            let global = |at| sys::cuModuleGetGlobal_v2(at, ptr::null_mut(), module.0, c"shared_bytes".as_ptr());
             let global = returned("find a kernel's size", global)?;
             let shared_bytes =
                 returned("read a kernel's size", |to: *mut u32| sys::cuMemcpyDtoH_v2(to.cast(), global, 4))?;
             let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
             sys::cuFuncSetAttribute(handle, limit, shared_bytes as i32).check("give a kernel its shared memory")?;
-            Function { module, handle, threads, shared_bytes, starts_early: self.starts_early }
-        };
-        Ok(*loaded.insert(function))
+            Ok((module, Function { handle, threads, shared_bytes, starts_early: self.starts_early }))
+        }
     }
 }
 
@@ -111,15 +123,5 @@ impl Runtime for Modules {
     unsafe fn launch(&self, stream: Stream, kernel: &Function, blocks: u32, arguments: &[u8]) -> Result<()> {
         // SAFETY: the caller makes the same promise.
         unsafe { kernel.launch(stream, blocks, arguments.as_ptr()) }
-    }
-}
-
-impl Drop for Modules {
-    fn drop(&mut self) {
-        let slots = self.by_source.get_mut().unwrap_or_else(PoisonError::into_inner).values();
-        for function in slots.filter_map(|slot| *slot.lock().unwrap_or_else(PoisonError::into_inner)) {
-            // SAFETY: each module was loaded once, and the device's plans are gone.
-            unsafe { sys::cuModuleUnload(function.module) };
-        }
     }
 }

@@ -9,6 +9,7 @@ mod cache;
 mod choice;
 mod kernel;
 mod launch;
+mod module_cache;
 mod nccl;
 mod ops;
 mod plan;
@@ -17,11 +18,19 @@ mod self_check;
 mod setting;
 mod turns;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 pub use blaslt::{BlasLt, Dialect, Matmul, ScaleMode};
 pub use cache::compile_cached;
 pub use choice::Chooser;
 pub use kernel::{Kernel, NVIDIA_ARITHMETIC, Platform};
 pub use launch::address;
+pub use module_cache::ModuleCache;
 pub use nccl::{Nccl, Vendor, check_links};
 pub use ops::Grouping;
 pub use plan::{Geometry, Plan, Runtime};
+
+/// No lock here guards anything that a panic could leave half changed.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,16 +1,16 @@
 //! Checks a candidate kernel for a GEMM or attention against the CPU's reference, for chips on which it has never run.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use fp8_backend_cpu::Cpu;
 use fp8_core::abi::{Access, Attention, AttentionBackward, Buffer, DeviceOptions, Gemm, Op, View};
 use fp8_core::{DType, Format, RoundingNoise, Unit, round_to_bf16, widen_bf16};
 use fp8_sdk::{Backend, Error, Result};
 
-use crate::Grouping;
 use crate::scratch::Scratch;
 use crate::setting::Setting;
+use crate::{Grouping, lock};
 
 /// How far a result may be off, as a share of the root mean square of them all. A wrong layout is off by about 1.
 const TOLERANCE: f32 = 0.1;
@@ -65,7 +65,7 @@ pub(crate) unsafe fn self_check<B: Backend>(
     }
     let (what, how) = (format!("{} by {candidate}", op.name()), String::from_utf8_lossy(&difference));
     let refusal = Error::unsupported(format!("{what} failed its self-check on {}: {how}", setting.machine));
-    let mut warned = WARNED.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut warned = lock(&WARNED);
     if !warned.contains(&what) {
         eprintln!("warning: {refusal}; what fails is not used");
         warned.push(what);

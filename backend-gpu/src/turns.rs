@@ -2,14 +2,12 @@
 
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
+use crate::lock;
+
 static DEVICE: Mutex<()> = Mutex::new(());
 /// How many threads are making plans. None can begin while it is locked.
 static PLANNERS: Mutex<usize> = Mutex::new(0);
 static FEWER_PLANNERS: Condvar = Condvar::new();
-
-fn lock<T>(mutex: &'static Mutex<T>) -> MutexGuard<'static, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// One timing or self-check has the device at a time. Two would time each other, and hipBLASLt's handle serves only one
 /// stream at once.

@@ -1,11 +1,9 @@
 //! Loads compiled kernels, once each, and launches them.
 
-use std::collections::HashMap;
 use std::ffi::{CString, c_void};
 use std::ptr;
-use std::sync::{Mutex, PoisonError};
 
-use fp8_backend_gpu::{Geometry, Kernel, Platform, Runtime};
+use fp8_backend_gpu::{Geometry, Kernel, ModuleCache, Platform, Runtime};
 use fp8_core::abi::Stream;
 use fp8_sdk::Result;
 
@@ -16,23 +14,48 @@ use crate::hiprtc::{self, Hiprtc};
 /// A kernel in the device's memory. It lives as long as its [`Modules`].
 #[derive(Clone, Copy)]
 pub(crate) struct Function {
-    module: u64,
     handle: u64,
     threads: u32,
+}
+
+struct Module {
+    hip: &'static Hip,
+    handle: u64,
+    /// The runtime may still read the code object when the kernel first runs.
+    _code: Vec<u8>,
+}
+
+impl Drop for Module {
+    fn drop(&mut self) {
+        // SAFETY: this is its only owner, and no plan holds its function any more.
+        unsafe { (self.hip.hipModuleUnload)(self.handle) };
+    }
 }
 
 pub(crate) struct Modules {
     hip: &'static Hip,
     target: String,
     geometry: Geometry,
-    /// With each code object, which the runtime may still read when the kernel first runs.
-    loaded: Mutex<HashMap<Kernel, (Function, Vec<u8>)>>,
+    cache: ModuleCache<(Module, Function)>,
 }
 
 impl Modules {
     pub fn new(hip: &'static Hip, card: &Card) -> Result<Self> {
         Hiprtc::get()?;
-        Ok(Self { hip, target: card.target.clone(), geometry: card.geometry, loaded: Mutex::default() })
+        Ok(Self { hip, target: card.target.clone(), geometry: card.geometry, cache: ModuleCache::default() })
+    }
+
+    fn load_module(&self, name: &str, source: &str, threads: u32) -> Result<(Module, Function)> {
+        let (code, name) = (hiprtc::compile(source, &self.target)?, CString::new(name).unwrap_or_default());
+        let hip = self.hip;
+        // SAFETY: the code object is hipRTC's, for this device, which is current.
+        unsafe {
+            let loaded = hip.returned("load a kernel", |made| (hip.hipModuleLoadData)(made, code.as_ptr()))?;
+            let module = Module { hip, handle: loaded, _code: code };
+            let handle =
+                hip.returned("find a kernel", |found| (hip.hipModuleGetFunction)(found, loaded, name.as_ptr()))?;
+            Ok((module, Function { handle, threads }))
+        }
     }
 }
 
@@ -44,21 +67,9 @@ impl Runtime for Modules {
     }
 
     fn load(&self, kernel: &Kernel) -> Result<Function> {
-        let (hip, mut loaded) = (self.hip, self.loaded.lock().unwrap_or_else(PoisonError::into_inner));
-        if let Some((function, _)) = loaded.get(kernel) {
-            return Ok(*function);
-        }
-        let code = hiprtc::compile(&kernel.source(Platform::Amd), &self.target)?;
-        let name = CString::new(kernel.name()).unwrap_or_default();
-        // SAFETY: the code object is hipRTC's, for this device, which is current.
-        let function = unsafe {
-            let module = hip.returned("load a kernel", |made| (hip.hipModuleLoadData)(made, code.as_ptr()))?;
-            let handle =
-                hip.returned("find a kernel", |found| (hip.hipModuleGetFunction)(found, module, name.as_ptr()))?;
-            Function { module, handle, threads: kernel.threads() }
-        };
-        loaded.insert(kernel.clone(), (function, code));
-        Ok(function)
+        let source = kernel.source(Platform::Amd);
+        let load = || self.load_module(kernel.name(), &source, kernel.threads());
+        self.cache.get_or_load(&source, load).map(|loaded| loaded.1)
     }
 
     unsafe fn launch(&self, stream: Stream, kernel: &Function, blocks: u32, arguments: &[u8]) -> Result<()> {
@@ -71,14 +82,5 @@ impl Runtime for Modules {
             launch(kernel.handle, blocks, 1, 1, kernel.threads, 1, 1, 0, stream.0, ptr::null_mut(), extra.as_mut_ptr())
         };
         self.hip.check("launch a kernel", code)
-    }
-}
-
-impl Drop for Modules {
-    fn drop(&mut self) {
-        for (function, _) in self.loaded.get_mut().unwrap_or_else(PoisonError::into_inner).values() {
-            // SAFETY: each module was loaded once, and the device's plans are gone.
-            unsafe { (self.hip.hipModuleUnload)(function.module) };
-        }
     }
 }

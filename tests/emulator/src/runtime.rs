@@ -1,21 +1,20 @@
 //! The emulator as a runtime for the portable kernels' launch code.
 
 use std::any::TypeId;
-use std::collections::HashMap;
 use std::marker::PhantomData;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use fp8_backend_gpu::{Geometry, Kernel, Runtime};
+use fp8_backend_gpu::{Geometry, Kernel, ModuleCache, Runtime};
 use fp8_core::abi::Stream;
 use fp8_sdk::Result;
 
 use crate::{Chip, Program, Target};
 
-pub(crate) struct Fibers<C>(Mutex<HashMap<Kernel, Arc<Program>>>, PhantomData<C>);
+pub(crate) struct Fibers<C>(ModuleCache<Program>, PhantomData<C>);
 
 impl<C> Default for Fibers<C> {
     fn default() -> Self {
-        Self(Mutex::default(), PhantomData)
+        Self(ModuleCache::default(), PhantomData)
     }
 }
 
@@ -30,14 +29,14 @@ impl<C: Chip> Runtime for Fibers<C> {
     }
 
     fn load(&self, kernel: &Kernel) -> Result<Self::Loaded> {
-        let mut loaded = self.0.lock().unwrap();
-        if !loaded.contains_key(kernel) {
+        let source = C::TARGET.source(kernel);
+        let program = self.0.get_or_load(&source, || {
             crate::LOADED.lock().unwrap().push((TypeId::of::<C>(), kernel.clone()));
-            let binary = C::TARGET.compile(&C::edit(C::TARGET.source(kernel)))?;
+            let binary = C::TARGET.compile(&C::edit(source.clone()))?;
             // SAFETY: it was just compiled.
-            loaded.insert(kernel.clone(), Arc::new(unsafe { Program::load(&binary, C::TARGET) }?));
-        }
-        Ok((loaded[kernel].clone(), kernel.threads()))
+            unsafe { Program::load(&binary, C::TARGET) }
+        })?;
+        Ok((program, kernel.threads()))
     }
 
     unsafe fn launch(&self, _: Stream, (program, threads): &Self::Loaded, blocks: u32, arguments: &[u8]) -> Result<()> {
