@@ -1,5 +1,6 @@
 //! Runs the built `fp8` command as a user would, each test in a folder of its own.
 
+mod ranks;
 mod running;
 
 use std::collections::BTreeMap;

@@ -1,12 +1,10 @@
 //! Several ranks under a real `mpirun`, or on NCCL, against one.
 
-use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 use std::time::Instant;
 
 use fp8_tests::{Fp8, Running, Sandbox, number, signal};
-use safetensors::SafeTensors;
 use serde_json::{Value, json};
 
 use crate::health::plant_in;
@@ -54,48 +52,6 @@ fn open_to_other_machines(sandbox: &Sandbox, rank: usize) -> Vec<String> {
     listening.map(|row| row[1].to_owned()).filter(|address| !address.starts_with("0100007F:")).collect()
 }
 
-/// Those of a folder, which are in f32.
-fn tensors(sandbox: &Sandbox, folder: &str) -> BTreeMap<String, Vec<f32>> {
-    let mut all = BTreeMap::new();
-    for (_, file) in sandbox.files(folder).into_iter().filter(|(name, _)| name.ends_with(".safetensors")) {
-        for (name, tensor) in SafeTensors::deserialize(&file).unwrap().iter() {
-            all.insert(
-                name.into(),
-                tensor.data().as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect(),
-            );
-        }
-    }
-    all
-}
-
-/// The largest distance between two folders' tensors of one name, as a share of their norm.
-fn distance(sandbox: &Sandbox, folders: [String; 2]) -> f64 {
-    let [ours, theirs] = folders.map(|folder| tensors(sandbox, &folder));
-    assert!(!ours.is_empty() && ours.keys().eq(theirs.keys()));
-    let norm = |values: &mut dyn Iterator<Item = f32>| values.map(|value| f64::from(value).powi(2)).sum::<f64>().sqrt();
-    let apart = |(a, b): (&Vec<f32>, &Vec<f32>)| {
-        norm(&mut a.iter().zip(b).map(|(a, b)| a - b)) / norm(&mut a.iter().copied()).max(f64::MIN_POSITIVE)
-    };
-    ours.values().zip(theirs.values()).map(apart).max_by(f64::total_cmp).unwrap()
-}
-
-/// It also has shapes that nothing divides: `dense.json`, which is tied, and `sparse.json`.
-fn awkward() -> Sandbox {
-    let sandbox = Sandbox::default();
-    let sizes = json!({"hidden_size": 136, "intermediate_size": 200, "vocab_size": 700, "initializer_range": 0.1});
-    let experts = json!({"n_routed_experts": 7, "n_group": 1, "topk_group": 1, "moe_intermediate_size": 72});
-    for (name, model, own) in
-        [("dense", "llama", json!({"tie_word_embeddings": true})), ("sparse", "deepseek", experts)]
-    {
-        let mut config = sandbox.json(&format!("{model}/config.json"));
-        [&sizes, &own]
-            .into_iter()
-            .for_each(|keys| config.as_object_mut().unwrap().extend(keys.as_object().unwrap().clone()));
-        sandbox.write(&format!("{name}.json"), config.to_string());
-    }
-    sandbox
-}
-
 /// Trains alone, and as each number of ranks with its flags. Four micro-batches leave the last of three ranks idle.
 fn assert_agree(sandbox: &Sandbox, flags: &str, jobs: &[(usize, &str)], tolerances: [f64; 3]) {
     assert_agree_on(on, sandbox, flags, jobs, tolerances);
@@ -126,7 +82,7 @@ fn assert_agree_on(
         }
         // The first moments are the gradients, whose size AdamW would hide.
         for part in ["model", "first_moments"] {
-            let apart = distance(sandbox, [&first, &out].map(|run| format!("{run}/checkpoints/step-00000001/{part}")));
+            let apart = sandbox.distance([&first, &out].map(|run| format!("{run}/checkpoints/step-00000001/{part}")));
             assert!(apart < tensor, "{out}: {part} is {apart} away");
         }
     }
@@ -135,7 +91,7 @@ fn assert_agree_on(
 #[test]
 #[ignore = "needs Open MPI"]
 fn one_two_and_three_ranks_agree_in_fp32() {
-    let (sandbox, exact) = (awkward(), [1e-5, 1e-5, 1e-4]);
+    let (sandbox, exact) = (Sandbox::with_uneven_models(), [1e-5, 1e-5, 1e-4]);
     assert_agree(&sandbox, "--model dense.json --recipe fp32 --val val.npy", &[(2, ""), (3, "")], exact);
     let jobs = [(2, ""), (3, ""), (4, "--shard-ranks 2 --expert-ranks 2"), (2, "--shard-ranks 1 --expert-ranks 1")];
     assert_agree(&sandbox, "--model sparse.json --recipe fp32 --val val.npy --aux-loss 0.1", &jobs, exact);
@@ -152,7 +108,7 @@ fn one_two_and_three_ranks_agree_in_fp32() {
 #[test]
 #[ignore = "needs Open MPI"]
 fn one_two_and_three_ranks_agree_in_fp8() {
-    let sandbox = awkward();
+    let sandbox = Sandbox::with_uneven_models();
     for (recipe, counts) in [("tilewise", &[2, 3][..]), ("tensorwise", &[3]), ("delayed", &[2]), ("mxfp8", &[3])] {
         let jobs: Vec<_> = counts.iter().map(|&count| (count, "")).collect();
         // Gathered weights have the very values of one rank's, so the gradients differ only by the order of their sums.
@@ -166,7 +122,7 @@ fn one_two_and_three_ranks_agree_in_fp8() {
 #[test]
 #[ignore = "needs an NVIDIA GPU and NCCL"]
 fn on_a_gpu_one_and_two_ranks_agree() {
-    let sandbox = awkward();
+    let sandbox = Sandbox::with_uneven_models();
     // No token picks an expert of the second rank.
     let bias = "model.layers.1.mlp.gate.e_score_correction_bias";
     plant_in(&sandbox, "deepseek", bias, -100.0, |_, expert| expert >= 6);
@@ -203,7 +159,7 @@ fn ranks_that_are_short_of_memory_compute_the_same_bits() {
 #[test]
 #[ignore = "needs Open MPI"]
 fn a_run_saved_on_two_ranks_resumes_on_one_and_on_three() {
-    let sandbox = awkward();
+    let sandbox = Sandbox::with_uneven_models();
     let line = format!("train {STEP} --model sparse.json --recipe fp32 --batch 2 --steps 3 --resume");
     on(2, sandbox.fp8(&format!("{line} --out whole"))).exits(0);
     on(2, sandbox.fp8(&format!("{line} --out saved --stop-at 1"))).exits(0);
@@ -213,7 +169,7 @@ fn a_run_saved_on_two_ranks_resumes_on_one_and_on_three() {
         on(count, sandbox.fp8(&format!("{line} --out {out}"))).exits(0);
         let (resumed, whole) = (sandbox.metrics(&out), sandbox.metrics("whole"));
         assert!((0..3).all(|step| (number(&resumed[step], "loss") - number(&whole[step], "loss")).abs() < 1e-5));
-        assert!(distance(&sandbox, [format!("{out}/model"), "whole/model".into()]) < 1e-4);
+        assert!(sandbox.distance([format!("{out}/model"), "whole/model".into()]) < 1e-4);
     }
     assert!(sandbox.files("on-2/model") == sandbox.files("whole/model"));
 }
