@@ -2,7 +2,7 @@
 
 use std::{env, fmt};
 
-use fp8_backend_gpu::ScaleMode;
+use fp8_backend_gpu::{GemmConfig, ScaleMode};
 use fp8_core::abi::{Attention, AttentionBackward, Op, View};
 use fp8_core::{Architecture, ScaleLayout};
 use fp8_sdk::{Error, Result};
@@ -15,6 +15,7 @@ pub(crate) enum Candidate {
     CublasLt,
     Cudnn,
     Portable,
+    PortableGemm(GemmConfig),
     /// The portable attention that keeps off the matrix units.
     Rows,
 }
@@ -27,6 +28,7 @@ impl fmt::Display for Candidate {
             Self::CublasLt => "cuBLASLt",
             Self::Cudnn => "cuDNN",
             Self::Portable => "mma.sync",
+            Self::PortableGemm(config) => return write!(f, "mma.sync {config}"),
             Self::Rows => "rows",
         })
     }
@@ -88,9 +90,10 @@ impl Chip {
     }
 
     /// The candidates of a tier are autotuned, and the first is taken where nothing is timed. A later tier is
-    /// for what all before it refuse.
-    pub fn tiers(&self, op: &Op<View>, plain: bool) -> Vec<Vec<Candidate>> {
+    /// for what all before it refuse, and until then nothing of it is compiled. `configs` are the portable GEMM's.
+    pub fn tiers(&self, op: &Op<View>, plain: bool, configs: &[GemmConfig]) -> Vec<Vec<Candidate>> {
         use Candidate::*;
+        let portable_gemms = || configs.iter().copied().map(PortableGemm).collect::<Vec<_>>();
         let has_tcgen05 = [self.own, self.acts_as].iter().all(|architecture| architecture.target.starts_with("sm_10"));
         match op {
             Op::Attention(Attention { q, documents, .. })
@@ -100,17 +103,21 @@ impl Chip {
                     [Cudnn, Portable, Rows][usize::from(own)..].iter().map(|&candidate| vec![candidate]).collect();
                 if self.is_proven() && !plain {
                     tiers[0].insert(usize::from(!own && leaves_hopper_idle(op)), Wgmma);
+                } else if own && !plain {
+                    // What counts as many and short was measured on Hopper, so autotuning may overrule it.
+                    tiers[0].push(Cudnn);
                 }
                 tiers
             }
-            Op::Gemm(gemm) if !plain => match (self.is_proven(), gemm.a.scales.scaling.unit.columns) {
+            Op::Gemm(_) if plain => vec![portable_gemms()],
+            Op::Gemm(gemm) => match (self.is_proven(), gemm.a.scales.scaling.unit.columns) {
                 // A GEMM that is kept may be recomputed without SwiGLU. Untimed, both must take the same kernel.
                 (true, 0) if gemm.swiglu.is_set() && !gemm.scratch.is_set() && gemm.groups.is_none() => vec![],
-                (true, 0) => vec![vec![CublasLt, Wgmma], vec![Portable]],
+                (true, 0) => vec![vec![CublasLt, Wgmma], portable_gemms()],
                 // With block scales, our kernel is usually the faster.
-                (true, _) => vec![vec![Wgmma, CublasLt], vec![Portable]],
-                _ if has_tcgen05 && self.wants_tcgen05 => vec![vec![CublasLt, Tcgen05], vec![Portable]],
-                _ => vec![vec![CublasLt, Portable]],
+                (true, _) => vec![vec![Wgmma, CublasLt], portable_gemms()],
+                _ if has_tcgen05 && self.wants_tcgen05 => vec![vec![CublasLt, Tcgen05], portable_gemms()],
+                _ => vec![[vec![CublasLt], portable_gemms()].concat()],
             },
             _ => vec![vec![Portable]],
         }
@@ -151,6 +158,7 @@ fn known(target: &str) -> std::result::Result<Architecture, String> {
 
 #[cfg(test)]
 mod tests {
+    use fp8_backend_gpu::Geometry;
     use fp8_core::abi::{Buffer, Fill, Gemm};
     use fp8_core::{DType, Recipe};
 
@@ -164,7 +172,11 @@ mod tests {
 
     #[test]
     fn each_architecture_has_its_own_candidates() {
-        let (library_or_mma, then_mma) = (vec![vec![CublasLt, Portable]], |a, b| vec![vec![a, b], vec![Portable]]);
+        let configs =
+            GemmConfig::legal(Geometry { lanes: 32, multiprocessors: 132, shared_bytes: 99 << 10, mx: false });
+        let mma: Vec<_> = configs.iter().copied().map(PortableGemm).collect();
+        let library_or_mma = vec![[&[CublasLt], &mma[..]].concat()];
+        let then_mma = |a, b| vec![vec![a, b], mma.clone()];
         for (chip, target, layout, expected) in [
             (chip("sm_89", "sm_89", true), "sm_89", ScaleLayout::ALIGNED, &library_or_mma),
             (chip("sm_90", "sm_90", true), "sm_90a", ScaleLayout::ALIGNED, &then_mma(Wgmma, CublasLt)),
@@ -178,9 +190,9 @@ mod tests {
             assert_eq!(chip.is_proven(), expected[0].contains(&Wgmma), "{chip}");
             assert_eq!(chip.scale_modes().contains(&ScaleMode::Mx), layout == ScaleLayout::TILED);
             for gemm in gemms(Recipe::Tilewise, layout) {
-                assert_eq!(&chip.tiers(&gemm.into(), false), expected, "{chip}");
-                assert_eq!(chip.tiers(&gemm.into(), true), [[Portable]]);
-                assert_eq!(chip.tiers(&Fill::new(gemm.out).into(), false), [[Portable]]);
+                assert_eq!(&chip.tiers(&gemm.into(), false, &configs), expected, "{chip}");
+                assert_eq!(chip.tiers(&gemm.into(), true, &configs), [&mma[..]]);
+                assert_eq!(chip.tiers(&Fill::new(gemm.out).into(), false, &configs), [[Portable]]);
             }
         }
     }
@@ -191,7 +203,7 @@ mod tests {
             let [q, k] = [16, 2].map(|heads| View::packed(Buffer(0), 0, DType::BF16, &[batch, 4096, heads, 128]));
             let table = View::packed(Buffer(0), 0, DType::I32, &[documents + 1]);
             let op = AttentionBackward::new(q, k, k, q, q, q, q, k, k).documents(Some(table));
-            chip.tiers(&op.into(), plain).swap_remove(0)
+            chip.tiers(&op.into(), plain, &[]).swap_remove(0)
         };
         let hopper = chip("sm_90", "sm_90", false);
         assert_eq!(first_tier(hopper, 4, 8, false), [Wgmma, Cudnn]);
@@ -199,12 +211,13 @@ mod tests {
         assert_eq!(first_tier(hopper, 1, 100, false), [Wgmma, Portable]);
         assert_eq!(first_tier(hopper, 4, 8, true), [Portable]);
         assert_eq!(first_tier(chip("sm_100", "sm_100", false), 4, 8, false), [Cudnn]);
+        assert_eq!(first_tier(chip("sm_100", "sm_100", false), 1, 100, false), [Portable, Cudnn]);
     }
 
     #[test]
     fn untimed_a_kept_gemm_takes_one_kernel_with_and_without_swiglu() {
         let first =
-            |gemm: Gemm<View>| chip("sm_90", "sm_90", false).tiers(&gemm.into(), false).concat().first().copied();
+            |gemm: Gemm<View>| chip("sm_90", "sm_90", false).tiers(&gemm.into(), false, &[]).concat().first().copied();
         let all = Recipe::ALL.iter().flat_map(|&recipe| gemms_with_swiglu(recipe));
         let kept_and_dense = all.filter(|gemm| !gemm.scratch.is_set() && gemm.groups.is_none());
         let fused: Vec<_> = kept_and_dense.filter(|&gemm| first(gemm).is_some()).collect();

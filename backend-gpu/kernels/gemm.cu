@@ -1,14 +1,15 @@
 // out = a b^T + addend on matrix instructions, dense or grouped, in BF16 or in FP8 with any recipe's scales.
 //
-// A block takes 128x128 results, and each of its eight waves 64x32 of them. A *step* is 128 bytes of K. While one step is
-// multiplied out of one half of shared memory, the next comes through registers into the other.
+// A block takes a tile of TILE_M x TILE_N results, and each of its waves a *patch* of that. A *step* is 128 bytes of K.
+// While one step is multiplied out of one of the STAGES of shared memory, the next comes through registers.
 
 enum { DENSE, GROUPED_ROWS, GROUPED_K };
-constexpr int TILE = 128, DOWN = 4, ACROSS = 2;  // The last two count a wave's tiles of 16x16.
+constexpr int PATCH_M = TILE_M / (WAVES / WAVES_ACROSS), PATCH_N = TILE_N / WAVES_ACROSS;
+constexpr int DOWN = PATCH_M / 16, ACROSS = PATCH_N / 16;  // A patch's tiles of 16x16.
 constexpr bool FP8 = A >= E4M3FN, NARROW_BLOCKS = A_ACROSS == 32 || B_ACROSS == 32;
 constexpr bool MX = A_RULE >= MX_CEIL || B_RULE >= MX_CEIL || NARROW_BLOCKS || (A_TILED && B_TILED && MX_UNITS);
 constexpr int DEPTH = FP8 ? 128 : 64;
-static_assert(WAVES == 8);
+static_assert(GROUP_ALIGNMENT % TILE_M == 0 && 64 % PATCH_M == 0 && 128 % PATCH_N == 0 && STAGES <= 2);
 
 // Whether a scale changes from step to step, and so needs each step's accumulators apart from the others'.
 constexpr bool A_BY_STEP = A_ACROSS == DEPTH || (A_ACROSS == GROUP && GROUPING != GROUPED_K);
@@ -23,13 +24,24 @@ struct Arguments {
   Groups groups;
   int matrices, m, n, k;
 };
-struct Shared { Line a[2][TILE], b[2][TILE]; };
+struct Shared { Line a[STAGES][TILE_M], b[STAGES][TILE_N]; };
 constexpr int RESIDENT_BLOCKS = 1;
 
-// Brings 128 lines of an operand. Lines past the edge repeat the last, and their results are dropped.
-template <class T, bool TRANSPOSED> struct Stager {
+// A Transposer takes 128 lines. For 64 we leave out the threads of its second half, and for 256 a second one follows it.
+template <int TILE> DEVICE Transposer transposer_of(int thread) {
+  if constexpr (TILE == 64) return Transposer(thread % 16 + thread / 16 * 32);
+  if constexpr (TILE == 128) return Transposer(thread);
+  Transposer own(thread % 256);
+  own.chunk += thread / 256 * 16;
+  return own;
+}
+
+// Brings TILE lines of an operand. Lines past the edge repeat the last, and their results are dropped.
+template <class T, int TILE, bool TRANSPOSED> struct Stager {
   static constexpr int CHUNKS = TRANSPOSED ? 4 : TILE * 8 / THREADS, PER_CHUNK = 16 / sizeof(T);
-  const int thread;  // Transposing takes only 256 threads.
+  static constexpr int TRANSPOSING_THREADS = 2 * TILE;
+  static_assert(TRANSPOSING_THREADS <= THREADS && TILE * 8 % THREADS == 0);
+  const int thread;
   const Transposer own;
   const T* from[TRANSPOSED ? 1 : CHUNKS];
   i64 stride;
@@ -37,7 +49,7 @@ template <class T, bool TRANSPOSED> struct Stager {
   Chunk held[CHUNKS];
 
   template <class Source>
-  DEVICE Stager(const Source& source, int matrix, int top, int end, int thread) : thread(thread), own(thread) {
+  DEVICE Stager(const Source& source, int matrix, int top, int end, int thread) : thread(thread), own(transposer_of<TILE>(thread)) {
     stride = source.column_stride, lines = end - top - own.chunk * 8;
     if constexpr (TRANSPOSED) from[0] = source.at(matrix, top + own.chunk * 8, own.place * 4);
     UNROLLED for (int i = 0; i < CHUNKS * !TRANSPOSED; ++i) {
@@ -48,7 +60,7 @@ template <class T, bool TRANSPOSED> struct Stager {
   DEVICE void fetch(int first, int end) {
     UNROLLED for (int i = 0; i < CHUNKS; ++i) {
       if constexpr (!TRANSPOSED) held[i] = load_chunk(from[i] + first, end - first - thread % 8 * PER_CHUNK);
-      else if (thread < 256) held[i] = load_chunk(from[0] + (first + i) * stride, first + own.place * 4 + i < end ? lines : 0);
+      else if (thread < TRANSPOSING_THREADS) held[i] = load_chunk(from[0] + (first + i) * stride, first + own.place * 4 + i < end ? lines : 0);
     }
   }
 
@@ -63,7 +75,7 @@ template <class T, bool TRANSPOSED> struct Stager {
       }
     } else if constexpr (!TRANSPOSED) {
       UNROLLED for (int i = 0; i < CHUNKS; ++i) in_line<Chunk, false>(to, i * THREADS / 8, thread / 8, thread % 8) = held[i];
-    } else if (thread < 256) {
+    } else if (thread < TRANSPOSING_THREADS) {
       own.store(to, own.place / 2, held);
     }
   }
@@ -74,25 +86,31 @@ struct Place { int matrix, top, left; };
 // Each die takes 32 tiles in a row, which in a band eight tiles high share most of their operands in its cache.
 DEVICE Place own_place(const Arguments& p) {
   constexpr u32 RUN = 32, ROUND = DIES * RUN, BAND = 8;
-  const u32 down = ceil_div(p.m, TILE), across = ceil_div(p.n, TILE), id = block_index();
+  const u32 down = ceil_div(p.m, TILE_M), across = ceil_div(p.n, TILE_N), id = block_index();
   const u32 tile = id / ROUND == p.matrices * down * across / ROUND ? id : id - id % ROUND + id % DIES * RUN + id / DIES % RUN;
   const u32 band = tile % (down * across) / (BAND * across) * BAND, height = lesser(down - band, BAND);
   const u32 place = tile % (down * across) - band * across;
-  return {(int)(tile / (down * across)), (int)(band + place % height) * TILE, (int)(place / height) * TILE};
+  return {(int)(tile / (down * across)), (int)(band + place % height) * TILE_M, (int)(place / height) * TILE_N};
 }
 
 // The accumulators of one wave.
 struct Patch {
   const Arguments& p;
   const Place at;
-  const int expert, first_row = wave() / 4 * 64, first_column = wave() % 4 * 32;
+  const int expert, first_row = wave() / WAVES_ACROSS * PATCH_M, first_column = wave() % WAVES_ACROSS * PATCH_N;
   Sums acc[DOWN][ACROSS] = {};
 
   DEVICE int row(int i, int line) const { return at.top + first_row + i * 16 + a_line(lane(), line); }
   DEVICE int column(int j) const { return at.left + first_column + j * 16 + quarter() * 4; }
 
-  // A line past the edge takes the last one's scales, unless it has padding.
-  template <bool IS_A> DEVICE int with_scale(int line) const { return (IS_A ? A_TILED : B_TILED) ? line : lesser(line, (IS_A ? p.m : p.n) - 1); }
+  // A line past the edge takes the last one's scales, unless it has padding. TILED scales have that up to 128 lines.
+  template <bool IS_A> DEVICE int with_scale(int line) const {
+    constexpr bool PADDED = IS_A ? A_TILED : B_TILED && TILE_N <= 128;
+    return PADDED ? line : lesser(line, (IS_A ? p.m : p.n) - 1);
+  }
+
+  // A column in the same scale block of 128 as the whole patch.
+  DEVICE int block_column() const { return TILE_N <= 128 ? at.left : with_scale<false>(at.left + first_column); }
 
   // The scales at one place along K: those that change BY_STEP, or else the others.
   struct Scales { float rows[DOWN][LINES], columns[ACROSS][4]; };
@@ -103,7 +121,7 @@ struct Patch {
       s.rows[i / LINES][i % LINES] = A_BY_STEP == BY_STEP && !MX ? p.a.scale(0, own, k) : 1;
     }
     UNROLLED for (int j = 0; j < ACROSS * 4; ++j) {
-      const int own = B_DOWN == 1 ? with_scale<false>(column(j / 4) + j % 4) : at.left;
+      const int own = B_DOWN == 1 ? with_scale<false>(column(j / 4) + j % 4) : block_column();
       s.columns[j / 4][j % 4] = B_BY_STEP == BY_STEP && !MX ? p.b.scale(expert, own, k) : 1;
     }
     return s;
@@ -128,10 +146,13 @@ struct Patch {
       UNROLLED for (int half = 0; half < 2; ++half) load_fragment<false, B_TRANSPOSED>(b[j][half], b_lines, first, half);
       if (MX) mx_scales<false>(b_scales[j], p.b, k, end, [&](int line) { return at.left + first + b_line(lane(), line); });
     }
+    // The swizzle repeats after 64 lines.
+    const int past_64 = PATCH_M < 64 ? first_row % 64 : 0;
+    a_lines += first_row - past_64;
     UNROLLED for (int i = 0; i < DOWN; ++i) {
       Fragment a[2];
       int a_scales[LINES];
-      UNROLLED for (int half = 0; half < 2; ++half) load_fragment<true, A_TRANSPOSED>(a[half], a_lines + first_row, i * 16, half);
+      UNROLLED for (int half = 0; half < 2; ++half) load_fragment<true, A_TRANSPOSED>(a[half], a_lines, past_64 + i * 16, half);
       if (MX) mx_scales<true>(a_scales, p.a, k, end, [&](int line) { return row(i, line); });
       UNROLLED for (int j = 0; j < ACROSS; ++j) {
         Sums step = {};
@@ -170,8 +191,10 @@ DEVICE void run(const Arguments& p, Shared& s) {
   const Group depth = GROUPING == GROUPED_K ? group_number(p.groups, at.matrix, p.k) : Group{0, 0, p.k};
   if (!rows.holds(at.top)) return;
 
-  Stager<Element<A>, A_TRANSPOSED> a(p.a, 0, at.top, p.m, thread_index());
-  Stager<Element<B>, B_TRANSPOSED> b(p.b, rows.index, at.left, p.n, B_TRANSPOSED ? (thread_index() + 256) % THREADS : thread_index());
+  // The first threads transpose `a`, and the last ones `b`.
+  const int b_thread = B_TRANSPOSED ? (thread_index() + 2 * TILE_N) % THREADS : thread_index();
+  Stager<Element<A>, TILE_M, A_TRANSPOSED> a(p.a, 0, at.top, p.m, thread_index());
+  Stager<Element<B>, TILE_N, B_TRANSPOSED> b(p.b, rows.index, at.left, p.n, b_thread);
   Patch patch = {p, at, rows.index};
   const int end = depth.start + depth.length;
   int fetched = depth.start, k = depth.start;
@@ -181,7 +204,8 @@ DEVICE void run(const Arguments& p, Shared& s) {
     fetched += DEPTH;
     a.fetch(fetched, end), b.fetch(fetched, end);
   };
-  pipeline<2>(ceil_div(depth.length, DEPTH), fill, [&](int buffer) {
+  const bool only_padding = GROUPING == GROUPED_ROWS && TILE_M < GROUP_ALIGNMENT && at.top >= rows.start + rows.length;
+  pipeline<STAGES>(only_padding ? 0 : ceil_div(depth.length, DEPTH), fill, [&](int buffer) {
     patch.multiply(s.a[buffer], s.b[buffer], k, end);
     k += DEPTH;
   });

@@ -1,10 +1,10 @@
 //! Autotuning: times the candidate kernels for one op.
 
-use fp8_core::DType;
-use fp8_core::abi::{Buffer, Cast, Op, View};
+use fp8_core::abi::{Op, View};
 use fp8_sdk::{Backend, Result};
 
 use crate::scratch::Scratch;
+use crate::synthetic::synthetic;
 use crate::turns;
 
 const ROUNDS: usize = 5;
@@ -21,11 +21,8 @@ pub(crate) fn multiplications(op: &Op<View>) -> u64 {
     }
 }
 
-/// Whether an op is large enough to time, and runs on any values, as one that reads indices does not.
-pub(crate) fn can_be_timed(op: &Op<View>) -> bool {
-    let mut reads_indices = false;
-    op.map(|_, _, view| reads_indices |= view.dtype == DType::I32);
-    !reads_indices && multiplications(op) >= LEAST_MULTIPLICATIONS
+pub(crate) fn is_worth_timing(op: &Op<View>) -> bool {
+    multiplications(op) >= LEAST_MULTIPLICATIONS
 }
 
 /// Which of the plans for such an op is the fastest.
@@ -42,7 +39,7 @@ pub(crate) unsafe fn fastest<B: Backend>(device: &B, op: &Op<View>, plans: &[(B:
 /// The median seconds of each plan. They take turns, so that all meet the same clock speeds.
 unsafe fn time_each<B: Backend>(device: &B, op: &Op<View>, plans: &[(B::Plan, u64)]) -> Result<Vec<f64>> {
     let mut scratch = Scratch::new(device)?;
-    let op = op.try_map(|_, _, view| stand_in(&mut scratch, view))?;
+    let op = synthetic(&mut scratch, op)?;
     let workspace = scratch.workspace(plans.iter().map(|plan| plan.1).max().unwrap_or(0))?;
     let (mut events, _quiet) = (Vec::new(), turns::timing());
     // SAFETY: the caller's promise; the op now lies in the scratch memory, and each event is destroyed once, last.
@@ -66,39 +63,14 @@ unsafe fn time_each<B: Backend>(device: &B, op: &Op<View>, plans: &[(B::Plan, u6
     }
 }
 
-/// The view on memory of its own, with scales of one. The values are scrambled, as speed depends on them.
-fn stand_in<B: Backend>(scratch: &mut Scratch<B>, view: &View) -> Result<View> {
-    // Without its second bit from the top, a byte is part of a number below 2 in every type.
-    let scrambled = |index: u64| (index.wrapping_mul(index).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 56) as u8 & 0xBF;
-    let without_nan: Vec<u8> = (0..8 * 8191 * 4).map(scrambled).map(|byte| byte + u8::from(byte == 0x80)).collect();
-    let mut view = view.signature();
-    view.buffer = repeated(scratch, &without_nan, view.offset + view.span())?;
-    if view.dtype.is_fp8() {
-        let one = if view.scales.dtype() == DType::F32 { 1f32.to_le_bytes() } else { [127; 4] };
-        view.scales.buffer = repeated(scratch, &one.repeat(8), view.scale_span())?;
-    }
-    Ok(view)
-}
-
-/// At least `bytes` of this pattern of 32-bit words.
-fn repeated<B: Backend>(scratch: &mut Scratch<B>, pattern: &[u8], bytes: u64) -> Result<Buffer> {
-    let length = pattern.len() as u64;
-    let shape = [bytes.div_ceil(length), length / 4];
-    let mut from = View::packed(scratch.allocate(length, pattern)?, 0, DType::I32, &shape);
-    from.strides[0] = 0;
-    let to = View::packed(scratch.allocate(shape[0] * length, &[])?, 0, DType::I32, &shape);
-    let copy = Cast::new(from, to).into();
-    // SAFETY: both views lie in the buffers above.
-    unsafe { scratch.run(&scratch.device.prepare(&copy)?, &copy) }.map(|()| to.buffer)
-}
-
 #[cfg(test)]
 mod tests {
     use std::thread;
     use std::time::Duration;
 
     use fp8_backend_cpu::Cpu;
-    use fp8_core::abi::Gemm;
+    use fp8_core::DType;
+    use fp8_core::abi::{Buffer, Gemm};
 
     use super::*;
 

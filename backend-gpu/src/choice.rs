@@ -3,13 +3,13 @@
 use std::fmt::Display;
 use std::sync::Once;
 
-use fp8_core::abi::{Op, Status, View};
+use fp8_core::abi::{Attention, AttentionBackward, Op, Status, View};
 use fp8_sdk::{Backend, Error, Result};
 
-use crate::autotune::{can_be_timed, fastest, multiplications};
+use crate::autotune::{fastest, is_worth_timing, multiplications};
 use crate::self_check::self_check;
 use crate::setting::Setting;
-use crate::turns;
+use crate::{GemmConfig, turns};
 
 /// Above this many multiplications, missing the best kernels costs enough to tell the user.
 const NOTICEABLE_WORK: u64 = 1 << 32;
@@ -33,6 +33,23 @@ impl Chooser {
     #[must_use]
     pub fn with_sources(self, sources: &[&str]) -> Self {
         Self { setting: self.setting.with_sources(sources), ..self }
+    }
+
+    /// Whether the candidates for this op are timed.
+    pub fn autotunes(&self, op: &Op<View>) -> bool {
+        let has_documents = matches!(
+            op,
+            Op::Attention(Attention { documents: Some(_), .. })
+                | Op::AttentionBackward(AttentionBackward { documents: Some(_), .. })
+        );
+        // A proven chip's candidates for documents come in an order that was measured on it. To time them would take a
+        // library's plan for each length of the table, and so seconds before the first step.
+        self.timed && is_worth_timing(op) && !(self.proven && has_documents)
+    }
+
+    /// Those of a device's `configs` that are candidates for a GEMM: all if it is autotuned, and else only the first.
+    pub fn gemm_configs<'a>(&self, op: &Op<View>, configs: &'a [GemmConfig]) -> &'a [GemmConfig] {
+        if self.autotunes(op) { configs } else { &configs[..1] }
     }
 
     /// The fastest plan of the first of the `tiers` in which a candidate takes the op, with the bytes of its workspace.
@@ -60,7 +77,7 @@ impl Chooser {
             }
             Ok(all)
         };
-        let (mut errors, timed) = (Vec::new(), self.timed && can_be_timed(op));
+        let (mut errors, timed) = (Vec::new(), self.autotunes(op));
         for tier in tiers {
             // The other candidates' plans may take seconds to make.
             if self.proven

@@ -93,7 +93,7 @@ pub(crate) struct Launch {
 impl Launch {
     /// `vectors` is the kernel's `VECTORS`.
     pub fn new(name: &'static str, files: &'static [File], threads: u32, vectors: bool) -> Self {
-        let kernel = Kernel { name, files, threads, constants: Vec::with_capacity(16), fields: Vec::with_capacity(20) };
+        let kernel = Kernel { name, files, threads, constants: Vec::with_capacity(24), fields: Vec::with_capacity(20) };
         Self { kernel, blocks: 1, arguments: Vec::with_capacity(384) }.constant("VECTORS", vectors)
     }
 

@@ -3,9 +3,9 @@
 use fp8_core::abi::{Op, Stream, View};
 use fp8_sdk::Result;
 
-use crate::Kernel;
 use crate::launch::{address, int};
-use crate::ops::Sequence;
+use crate::ops::{Options, Sequence};
+use crate::{GemmConfig, Kernel};
 
 /// What launches are fitted to.
 #[derive(Clone, Copy, Debug)]
@@ -41,25 +41,30 @@ pub trait Runtime {
 /// The loaded kernels of one op, in the order in which they run.
 pub struct Plan<R: Runtime> {
     kernels: Vec<R::Loaded>,
-    flash: bool,
+    options: Options,
 }
 
 impl<R: Runtime> Plan<R> {
     /// Compiles what a valid op needs. Also returns the bytes of its workspace.
     pub fn new(runtime: &R, op: &Op<View>) -> Result<(Self, u64)> {
-        Self::with(runtime, op, true)
+        Self::with(runtime, op, Options::DEFAULT)
     }
 
     /// The same, but attention keeps off the matrix instructions, and is many times slower.
     pub fn without_flash(runtime: &R, op: &Op<View>) -> Result<(Self, u64)> {
-        Self::with(runtime, op, false)
+        Self::with(runtime, op, Options { flash: false, ..Options::DEFAULT })
     }
 
-    fn with(runtime: &R, op: &Op<View>, flash: bool) -> Result<(Self, u64)> {
-        let sequence = Sequence::of(op, runtime.geometry(), flash, 0)?;
+    /// The same, but a GEMM takes this config, which is legal on the runtime's chip.
+    pub fn with_gemm_config(runtime: &R, op: &Op<View>, gemm: GemmConfig) -> Result<(Self, u64)> {
+        Self::with(runtime, op, Options { gemm, ..Options::DEFAULT })
+    }
+
+    fn with(runtime: &R, op: &Op<View>, options: Options) -> Result<(Self, u64)> {
+        let sequence = Sequence::of(op, runtime.geometry(), options, 0)?;
         let kernels =
             sequence.launches.iter().map(|launch| int(launch.blocks).and_then(|_| runtime.load(&launch.kernel)));
-        Ok((Self { kernels: kernels.collect::<Result<_>>()?, flash }, sequence.workspace_bytes))
+        Ok((Self { kernels: kernels.collect::<Result<_>>()?, options }, sequence.workspace_bytes))
     }
 
     /// Queues the op.
@@ -67,7 +72,7 @@ impl<R: Runtime> Plan<R> {
     /// # Safety
     /// `op` has the signature that the plan was made for, and its views and the workspace are live device memory.
     pub unsafe fn launch(&self, runtime: &R, stream: Stream, op: &Op<View>, workspace: Option<&View>) -> Result<()> {
-        let sequence = Sequence::of(op, runtime.geometry(), self.flash, workspace.map_or(0, address))?;
+        let sequence = Sequence::of(op, runtime.geometry(), self.options, workspace.map_or(0, address))?;
         self.kernels.iter().zip(&sequence.launches).try_for_each(|(kernel, launch)| {
             // SAFETY: the arguments describe the caller's views and workspace.
             unsafe { runtime.launch(stream, kernel, launch.blocks as u32, &launch.arguments) }

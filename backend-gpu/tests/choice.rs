@@ -3,9 +3,9 @@
 use std::cell::{Cell, RefCell};
 
 use fp8_backend_cpu::Cpu;
-use fp8_backend_gpu::Chooser;
+use fp8_backend_gpu::{Chooser, GemmConfig};
 use fp8_core::DType;
-use fp8_core::abi::{Buffer, Gemm, Op, View};
+use fp8_core::abi::{Attention, Buffer, Gemm, Op, View};
 use fp8_sdk::{Backend, Error};
 
 #[test]
@@ -14,8 +14,9 @@ fn only_the_best_kernel_of_an_earlier_autotuning_is_prepared() {
     // SAFETY: no other thread has started that could read it.
     unsafe { std::env::set_var("FP8_CACHE", cache.path()) };
     let cpu = <Cpu>::open(0, &Default::default()).unwrap();
-    let matrix = |shape| View::packed(Buffer(0), 0, DType::F32, shape);
-    let op = Gemm::new(matrix(&[512, 2048]), matrix(&[512, 2048]), matrix(&[512, 512])).into();
+    let matrix = |shape: &[u64]| View::packed(Buffer(0), 0, DType::F32, shape);
+    let groups = View::packed(Buffer(0), 0, DType::I32, &[2, 2]);
+    let op = Gemm::new(matrix(&[512, 2048]), matrix(&[2, 512, 2048]), matrix(&[512, 512])).groups(Some(groups)).into();
     let least = cpu.prepare(&op).unwrap().1;
     let (plans_of_a_candidate, outcomes) = (Cell::new(2), || cache.path().join("kernels").read_dir().unwrap().count());
     // The candidates that were asked, and the best plan. Plans differ only in their workspaces.
@@ -44,4 +45,18 @@ fn only_the_best_kernel_of_an_earlier_autotuning_is_prepared() {
     assert_eq!(choose(["a", "c"], "").0, "ac", "another version of a library");
     plans_of_a_candidate.set(1);
     assert_eq!(choose(["a", "b"], "").0, format!("{candidate}ab"), "the best plan's number may now mean another plan");
+}
+
+#[test]
+fn only_what_is_autotuned_has_more_than_one_gemm_config() {
+    let view = |dtype, shape: &[u64]| View::packed(Buffer(0), 0, dtype, shape);
+    let configs = |timed, size| {
+        let (square, chooser) = (view(DType::BF16, &[size, size]), Chooser::new("cpu".into(), false, timed));
+        chooser.gemm_configs(&Gemm::new(square, square, square).into(), &[GemmConfig::DEFAULT; 3]).len()
+    };
+    assert_eq!([configs(true, 4096), configs(true, 256), configs(false, 4096)], [3, 1, 1]);
+
+    let (heads, sums) = (view(DType::BF16, &[1, 4096, 8, 128]), view(DType::F32, &[1, 8, 4096]));
+    let masked = Attention::new(heads, heads, heads, heads, sums).documents(Some(view(DType::I32, &[9]))).into();
+    assert_eq!([false, true].map(|proven| Chooser::new("cpu".into(), proven, true).autotunes(&masked)), [true, false]);
 }

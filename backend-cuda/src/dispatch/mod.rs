@@ -6,7 +6,7 @@ mod tests;
 use std::fmt;
 use std::sync::OnceLock;
 
-use fp8_backend_gpu::{BlasLt, Chooser, Matmul, Plan as Portable, Runtime, address};
+use fp8_backend_gpu::{BlasLt, Chooser, GemmConfig, Matmul, Plan as Portable, Runtime, address};
 use fp8_core::abi::{DeviceOptions, Gemm, Op, Status, Stream, View};
 use fp8_sdk::{Error, Result};
 
@@ -45,6 +45,7 @@ pub(crate) struct Dispatcher {
     /// Absent on a device that was opened `plain`.
     libraries: Option<Libraries>,
     chooser: Chooser,
+    gemm_configs: Vec<GemmConfig>,
     deterministic: bool,
 }
 
@@ -75,13 +76,15 @@ impl Dispatcher {
         let chooser = Chooser::new(machine, chip.is_proven(), !deterministic);
         let chooser = chooser.with_sources(&tma::sources()).with_sources(&[cudnn::SOURCE]);
         let (modules, counters) = (Modules::new(context, &chip), Counters::default());
-        Ok(Self { chip, modules, counters, libraries, chooser, deterministic })
+        let gemm_configs = GemmConfig::candidates(modules.geometry())?;
+        Ok(Self { chip, modules, counters, libraries, chooser, gemm_configs, deterministic })
     }
 
     pub fn prepare(&self, device: &Cuda, op: &Op<View>) -> Result<(Plan, u64)> {
         let named =
             |tier: Vec<Candidate>| tier.into_iter().map(|candidate| Named(candidate, self.deterministic)).collect();
-        let tiers: Vec<_> = self.chip.tiers(op, self.libraries.is_none()).into_iter().map(named).collect();
+        let configs = self.chooser.gemm_configs(op, &self.gemm_configs);
+        let tiers: Vec<_> = self.chip.tiers(op, self.libraries.is_none(), configs).into_iter().map(named).collect();
         // SAFETY: the plans are this device's.
         unsafe { self.chooser.choose(device, op, &tiers, |Named(candidate, _), op| self.plans(candidate, op)) }
     }
@@ -93,6 +96,9 @@ impl Dispatcher {
         let modules = &self.modules;
         Ok(match (candidate, op, &self.libraries) {
             (Candidate::Portable, ..) => as_plans([Portable::new(modules, op)?], Path::Portable),
+            (Candidate::PortableGemm(config), ..) => {
+                as_plans([Portable::with_gemm_config(modules, op, config)?], Path::Portable)
+            }
             (Candidate::Rows, ..) => as_plans([Portable::without_flash(modules, op)?], Path::Portable),
             (Candidate::Wgmma, Op::Gemm(op), _) => self.wgmma_plans(op)?,
             (Candidate::Wgmma, Op::Attention(op), _) => {

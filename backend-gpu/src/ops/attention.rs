@@ -40,7 +40,7 @@ impl Sequence {
 
     fn flashes(&self, op: &Attention<View>, gradients: [&View; 4]) -> bool {
         let fits = op.q.shape[3] <= FLASH_SIZES[0] && op.v.shape[3] <= FLASH_SIZES[1];
-        self.flash
+        self.options.flash
             && fits
             && op.positions.is_none()
             && vectors([&op.q, &op.k, &op.v, &op.out].into_iter().chain(gradients))

@@ -5,6 +5,7 @@ use fp8_core::{DType, Scaling, Unit};
 use fp8_sdk::{Error, Result};
 
 use super::Sequence;
+use crate::GemmConfig;
 use crate::kernel::{File, kernel_file};
 use crate::launch::{Launch, address, groups, int, matrix, require_bf16, scales_address, vectors};
 
@@ -83,8 +84,13 @@ impl Sequence {
         let floats: Vec<_> = floats.map(packed_axis_last).collect();
         const FILES: &[File] =
             &[kernel_file!("operand.h"), kernel_file!("groups.h"), kernel_file!("tiles.h"), kernel_file!("gemm.cu")];
+        let config @ GemmConfig { tile: [tile_m, tile_n], waves: [_, waves_across], stages } = self.options.gemm;
         self.push(
-            Launch::new("gemm", FILES, 8 * self.geometry.lanes, vectors(&floats))
+            Launch::new("gemm", FILES, config.threads(self.geometry), vectors(&floats))
+                .constant("TILE_M", tile_m)
+                .constant("TILE_N", tile_n)
+                .constant("WAVES_ACROSS", waves_across)
+                .constant("STAGES", stages)
                 .constant("GROUPING", Grouping::of(op) as u32)
                 .scheme("A", op.a.dtype, op.a.scales)
                 .scheme("B", op.b.dtype, op.b.scales)
@@ -92,7 +98,7 @@ impl Sequence {
                 .constant("B_TRANSPOSED", !op.b.has_packed_rows())
                 .constant("FAST", op.fast_accumulation.is_set())
                 .dtype("OUT", &op.out)
-                .blocks(matrices * m.div_ceil(128) * n.div_ceil(128))
+                .blocks(matrices * m.div_ceil(tile_m.into()) * n.div_ceil(tile_n.into()))
                 .argument("a", operand(&op.a))
                 .argument("b", operand(&op.b))
                 .argument("out", matrix(&op.out))

@@ -19,8 +19,20 @@ use fp8_core::abi::{Buffer, Op, View};
 use fp8_sdk::{Error, Result};
 
 pub use self::gemm::Grouping;
-use crate::Geometry;
 use crate::launch::Launch;
+use crate::{GemmConfig, Geometry};
+
+/// What an op leaves open.
+#[derive(Clone, Copy)]
+pub(crate) struct Options {
+    /// Whether attention may use the matrix instructions.
+    pub flash: bool,
+    pub gemm: GemmConfig,
+}
+
+impl Options {
+    pub const DEFAULT: Self = Self { flash: true, gemm: GemmConfig::DEFAULT };
+}
 
 /// The launches of one op.
 pub(crate) struct Sequence {
@@ -28,14 +40,13 @@ pub(crate) struct Sequence {
     pub workspace_bytes: u64,
     workspace: Buffer,
     geometry: Geometry,
-    /// Whether attention may use the matrix instructions.
-    flash: bool,
+    options: Options,
 }
 
 impl Sequence {
-    pub fn of(op: &Op<View>, geometry: Geometry, flash: bool, workspace: u64) -> Result<Self> {
+    pub fn of(op: &Op<View>, geometry: Geometry, options: Options, workspace: u64) -> Result<Self> {
         let mut sequence =
-            Self { launches: Vec::new(), workspace_bytes: 0, workspace: Buffer(workspace), geometry, flash };
+            Self { launches: Vec::new(), workspace_bytes: 0, workspace: Buffer(workspace), geometry, options };
         if op.outputs().is_some() || matches!(op, Op::Amax(_)) {
             producers::require_near_rows(op)?;
         }

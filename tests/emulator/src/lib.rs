@@ -15,7 +15,7 @@ use std::ffi::CStr;
 use std::ptr;
 use std::sync::Mutex;
 
-use fp8_backend_gpu::{Kernel, Plan};
+use fp8_backend_gpu::{GemmConfig, Kernel, Plan};
 use fp8_core::abi::{Buffer, DeviceInfo, DeviceOptions, Event, Name, Op, Stream, View};
 use fp8_core::{Flavor, ScaleLayout};
 use fp8_sdk::{Backend, Error, Result};
@@ -29,6 +29,11 @@ pub trait Chip: Send + Sync + 'static {
     const TARGET: Target;
     /// The order of its scales.
     const SCALE_LAYOUT: ScaleLayout;
+
+    /// That of all its GEMMs, since nothing is timed.
+    fn gemm_config() -> GemmConfig {
+        GemmConfig::DEFAULT
+    }
 
     /// Changes a kernel's source before it is compiled, to plant a fault.
     fn edit(source: String) -> String {
@@ -132,7 +137,7 @@ impl<C: Chip> Backend for Emulator<C> {
     }
 
     fn prepare(&self, op: &Op<View>) -> Result<(Self::Plan, u64)> {
-        Plan::new(&self.0, op).map(|(plan, bytes)| (EmulatedPlan(plan), bytes))
+        Plan::with_gemm_config(&self.0, op, C::gemm_config()).map(|(plan, bytes)| (EmulatedPlan(plan), bytes))
     }
 
     unsafe fn launch(&self, stream: Stream, plan: &Self::Plan, op: &Op<View>, workspace: Option<&View>) -> Result<()> {

@@ -5,7 +5,7 @@ use std::process::Command;
 use std::sync::Mutex;
 use std::{env, fs};
 
-use fp8_backend_gpu::{Kernel, Platform, compile_cached};
+use fp8_backend_gpu::{Geometry, Kernel, Platform, compile_cached};
 use fp8_sdk::{Error, Result};
 use libloading::Library;
 
@@ -57,6 +57,16 @@ impl Target {
             Self::Sm(_) => 99 << 10,
             Self::Gfx942 => 64 << 10,
             Self::Gfx950 => 160 << 10,
+        }
+    }
+
+    /// It has so few multiprocessors that small cases fall on both sides of what is decided by their number.
+    pub fn geometry(self) -> Geometry {
+        Geometry {
+            lanes: self.lanes(),
+            multiprocessors: 2,
+            shared_bytes: self.shared_bytes(),
+            mx: self != Self::Gfx942,
         }
     }
 

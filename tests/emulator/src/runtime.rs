@@ -8,7 +8,7 @@ use fp8_backend_gpu::{Geometry, Kernel, ModuleCache, Runtime};
 use fp8_core::abi::Stream;
 use fp8_sdk::Result;
 
-use crate::{Chip, Program, Target};
+use crate::{Chip, Program};
 
 pub(crate) struct Fibers<C>(ModuleCache<Program>, PhantomData<C>);
 
@@ -23,9 +23,7 @@ impl<C: Chip> Runtime for Fibers<C> {
     type Loaded = (Arc<Program>, u32);
 
     fn geometry(&self) -> Geometry {
-        let (lanes, shared_bytes) = (C::TARGET.lanes(), C::TARGET.shared_bytes());
-        // So few multiprocessors that small cases fall on both sides of what is decided by their number.
-        Geometry { lanes, multiprocessors: 2, shared_bytes, mx: C::TARGET != Target::Gfx942 }
+        C::TARGET.geometry()
     }
 
     fn load(&self, kernel: &Kernel) -> Result<Self::Loaded> {

@@ -1,7 +1,7 @@
 //! AMD's chips, of 64 lanes.
 
 use fp8_backend_gpu::{Kernel, Platform};
-use fp8_emulator::{Chip, clang, loaded_kernels};
+use fp8_emulator::{Chip, Target, clang, loaded_kernels};
 
 chip!(Mi300, Gfx942, DENSE);
 chip!(Mi350, Gfx950, ALIGNED);
@@ -49,8 +49,13 @@ fn faults(kernel: &Kernel, target: &str, lds_bytes: usize, instructions: [&str; 
     faults.map(|fault| format!("{fault} in {}", crate::describe(kernel, &source))).collect()
 }
 
-fn assert_compiles<C: Chip>(target: &str, lds_bytes: usize, instructions: [&str; 2]) {
-    let kernels = loaded_kernels::<C>();
+/// The kernels that its emulators have loaded.
+pub fn assert_compiles<C: Chip>() {
+    let (target, instructions) = match C::TARGET {
+        Target::Gfx942 => ("gfx942", ["v_mfma_f32_16x16x16_bf16", "v_mfma_f32_16x16x32_"]),
+        _ => ("gfx950", ["v_mfma_f32_16x16x32_bf16", "_f32_16x16x128_f8f6f4"]),
+    };
+    let (kernels, lds_bytes) = (loaded_kernels::<C>(), C::TARGET.shared_bytes() as usize);
     let faults: Vec<_> = kernels.iter().flat_map(|kernel| faults(kernel, target, lds_bytes, instructions)).collect();
     println!("{} kernels compiled for {target}", kernels.len());
     assert!(faults.is_empty(), "{}", faults.join("\n"));
@@ -60,7 +65,7 @@ fn assert_compiles<C: Chip>(target: &str, lds_bytes: usize, instructions: [&str;
 #[ignore = "needs Clang, and hipRTC on the loader's path or in ROCM_PATH"]
 fn pass_at_64_lanes_and_compile_for_gfx942() {
     crate::assert_conforms::<Mi300>();
-    assert_compiles::<Mi300>("gfx942", 64 << 10, ["v_mfma_f32_16x16x16_bf16", "v_mfma_f32_16x16x32_"]);
+    assert_compiles::<Mi300>();
     // AMD's own compiler is slower, and gets every fourth variant of each kernel.
     let mut kernels = loaded_kernels::<Mi300>();
     kernels.sort_by_key(Kernel::name);
@@ -74,5 +79,5 @@ fn pass_at_64_lanes_and_compile_for_gfx942() {
 #[ignore = "needs Clang"]
 fn pass_at_64_lanes_and_compile_for_gfx950() {
     crate::assert_conforms::<Mi350>();
-    assert_compiles::<Mi350>("gfx950", 160 << 10, ["v_mfma_f32_16x16x32_bf16", "_f32_16x16x128_f8f6f4"]);
+    assert_compiles::<Mi350>();
 }

@@ -19,6 +19,7 @@ macro_rules! chip {
 
 mod amd;
 mod faults;
+mod gemm_configs;
 mod mfma;
 mod nvidia;
 mod threads;
@@ -59,9 +60,14 @@ fn check<C: Chip>(filter: &str, heavy_too: bool) -> impl Iterator<Item = (String
 
 /// The light cases, or else any that `FP8_CASES` names.
 fn assert_conforms<C: Chip>() {
+    assert_passes::<C>("");
+}
+
+/// The same, but only those of the light cases that `filter` names.
+fn assert_passes<C: Chip>(filter: &str) {
     let (mut passed, mut faults) = (0, Vec::new());
-    let named = std::env::var("FP8_CASES").unwrap_or_default();
-    for (name, outcome) in check::<C>(&named, !named.is_empty()) {
+    let named = std::env::var("FP8_CASES").ok().filter(|named| !named.is_empty());
+    for (name, outcome) in check::<C>(named.as_deref().unwrap_or(filter), named.is_some()) {
         let lacks_mx = C::TARGET == Target::Gfx942 && name.contains("mxfp8");
         let lacks_fusion = name.contains("with_swiglu") || name.contains("rope") && name.ends_with("x24");
         match outcome {

@@ -12,7 +12,7 @@ use rand::{Rng, SeedableRng};
 use serde_json::json;
 
 /// Random values of many sizes, in BF16 or quantized.
-fn random(device: &Device, shape: [usize; 2], quantized: Option<(Role, Scaling)>) -> Tensor {
+pub fn random(device: &Device, shape: [usize; 2], quantized: Option<(Role, Scaling)>) -> Tensor {
     let (stream, mut random) = (device.stream(), rand_pcg::Pcg32::seed_from_u64(device.memory().live));
     let values: Vec<f32> = (0..shape[0] * shape[1]).map(|_| random.random_range(-1f32..1.0).powi(3)).collect();
     let plain = device.tensor(DType::BF16, &shape).unwrap();

@@ -28,7 +28,7 @@ fn may_spill(kernel: &Kernel, source: &str, target: &str) -> u32 {
     }
 }
 
-fn faults(kernel: &Kernel, target: &str) -> Vec<String> {
+pub fn faults(kernel: &Kernel, target: &str) -> Vec<String> {
     let mut source = kernel.source(Platform::Nvidia) + &format!("static_assert(sizeof(Shared) <= {SHARED_BYTES});");
     if !TARGETS[..2].contains(&target) {
         source = source.replace("_TILED = 1;", "_TILED = 0;");
