@@ -251,8 +251,8 @@ impl Quantized {
 
     /// The stored scale of the block in this row and column of the grid.
     #[inline]
-    pub fn scale(&self, unit: [usize; 2]) -> f32 {
-        let (scales, index) = self.scale_place(unit);
+    pub fn scale(&self, block: [usize; 2]) -> f32 {
+        let (scales, index) = self.scale_place(block);
         // SAFETY: `scale_place` checked the scale block.
         unsafe {
             match self.codes.view.scales.dtype() {
@@ -276,8 +276,8 @@ impl Quantized {
     }
 
     #[inline]
-    fn store(&self, unit: [usize; 2], stored: f32) {
-        let (scales, index) = self.scale_place(unit);
+    fn store(&self, block: [usize; 2], stored: f32) {
+        let (scales, index) = self.scale_place(block);
         // SAFETY: `scale_place` checked the scale block.
         unsafe {
             match self.codes.view.scales.dtype() {

@@ -3,7 +3,7 @@
 enum { RANK, SCAN, PLACE };
 
 struct Arguments {
-  const int* picks;
+  const int* topk_indices;
   int *groups, *slots, *sources;
   int* counts;  // [experts][chunks]
   int count, experts, chunks;
@@ -14,7 +14,7 @@ constexpr int RESIDENT_BLOCKS = 1;
 // Leaves in `slots` how many earlier assignments of the chunk have the same expert, and in `counts` the chunk's totals.
 DEVICE void rank(const Arguments& p, Shared& s) {
   const int own = thread_index(), index = block_index() * THREADS + own;
-  const int expert = s.values[own] = index < p.count ? p.picks[index] : -1;
+  const int expert = s.values[own] = index < p.count ? p.topk_indices[index] : -1;
   for (i64 e = own; e < p.experts; e += THREADS) p.counts[e * p.chunks + block_index()] = 0;
   barrier();
   if ((u32)expert >= (u32)p.experts) return;
@@ -51,7 +51,7 @@ DEVICE void place(const Arguments& p) {
   const int index = block_index() * THREADS + thread_index();
   if (index < p.experts) p.groups[2 * index] = start_of(p, index);
   if (index >= p.count) return;
-  const int expert = p.picks[index];
+  const int expert = p.topk_indices[index];
   const bool known = (u32)expert < (u32)p.experts;
   const int slot = known ? start_of(p, expert) + p.counts[(i64)expert * p.chunks + block_index()] + p.slots[index] : -1;
   p.slots[index] = slot;

@@ -19,10 +19,10 @@ DEVICE void forward(const Arguments& p) {
 
   const auto addend = p.addend.data ? load8(p.addend[token] + column, count) : Eight<Value>{};
   float sums[8] = {};
-  _Pragma("unroll 4") for (int pick = token * p.top_k; pick < (token + 1) * p.top_k; ++pick) {
-    const bool known = (u32)p.slots[pick] < (u32)p.row_count;
-    const float weight = !known ? not_a_number() : p.weights ? p.weights[pick] : 1;
-    const auto row = load8(p.rows[known ? p.slots[pick] : 0] + column, count);
+  _Pragma("unroll 4") for (int assignment = token * p.top_k; assignment < (token + 1) * p.top_k; ++assignment) {
+    const bool known = (u32)p.slots[assignment] < (u32)p.row_count;
+    const float weight = !known ? not_a_number() : p.weights ? p.weights[assignment] : 1;
+    const auto row = load8(p.rows[known ? p.slots[assignment] : 0] + column, count);
     UNROLLED for (int i = 0; i < 8; ++i) sums[i] = fused(weight, row[i], sums[i]);
   }
   store8(p.out[token] + column, Eight<Value>::from([&](int i) { return addend[i] + sums[i]; }), count);
@@ -30,10 +30,10 @@ DEVICE void forward(const Arguments& p) {
 
 // A wave takes an assignment. Those of one token are neighbours, and share its gradient in the cache.
 DEVICE void backward(const Arguments& p) {
-  const int pick = block_index() * WAVES + thread_index() / LANES, lane = thread_index() % LANES;
-  if (pick >= p.tokens * p.top_k) return;
-  const bool known = (u32)p.slots[pick] < (u32)p.row_count;
-  const Value *const row = p.rows[known ? p.slots[pick] : 0], *const grad_out = p.out[pick / p.top_k];
+  const int assignment = block_index() * WAVES + thread_index() / LANES, lane = thread_index() % LANES;
+  if (assignment >= p.tokens * p.top_k) return;
+  const bool known = (u32)p.slots[assignment] < (u32)p.row_count;
+  const Value *const row = p.rows[known ? p.slots[assignment] : 0], *const grad_out = p.out[assignment / p.top_k];
 
   float sum = 0;
   _Pragma("unroll 4") for (int column = lane * 8; column < p.width; column += LANES * 8) {
@@ -41,7 +41,7 @@ DEVICE void backward(const Arguments& p) {
     UNROLLED for (int i = 0; i < 8; ++i) sum = fused(a[i], b[i], sum);
   }
   sum = across_wave(sum, Sum());
-  if (lane == 0) p.weights[pick] = known ? sum : not_a_number();
+  if (lane == 0) p.weights[assignment] = known ? sum : not_a_number();
 }
 
 DEVICE void run(const Arguments& p, Shared&) {

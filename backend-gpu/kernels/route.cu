@@ -3,7 +3,7 @@
 struct Arguments {
   Matrix<float> logits;
   Matrix<Element<GRAD>> grad_logits;
-  int* picks;
+  int* topk_indices;
   float* weights;  // Going BACKWARD, their gradient.
   const float* bias;
   const int* groups;
@@ -12,7 +12,7 @@ struct Arguments {
 };
 struct Shared {
   float p[MOST_EXPERTS], scores[MOST_EXPERTS], cluster_scores[MOST_EXPERTS / 2];
-  int kept[MOST_EXPERTS / 2], picks[MOST_EXPERTS];
+  int kept[MOST_EXPERTS / 2], topk_indices[MOST_EXPERTS];
   float scratch[WAVES];
 };
 constexpr int RESIDENT_BLOCKS = 1;
@@ -60,7 +60,7 @@ DEVICE void limit_to_clusters(const Arguments& p, Shared& s) {
   barrier();
 }
 
-DEVICE void forward(const Arguments& p, Shared& s, int* picks, float* weights, float total) {
+DEVICE void forward(const Arguments& p, Shared& s, int* topk_indices, float* weights, float total) {
   // `maximum` drops a NaN, so that every expert has a score.
   EACH(e, p.experts) s.scores[e] = maximum(s.p[e] + (p.bias ? p.bias[e] : 0), LOWEST);
   barrier();
@@ -69,20 +69,20 @@ DEVICE void forward(const Arguments& p, Shared& s, int* picks, float* weights, f
   for (int k = 0; k < p.top_k; ++k) {
     const float best = over_experts(p, s, from_bits(0xFF800000), Max(), [&](int e) { return s.scores[e]; });
     const int expert = -over_experts(p, s, LOWEST, Max(), [&](int e) { return s.scores[e] == best ? -e : LOWEST; });
-    if (expert % THREADS == thread_index()) picks[k] = s.picks[k] = expert, s.scores[expert] = not_a_number();
+    if (expert % THREADS == thread_index()) topk_indices[k] = s.topk_indices[k] = expert, s.scores[expert] = not_a_number();
   }
   barrier();
   EACH(k, p.top_k) {
     float sum = 0;
-    for (int i = 0; i < p.top_k; ++i) sum += s.p[s.picks[i]];
-    weights[k] = total != total ? total : s.p[s.picks[k]] / (p.normalize ? sum + 1e-20f : 1) * p.scale;
+    for (int i = 0; i < p.top_k; ++i) sum += s.p[s.topk_indices[i]];
+    weights[k] = total != total ? total : s.p[s.topk_indices[k]] / (p.normalize ? sum + 1e-20f : 1) * p.scale;
   }
 }
 
-DEVICE void backward(const Arguments& p, Shared& s, const int* picks, const float* grad_weights, float total) {
+DEVICE void backward(const Arguments& p, Shared& s, const int* topk_indices, const float* grad_weights, float total) {
   float sum = 0, weighted = 0;
   for (int k = 0; k < p.top_k; ++k) {
-    const float picked = (u32)picks[k] < (u32)p.experts ? s.p[picks[k]] : not_a_number();
+    const float picked = (u32)topk_indices[k] < (u32)p.experts ? s.p[topk_indices[k]] : not_a_number();
     sum += picked, weighted = fused(grad_weights[k], picked, weighted);
   }
   const float divisor = p.normalize ? sum + 1e-20f : 1, common = p.normalize || sum != sum ? weighted / divisor : 0;
@@ -92,7 +92,7 @@ DEVICE void backward(const Arguments& p, Shared& s, const int* picks, const floa
   float* const grad_p = s.scores;
   const float mean = over_experts(p, s, 0, Sum(), [&](int e) {
     grad_p[e] = common != common ? common : p.balance != 0 ? p.balance / p.tokens * (load(e) - mean_load) / total : 0;
-    for (int k = 0; k < p.top_k; ++k) grad_p[e] += picks[k] == e ? p.scale * (grad_weights[k] - common) / divisor : 0;
+    for (int k = 0; k < p.top_k; ++k) grad_p[e] += topk_indices[k] == e ? p.scale * (grad_weights[k] - common) / divisor : 0;
     return grad_p[e] * s.p[e];
   });
   EACH(e, p.experts) p.grad_logits[block_index()][e] = s.p[e] * (p.softmax ? grad_p[e] - mean : grad_p[e] * (1 - s.p[e]));
@@ -101,6 +101,6 @@ DEVICE void backward(const Arguments& p, Shared& s, const int* picks, const floa
 DEVICE void run(const Arguments& p, Shared& s) {
   const i64 first = (i64)block_index() * p.top_k;
   const float total = probabilities(p, s);
-  if (BACKWARD) backward(p, s, p.picks + first, p.weights + first, total);
-  else forward(p, s, p.picks + first, p.weights + first, total);
+  if (BACKWARD) backward(p, s, p.topk_indices + first, p.weights + first, total);
+  else forward(p, s, p.topk_indices + first, p.weights + first, total);
 }

@@ -13,10 +13,10 @@ fn weight(t: u32, k: u32) -> f32 {
 fn dispatch() {
   let at = unravel(index(), p.plain.shape);
   if at.x > 0 || is_spare(at.z) { return; }
-  let pick = sources_int(0, at.z);
-  let t = pick / p.top_k;
-  var value = select(not_a_number(), 0, pick >= SIGN);
-  if pick < SIGN && t < p.x.shape.z { value = weight(t, pick % p.top_k) * x(t, at.w); }
+  let assignment = sources_int(0, at.z);
+  let t = assignment / p.top_k;
+  var value = select(not_a_number(), 0, assignment >= SIGN);
+  if assignment < SIGN && t < p.x.shape.z { value = weight(t, assignment % p.top_k) * x(t, at.w); }
   set_plain_at(at, value);
 }
 

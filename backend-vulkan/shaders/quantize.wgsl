@@ -26,12 +26,12 @@ fn find_amaxes() {
   if at.x > 0 || is_spare(token_of(at)) { return; }
   let end = min(at.w + RUN, p.x.shape.w);
   while at.w < end {
-    let unit = scale_block_of(p.quantized_scales, at);
+    let scale_block = scale_block_of(p.quantized_scales, at);
     var amax = 0u;
-    for (let stop = min(end, (unit.w + 1) << p.quantized_scales.unit.y); at.w < stop; at.w++) {
+    for (let stop = min(end, (scale_block.w + 1) << p.quantized_scales.unit.y); at.w < stop; at.w++) {
       amax = max(amax, magnitude(as_bf16(x_at(at))));
     }
-    raise_amaxes(unit, amax);
+    raise_amaxes(scale_block, amax);
   }
 }
 
@@ -62,14 +62,14 @@ fn scale_of(amax: u32) -> vec2u {
 }
 
 fn choose_scales() {
-  let unit = unravel(index(), p.quantized_scales.shape);
-  let token = token_of(vec4(0, 0, unit.zw << p.quantized_scales.unit));
-  if unit.x > 0 || is_spare(token) { return; }
-  var amax = amaxes_words[place(p.amaxes, unit)];
+  let scale_block = unravel(index(), p.quantized_scales.shape);
+  let token = token_of(vec4(0, 0, scale_block.zw << p.quantized_scales.unit));
+  if scale_block.x > 0 || is_spare(token) { return; }
+  var amax = amaxes_words[place(p.amaxes, scale_block)];
   if p.spans_group != 0 {
     let blocks = group_rows(group_of(token), token_of(p.x.shape)) / GROUP_ALIGNMENT;
     for (var other = blocks.x; other < blocks.y; other++) {
-      let at = select(vec4(0, 0, other, unit.w), vec4(0, 0, unit.z, other), p.transposed != 0);
+      let at = select(vec4(0, 0, other, scale_block.w), vec4(0, 0, scale_block.z, other), p.transposed != 0);
       amax = max(amax, amaxes_words[place(p.amaxes, at)]);
     }
   }
@@ -77,8 +77,8 @@ fn choose_scales() {
   if p.is_whole != 0 && has(p.fixed_amax) && amax < INFINITY { amax = fixed_amax_int(0, 0) & ~SIGN; }
 
   let scale = scale_of(amax);
-  let i = place(p.quantized_scales, unit);
-  multipliers_words[place(p.multipliers, unit)] = scale.x;
+  let i = place(p.quantized_scales, scale_block);
+  multipliers_words[place(p.multipliers, scale_block)] = scale.x;
   if p.rule < MX_CEIL {
     quantized_scales_words[i] = scale.y;
   } else {

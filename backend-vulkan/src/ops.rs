@@ -79,9 +79,9 @@ impl Sequence {
             Op::RmsNorm(op) => of(&RMS_NORM).blocks(op.rstd.elements()),
             Op::RmsNormBackward(op) => {
                 let (tokens, width) = (op.rstd.elements(), op.weight.elements());
-                let parts = (BLOCKS * THREADS).div_ceil(width).min(tokens.isqrt() * 2);
+                let splits = (BLOCKS * THREADS).div_ceil(width).min(tokens.isqrt() * 2);
                 self.launches.push(of(&RMS_NORM_BACKWARD).blocks(tokens));
-                self.sum(of(&RMS_NORM_WEIGHTS).threads(parts * width), parts, &op.grad_weight)
+                self.sum(of(&RMS_NORM_WEIGHTS).threads(splits * width), splits, &op.grad_weight)
             }
             Op::Rope(op) => of(&ROPE).threads(op.x.elements() / 2),
             Op::Attention(op) => attention(&ATTENTION, whole, op, &op.out),
@@ -132,9 +132,9 @@ impl Sequence {
         view
     }
 
-    /// Has the `first` launch write so many `parts` of a sum, and gives the one that adds them to the vector `out`.
-    fn sum(&mut self, first: Launch, parts: u64, out: &View) -> Launch {
-        let partials = self.scratch(&[parts, 1, out.elements()]);
+    /// Has the `first` launch write so many `splits` of a sum, and gives the one that adds them to the vector `out`.
+    fn sum(&mut self, first: Launch, splits: u64, out: &View) -> Launch {
+        let partials = self.scratch(&[splits, 1, out.elements()]);
         self.launches.push(first.view("partials", &partials));
         add_partials(&partials, Some(out), out)
     }
@@ -144,8 +144,8 @@ impl Sequence {
             let Some(quantized) = quantized else { continue };
             let (x, scaling) =
                 (if transposed { swapped(&op.x, op.x.rank as usize - 2) } else { op.x }, quantized.scales.scaling);
-            let ([matrices, rows, columns], units) = (quantized.as_stack(), scales(&quantized));
-            let (amaxes, multipliers) = (self.scratch(units.dims()), self.scratch(units.dims()));
+            let ([matrices, rows, columns], block_scales) = (quantized.as_stack(), scales(&quantized));
+            let (amaxes, multipliers) = (self.scratch(block_scales.dims()), self.scratch(block_scales.dims()));
             let pass = |shader| {
                 let launch = Launch::of(shader, &(*op).into()).view("x", &x).view("quantized", &quantized);
                 (launch.view("amaxes", &amaxes).view("multipliers", &multipliers))
@@ -155,14 +155,14 @@ impl Sequence {
                     .number("is_whole", scaling.unit == Unit::TENSOR)
                     .threads(matrices * rows * columns.div_ceil(16))
             };
-            let scales = pass(&CHOOSE_SCALES).threads(units.elements());
+            let scales = pass(&CHOOSE_SCALES).threads(block_scales.elements());
             self.launches.extend([fill(&amaxes, 0), pass(&FIND_AMAXES), scales, pass(&WRITE_CODES)]);
         }
         Ok(())
     }
 
     fn gemm(&mut self, op: &Gemm<View>) -> Result<Launch> {
-        let ([_, m, n], k, parts) = (op.out.as_stack(), op.a.shape[1], gemm_parts(op));
+        let ([_, m, n], k, splits) = (op.out.as_stack(), op.a.shape[1], gemm_splits(op));
         let mut launch = Launch::new(&GEMM).view("groups", &op.groups).number("grouped_rows", op.b.rank == 3);
         for (name, flag, operand) in [("a", "a_swapped", &op.a), ("b", "b_swapped", &op.b)] {
             if matches!(operand.scales.scaling.unit.columns, 1 | 2) {
@@ -172,14 +172,14 @@ impl Sequence {
             launch = launch.view(name, turned.as_ref().unwrap_or(operand)).number(flag, turned.is_some());
         }
         let (stretch, addend) = (
-            k.div_ceil(parts).next_multiple_of(GEMM_DEPTH),
+            k.div_ceil(splits).next_multiple_of(GEMM_DEPTH),
             if op.accumulate.is_set() { Some(op.out) } else { op.addend },
         );
-        let launch = launch.number("steps", k as u32).number("stretch", stretch as u32).blocks(gemm_tiles(op) * parts);
-        if parts == 1 {
+        let launch = launch.number("steps", k as u32).number("stretch", stretch as u32).blocks(gemm_tiles(op) * splits);
+        if splits == 1 {
             return Ok(launch.view("addend", &addend).view("out", &op.out));
         }
-        let partials = self.scratch(&[parts, m, n]);
+        let partials = self.scratch(&[splits, m, n]);
         self.launches.push(launch.view("out", &partials));
         Ok(add_partials(&partials, addend.as_ref(), &op.out))
     }
@@ -191,7 +191,7 @@ fn gemm_tiles(op: &Gemm<View>) -> u64 {
 }
 
 /// The blocks that share a sum. A small result of a long one, as a weight's gradient is, would leave most of a GPU idle.
-pub(crate) fn gemm_parts(op: &Gemm<View>) -> u64 {
+pub(crate) fn gemm_splits(op: &Gemm<View>) -> u64 {
     if op.groups.is_some() { 1 } else { (BLOCKS / gemm_tiles(op)).min(op.a.shape[1] / LEAST_STRETCH).max(1) }
 }
 

@@ -7,7 +7,7 @@ use fp8_core::abi::{Attention, AttentionBackward, Op, View};
 use fp8_sdk::{Error, Result};
 
 use crate::launch::THREADS;
-use crate::ops::{ATTENTION_TILE, GEMM_DEPTH, gemm_parts};
+use crate::ops::{ATTENTION_TILE, GEMM_DEPTH, gemm_splits};
 
 /// Mesa's `LP_MAX_TGSI_LOOP_ITERATIONS`.
 const BUDGET: u64 = 65_535;
@@ -36,7 +36,7 @@ fn most_turns(op: &Op<View>) -> u64 {
     let gemms = |of: &View| tiles(of.shape[3]) * (2 * READ + 2 + MULTIPLY + 1) + 1;
     let across_block = |length: u64| length.div_ceil(THREADS);
     match op {
-        Op::Gemm(op) => op.a.shape[1].div_ceil(gemm_parts(op)).div_ceil(GEMM_DEPTH) * (2 * READ + GEMM_DEPTH + 2),
+        Op::Gemm(op) => op.a.shape[1].div_ceil(gemm_splits(op)).div_ceil(GEMM_DEPTH) * (2 * READ + GEMM_DEPTH + 2),
         Op::Attention(Attention { k, .. }) => tiles(k.shape[1]) * (gemms(k) + COMBINE + READ + MULTIPLY + 1),
         Op::AttentionBackward(AttentionBackward { q, k, v, .. }) => {
             let of_head = tiles(q.shape[1]) * (gemms(k) + gemms(v) + 2 * (READ + MULTIPLY) + 1) + 2;

@@ -18,7 +18,10 @@ pub fn dispatch(op: &Dispatch<Array>) {
 pub fn source(op: &Dispatch<Array>, row: usize) -> Result<(usize, f32), f32> {
     let ([tokens, _], top_k) = (op.x.dims(), op.top_k as usize);
     match op.sources.index_below([row], tokens * top_k) {
-        Some(pick) => Ok((pick / top_k, op.weights.map_or(1.0, |weights| weights.get([pick / top_k, pick % top_k])))),
+        Some(assignment) => Ok((
+            assignment / top_k,
+            op.weights.map_or(1.0, |weights| weights.get([assignment / top_k, assignment % top_k])),
+        )),
         None if op.sources.read::<i32, 1>([row]) < 0 => Err(0.0),
         None => Err(f32::NAN),
     }
@@ -36,11 +39,12 @@ pub fn combine(op: &Combine<Array>) {
 
 pub fn combine_backward(op: &CombineBackward<Array>) {
     let [_, width] = op.rows.dims();
-    for pick @ [t, _] in cells(op.slots.dims()) {
-        op.grad_weights.set(pick, sum(width, |i| op.grad_out.get([t, i]) * slotted(&op.rows, &op.slots, pick, i)));
+    for assignment @ [t, _] in cells(op.slots.dims()) {
+        op.grad_weights
+            .set(assignment, sum(width, |i| op.grad_out.get([t, i]) * slotted(&op.rows, &op.slots, assignment, i)));
     }
 }
 
-fn slotted(rows: &Array, slots: &Array, pick: [usize; 2], column: usize) -> f32 {
-    slots.index_below(pick, rows.dims::<2>()[0]).map_or(f32::NAN, |row| rows.get([row, column]))
+fn slotted(rows: &Array, slots: &Array, assignment: [usize; 2], column: usize) -> f32 {
+    slots.index_below(assignment, rows.dims::<2>()[0]).map_or(f32::NAN, |row| rows.get([row, column]))
 }

@@ -47,14 +47,14 @@ pub fn value(x: &Quantized, [row, column]: [usize; 2]) -> f32 {
 fn write_quantized(x: &Array, quantized: &Quantized, fixed_amax: Option<f32>) {
     let ([rows, columns], [height, width]) = (x.dims(), quantized.written_unit_size());
     quantized.clear_padding();
-    for unit in cells([rows.div_ceil(height), columns.div_ceil(width)]) {
-        let (top, left) = (unit[0] * height, unit[1] * width);
+    for block in cells([rows.div_ceil(height), columns.div_ceil(width)]) {
+        let (top, left) = (block[0] * height, block[1] * width);
         let members = || cells([height.min(rows - top), width.min(columns - left)]).map(|[i, j]| [top + i, left + j]);
 
         let amax = members().map(|cell| as_bf16(x, cell)).fold(0.0, larger_magnitude);
         let amax = fixed_amax.filter(|_| quantized.scaling.unit == Unit::TENSOR && amax.is_finite()).unwrap_or(amax);
         let scale = Scale::new(amax, quantized.format, quantized.scaling.rule);
-        quantized.set_scale(unit, scale.stored);
+        quantized.set_scale(block, scale.stored);
         for cell in members() {
             quantized.codes.write(cell, quantized.format.encode(as_bf16(x, cell) * scale.multiplier));
         }

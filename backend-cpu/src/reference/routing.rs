@@ -19,12 +19,12 @@ pub fn forward(op: &Route<Array>) {
         let best_two = |cluster: &[f32]| ranking(cluster).iter().take(2).map(|&e| cluster[e]).sum();
         let mut kept = ranking(&scores.chunks(size).map(best_two).collect::<Vec<f32>>());
         kept.truncate(op.kept_clusters.max(1) as usize);
-        let picks: Vec<usize> =
+        let topk_indices: Vec<usize> =
             ranking(&scores).into_iter().filter(|e| kept.contains(&(e / size))).take(top_k).collect();
 
-        let divisor = if op.normalize.is_set() { sum(top_k, |k| p[picks[k]]) + 1e-20 } else { 1.0 };
+        let divisor = if op.normalize.is_set() { sum(top_k, |k| p[topk_indices[k]]) + 1e-20 } else { 1.0 };
         let scale = if p.iter().any(|p| p.is_nan()) { f32::NAN } else { or_one(op.scale) };
-        for (k, &expert) in picks.iter().enumerate() {
+        for (k, &expert) in topk_indices.iter().enumerate() {
             op.picks.write([t, k], expert as i32);
             op.weights.set([t, k], p[expert] / divisor * scale);
         }
@@ -36,18 +36,19 @@ pub fn backward(op: &RouteBackward<Array>) {
     let length = |e| op.groups.map_or(0, |groups| groups.read::<i32, 2>([e, 1])) as f32;
     let shares: Vec<f32> = (0..experts).map(|e| length(e) * experts as f32 / (tokens * top_k) as f32).collect();
     for t in 0..tokens {
-        let Some(picks) = (0..top_k).map(|k| op.picks.index_below([t, k], experts)).collect::<Option<Vec<_>>>() else {
+        let Some(topk_indices) = (0..top_k).map(|k| op.picks.index_below([t, k], experts)).collect::<Option<Vec<_>>>()
+        else {
             (0..experts).for_each(|e| op.grad_logits.set([t, e], f32::NAN));
             continue;
         };
         let p = probabilities(&op.logits, t, op.softmax);
         let mut grad_picked: Vec<f32> = (0..top_k).map(|k| op.grad_weights.get([t, k]) * or_one(op.scale)).collect();
         if op.normalize.is_set() {
-            grad_picked = through_normalization(&grad_picked, &picks.iter().map(|&e| p[e]).collect::<Vec<_>>());
+            grad_picked = through_normalization(&grad_picked, &topk_indices.iter().map(|&e| p[e]).collect::<Vec<_>>());
         }
         let mut grad_p = through_normalization(&shares, &p);
         grad_p.iter_mut().for_each(|grad| *grad *= op.balance as f32 / tokens as f32);
-        zip(picks, grad_picked).for_each(|(e, grad)| grad_p[e] += grad);
+        zip(topk_indices, grad_picked).for_each(|(e, grad)| grad_p[e] += grad);
 
         let mean = sum(experts, |e| grad_p[e] * p[e]);
         for e in 0..experts {
@@ -61,10 +62,10 @@ pub fn backward(op: &RouteBackward<Array>) {
 pub fn assign(op: &Assign<Array>) {
     let ([tokens, top_k], [experts, _], [rows]) = (op.picks.dims(), op.groups.dims(), op.sources.dims());
     let mut members = vec![Vec::new(); experts];
-    for pick in cells([tokens, top_k]) {
-        match op.picks.index_below(pick, experts) {
-            Some(expert) => members[expert].push(pick),
-            None => op.slots.write(pick, -1),
+    for assignment in cells([tokens, top_k]) {
+        match op.picks.index_below(assignment, experts) {
+            Some(expert) => members[expert].push(assignment),
+            None => op.slots.write(assignment, -1),
         }
     }
     (0..rows).for_each(|row| op.sources.write([row], -1));

@@ -63,8 +63,8 @@ pub fn combine_backward(isa: Isa, op: &CombineBackward<Array>) {
     });
 }
 
-fn load_slot(isa: Isa, rows: &Array, slots: &Array, pick: [usize; 2], values: &mut [f32]) {
-    match slots.index_below(pick, rows.dims::<2>()[0]) {
+fn load_slot(isa: Isa, rows: &Array, slots: &Array, assignment: [usize; 2], values: &mut [f32]) {
+    match slots.index_below(assignment, rows.dims::<2>()[0]) {
         Some(row) => load(isa, rows, [row, 0], values),
         None => values.fill(f32::NAN),
     }

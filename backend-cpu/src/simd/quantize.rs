@@ -126,9 +126,9 @@ fn write_transposed(isa: Isa, x: &Array, quantized: &Quantized, whole_amax: f32)
         }
         // The amaxes of a scale block's columns become its multiplier.
         let mut by_column = column_amaxes(isa, x, band, strip);
-        for (unit, slots) in zip(strip.start / width.., by_column.chunks_mut(width)) {
+        for (block, slots) in zip(strip.start / width.., by_column.chunks_mut(width)) {
             let scale = scale_of(fp8_core::amax(slots));
-            quantized.set_scale([unit, band.start / height], scale.stored);
+            quantized.set_scale([block, band.start / height], scale.stored);
             slots.fill(scale.multiplier);
         }
         by_column

@@ -53,16 +53,16 @@ pub fn load_as_bf16(isa: Isa, from: &Array, start: [usize; 2], values: &mut [f32
 /// [`load`] for a quantized matrix: decoded and scaled.
 pub fn decode(isa: Isa, from: &Quantized, [row, column]: [usize; 2], mut values: &mut [f32]) {
     let ([height, width], mut codes) = (from.unit_size(), from.codes.run::<u8, 2>([row, column], values.len()));
-    let (mut unit, mut left_in_unit) = ([row / height, column / width], width - column % width);
+    let (mut block, mut left_in_block) = ([row / height, column / width], width - column % width);
     while !codes.is_empty() {
-        let (len, scale) = (left_in_unit.min(codes.len()), from.scale(unit));
+        let (len, scale) = (left_in_block.min(codes.len()), from.scale(block));
         let done = if from.format == Format::E4M3FN { isa.decode_e4m3fn(&codes[..len], scale, values) } else { 0 };
         if done < len {
             let (codes, values) = (&codes[done..len], &mut values[done..]);
             with_format!(from.format, FORMAT => map_into(isa, codes, values, move |code| FORMAT.decode(code) * scale));
         }
-        (codes, values, left_in_unit) = (&codes[len..], &mut values[len..], width);
-        unit[1] += 1;
+        (codes, values, left_in_block) = (&codes[len..], &mut values[len..], width);
+        block[1] += 1;
     }
 }
 

@@ -4,7 +4,7 @@ struct Inputs {
   Matrix<bf16> x;
   const int* sources;
   const float* weights;
-  int picks, top_k;
+  int assignments, top_k;
 };
 constexpr int RESIDENT_BLOCKS = 3;
 
@@ -18,13 +18,13 @@ struct Producer : ProducerBase {
 
   DEVICE Eight<bf16> row(int row, int, bool) {
     const int source = in.sources[row];
-    const u32 pick = lesser((u32)source, (u32)in.picks - 1);
-    auto x = at.load(in.x, pick / in.top_k);
+    const u32 assignment = lesser((u32)source, (u32)in.assignments - 1);
+    auto x = at.load(in.x, assignment / in.top_k);
     if constexpr (WEIGHTED) {
-      const float weight = in.weights[pick];
+      const float weight = in.weights[assignment];
       x = Eight<bf16>::from([&](int i) { return x[i] * weight; });
     }
-    UNROLLED for (u32& pair : x.pairs) pair = source < 0 ? 0 : source < in.picks ? pair : 0x7FC07FC0;
+    UNROLLED for (u32& pair : x.pairs) pair = source < 0 ? 0 : source < in.assignments ? pair : 0x7FC07FC0;
     return x;
   }
 };

@@ -26,7 +26,7 @@ impl Sequence {
                 .blocks(tokens)
                 .argument("logits", matrix(&op.logits))
                 .argument("grad_logits", matrix(grad_logits))
-                .argument("picks", address(&op.picks))
+                .argument("topk_indices", address(&op.picks))
                 .argument("weights", address(&op.weights))
                 .argument("bias", address_or_null(&op.bias))
                 .argument("groups", backward.map_or(0, |op| address_or_null(&op.groups)))
@@ -65,7 +65,7 @@ impl Sequence {
                 Launch::new("assign", &[kernel_file!("assign.cu")], CHUNK as u32, false)
                     .constant("PHASE", phase as u32)
                     .blocks(blocks)
-                    .argument("picks", address(&op.picks))
+                    .argument("topk_indices", address(&op.picks))
                     .argument("groups", address(&op.groups))
                     .argument("slots", address(&op.slots))
                     .argument("sources", address(&op.sources))
@@ -79,9 +79,12 @@ impl Sequence {
     }
 
     fn combining(&mut self, op: &Combine<View>, backward: bool) -> Result<()> {
-        let ([_, tokens, width], picks) = (op.out.as_stack(), int(op.slots.elements())? as u64);
-        let threads =
-            if backward { picks * u64::from(self.geometry.lanes) } else { int(tokens * width.div_ceil(8))? as u64 };
+        let ([_, tokens, width], assignments) = (op.out.as_stack(), int(op.slots.elements())? as u64);
+        let threads = if backward {
+            assignments * u64::from(self.geometry.lanes)
+        } else {
+            int(tokens * width.div_ceil(8))? as u64
+        };
         let vectors = vectors([&op.rows, &op.out].into_iter().chain(&op.addend));
         self.push(
             Launch::new("combine", &[kernel_file!("combine.cu")], 256, vectors)

@@ -102,14 +102,14 @@ impl Sequence {
         let [matrices, down, across] = extent.tiles();
         let (copies, arrivals) = self.clear_amaxes(outputs, extent.third, matrices * down * across)?;
         let measured = copies.map(|quantized| quantized.filter(|quantized| quantized.amaxes.is_some()));
-        let units = || measured.iter().flatten().map(|quantized| quantized.scaling().unit);
+        let scale_blocks = || measured.iter().flatten().map(|quantized| quantized.scaling().unit);
         // A block of the quantizer takes 32 KiB of shared memory, and a third of a multiprocessor's registers.
         let room = u64::from((self.geometry.shared_bytes / (32 << 10)).min(3) * self.geometry.multiprocessors);
         // A producer that computes has too few blocks in flight to wait for amaxes, as measured on Hopper.
         let meets = producer.kernel.name == "quantize"
-            && (units().all(|unit| unit.rows == 1) && across <= room.min(32)
-                || units().all(|unit| unit.columns == 1) && down <= room);
-        if units().count() == 0 {
+            && (scale_blocks().all(|unit| unit.rows == 1) && across <= room.min(32)
+                || scale_blocks().all(|unit| unit.columns == 1) && down <= room);
+        if scale_blocks().count() == 0 {
             self.pass(producer, extent, outputs, copies, Pass::Writing)
         } else if meets {
             self.pass(producer, extent, outputs, copies, Pass::Meeting { arrivals })

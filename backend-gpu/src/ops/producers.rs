@@ -181,7 +181,7 @@ impl Sequence {
                 .argument("inputs.x", matrix(&op.x))
                 .argument("inputs.sources", address(&op.sources))
                 .argument("inputs.weights", address_or_null(&op.weights))
-                .argument("inputs.picks", int(tokens.saturating_mul(op.top_k))?)
+                .argument("inputs.assignments", int(tokens.saturating_mul(op.top_k))?)
                 .argument("inputs.top_k", int(op.top_k)?);
         self.produce(producer, Extent::new([1, op.sources.elements(), width], Some(&op.groups)), &op.outputs)
     }

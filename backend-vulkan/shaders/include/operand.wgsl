@@ -17,12 +17,12 @@ fn $_decoded(matrix: u32, row: u32, step: u32, end: u32) -> mat4x4f {
   let i = (place(p.$, first) + rows * p.$.strides.z) / 4;
   let words = vec4($_words[i.x], $_words[i.y], $_words[i.z], $_words[i.w]);
 
-  let units = place(p.$_scales, scale_block_of(p.$_scales, first)) + (rows >> p.$_scales.unit.xxxx) * p.$_scales.strides.z;
+  let scale_blocks = place(p.$_scales, scale_block_of(p.$_scales, first)) + (rows >> p.$_scales.unit.xxxx) * p.$_scales.strides.z;
   let mx = p.$_scales.dtype == E8M0;
-  let j = select(units, units / 4, mx);
+  let j = select(scale_blocks, scale_blocks / 4, mx);
   var scales = vec4($_scales_words[j.x], $_scales_words[j.y], $_scales_words[j.z], $_scales_words[j.w]);
   if mx {
-    let bytes = (scales >> (units % 4 * 8)) & vec4(0xFFu);
+    let bytes = (scales >> (scale_blocks % 4 * 8)) & vec4(0xFFu);
     scales = (bytes << vec4(23u)) | select(vec4u(), vec4(1u << 22), (bytes + 1) % 256 < vec4(2u));
   }
   let format = format_of(p.$.dtype);

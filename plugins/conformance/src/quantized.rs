@@ -59,8 +59,8 @@ impl QuantizedData {
         for (first, &value) in zip(&firsts, values).filter_map(|(first, value)| Some(((*first)?, value))) {
             amaxes[first] = Some(larger_magnitude(amaxes[first].unwrap_or(0.0), as_bf16(value)));
         }
-        for ((_, unit), first) in zip(places(view), &firsts) {
-            amaxes[unit] = first.map_or(Some(f32::NAN), |first| amaxes[first]);
+        for ((_, scale_index), first) in zip(places(view), &firsts) {
+            amaxes[scale_index] = first.map_or(Some(f32::NAN), |first| amaxes[first]);
         }
         let scale = |amax: f32| {
             let fixed = fixed_amax.filter(|_| scaling.unit == Unit::TENSOR && amax.is_finite());
@@ -69,8 +69,8 @@ impl QuantizedData {
         let padding = Scale { multiplier: 0.0, stored: 0.0 };
         let scales: Vec<Scale> = amaxes.into_iter().map(|amax| amax.map_or(padding, scale)).collect();
         let mut codes = vec![0; view.span() as usize];
-        for (((code, unit), &value), first) in zip(zip(places(view), values), firsts) {
-            codes[code] = first.map_or(POISON, |_| format.encode(as_bf16(value) * scales[unit].multiplier));
+        for (((code, scale_index), &value), first) in zip(zip(places(view), values), firsts) {
+            codes[code] = first.map_or(POISON, |_| format.encode(as_bf16(value) * scales[scale_index].multiplier));
         }
         if let Some((groups, 0)) = grouping {
             codes[groups.starts().len() * view.strides[0] as usize..].fill(POISON);
@@ -135,7 +135,9 @@ impl Rig {
     /// Each element's code and stored scale, in row-major order.
     pub fn read_elements(&self, tensor: &Tensor) -> Checked<Vec<(u8, f32)>> {
         let quantized = self.read_quantized(tensor)?;
-        Ok(places(tensor.view()).map(|(code, unit)| (quantized.codes[code], quantized.scales[unit])).collect())
+        Ok(places(tensor.view())
+            .map(|(code, scale_index)| (quantized.codes[code], quantized.scales[scale_index]))
+            .collect())
     }
 
     /// Checks that `tensor` is the quantized copy of `values`, with zeros for padding. A scale block with a NaN scale
@@ -155,8 +157,9 @@ impl Rig {
         let (mut found, mut expected) =
             (self.read_quantized(tensor)?, QuantizedData::of(view, values, fixed_amax, grouping));
         let columns = view.as_stack()[2] as usize;
-        for (i, ((code, unit), first)) in zip(places(view), first_blocks(view, grouping)).enumerate() {
-            let (place, scales) = ([i / columns, i % columns], [found.scales[unit], expected.scales[unit]]);
+        for (i, ((code, scale_index), first)) in zip(places(view), first_blocks(view, grouping)).enumerate() {
+            let (place, scales) =
+                ([i / columns, i % columns], [found.scales[scale_index], expected.scales[scale_index]]);
             if first.is_none() && (found.codes[code] != POISON || !scales[0].is_nan()) {
                 return wrong(format!("{place:?} is spare, and it or its scale was written"));
             } else if scales.iter().all(|scale| scale.is_nan()) {

@@ -10,7 +10,7 @@ use crate::driver::Driver;
 use crate::error::describe;
 use crate::memory::Pool;
 use crate::plans::Prepared;
-use crate::stream::Journal;
+use crate::stream::Log;
 use crate::tensor::{packed_view, quantized_view};
 use crate::{Backend, Error, ErrorKind, MemoryUse, Result, Stream, Tensor, Traffic, lock};
 
@@ -40,7 +40,7 @@ pub struct Device(pub(crate) Arc<Shared>);
 pub(crate) struct Shared {
     pub driver: Arc<Driver>,
     pub pool: Arc<Pool>,
-    pub journal: Mutex<Journal>,
+    pub log: Mutex<Log>,
     pub dry: bool,
     /// It stands for a device that is not there, and `info` is all that is known of it.
     pub absent: bool,
@@ -58,12 +58,12 @@ impl Device {
         lent: Option<abi::Stream>,
     ) -> Result<Self> {
         let driver = Arc::new(Driver::open(backend, ordinal, options, lent)?);
-        let (info, journal, cpu) = (driver.info()?, Mutex::default(), OnceLock::new());
+        let (info, log, cpu) = (driver.info()?, Mutex::default(), OnceLock::new());
         let pool = Pool::new(Some(driver.clone()), &info);
         Ok(Self(Arc::new(Shared {
             driver,
             pool,
-            journal,
+            log,
             dry: false,
             absent: false,
             ordinal,
@@ -91,8 +91,8 @@ impl Device {
 
     fn stand_in(&self, info: DeviceInfo, absent: bool) -> Self {
         let Shared { ref driver, ordinal, options, .. } = *self.0;
-        let (driver, pool, journal, cpu) = (driver.clone(), Pool::new(None, &info), Mutex::default(), OnceLock::new());
-        Self(Arc::new(Shared { driver, pool, journal, dry: true, absent, ordinal, options, info, cpu }))
+        let (driver, pool, log, cpu) = (driver.clone(), Pool::new(None, &info), Mutex::default(), OnceLock::new());
+        Self(Arc::new(Shared { driver, pool, log, dry: true, absent, ordinal, options, info, cpu }))
     }
 
     /// Whether this is a [dry run](Self::dry_run).
@@ -103,7 +103,7 @@ impl Device {
     /// What a dry run has been asked to do since this was last called. A real device records nothing.
     #[doc(hidden)]
     pub fn take_calls(&self) -> Vec<Call> {
-        std::mem::take(&mut lock(&self.0.journal).calls)
+        std::mem::take(&mut lock(&self.0.log).calls)
     }
 
     /// The backend that it belongs to.

@@ -27,7 +27,7 @@ pub struct Detours {
 
 /// What is noted of a device's work.
 #[derive(Default)]
-pub(crate) struct Journal {
+pub(crate) struct Log {
     pub detours: Detours,
     /// Only a dry run fills this.
     pub calls: Vec<Call>,
@@ -105,7 +105,7 @@ impl Stream {
 
     /// How often the device's ops have not run as they were written, through any handle.
     pub fn detours(&self) -> Detours {
-        lock(&self.device.0.journal).detours
+        lock(&self.device.0.log).detours
     }
 
     /// Queues an op. The first of each signature is prepared, which may compile a kernel.
@@ -135,7 +135,7 @@ impl Stream {
             return Ok(());
         }
         let cpu = cpu.ok_or(refusal)?;
-        lock(&self.device.0.journal).detours.on_cpu += 1;
+        lock(&self.device.0.log).detours.on_cpu += 1;
         self.launch(cpu, cpu.plan(&views)?, &views)
     }
 
@@ -162,13 +162,13 @@ impl Stream {
         if self.records(Call::Launch(op.name())) {
             return Ok(());
         }
-        let profiling = lock(&self.device.0.journal).spans.is_some();
+        let profiling = lock(&self.device.0.log).spans.is_some();
         let timed = profiling.then(|| Ok((describe(op), self.event()?))).transpose()?;
         // SAFETY: the plan is this op's, the views are live tensors of this device, and `dispatch` found them apart.
         unsafe { driver.launch(plan, op, workspace.map(Tensor::view)) }?;
         if let Some((signature, start)) = timed {
             let span = Span { name: op.name(), signature, start, end: self.event()? };
-            lock(&self.device.0.journal).spans.get_or_insert_default().push(span);
+            lock(&self.device.0.log).spans.get_or_insert_default().push(span);
         }
         Ok(())
     }
@@ -176,7 +176,7 @@ impl Stream {
     /// In a dry run, notes the call and says that there is no more to do.
     pub(crate) fn records(&self, call: Call) -> bool {
         if self.device.0.dry {
-            lock(&self.device.0.journal).calls.push(call);
+            lock(&self.device.0.log).calls.push(call);
         }
         self.device.0.dry
     }

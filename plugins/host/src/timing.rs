@@ -63,12 +63,12 @@ impl Stream {
 
     /// Times every launch on this device from now on, at some microseconds each.
     pub fn start_profile(&self) {
-        lock(&self.device().0.journal).spans = Some(Vec::new());
+        lock(&self.device().0.log).spans = Some(Vec::new());
     }
 
     /// Stops timing, waits for the work, and gives its times, the longest first.
     pub fn finish_profile(&self) -> Result<Vec<OpTime>> {
-        let spans = lock(&self.device().0.journal).spans.take();
+        let spans = lock(&self.device().0.log).spans.take();
         let mut times = BTreeMap::new();
         for Span { name, signature, start, end } in spans.into_iter().flatten() {
             let time = times.entry(signature.clone()).or_insert(OpTime { name, signature, launches: 0, seconds: 0.0 });

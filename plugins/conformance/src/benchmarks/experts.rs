@@ -83,12 +83,12 @@ pub fn add(list: &mut List, small: bool) {
 }
 
 impl Layer {
-    fn picks(self) -> usize {
+    fn assignments(self) -> usize {
         self.groups.lengths.iter().sum()
     }
 
     fn tokens(self) -> usize {
-        self.picks() / self.top_k
+        self.assignments() / self.top_k
     }
 
     fn experts(self) -> usize {
@@ -96,7 +96,7 @@ impl Layer {
     }
 
     fn rows(self) -> usize {
-        group_capacity(self.picks() as u64, self.experts() as u64) as usize
+        group_capacity(self.assignments() as u64, self.experts() as u64) as usize
     }
 
     fn table(self, bench: &Bench) -> Result<Tensor> {
@@ -108,17 +108,17 @@ impl Layer {
         let (tokens, mut random) = (self.tokens(), Pcg64Mcg::seed_from_u64(0));
         let sorted: Vec<i32> =
             zip(0.., self.groups.lengths).flat_map(|(expert, &length)| vec![expert; length]).collect();
-        let mut picks = vec![0; sorted.len()];
+        let mut topk_indices = vec![0; sorted.len()];
         for (k, column) in sorted.chunks(tokens).enumerate() {
             let mut column = column.to_vec();
             column.shuffle(&mut random);
-            zip(0.., column).for_each(|(t, expert)| picks[t * self.top_k + k] = expert);
+            zip(0.., column).for_each(|(t, expert)| topk_indices[t * self.top_k + k] = expert);
         }
-        let (picks, groups) = (bench.integers(&[tokens, self.top_k], &picks)?, self.table(bench)?);
+        let (topk_indices, groups) = (bench.integers(&[tokens, self.top_k], &topk_indices)?, self.table(bench)?);
         let (slots, sources) =
-            (bench.device.tensor(DType::I32, &picks.shape())?, bench.device.tensor(DType::I32, &[self.rows()])?);
-        bench.stream.run(Assign::new(&picks, &groups, &slots, &sources))?;
-        Ok([picks, groups, slots, sources])
+            (bench.device.tensor(DType::I32, &topk_indices.shape())?, bench.device.tensor(DType::I32, &[self.rows()])?);
+        bench.stream.run(Assign::new(&topk_indices, &groups, &slots, &sources))?;
+        Ok([topk_indices, groups, slots, sources])
     }
 
     /// Random rows of this width as an operand, or else their transpose.
@@ -148,7 +148,7 @@ fn gemms(list: &mut List, layer: Layer) {
     let Layer { width, hidden, .. } = layer;
     for recipe in RECIPES {
         for (matrix, outputs, inputs) in [("gate_up", 2 * hidden, width), ("down", width, hidden)] {
-            let (all, flops) = (recipe.products(), 2 * layer.picks() * outputs * inputs);
+            let (all, flops) = (recipe.products(), 2 * layer.assignments() * outputs * inputs);
             let name = |matmul: &str| format!("gemm/grouped/{recipe}/{matmul}/{}_{matrix}", layer.groups.name);
             let by_token = [
                 ("forward", all.forward, [outputs, inputs]),
@@ -213,21 +213,23 @@ fn routing(list: &mut List, layer: Layer) {
     let (Layer { top_k, width, .. }, tokens, rows) = (layer, layer.tokens(), layer.rows());
     for name in ["route", "route_backward", "assign", "combine/weighted", "combine/unweighted", "combine_backward"] {
         list.add(format!("{name}/{}", layer.groups.name), move |bench| {
-            let [picks, groups, slots, sources] = layer.assigned(bench)?;
+            let [topk_indices, groups, slots, sources] = layer.assigned(bench)?;
             let [logits, grad_logits] =
                 [DType::F32, DType::BF16].map(|dtype| bench.random(dtype, &[tokens, layer.experts()]));
             let (logits, grad_logits, weights) = (logits?, grad_logits?, bench.random(DType::F32, &[tokens, top_k])?);
             let matrix = |height| bench.random(DType::BF16, &[height, width]);
             let (results, addend, out) = (matrix(rows)?, matrix(tokens)?, matrix(tokens)?);
             let op = match name {
-                "route" => Route::new(&logits, &picks, &weights).normalize(true).into(),
-                "route_backward" => RouteBackward::new(&logits, &picks, &weights, &grad_logits).normalize(true).into(),
-                "assign" => Assign::new(&picks, &groups, &slots, &sources).into(),
+                "route" => Route::new(&logits, &topk_indices, &weights).normalize(true).into(),
+                "route_backward" => {
+                    RouteBackward::new(&logits, &topk_indices, &weights, &grad_logits).normalize(true).into()
+                }
+                "assign" => Assign::new(&topk_indices, &groups, &slots, &sources).into(),
                 "combine/weighted" => Combine::new(&results, &slots, &out).addend(&addend).weights(&weights).into(),
                 "combine/unweighted" => Combine::new(&results, &slots, &out).addend(&addend).into(),
                 _ => CombineBackward::new(&out, &results, &slots, &weights).into(),
             };
-            bench.grouped_bandwidth(&[op], rows, layer.picks())
+            bench.grouped_bandwidth(&[op], rows, layer.assignments())
         });
     }
 }
@@ -247,5 +249,5 @@ fn columns(bench: &Bench, groups: Groups, [narrow, wide]: [usize; 2]) -> Result<
         .iter()
         .map(|(x, quantized)| Quantize::new(x).groups(&table).outputs(outputs(quantized.as_ref())).into())
         .collect();
-    bench.grouped_bandwidth(&ops, rows, layer.picks())
+    bench.grouped_bandwidth(&ops, rows, layer.assignments())
 }

@@ -102,8 +102,8 @@ fn nan_in_each_position(rig: &mut Rig, recipe: Recipe) -> Checked {
 fn e8m0_extremes(rig: &mut Rig) -> Checked {
     let (x, out) = (rig.quantized(&[1, 96], MX, &[0.0; 96])?, rig.output(DType::F32, &[1, 96])?);
     let mut quantized = rig.read_quantized(&x)?;
-    for (i, (code, unit)) in places(x.view()).enumerate() {
-        (quantized.codes[code], quantized.scales[unit]) =
+    for (i, (code, scale_index)) in places(x.view()).enumerate() {
+        (quantized.codes[code], quantized.scales[scale_index]) =
             (format(rig).encode(1.0), E8M0([0, 254, 255][i / 32]).decode());
     }
     rig.write_quantized(&x, &quantized)?;

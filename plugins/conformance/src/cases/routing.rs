@@ -63,30 +63,32 @@ impl Router {
         // Low enough that some `p + bias` are negative, and so below an expert that is ruled out by a zero.
         let bias: Vec<f32> = rig.normals(experts).iter().map(|bias| 0.1 * bias - 0.7).collect();
         let bias = rig.input(DType::F32, &[experts], &bias)?;
-        let (picks, weights) = (rig.output(DType::I32, &[tokens, top_k])?, rig.output(DType::F32, &[tokens, top_k])?);
-        let op = Route::new(&logits, &picks, &weights).softmax(softmax).clusters(clusters).kept_clusters(kept);
+        let (topk_indices, weights) =
+            (rig.output(DType::I32, &[tokens, top_k])?, rig.output(DType::F32, &[tokens, top_k])?);
+        let op = Route::new(&logits, &topk_indices, &weights).softmax(softmax).clusters(clusters).kept_clusters(kept);
         rig.run(op.bias(full.then_some(&bias)).normalize(full).scale(self.scale()))?;
-        rig.compare("picks", &picks, Tolerance::EXACT)?;
+        rig.compare("picks", &topk_indices, Tolerance::EXACT)?;
         rig.compare("weights", &weights, Tolerance::rounding(DType::F32))
     }
 
     fn backward(self, rig: &mut Rig, dtype: DType, balance: f64) -> Checked {
         let Self { shape: [tokens, experts, top_k], softmax, full, .. } = self;
         let firsts = rig.indices(tokens, experts.div_ceil(2));
-        let picks: Vec<i32> = firsts
+        let topk_indices: Vec<i32> = firsts
             .iter()
             .flat_map(|first| (0..top_k as i32).rev().map(move |k| (first + k) % experts as i32))
             .collect();
         let (mut table, mut start) = (Vec::new(), 0);
         for expert in 0..experts as i32 {
-            let length = picks.iter().filter(|&&pick| pick == expert).count();
+            let length = topk_indices.iter().filter(|&&index| index == expert).count();
             table.extend([start as i32, length as i32]);
             start += length.next_multiple_of(128);
         }
-        let (picks, groups) = (rig.integers(&[tokens, top_k], &picks)?, rig.integers(&[experts, 2], &table)?);
+        let (topk_indices, groups) =
+            (rig.integers(&[tokens, top_k], &topk_indices)?, rig.integers(&[experts, 2], &table)?);
         let (logits, grad) = (rig.normal(DType::F32, &[tokens, experts])?, rig.normal(DType::F32, &[tokens, top_k])?);
         let grad_logits = rig.output_matrix(dtype, [tokens, experts], experts % 8)?;
-        let op = RouteBackward::new(&logits, &picks, &grad, &grad_logits).softmax(softmax).normalize(full);
+        let op = RouteBackward::new(&logits, &topk_indices, &grad, &grad_logits).softmax(softmax).normalize(full);
         rig.run(op.scale(self.scale()).balance(balance).groups((balance > 0.0).then_some(&groups)))?;
         rig.compare("grad_logits", &grad_logits, Tolerance::rounding(dtype))
     }
@@ -97,10 +99,10 @@ fn route_small(rig: &mut Rig, logits: &[[f32; 12]]) -> Checked<[Vec<f32>; 2]> {
     let tokens = logits.len();
     let (logits, bias) =
         (rig.input(DType::F32, &[tokens, 12], logits.as_flattened())?, rig.input(DType::F32, &[12], &[0.0; 12])?);
-    let (picks, weights) = (rig.output(DType::I32, &[tokens, 3])?, rig.output(DType::F32, &[tokens, 3])?);
-    let op = Route::new(&logits, &picks, &weights).bias(&bias).normalize(true).scale(2.5);
+    let (topk_indices, weights) = (rig.output(DType::I32, &[tokens, 3])?, rig.output(DType::F32, &[tokens, 3])?);
+    let op = Route::new(&logits, &topk_indices, &weights).bias(&bias).normalize(true).scale(2.5);
     rig.run(op.clusters(4u64).kept_clusters(2u64))?;
-    Ok([rig.read(&picks)?, rig.read(&weights)?])
+    Ok([rig.read(&topk_indices)?, rig.read(&weights)?])
 }
 
 fn ties(rig: &mut Rig) -> Checked {
@@ -110,29 +112,29 @@ fn ties(rig: &mut Rig) -> Checked {
         // The best expert lies in a cluster that is not kept.
         [-9.0, 3.0, -9.0, 1.0, 1.0, 0.0, 0.0, 0.0, 0.0, 1.0, 1.0, 2.0],
     ];
-    let [picks, _] = route_small(rig, &logits)?;
+    let [topk_indices, _] = route_small(rig, &logits)?;
     let answer = [0.0, 1.0, 2.0, 4.0, 5.0, 6.0, 11.0, 3.0, 4.0];
-    require(picks == answer, || format!("the assignments are {picks:?}, not {answer:?}"))
+    require(topk_indices == answer, || format!("the assignments are {topk_indices:?}, not {answer:?}"))
 }
 
 fn non_finite(rig: &mut Rig) -> Checked {
     let mut logits = [[0.5; 12], [0.5; 12], [f32::NAN; 12], [f32::NEG_INFINITY; 12], [0.5; 12]];
     (logits[0][11], logits[1][0], logits[4][7]) = (f32::NAN, f32::NAN, f32::INFINITY);
-    let [picks, weights] = route_small(rig, &logits)?;
-    for (token, (picks, weights)) in picks.chunks(3).zip(weights.chunks(3)).enumerate() {
+    let [topk_indices, weights] = route_small(rig, &logits)?;
+    for (token, (topk_indices, weights)) in topk_indices.chunks(3).zip(weights.chunks(3)).enumerate() {
         let experts: HashSet<i32> =
-            picks.iter().map(|&pick| pick as i32).filter(|pick| (0..12).contains(pick)).collect();
+            topk_indices.iter().map(|&index| index as i32).filter(|index| (0..12).contains(index)).collect();
         let right = experts.len() == 3 && weights.iter().all(|weight| weight.is_nan() == (token < 3));
-        require(right, || format!("token {token} has the assignments {picks:?} and the weights {weights:?}"))?;
+        require(right, || format!("token {token} has the assignments {topk_indices:?} and the weights {weights:?}"))?;
     }
     Ok(())
 }
 
 fn stray_pick(rig: &mut Rig) -> Checked {
-    let picks = rig.integers(&[5, 2], &[0, 8, -1, 1, i32::MAX, 2, 3, i32::MIN, 7, 0])?;
+    let topk_indices = rig.integers(&[5, 2], &[0, 8, -1, 1, i32::MAX, 2, 3, i32::MIN, 7, 0])?;
     let (logits, grad) = (rig.normal(DType::F32, &[5, 8])?, rig.normal(DType::F32, &[5, 2])?);
     let grad_logits = rig.normal(DType::BF16, &[5, 8])?;
-    rig.run(RouteBackward::new(&logits, &picks, &grad, &grad_logits).normalize(true).scale(2.5))?;
+    rig.run(RouteBackward::new(&logits, &topk_indices, &grad, &grad_logits).normalize(true).scale(2.5))?;
     let shown: Vec<bool> = rig.read(&grad_logits)?.chunks(8).map(|row| row.iter().any(|grad| grad.is_nan())).collect();
     require(shown == [true, true, true, true, false], || format!("the tokens with a NaN are {shown:?}"))
 }
@@ -149,14 +151,15 @@ fn assignments(list: &mut List) {
     for (variant, shape @ [tokens, experts, top_k]) in variants {
         list.push(format!("assign/{variant}/{}", by(&shape)), variant == "large", move |rig| {
             let count = tokens * top_k;
-            let picks = match variant {
+            let topk_indices = match variant {
                 "one_has_all" => vec![2; count],
                 _ => indices(rig, count, experts, variant == "out_of_range"),
             };
-            let (picks, slots) = (rig.integers(&[tokens, top_k], &picks)?, rig.stale_integers(&[tokens, top_k])?);
+            let (topk_indices, slots) =
+                (rig.integers(&[tokens, top_k], &topk_indices)?, rig.stale_integers(&[tokens, top_k])?);
             let rows = group_capacity(count as u64, experts as u64) as usize;
             let (groups, sources) = (rig.stale_integers(&[experts, 2])?, rig.stale_integers(&[rows])?);
-            rig.run(Assign::new(&picks, &groups, &slots, &sources))?;
+            rig.run(Assign::new(&topk_indices, &groups, &slots, &sources))?;
             rig.compare("groups", &groups, Tolerance::EXACT)?;
             rig.compare("slots", &slots, Tolerance::EXACT)?;
             rig.compare("sources", &sources, Tolerance::EXACT)

@@ -59,7 +59,7 @@ impl Stream {
             }
             _ => return Ok(false),
         }
-        lock(&self.device().0.journal).detours.lowered += 1;
+        lock(&self.device().0.log).detours.lowered += 1;
         Ok(true)
     }
 
@@ -85,7 +85,7 @@ impl Stream {
         };
         self.run(op.outputs(Outputs { rows: Some(rows), ..amaxes(rows) }))?;
         self.run(op.outputs(Outputs { transposed: Some(transposed), ..amaxes(transposed) }))?;
-        lock(&self.device().0.journal).detours.lowered += 1;
+        lock(&self.device().0.log).detours.lowered += 1;
         Ok(true)
     }
 
@@ -104,7 +104,7 @@ impl Stream {
         let mut widened = gemm.fast_accumulation(false);
         (widened.a, widened.b) = (&a, &b);
         self.run(widened)?;
-        lock(&self.device().0.journal).detours.emulated += 1;
+        lock(&self.device().0.log).detours.emulated += 1;
         Ok(true)
     }
 }
