@@ -143,3 +143,28 @@ fn best_kernel_key(tier: &[impl Display], op: &Op<View>) -> String {
 fn has_failed(error: &Error) -> bool {
     error.status() != Status::UNSUPPORTED
 }
+
+#[cfg(test)]
+mod tests {
+    use fp8_core::DType;
+    use fp8_core::abi::{Buffer, Gemm};
+
+    use super::*;
+
+    #[test]
+    fn only_what_is_autotuned_has_more_than_one_gemm_config() {
+        let view = |dtype, shape: &[u64]| View::packed(Buffer(0), 0, dtype, shape);
+        let configs = |timed, size| {
+            let (square, chooser) = (view(DType::BF16, &[size, size]), Chooser::new("cpu".into(), false, timed));
+            chooser.gemm_configs(&Gemm::new(square, square, square).into(), &[GemmConfig::DEFAULT; 3]).len()
+        };
+        assert_eq!([configs(true, 4096), configs(true, 256), configs(false, 4096)], [3, 1, 1]);
+
+        let (heads, sums) = (view(DType::BF16, &[1, 4096, 8, 128]), view(DType::F32, &[1, 8, 4096]));
+        let masked = Attention::new(heads, heads, heads, heads, sums).documents(Some(view(DType::I32, &[9]))).into();
+        assert_eq!(
+            [false, true].map(|proven| Chooser::new("cpu".into(), proven, true).autotunes(&masked)),
+            [true, false]
+        );
+    }
+}

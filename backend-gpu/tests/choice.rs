@@ -3,9 +3,9 @@
 use std::cell::{Cell, RefCell};
 
 use fp8_backend_cpu::Cpu;
-use fp8_backend_gpu::{Chooser, GemmConfig};
+use fp8_backend_gpu::Chooser;
 use fp8_core::DType;
-use fp8_core::abi::{Attention, Buffer, Gemm, Op, View};
+use fp8_core::abi::{Buffer, Gemm, Op, View};
 use fp8_sdk::{Backend, Error};
 
 #[test]
@@ -45,18 +45,4 @@ fn only_the_best_kernel_of_an_earlier_autotuning_is_prepared() {
     assert_eq!(choose(["a", "c"], "").0, "ac", "another version of a library");
     plans_of_a_candidate.set(1);
     assert_eq!(choose(["a", "b"], "").0, format!("{candidate}ab"), "the best plan's number may now mean another plan");
-}
-
-#[test]
-fn only_what_is_autotuned_has_more_than_one_gemm_config() {
-    let view = |dtype, shape: &[u64]| View::packed(Buffer(0), 0, dtype, shape);
-    let configs = |timed, size| {
-        let (square, chooser) = (view(DType::BF16, &[size, size]), Chooser::new("cpu".into(), false, timed));
-        chooser.gemm_configs(&Gemm::new(square, square, square).into(), &[GemmConfig::DEFAULT; 3]).len()
-    };
-    assert_eq!([configs(true, 4096), configs(true, 256), configs(false, 4096)], [3, 1, 1]);
-
-    let (heads, sums) = (view(DType::BF16, &[1, 4096, 8, 128]), view(DType::F32, &[1, 8, 4096]));
-    let masked = Attention::new(heads, heads, heads, heads, sums).documents(Some(view(DType::I32, &[9]))).into();
-    assert_eq!([false, true].map(|proven| Chooser::new("cpu".into(), proven, true).autotunes(&masked)), [true, false]);
 }
