@@ -1,21 +1,28 @@
 //! What the other keys of a record or a message mean, as published datasets and other trainers use them.
 
-use crate::setting::DROP_KEYS;
+use std::ops::RangeInclusive;
+
 use serde_json::{Map, Value};
+
+use crate::setting::DROP_KEYS;
 
 /// Where a message has its reasoning.
 pub(super) const REASONING: [&str; 4] = ["reasoning_content", "reasoning", "thinking", "thought"];
 /// Marks that are true or 1 on what is to be learned.
-const LEARN: [&str; 14] = [
+const LEARN: &[&str] = &[
     "weight",
     "train",
     "training",
     "trainable",
     "train_on",
     "should_train",
+    "do_train",
+    "is_trainable",
     "learn",
     "loss",
     "compute_loss",
+    "calculate_loss",
+    "use_loss",
     "loss_mask",
     "step_loss_mask",
     "loss_weight",
@@ -23,11 +30,11 @@ const LEARN: [&str; 14] = [
     "kto_tag",
 ];
 /// Marks that are true or 1 on what is not.
-const IGNORE: [&str; 4] = ["masked", "ignore", "skip", "no_loss"];
+const IGNORE: &[&str] = &["masked", "ignore", "skip", "exclude", "no_loss", "ignore_loss", "skip_loss", "mask_loss"];
 /// Marks whose sense differs among trainers, or that single out parts of a text.
-const UNCLEAR: [&str; 3] = ["mask", "train_detail", "training_detail"];
+const UNCLEAR: &[&str] = &["mask", "train_detail", "training_detail"];
 /// Keys that are a part of the conversation, however short they are.
-const CONTENT: [&str; 30] = [
+const CONTENT: &[&str] = &[
     "system",
     "system_prompt",
     "system_message",
@@ -43,6 +50,7 @@ const CONTENT: [&str; 30] = [
     "document",
     "documents",
     "history",
+    "tools",
     "functions",
     "function_call",
     "function_calls",
@@ -52,6 +60,8 @@ const CONTENT: [&str; 30] = [
     "response",
     "output",
     "refusal",
+    "reasoning_details",
+    "thinking_blocks",
     "image",
     "images",
     "audio",
@@ -61,6 +71,10 @@ const CONTENT: [&str; 30] = [
 ];
 /// Under any other key, a text of so many words is no label.
 const PROSE_WORDS: usize = 8;
+/// Keys that describe a chat or a message, however many words they take.
+const DESCRIPTIONS: &[&str] = &["meta", "metadata"];
+/// Scripts that have no spaces between words: Thai to Myanmar, Khmer, and Chinese and Japanese.
+const UNSPACED: [RangeInclusive<char>; 3] = ['\u{E00}'..='\u{109F}', '\u{1780}'..='\u{17FF}', '\u{3040}'..='\u{9FFF}'];
 
 /// Whether a record or a message has no mark against learning it.
 pub(super) fn is_learned(keys: &Map<String, Value>) -> Result<bool, String> {
@@ -73,9 +87,7 @@ pub(super) fn is_learned(keys: &Map<String, Value>) -> Result<bool, String> {
             key if UNCLEAR.contains(&key) => None,
             // It may also be a class, and then 0 is no worse than another.
             "label" if value.is_boolean() => flag,
-            "label" if flag == Some(false) || value.as_str().is_some_and(|text| text.eq_ignore_ascii_case("false")) => {
-                None
-            }
+            "label" if may_be_against(value) => None,
             _ => continue,
         };
         is_learned &= verdict.ok_or_else(|| {
@@ -88,16 +100,26 @@ pub(super) fn is_learned(keys: &Map<String, Value>) -> Result<bool, String> {
     Ok(is_learned)
 }
 
+/// Whether a `label` is one that datasets of good and bad answers give the bad.
+fn may_be_against(label: &Value) -> bool {
+    const AGAINST: [&str; 8] = ["0", "-1", "false", "bad", "negative", "rejected", "undesirable", "incorrect"];
+    let is_against = |text: &str| AGAINST.contains(&&*text.to_lowercase());
+    label.as_f64().is_some_and(|number| number <= 0.0) || label.as_str().is_some_and(is_against)
+}
+
 /// Whether a model would miss this, unlike an id or the name of a source.
 pub(super) fn carries_content(key: &str, value: &Value) -> bool {
-    let is_named = CONTENT.contains(&key) || REASONING.contains(&key);
-    match value {
-        Value::Null => false,
-        Value::String(text) => text.split_whitespace().nth(if is_named { 0 } else { PROSE_WORDS - 1 }).is_some(),
-        Value::Array(items) => is_named && !items.is_empty(),
-        Value::Object(keys) => is_named && keys.values().any(|value| !value.is_null()),
-        _ => is_named,
+    if CONTENT.contains(&key) || REASONING.contains(&key) {
+        let is_blank = |leaf: &Value| leaf.is_null() || leaf.as_str().is_some_and(|text| text.trim().is_empty());
+        return !leaves(value).into_iter().all(is_blank);
     }
+    !DESCRIPTIONS.contains(&key) && strings(value).into_iter().any(is_prose)
+}
+
+fn is_prose(text: &str) -> bool {
+    const LETTERS_PER_WORD: usize = 2;
+    let unspaced = text.chars().filter(|letter| UNSPACED.iter().any(|script| script.contains(letter)));
+    text.split_whitespace().count() + unspaced.count() / LETTERS_PER_WORD >= PROSE_WORDS
 }
 
 /// The values at any depth that are neither lists nor objects.

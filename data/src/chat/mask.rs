@@ -105,8 +105,13 @@ impl<'a> Masker<'a> {
                 format!("{:.20}", &text[said.end..])
             ));
         }
-        let last = ends.find(|&last| self.has_calls(index, &text[tokens[first].bytes.start..tokens[last].bytes.start]));
-        Ok(first..last.ok_or_else(|| self.rendering.left_out(index, "tool_calls"))? + 1)
+        let mut ends =
+            ends.filter(|&at| self.has_calls(index, &text[tokens[first].bytes.start..tokens[at].bytes.start]));
+        let nearest = ends.next().ok_or_else(|| self.rendering.left_out(index, "tool_calls"))?;
+        // gpt-oss ends reasoning as it ends an earlier turn, and an answer may be nothing but reasoning.
+        let is_last = index + 1 == self.rendering.messages.len();
+        let stops = |&at: &usize| is_last && self.rendering.conventions.end_of_turn == Some(tokens[at].id);
+        Ok(first..[nearest].into_iter().chain(ends).find(stops).unwrap_or(nearest) + 1)
     }
 
     /// Whether an answer's text has what no marker can enclose: the names and the numbers of its calls.

@@ -7,7 +7,7 @@ use minijinja::{Error, ErrorKind, Value};
 
 /// A template can build a value that is small in memory and vast as text.
 const MAX_BYTES: usize = 1 << 25;
-const MAX_DEPTH: usize = 256;
+pub(super) const MAX_DEPTH: usize = 256;
 
 /// The options of `json.dumps`.
 pub(super) struct Style {

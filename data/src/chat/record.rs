@@ -1,8 +1,11 @@
 //! The ways in which a line of JSON holds a chat.
 
+use std::collections::HashSet;
+
 use serde_json::{Map, Value, json};
 
-use super::keys::{carries_content, is_learned, strings};
+use super::forms::{Form, calls};
+use super::keys::{carries_content, is_learned, leaves, strings};
 use crate::setting::DROP_KEYS;
 
 /// The field that holds the text of a record unless another is named.
@@ -91,6 +94,25 @@ impl Chat {
     /// Whether any answer is left to learn.
     pub(crate) fn teaches(&self) -> bool {
         self.learned.contains(&true)
+    }
+
+    /// Refuses a call with an integer that its `line` spells out, and that parsing has rounded to a float.
+    pub(crate) fn check_integers(&self, line: &[u8]) -> Result<(), String> {
+        const DIGITS_OF_64_BITS: usize = 19;
+        let runs = line.split(|byte| !byte.is_ascii_digit()).filter(|run| run.len() >= DIGITS_OF_64_BITS);
+        let callers = self.messages.iter().filter(|message| !calls(message).is_empty());
+        let mut rounded = HashSet::new();
+        for message in callers.map(|message| Form::default().apply(message, None)) {
+            let floats = leaves(&message["tool_calls"]).into_iter().filter(|leaf| leaf.is_f64());
+            rounded.extend(floats.filter_map(Value::as_f64).map(|float| float.abs().to_bits()));
+        }
+        let is_rounded = |digits: &&str| digits.parse().is_ok_and(|float: f64| rounded.contains(&float.to_bits()));
+        match runs.filter_map(|run| str::from_utf8(run).ok()).find(is_rounded) {
+            Some(digits) => {
+                Err(format!("has a call with {digits:.40}, an integer beyond 64 bits; write it as a string"))
+            }
+            None => Ok(()),
+        }
     }
 
     /// About the bytes of its JSON.
@@ -207,7 +229,7 @@ fn tidy(message: &mut Map<String, Value>) -> Result<(), String> {
 fn join_parts(content: &mut Value) -> Result<(), String> {
     let Value::Array(parts) = content else { return Ok(()) };
     let texts = parts.iter().map(|part| {
-        let is_text = part["type"].as_str().is_none_or(|kind| kind.ends_with("text"));
+        let is_text = part["type"].as_str().is_none_or(|kind| matches!(kind, "text" | "input_text" | "output_text"));
         let text = part.get("text").unwrap_or(part).as_str().filter(|_| is_text);
         if part.as_object().is_some_and(|keys| is_learned(keys) != Ok(true)) {
             return Err("marks a part of a `content` not to be learned, and only whole messages can be".to_owned());

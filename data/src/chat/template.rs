@@ -1,12 +1,14 @@
 //! Runs a chat template as transformers does, within limits on its work and its text.
 
-use std::cell::Cell;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Kwargs, Serde};
+use minijinja::value::{Kwargs, Serde, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, Value};
+use regex::Regex;
 
-use super::python::{self, Style, invalid};
+use super::python::{self, MAX_DEPTH, Style, invalid};
 use crate::edition::Edition;
 
 const NAME: &str = "the chat template";
@@ -36,15 +38,20 @@ const RENDERINGS: u64 = 8;
 /// The most text that a template may write: so many bytes, and so many times the chat.
 const OWN_BYTES: usize = 1 << 18;
 const GROWTH: usize = 16;
+/// The function that [`with_charged_assignments`] has a template call.
+const CHARGE: &str = "fp8_charge";
 
 pub(super) struct Template(Environment<'static>);
 
 /// A template with the limits that suit one chat.
 pub(super) struct Renderer {
     jinja: Environment<'static>,
-    fuel_left: Cell<u64>,
+    fuel: Arc<Fuel>,
     max_bytes: usize,
 }
+
+/// What is left for all the renderings of one chat.
+struct Fuel(AtomicU64);
 
 impl Template {
     /// `tokens` has the texts of `bos_token` and its like.
@@ -72,7 +79,7 @@ impl Template {
             DATE.iter().fold(format, |text, (code, value)| text.replace(code, value))
         });
         tokens.into_iter().for_each(|(name, text)| jinja.add_global(name, Serde(text)));
-        jinja.add_template_owned(NAME, without_generation_tags(source)).map_err(words)?;
+        jinja.add_template_owned(NAME, with_charged_assignments(&without_generation_tags(source))).map_err(words)?;
         Ok(Self(jinja))
     }
 
@@ -81,7 +88,13 @@ impl Template {
         let fuel = (FUEL[0] + bytes as u64 + FUEL_PER_PAIR * (messages as u64).pow(2)).min(FUEL[1]);
         let mut jinja = self.0.clone();
         jinja.set_fuel(Some(fuel));
-        Renderer { jinja, fuel_left: Cell::new(RENDERINGS * fuel), max_bytes: OWN_BYTES + GROWTH * bytes }
+        let fuel = Arc::new(Fuel((RENDERINGS * fuel).into()));
+        let (charged, max_bytes) = (fuel.clone(), OWN_BYTES + GROWTH * bytes);
+        // A value with more items than the text may have bytes has grown.
+        jinja.add_function(CHARGE, move |value: Value| {
+            charged.spend(items(&value, 0, max_bytes).unwrap_or(usize::MAX) as u64)
+        });
+        Renderer { jinja, fuel, max_bytes }
     }
 }
 
@@ -103,15 +116,37 @@ impl Renderer {
             // An error does not say what it cost.
             Err(_) => FUEL_PER_PAIR * (messages.len() as u64).pow(2),
         };
-        self.fuel_left.set(self.fuel_left.get().saturating_sub(spent));
-        self.check()?;
+        self.fuel.spend(spent).map_err(words)?;
         rendered.map(|rendered| rendered.into_output()).map_err(words)
     }
 
     /// Fails once it has reached a limit.
     pub fn check(&self) -> Result<(), String> {
-        if self.fuel_left.get() == 0 { Err(words(ErrorKind::OutOfFuel.into())) } else { Ok(()) }
+        self.fuel.spend(0).map_err(words)
     }
+}
+
+impl Fuel {
+    fn spend(&self, amount: u64) -> Result<(), Error> {
+        let left = self.0.load(Ordering::Relaxed).saturating_sub(amount);
+        self.0.store(left, Ordering::Relaxed);
+        if left == 0 { Err(ErrorKind::OutOfFuel.into()) } else { Ok(()) }
+    }
+}
+
+/// The number of values in this one, itself included, unless they are more than `most` or nest too deeply.
+fn items(value: &Value, depth: usize, most: usize) -> Option<usize> {
+    let is_map = value.kind() == ValueKind::Map;
+    if depth > MAX_DEPTH || most == 0 {
+        return None;
+    }
+    if !(is_map || matches!(value.kind(), ValueKind::Seq | ValueKind::Iterable)) {
+        return Some(1);
+    }
+    value.try_iter().ok()?.try_fold(1, |count, item| {
+        let inner = if is_map { value.get_item(&item).ok()? } else { item };
+        Some(count + items(&inner, depth + 1, most - count)?)
+    })
 }
 
 /// A value as templates see it.
@@ -125,6 +160,13 @@ fn words(error: Error) -> String {
     }
     let line = error.line().map(|line| format!(" in its line {line}")).unwrap_or_default();
     format!("{NAME} fails{line}: {:.300}", error.detail().map_or_else(|| error.kind().to_string(), str::to_owned))
+}
+
+/// minijinja joins and nests lists without copying, so its own fuel does not see them grow. Only a namespace carries a value
+/// from one round of a loop to the next, so each assignment to one first pays for the value that it replaces.
+fn with_charged_assignments(source: &str) -> String {
+    let assignment = Regex::new(r"\{%([-+]?)(\s*set\s+(\w+\.\w+))").expect("a valid pattern");
+    assignment.replace_all(source, format!("{{%$1 if {CHARGE}($3) %}}{{% endif %}}{{%$2")).into_owned()
 }
 
 /// transformers' own `{% generation %}` only marks text, so a block that always runs can stand in for it.

@@ -67,6 +67,9 @@ pub(super) fn read(
         };
         match chat.map_err(bad)? {
             Some(chat) if chat.teaches() => {
+                if !is_first_edition {
+                    chat.check_integers(line).map_err(bad)?;
+                }
                 omissions
                     .unused_keys
                     .extend(keys.into_iter().map(|(key, _)| key).take(NAMED - omissions.unused_keys.len()));

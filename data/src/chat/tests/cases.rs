@@ -96,6 +96,28 @@ fn reasoning_goes_where_the_template_has_a_place_and_is_refused_where_it_has_non
 }
 
 #[test]
+fn an_answer_that_is_only_reasoning_is_learned_through_the_token_at_which_the_model_stops() {
+    let channels = "{% for m in messages %}<|start|>{{ m.role }}\
+        {% if m.thinking %}<|channel|>{{ m.thinking }}<|end|>{% endif %}\
+        <|message|>{{ m.content }}{{ '<|return|>' if loop.last and m.role == 'assistant' else '<|end|>' }}{% endfor %}\
+        {% if add_generation_prompt %}<|start|>assistant{% endif %}";
+    let learned = outcome(channels, &exchange(json!({"content": "", "thinking": "Hm"}))).unwrap().learned;
+    assert_eq!(learned, ["<|channel|>Hm<|end|><|message|><|return|>"]);
+}
+
+#[test]
+fn an_integer_that_would_be_learned_rounded_is_refused() {
+    for (number, is_exact) in [("1000000000000000000001", false), ("18446744073709551615", true), ("6.02e23", true)] {
+        let arguments = format!(r#"{{"amount": {number}}}"#);
+        for spelled in [Value::from(&arguments[..]).to_string(), arguments] {
+            let line = exchange(json!({"tool_calls": calls("HERE".into())})).to_string().replace("\"HERE\"", &spelled);
+            let chat = Chat::take(&mut serde_json::from_str(&line).unwrap(), None, &[]).unwrap().unwrap();
+            assert_eq!(chat.check_integers(line.as_bytes()).is_ok(), is_exact, "{line}");
+        }
+    }
+}
+
+#[test]
 fn arguments_are_parsed_unless_the_template_needs_their_text() {
     let expected = [r#"<call>{"port": "Norport"}<end>"#];
     assert_eq!(case("arguments-as-string").learned, expected);
@@ -144,6 +166,9 @@ fn marks_against_learning_are_honoured_or_refused() {
     for mark in [json!({"weight": 0.5}), json!({"train": "no"}), json!({"mask": 1}), json!({"label": 0})] {
         assert_refused(outcome(CHATML, &exchange(mark)), "give a `weight`");
     }
+    for label in [json!(-1), json!("0"), json!("Rejected")] {
+        assert_refused(outcome(CHATML, &exchange(json!({"label": label}))), "give a `weight`");
+    }
     assert!(outcome(CHATML, &exchange(json!({"weight": 1, "masked": false, "label": "geography"}))).is_ok());
 }
 
@@ -163,7 +188,17 @@ fn nothing_that_a_chat_says_is_dropped() {
         chat[key] = value;
         outcome(CHATML, &chat)
     };
-    assert_refused(with("background", "Tides follow the moon twice in every day.".into()), "has `background`");
+    let prose = "Tides follow the moon twice in every day.";
+    for value in [json!(prose), json!([prose]), json!({"page": prose}), json!("潮汐每天两次随着月亮涨落，从不间断。")]
+    {
+        assert_refused(with("background", value.clone()), "has `background`");
+        assert_refused(outcome(CHATML, &exchange(json!({"background": value}))), "`background` of message 2");
+        assert!(with("metadata", value).is_ok());
+    }
+    let details = json!({"reasoning_details": [{"type": "reasoning.text", "text": "Hm"}]});
+    assert_refused(outcome(CHATML, &exchange(details)), "`reasoning_details` of message 2");
+    let parts = json!({"content": [{"type": "reasoning_text", "text": "Hm"}, {"type": "text", "text": "Answer"}]});
+    assert_refused(outcome(CHATML, &exchange(parts)), "only text");
     assert_refused(with("tools", json!([{"name": "tide"}])), "`drop_keys` tools");
     assert!(with("system", "Be brief".into()).unwrap().text.starts_with("<|im_start|>system\nBe brief"));
     assert!(with("prompt", "Question".into()).is_ok() && with("source", "a survey".into()).is_ok());
@@ -208,9 +243,11 @@ fn a_control_token_that_a_message_spells_stays_text() {
 #[test]
 fn a_template_that_loops_or_grows_is_stopped() {
     let only_later = |body: &str| format!("{{% if messages[0].content == 'Question' %}}{body}{{% endif %}}{CHATML}");
-    let nests =
-        "{% set n = namespace(l=[]) %}{% for i in range(40) %}{% set n.l = [n.l, n.l] %}{% endfor %}{{ n.l | tojson }}";
-    for body in [&template("loops"), &template("doubles"), "{{ 'x' * 1000000 }}", nests] {
+    let repeats = |step: &str| {
+        format!("{{% set n = namespace(l=[1]) %}}{{% for i in range(99999) %}}{{%- set n.l = {step} %}}{{% endfor %}}")
+    };
+    let lists = ["n.l + n.l", "[n.l, n.l]", "[n.l]", "{'a': n.l, 'b': n.l}"].map(repeats);
+    for body in [template("loops"), template("doubles"), "{{ 'x' * 1000000 }}".into()].iter().chain(&lists) {
         assert_refused(outcome(body, &exchange(json!({}))), "loops or grows");
         assert_refused(outcome(&only_later(body), &exchange(json!({}))), "loops or grows");
     }
