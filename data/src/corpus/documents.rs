@@ -54,7 +54,7 @@ pub(super) fn read(
     let text = start.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&start);
     contents.read_exact(&mut vec![0; start.len() - text.len()]).map_err(reading)?;
     let first_key = text.trim_ascii_start().strip_prefix(b"{").and_then(|rest| rest.iter().find(|&&byte| byte != b' '));
-    let looks_like_json = first_key == Some(&b'"') && !matches!(&inputs::format(path)[..], "txt" | "md");
+    let looks_like_json = first_key == Some(&b'"') && !inputs::TEXTS.contains(&&inputs::format(path)[..]);
     match inputs::is_named_json_lines(path) || looks_like_json {
         true => json_lines::read(path, BufReader::with_capacity(BUFFER_BYTES, contents), options, batcher, omissions),
         false => plain_text(path, contents, batcher),

@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use super::splits::Split;
-use super::{header, prepared};
+use super::{encoder, header, prepared};
 use crate::edition::Edition;
 use crate::error::{Error, Result};
 use crate::progress::Progress;
@@ -14,6 +14,11 @@ const COMPRESSED: [&str; 4] = ["gz", "gzip", "zst", "zstd"];
 const JSON_LINES: [&str; 3] = ["jsonl", "ndjson", "json"];
 const IDS: [&str; 2] = ["npy", "bin"];
 const TABLES: [&str; 2] = ["csv", "tsv"];
+pub(super) const TEXTS: [&str; 2] = ["txt", "md"];
+/// How the names of the files begin that describe a dataset.
+const NOTES: [&str; 6] = ["readme", "licen", "notice", "copying", "changelog", "citation"];
+/// Other texts beside a dataset are taken for notes while it is more than this many times their size.
+const NOTES_SHARE: u64 = 10;
 /// Deeper than this, a link has most likely led back to its own folder.
 const MAX_DEPTH: usize = 32;
 
@@ -52,7 +57,8 @@ pub(super) fn expand(
     progress: &mut dyn Progress,
 ) -> Result<Inputs> {
     // A shell's `*` names all the files of a dataset. Without a train split beside it, a file is meant whatever its name.
-    let named_split = |path: &Path| path.file_name().and_then(|name| Split::of(name.as_ref()));
+    let shared = shared_folder(paths);
+    let named_split = |path: &Path| Split::of(path.strip_prefix(shared).unwrap_or(path));
     let names_splits = paths.iter().any(|path| named_split(path) == Some(Split::Train));
     let mut groups = Vec::new();
     for path in paths {
@@ -71,7 +77,7 @@ pub(super) fn expand(
         None => !for_validation || held_out.is_none(),
     };
     let (mut files, mut others) = (Vec::new(), Vec::new());
-    for (path, found) in paths.iter().zip(&groups) {
+    for found in &groups {
         // What has no splits is meant as it is.
         let has_splits = found.iter().any(|(_, split)| split.is_some());
         for file in found {
@@ -82,18 +88,22 @@ pub(super) fn expand(
             let (kind, bytes) = inspect(&file.0).map_err(|cause| Error::reading(&file.0, cause))?;
             files.push(Input { path: file.0.clone(), kind, bytes });
         }
-        if files.is_empty() && paths.len() == 1 {
-            return Err(Error::in_file(
-                path,
-                "has only a test or validation split; name a file of it to train on that",
-            ));
-        }
+    }
+    if files.is_empty() && !others.is_empty() {
+        let problem = "has only a test or validation split; name a file of it to train on that";
+        return Err(Error::in_file(&super::name(paths), problem));
     }
     if !others.is_empty() {
         let wanted = if for_validation { "the split to validate on" } else { "the train split" };
         progress.note(&format!("left out {}, as not of {wanted}", listed(&others, Path::new(""))));
     }
     Ok(Inputs { files, other_splits: others.len() as u64 })
+}
+
+/// The innermost folder that all of `paths` lie below, as they are spelled. Its name tells none of them from another.
+fn shared_folder(paths: &[PathBuf]) -> &Path {
+    let mut folders = paths.iter().take(1).flat_map(|first| first.ancestors().skip(1));
+    folders.find(|folder| paths.iter().all(|path| path.starts_with(folder) && path != folder)).unwrap_or(Path::new(""))
 }
 
 fn files_in(path: &Path, edition: Edition, progress: &mut dyn Progress) -> Result<Vec<Found>> {
@@ -105,14 +115,14 @@ fn files_in(path: &Path, edition: Edition, progress: &mut dyn Progress) -> Resul
     // A dataset comes with a README and a licence, which are not its data.
     let has_dataset = found.iter().any(|path| is_dataset(path));
     let is_table = |path: &Path| TABLES.contains(&&format(path)[..]) && !edition.is_first();
-    left_out.extend(found.extract_if(.., |path| has_dataset && !is_dataset(path) || is_table(path)));
-    if found.is_empty() {
-        let table = "is a table, of which no column can be taken; save it as JSON Lines or Parquet, or name it .txt";
-        return Err(match left_out.iter().find(|path| is_table(path)) {
-            Some(path) => Error::in_file(path, table),
-            None => Error::in_file(path, "is a folder without data; check the path"),
-        });
+    let others: Vec<_> = found.extract_if(.., |path| has_dataset && !is_dataset(path) || is_table(path)).collect();
+    if !edition.is_first() {
+        check_little_is_left_out(&others, &found)?;
     }
+    if found.is_empty() {
+        return Err(Error::in_file(path, "is a folder without data; check the path"));
+    }
+    left_out.extend(others);
     if !left_out.is_empty() {
         progress.note(&format!("left out {} in {}, as hidden or not data", listed(&left_out, path), path.display()));
     }
@@ -120,6 +130,28 @@ fn files_in(path: &Path, edition: Edition, progress: &mut dyn Progress) -> Resul
     // Texts may have any names, such as `test/` in source code, so only a train split makes them a dataset.
     let has_splits = has_dataset || found.iter().any(|file| split(file) == Some(Split::Train));
     Ok(found.iter().map(|file| (file.clone(), split(file).filter(|_| has_splits))).collect())
+}
+
+/// Refuses to leave out texts or tables that are too large, beside the files that are `taken`, to be only notes on them.
+fn check_little_is_left_out(others: &[PathBuf], taken: &[PathBuf]) -> Result<()> {
+    let bytes = |path: &&PathBuf| match prepared::is_in(path) {
+        true => fs::metadata(path.join(encoder::IDS)).map_or(0, |metadata| metadata.len()),
+        false => fs::metadata(path).map_or(0, |metadata| metadata.len()),
+    };
+    let is_data = |path: &&PathBuf| {
+        let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+        !NOTES.iter().any(|note| name.starts_with(note))
+    };
+    let is_text = |path: &&PathBuf| TEXTS.iter().chain(&TABLES).any(|kind| format(path) == *kind);
+    let texts = || others.iter().filter(is_text).filter(is_data);
+    let left_out: u64 = texts().map(|path| bytes(&path)).sum();
+    let kept: u64 = taken.iter().filter(is_data).map(|path| bytes(&path)).sum();
+    let Some(largest) = texts().max_by_key(bytes).filter(|_| left_out >= kept / NOTES_SHARE) else { return Ok(()) };
+    let problem = match TABLES.contains(&&format(largest)[..]) {
+        true => "is a table, of which no column can be taken; save it as JSON Lines or Parquet, or name it .txt",
+        false => "is text in the folder of a dataset, and may be data or not; name the files or folders to read",
+    };
+    Err(Error::in_file(largest, problem))
 }
 
 /// The first of some files, by their paths within `folder`.

@@ -201,6 +201,22 @@ fn a_table_is_not_taken_for_plain_text() {
 }
 
 #[test]
+fn a_folder_is_refused_if_much_of_its_text_would_be_left_out() {
+    let (sandbox, long) = (Sandbox::default(), "word ".repeat(200));
+    let tokenize = |folder: &str| sandbox.fp8(&format!("tokenize --data {folder} --out corpora/{folder}"));
+    sandbox.write("table/README.md", long.repeat(20));
+    sandbox.write("table/train.csv", "id,text\n1,one\n");
+    tokenize("table").is_refused(&["train.csv", "JSON Lines"]);
+    sandbox.write("mixed/extra.jsonl", json_lines("text"));
+    sandbox.write("mixed/LICENSE.txt", &long);
+    sandbox.write("mixed/urls.txt", "none");
+    sandbox.write("mixed/book.txt", &long);
+    tokenize("mixed").is_refused(&["book.txt", "name the files"]);
+    std::fs::remove_file(sandbox.path("mixed/book.txt")).unwrap();
+    assert_eq!(tokenize("mixed").result()["documents"], 40);
+}
+
+#[test]
 fn no_held_out_document_is_trained_on() {
     let (sandbox, all) = (Sandbox::default(), documents().concat().len() as f64);
     sandbox.write("a.jsonl", json_lines("text"));
@@ -232,6 +248,11 @@ fn only_the_train_split_of_a_dataset_is_trained_on() {
         let result = sandbox.fp8(&format!("tokenize --data {data} --out {out}")).result();
         assert!(result["tokens"] == train && result["left_out"]["files_of_other_splits"] == 1, "{result}");
     }
+    // As a shell expands `training/*/*`.
+    sandbox.write("training/train/0.jsonl", json_lines("text"));
+    sandbox.write("training/test/0.jsonl", json!({"text": "test"}).to_string());
+    let expanded = sandbox.fp8("tokenize --data training/test/0.jsonl training/train/0.jsonl --out expanded").result();
+    assert_eq!(expanded["tokens"], train);
     sandbox.fp8(&format!("{TRAIN} --data repo --val repo --out run")).exits(0);
     let summary = sandbox.json("run/data.json");
     assert!(summary["data"]["tokens"] == train && summary["val"]["tokens"] == 100, "{summary}");
