@@ -11,6 +11,8 @@ use crate::setting::{DATA, VAL, VAL_FRACTION};
 
 /// More than this many documents are considered, so that a small corpus is seen whole.
 const CANDIDATES: f64 = 4096.0;
+/// What is held out may miss its fraction by a factor of two, and by this share of all the tokens.
+const SLACK: f64 = 0.02;
 /// The most stretches that the first edition holds out.
 const STRETCHES: u64 = 1024;
 
@@ -81,12 +83,19 @@ impl Corpus {
                 sampled *= 4.0;
                 continue;
             }
+            if !held.is_empty() && tokens < target / 2.0 - SLACK * total {
+                refuse!(
+                    "{VAL_FRACTION} {fraction} holds out whole documents, and those that are small enough are {:.3} of \
+                     the tokens; lower it to that, or give {VAL}",
+                    tokens / total
+                );
+            }
             if !held.is_empty() {
                 return Ok(held);
             }
             let smallest = candidates.iter().min_by(|a, b| a.1.total_cmp(b.1)).filter(|_| candidates.len() > 1);
             let Some((&key, &tokens)) = smallest else { return Err(one_document()) };
-            if tokens > 2.0 * target + 0.02 * total {
+            if tokens > 2.0 * target + SLACK * total {
                 refuse!(
                     "{VAL_FRACTION} {fraction} holds out whole documents, and the smallest, with its copies, is {:.2} of \
                      the tokens; raise it to that, or give {VAL}",

@@ -97,6 +97,7 @@ fn a_large_document_is_not_held_out_for_a_small_fraction() {
     let small = (0..9).map(|number| format!("{number}").repeat(50));
     let documents: Vec<_> = small.chain(["large".repeat(1910)]).collect();
     assert_eq!(held_out(&documents, 0.01).unwrap()[1].len(), 100);
+    assert!(held_out(&documents, 0.5).unwrap_err().to_string().contains("are 0.045 of the tokens"));
     assert!(held_out(&documents[..9], 0.01).unwrap_err().to_string().contains("is 0.11 of the tokens"));
     assert!(held_out(&["same".into(), "same".into()], 0.5).unwrap_err().to_string().contains("one or its copies"));
 }
