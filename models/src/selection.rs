@@ -52,12 +52,14 @@ impl Source {
     }
 }
 
-/// The weights of the linear layers that hold a tensor with one of these `names`, and of the head if it is named.
+/// The weights of the linear layers that hold a tensor with one of these `names`, and the head's if it is named or all
+/// of those are.
 pub(crate) fn chosen(decoder: &Decoder, layout: &Layout, names: &[String]) -> HashSet<Parameter> {
     let is_chosen =
         |weight: &Parameter| names.iter().any(|name| layout[*weight].names().any(|tensor| is_named(tensor, name)));
-    let head = names.iter().any(|name| is_named(HEAD_WEIGHT, name)).then_some(decoder.head_weight());
-    layout.linears().filter(is_chosen).chain(head).collect()
+    let has_head =
+        names.iter().any(|name| is_named(HEAD_WEIGHT, name)) || layout.linears().all(|weight| is_chosen(&weight));
+    layout.linears().filter(is_chosen).chain(has_head.then_some(decoder.head_weight())).collect()
 }
 
 /// The names that choose a linear layer in every block, and nothing else.

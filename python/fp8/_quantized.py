@@ -74,8 +74,8 @@ def dequantize(quantized: Quantized, dtype: torch.dtype = torch.float32) -> Tens
         codes = _padded(codes).zero_()[..., : codes.shape[-1]].copy_(codes)
     if not scales.is_contiguous() or scales.data_ptr() % 16:
         scales = scales.clone(memory_format=torch.contiguous_format)
-    quantized = describe_quantized(codes, codes.shape, (wide, *block, rules[scales.dtype]), scales)
-    run(_native.dequantize, (codes, scales), (quantized, describe(_stack(out))), flavor=flavor)
+    view = describe_quantized(codes, codes.shape, (wide, *block, rules[scales.dtype]), scales)
+    run(_native.dequantize, (codes, scales), (view, describe(_stack(out))), flavor=flavor)
     return out
 
 

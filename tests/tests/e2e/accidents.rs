@@ -28,7 +28,9 @@ fn each_signal_saves_and_exits_with_a_status_of_its_own_and_a_live_run_keeps_oth
     let flags = "--schedule constant --warmup 0";
     let mut reached = 0;
     for signal in ["INT", "TERM", "HUP", "QUIT", "USR1", "USR2", "ALRM", "XCPU"] {
-        let mut run = sandbox.fp8(&format!("{TRAIN} {flags} --steps 1000000 --resume --out run --json")).start();
+        // The tests themselves may run under `nohup`.
+        let line = format!("{TRAIN} {flags} --steps 1000000 --resume --out run --json");
+        let mut run = sandbox.fp8(&line).through(&["env", "--default-signal=HUP"]).start();
         assert_eq!(run.next_result()["step"], reached + 1);
         sandbox.fp8("train --resume --out run").is_refused(&["in use by a live run"]);
         run.signal(signal);

@@ -45,9 +45,9 @@ fn check_passes_the_cpu_and_refuses_a_filter_that_matches_nothing() {
         let mut ops: Vec<_> =
             lines.iter().map(|line| line["case"].as_str().unwrap().split('/').next().unwrap()).collect();
         ops.dedup();
-        assert_eq!(ops, ["rope", "swiglu"]);
+        assert_eq!(ops, ["norm_rope", "rope", "swiglu"]);
     }
-    assert_eq!(sandbox.fp8("check rope/").exits(0).stdout.lines().count(), 2);
+    assert_eq!(sandbox.fp8("check norm_rope/").exits(0).stdout.lines().count(), 2);
     sandbox.fp8("check rope/ rpoe").is_refused(&["`rpoe`"]);
 }
 

@@ -94,19 +94,26 @@ fn a_trained_router_takes_its_configs_auxiliary_loss_and_a_resumed_run_keeps_its
 }
 
 #[test]
-fn a_stored_run_whose_config_names_no_auxiliary_loss_resumes_without_one() {
+fn a_stored_run_whose_config_has_no_version_resumes_and_repeats_with_the_defaults_that_it_had() {
     let sandbox = Sandbox::default();
     sandbox.add_model("qwen3_moe");
     sandbox.write("tokens.npy", std::fs::read(package_file("fixtures/qwen3_moe/tokens.npy")).unwrap());
-    let line = "train --model qwen3_moe --data tokens.npy --seq-len 8 --steps 3 --aux-loss 0 --deterministic";
+    let earlier = "--aux-loss 0 --bf16-layers lm_head --fp8-swiglu-input=false";
+    let line = format!("train --model qwen3_moe --data tokens.npy --seq-len 8 --steps 3 --deterministic {earlier}");
     sandbox.fp8(&format!("{line} --out whole")).exits(0);
     sandbox.fp8(&format!("{line} --stop-at 1 --out run")).exits(0);
-    sandbox.write(
-        "run/config.toml",
-        String::from_utf8(sandbox.read("run/config.toml")).unwrap().replace("aux_loss = 0.0\n", ""),
-    );
+    let config = String::from_utf8(sandbox.read("run/config.toml")).unwrap();
+    let is_newer =
+        |line: &&str| ["version", "aux_loss", "bf16_layers", "fp8_swiglu"].iter().any(|key| line.starts_with(key));
+    let stored = config.lines().filter(|line| !is_newer(line)).collect::<Vec<_>>().join("\n");
+    ["run/config.toml", "copy.toml"].into_iter().for_each(|path| sandbox.write(path, &stored));
     sandbox.fp8("train --resume --out run").exits(0);
-    assert!(sandbox.files("run/model") == sandbox.files("whole/model"));
+    sandbox.fp8("train --config copy.toml --out repeated").exits(0);
+    for run in ["run", "repeated"] {
+        assert!(sandbox.files(&format!("{run}/model")) == sandbox.files("whole/model"), "{run}");
+    }
+    sandbox.write("newer.toml", "version = 3");
+    sandbox.fp8("train --config newer.toml").is_refused(&["newer.toml:1: `version` is 3"]);
 }
 
 #[test]

@@ -15,7 +15,7 @@ fn recomputed(plan: &Value, name: &str) -> usize {
 fn llama3_8b_fills_an_h100_and_repeats_only_its_cheapest_gemms() {
     let sandbox = Sandbox::default();
     for recipe in ["tilewise", "tensorwise", "rowwise", "bf16"] {
-        let plan = sandbox.fp8(&format!("{LLAMA3_8B} --recipe {recipe}")).result();
+        let plan = sandbox.fp8(&format!("{LLAMA3_8B} --recipe {recipe} --fp8-swiglu-input=false")).result();
         assert!(plan["state"] == "bf16" && (77.7..=78.0).contains(&number(&plan, "peak_gib")), "{plan}");
         let kinds = ["weights", "gradients", "moments", "cached_weights", "activations", "working"];
         let sum: f64 = kinds.iter().map(|kind| number(&plan, &format!("{kind}_gib"))).sum();
@@ -26,13 +26,25 @@ fn llama3_8b_fills_an_h100_and_repeats_only_its_cheapest_gemms() {
             0
         );
     }
-    let plan = sandbox.fp8(&format!("{LLAMA3_8B} --fp8-swiglu-input")).result();
+    let plan = sandbox.fp8(LLAMA3_8B).result();
     assert_eq!(recomputed(&plan, "swiglu input"), 0);
     let statistics = plan["values"].as_array().unwrap().iter().filter(|value| value["name"] == "rms_norm result");
     assert_eq!(statistics.map(|value| value["kept_in"].as_array().unwrap().len()).sum::<usize>(), 2 * 32);
 
     let text = sandbox.fp8(&LLAMA3_8B.replace("h100", "mi300x")).exits(0).stdout;
     assert!(text.contains("fp32 state, on mi300x") && text.contains("nothing is recomputed"), "{text}");
+}
+
+#[test]
+fn a_gpus_default_step_is_large_and_only_its_micro_batches_depend_on_the_card() {
+    let shape = |flags: &str| {
+        let plan = Sandbox::default().fp8(&format!("plan --model llama3-1b {flags}")).result();
+        ["batch", "grad_accum"].map(|key| plan[key].as_u64().unwrap())
+    };
+    let ([large, few], [small, many]) = (shape("--card h200"), shape("--card h200 --memory 24"));
+    assert!(large > small && large * few == 64 && small * many == 64, "{large} x {few}, {small} x {many}");
+    assert_eq!(shape("--card h200 --grad-accum 1"), [4, 1]);
+    assert_eq!(shape("--backend cpu --layers 1"), [4, 1]);
 }
 
 #[test]

@@ -134,7 +134,7 @@ fn on_a_gpu_a_long_deterministic_run_repeats_itself() {
     sandbox.write("model.json", model.to_string());
     let line = "train --backend cuda --model model.json --seq-len 128 --batch 64 --grad-accum 2 --steps 400 --state bf16 \
         --deterministic --json";
-    for recipe in ["tilewise", "tilewise --fp8-swiglu-input", "tensorwise"] {
+    for recipe in ["tilewise", "tilewise --fp8-swiglu-input=false", "tensorwise"] {
         let [first, second] = [(); 2].map(|()| {
             let fp8 = sandbox.fp8(&format!("{line} --recipe {recipe}")).env("CUDA_VISIBLE_DEVICES", "0");
             let lines = json_lines(&fp8.exits(0).stdout);

@@ -39,7 +39,7 @@ fn the_pieces_of_an_all_to_all_pair_up_in_order() {
         let piece = |ahead, start, length| Piece { rank: (rank + ahead) % 3, start, length };
         let sends = [piece(1, 2, 2), piece(0, 1, 1), piece(1, 0, 1)];
         let receives = [piece(0, 0, 1), piece(2, 1, 2), piece(2, 3, 1)];
-        stream.ranks().all_to_all(&from, &sends, &to, &receives).unwrap();
+        stream.ranks().all_to_all(&from, &sends, &to, &receives).unwrap().wait().unwrap();
         stream.download_f32(&to).unwrap()
     });
     assert_eq!(received, [[1.0, 22.0, 23.0, 20.0], [11.0, 2.0, 3.0, 0.0], [21.0, 12.0, 13.0, 10.0]]);

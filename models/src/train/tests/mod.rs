@@ -363,10 +363,11 @@ fn weights_are_quantized_once_in_a_step_and_producers_quantize_their_own_results
     for grad_accum in [1, 3] {
         let calls = recorded_step(&reference(), Recipe::Tilewise, grad_accum);
         let count = |name| calls.iter().filter(|&&call| call == Call::Launch(name)).count();
-        // In each of two blocks: four weights, and for each micro-batch attention's result and gradient.
+        // In each of two blocks: four weights, and for each micro-batch attention's result and gradient. Then the
+        // head's weight, and for each micro-batch its input.
         assert_eq!(
             [count("quantize"), count("add"), count("sum_squares"), count("adamw")],
-            [2 * (4 + 2 * grad_accum), 0, 1, 2]
+            [2 * (4 + 2 * grad_accum) + 1 + grad_accum, 0, 1, 2]
         );
     }
 }
