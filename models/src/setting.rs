@@ -34,5 +34,6 @@ pub(crate) const STATE: Setting = Setting("state");
 pub(crate) const STEPS: Setting = Setting("steps");
 pub(crate) const STOP_AT: Setting = Setting("stop_at");
 pub(crate) const TEMPERATURE: Setting = Setting("temperature");
+pub(crate) const VAL: Setting = Setting("val");
 pub(crate) const VAL_FRACTION: Setting = Setting("val_fraction");
 pub(crate) const WEIGHT_DECAY: Setting = Setting("weight_decay");

@@ -174,7 +174,9 @@ impl RunFolder {
     /// The model in that checkpoint, from which the trainer must be made.
     pub fn source(&self) -> Result<Option<Source>> {
         let Some(checkpoint) = &self.checkpoint else { return Ok(None) };
-        Source::of_run(&checkpoint.model(), checkpoint.manifest.run.data.edition).map(Some)
+        let mut source = Source::of_run(&checkpoint.model(), checkpoint.manifest.run.data.edition)?;
+        source.config.aux_loss = checkpoint.manifest.aux_loss;
+        Ok(Some(source))
     }
 
     /// How the run ended, if it has saved its model.

@@ -60,9 +60,8 @@ impl Experiment {
             let mut folder =
                 resumed.unwrap_or_else(|| RunFolder::create(&path(out), "", stream.ranks(), &mut ()).unwrap());
             let untrained = Source::open(path(self.model).to_str().unwrap(), None, &mut ()).unwrap();
-            // The defaults are those of the run's start, as they differ for a model that has weights.
-            let mut settings = Settings::new(untrained.config(), Some(SEQ_LEN));
             let source = folder.source().unwrap().unwrap_or(untrained);
+            let mut settings = Settings::new(source.config(), Some(SEQ_LEN));
             let data = Corpus::read(&[path("tokens.npy")], &source, SEQ_LEN, &mut ()).unwrap();
 
             (settings.recipe, settings.batch, settings.global_batch) = (self.recipe, 1, Some(4));

@@ -15,7 +15,7 @@ use crate::error::{Error, Result, refuse};
 use crate::files::checksum::Checksum;
 use crate::files::is_plain_name;
 use crate::files::output::Checksums;
-use crate::setting::{BATCH, DATA, GLOBAL_BATCH, GRAD_ACCUM, NO_SHUFFLE, OUT, SEED, SEQ_LEN, VAL_FRACTION};
+use crate::setting::{BATCH, DATA, GLOBAL_BATCH, GRAD_ACCUM, NO_SHUFFLE, OUT, SEED, SEQ_LEN, VAL, VAL_FRACTION};
 use crate::train::config::{Course, Settings};
 
 /// Every later release must read every earlier version.
@@ -33,6 +33,9 @@ pub(crate) struct Manifest {
     /// Those of them that were not skipped, which fix AdamW's correction and the rounding.
     pub updates: u64,
     pub run: RunIdentity,
+    /// The run's factor on the auxiliary loss, which stays its default. The saved model alone would have another.
+    #[serde(default)]
+    pub aux_loss: f64,
     pub files: Checksums,
 }
 
@@ -68,7 +71,9 @@ impl RunIdentity {
         if self.data != new.data {
             let [old, new] =
                 [self.data, new.data].map(|data| format!("{} tokens, sum {:08x}", data.tokens, data.crc32c));
-            refuse!("was trained on other data ({old}) than this ({new}); give the same {DATA} and {VAL_FRACTION}");
+            refuse!(
+                "was trained on other data ({old}) than this ({new}); give the same {DATA}, {VAL} and {VAL_FRACTION}"
+            );
         }
         Ok(())
     }
@@ -152,7 +157,7 @@ mod tests {
         let files = [(listed.to_owned(), Checksum::of_file(&folder.path().join("weights")).unwrap())].into();
         let data = Fingerprint { tokens: 9, crc32c: 1, held_out_documents: 0, edition: Default::default() };
         let run = RunIdentity { seq_len: 4, global_batch: 1, seed: 0, shuffle: true, data };
-        Manifest { version, step: 3, updates: 3, run, files }.write(folder.path()).unwrap();
+        Manifest { version, step: 3, updates: 3, run, aux_loss: 0.0, files }.write(folder.path()).unwrap();
         folder
     }
 

@@ -37,7 +37,8 @@ impl TrainingState {
         metrics: File,
         progress: &mut dyn Progress,
     ) -> Result<BackgroundTask> {
-        let (ranks, updates) = (trainer.model.ranks().clone(), trainer.optimizer.updates);
+        let (ranks, updates, aux_loss) =
+            (trainer.model.ranks().clone(), trainer.optimizer.updates, trainer.settings.aux_loss);
         let fill = |output: &mut Output| {
             trainer.model.write(output.enter(MODEL), progress)?;
             for (name, state) in trainer.optimizer.state() {
@@ -48,7 +49,7 @@ impl TrainingState {
         write_jointly(folder, backlog, &ranks, fill, move |folder, files| {
             // A lost log is no reason to lose the checkpoint too.
             let _ = metrics.sync_data();
-            Manifest { version: manifest::VERSION, step, updates, run, files }.write(folder)
+            Manifest { version: manifest::VERSION, step, updates, run, aux_loss, files }.write(folder)
         })
     }
 
