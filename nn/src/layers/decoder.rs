@@ -48,7 +48,8 @@ impl Decoder {
             routers += usize::from(spec.experts().is_some());
         }
         let norm = Norm::new(&mut layout, "model.norm", hidden, norm_epsilon);
-        let head = Head { weight: if tied { table } else { layout.add(vocabulary(HEAD_WEIGHT)) } };
+        let head_weight = if tied { table } else { layout.add(vocabulary(HEAD_WEIGHT)) };
+        let head = Head::new(&layout, head_weight);
         (Self { embedding: Embedding { table }, blocks, norm, head, units }, layout)
     }
 

@@ -8,11 +8,14 @@ use fp8_core::{DType, Quantization, Role, ScaleRule, Scaling, Unit};
 use fp8_host::{Result, Tensor};
 
 use crate::context::Context;
-use crate::params::Parameter;
+use crate::params::{self, Layout, ParamSpec, Parameter};
 use crate::quant::{Operand, QuantizationSpec};
 
 /// Enough tokens for the GEMMs to run at full speed.
 const CHUNK_TOKENS: usize = 4096;
+/// A head with less than this share of the linear layers' weights takes chunks of half the size. They are a little slower,
+/// and their memory saves the blocks more time than that.
+const MINOR_SHARE: f64 = 0.08;
 /// A CPU is at full speed with far fewer, and shares its memory.
 const HOST_CHUNK_BYTES: usize = 128 << 20;
 
@@ -23,6 +26,8 @@ const TILES: Quantization =
 pub(crate) struct Head {
     /// `[vocab, width]`: the embedding's own table, if they are tied.
     pub weight: Parameter,
+    /// The most tokens whose logits exist at once.
+    chunk_tokens: usize,
 }
 
 /// What a batch is scored against.
@@ -55,6 +60,14 @@ pub(crate) struct Backward<'a> {
 }
 
 impl Head {
+    /// `layout` has the blocks already.
+    pub fn new(layout: &Layout, weight: Parameter) -> Self {
+        let dense = layout.linears().map(|linear| &layout[linear]).filter(|linear| linear.role == params::Role::Linear);
+        let is_minor =
+            (layout[weight].elements() as f64) < MINOR_SHARE * dense.map(ParamSpec::elements).sum::<usize>() as f64;
+        Self { weight, chunk_tokens: if is_minor { CHUNK_TOKENS / 2 } else { CHUNK_TOKENS } }
+    }
+
     /// The logits of every row of `x`, in f32.
     pub fn logits(&self, ctx: &mut Context, x: &Tensor) -> Result<Tensor> {
         let weight = ctx.params.operand(self.weight, QuantizationSpec::PLAIN)?.by_rows()?;
@@ -88,7 +101,7 @@ impl Head {
             (weight.by_rows()?, ctx.params.by_columns(ctx.params.keep(self.weight, weight, spec))?);
 
         let ([tokens, _], [vocab, _]) = (x.dims()?, by_rows.dims()?);
-        let chunk = chunk_tokens(ctx, vocab, x.dtype());
+        let chunk = fitting_tokens(ctx, vocab, x.dtype()).min(self.chunk_tokens);
         // Only whole chunks are skipped, so that their shapes are planned. One always runs, to start the gradient.
         let (chunk, scored) = targets.order.as_ref().map_or((chunk, tokens), |order| (chunk / 2, order.count.max(1)));
         for start in (0..scored).step_by(chunk) {
@@ -129,10 +142,10 @@ fn gradient(ctx: &Context, loss: CrossEntropy<&Tensor>, in_fp8: bool) -> Result<
     )
 }
 
-/// A power of two, so that usual batches divide into equal chunks.
-fn chunk_tokens(ctx: &Context, vocab: usize, dtype: DType) -> usize {
+/// Those whose logits the device can spare the memory for. It is a power of two, so that usual batches divide into equal chunks.
+fn fitting_tokens(ctx: &Context, vocab: usize, dtype: DType) -> usize {
     let info = ctx.exec.device().info();
     let budget = if info.host_memory.is_set() { HOST_CHUNK_BYTES } else { info.total_memory as usize / 32 };
     let fitting = budget / (vocab * dtype.bytes() as usize);
-    1 << fitting.clamp(16, CHUNK_TOKENS).ilog2()
+    1 << fitting.max(16).ilog2()
 }
