@@ -75,7 +75,9 @@ def describe(values: Tensor | None) -> tuple | None:
     return values.data_ptr(), DTYPES[values.dtype], values.shape, values.stride()
 
 
-def describe_quantized(codes: Tensor, shape: tuple[int, ...], spec: Sequence[int], scales: Tensor | None = None) -> tuple:
+def describe_quantized(
+    codes: Tensor, shape: tuple[int, ...], spec: Sequence[int], scales: Tensor | None = None
+) -> tuple:
     """A quantized matrix or stack, of which only the rows are padded.
 
     A quantization spec is 1 for E5M2 or else 0, the rows and columns of a scale block, and the ABI's rule. `scales` lie row by row. Without

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fp8._device import common_device
-from fp8._ops import DENSE, GROUPED, assign, quantize_outputs, matmul
+from fp8._ops import DENSE, GROUPED, assign, matmul, quantize_outputs
 
 DEFAULT_RECIPE = "tilewise"
 

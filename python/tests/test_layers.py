@@ -123,7 +123,9 @@ def test_only_what_the_backward_pass_needs_is_kept():
         x, w, saved = randn(48, 160).requires_grad_(x_learns), randn(960, 160).requires_grad_(w_learns), []
         with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
             fp8.linear(x, w, keep_weight=keep_weight)
-        return sorted("x" if quantized.nbytes < w.numel() else "w" for quantized in saved if quantized.dtype == torch.uint8)
+        return sorted(
+            "x" if quantized.nbytes < w.numel() else "w" for quantized in saved if quantized.dtype == torch.uint8
+        )
 
     assert kept(True, True, None) == ["w", "x"]
     assert kept(True, True, False) == kept(False, True, True) == ["x"]
