@@ -15,7 +15,7 @@ pub trait Progress {
     /// `done` bytes out of `total` of a download, a load or a save. The last call has `done == total`.
     fn transfer(&mut self, _what: &str, _done: u64, _total: u64) {}
 
-    /// `done` windows out of `total` of an evaluation. The last call has `done == total`.
+    /// `done` sequences out of `total` of an evaluation. The last call has `done == total`.
     fn evaluated(&mut self, _done: u64, _total: u64) {}
 
     /// A step of training has ended.

@@ -1,4 +1,4 @@
-"""Prints the f32 loss that transformers gives a model on the windows that `fp8 eval` takes.
+"""Prints the f32 loss that transformers gives a model on the sequences that `fp8 eval` takes.
 
 python transformers_loss.py MODEL_FOLDER DATA SEQ_LEN
 """

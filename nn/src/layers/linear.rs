@@ -1,4 +1,4 @@
-//! `Y = X Wᵀ`: the only layer that knows recipes.
+//! `Y = X Wᵀ`: the only layer of a block that knows recipes.
 
 use fp8_core::abi::Gemm;
 use fp8_core::{Product, Products, Quantization};

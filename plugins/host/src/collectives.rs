@@ -1,8 +1,8 @@
 //! What the ranks of a group do together.
 //!
-//! Gathers, scatters and all-to-alls run beside the device's work, on a second stream. Each starts after all that was queued before
-//! it, and its [`Pending`] holds its tensors until later work is bound to wait for it. So memory that returns to the pool
-//! is still free for anything that is queued later.
+//! Gathers, scatters and all-to-alls run beside the device's work, on a second stream. Each starts after all that was
+//! queued before it, and its [`Pending`] holds its tensors until later work is bound to wait for it. So memory that returns
+//! to the pool is still free for anything that is queued later.
 //!
 //! A device's collectives run one after another, in the order of the calls, whatever their groups and streams. NCCL and
 //! RCCL may deadlock if ranks start those of two communicators in different orders.

@@ -126,7 +126,7 @@ fn masked_documents_have_the_loss_that_they_have_apart() {
     assert!(
         sandbox.fp8("eval --model llama --data tokens.npy --doc-mask").exits(0).stderr.contains("no sequence with two")
     );
-    // Windows of 7 end with a document, and within one.
+    // Sequences of 7 end with a document, and within one.
     assert_eq!(eval("--data texts --seq-len 7 --doc-mask")["tokens"], tokens);
 
     let line = "train --model llama --data texts --seq-len 7 --doc-mask --val-fraction 0.25 --steps 6 --deterministic";

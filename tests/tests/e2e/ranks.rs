@@ -246,7 +246,7 @@ fn ranks_that_differ_refuse_to_start() {
 fn a_step_that_is_not_finite_on_one_rank_is_skipped_by_all() {
     let (sandbox, poison) = (Sandbox::default(), usize::from(b'!'));
     plant_in(&sandbox, "deepseek", "model.embed_tokens.weight", f32::NAN, |row, column| (row, column) == (poison, 0));
-    // The fourth window is the second rank's in the second step.
+    // The fourth sequence is the second rank's in the second step.
     sandbox.write("text", [&"abcd".repeat(3 * 12), "ab!d", &"abcd".repeat(3 * 12)].concat());
     let line = "train --model deepseek --data text --seq-len 48 --batch 1 --no-shuffle --steps 3 --out run --resume";
     on(2, sandbox.fp8(&format!("{line} --stop-at 1"))).exits(0);

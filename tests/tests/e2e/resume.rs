@@ -5,7 +5,7 @@ use std::fs;
 use fp8_core::Recipe;
 use fp8_tests::{Sandbox, backends, number, package_file};
 
-/// Steps of three windows out of ten, so that the ends of the data fall inside steps 4 and 7.
+/// Steps of three sequences out of ten, so that the ends of the data fall inside steps 4 and 7.
 const TRAIN: &str = "train --data tokens.npy --seq-len 96 --batch 1 --grad-accum 3 --steps 9 --lr 1e-2 --deterministic";
 
 fn nine_steps_equal_three_times_three(model: &str) {

@@ -18,8 +18,8 @@ const PRETRAINING_STEPS: usize = 2000;
 impl Settings {
     /// The same with a `batch` and a `grad_accum` that keep a GPU busy. It changes nothing on a CPU.
     ///
-    /// The tokens of a step depend only on the sequence length and on the size of the `data`, so a run learns alike on
-    /// every GPU. The card's memory decides only how they are cut into micro-batches.
+    /// The tokens of a step depend only on the sequence length, the number of ranks and the size of the `data`. The
+    /// card's memory decides only how they are cut into micro-batches.
     pub fn sized_for(self, stream: &Stream, source: &Source, data: Option<&Corpus>) -> Result<Self> {
         let (device, ranks) = (stream.device(), stream.ranks());
         let steps = if source.is_pretrained() { FINE_TUNING_STEPS } else { PRETRAINING_STEPS };
