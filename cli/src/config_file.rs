@@ -45,7 +45,14 @@ pub fn parse_command_line(console: &mut Console) -> Result<(Cli, Vec<OsString>)>
 
     let (command, given) = subcommand(&root, &arguments);
     if let Some(path) = named_config(&given) {
-        arguments.extend(file_flags((&path, run_config::read(&path)?), command, run, &given, &mut settled, console)?);
+        arguments.extend(file_flags(
+            (&path, run_config::read_any(&path)?),
+            command,
+            run,
+            &given,
+            &mut settled,
+            console,
+        )?);
     }
     let (command, given) = subcommand(&root, &arguments);
     if let Some(out) = resumed_run(&given)
@@ -59,7 +66,14 @@ pub fn parse_command_line(console: &mut Console) -> Result<(Cli, Vec<OsString>)>
             settled.push("aux_loss".into());
         }
         let path = RunFolder::config(out);
-        arguments.extend(file_flags((&path, run_config::read(&path)?), command, run, &given, &mut settled, console)?);
+        arguments.extend(file_flags(
+            (&path, run_config::read_saved(out)?),
+            command,
+            run,
+            &given,
+            &mut settled,
+            console,
+        )?);
     }
     Ok((Cli::parse_from(&arguments), arguments))
 }

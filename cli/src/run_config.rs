@@ -20,6 +20,9 @@ const NOT_SAVED: [&str; 7] = ["resume", "stop_at", "gpus", "shard_ranks", "exper
 const HEADING: &str = "# To repeat this run: fp8 train --config THIS_FILE --out NEW_FOLDER\n";
 /// A default that changes results needs a new version, and a step in [`migrate`].
 const VERSION: i64 = 2;
+/// What a run was trained with if its config has no version and lacks the key.
+static IMPLIED_BY_VERSION_1: [(&str, Value); 3] =
+    [("aux_loss", Value::Float(0.0)), ("fp8_swiglu_input", Value::Boolean(false)), ("bf16_head", Value::Boolean(true))];
 
 /// Defaults are spelled out and paths are absolute, so that it means the same from any folder and in any release.
 pub struct RunConfig(Vec<(String, Value)>);
@@ -41,7 +44,7 @@ impl RunConfig {
 
     /// What the run in `out` has, if it got as far as writing it.
     pub fn saved(out: &Path) -> Result<Option<Self>> {
-        let entries = RunFolder::config(out).exists().then(|| read(&RunFolder::config(out))).transpose()?;
+        let entries = RunFolder::config(out).exists().then(|| read_saved(out)).transpose()?;
         Ok(entries.map(|entries| Self(entries.into_iter().map(|(_, key, value)| (key, value)).collect())))
     }
 
@@ -91,40 +94,37 @@ impl RunConfig {
     }
 }
 
-/// The keys of a config. One that a run has written gets those that keep its meaning in this release.
-pub fn read(path: &Path) -> Result<Vec<Line>> {
-    let mut lines = config_file::read(path)?;
-    let Some(position) = lines.iter().position(|(_, key, _)| key == "version") else {
-        let is_a_runs = path.with_file_name("checkpoints").is_dir()
-            || fs::read_to_string(path).is_ok_and(|text| text.contains(HEADING.trim_end()));
-        return Ok(if is_a_runs { migrate(lines) } else { lines });
-    };
-    match lines.remove(position) {
-        (.., Value::Integer(VERSION)) => Ok(lines),
-        (line, _, version) => Err(Failure::input(format!(
-            "{}:{line}: `version` is {version}, and this fp8 reads {VERSION}; use the release that wrote it",
-            path.display()
-        ))),
-    }
+/// The keys of a file that `--config` names. One that a run has written keeps the meaning that it had.
+pub fn read_any(path: &Path) -> Result<Vec<Line>> {
+    let lines = config_file::read(path)?;
+    let is_a_runs = fs::read_to_string(path).is_ok_and(|text| text.contains(HEADING.trim_end()));
+    migrate(path, lines, if is_a_runs { 1 } else { VERSION })
 }
 
-/// Spells out what a config without a version implied. Those keys are on line 0.
-fn migrate(mut lines: Vec<Line>) -> Vec<Line> {
-    let position = |lines: &[Line], wanted| lines.iter().position(|(_, key, _)| key.replace('-', "_") == wanted);
-    for (key, value) in
-        [("aux_loss", Value::Float(0.0)), ("fp8_swiglu_input", false.into()), ("bf16_layers", Value::Array(Vec::new()))]
-    {
-        if position(&lines, key).is_none() {
-            lines.push((0, key.into(), value));
+/// The keys of the run in `out`.
+pub fn read_saved(out: &Path) -> Result<Vec<Line>> {
+    let path = RunFolder::config(out);
+    migrate(&path, config_file::read(&path)?, 1)
+}
+
+/// Takes the `version` out of the `lines`, and adds on line 0 what an older one implied.
+fn migrate(path: &Path, mut lines: Vec<Line>, if_unversioned: i64) -> Result<Vec<Line>> {
+    let stated = lines.iter().position(|(_, key, _)| key == "version").map(|position| lines.remove(position));
+    let (line, version) = stated.map_or((0, if_unversioned.into()), |(line, _, version)| (line, version));
+    let implied = match version {
+        Value::Integer(1) => &IMPLIED_BY_VERSION_1[..],
+        Value::Integer(VERSION) => &[],
+        _ => {
+            let problem = format!("`version` is {version}, and this fp8 reads 1 to {VERSION}; use a newer fp8");
+            return Err(Failure::input(format!("{}:{line}: {problem}", path.display())));
+        }
+    };
+    for (key, value) in implied {
+        if lines.iter().all(|(_, other, _)| other.replace('-', "_") != *key) {
+            lines.push((0, (*key).into(), value.clone()));
         }
     }
-    // All of the head's GEMMs were in BF16.
-    match position(&lines, "bf16_layers").map(|position| &mut lines[position].2) {
-        Some(Value::Array(names)) if !names.contains(&"lm_head".into()) => names.push("lm_head".into()),
-        Some(Value::String(names)) => *names += ",lm_head",
-        _ => {}
-    }
-    lines
+    Ok(lines)
 }
 
 /// What `--recipe auto` chose for the run in `out`. Timing it again could change the run halfway.

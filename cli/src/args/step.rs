@@ -40,6 +40,9 @@ pub struct StepArgs {
     #[command(flatten)]
     #[serde(flatten)]
     pub bf16: Bf16Args,
+    /// Keep the head's backward GEMMs in BF16, as its forward GEMM is
+    #[arg(long)]
+    pub bf16_head: bool,
     /// The precision of weights, gradients and moments: fp32 or bf16 [default: fp32 where it fits]
     #[arg(long, value_parser = state)]
     pub state: Option<State>,

@@ -116,6 +116,7 @@ impl<'a> Trainer<'a> {
         let mut model = Model::empty(stream, source, settings.recipe, plan.state.dtype(), mesh)?;
         model.caches_weights = plan.choices.values().all(|(_, value, kept)| kept || !value.of_weights);
         model.context = model.context.max(settings.seq_len);
+        model.replica.precision.in_bf16.extend(settings.bf16_head.then_some(model.decoder.head_weight()));
         model.replica.expert_capacity = ExpertCapacity::new(settings.expert_capacity);
         let (layout, precision) = (&model.store().layout, &model.replica.precision);
         // An expert's tokens change too much from step to step for a history, so experts use their current amaxes.

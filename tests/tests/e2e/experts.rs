@@ -98,20 +98,25 @@ fn a_stored_run_whose_config_has_no_version_resumes_and_repeats_with_the_default
     let sandbox = Sandbox::default();
     sandbox.add_model("qwen3_moe");
     sandbox.write("tokens.npy", std::fs::read(package_file("fixtures/qwen3_moe/tokens.npy")).unwrap());
-    let earlier = "--aux-loss 0 --bf16-layers lm_head --fp8-swiglu-input=false";
+    let earlier = "--aux-loss 0 --bf16-head --bf16-layers o_proj --fp8-swiglu-input=false";
     let line = format!("train --model qwen3_moe --data tokens.npy --seq-len 8 --steps 3 --deterministic {earlier}");
     sandbox.fp8(&format!("{line} --out whole")).exits(0);
     sandbox.fp8(&format!("{line} --stop-at 1 --out run")).exits(0);
     let config = String::from_utf8(sandbox.read("run/config.toml")).unwrap();
     let is_newer =
-        |line: &&str| ["version", "aux_loss", "bf16_layers", "fp8_swiglu"].iter().any(|key| line.starts_with(key));
+        |line: &&str| ["version", "aux_loss", "bf16_head", "fp8_swiglu"].iter().any(|key| line.starts_with(key));
     let stored = config.lines().filter(|line| !is_newer(line)).collect::<Vec<_>>().join("\n");
     ["run/config.toml", "copy.toml"].into_iter().for_each(|path| sandbox.write(path, &stored));
-    sandbox.fp8("train --resume --out run").exits(0);
+    // A job script gives its flags again.
+    sandbox.fp8("train --resume --out run --bf16-layers o_proj").exits(0);
     sandbox.fp8("train --config copy.toml --out repeated").exits(0);
     for run in ["run", "repeated"] {
         assert!(sandbox.files(&format!("{run}/model")) == sandbox.files("whole/model"), "{run}");
     }
+    // A config that people wrote takes today's defaults, wherever it lies.
+    sandbox.write("run/own.toml", "model = 'qwen3_moe'\ndata = 'tokens.npy'\nseq_len = 8\nsteps = 1");
+    sandbox.fp8("train --config run/own.toml --out own").exits(0);
+    assert!(String::from_utf8(sandbox.read("own/config.toml")).unwrap().contains("bf16_head = false"));
     sandbox.write("newer.toml", "version = 3");
     sandbox.fp8("train --config newer.toml").is_refused(&["newer.toml:1: `version` is 3"]);
 }

@@ -15,9 +15,7 @@ fn recomputed(plan: &Value, name: &str) -> usize {
 fn llama3_8b_fills_an_h100_and_repeats_only_its_cheapest_gemms() {
     let sandbox = Sandbox::default();
     for recipe in ["tilewise", "tensorwise", "rowwise", "bf16"] {
-        let plan = sandbox
-            .fp8(&format!("{LLAMA3_8B} --recipe {recipe} --fp8-swiglu-input=false --bf16-layers lm_head"))
-            .result();
+        let plan = sandbox.fp8(&format!("{LLAMA3_8B} --recipe {recipe} --fp8-swiglu-input=false --bf16-head")).result();
         assert!(plan["state"] == "bf16" && (77.7..=78.0).contains(&number(&plan, "peak_gib")), "{plan}");
         let kinds = ["weights", "gradients", "moments", "cached_weights", "activations", "working"];
         let sum: f64 = kinds.iter().map(|kind| number(&plan, &format!("{kind}_gib"))).sum();

@@ -214,9 +214,7 @@ fn assert_frozen_run_resumes(sandbox: &Sandbox, fixture: &str) {
     }
     // Some keys do not show in the loss. Those with paths have been made absolute.
     let (paths, resumed) = (["model =", "tokenizer =", "chat_template =", "data ="], config());
-    // The head stays in BF16, as it was then.
-    assert!(resumed.lines().any(|line| line.starts_with("bf16_layers") && line.ends_with("\"lm_head\"]")), "{resumed}");
-    let resumed = resumed.replace(", \"lm_head\"", "");
+    assert!(resumed.contains("\nbf16_head = true\n"), "{resumed}");
     for line in stored.lines().skip(1).filter(|line| !paths.iter().any(|key| line.starts_with(key))) {
         assert!(resumed.lines().any(|kept| kept == line), "no `{line}` in {resumed}");
     }

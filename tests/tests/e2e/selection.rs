@@ -15,7 +15,8 @@ fn naming_every_layer_is_bf16_and_naming_some_is_neither() {
     let (bf16, fp8) = (weights("bf16", "--recipe bf16"), weights("fp8", "--recipe delayed"));
     assert!(weights("all", "--recipe delayed --bf16-layers self_attn,layers.*.mlp") == bf16);
     assert!(weights("none", "--recipe delayed --bf16-layers embed_tokens") == fp8);
-    assert!(![&bf16, &fp8].contains(&&weights("head", "--recipe delayed --bf16-layers lm_head")));
+    let head = weights("head", "--recipe delayed --bf16-head");
+    assert!(head != bf16 && head != fp8 && head == weights("named", "--recipe delayed --bf16-layers lm_head"));
     let some = weights("some", "--recipe delayed --bf16-layers layers.0 experts.*.down_proj");
     assert!(some != bf16 && some != fp8);
 

@@ -57,6 +57,8 @@ pub struct Settings {
     /// How linear layers compute.
     #[serde(with = "recipe_by_name")]
     pub recipe: Recipe,
+    /// Keeps the head's backward GEMMs in BF16 under an FP8 recipe.
+    pub bf16_head: bool,
     /// `None` takes the most precise state that fits.
     pub state: Option<State>,
     /// Tokens in a sequence.
@@ -109,6 +111,7 @@ impl Settings {
         let seq_len = seq_len.unwrap_or(config.context.min(512));
         Self {
             recipe: Recipe::default(),
+            bf16_head: false,
             state: None,
             seq_len,
             batch: (2048 / seq_len.max(1)).clamp(1, 4),
