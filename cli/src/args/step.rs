@@ -143,7 +143,12 @@ impl StepArgs {
         Ok(settings)
     }
 
-    /// Fits the step to the device, unless a flag has set its size.
+    /// Whether a flag sets the size of the step.
+    pub fn has_size(&self) -> bool {
+        self.windows.batch.or(self.grad_accum).or(self.global_batch).is_some()
+    }
+
+    /// Fits the step to the device, unless it has a size.
     pub fn size_step(
         &self,
         stream: &Stream,
@@ -151,8 +156,7 @@ impl StepArgs {
         settings: Settings,
         data: Option<&Corpus>,
     ) -> Result<Settings> {
-        let is_given = self.windows.batch.or(self.grad_accum).or(self.global_batch).is_some();
-        Ok(if is_given { settings } else { settings.sized_for(stream, source, data)? })
+        Ok(if self.has_size() { settings } else { settings.sized_for(stream, source, data)? })
     }
 
     pub fn choose_recipe(

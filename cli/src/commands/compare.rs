@@ -9,10 +9,11 @@ use indicatif::HumanCount;
 use serde_json::json;
 
 use super::train::{self, Corpora};
-use crate::args::{RecipeChoice, TrainArgs, values};
+use crate::args::{RecipeChoice, StepArgs, TrainArgs, values};
 use crate::console::Console;
 use crate::failure::{Failure, Result};
 use crate::report::{self, Html, RunLog, html};
+use crate::run_config::RunConfig;
 
 const BASELINE: Recipe = Recipe::Bf16;
 /// Compared besides `--recipe`, unless `--recipes` says otherwise.
@@ -61,6 +62,9 @@ pub fn run(CompareArgs { recipes, train }: &CompareArgs, console: &mut Console) 
 
     console.quiet_steps = true;
     let (mut args, mut corpora, mut runs) = (train.clone(), None::<Corpora>, Vec::new());
+    if let Some(first) = RunConfig::saved(&out.join(name(&plan[0])))? {
+        follow(&mut args.step, &first);
+    }
     for (number, planned @ &(recipe, seed)) in (1..).zip(&plan) {
         let (name, folder) = (name(planned), out.join(name(planned)));
         console.say(&format!("run {number} of {}: {name}", plan.len()));
@@ -83,11 +87,24 @@ pub fn run(CompareArgs { recipes, train }: &CompareArgs, console: &mut Console) 
             let (name, out) = (&run.name, out.display());
             return Err(Failure::input(format!("in {out}, {name} and {BASELINE} differ in `{key}`; change --out")));
         }
-        // Left to itself, each run would take the most precise state that it has room for.
-        args.step.state = values::state(&run.config.text("state")).ok();
+        follow(&mut args.step, &run.config);
         runs.push((run, diverged));
     }
     conclude(runs, &out.join("report.html"), console)
+}
+
+/// Takes from the `first` run what no flag has set. Left to itself, each would take the state and the micro-batches that
+/// it has room for, and the defaults of the release that starts it.
+fn follow(step: &mut StepArgs, first: &RunConfig) {
+    step.state = step.state.or(values::state(&first.text("state")).ok());
+    if !step.has_size() {
+        let [batch, grad_accum, global_batch] =
+            ["batch", "grad_accum", "global_batch"].map(|key| first.text(key).parse().ok());
+        (step.windows.batch, step.grad_accum, step.global_batch) = (batch, grad_accum, global_batch);
+    }
+    step.aux_loss = step.aux_loss.or(first.text("aux_loss").parse().ok());
+    step.fp8_swiglu_input = step.fp8_swiglu_input.or(first.text("fp8_swiglu_input").parse().ok());
+    step.bf16_head |= first.text("bf16_head") == "true";
 }
 
 fn check(train: &TrainArgs) -> Result<&Path> {

@@ -73,6 +73,15 @@ fn a_comparison_is_of_the_runs_that_train_would_make() {
 }
 
 #[test]
+fn the_runs_of_a_comparison_take_the_micro_batches_of_its_first() {
+    let sandbox = Sandbox::default();
+    let line = "compare --model llama/config.json --data tokens.npy --val val.npy --seq-len 8 --steps 1 --out all";
+    sandbox.fp8(&format!("{line} --recipes bf16 --batch 3 --grad-accum 2")).exits(0);
+    sandbox.fp8(&format!("{line} --recipes tilewise --resume")).exits(0);
+    assert_eq!(sandbox.metrics("all/tilewise")[0]["tokens"], 8 * 3 * 2);
+}
+
+#[test]
 fn a_comparison_says_which_recipe_does_harm() {
     let sandbox = Sandbox::default();
     plant_outlier(&sandbox);

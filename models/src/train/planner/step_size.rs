@@ -11,6 +11,8 @@ use crate::train::config::{Settings, State};
 
 /// On each rank. AdamW then takes about 3% of a dense model's step.
 const STEP_TOKENS: usize = 1 << 15;
+/// On all ranks together: the batch with which Llama 2 was trained.
+const GLOBAL_TOKENS: usize = 1 << 22;
 /// A step grows only while an epoch keeps so many, since a model learns less from fewer updates.
 const FINE_TUNING_STEPS: usize = 100;
 const PRETRAINING_STEPS: usize = 2000;
@@ -24,7 +26,8 @@ impl Settings {
         let (device, ranks) = (stream.device(), stream.ranks());
         let steps = if source.is_pretrained() { FINE_TUNING_STEPS } else { PRETRAINING_STEPS };
         let in_data = data.map_or(usize::MAX, |data| data.windows() / steps / ranks.count());
-        let sequences: usize = 1 << (STEP_TOKENS / self.seq_len).min(in_data).max(1).ilog2();
+        let sequences: usize =
+            1 << (STEP_TOKENS.min(GLOBAL_TOKENS / ranks.count()) / self.seq_len).min(in_data).max(1).ilog2();
         let mut info = *device.info();
         if info.host_memory.is_set() || info.peak_bf16 == 0.0 || sequences <= self.batch {
             return Ok(self);
