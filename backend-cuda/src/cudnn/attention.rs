@@ -46,7 +46,9 @@ pub(super) fn forward(op: &Attention<View>) -> Result<Graph> {
 /// in the workspace instead: `2 * batch * heads * tokens^2` bytes.
 pub(super) fn backward(op: &AttentionBackward<View>, deterministic: bool) -> Result<Graph> {
     if deterministic && op.documents.is_some() {
-        return Err(Error::unsupported("to be repeatable, cuDNN would keep a whole window's scores for each document"));
+        return Err(Error::unsupported(
+            "to be repeatable, cuDNN would keep a whole sequence's scores for each document",
+        ));
     }
     let views = [[&op.q, &op.grad_q], [&op.k, &op.grad_k], [&op.v, &op.grad_v], [&op.out, &op.grad_out]];
     let mut g = Graph::new(op.documents.map(|table| Ragged::new(&table, views)).transpose()?)?;

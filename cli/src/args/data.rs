@@ -44,7 +44,7 @@ pub fn left_out_line(left_out: LeftOut) -> Option<String> {
 }
 
 #[derive(Args, Clone, Serialize)]
-pub struct WindowArgs {
+pub struct SequenceArgs {
     /// Tokens in a sequence [default: 512, or what the longest chat needs, within the model's context]
     #[arg(long, value_name = "N")]
     pub seq_len: Option<usize>,
@@ -56,7 +56,7 @@ pub struct WindowArgs {
     pub doc_mask: bool,
 }
 
-impl WindowArgs {
+impl SequenceArgs {
     pub fn mask(&self, corpus: Corpus, console: &mut Console) -> Result<Corpus> {
         let corpus = if self.doc_mask { corpus.mask_documents()? } else { corpus };
         if corpus.documents_per_window() == 1 {

@@ -10,7 +10,7 @@ pub mod values;
 
 use clap::{Parser, Subcommand};
 
-pub use self::data::{RecordArgs, WindowArgs, left_out_line};
+pub use self::data::{RecordArgs, SequenceArgs, left_out_line};
 pub use self::filter::Filter;
 pub use self::model::{Bf16Args, InferenceArgs, TemplateArgs};
 pub use self::step::{DEFAULT_MODEL, StepArgs};

@@ -9,7 +9,7 @@ use fp8_models::{Corpus, Progress, Settings, Source, State};
 use serde::Serialize;
 
 use super::values::{pair, positive, recipe_choice, recipe_help, state};
-use super::{Bf16Args, RecipeChoice, TemplateArgs, WindowArgs, keys};
+use super::{Bf16Args, RecipeChoice, SequenceArgs, TemplateArgs, keys};
 use crate::console::Console;
 use crate::device::StreamArgs;
 use crate::failure::Result;
@@ -48,7 +48,7 @@ pub struct StepArgs {
     pub state: Option<State>,
     #[command(flatten)]
     #[serde(flatten)]
-    pub windows: WindowArgs,
+    pub sequences: SequenceArgs,
     /// Micro-batches in a step, on each rank [default: 1, or as the default --batch needs]
     #[arg(long, value_name = "N")]
     pub grad_accum: Option<usize>,
@@ -122,7 +122,7 @@ impl StepArgs {
 
     pub fn settings_on(&self, ranks: usize, source: &mut Source, console: &mut Console) -> Result<Settings> {
         source.keep_in_bf16(&self.bf16.bf16_layers, console)?;
-        let mut defaults = self.windows.settings(source, console)?;
+        let mut defaults = self.sequences.settings(source, console)?;
         if self.no_balance {
             defaults.aux_loss = 0.0;
         }
@@ -137,15 +137,15 @@ impl StepArgs {
     pub fn deal(&self, settings: Settings, ranks: usize, console: &mut Console) -> Result<Settings> {
         let settings = settings.on_ranks(ranks)?;
         if self.grad_accum.is_some_and(|given| given != settings.grad_accum) {
-            let (windows, grad_accum) = (settings.windows(), settings.grad_accum);
-            console.note(&format!("the global batch of {windows} sequences makes --grad-accum {grad_accum}"));
+            let (sequences, grad_accum) = (settings.windows(), settings.grad_accum);
+            console.note(&format!("the global batch of {sequences} sequences makes --grad-accum {grad_accum}"));
         }
         Ok(settings)
     }
 
     /// Whether a flag sets the size of the step.
     pub fn has_size(&self) -> bool {
-        self.windows.batch.or(self.grad_accum).or(self.global_batch).is_some()
+        self.sequences.batch.or(self.grad_accum).or(self.global_batch).is_some()
     }
 
     /// Fits the step to the device, unless it has a size.

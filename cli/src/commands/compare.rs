@@ -100,7 +100,7 @@ fn follow(step: &mut StepArgs, first: &RunConfig) {
     if !step.has_size() {
         let [batch, grad_accum, global_batch] =
             ["batch", "grad_accum", "global_batch"].map(|key| first.text(key).parse().ok());
-        (step.windows.batch, step.grad_accum, step.global_batch) = (batch, grad_accum, global_batch);
+        (step.sequences.batch, step.grad_accum, step.global_batch) = (batch, grad_accum, global_batch);
     }
     step.aux_loss = step.aux_loss.or(first.text("aux_loss").parse().ok());
     step.fp8_swiglu_input = step.fp8_swiglu_input.or(first.text("fp8_swiglu_input").parse().ok());

@@ -7,7 +7,7 @@ use fp8_models::{Corpus, Evaluation, Model};
 use indicatif::HumanCount;
 use serde_json::json;
 
-use crate::args::{InferenceArgs, RecordArgs, WindowArgs};
+use crate::args::{InferenceArgs, RecordArgs, SequenceArgs};
 use crate::console::Console;
 use crate::failure::{Failure, Result};
 
@@ -21,15 +21,15 @@ pub struct EvalArgs {
     #[command(flatten)]
     pub records: RecordArgs,
     #[command(flatten)]
-    pub windows: WindowArgs,
+    pub sequences: SequenceArgs,
 }
 
-pub fn run(EvalArgs { inference, data, records, windows }: &EvalArgs, console: &mut Console) -> Result<()> {
+pub fn run(EvalArgs { inference, data, records, sequences }: &EvalArgs, console: &mut Console) -> Result<()> {
     let (source, recipe) = (inference.source(console)?, inference.recipe);
-    let corpus = Corpus::read_with(data, &records.options(true), &source, windows.seq_len, console)?;
-    let settings = windows.fitted_to(&corpus).settings(&source, console)?;
+    let corpus = Corpus::read_with(data, &records.options(true), &source, sequences.seq_len, console)?;
+    let settings = sequences.fitted_to(&corpus).settings(&source, console)?;
     corpus.report(console);
-    let corpus = windows.mask(corpus, console)?;
+    let corpus = sequences.mask(corpus, console)?;
     let stream = inference.device.open(Some(recipe), console)?;
     let model = Model::load(&stream, &source, recipe, inference.seed, console)?;
     let Evaluation { loss, tokens, .. } = model.evaluate(&corpus, settings.batch, console)?;

@@ -65,7 +65,7 @@ pub fn attempt(args: &TrainArgs, read: &mut Option<Corpora>, console: &mut Conso
     let corpora = read.take().map_or_else(|| corpora(args, &source, settings.seq_len, console), Ok)?;
     let (data, validation) = read.insert(corpora).clone();
     if data.seq_len() != settings.seq_len {
-        let fitted = StepArgs { windows: args.step.windows.fitted_to(&data), ..args.step.clone() };
+        let fitted = StepArgs { sequences: args.step.sequences.fitted_to(&data), ..args.step.clone() };
         settings = fitted.settings(&mut source, console)?;
     }
     settings.documents = data.documents_per_window();
@@ -208,7 +208,7 @@ fn finished_before(args: &TrainArgs, folder: &RunFolder, summary: &Summary) -> R
 
 fn corpora(args: &TrainArgs, source: &Source, seq_len: usize, console: &mut Console) -> Result<Corpora> {
     let mut read = |paths: &[PathBuf], for_validation| {
-        let (options, seq_len) = (args.records.options(for_validation), args.step.windows.seq_len);
+        let (options, seq_len) = (args.records.options(for_validation), args.step.sequences.seq_len);
         (!paths.is_empty()).then(|| Corpus::read_with(paths, &options, source, seq_len, console)).transpose()
     };
     let (data, validation) = (read(&args.data, false)?, read(&args.val, true)?);
@@ -229,7 +229,7 @@ fn corpora(args: &TrainArgs, source: &Source, seq_len: usize, console: &mut Cons
         (None, None) => (data, None),
     };
     data.report(console);
-    let mut mask = |corpus| args.step.windows.mask(corpus, console);
+    let mut mask = |corpus| args.step.sequences.mask(corpus, console);
     Ok((mask(data)?, validation.map(mask).transpose()?))
 }
 

@@ -55,7 +55,7 @@ fn json_has_each_step_and_ends_with_the_final_validation_loss() {
 }
 
 #[test]
-fn an_epoch_sees_every_window_once_and_the_next_has_another_order() {
+fn an_epoch_sees_every_sequence_once_and_the_next_has_another_order() {
     let sandbox = Sandbox::default();
     let losses = |name: &str, flags: &str| {
         sandbox.fp8(&format!("{TRAIN} --recipe fp32 --batch 1 --lr 0 --out {name} {flags}")).exits(0);

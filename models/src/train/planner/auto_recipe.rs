@@ -87,7 +87,7 @@ fn slower_by_timing(planner: Planner, sample: &Source, layers: &[Layer]) -> Resu
     }
     let settings =
         Settings { grad_accum: planner.settings.grad_accum.min(MICRO_BATCHES), health_every: 0, ..planner.settings };
-    let trial = |stream: &Stream| {
+    let autotune = |stream: &Stream| {
         let planner = Planner { stream, source: sample, settings, ..planner };
         let mut trainer = Trainer::empty(planner, Plan::new(state, Choices::default()))?;
         if !stream.device().is_dry_run() {
@@ -107,9 +107,9 @@ fn slower_by_timing(planner: Planner, sample: &Source, layers: &[Layer]) -> Resu
             trainer.seconds_of_gradients()
         })
     };
-    planner.stream.prepare_ahead(|stream| drop(trial(stream)));
-    let result = trial(planner.stream);
-    // Gives the trial's memory back, so that the planner finds it free.
+    planner.stream.prepare_ahead(|stream| drop(autotune(stream)));
+    let result = autotune(planner.stream);
+    // Gives its memory back, so that the planner finds it free.
     planner.stream.device().reserve(0)?;
     match result {
         Err(Error::Device(error)) if error.kind() == ErrorKind::OutOfMemory => Ok(None),
@@ -173,7 +173,7 @@ mod tests {
     }
 
     #[test]
-    fn a_trial_times_each_kind_of_layer_once_and_gives_its_memory_back() {
+    fn autotuning_times_each_kind_of_layer_once_and_gives_its_memory_back() {
         let (stream, source) = (cpu(), awkward_experts(json!({"num_hidden_layers": 5, "first_k_dense_replace": 2})));
         let sample = Source::shape(source.config.sample(), Default::default());
         let planner = Planner {
