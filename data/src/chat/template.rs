@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, Serde, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, Value};
-use regex::Regex;
+use regex::{Captures, Regex};
 
 use super::python::{self, MAX_DEPTH, Style, invalid};
 use crate::edition::Edition;
@@ -38,7 +38,7 @@ const RENDERINGS: u64 = 8;
 /// The most text that a template may write: so many bytes, and so many times the chat.
 const OWN_BYTES: usize = 1 << 18;
 const GROWTH: usize = 16;
-/// The function that [`with_charged_assignments`] has a template call.
+/// The function that [`with_charged_bindings`] has a template call.
 const CHARGE: &str = "fp8_charge";
 
 pub(super) struct Template(Environment<'static>);
@@ -79,7 +79,7 @@ impl Template {
             DATE.iter().fold(format, |text, (code, value)| text.replace(code, value))
         });
         tokens.into_iter().for_each(|(name, text)| jinja.add_global(name, Serde(text)));
-        jinja.add_template_owned(NAME, with_charged_assignments(&without_generation_tags(source))).map_err(words)?;
+        jinja.add_template_owned(NAME, with_charged_bindings(&without_generation_tags(source))).map_err(words)?;
         Ok(Self(jinja))
     }
 
@@ -143,7 +143,7 @@ fn items(value: &Value, depth: usize, most: usize) -> Option<usize> {
     if !(is_map || matches!(value.kind(), ValueKind::Seq | ValueKind::Iterable)) {
         return Some(1);
     }
-    value.try_iter().ok()?.try_fold(1, |count, item| {
+    value.try_iter().into_iter().flatten().try_fold(1, |count, item| {
         let inner = if is_map { value.get_item(&item).ok()? } else { item };
         Some(count + items(&inner, depth + 1, most - count)?)
     })
@@ -162,11 +162,25 @@ fn words(error: Error) -> String {
     format!("{NAME} fails{line}: {:.300}", error.detail().map_or_else(|| error.kind().to_string(), str::to_owned))
 }
 
-/// minijinja joins and nests lists without copying, so its own fuel does not see them grow. Only a namespace carries a value
-/// from one round of a loop to the next, so each assignment to one first pays for the value that it replaces.
-fn with_charged_assignments(source: &str) -> String {
-    let assignment = Regex::new(r"\{%([-+]?)(\s*set\s+(\w+\.\w+))").expect("a valid pattern");
-    assignment.replace_all(source, format!("{{%$1 if {CHARGE}($3) %}}{{% endif %}}{{%$2")).into_owned()
+/// minijinja joins and nests lists without copying, so its own fuel does not see them grow, and one instruction may then walk
+/// them for ever. A value outgrows its expression only by being given a name, so each tag that does so is followed by one that
+/// pays for those values.
+fn with_charged_bindings(source: &str) -> String {
+    const STRING: &str = r#""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'"#;
+    let pattern = |text: &str| Regex::new(text).expect("a valid pattern");
+    let tag = pattern(&format!(r#"(?s)(\{{%[-+]?\s*(set|with|macro)\s((?:{STRING}|[^'"])*?))([-+]?)%\}}"#));
+    let (string, assigned, parameter) = (pattern(STRING), pattern(r"^([\w\s.,]+)="), pattern(r"[(,]\s*([a-zA-Z_]\w*)"));
+    let charge = |tag: &Captures| {
+        let (start, end, body) = (&tag[1], &tag[4], string.replace_all(&tag[3], ""));
+        let names = if &tag[2] == "macro" { &parameter } else { &assigned };
+        let names: Vec<_> = names.captures_iter(&body).map(|name| name[1].to_owned()).collect();
+        // A `set` with a block makes text, which is counted.
+        match names.is_empty() {
+            true => tag[0].to_owned(),
+            false => format!("{start}%}}{{% if {CHARGE}([{}]) %}}{{% endif {end}%}}", names.join(", ")),
+        }
+    };
+    tag.replace_all(source, charge).into_owned()
 }
 
 /// transformers' own `{% generation %}` only marks text, so a block that always runs can stand in for it.

@@ -247,7 +247,22 @@ fn a_template_that_loops_or_grows_is_stopped() {
         format!("{{% set n = namespace(l=[1]) %}}{{% for i in range(99999) %}}{{%- set n.l = {step} %}}{{% endfor %}}")
     };
     let lists = ["n.l + n.l", "[n.l, n.l]", "[n.l]", "{'a': n.l, 'b': n.l}"].map(repeats);
-    for body in [template("loops"), template("doubles"), "{{ 'x' * 1000000 }}".into()].iter().chain(&lists) {
+    let recurses = |(step, end): (&str, &str)| {
+        let body = format!("{{% if n %}}{{{{ d({step}, n - 1) }}}}{{% else %}}{{{{ {end} }}}}{{% endif %}}");
+        format!("{{% macro d(s, n) -%}}{body}{{% endmacro %}}{{{{ d([1], 40) }}}}")
+    };
+    let recursions = [("s + s", "s | join"), ("s + s", "2 in s"), ("[s, s]", "s ~ ''")].map(recurses);
+    let chain = |tag: &str, end: &str| {
+        let links: String = (1..=40).map(|n| format!("{{% {tag} a{n} = [a{0}, a{0}, '%}}'] %}}", n - 1)).collect();
+        format!("{{% set a0 = 1 %}}{links}{{{{ a40 ~ '' }}}}{}", end.repeat(40))
+    };
+    let chains = [chain("set", ""), chain("with", "{% endwith %}")];
+    for body in [template("loops"), template("doubles"), "{{ 'x' * 1000000 }}".into()]
+        .iter()
+        .chain(&lists)
+        .chain(&recursions)
+        .chain(&chains)
+    {
         assert_refused(outcome(body, &exchange(json!({}))), "loops or grows");
         assert_refused(outcome(&only_later(body), &exchange(json!({}))), "loops or grows");
     }
