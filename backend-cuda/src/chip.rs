@@ -84,7 +84,7 @@ impl Chip {
     pub fn scale_modes(&self) -> &'static [ScaleMode] {
         match self.acts_as.family {
             "Hopper" => &[ScaleMode::Scalar, ScaleMode::Rows, ScaleMode::Blocks, ScaleMode::Tiles],
-            "Blackwell" => &[ScaleMode::Scalar, ScaleMode::Mx],
+            _ if self.acts_as.mx => &[ScaleMode::Scalar, ScaleMode::Mx],
             _ => &[ScaleMode::Scalar],
         }
     }

@@ -29,6 +29,8 @@ impl Architecture {
         architecture("sm_90", "Hopper", Some(Flavor::OCP), false),
         architecture("sm_100", "Blackwell", Some(Flavor::OCP), true),
         architecture("sm_103", "Blackwell", Some(Flavor::OCP), true),
+        architecture("sm_107", "Rubin", Some(Flavor::OCP), true),
+        architecture("sm_110", "Blackwell", Some(Flavor::OCP), true),
         architecture("sm_120", "Blackwell", Some(Flavor::OCP), true),
         architecture("sm_121", "Blackwell", Some(Flavor::OCP), true),
         architecture("gfx90a", "MI200", None, false),
@@ -47,7 +49,7 @@ impl Architecture {
 
     /// The order in which its matrix units want their scales.
     pub fn scale_layout(&self) -> ScaleLayout {
-        if self.family == "Blackwell" { ScaleLayout::TILED } else { ScaleLayout::ALIGNED }
+        if self.mx && self.target.starts_with("sm_") { ScaleLayout::TILED } else { ScaleLayout::ALIGNED }
     }
 }
 
@@ -101,6 +103,8 @@ impl Card {
         card("gh200", "sm_90", 989.0, Some(1979.0)),
         card("b200", "sm_100", 2250.0, Some(4500.0)).with(177.5, 900e9),
         card("gb200", "sm_100", 2500.0, Some(5000.0)),
+        card("b300", "sm_103", 2250.0, Some(4500.0)),
+        card("gb300", "sm_103", 2500.0, Some(5000.0)),
         card("mi300x", "gfx942", 1307.0, Some(2615.0)).with(191.0, 448e9),
         card("mi325x", "gfx942", 1307.0, Some(2615.0)).with(255.0, 448e9),
         card("mi350x", "gfx950", 2307.0, Some(4614.0)),
