@@ -91,7 +91,8 @@ impl<'a> Trainer<'a> {
         agree(
             stream.ranks(),
             &format!(
-                "{settings:#?}\n{:#?}\nweights: {weights:?}\nvalidation: {validating:?}\n{formats}",
+                "{settings:#?}\nlayers: {}\n{:#?}\nweights: {weights:?}\nvalidation: {validating:?}\n{formats}",
+                source.config.layers(),
                 source.config
             ),
         )?;
