@@ -1,0 +1,199 @@
+"""Writes the tables of README.md and docs/performance.md from results.json. With `--check` it only compares.
+
+A table lies between `<!-- NAME -->` and `<!-- end -->`, where NAME is that of a function here.
+"""
+
+import json
+import re
+import statistics
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGES = [ROOT / "README.md", ROOT / "docs/performance.md"]
+RESULTS = json.loads((ROOT / "bench/results.json").read_text())
+EXPERT_SHAPES = ["dsv3_gate_up", "dsv3_down", "16b_gate_up", "16b_down"]
+Row = dict[str, Any]
+
+
+def rows(part: str) -> dict[str, Row]:
+    found: dict[str, Row] = RESULTS["parts"][part]["rows"]
+    return found
+
+
+def table(heads: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+    text = [f"| {' | '.join(line)} |" for line in [heads, *lines]]
+    return "\n".join([text[0], "|" + "---|" * len(heads), *text[1:]])
+
+
+def work(name: str, row: Row) -> str:
+    model, _, layers = name.partition(", ")
+    return ", ".join(filter(None, [f"`{model}`", layers, " x ".join(map(str, row["shape"]))]))
+
+
+def best_peer(row: Row) -> Row:
+    return max((peer for peer in row["peers"] if "error" not in peer), key=lambda peer: peer["tokens_per_s"])
+
+
+def ratio(row: Row) -> str:
+    return f"{row['fp8']['tokens_per_s'] / best_peer(row)['tokens_per_s']:.2f}"
+
+
+def machines() -> str:
+    parts: dict[str, list[str]] = {}
+    for name, part in RESULTS["parts"].items():
+        device, *software = part["machine"].items()
+        parts.setdefault(f"{device[1]} | {', '.join(' '.join(pair) for pair in software)}", []).append(f"`{name}`")
+    return table(["Parts", "Device", "Software"], ([", ".join(names), machine] for machine, names in parts.items()))
+
+
+def headline() -> str:
+    names = ["llama3-8b", "qwen3-4b", "qwen3-30b-a3b, 6 layers", "deepseek-v3-slice"]
+    lines = []
+    for name, row in ((name, rows("training")[name]) for name in names):
+        speeds = (f"{side['tokens_per_s']:,.0f}" for side in (row["fp8"], best_peer(row)))
+        lines.append([work(name, row), *speeds, ratio(row)])
+    return table(
+        [f"Tokens/s on an {RESULTS['parts']['training']['machine']['device']}", "fp8", "PyTorch's best", "Ratio"], lines
+    )
+
+
+def training() -> str:
+    lines = []
+    for name, row in rows("training").items():
+        ours, best = row["fp8"], best_peer(row)
+        peers = (f"{peer['tokens_per_s']:,}" if "error" not in peer else "Does not fit" for peer in row["peers"])
+        recomputed = f", {best['recomputed_layers']} layers recomputed" if best["recomputed_layers"] else ""
+        figures = [f"{ours['tokens_per_s']:,.0f}", f"{ours['peak_share']:.0%}", *peers, f"**{ratio(row)}**"]
+        peaks = f"{ours['peak_gib']:.1f}; {best['peak_gib']:.1f}"
+        lines.append([work(name, row), *figures, f"`{best['recipe']}`{recomputed}", peaks])
+    heads = ["Work", "fp8", "MFU", "PyTorch", "With an FP8 head", "Ratio", "PyTorch's layers", "Peak GiB of each"]
+    return table(heads, lines)
+
+
+def recipes() -> str:
+    speeds = {f"`{name}`": f"{row['tokens_per_s']:,.0f}" for name, row in rows("recipes").items()}
+    return table(["`llama3-8b`", *speeds], [["Tokens/s", *speeds.values()]])
+
+
+def profile() -> str:
+    kinds = {
+        "The layers' GEMMs, with SwiGLU": ["gemm"],
+        "The head's GEMMs and the loss": ["head_gemm", "cross_entropy"],
+        "Attention": ["attention", "attention_backward"],
+        "Norms and RoPE": ["rms_norm", "rms_norm_backward", "rope", "norm_rope", "rope_backward"],
+        "SwiGLU's backward pass, quantizers": ["swiglu", "swiglu_backward", "quantize"],
+        "Routing, dispatch and combine": [
+            "route",
+            "route_backward",
+            "assign",
+            "dispatch",
+            "combine",
+            "combine_backward",
+        ],
+        "AdamW and the gradients' norm": ["adamw", "sum_squares"],
+    }
+    shares = {name.partition(", ")[0]: row["shares"] for name, row in list(rows("training").items())[:6]}
+    lines = [
+        [kind, *(f"{100 * sum(own.get(op, 0) for op in ops):.0f}" for own in shares.values())]
+        for kind, ops in kinds.items()
+    ]
+    return table(["Share of a step, %", *(f"`{name}`" for name in shares)], lines)
+
+
+def start() -> str:
+    seconds = [f"{rows('start')[cache]['seconds']:.1f} s" for cache in ("empty", "full")]
+    return table(["With an empty [kernel cache](cuda.md#the-cache)", "With a full one"], [seconds])
+
+
+def cpu() -> str:
+    lines = (
+        [work(name, row), f"{row['fp8']:,.0f}", f"{row['peer']:,.0f}", f"{row['fp8'] / row['peer']:.2f}"]
+        for name, row in rows("cpu").items()
+    )
+    return table(["Tokens/s", "fp8", "PyTorch", "Ratio"], lines)
+
+
+def teraflops(case: str) -> str:
+    row = rows("kernels").get(case, {})
+    rate = row.get("tflop_per_s", row.get("tflops"))
+    return f"{rate:,.0f}" if rate else ""
+
+
+def grouped_gemms() -> str:
+    cases = {
+        "Forward: `tilewise`": "fp8/gemm/grouped/tilewise/forward",
+        "Forward: DeepGEMM": "peer/grouped/deepgemm/forward",
+        "Forward: `tilewise`, with [SwiGLU and its quantizers](cuda.md#swiglu-in-its-epilogue)": "fp8/gemm/grouped/tilewise/with_swiglu",
+        "Forward: `rowwise`": "fp8/gemm/grouped/rowwise/forward",
+        "Forward: PyTorch's `rowwise`, fast accumulation": "peer/grouped/rowwise_fast_accum/forward",
+        "Input gradient: `tilewise`": "fp8/gemm/grouped/tilewise/input_gradient",
+        "Input gradient: DeepGEMM": "peer/grouped/deepgemm/input_gradient",
+        "Weight gradient: `tilewise`, added into BF16": "fp8/gemm/grouped/tilewise/weight_gradient",
+        "Weight gradient: PyTorch's `rowwise`, fast accumulation, overwriting": "peer/grouped/rowwise_fast_accum/wgrad",
+    }
+    lines = ([label, *(teraflops(f"{case}/{shape}") for shape in EXPERT_SHAPES)] for label, case in cases.items())
+    return table(["Grouped GEMM, TFLOP/s", *EXPERT_SHAPES], lines)
+
+
+def attention() -> str:
+    cases = {
+        "Ours: 32 on 8 heads of 128": ["fp8/attention/8192x32x128", "fp8/attention_backward/8192x32x128"],
+        "PyTorch's cuDNN": [f"peer/attention/CUDNN_ATTENTION/{way}" for way in ("forward", "backward")],
+        "PyTorch's FlashAttention": [f"peer/attention/FLASH_ATTENTION/{way}" for way in ("forward", "backward")],
+        "Ours: MLA, 32 heads of 192 and 128": [
+            f"fp8/{op}/latent/8192x32x192" for op in ("attention", "attention_backward")
+        ],
+    }
+    lines = ([label, *map(teraflops, both)] for label, both in cases.items())
+    return table(["Causal attention on 8,192 tokens, TFLOP/s", "Forward", "Backward"], lines)
+
+
+def producers() -> str:
+    timed = ((name.removeprefix("fp8/"), row) for name, row in rows("kernels").items() if "gb_per_s" in row)
+    lines = ([f"`{name}`", f"{row['seconds'] * 1e6:,.0f}", f"{row['gb_per_s']:,.0f}"] for name, row in timed)
+    return table(["With both quantized copies", "us", "GB/s"], lines)
+
+
+def layers() -> str:
+    lines = []
+    for name, row in rows("layers").items():
+        if row["threaded"]:
+            alone = rows("layers")[name.replace("threaded", "one_thread")]
+            torchao = min(time for side, time in row.items() if side.startswith("torchao"))
+            times = [row["fp8"], row["fp8_eager"], torchao, row["bf16"], row["ratio"], alone["ratio"]]
+            lines.append([f"`{row['case']}`", *(f"{time:.2f}" for time in times)])
+    return table(["ms", "fp8", "fp8, eager", "torchao's best", "BF16, eager", "Ratio", "On one thread"], lines)
+
+
+def quality() -> str:
+    lines = []
+    for model, label in (("dense", "Dense, 113M"), ("moe", "Experts, 178M")):
+        own = [row for row in rows("quality").values() if row["model"] == model]
+        exact, ours = ([row["loss"] for row in own if row["recipe"] == recipe] for recipe in ("bf16", "tilewise"))
+        gaps = [100 * (loss / baseline - 1) for loss, baseline in zip(ours, exact)]
+        losses = (", ".join(f"{loss:.4f}" for loss in seeds) for seeds in (exact, ours))
+        error = statistics.stdev(gaps) / len(gaps) ** 0.5
+        lines.append([label, *losses, f"{statistics.mean(gaps):+.3f}% ± {error:.3f}"])
+    return table(["Validation loss by seed", "`bf16`", "`tilewise`, the default", "Gap ± standard error"], lines)
+
+
+def main() -> None:
+    for page in PAGES:
+        text = page.read_text()
+        written = re.sub(
+            r"<!-- (\w+) -->\n.*?<!-- end -->",
+            lambda block: f"<!-- {block[1]} -->\n{globals()[block[1]]()}\n<!-- end -->",
+            text,
+            flags=re.DOTALL,
+        )
+        if "--check" not in sys.argv:
+            page.write_text(written)
+        elif written != text:
+            sys.exit(f"error: the tables of {page.name} are not those of results.json; run bench/tables.py")
+
+
+if __name__ == "__main__":
+    main()
