@@ -7,9 +7,9 @@
 // A platform provides:
 //   LANES, DEVICE, ENTRY(name)
 //   thread_index(), block_index(), barrier(), shuffle_xor(value, mask), atomic_max(at, value), atomic_add(at, value)
-//   fence() to order a thread's accesses for other blocks, and load_fresh(at) to read what they wrote
+//   await_atomics(), a barrier and one thread's fence(), after which other blocks see the block's atomics by load_fresh(at)
 //   post(at, value) and peek(at), for a word that other blocks await and that orders nothing else
-//   two hints: prefetch(at), and obscure(x), after which the compiler knows nothing of x
+//   three hints: pause() between polls, prefetch(at), and obscure(x), after which the compiler knows nothing of x
 //   to_bits(x), from_bits(x), fused(a, b, c), maximum(a, b), square_root(x), logarithm(x),
 //   fast_exp2(x), fast_rsqrt(x), fast_divide(a, b)
 //   same_in_wave(x) for an x that is, so that a barrier may depend on it

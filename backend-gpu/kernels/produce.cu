@@ -208,12 +208,13 @@ struct Strip {
   DEVICE bool has_met(Shared& s) const {
     const i64 down = (i64)own.matrix * ceil_div(p.rows, TILE) + (MEET_DOWN ? own.group.start : own.top) / TILE;
     u32* const arrivals = p.arrivals + down * ceil_div(p.columns, TILE) + (MEET_DOWN ? own.left / TILE : 0);
+    await_atomics();
     barrier();
     if (thread_index() == 0) {
       fence();
       atomic_add(arrivals, 1);
       int patience = 1000;
-      while (patience > 0 && load_fresh(arrivals) < length()) --patience;
+      while (patience > 0 && load_fresh(arrivals) < length()) pause(), --patience;
       s.met = patience > 0;
     }
     barrier();

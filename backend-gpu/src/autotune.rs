@@ -25,41 +25,68 @@ pub(crate) fn is_worth_timing(op: &Op<View>) -> bool {
     multiplications(op) >= LEAST_MULTIPLICATIONS
 }
 
-/// Which of the plans for such an op is the fastest.
+/// Which of the plans for such an op is the fastest. One that fails to launch is an error if the plans are `proven`, and
+/// else is dropped with a warning.
 ///
 /// # Safety
 /// The device prepared each plan for this op, with that many bytes of workspace.
-pub(crate) unsafe fn fastest<B: Backend>(device: &B, op: &Op<View>, plans: &[(B::Plan, u64)]) -> Result<usize> {
-    // SAFETY: the caller's promise.
-    let mut times = unsafe { time_each(device, op, plans) }?;
+pub(crate) unsafe fn fastest<B: Backend>(
+    device: &B,
+    op: &Op<View>,
+    plans: &[(B::Plan, u64)],
+    proven: bool,
+) -> Result<usize> {
+    let mut scratch = Scratch::new(device)?;
+    let op = synthetic(&mut scratch, op)?;
+    let workspace = scratch.workspace(plans.iter().map(|plan| plan.1).max().unwrap_or(0))?;
+    // SAFETY: the caller's promise, and the op now lies in the scratch memory.
+    let launch = |index: usize| unsafe { device.launch(scratch.stream, &plans[index].0, &op, Some(&workspace)) };
+    best_of(time_each(&scratch, plans.len(), launch)?, op.name(), proven)
+}
+
+fn best_of(times: Vec<Result<f64>>, op_name: &str, proven: bool) -> Result<usize> {
+    let all_failed = times.iter().all(Result::is_err);
+    let seconds = |time: Result<f64>| match time {
+        Err(failure) if !proven && !all_failed => {
+            eprintln!("warning: a candidate kernel for {op_name} is not used: {failure}");
+            Ok(f64::INFINITY)
+        }
+        time => time,
+    };
+    let mut times = times.into_iter().map(seconds).collect::<Result<Vec<_>>>()?;
     times[0] *= 0.99; // The first stays unless it loses by more than noise.
     Ok((0..times.len()).min_by(|&a, &b| times[a].total_cmp(&times[b])).unwrap_or(0))
 }
 
-/// The median seconds of each plan. They take turns, so that all meet the same clock speeds.
-unsafe fn time_each<B: Backend>(device: &B, op: &Op<View>, plans: &[(B::Plan, u64)]) -> Result<Vec<f64>> {
-    let mut scratch = Scratch::new(device)?;
-    let op = synthetic(&mut scratch, op)?;
-    let workspace = scratch.workspace(plans.iter().map(|plan| plan.1).max().unwrap_or(0))?;
+/// The median seconds of each of `count` launches on the scratch stream, or why it failed. They take turns, so that all
+/// meet the same clock speeds.
+fn time_each<B: Backend>(
+    scratch: &Scratch<B>,
+    count: usize,
+    launch: impl Fn(usize) -> Result<()>,
+) -> Result<Vec<Result<f64>>> {
+    let (device, mut outcomes) = (scratch.device, vec![Ok(()); count]);
     let (mut events, _quiet) = (Vec::new(), turns::timing());
-    // SAFETY: the caller's promise; the op now lies in the scratch memory, and each event is destroyed once, last.
+    // SAFETY: the stream is live, and each event is destroyed once, last.
     unsafe {
         let mut take_turns = || {
-            for (plan, _) in plans.iter().cycle().take((1 + ROUNDS) * plans.len()) {
-                device.launch(scratch.stream, plan, &op, Some(&workspace))?;
+            for index in (0..count).cycle().take((1 + ROUNDS) * count) {
+                if outcomes[index].is_ok() {
+                    outcomes[index] = launch(index);
+                }
                 events.push(device.record_event(scratch.stream)?);
             }
-            let after_warming = events[plans.len() - 1..].windows(2);
+            let after_warming = events[count - 1..].windows(2);
             after_warming.map(|pair| device.elapsed(pair[0], pair[1])).collect::<Result<Vec<_>>>()
         };
         let times = take_turns();
         events.iter().for_each(|&event| _ = device.destroy_event(event));
         let times = times?;
         let median = |index: usize| {
-            let mut own: Vec<f64> = times.iter().copied().skip(index).step_by(plans.len()).collect();
+            let mut own: Vec<f64> = times.iter().copied().skip(index).step_by(count).collect();
             *own.select_nth_unstable_by(ROUNDS / 2, f64::total_cmp).1
         };
-        Ok((0..plans.len()).map(median).collect())
+        Ok(outcomes.into_iter().enumerate().map(|(index, outcome)| outcome.map(|()| median(index))).collect())
     }
 }
 
@@ -71,6 +98,7 @@ mod tests {
     use fp8_backend_cpu::Cpu;
     use fp8_core::DType;
     use fp8_core::abi::{Buffer, Gemm};
+    use fp8_sdk::Error;
 
     use super::*;
 
@@ -80,12 +108,25 @@ mod tests {
         let op = Gemm::new(square, square, square).into();
         thread::scope(|scope| {
             // SAFETY: the plans are the CPU's, for this op.
-            let times = scope.spawn(|| unsafe { time_each(&cpu, &op, &[(); 2].map(|()| cpu.prepare(&op).unwrap())) });
+            let best =
+                scope.spawn(|| unsafe { fastest(&cpu, &op, &[(); 2].map(|()| cpu.prepare(&op).unwrap()), true) });
             thread::sleep(Duration::from_millis(200));
-            let has_waited = !times.is_finished();
+            let has_waited = !best.is_finished();
             drop(turn);
-            assert!(times.join().unwrap().unwrap().len() == 2 && has_waited);
+            assert!(best.join().unwrap().unwrap() < 2 && has_waited);
         });
+    }
+
+    #[test]
+    fn a_candidate_that_fails_to_launch_does_not_end_autotuning() {
+        let cpu = <Cpu>::open(0, &Default::default()).unwrap();
+        let launch = |index| if index == 0 { Err(Error::failed("no workspace")) } else { Ok(()) };
+        let times = time_each(&Scratch::new(&cpu).unwrap(), 3, launch).unwrap();
+        assert_eq!(times.iter().map(Result::is_ok).collect::<Vec<_>>(), [false, true, true]);
+
+        let times = vec![Ok(2.0), times[0].clone(), Ok(1.0)];
+        assert_eq!(best_of(times.clone(), "gemm", false).ok(), Some(2));
+        assert!(best_of(times[1..2].to_vec(), "gemm", false).is_err() && best_of(times, "gemm", true).is_err());
     }
 
     #[test]

@@ -14,7 +14,7 @@ use libloading::Library;
 use crate::launch::{address, scales_address};
 use crate::{Plan, Runtime};
 
-/// What the library may use for split sums.
+/// What the library may use for split-K, unless it is given another limit.
 const MAX_WORKSPACE: u64 = 32 << 20;
 /// How many of its algorithms are worth timing.
 const CHOICES: usize = 4;
@@ -160,6 +160,7 @@ pub struct BlasLt {
     handle: Owned,
     functions: Functions,
     dialect: Dialect,
+    max_workspace: u64,
 }
 
 struct Problem {
@@ -187,8 +188,14 @@ impl BlasLt {
         unsafe {
             let functions = Functions::of(library, dialect.prefix).map_err(incomplete)?;
             let handle = dialect.make("start", functions.destroy, |made| (functions.create)(made))?;
-            Ok(Self { handle, functions, dialect })
+            Ok(Self { handle, functions, dialect, max_workspace: MAX_WORKSPACE })
         }
+    }
+
+    /// Lets its algorithms use so many bytes.
+    #[must_use]
+    pub fn with_max_workspace(self, bytes: u64) -> Self {
+        Self { max_workspace: bytes, ..self }
     }
 
     /// For the functions that only one of the libraries has.
@@ -297,7 +304,7 @@ impl BlasLt {
         // SAFETY: the call writes its result.
         let create = |made| unsafe { (functions.create_preference)(made) };
         let preference = dialect.make("make a preference", functions.destroy_preference, create)?;
-        dialect.set(functions.prefer, &preference, MAX_WORKSPACE_PREFERENCE, MAX_WORKSPACE)?;
+        dialect.set(functions.prefer, &preference, MAX_WORKSPACE_PREFERENCE, self.max_workspace)?;
         for &[attribute, value] in dialect.preferences {
             dialect.set(functions.prefer, &preference, attribute, value)?;
         }

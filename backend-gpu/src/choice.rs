@@ -7,6 +7,7 @@ use fp8_core::abi::{Attention, AttentionBackward, Op, Status, View};
 use fp8_sdk::{Backend, Error, Result};
 
 use crate::autotune::{fastest, is_worth_timing, multiplications};
+use crate::miniature::miniature;
 use crate::self_check::self_check;
 use crate::setting::Setting;
 use crate::{GemmConfig, turns};
@@ -19,6 +20,7 @@ pub struct Chooser {
     setting: Setting,
     proven: bool,
     timed: bool,
+    checks_exchanges: bool,
     warned: Once,
 }
 
@@ -26,13 +28,19 @@ impl Chooser {
     /// `machine` names the card and the libraries' versions. Unless its candidates are `proven` on such hardware, each
     /// must pass a self-check. Unless they may be `timed`, the first of equals is taken.
     pub fn new(machine: String, proven: bool, timed: bool) -> Self {
-        Self { setting: Setting::new(machine), proven, timed, warned: Once::new() }
+        Self { setting: Setting::new(machine), proven, timed, checks_exchanges: false, warned: Once::new() }
     }
 
     /// Adds the sources of a vendor's own kernels to those whose change calls for new self-checks and autotuning.
     #[must_use]
     pub fn with_sources(self, sources: &[&str]) -> Self {
         Self { setting: self.setting.with_sources(sources), ..self }
+    }
+
+    /// Self-checks also the producers whose blocks exchange data, for a chip whose dies each have their own cache.
+    #[must_use]
+    pub fn checking_exchanges(self) -> Self {
+        Self { checks_exchanges: true, ..self }
     }
 
     /// Whether the candidates for this op are timed.
@@ -69,11 +77,12 @@ impl Chooser {
             let _turn = turns::planning();
             plans(candidate, op)
         };
+        let small = if self.proven { None } else { miniature(op, self.checks_exchanges) };
         let checked = |candidate: W| {
             let all = plans(candidate, op)?;
-            if !self.proven {
+            if let Some(small) = &small {
                 // SAFETY: the caller's promise.
-                unsafe { self_check(device, &self.setting, &candidate.to_string(), op, |op| plans(candidate, op)) }?;
+                unsafe { self_check(device, &self.setting, &candidate.to_string(), small, |op| plans(candidate, op)) }?;
             }
             Ok(all)
         };
@@ -117,14 +126,18 @@ impl Chooser {
                 return Ok(found.swap_remove(0));
             }
             // SAFETY: the caller's promise.
-            let autotune = || unsafe { fastest(device, op, &found) }.map(|index| kernels[index].to_vec());
+            let autotune = || unsafe { fastest(device, op, &found, self.proven) }.map(|index| kernels[index].to_vec());
             let name = best_kernel_key(tier, op);
             let outcome = self.setting.remembered(&format!("{name} among {kernels:?}"), autotune);
             let _ = self.setting.remembered(&name, || outcome.clone());
             let best = match outcome {
                 // The first is taken if there is no room to time them.
-                Err(error) if self.proven && error.status() != Status::OUT_OF_MEMORY => return Err(error),
-                best => best.unwrap_or_default(),
+                Err(error) if error.status() == Status::OUT_OF_MEMORY => Vec::new(),
+                Err(error) if !self.proven => {
+                    self.warned.call_once(|| eprintln!("warning: {} is not autotuned: {error}", op.name()));
+                    Vec::new()
+                }
+                best => best?,
             };
             return Ok(found.swap_remove(kernels.iter().position(|kernel| *best == *kernel).unwrap_or(0)));
         }

@@ -10,6 +10,7 @@ mod choice;
 mod gemm_config;
 mod kernel;
 mod launch;
+mod miniature;
 mod module_cache;
 mod nccl;
 mod ops;

@@ -1,9 +1,9 @@
 //! Prepares and launches any op on the portable kernels.
 
 use fp8_core::abi::{Op, Stream, View};
-use fp8_sdk::Result;
+use fp8_sdk::{Error, Result};
 
-use crate::launch::{address, int};
+use crate::launch::{Launch, address, int};
 use crate::ops::{Options, Sequence};
 use crate::{GemmConfig, Kernel};
 
@@ -24,6 +24,9 @@ pub struct Geometry {
 pub trait Runtime {
     /// A kernel that is ready to launch.
     type Loaded;
+
+    /// The most threads that a grid can have.
+    const MAX_THREADS: u64 = u64::MAX;
 
     /// The shape of its GPU.
     fn geometry(&self) -> Geometry;
@@ -55,6 +58,11 @@ impl<R: Runtime> Plan<R> {
         Self::with(runtime, op, Options { flash: false, ..Options::DEFAULT })
     }
 
+    /// The same, but a quantizer whose scale blocks span tiles takes two passes, so that no block waits for another.
+    pub fn in_two_passes(runtime: &R, op: &Op<View>) -> Result<(Self, u64)> {
+        Self::with(runtime, op, Options { meeting: false, ..Options::DEFAULT })
+    }
+
     /// The same, but a GEMM takes this config, which is legal on the runtime's chip.
     pub fn with_gemm_config(runtime: &R, op: &Op<View>, gemm: GemmConfig) -> Result<(Self, u64)> {
         Self::with(runtime, op, Options { gemm, ..Options::DEFAULT })
@@ -62,9 +70,18 @@ impl<R: Runtime> Plan<R> {
 
     fn with(runtime: &R, op: &Op<View>, options: Options) -> Result<(Self, u64)> {
         let sequence = Sequence::of(op, runtime.geometry(), options, 0)?;
-        let kernels =
-            sequence.launches.iter().map(|launch| int(launch.blocks).and_then(|_| runtime.load(&launch.kernel)));
+        sequence.launches.iter().try_for_each(Self::require_legal_grid)?;
+        let kernels = sequence.launches.iter().map(|launch| runtime.load(&launch.kernel));
         Ok((Self { kernels: kernels.collect::<Result<_>>()?, options }, sequence.workspace_bytes))
+    }
+
+    fn require_legal_grid(launch: &Launch) -> Result<()> {
+        let threads = int(launch.blocks)? as u64 * u64::from(launch.kernel.threads);
+        if threads > R::MAX_THREADS {
+            let (name, limit) = (launch.kernel.name, R::MAX_THREADS);
+            return Err(Error::unsupported(format!("{name} needs {threads} threads, and a grid can have {limit}")));
+        }
+        Ok(())
     }
 
     /// Queues the op.

@@ -6,12 +6,18 @@ use sha2::{Digest, Sha256};
 use crate::compile_cached;
 use crate::kernel::{File, kernel_file};
 
-/// Those of the portable GEMMs and attention, and the headers that vendors' kernels take.
-const SOURCES: [File; 17] = [
+/// Those of the portable GEMMs, attention and the producers that exchange data, and the headers that vendors' kernels take.
+const SOURCES: [File; 23] = [
     kernel_file!("gemm.cu"),
     kernel_file!("dequantize.cu"),
     kernel_file!("flash_attention.cu"),
     kernel_file!("row_attention.cu"),
+    kernel_file!("produce.cu"),
+    kernel_file!("producers/copy.h"),
+    kernel_file!("producers/rms_norm.h"),
+    kernel_file!("producers/rms_norm_backward.h"),
+    kernel_file!("producers/row_sums.h"),
+    kernel_file!("producers/tile.h"),
     kernel_file!("attention.h"),
     kernel_file!("common.h"),
     kernel_file!("groups.h"),

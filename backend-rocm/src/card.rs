@@ -15,6 +15,10 @@ pub(crate) struct Card {
     pub architecture: Architecture,
     pub flavor: Flavor,
     pub geometry: Geometry,
+    /// Each has its own L2, and they take a grid's blocks in turn.
+    pub dies: u32,
+    /// In FLOP/s. A partition has the whole card's name, so this goes by its compute units and their clock.
+    pub peak_bf16: f64,
     pub rocm: (i32, i32, i32),
 }
 
@@ -29,10 +33,10 @@ impl Card {
         let Some(architecture) = Architecture::find(&target) else {
             return refuse(&format!("whose FP8 formats are not known; {NEEDED}"));
         };
-        let (flavor, shared_bytes, oldest) = match (architecture.target, architecture.flavor) {
-            ("gfx942", Some(flavor)) => (flavor, 64 << 10, (6, 3)),
+        let (flavor, shared_bytes, flop_per_clock, oldest) = match (architecture.target, architecture.flavor) {
+            ("gfx942", Some(flavor)) => (flavor, 64 << 10, 2048.0, (6, 3)),
             // An older hipRTC crashes the process when it is asked for this target.
-            ("gfx950", Some(flavor)) => (flavor, 160 << 10, (7, 0)),
+            ("gfx950", Some(flavor)) => (flavor, 160 << 10, 4096.0, (7, 0)),
             (_, None) => return refuse(&format!("which has no FP8 matrix units; {NEEDED}")),
             _ => return refuse(&format!("for which the kernels are not built; {NEEDED}")),
         };
@@ -41,6 +45,26 @@ impl Card {
         }
         let geometry =
             Geometry { lanes: 64, multiprocessors: properties.compute_units, shared_bytes, mx: architecture.mx };
-        Ok(Self { name, target, architecture, flavor, geometry, rocm })
+        let dies = dies(architecture.target, properties.compute_units);
+        let peak_bf16 = f64::from(properties.compute_units) * f64::from(properties.clock) * 1e3 * flop_per_clock;
+        Ok(Self { name, target, architecture, flavor, geometry, dies, peak_bf16, rocm })
+    }
+}
+
+/// HIP 6 does not tell. A die has 32 compute units on an MI350, 38 on an MI300 and 20 on an MI308. A wrong number costs
+/// only locality.
+fn dies(target: &str, compute_units: u32) -> u32 {
+    let sizes: &[u32] = if target == "gfx950" { &[32] } else { &[38, 20] };
+    sizes.iter().find(|&&size| compute_units.is_multiple_of(size)).map_or(8, |size| compute_units / size)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cards_and_partitions_have_their_dies() {
+        assert_eq!([304, 228, 80, 38].map(|units| dies("gfx942", units)), [8, 6, 4, 1]);
+        assert_eq!([256, 128, 32].map(|units| dies("gfx950", units)), [8, 4, 1]);
     }
 }

@@ -3,8 +3,8 @@
 use std::ffi::CStr;
 
 use fp8_backend_gpu::{Vendor, check_links};
+use fp8_core::ScaleLayout;
 use fp8_core::abi::{Buffer, DeviceInfo, DeviceOptions, Event, Name, Op, Stream, View};
-use fp8_core::{Peaks, ScaleLayout};
 use fp8_sdk::{Backend, Result};
 
 use crate::card::Card;
@@ -56,11 +56,11 @@ impl Backend for Rocm {
     type Plan = Plan;
 
     fn device_count() -> Result<u32> {
-        Hip::get()?.device_count()
+        Hip::start()?.device_count()
     }
 
     fn open(ordinal: u32, options: &DeviceOptions) -> Result<Self> {
-        let hip = Hip::get()?;
+        let hip = Hip::start()?;
         let card = Card::new(hip, ordinal)?;
         enter(hip, ordinal)?;
         Ok(Self { hip, ordinal, dispatcher: Dispatcher::new(hip, &card, options)?, card })
@@ -74,9 +74,7 @@ impl Backend for Rocm {
         (info.name, info.architecture) = (Name::new(&card.name), Name::new(card.architecture.target));
         (info.flavor, info.scale_layout, info.native_fp8) = (card.flavor, ScaleLayout::ALIGNED, true.into());
         (info.total_memory, info.free_memory) = (total as u64, free as u64);
-        if let Some(peaks) = Peaks::of_card(&card.name) {
-            (info.peak_bf16, info.peak_fp8) = (peaks.bf16 * 1e12, peaks.fp8.unwrap_or(0.0) * 1e12);
-        }
+        (info.peak_bf16, info.peak_fp8) = (card.peak_bf16, 2.0 * card.peak_bf16);
         Ok(info)
     }
 
@@ -114,6 +112,9 @@ impl Backend for Rocm {
     }
 
     unsafe fn destroy_stream(&self, stream: Stream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let finish = || self.call("finish its work", |hip| unsafe { (hip.hipStreamSynchronize)(stream.0) });
+        self.dispatcher.release(stream, finish);
         // SAFETY: the caller's promise.
         self.call("destroy a stream", |hip| unsafe { (hip.hipStreamDestroy)(stream.0) })
     }

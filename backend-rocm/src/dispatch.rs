@@ -1,15 +1,17 @@
-//! Chooses who runs an op. Our GEMM and attention, and our way to call hipBLASLt, must first pass a self-check.
+//! Chooses who runs an op. Our GEMM and attention, our way to call hipBLASLt, and the producers whose blocks exchange
+//! data must first pass a self-check.
 
 use std::fmt;
 
-use fp8_backend_gpu::{BlasLt, Chooser, GemmConfig, Matmul, Plan as Portable};
+use fp8_backend_gpu::{Chooser, GemmConfig, Matmul, Plan as Portable};
 use fp8_core::abi::{DeviceOptions, Op, Status, Stream, View};
 use fp8_sdk::{Error, Result};
 
+use crate::Rocm;
 use crate::card::Card;
 use crate::hip::Hip;
+use crate::hipblaslt::Hipblaslt;
 use crate::modules::Modules;
-use crate::{Rocm, hipblaslt};
 
 /// A prepared op.
 pub struct Plan(Path);
@@ -23,18 +25,24 @@ enum Path {
 #[derive(Clone, Copy)]
 enum Candidate {
     Portable,
+    /// The portable attention on the matrix units.
+    Flash,
     PortableGemm(GemmConfig),
     /// The portable attention that keeps off the matrix units.
     Rows,
+    /// The quantizer whose blocks never wait for each other.
+    TwoPasses,
     HipblasLt,
 }
 
 impl fmt::Display for Candidate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Portable => f.write_str("MFMA"),
+            Self::Portable => f.write_str("our kernel"),
+            Self::Flash => f.write_str("MFMA"),
             Self::PortableGemm(config) => write!(f, "MFMA {config}"),
             Self::Rows => f.write_str("rows"),
+            Self::TwoPasses => f.write_str("two passes"),
             Self::HipblasLt => f.write_str("hipBLASLt"),
         }
     }
@@ -43,7 +51,7 @@ impl fmt::Display for Candidate {
 pub(crate) struct Dispatcher {
     modules: Modules,
     /// Absent if it is not installed, or if nothing may be chosen by timing.
-    hipblaslt: Option<BlasLt>,
+    hipblaslt: Option<Hipblaslt>,
     chooser: Chooser,
     gemm_configs: Vec<GemmConfig>,
 }
@@ -53,10 +61,12 @@ impl Dispatcher {
         let wants_library = !options.plain.is_set() && !options.deterministic.is_set();
         let Card { name, target, rocm: (major, minor, patch), .. } = card;
         let modules = Modules::new(hip, card)?;
-        let (hipblaslt, version) = wants_library.then(hipblaslt::start).flatten().unzip();
-        let library = version.map(|version| format!(" and hipBLASLt {version}")).unwrap_or_default();
-        let machine = format!("{name} ({target}) with HIP {major}.{minor}.{patch}{library}");
-        let chooser = Chooser::new(machine, false, !options.deterministic.is_set());
+        let started = if wants_library { Hipblaslt::start() } else { Ok(None) };
+        let hipblaslt = started.inspect_err(|error| eprintln!("warning: {error}, so it is not used")).ok().flatten();
+        let library = hipblaslt.as_ref().map(|it| format!(" and hipBLASLt {}", it.version)).unwrap_or_default();
+        let units = card.geometry.multiprocessors;
+        let machine = format!("{name} ({target}, {units} CUs) with HIP {major}.{minor}.{patch}{library}");
+        let chooser = Chooser::new(machine, false, !options.deterministic.is_set()).checking_exchanges();
         Ok(Self { modules, hipblaslt, chooser, gemm_configs: GemmConfig::candidates(card.geometry)? })
     }
 
@@ -67,7 +77,8 @@ impl Dispatcher {
                     self.chooser.gemm_configs(op, &self.gemm_configs).iter().copied().map(Candidate::PortableGemm);
                 vec![own.chain(self.hipblaslt.is_some().then_some(Candidate::HipblasLt)).collect()]
             }
-            Op::Attention(_) | Op::AttentionBackward(_) => vec![vec![Candidate::Portable], vec![Candidate::Rows]],
+            Op::Attention(_) | Op::AttentionBackward(_) => vec![vec![Candidate::Flash], vec![Candidate::Rows]],
+            Op::Quantize(_) | Op::SwiGlu(_) => vec![vec![Candidate::Portable], vec![Candidate::TwoPasses]],
             _ => vec![vec![Candidate::Portable]],
         };
         // SAFETY: the plans are this device's.
@@ -77,7 +88,8 @@ impl Dispatcher {
     fn plans(&self, candidate: Candidate, op: &Op<View>) -> Result<Vec<(Plan, u64)>> {
         let modules = &self.modules;
         let (plan, bytes) = match (candidate, op, &self.hipblaslt) {
-            (Candidate::Portable, ..) => Portable::new(modules, op)?,
+            (Candidate::Portable | Candidate::Flash, ..) => Portable::new(modules, op)?,
+            (Candidate::TwoPasses, ..) => Portable::in_two_passes(modules, op)?,
             (Candidate::PortableGemm(config), ..) => Portable::with_gemm_config(modules, op, config)?,
             (Candidate::Rows, ..) => Portable::without_flash(modules, op)?,
             (Candidate::HipblasLt, Op::Gemm(gemm), Some(library)) => {
@@ -89,6 +101,13 @@ impl Dispatcher {
         Ok(vec![(Plan(Path::Portable(plan)), bytes)])
     }
 
+    /// For a stream that is about to be destroyed. `finish` waits for its work.
+    pub fn release(&self, stream: Stream, finish: impl FnOnce() -> Result<()>) {
+        if let Some(library) = &self.hipblaslt {
+            library.release(stream, finish);
+        }
+    }
+
     /// # Safety
     /// `plan` was prepared for this op, whose views and workspace are live device memory.
     pub unsafe fn launch(&self, stream: Stream, plan: &Plan, op: &Op<View>, workspace: Option<&View>) -> Result<()> {
@@ -96,9 +115,8 @@ impl Dispatcher {
         unsafe {
             match (&plan.0, op, &self.hipblaslt) {
                 (Path::Portable(plan), ..) => plan.launch(&self.modules, stream, op, workspace),
-                (Path::HipblasLt(matmul), Op::Gemm(gemm), Some(library)) => {
-                    library.launch(&self.modules, stream, matmul, gemm, workspace)
-                }
+                (Path::HipblasLt(matmul), Op::Gemm(gemm), Some(library)) => library
+                    .with_handle(Some(stream), |handle| handle.launch(&self.modules, stream, matmul, gemm, workspace)),
                 _ => Err(Error::new(Status::INVALID, "the plan was prepared for another op")),
             }
         }

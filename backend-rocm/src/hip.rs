@@ -1,6 +1,7 @@
 //! The HIP runtime. Device addresses and the handles of streams, events, modules and functions are all `u64` here.
 
 use std::ffi::{CStr, c_char, c_void};
+use std::{env, fs};
 
 use fp8_core::abi::Status;
 use fp8_sdk::{Error, Result};
@@ -14,7 +15,10 @@ const NO_DEVICE: i32 = 100;
 #[repr(C, align(8))]
 pub(crate) struct Properties {
     pub name: [u8; 256],
-    between: [u8; 132],
+    before_clock: [u8; 92],
+    /// The peak, in kHz.
+    pub clock: u32,
+    after_clock: [u8; 36],
     pub compute_units: u32,
     further: [u8; 768],
     pub architecture: [u8; 256],
@@ -49,7 +53,24 @@ bind! {
     fn hipModuleLaunchKernel(u64, u32, u32, u32, u32, u32, u32, u32, u64, *mut *mut c_void, *mut *mut c_void) -> i32;
 }
 
+/// RCCL refuses to start without this variable on older firmware, and the runtime reads it only as it starts.
+const KEEP_SCRATCH: &str = "HSA_NO_SCRATCH_RECLAIM";
+
 impl Hip {
+    /// The runtime, with the environment that RCCL needs it to start in.
+    ///
+    /// A process that has other threads is left as it is. They may be reading the environment, and may have started the
+    /// runtime, in which case the variable would only mislead RCCL.
+    pub fn start() -> Result<&'static Self> {
+        let hip = Self::get()?;
+        let is_alone = || fs::read_dir("/proc/self/task").is_ok_and(|threads| threads.count() == 1);
+        if env::var_os(KEEP_SCRATCH).is_none() && is_alone() {
+            // SAFETY: there is no other thread.
+            unsafe { env::set_var(KEEP_SCRATCH, "1") };
+        }
+        Ok(hip)
+    }
+
     /// `what` completes "cannot ...".
     pub fn check(&self, what: &str, code: i32) -> Result<()> {
         let status = match code {

@@ -1,11 +1,17 @@
-//! hipBLASLt's numbers, as the headers of ROCm 7 have them, for the code that drives it in `fp8-backend-gpu`.
+//! hipBLASLt's numbers, as the headers of ROCm 7 have them, for the code that drives it in `fp8-backend-gpu`, and
+//! a handle for each stream.
 
 use std::ffi::c_void;
+use std::sync::{Mutex, PoisonError};
 
-use fp8_backend_gpu::{BlasLt, Dialect, ScaleMode};
+use fp8_backend_gpu::{BlasLt, Dialect, Matmul, ScaleMode};
 use fp8_core::DType;
+use fp8_core::abi::{Gemm, Stream, View};
+use fp8_sdk::Result;
+use libloading::Library;
 
 use crate::libraries;
+use crate::modules::Modules;
 
 const DIALECT: Dialect = Dialect {
     title: "hipBLASLt",
@@ -23,17 +29,72 @@ const DIALECT: Dialect = Dialect {
     choice_words: [7, 3],
 };
 
-/// Starts the library on the current device, if it is installed, and returns its version too.
-pub(crate) fn start() -> Option<(BlasLt, i32)> {
-    type GetVersion = unsafe extern "C" fn(*mut c_void, &mut i32) -> i32;
-    let (library, mut version) = (libraries::open(DIALECT.title, &["libhipblaslt.so.1"]).ok()?, 0);
-    // SAFETY: the numbers and the function are those of the version that has this file name.
-    unsafe {
-        let started = BlasLt::new(library, DIALECT);
-        let started = started.inspect_err(|error| eprintln!("warning: {error}, so it is not used")).ok()?;
-        if let Ok(get_version) = library.get::<GetVersion>("hipblasLtGetVersion") {
-            get_version(started.handle(), &mut version);
+/// Some of its algorithms for E4M3 by E5M2 need 72 MiB.
+const MAX_WORKSPACE: u64 = 128 << 20;
+
+/// The library on one device.
+pub(crate) struct Hipblaslt {
+    library: &'static Library,
+    pub version: i32,
+    /// A handle has the counters of Stream-K, so two streams that shared one could deadlock.
+    handles: Mutex<Vec<Handle>>,
+}
+
+struct Handle {
+    started: BlasLt,
+    /// The one that it serves, until that is destroyed.
+    stream: Option<Stream>,
+}
+
+impl Hipblaslt {
+    /// Starts the library on the current device, if it is installed.
+    pub fn start() -> Result<Option<Self>> {
+        type GetVersion = unsafe extern "C" fn(*mut c_void, &mut i32) -> i32;
+        let Some(library) = libraries::open_if_installed(DIALECT.title, &["libhipblaslt.so.1"])? else {
+            return Ok(None);
+        };
+        let (first, mut version) = (Handle::new(library)?, 0);
+        // SAFETY: the function has that type in the version that has this file name.
+        unsafe {
+            if let Ok(get_version) = library.get::<GetVersion>("hipblasLtGetVersion") {
+                get_version(first.started.handle(), &mut version);
+            }
         }
-        Some((started, version))
+        Ok(Some(Self { library, version, handles: Mutex::new(vec![first]) }))
+    }
+
+    /// It takes a free handle, which is then ready for the next stream.
+    pub fn prepare(&self, modules: &Modules, op: &Gemm<View>) -> Result<Vec<(Matmul<Modules>, u64)>> {
+        self.with_handle(None, |handle| handle.prepare(modules, op))
+    }
+
+    /// Calls the library with the handle of a stream, or with a free one.
+    pub fn with_handle<T>(&self, stream: Option<Stream>, call: impl FnOnce(&BlasLt) -> Result<T>) -> Result<T> {
+        let mut handles = self.handles.lock().unwrap_or_else(PoisonError::into_inner);
+        let serving = |stream| handles.iter().position(|handle| handle.stream == stream);
+        let index = serving(stream).or_else(|| serving(None)).unwrap_or(handles.len());
+        if index == handles.len() {
+            handles.push(Handle::new(self.library)?);
+        }
+        handles[index].stream = stream;
+        call(&handles[index].started)
+    }
+
+    /// Frees the stream's handle, if it has one, once `finish` has waited for its work.
+    pub fn release(&self, stream: Stream, finish: impl FnOnce() -> Result<()>) {
+        let mut handles = self.handles.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(handle) = handles.iter_mut().find(|handle| handle.stream == Some(stream))
+            && finish().is_ok()
+        {
+            handle.stream = None;
+        }
+    }
+}
+
+impl Handle {
+    fn new(library: &'static Library) -> Result<Self> {
+        // SAFETY: the numbers are those of the version that has this file name.
+        let started = unsafe { BlasLt::new(library, DIALECT) }?;
+        Ok(Self { started: started.with_max_workspace(MAX_WORKSPACE), stream: None })
     }
 }

@@ -14,7 +14,7 @@ mod modules;
 
 pub use device::Rocm;
 #[doc(hidden)]
-pub use hiprtc::compile;
+pub use {hiprtc::compile, modules::MAX_THREADS};
 
 /// Its collectives, on RCCL.
 pub type Collectives = fp8_backend_gpu::Nccl<Rocm>;

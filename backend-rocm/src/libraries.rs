@@ -1,6 +1,7 @@
 //! Finds ROCm's libraries, and binds their functions.
 
 use std::env;
+use std::error::Error as _;
 use std::path::PathBuf;
 
 use fp8_sdk::{Error, Result};
@@ -8,17 +9,27 @@ use libloading::Library;
 
 /// Loads the first of `files` that is on the loader's path or in ROCm's folder, for good.
 pub(crate) fn open(title: &str, files: &[&str]) -> Result<&'static Library> {
+    let missing = || format!("{title} ({}) was not found; install ROCm, or set ROCM_PATH to its folder", files[0]);
+    open_if_installed(title, files)?.ok_or_else(|| Error::unavailable(missing()))
+}
+
+/// The same, where only a library that is there and cannot be loaded is an error.
+pub(crate) fn open_if_installed(title: &str, files: &[&str]) -> Result<Option<&'static Library>> {
     let rocm = env::var_os("ROCM_PATH").map(PathBuf::from).filter(|path| path.is_absolute());
     let folders = [PathBuf::new(), rocm.unwrap_or("/opt/rocm".into()).join("lib")];
-    let mut paths = folders.iter().flat_map(|folder| files.iter().map(|file| folder.join(file)));
-    // SAFETY: these are AMD's libraries by name, from the loader's path or an installation that the user set up.
-    match paths.find_map(|path| unsafe { Library::new(path) }.ok()) {
-        Some(library) => Ok(Box::leak(Box::new(library))),
-        None => Err(Error::unavailable(format!(
-            "{title} ({}) was not found; install ROCm, or set ROCM_PATH to its folder",
-            files[0]
-        ))),
+    let mut failure = None;
+    for path in folders.iter().flat_map(|folder| files.iter().map(|file| folder.join(file))) {
+        // SAFETY: these are AMD's libraries by name, from the loader's path or an installation that the user set up.
+        let reason = match unsafe { Library::new(&path) } {
+            Ok(library) => return Ok(Some(Box::leak(Box::new(library)))),
+            Err(error) => error.source().map_or(error.to_string(), ToString::to_string),
+        };
+        // The loader names the file that it misses, which may be one that this library needs.
+        if !reason.starts_with(&format!("{}: cannot open shared object file", path.display())) {
+            failure.get_or_insert(reason);
+        }
     }
+    failure.map_or(Ok(None), |reason| Err(Error::unavailable(format!("{title} cannot be loaded: {reason}"))))
 }
 
 /// Declares a table of a library's functions. `get` opens the library, unless the `hip-sys` feature has linked it.

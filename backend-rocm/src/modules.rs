@@ -11,6 +11,9 @@ use crate::card::Card;
 use crate::hip::Hip;
 use crate::hiprtc::{self, Hiprtc};
 
+/// HIP counts the threads of a grid in 32 bits.
+pub const MAX_THREADS: u64 = u32::MAX as u64;
+
 /// A kernel in the device's memory. It lives as long as its [`Modules`].
 #[derive(Clone, Copy)]
 pub(crate) struct Function {
@@ -36,13 +39,15 @@ pub(crate) struct Modules {
     hip: &'static Hip,
     target: String,
     geometry: Geometry,
+    dies: u32,
     cache: ModuleCache<(Module, Function)>,
 }
 
 impl Modules {
     pub fn new(hip: &'static Hip, card: &Card) -> Result<Self> {
         Hiprtc::get()?;
-        Ok(Self { hip, target: card.target.clone(), geometry: card.geometry, cache: ModuleCache::default() })
+        let Card { geometry, dies, .. } = *card;
+        Ok(Self { hip, target: card.target.clone(), geometry, dies, cache: ModuleCache::default() })
     }
 
     fn load_module(&self, name: &str, source: &str, threads: u32) -> Result<(Module, Function)> {
@@ -62,12 +67,14 @@ impl Modules {
 impl Runtime for Modules {
     type Loaded = Function;
 
+    const MAX_THREADS: u64 = MAX_THREADS;
+
     fn geometry(&self) -> Geometry {
         self.geometry
     }
 
     fn load(&self, kernel: &Kernel) -> Result<Function> {
-        let source = kernel.source(Platform::Amd);
+        let source = format!("#define DEVICE_DIES {}\n{}", self.dies, kernel.source(Platform::Amd));
         let load = || self.load_module(kernel.name(), &source, kernel.threads());
         self.cache.get_or_load(&source, load).map(|loaded| loaded.1)
     }

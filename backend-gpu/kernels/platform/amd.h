@@ -21,12 +21,27 @@ DEVICE void barrier() {
 DEVICE u32 shuffle_xor(u32 value, int mask) {
   return __builtin_amdgcn_ds_bpermute((thread_index() % LANES ^ mask) * 4, value);
 }
-DEVICE void atomic_max(u32* at, u32 value) { __atomic_fetch_max(at, value, __ATOMIC_RELAXED); }
-DEVICE void atomic_add(u32* at, u32 value) { __atomic_fetch_add(at, value, __ATOMIC_RELAXED); }
-DEVICE void fence() { __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "agent"); }
-DEVICE u32 load_fresh(const u32* at) { return __atomic_load_n(at, __ATOMIC_ACQUIRE); }
-DEVICE void post(u32* at, u32 value) { __atomic_store_n(at, value, __ATOMIC_RELAXED); }
-DEVICE u32 peek(const u32* at) { return __atomic_load_n(at, __ATOMIC_RELAXED); }
+// With the default scope, the whole system, LLVM 19 and 20 make a maximum a loop of compare-and-swap.
+DEVICE void atomic_max(u32* at, u32 value) { __hip_atomic_fetch_max(at, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT); }
+DEVICE void atomic_add(u32* at, u32 value) { __hip_atomic_fetch_add(at, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT); }
+DEVICE void post(u32* at, u32 value) { __hip_atomic_store(at, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT); }
+DEVICE u32 peek(const u32* at) { return __hip_atomic_load(at, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT); }
+
+// Waits until no more than so many of the wave's accesses to global memory are in flight. Loads return in order.
+template <int IN_FLIGHT> DEVICE void await_memory() {
+  constexpr int NO_OTHER_COUNTER = 0xF70;
+  __builtin_amdgcn_s_waitcnt(IN_FLIGHT / 16 << 14 | NO_OTHER_COUNTER | IN_FLIGHT % 16);
+}
+
+// A barrier does not wait for atomics. Once they are done, all dies see them, so a fence has nothing left to do. A real
+// one would write back the die's whole L2, and an acquiring load would invalidate it.
+DEVICE void await_atomics() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+  await_memory<0>();
+}
+DEVICE void fence() {}
+DEVICE u32 load_fresh(const u32* at) { return peek(at); }
+DEVICE void pause() { __builtin_amdgcn_s_sleep(1); }
 DEVICE void prefetch(const void*) {}
 DEVICE void obscure(u32&) {}
 

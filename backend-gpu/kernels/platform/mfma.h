@@ -1,6 +1,9 @@
 // Matrix tiles on AMD's MFMA instructions. Those give a lane four results down a column, so the operands swap places.
 
-constexpr int LINES = 1, QUARTER_STEP = 16, DIES = 8;
+#ifndef DEVICE_DIES  // The backend defines it.
+#define DEVICE_DIES 8
+#endif
+constexpr int LINES = 1, QUARTER_STEP = 16, DIES = DEVICE_DIES;
 constexpr bool PRECISE_FP8_SUMS = true, MX_UNITS = true, MX_CHUNKS_SPLIT = false;
 
 DEVICE int a_line(int lane, int) { return lane % 16; }
@@ -23,23 +26,29 @@ DEVICE void multiply_bf16(float (&acc)[1][4], const Chunk (&a)[1], const Chunk (
   accumulate(acc, [&](auto c) { return __builtin_amdgcn_mfma_f32_16x16x32_bf16(eight(b[0]), eight(a[0]), c, 0, 0, 0); });
 }
 
+DEVICE Vector<int, 8> both_halves(const Chunk (&halves)[2][1]) {
+  const u32 *const low = halves[0][0].words, *const high = halves[1][0].words;
+  return __builtin_bit_cast(Vector<int, 8>, (Vector<u32, 8>{low[0], low[1], low[2], low[3], high[0], high[1], high[2], high[3]}));
+}
+
+// The scales must differ by lane, or seem to. The chip reads a scale from bits 23 to 30 if it is a constant or in a scalar
+// register, where LLVM 20 puts one that the whole wave shares.
 template <int FIRST, int SECOND>
 DEVICE void multiply_mx(float (&acc)[1][4], const Chunk (&a)[2][1], const Chunk (&b)[2][1], const int (&a_scales)[1],
                         const int (&b_scales)[1]) {
   static_assert(!Fp8<FIRST>::FNUZ && !Fp8<SECOND>::FNUZ, "gfx950 computes in the OCP formats");
-  auto both = [](const Chunk (&halves)[2][1]) {
-    const u32 *const low = halves[0][0].words, *const high = halves[1][0].words;
-    return __builtin_bit_cast(Vector<int, 8>, (Vector<u32, 8>{low[0], low[1], low[2], low[3], high[0], high[1], high[2], high[3]}));
-  };
   accumulate(acc, [&](auto c) {
-    return __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(both(b), both(a), c, SECOND == E5M2, FIRST == E5M2, 0, b_scales[0], 0,
-                                                            a_scales[0]);
+    return __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(both_halves(b), both_halves(a), c, SECOND == E5M2, FIRST == E5M2, 0,
+                                                            b_scales[0], 0, a_scales[0]);
   });
 }
 
-// The older FP8 instructions run at half this one's rate.
+// The older FP8 instructions run at half this one's rate. Two literal zeros select its form without scales.
 template <int FIRST, int SECOND> DEVICE void multiply_fp8(float (&acc)[1][4], const Chunk (&a)[2][1], const Chunk (&b)[2][1]) {
-  multiply_mx<FIRST, SECOND>(acc, a, b, {127}, {127});
+  static_assert(!Fp8<FIRST>::FNUZ && !Fp8<SECOND>::FNUZ, "gfx950 computes in the OCP formats");
+  accumulate(acc, [&](auto c) {
+    return __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(both_halves(b), both_halves(a), c, SECOND == E5M2, FIRST == E5M2, 0, 0, 0, 0);
+  });
 }
 
 #else

@@ -30,6 +30,7 @@ DEVICE void barrier() { __syncthreads(); }
 DEVICE u32 shuffle_xor(u32 value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
 DEVICE void atomic_max(u32* at, u32 value) { atomicMax(at, value); }
 DEVICE void atomic_add(u32* at, u32 value) { atomicAdd(at, value); }
+DEVICE void await_atomics() {}  // The fence after the barrier covers them.
 DEVICE void fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 DEVICE u32 load_fresh(const u32* at) {
   u32 value;
@@ -38,6 +39,7 @@ DEVICE u32 load_fresh(const u32* at) {
 }
 DEVICE void post(u32* at, u32 value) { *(volatile u32*)at = value; }
 DEVICE u32 peek(const u32* at) { return *(const volatile u32*)at; }
+DEVICE void pause() {}
 DEVICE void prefetch(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 DEVICE void obscure(u32& x) { asm("" : "+r"(x)); }
 

@@ -43,6 +43,7 @@ template <class Norm> DEVICE bool gather_shares(const Norm& norm, RowStatistics&
         const int left = first + 2 * i * TILE;
         least = lesser(least, shares[i] = left < columns ? peek(strip + (left + line)) : MINUS_ZERO);
       }
+      if (least == 0) pause();
     } while (least == 0 && --patience > 0);
     UNROLLED for (u32 share : shares) sum += from_bits(share);
   }

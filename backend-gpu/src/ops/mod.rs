@@ -27,11 +27,13 @@ use crate::{GemmConfig, Geometry};
 pub(crate) struct Options {
     /// Whether attention may use the matrix instructions.
     pub flash: bool,
+    /// Whether the blocks of a quantizer may wait for each other, which saves a pass.
+    pub meeting: bool,
     pub gemm: GemmConfig,
 }
 
 impl Options {
-    pub const DEFAULT: Self = Self { flash: true, gemm: GemmConfig::DEFAULT };
+    pub const DEFAULT: Self = Self { flash: true, meeting: true, gemm: GemmConfig::DEFAULT };
 }
 
 /// The launches of one op.

@@ -106,7 +106,8 @@ impl Sequence {
         // A block of the quantizer takes 32 KiB of shared memory, and a third of a multiprocessor's registers.
         let room = u64::from((self.geometry.shared_bytes / (32 << 10)).min(3) * self.geometry.multiprocessors);
         // A producer that computes has too few blocks in flight to wait for amaxes, as measured on Hopper.
-        let meets = producer.kernel.name == "quantize"
+        let meets = self.options.meeting
+            && producer.kernel.name == "quantize"
             && (scale_blocks().all(|unit| unit.rows == 1) && across <= room.min(32)
                 || scale_blocks().all(|unit| unit.columns == 1) && down <= room);
         if scale_blocks().count() == 0 {

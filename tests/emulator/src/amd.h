@@ -14,6 +14,12 @@ inline unsigned __builtin_amdgcn_workgroup_id_x() { return current->block; }
 inline int __builtin_amdgcn_readfirstlane(int value) { return value; }
 inline void __builtin_amdgcn_fence(int, const char*) {}
 inline void __builtin_amdgcn_s_barrier() { meet(true); }
+inline void __builtin_amdgcn_s_waitcnt(int) {}
+inline void __builtin_amdgcn_s_sleep(int) {}
+#define __hip_atomic_fetch_max(at, value, order, scope) __atomic_fetch_max(at, value, order)
+#define __hip_atomic_fetch_add(at, value, order, scope) __atomic_fetch_add(at, value, order)
+#define __hip_atomic_store(at, value, order, scope) __atomic_store_n(at, value, order)
+#define __hip_atomic_load(at, order, scope) __atomic_load_n(at, order)
 inline int __builtin_amdgcn_ds_bpermute(int byte, int value) { return gather(value)[byte / 4 % 64]; }
 inline float __builtin_amdgcn_exp2f(float x) { return __builtin_exp2f(x); }
 inline float __builtin_amdgcn_rsqf(float x) { return 1 / __builtin_sqrtf(x); }
@@ -122,9 +128,12 @@ template <bool A_E4M3, bool B_E4M3> Results mfma_fp8(long a, long b, Results c, 
 #ifdef __gfx950__
 #define __builtin_amdgcn_mfma_f32_16x16x32_bf16 mfma_bf16
 template <class T>
-Results __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(T a, T b, Results c, int a_format, int b_format, int a_byte, int a_scales,
-                                                         int b_byte, int b_scales) {
+Results mfma_scaled(bool has_scales, T a, T b, Results c, int a_format, int b_format, int a_byte, int a_scales, int b_byte, int b_scales) {
   return mfma(Share<32>::of_fp8(&a, {a_format == 0, false}), Share<32>::of_fp8(&b, {b_format == 0, false}), c,
-              a_scales >> 8 * a_byte & 0xFF, b_scales >> 8 * b_byte & 0xFF);
+              has_scales ? a_scales >> 8 * a_byte & 0xFF : 127, has_scales ? b_scales >> 8 * b_byte & 0xFF : 127);
 }
+// Two literal zeros select the instruction without scales. A zero in a register stands for 2^-127.
+#define IS_LITERAL_ZERO(x) (#x[0] == '0' && !#x[1])
+#define __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(a, b, c, a_format, b_format, a_byte, a_scales, b_byte, b_scales) \
+  mfma_scaled(!IS_LITERAL_ZERO(a_scales) || !IS_LITERAL_ZERO(b_scales), a, b, c, a_format, b_format, a_byte, a_scales, b_byte, b_scales)
 #endif

@@ -19,7 +19,7 @@ use fp8_backend_gpu::{GemmConfig, Kernel, Plan};
 use fp8_core::abi::{Buffer, DeviceInfo, DeviceOptions, Event, Name, Op, Stream, View};
 use fp8_core::{Flavor, ScaleLayout};
 use fp8_sdk::{Backend, Error, Result};
-pub use program::{Program, Target, clang};
+pub use program::{Program, Target, clang, run_clang};
 pub use ptx::TensorMap;
 use runtime::Fibers;
 

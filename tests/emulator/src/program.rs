@@ -18,14 +18,17 @@ const OPTIONS: &str = "-x c++ -std=c++17 -O1 -march=native -ffp-contract=off -fn
 
 /// Runs Clang, which `FP8_CLANG` may name, on `source`, and returns the file that it writes.
 pub fn clang(source: &str, options: &str) -> Result<Vec<u8>> {
-    let program = env::var("FP8_CLANG").unwrap_or("clang-22".into());
-    let failed =
-        |error| Error::unavailable(format!("cannot run {program}: {error}; set FP8_CLANG to Clang 20 or later"));
+    run_clang(&env::var("FP8_CLANG").unwrap_or("clang-22".into()), source, options)
+}
+
+/// The same with the Clang of this name.
+pub fn run_clang(program: &str, source: &str, options: &str) -> Result<Vec<u8>> {
+    let failed = |error| Error::unavailable(format!("cannot run {program}: {error}; `.ci/install` installs it"));
     compile_cached(&format!("{program} {options}\n{source}"), || {
         let folder = tempfile::tempdir().map_err(failed)?;
         let (input, output) = (folder.path().join("kernel"), folder.path().join("binary"));
         fs::write(&input, source).map_err(failed)?;
-        let run = Command::new(&program).args(options.split_whitespace()).arg(&input).arg("-o").arg(&output).output();
+        let run = Command::new(program).args(options.split_whitespace()).arg(&input).arg("-o").arg(&output).output();
         match run.map_err(failed)? {
             run if run.status.success() => fs::read(output).map_err(failed),
             run => Err(Error::failed(String::from_utf8_lossy(&run.stderr))),

@@ -1,7 +1,7 @@
 //! What only NVIDIA's driver has: its description of a card, its tensor maps, and its launch.
 
 use std::ffi::c_char;
-use std::{env, slice};
+use std::slice;
 
 use cudarc::driver::sys::CUdevice_attribute::{self, *};
 use cudarc::driver::sys::CUtensorMapDataType::{self, *};
@@ -25,9 +25,7 @@ functions! {
             CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR => number / 10,
             CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR => number % 10,
             CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN => target().shared_bytes(),
-            CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT => {
-                env::var("STAND_IN_MULTIPROCESSORS").map_or(4, |count| count.parse().unwrap())
-            }
+            CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT => crate::multiprocessors(4),
             _ => return INVALID_VALUE,
         };
         SUCCESS

@@ -1,11 +1,12 @@
 //! What only HIP has: its description of a card, and its launch.
 
 use std::ffi::c_char;
-use std::slice;
+use std::sync::Once;
+use std::{env, slice};
 
 use fp8_emulator::Program;
 
-use crate::{INVALID_VALUE, functions, gpu, status};
+use crate::{INVALID_VALUE, functions, gpu, multiprocessors, status};
 
 functions! {
     fn hipGetErrorString(_: i32) -> *const c_char { c"the stand-in refused".as_ptr() }
@@ -14,11 +15,18 @@ functions! {
         let [major, patch] = [2, 3].map(|part| gpu(part).parse::<i32>().unwrap());
         *version = major * 10_000_000 + 9_800_000 + patch
     }
-    fn hipGetDeviceCount(count: &mut i32) { *count = 1 }
+    fn hipGetDeviceCount(count: &mut i32) {
+        static START: Once = Once::new();
+        if let Ok(name) = env::var("STAND_IN_SHOW") {
+            START.call_once(|| eprintln!("HIP starts with {name}={}", env::var(&name).unwrap_or_default()));
+        }
+        *count = 1
+    }
     fn hipGetDevicePropertiesR0600(properties: &mut [u8; 1472]) {
         properties.fill(0);
         let architecture = format!("{}:sramecc+:xnack-", gpu(0));
-        for (offset, bytes) in [(0, gpu(1).as_bytes()), (388, &[2]), (1160, architecture.as_bytes())] {
+        let [clock, units] = [1000 * gpu(4).parse::<u32>().unwrap(), multiprocessors(2)].map(u32::to_le_bytes);
+        for (offset, bytes) in [(0, gpu(1).as_bytes()), (348, &clock), (388, &units), (1160, architecture.as_bytes())] {
             properties[offset..][..bytes.len()].copy_from_slice(bytes);
         }
     }

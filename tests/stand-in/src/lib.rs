@@ -2,9 +2,10 @@
 //!
 //! | Variable | Meaning |
 //! |---|---|
-//! | `STAND_IN_GPU` | The card's architecture, its name, ROCm's major version and HIP's patch number, as in `gfx942,AMD Instinct MI300X,7,0` or `sm_90` |
-//! | `STAND_IN_MULTIPROCESSORS` | How many an NVIDIA card has. With the default of 4, small cases give a block several tiles |
+//! | `STAND_IN_GPU` | The card's architecture, its name, ROCm's major version, HIP's patch number and the clock in MHz, as in `gfx942,AMD Instinct MI300X,7,0,2100` or `sm_90` |
+//! | `STAND_IN_MULTIPROCESSORS` | How many the card has. With the default of 4, or 2 on AMD, small cases give a block several tiles |
 //! | `STAND_IN_FAULT` | `a=>b` replaces a text in every kernel's source |
+//! | `STAND_IN_SHOW` | A variable whose value HIP prints as it starts |
 //!
 //! Work is done when its call returns, so streams hold nothing and an event is a time.
 
@@ -15,6 +16,7 @@ mod blas;
 mod compiler;
 mod cuda;
 mod hip;
+mod hipblaslt;
 mod memory;
 
 use std::env;
@@ -30,7 +32,11 @@ const OUT_OF_MEMORY: i32 = 2;
 /// Part of `STAND_IN_GPU`.
 fn gpu(part: usize) -> String {
     let gpu = env::var("STAND_IN_GPU").unwrap_or_default();
-    gpu.split(',').nth(part).unwrap_or(["", "An emulated GPU", "7", "0"][part]).into()
+    gpu.split(',').nth(part).unwrap_or(["", "An emulated GPU", "7", "0", "2100"][part]).into()
+}
+
+fn multiprocessors(default: u32) -> u32 {
+    env::var("STAND_IN_MULTIPROCESSORS").map_or(default, |count| count.parse().unwrap())
 }
 
 fn target() -> Target {

@@ -12,6 +12,7 @@ const MEMORY: usize = 4 << 30;
 
 static ALLOCATIONS: Mutex<BTreeMap<usize, Layout>> = Mutex::new(BTreeMap::new());
 static STREAMS: AtomicU64 = AtomicU64::new(1);
+pub(crate) static DESTROYED_STREAMS: Mutex<Vec<u64>> = Mutex::new(Vec::new());
 
 fn free_memory() -> usize {
     MEMORY - ALLOCATIONS.lock().unwrap().values().map(Layout::size).sum::<usize>()
@@ -53,7 +54,7 @@ functions! {
 
     fn hipStreamCreateWithFlags | cuStreamCreate(stream: &mut u64) { *stream = STREAMS.fetch_add(1, Ordering::Relaxed) }
     fn cuStreamGetId(stream: u64, number: &mut u64) { *number = stream }
-    fn hipStreamDestroy | cuStreamDestroy_v2() {}
+    fn hipStreamDestroy | cuStreamDestroy_v2(stream: u64) { DESTROYED_STREAMS.lock().unwrap().push(stream) }
     fn hipStreamSynchronize | cuStreamSynchronize() {}
     fn hipStreamWaitEvent | cuStreamWaitEvent() {}
 

@@ -18,6 +18,7 @@ macro_rules! chip {
 }
 
 mod amd;
+mod amd_code;
 mod faults;
 mod gemm_configs;
 mod mfma;

@@ -8,15 +8,37 @@ use fp8_tests::{Sandbox, library, package_file};
 use super::{on, passes_the_check, trains_as_the_cpu_does};
 
 #[test]
-fn each_card_has_its_format_and_its_dense_peaks() {
-    for (gpu, words) in [
-        ("gfx942,AMD Instinct MI300X", ["fnuz", "1307", "2615"]),
-        ("gfx942,AMD Instinct MI325X", ["fnuz", "1307", "2615"]),
-        ("gfx950,AMD Instinct MI350X", ["ocp", "2307", "4614"]),
-        ("gfx950,AMD Instinct MI355X", ["ocp", "2517", "5033"]),
+fn each_card_and_partition_has_its_format_and_its_dense_peaks() {
+    for (gpu, compute_units, words) in [
+        ("gfx942,AMD Instinct MI300X,7,0,2100", "304", ["fnuz", "1307", "2615"]),
+        ("gfx942,AMD Instinct MI300X,7,0,2100", "38", ["fnuz", "163", "327"]),
+        ("gfx942,AMD Instinct MI300A,7,0,2100", "228", ["fnuz", "981", "1961"]),
+        ("gfx950,AMD Instinct MI350X,7,0,2200", "256", ["ocp", "2307", "4614"]),
+        ("gfx950,AMD Instinct MI355X,7,0,2400", "256", ["ocp", "2517", "5033"]),
     ] {
-        let listed = on(&Sandbox::default(), gpu, "devices").exits(0).stdout;
-        assert!(words.iter().all(|word| listed.contains(word)), "{listed}");
+        let listed = on(&Sandbox::default(), gpu, "devices").env("STAND_IN_MULTIPROCESSORS", compute_units).exits(0);
+        assert!(words.iter().all(|word| listed.stdout.contains(word)), "{}", listed.stdout);
+    }
+}
+
+/// RCCL's file is damaged, so the rank ends where it would join the others, with the loader's reason.
+#[test]
+fn a_rank_starts_hip_as_rccl_needs_it_unless_the_user_has_chosen() {
+    const VARIABLE: &str = "HSA_NO_SCRATCH_RECLAIM";
+    for (chosen, expected) in [(None, "1"), (Some("0"), "0")] {
+        let sandbox = Sandbox::default();
+        let place =
+            [("RANK", "0"), ("LOCAL_RANK", "0"), ("WORLD_SIZE", "2"), ("LOCAL_WORLD_SIZE", "2"), ("MASTER_PORT", "1")];
+        let variables = place.into_iter().chain(chosen.map(|value| (VARIABLE, value)));
+        let rank = on(&sandbox, "gfx942", "train").env("STAND_IN_SHOW", VARIABLE);
+        sandbox.write("librccl.so.1", "");
+        let rank = variables.fold(rank, |rank, (name, value)| rank.env(name, value)).env("ROCM_PATH", sandbox.path(""));
+        let stderr = rank.exits(2).stderr;
+        assert!(stderr.contains(&format!("HIP starts with {VARIABLE}={expected}")), "{stderr}");
+        assert!(
+            stderr.contains("RCCL cannot be loaded") && stderr.contains("librccl.so.1: file too short"),
+            "{stderr}"
+        );
     }
 }
 
@@ -89,10 +111,33 @@ fn what_fails_its_self_check_is_not_used() {
     assert!(faulty("32_fp8_fp8(x, y=>32_fp8_fp8(y, x", "gemm/tilewise/whole_tiles", 0).contains("emulated"));
     let swapped = "four(b[0]), four(a[0])=>four(a[0]), four(b[0])";
     assert!(faulty(swapped, "attention_backward/bf16/2x48", 0).contains("attention_backward by MFMA"));
-    let library = faulty("", "gemm/bf16/only_a_transposed", 0);
+    let library = faulty("", "gemm/tensorwise/forward/bf16/3x40x136", 0);
     assert!(library.contains("by hipBLASLt") && library.contains("and hipBLASLt 109900"), "{library}");
     // Nothing is left to take a BF16 GEMM.
     assert!(faulty(swapped, "gemm/bf16/only_a_transposed", 1).contains("unsupported"));
+
+    // A quantizer whose blocks miss each other's amaxes takes two passes, and nothing is left to take such a norm.
+    let quantizer = faulty("s.met = patience > 0=>s.met = true", "quantize/rowwise/weight/rows_only/bf16/130x136", 0);
+    assert!(quantizer.contains("quantize by our kernel"), "{quantizer}");
+    for (norm, case) in [
+        ("rms_norm", "rms_norm/tilewise/input/bf16/33x576"),
+        ("rms_norm_backward", "rms_norm_backward/plain/bf16/33x576"),
+    ] {
+        let output = faulty("across_block(patience <= 0=>across_block(false", case, 1);
+        assert!(output.contains(&format!("{norm} by our kernel")) && output.contains("unsupported"), "{output}");
+    }
+}
+
+/// Each case's self-check comes after the case before it has run on the main stream.
+#[test]
+#[ignore = "needs Clang"]
+fn hipblaslt_has_a_handle_for_each_stream_and_a_large_workspace() {
+    let sandbox = Sandbox::default();
+    symlink(library("fp8_stand_in"), sandbox.path("libhipblaslt.so.1")).unwrap();
+    let cases = "gemm/bf16/forward/bf16/3x40x136 gemm/bf16/only_a_transposed";
+    let command = on(&sandbox, "gfx942", &format!("check {cases}")).env("FP8_CACHE", sandbox.path("cache"));
+    let output = command.env("STAND_IN_FAULT", "four(b[0]), four(a[0])=>four(a[0]), four(b[0])").exits(0);
+    assert!(output.stderr.contains("gemm by MFMA") && !output.stderr.contains("handle"), "{}", output.stderr);
 }
 
 #[test]
