@@ -19,6 +19,7 @@ macro_rules! chip {
 
 mod amd;
 mod amd_code;
+mod amd_speed;
 mod faults;
 mod gemm_configs;
 mod mfma;

@@ -1,0 +1,96 @@
+//! The hot loops of training on AMD, by the static model of `bench/amd_model.py`.
+//!
+//! Each kernel's source and assembly are left in `target/tmp/amd`, where the model can be run on them again.
+
+use std::path::Path;
+use std::process::Command;
+use std::{env, fs};
+
+use fp8_backend_gpu::{Kernel, Plan, Platform};
+use fp8_core::abi::{Attention, AttentionBackward, Gemm, Op, View};
+use fp8_core::{DType, Recipe};
+use fp8_emulator::Target;
+use serde_json::Value;
+
+use crate::amd_code::{Compiler, Listing, faults, plain, quantized};
+
+/// The model's figures for one kernel by one compiler.
+struct Figures(Value);
+
+impl Figures {
+    /// The kernel must also be free of faults.
+    fn of(name: &str, kernel: &Kernel, target: Target, compiler: Compiler) -> Self {
+        let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("amd");
+        let file = folder.join(format!("{target:?}-{name}-{compiler:?}.s").to_lowercase());
+        let source = kernel.source(Platform::Amd);
+        let assembly = compiler.assembly(&source, target);
+        fs::create_dir_all(folder).unwrap();
+        fs::write(file.with_extension("hip"), source).unwrap();
+        fs::write(&file, &assembly).unwrap();
+        assert_eq!(faults(kernel, &assembly, target), [""; 0], "{}", file.display());
+
+        let mut model = Command::new(env::var_os("FP8_TEST_PYTHON").expect("set FP8_TEST_PYTHON"));
+        model.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/../../bench/amd_model.py")).arg("--json").arg(file);
+        let output = model.output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        Self(serde_json::from_slice(&output.stdout).unwrap())
+    }
+
+    fn get(&self, key: &str) -> f64 {
+        self.0[key].as_f64().expect(key)
+    }
+
+    #[track_caller]
+    fn assert_within(&self, key: &str, least: f64, most: f64) {
+        assert!((least..=most).contains(&self.get(key)), "{key} is not in {least}..={most}: {}", self.0);
+    }
+}
+
+fn portable(target: Target, op: impl Into<Op<View>>) -> Vec<Kernel> {
+    Listing::of(target, |runtime| Plan::new(runtime, &op.into())).unwrap()
+}
+
+fn forward_gemm(target: Target, recipe: Recipe) -> Gemm<View> {
+    let (gemm, shape) = (recipe.products().forward.unwrap(), [4096, 4096]);
+    Gemm::new(quantized(target, gemm.a, &shape), quantized(target, gemm.b, &shape), plain(DType::BF16, &shape))
+}
+
+/// The kernels of both passes, for heads of 128 values.
+fn attention(target: Target) -> Vec<Kernel> {
+    let ([q, k], sums) =
+        ([32, 8].map(|heads| plain(DType::BF16, &[1, 8192, heads, 128])), plain(DType::F32, &[1, 32, 8192]));
+    [
+        portable(target, Attention::new(q, k, k, q, sums)),
+        portable(target, AttentionBackward::new(q, k, k, q, sums, q, q, k, k)),
+    ]
+    .concat()
+}
+
+/// The clocks here follow from the kernels' tiles and the chips' rates, and were worked out apart from the model.
+#[test]
+#[ignore = "needs Clang 22 and 20, hipRTC, and FP8_TEST_PYTHON"]
+fn the_model_finds_the_known_clocks_of_the_portable_kernels() {
+    for (target, [mfma, lds], attention_share) in
+        [(Target::Gfx942, [1024.0, 1024.0], 0.66), (Target::Gfx950, [512.0, 640.0], 0.46)]
+    {
+        for &compiler in Compiler::all(target) {
+            for (recipe, waits) in [(Recipe::Tensorwise, false), (Recipe::Tilewise, true)] {
+                let kernel = &portable(target, forward_gemm(target, recipe))[0];
+                let gemm = Figures::of(&format!("portable-{recipe}"), kernel, target, compiler);
+                gemm.assert_within("mfma", mfma, mfma);
+                // Older compilers read some fragments twice.
+                gemm.assert_within("lds", lds, if compiler == Compiler::Clang22 { lds } else { 1.5 * lds });
+                // Its scales are loaded behind the next tile, and then awaited at once.
+                assert_eq!(gemm.get("wait") > 300.0, waits, "{}", gemm.0);
+                gemm.assert_within("drains_between_stores", 7.0, 7.0);
+            }
+        }
+        let passes = ["forward", "query_gradient", "key_gradient", "value_gradient"].iter().zip(attention(target));
+        let figures =
+            passes.map(|(pass, kernel)| Figures::of(&format!("attention-{pass}"), &kernel, target, Compiler::Clang22));
+        let forward = &figures.collect::<Vec<_>>()[0];
+        assert_eq!(forward.get("mfma"), 2.0 * mfma);
+        // That share is of the softmax and the MFMAs alone, and the model also counts the moving of keys and values.
+        forward.assert_within("allows", attention_share - 0.1, attention_share);
+    }
+}
