@@ -18,7 +18,18 @@ section() {
 "$fp8" --version && uname -srm || exit 2
 section devices
 section check
+if [ "$backend" = rocm ]; then
+  # Most cases are too small to take AMD's own GEMM unasked.
+  for tile in 256x256 128x256; do
+    printf '\nWith FP8_GEMM_CONFIG=%s:' "$tile"
+    FP8_GEMM_CONFIG=$tile section check gemm/
+  done
+fi
 section bench kernels
+if [ "$backend" = rocm ]; then
+  printf '\nTFLOP/s that others have published, for the gemm and attention lines above:\n'
+  sed -n '/^| Kernel | MI300X/,/^$/p' "$(dirname "$0")/../docs/rocm.md"
+fi
 for recipe in bf16 tilewise tensorwise mxfp8; do
   step=(--grad-accum 4 --state bf16 --recipe "$recipe" --profile)
   section bench train --model llama3-8b --layers 8 --seq-len 8192 --batch 1 "${step[@]}"

@@ -3,17 +3,11 @@
 // A block takes a tile of TILE_M x TILE_N results, and each of its waves a *patch* of that. A *step* is 128 bytes of K.
 // While one step is multiplied out of one of the STAGES of shared memory, the next comes through registers.
 
-enum { DENSE, GROUPED_ROWS, GROUPED_K };
 constexpr int PATCH_M = TILE_M / (WAVES / WAVES_ACROSS), PATCH_N = TILE_N / WAVES_ACROSS;
 constexpr int DOWN = PATCH_M / 16, ACROSS = PATCH_N / 16;  // A patch's tiles of 16x16.
-constexpr bool FP8 = A >= E4M3FN, NARROW_BLOCKS = A_ACROSS == 32 || B_ACROSS == 32;
+constexpr bool NARROW_BLOCKS = A_ACROSS == 32 || B_ACROSS == 32;
 constexpr bool MX = A_RULE >= MX_CEIL || B_RULE >= MX_CEIL || NARROW_BLOCKS || (A_TILED && B_TILED && MX_UNITS);
-constexpr int DEPTH = FP8 ? 128 : 64;
 static_assert(GROUP_ALIGNMENT % TILE_M == 0 && 64 % PATCH_M == 0 && 128 % PATCH_N == 0 && STAGES <= 2);
-
-// Whether a scale changes from step to step, and so needs each step's accumulators apart from the others'.
-constexpr bool A_BY_STEP = A_ACROSS == DEPTH || (A_ACROSS == GROUP && GROUPING != GROUPED_K);
-constexpr bool B_BY_STEP = B_ACROSS == DEPTH || (B_ACROSS == GROUP && GROUPING != GROUPED_K);
 constexpr bool PROMOTE = FP8 && !MX && (A_BY_STEP || B_BY_STEP || !(PRECISE_FP8_SUMS || FAST));
 
 struct Arguments {
@@ -80,18 +74,6 @@ template <class T, int TILE, bool TRANSPOSED> struct Stager {
     }
   }
 };
-
-struct Place { int matrix, top, left; };
-
-// Each die takes 32 tiles in a row, which in a band eight tiles high share most of their operands in its cache.
-DEVICE Place own_place(const Arguments& p) {
-  constexpr u32 RUN = 32, ROUND = DIES * RUN, BAND = 8;
-  const u32 down = ceil_div(p.m, TILE_M), across = ceil_div(p.n, TILE_N), id = block_index();
-  const u32 tile = id / ROUND == p.matrices * down * across / ROUND ? id : id - id % ROUND + id % DIES * RUN + id / DIES % RUN;
-  const u32 band = tile % (down * across) / (BAND * across) * BAND, height = lesser(down - band, BAND);
-  const u32 place = tile % (down * across) - band * across;
-  return {(int)(tile / (down * across)), (int)(band + place % height) * TILE_M, (int)(place / height) * TILE_N};
-}
 
 // The accumulators of one wave.
 struct Patch {

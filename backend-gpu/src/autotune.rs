@@ -21,7 +21,8 @@ pub(crate) fn multiplications(op: &Op<View>) -> u64 {
     }
 }
 
-pub(crate) fn is_worth_timing(op: &Op<View>) -> bool {
+/// Whether an op is so large that its kernel matters.
+pub fn is_worth_timing(op: &Op<View>) -> bool {
     multiplications(op) >= LEAST_MULTIPLICATIONS
 }
 

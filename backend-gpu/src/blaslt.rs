@@ -31,7 +31,7 @@ const BF16: u32 = 14;
 pub enum ScaleMode {
     /// One for the matrix.
     Scalar = 0,
-    /// An E8M0 byte for each 32 values of a row, in tiles.
+    /// An E8M0 byte for each 32 values of a row.
     Mx = 2,
     /// One for each row, on both sides.
     Rows = 3,
@@ -139,11 +139,10 @@ impl Dialect {
         self.check(unsafe { set(object.0, attribute, ptr::from_ref(&value).cast(), size_of::<T>()) }, "take a setting")
     }
 
-    fn scale_mode(&self, view: &View, other: &View) -> Result<ScaleMode> {
+    fn scale_mode(&self, view: &View, other: &View, mx_layout: ScaleLayout) -> Result<ScaleMode> {
         let (scaling, aligned) = (view.scales.scaling, view.scales.layout == ScaleLayout::ALIGNED);
         match scaling.unit {
-            _ if view.scales.layout == ScaleLayout::TILED => Some(ScaleMode::Mx),
-            _ if scaling.rule.dtype() != DType::F32 => None,
+            _ if view.scales.dtype() == DType::E8M0 => (view.scales.layout == mx_layout).then_some(ScaleMode::Mx),
             Unit::TENSOR if other.scales.scaling.unit != Unit::ROW => Some(ScaleMode::Scalar),
             Unit::TENSOR | Unit::ROW => Some(ScaleMode::Rows),
             Unit::BLOCK_1X128 if aligned && view.shape[0].is_multiple_of(4) => Some(ScaleMode::Blocks),
@@ -161,6 +160,7 @@ pub struct BlasLt {
     functions: Functions,
     dialect: Dialect,
     max_workspace: u64,
+    mx_layout: ScaleLayout,
 }
 
 struct Problem {
@@ -188,7 +188,7 @@ impl BlasLt {
         unsafe {
             let functions = Functions::of(library, dialect.prefix).map_err(incomplete)?;
             let handle = dialect.make("start", functions.destroy, |made| (functions.create)(made))?;
-            Ok(Self { handle, functions, dialect, max_workspace: MAX_WORKSPACE })
+            Ok(Self { handle, functions, dialect, max_workspace: MAX_WORKSPACE, mx_layout: ScaleLayout::TILED })
         }
     }
 
@@ -196,6 +196,12 @@ impl BlasLt {
     #[must_use]
     pub fn with_max_workspace(self, bytes: u64) -> Self {
         Self { max_workspace: bytes, ..self }
+    }
+
+    /// For a library that does not read MX scales in tiles.
+    #[must_use]
+    pub fn with_mx_layout(self, layout: ScaleLayout) -> Self {
+        Self { mx_layout: layout, ..self }
     }
 
     /// For the functions that only one of the libraries has.
@@ -286,7 +292,7 @@ impl BlasLt {
                     functions.describe,
                     &description,
                     SCALE_MODE_ATTRIBUTES[side],
-                    dialect.scale_mode(view, other)?,
+                    dialect.scale_mode(view, other, self.mx_layout)?,
                 )?;
                 // The search asks only whether there are scales, and how they are aligned.
                 dialect.set(functions.describe, &description, dialect.scale_attributes[side], 16u64)?;

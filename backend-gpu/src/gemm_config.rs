@@ -43,12 +43,14 @@ impl GemmConfig {
         Self::ALL.into_iter().filter(|config| config.fits(chip)).collect()
     }
 
-    /// A device's candidates for autotuning: the legal ones, or only the one that `FP8_GEMM_CONFIG` names.
+    /// The name in `FP8_GEMM_CONFIG`.
+    pub fn forced() -> Option<String> {
+        env::var("FP8_GEMM_CONFIG").ok().filter(|name| !name.is_empty())
+    }
+
+    /// A device's candidates for autotuning: the legal ones, or only the one that is forced.
     pub fn candidates(chip: Geometry) -> Result<Vec<Self>> {
-        match env::var("FP8_GEMM_CONFIG") {
-            Ok(name) if !name.is_empty() => Ok(vec![Self::named(&name, chip)?]),
-            _ => Ok(Self::legal(chip)),
-        }
+        Self::forced().map_or_else(|| Ok(Self::legal(chip)), |name| Ok(vec![Self::named(&name, chip)?]))
     }
 
     fn named(name: &str, chip: Geometry) -> Result<Self> {

@@ -4,20 +4,21 @@ use std::fmt::Write;
 
 /// A file of `kernels/`, embedded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct File {
+pub struct File {
+    /// What the compiler's messages call it.
     pub name: &'static str,
+    /// Its source.
     pub text: &'static str,
 }
 
+/// The [`File`] of this name in the calling crate's `kernels/`.
+#[macro_export]
 macro_rules! kernel_file {
     ($name:literal) => {
-        $crate::kernel::File {
-            name: $name,
-            text: include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/", $name)),
-        }
+        $crate::own::File { name: $name, text: include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/", $name)) }
     };
 }
-pub(crate) use kernel_file;
+pub(crate) use crate::kernel_file;
 
 /// How the portable kernels start, scale, cast, take SwiGLU and find documents, as the namespace `portable` for NVIDIA's own.
 pub const NVIDIA_ARITHMETIC: &str = concat!(

@@ -21,7 +21,7 @@ pub(crate) fn scales_address(scales: &Scales) -> u64 {
 }
 
 /// A kernel's `Matrix`: the address, and the stride of the rows.
-pub(crate) fn matrix(view: &View) -> [u64; 2] {
+pub fn matrix(view: &View) -> [u64; 2] {
     [address(view), view.strides[view.rank as usize - 2]]
 }
 
@@ -31,7 +31,7 @@ pub(crate) fn groups(table: Option<&View>) -> [u64; 2] {
 }
 
 /// A size as kernels take it, with room to round it up.
-pub(crate) fn int(size: u64) -> Result<i32> {
+pub fn int(size: u64) -> Result<i32> {
     const LIMIT: u64 = (1 << 31) - (1 << 16);
     match size {
         ..=LIMIT => Ok(size as i32),
@@ -50,7 +50,7 @@ pub(crate) fn require_bf16(view: &View) -> Result<()> {
 }
 
 /// Whether a kernel can move each run of eight values along the last axis as whole 16-byte vectors.
-pub(crate) fn vectors<'a>(views: impl IntoIterator<Item = &'a View>) -> bool {
+pub fn vectors<'a>(views: impl IntoIterator<Item = &'a View>) -> bool {
     views.into_iter().all(|view| {
         let (Some(length), Some((&1, outer))) = (view.dims().last(), view.steps().split_last()) else { return false };
         let mut starts = outer.iter().map(|stride| stride * view.dtype.bytes()).chain([view.offset]);
@@ -59,8 +59,10 @@ pub(crate) fn vectors<'a>(views: impl IntoIterator<Item = &'a View>) -> bool {
 }
 
 /// A field of a kernel's `Arguments`. Addresses and 64-bit sizes are `u64`, and structs of them are arrays.
-pub(crate) trait Argument {
+pub trait Argument {
+    /// In bytes.
     const ALIGNMENT: usize;
+    /// Appends its bytes.
     fn append_to(&self, bytes: &mut Vec<u8>);
 }
 
@@ -83,11 +85,12 @@ impl<T: Argument, const N: usize> Argument for [T; N] {
     }
 }
 
+/// One launch of a kernel.
 #[derive(Clone)]
-pub(crate) struct Launch {
-    pub kernel: Kernel,
-    pub blocks: u64,
-    pub arguments: Vec<u8>,
+pub struct Launch {
+    pub(crate) kernel: Kernel,
+    pub(crate) blocks: u64,
+    pub(crate) arguments: Vec<u8>,
 }
 
 impl Launch {
@@ -97,6 +100,7 @@ impl Launch {
         Self { kernel, blocks: 1, arguments: Vec::with_capacity(384) }.constant("VECTORS", vectors)
     }
 
+    /// Sets the size of the grid.
     pub fn blocks(self, blocks: u64) -> Self {
         Self { blocks, ..self }
     }
@@ -107,11 +111,13 @@ impl Launch {
         self.blocks(blocks)
     }
 
+    /// Adds a constant to the source.
     pub fn constant(mut self, name: &'static str, value: impl Into<u32>) -> Self {
         self.kernel.constants.push(([name, ""], value.into()));
         self
     }
 
+    /// Adds the number of a view's type as a constant.
     pub fn dtype(self, name: &'static str, view: &View) -> Self {
         self.constant(name, view.dtype.0)
     }

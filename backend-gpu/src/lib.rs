@@ -14,6 +14,7 @@ mod miniature;
 mod module_cache;
 mod nccl;
 mod ops;
+pub mod own;
 mod plan;
 mod scratch;
 mod self_check;

@@ -1,7 +1,7 @@
 //! The small op that stands for a real one in a self-check. It has the same types, scales and orientations.
 
 use fp8_core::abi::{Attention, AttentionBackward, Buffer, Gemm, Op, Quantize, View};
-use fp8_core::{DType, Unit};
+use fp8_core::{DType, ScaleLayout, Unit};
 
 use crate::Grouping;
 
@@ -67,9 +67,16 @@ fn small_gemm(op: &Gemm<View>) -> Gemm<View> {
     let ([_, m, n], k, grouping) = (op.out.as_stack(), op.a.shape[1], Grouping::of(op));
     // Sizes that are no multiple of 8 take other code.
     let m = if grouping == Grouping::Rows { GROUPED } else { 144 + m % 8 };
-    let (n, k) = (144 + n % 8, if grouping == Grouping::K { GROUPED } else { 272 + k % 8 });
+    let n = if op.swiglu.is_set() { 2 * TILE } else { 144 + n % 8 };
+    // With MX scales, hipBLASLt takes only whole steps of K.
+    let has_untiled_mx = op.a.scales.dtype() == DType::E8M0 && op.a.scales.layout != ScaleLayout::TILED;
+    let k = if grouping == Grouping::K || has_untiled_mx && k.is_multiple_of(128) { GROUPED } else { 272 + k % 8 };
     let mut small = *op;
     (small.a, small.b, small.out) = (like(&op.a, [m, k]), like(&op.b, [n, k]), like(&op.out, [m, n]));
+    small.image = op.image.map(|image| like(&image, [m, n]));
+    small.outputs.plain = op.outputs.plain.map(|plain| like(&plain, [m, n / 2]));
+    small.outputs.rows = op.outputs.rows.map(|rows| like(&rows, [m, n / 2]));
+    small.outputs.transposed = op.outputs.transposed.map(|transposed| like(&transposed, [n / 2, m]));
     small.addend = op.addend.map(|_| small.out);
     small.groups = op.groups.map(|_| View::packed(Buffer(0), 0, DType::I32, &[3, 2]));
     small

@@ -5,6 +5,7 @@ use fp8_sdk::{Error, Result};
 
 use crate::launch::{Launch, address, int};
 use crate::ops::{Options, Sequence};
+use crate::own::Launcher;
 use crate::{GemmConfig, Kernel};
 
 /// What launches are fitted to.
@@ -66,6 +67,11 @@ impl<R: Runtime> Plan<R> {
     /// The same, but a GEMM takes this config, which is legal on the runtime's chip.
     pub fn with_gemm_config(runtime: &R, op: &Op<View>, gemm: GemmConfig) -> Result<(Self, u64)> {
         Self::with(runtime, op, Options { gemm, ..Options::DEFAULT })
+    }
+
+    /// The same with a vendor's own kernels.
+    pub fn with_own(runtime: &R, op: &Op<View>, own: Launcher) -> Result<(Self, u64)> {
+        Self::with(runtime, op, Options { own: Some(own), ..Options::DEFAULT })
     }
 
     fn with(runtime: &R, op: &Op<View>, options: Options) -> Result<(Self, u64)> {

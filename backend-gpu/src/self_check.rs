@@ -124,7 +124,8 @@ impl Contents {
     fn difference(&self, expected: &Self, op: &Op<View>) -> Option<String> {
         let mut first = None;
         op.map(|name, access, view| {
-            if access != Access::Write {
+            let is_scratch = name == "out" && matches!(op, Op::Gemm(gemm) if gemm.scratch.is_set());
+            if access != Access::Write || is_scratch {
                 return;
             }
             let [found, expected] = [self, expected].map(|contents| contents.floats(view));

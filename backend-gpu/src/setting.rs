@@ -7,7 +7,7 @@ use crate::compile_cached;
 use crate::kernel::{File, kernel_file};
 
 /// Those of the portable GEMMs, attention and the producers that exchange data, and the headers that vendors' kernels take.
-const SOURCES: [File; 23] = [
+const SOURCES: [File; 25] = [
     kernel_file!("gemm.cu"),
     kernel_file!("dequantize.cu"),
     kernel_file!("flash_attention.cu"),
@@ -19,7 +19,9 @@ const SOURCES: [File; 23] = [
     kernel_file!("producers/row_sums.h"),
     kernel_file!("producers/tile.h"),
     kernel_file!("attention.h"),
+    kernel_file!("casts.h"),
     kernel_file!("common.h"),
+    kernel_file!("gemm.h"),
     kernel_file!("groups.h"),
     kernel_file!("operand.h"),
     kernel_file!("prelude.h"),

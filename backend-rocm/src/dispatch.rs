@@ -3,22 +3,24 @@
 
 use std::fmt;
 
-use fp8_backend_gpu::{Chooser, GemmConfig, Matmul, Plan as Portable};
+use fp8_backend_gpu::own::is_worth_timing;
+use fp8_backend_gpu::{Chooser, GemmConfig, Plan as Portable};
 use fp8_core::abi::{DeviceOptions, Op, Status, Stream, View};
 use fp8_sdk::{Error, Result};
 
-use crate::Rocm;
 use crate::card::Card;
+use crate::gemm::{self, MfmaGemm};
 use crate::hip::Hip;
-use crate::hipblaslt::Hipblaslt;
+use crate::hipblaslt::{Choice, Hipblaslt};
 use crate::modules::Modules;
+use crate::{Rocm, dense_scales};
 
 /// A prepared op.
 pub struct Plan(Path);
 
 enum Path {
     Portable(Portable<Modules>),
-    HipblasLt(Matmul<Modules>),
+    HipblasLt(Choice),
 }
 
 /// A kernel or a library.
@@ -28,6 +30,7 @@ enum Candidate {
     /// The portable attention on the matrix units.
     Flash,
     PortableGemm(GemmConfig),
+    OwnGemm(MfmaGemm),
     /// The portable attention that keeps off the matrix units.
     Rows,
     /// The quantizer whose blocks never wait for each other.
@@ -41,6 +44,7 @@ impl fmt::Display for Candidate {
             Self::Portable => f.write_str("our kernel"),
             Self::Flash => f.write_str("MFMA"),
             Self::PortableGemm(config) => write!(f, "MFMA {config}"),
+            Self::OwnGemm(tile) => write!(f, "MFMA {tile}"),
             Self::Rows => f.write_str("rows"),
             Self::TwoPasses => f.write_str("two passes"),
             Self::HipblasLt => f.write_str("hipBLASLt"),
@@ -54,6 +58,8 @@ pub(crate) struct Dispatcher {
     hipblaslt: Option<Hipblaslt>,
     chooser: Chooser,
     gemm_configs: Vec<GemmConfig>,
+    /// The tile of our own GEMM that `FP8_GEMM_CONFIG` names, for GEMMs of any size.
+    forced_tile: Option<MfmaGemm>,
 }
 
 impl Dispatcher {
@@ -67,16 +73,35 @@ impl Dispatcher {
         let units = card.geometry.multiprocessors;
         let machine = format!("{name} ({target}, {units} CUs) with HIP {major}.{minor}.{patch}{library}");
         let chooser = Chooser::new(machine, false, !options.deterministic.is_set()).checking_exchanges();
-        Ok(Self { modules, hipblaslt, chooser, gemm_configs: GemmConfig::candidates(card.geometry)? })
+        let sources: Vec<_> = gemm::FILES.iter().chain(&dense_scales::FILES).map(|file| file.text).collect();
+        let chooser = chooser.with_sources(&sources);
+        let forced_tile = MfmaGemm::ALL.into_iter().find(|tile| Some(tile.to_string()) == GemmConfig::forced());
+        let gemm_configs = match forced_tile {
+            Some(_) => vec![GemmConfig::DEFAULT],
+            None => GemmConfig::candidates(card.geometry).map_err(|refusal| {
+                let [tall, short] = MfmaGemm::ALL;
+                Error::unsupported(format!("{refusal}, {tall}, {short}"))
+            })?,
+        };
+        Ok(Self { modules, hipblaslt, chooser, gemm_configs, forced_tile })
+    }
+
+    /// Small GEMMs keep the portable kernel, whose smaller tiles fill more compute units.
+    fn gemm_tiers(&self, op: &Op<View>) -> Vec<Vec<Candidate>> {
+        let portable = self.chooser.gemm_configs(op, &self.gemm_configs).iter().copied().map(Candidate::PortableGemm);
+        let others: Vec<_> = portable.chain(self.hipblaslt.is_some().then_some(Candidate::HipblasLt)).collect();
+        let own = MfmaGemm::ALL.map(Candidate::OwnGemm);
+        match self.forced_tile {
+            Some(tile) => vec![vec![Candidate::OwnGemm(tile)], others],
+            None if !is_worth_timing(op) || GemmConfig::forced().is_some() => vec![others],
+            None if self.chooser.autotunes(op) => vec![[&own[..], &others].concat()],
+            None => vec![vec![own[0]], others],
+        }
     }
 
     pub fn prepare(&self, device: &Rocm, op: &Op<View>) -> Result<(Plan, u64)> {
         let tiers = match op {
-            Op::Gemm(_) => {
-                let own =
-                    self.chooser.gemm_configs(op, &self.gemm_configs).iter().copied().map(Candidate::PortableGemm);
-                vec![own.chain(self.hipblaslt.is_some().then_some(Candidate::HipblasLt)).collect()]
-            }
+            Op::Gemm(_) => self.gemm_tiers(op),
             Op::Attention(_) | Op::AttentionBackward(_) => vec![vec![Candidate::Flash], vec![Candidate::Rows]],
             Op::Quantize(_) | Op::SwiGlu(_) => vec![vec![Candidate::Portable], vec![Candidate::TwoPasses]],
             _ => vec![vec![Candidate::Portable]],
@@ -91,10 +116,11 @@ impl Dispatcher {
             (Candidate::Portable | Candidate::Flash, ..) => Portable::new(modules, op)?,
             (Candidate::TwoPasses, ..) => Portable::in_two_passes(modules, op)?,
             (Candidate::PortableGemm(config), ..) => Portable::with_gemm_config(modules, op, config)?,
+            (Candidate::OwnGemm(tile), ..) => Portable::with_own(modules, op, tile.launcher())?,
             (Candidate::Rows, ..) => Portable::without_flash(modules, op)?,
             (Candidate::HipblasLt, Op::Gemm(gemm), Some(library)) => {
                 let all = library.prepare(modules, gemm)?.into_iter();
-                return Ok(all.map(|(matmul, bytes)| (Plan(Path::HipblasLt(matmul)), bytes)).collect());
+                return Ok(all.map(|(choice, bytes)| (Plan(Path::HipblasLt(choice)), bytes)).collect());
             }
             _ => return Err(Error::unsupported(format!("{candidate} does not run {}", op.name()))),
         };
@@ -115,8 +141,9 @@ impl Dispatcher {
         unsafe {
             match (&plan.0, op, &self.hipblaslt) {
                 (Path::Portable(plan), ..) => plan.launch(&self.modules, stream, op, workspace),
-                (Path::HipblasLt(matmul), Op::Gemm(gemm), Some(library)) => library
-                    .with_handle(Some(stream), |handle| handle.launch(&self.modules, stream, matmul, gemm, workspace)),
+                (Path::HipblasLt(choice), Op::Gemm(gemm), Some(library)) => {
+                    library.launch(&self.modules, stream, choice, gemm, workspace)
+                }
                 _ => Err(Error::new(Status::INVALID, "the plan was prepared for another op")),
             }
         }

@@ -4,8 +4,10 @@
 //! when a device is. It has run in emulation, and never on AMD hardware.
 
 mod card;
+mod dense_scales;
 mod device;
 mod dispatch;
+mod gemm;
 mod hip;
 mod hipblaslt;
 mod hiprtc;
@@ -14,7 +16,7 @@ mod modules;
 
 pub use device::Rocm;
 #[doc(hidden)]
-pub use {hiprtc::compile, modules::MAX_THREADS};
+pub use {gemm::MfmaGemm, hiprtc::compile, modules::MAX_THREADS};
 
 /// Its collectives, on RCCL.
 pub type Collectives = fp8_backend_gpu::Nccl<Rocm>;

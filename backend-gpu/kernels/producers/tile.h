@@ -44,15 +44,3 @@ struct ProducerBase {
   template <class S> DEVICE void start(S&) {}
   template <class S> DEVICE void finish(S&) {}
 };
-
-// The largest magnitudes at the even and at the odd places.
-DEVICE u32 largest_pair(const Eight<bf16>& x) {
-  u32 both = 0;
-  UNROLLED for (u32 pair : x.pairs) both = max_u16x2(both, pair & 0x7FFF7FFF);
-  return both;
-}
-
-template <int FORMAT, class F> DEVICE Bytes to_fp8(F value) {
-  const auto scaled = Eight<float>::from(value);
-  return {pack_fp8<FORMAT>(scaled.values), pack_fp8<FORMAT>(scaled.values + 4)};
-}

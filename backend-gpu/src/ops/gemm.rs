@@ -37,7 +37,7 @@ pub(super) fn matrix_stride(view: &View) -> u64 {
 }
 
 /// A kernel's `Operand`.
-pub(super) fn operand(view: &View) -> [u64; 8] {
+pub fn operand(view: &View) -> [u64; 8] {
     let (grid, last) = (view.scale_grid(), view.rank as usize - 1);
     let (scales, strides) = (scales_address(&view.scales), view.strides);
     [
@@ -77,47 +77,56 @@ impl Sequence {
     }
 
     pub(super) fn gemm(&mut self, op: &Gemm<View>) -> Result<()> {
-        let ([matrices, m, n], k) = (op.out.as_stack(), op.a.shape[1]);
-        self.require_tiles(op)?;
-        let addend = if op.accumulate.is_set() { Some(op.out) } else { op.addend };
-        let floats = [op.a, op.b, op.out].into_iter().chain(addend).filter(|view| !view.dtype.is_fp8());
-        let floats: Vec<_> = floats.map(packed_axis_last).collect();
-        const FILES: &[File] =
-            &[kernel_file!("operand.h"), kernel_file!("groups.h"), kernel_file!("tiles.h"), kernel_file!("gemm.cu")];
+        if op.swiglu.is_set() {
+            return Err(Error::unsupported("the portable GEMM leaves SwiGLU to a pass of its own"));
+        }
+        const FILES: &[File] = &[
+            kernel_file!("operand.h"),
+            kernel_file!("groups.h"),
+            kernel_file!("tiles.h"),
+            kernel_file!("gemm.h"),
+            kernel_file!("gemm.cu"),
+        ];
+        let [matrices, m, n] = op.out.as_stack();
         let config @ GemmConfig { tile: [tile_m, tile_n], waves: [_, waves_across], stages } = self.options.gemm;
-        self.push(
-            Launch::new("gemm", FILES, config.threads(self.geometry), vectors(&floats))
-                .constant("TILE_M", tile_m)
-                .constant("TILE_N", tile_n)
-                .constant("WAVES_ACROSS", waves_across)
-                .constant("STAGES", stages)
-                .constant("GROUPING", Grouping::of(op) as u32)
-                .scheme("A", op.a.dtype, op.a.scales)
-                .scheme("B", op.b.dtype, op.b.scales)
-                .constant("A_TRANSPOSED", !op.a.has_packed_rows())
-                .constant("B_TRANSPOSED", !op.b.has_packed_rows())
-                .constant("FAST", op.fast_accumulation.is_set())
-                .dtype("OUT", &op.out)
-                .blocks(matrices * m.div_ceil(tile_m.into()) * n.div_ceil(tile_n.into()))
-                .argument("a", operand(&op.a))
-                .argument("b", operand(&op.b))
-                .argument("out", matrix(&op.out))
-                .argument("addend", addend.as_ref().map_or([0; 2], matrix))
-                .argument("out_matrix_stride", matrix_stride(&op.out))
-                .argument("groups", groups(op.groups.as_ref()))
-                .argument("matrices", int(matrices)?)
-                .argument("m", int(m)?)
-                .argument("n", int(n)?)
-                .argument("k", int(k)?),
-        );
+        let launch = Launch::new("gemm", FILES, config.threads(self.geometry), gemm_has_vectors(op))
+            .constant("TILE_M", tile_m)
+            .constant("TILE_N", tile_n)
+            .constant("WAVES_ACROSS", waves_across)
+            .constant("STAGES", stages)
+            .constant("FAST", op.fast_accumulation.is_set())
+            .blocks(matrices * m.div_ceil(tile_m.into()) * n.div_ceil(tile_n.into()));
+        self.push(self.with_gemm_operands(launch, op)?);
         Ok(())
     }
 
-    /// Refuses what the kernel cannot take. The host then runs SwiGLU apart, or an FP8 GEMM in BF16.
+    /// Adds the constants and the first arguments that all kernels over `gemm.h` take.
+    pub fn with_gemm_operands(&self, launch: Launch, op: &Gemm<View>) -> Result<Launch> {
+        self.require_tiles(op)?;
+        let ([matrices, m, n], k) = (op.out.as_stack(), op.a.shape[1]);
+        let addend = if op.accumulate.is_set() { Some(op.out) } else { op.addend };
+        Ok(launch
+            .constant("GROUPING", Grouping::of(op) as u32)
+            .scheme("A", op.a.dtype, op.a.scales)
+            .scheme("B", op.b.dtype, op.b.scales)
+            .constant("A_TRANSPOSED", !op.a.has_packed_rows())
+            .constant("B_TRANSPOSED", !op.b.has_packed_rows())
+            .dtype("OUT", &op.out)
+            .argument("a", operand(&op.a))
+            .argument("b", operand(&op.b))
+            .argument("out", matrix(&op.out))
+            .argument("addend", addend.as_ref().map_or([0; 2], matrix))
+            .argument("out_matrix_stride", matrix_stride(&op.out))
+            .argument("groups", groups(op.groups.as_ref()))
+            .argument("matrices", int(matrices)?)
+            .argument("m", int(m)?)
+            .argument("n", int(n)?)
+            .argument("k", int(k)?))
+    }
+
+    /// Refuses what the matrix units cannot take. The host then runs an FP8 GEMM in BF16.
     fn require_tiles(&self, op: &Gemm<View>) -> Result<()> {
-        if op.swiglu.is_set() {
-            return Err(Error::unsupported("the portable GEMM leaves SwiGLU to a pass of its own"));
-        } else if !op.a.dtype.is_fp8() {
+        if !op.a.dtype.is_fp8() {
             return require_bf16(&op.a);
         }
         let by_steps = |view: &View| {
@@ -133,7 +142,14 @@ impl Sequence {
     }
 }
 
-fn packed_axis_last(mut view: View) -> View {
+/// A GEMM's `VECTORS`.
+pub fn gemm_has_vectors(op: &Gemm<View>) -> bool {
+    let floats = [op.a, op.b, op.out].into_iter().chain(op.addend).filter(|view| !view.dtype.is_fp8());
+    vectors(&floats.map(packed_axis_last).collect::<Vec<_>>())
+}
+
+/// A matrix as it lies in memory.
+pub fn packed_axis_last(mut view: View) -> View {
     if !view.has_packed_rows() {
         let last = view.rank as usize - 1;
         view.shape.swap(last - 1, last);

@@ -6,7 +6,7 @@
 mod attention;
 mod elementwise;
 mod experts;
-mod gemm;
+pub(crate) mod gemm;
 mod inspect;
 mod optimizer;
 mod outputs;
@@ -20,6 +20,7 @@ use fp8_sdk::{Error, Result};
 
 pub use self::gemm::Grouping;
 use crate::launch::Launch;
+use crate::own::Launcher;
 use crate::{GemmConfig, Geometry};
 
 /// What an op leaves open.
@@ -30,25 +31,30 @@ pub(crate) struct Options {
     /// Whether the blocks of a quantizer may wait for each other, which saves a pass.
     pub meeting: bool,
     pub gemm: GemmConfig,
+    /// A vendor's own kernels, which then take the op.
+    pub own: Option<Launcher>,
 }
 
 impl Options {
-    pub const DEFAULT: Self = Self { flash: true, meeting: true, gemm: GemmConfig::DEFAULT };
+    pub const DEFAULT: Self = Self { flash: true, meeting: true, gemm: GemmConfig::DEFAULT, own: None };
 }
 
 /// The launches of one op.
-pub(crate) struct Sequence {
-    pub launches: Vec<Launch>,
-    pub workspace_bytes: u64,
+pub struct Sequence {
+    pub(crate) launches: Vec<Launch>,
+    pub(crate) workspace_bytes: u64,
     workspace: Buffer,
     geometry: Geometry,
     options: Options,
 }
 
 impl Sequence {
-    pub fn of(op: &Op<View>, geometry: Geometry, options: Options, workspace: u64) -> Result<Self> {
+    pub(crate) fn of(op: &Op<View>, geometry: Geometry, options: Options, workspace: u64) -> Result<Self> {
         let mut sequence =
             Self { launches: Vec::new(), workspace_bytes: 0, workspace: Buffer(workspace), geometry, options };
+        if let Some(own) = options.own {
+            return own(&mut sequence, op).map(|()| sequence);
+        }
         if op.outputs().is_some() || matches!(op, Op::Amax(_)) {
             producers::require_near_rows(op)?;
         }
@@ -86,12 +92,13 @@ impl Sequence {
         Ok(sequence)
     }
 
-    fn push(&mut self, launch: Launch) {
+    /// Adds a launch.
+    pub fn push(&mut self, launch: Launch) {
         self.launches.push(launch);
     }
 
     /// Takes a packed array of f32, or of as many integers, from the workspace.
-    fn scratch(&mut self, shape: &[u64]) -> View {
+    pub fn scratch(&mut self, shape: &[u64]) -> View {
         let view = View::packed(self.workspace, self.workspace_bytes, DType::F32, shape);
         self.workspace_bytes += view.span().next_multiple_of(256);
         view

@@ -18,6 +18,7 @@ macro_rules! producer {
             &[
                 kernel_file!("groups.h"),
                 kernel_file!("scale.h"),
+                kernel_file!("casts.h"),
                 kernel_file!("producers/tile.h"),
                 $(kernel_file!($file),)+
                 kernel_file!("produce.cu"),

@@ -14,7 +14,8 @@ inline unsigned __builtin_amdgcn_workgroup_id_x() { return current->block; }
 inline int __builtin_amdgcn_readfirstlane(int value) { return value; }
 inline void __builtin_amdgcn_fence(int, const char*) {}
 inline void __builtin_amdgcn_s_barrier() { meet(true); }
-inline void __builtin_amdgcn_s_waitcnt(int) {}
+inline void __builtin_amdgcn_s_setprio(int) {}
+inline void __builtin_amdgcn_sched_barrier(int) {}
 inline void __builtin_amdgcn_s_sleep(int) {}
 #define __hip_atomic_fetch_max(at, value, order, scope) __atomic_fetch_max(at, value, order)
 #define __hip_atomic_fetch_add(at, value, order, scope) __atomic_fetch_add(at, value, order)
@@ -25,6 +26,15 @@ inline float __builtin_amdgcn_exp2f(float x) { return __builtin_exp2f(x); }
 inline float __builtin_amdgcn_rsqf(float x) { return 1 / __builtin_sqrtf(x); }
 inline float __builtin_amdgcn_rcpf(float x) { return 1 / x; }
 inline float __builtin_amdgcn_fmed3f(float x, float low, float high) { return __builtin_fminf(__builtin_fmaxf(x, low), high); }
+
+// Of a wave's four rows of 16 lanes, the first operand's odd ones change places with the second's even ones. The same for its halves.
+typedef unsigned Swapped __attribute__((ext_vector_type(2)));
+template <int WIDTH> Swapped swap_lanes(unsigned first, unsigned second, bool, bool) {
+  const Swapped other = gather(Swapped{first, second})[own_lane() ^ WIDTH];
+  return own_lane() & WIDTH ? Swapped{other[1], second} : Swapped{first, other[0]};
+}
+#define __builtin_amdgcn_permlane16_swap swap_lanes<16>
+#define __builtin_amdgcn_permlane32_swap swap_lanes<32>
 
 // An FP8 format as the hardware has it, apart from what the kernels believe.
 struct Encoding {

@@ -5,4 +5,5 @@ extern "C" const char* const assembly_texts[] = {nullptr};
 extern "C" void entry(const Lane* lane, const Arguments* arguments) {
   current = lane;
   run(*arguments, *(Shared*)lane->shared);
+  end_accesses();
 }

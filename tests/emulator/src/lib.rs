@@ -15,8 +15,9 @@ use std::ffi::CStr;
 use std::ptr;
 use std::sync::Mutex;
 
+use fp8_backend_gpu::own::Launcher;
 use fp8_backend_gpu::{GemmConfig, Kernel, Plan};
-use fp8_core::abi::{Buffer, DeviceInfo, DeviceOptions, Event, Name, Op, Stream, View};
+use fp8_core::abi::{Buffer, DeviceInfo, DeviceOptions, Event, Name, Op, Status, Stream, View};
 use fp8_core::{Flavor, ScaleLayout};
 use fp8_sdk::{Backend, Error, Result};
 pub use program::{Program, Target, clang, run_clang};
@@ -33,6 +34,11 @@ pub trait Chip: Send + Sync + 'static {
     /// That of all its GEMMs, since nothing is timed.
     fn gemm_config() -> GemmConfig {
         GemmConfig::DEFAULT
+    }
+
+    /// A vendor's own kernels. They get every op, and what they refuse goes to the portable ones.
+    fn own_kernels() -> Option<Launcher> {
+        None
     }
 
     /// Changes a kernel's source before it is compiled, to plant a fault.
@@ -137,7 +143,10 @@ impl<C: Chip> Backend for Emulator<C> {
     }
 
     fn prepare(&self, op: &Op<View>) -> Result<(Self::Plan, u64)> {
-        Plan::with_gemm_config(&self.0, op, C::gemm_config()).map(|(plan, bytes)| (EmulatedPlan(plan), bytes))
+        let own = C::own_kernels().map(|own| Plan::with_own(&self.0, op, own));
+        let taken = own.filter(|plan| !matches!(plan, Err(error) if error.status() == Status::UNSUPPORTED));
+        let (plan, bytes) = taken.unwrap_or_else(|| Plan::with_gemm_config(&self.0, op, C::gemm_config()))?;
+        Ok((EmulatedPlan(plan), bytes))
     }
 
     unsafe fn launch(&self, stream: Stream, plan: &Self::Plan, op: &Op<View>, workspace: Option<&View>) -> Result<()> {

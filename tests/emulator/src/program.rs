@@ -83,7 +83,8 @@ impl Target {
         // Unrolled and inlined as for a GPU, a kernel takes many seconds to compile.
         let source = source.replace("_Pragma(\"unroll\")", "").replace(", always_inline", "");
         let start = format!("constexpr int HOST_LANES = {};\n{}", self.lanes(), include_str!("fiber.h"));
-        let (cuda, amd, entry) = (include_str!("cuda.h"), include_str!("amd.h"), include_str!("entry.h"));
+        let (cuda, entry) = (include_str!("cuda.h"), include_str!("entry.h"));
+        let amd = concat!(include_str!("amd.h"), include_str!("amd_buffers.h"));
         let whole = match self {
             Self::Sm(number) => {
                 let expanded = clang(&format!("{start}#define __CUDA_ARCH__ {number}0\n{cuda}{source}"), "-x c++ -E")?;

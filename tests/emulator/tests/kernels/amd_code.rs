@@ -81,7 +81,7 @@ pub fn faults(kernel: &Kernel, assembly: &str, target: Target) -> Vec<String> {
         _ => ["v_mfma_f32_16x16x32_bf16", "_f32_16x16x128_f8f6f4"],
     };
     let mut wanted = match kernel.name() {
-        "gemm" => vec![if constant("A") > 4 { fp8 } else { bf16 }],
+        "gemm" | "mfma_gemm" => vec![if constant("A") > 4 { fp8 } else { bf16 }],
         "flash_attention" => vec![bf16],
         _ => Vec::new(),
     };

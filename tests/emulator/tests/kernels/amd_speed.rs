@@ -7,7 +7,8 @@ use std::process::Command;
 use std::{env, fs};
 
 use fp8_backend_gpu::{Kernel, Plan, Platform};
-use fp8_core::abi::{Attention, AttentionBackward, Gemm, Op, View};
+use fp8_backend_rocm::MfmaGemm;
+use fp8_core::abi::{Attention, AttentionBackward, Gemm, Op, Outputs, View};
 use fp8_core::{DType, Recipe};
 use fp8_emulator::Target;
 use serde_json::Value;
@@ -93,4 +94,83 @@ fn the_model_finds_the_known_clocks_of_the_portable_kernels() {
         // That share is of the softmax and the MFMAs alone, and the model also counts the moving of keys and values.
         forward.assert_within("allows", attention_share - 0.1, attention_share);
     }
+}
+
+/// Those of a recipe's linear layers, dense or grouped, with their names.
+fn gemms_of_training(target: Target, recipe: Recipe, grouped: bool) -> Vec<(&'static str, Gemm<View>)> {
+    let products = if grouped { recipe.products().grouped() } else { recipe.products() };
+    let (square, groups) = (&[4096, 4096][..], grouped.then(|| plain(DType::I32, &[8, 2])));
+    let stack = if grouped { &[8, 4096, 4096] } else { square };
+    let operand = |how: Option<_>, shape: &[u64], transposed: bool| {
+        let mut view = how.map_or(plain(DType::BF16, shape), |how| quantized(target, how, shape));
+        if transposed && how.is_none() {
+            view.strides.swap(shape.len() - 2, shape.len() - 1);
+        }
+        view
+    };
+    let gemm = |product: Option<fp8_core::Product>, transposes: [bool; 2], b_shape, out| {
+        let [a, b] = [product.map(|product| product.a), product.map(|product| product.b)];
+        Gemm::new(operand(a, square, transposes[0]), operand(b, b_shape, transposes[1]), out).groups(groups)
+    };
+    let out = plain(DType::BF16, square);
+    let forward = gemm(products.forward, [false; 2], stack, out);
+    let weight_gradient = |dtype| gemm(products.weight_gradient, [true; 2], square, plain(dtype, stack));
+    let mut all = vec![
+        ("forward", forward),
+        ("input_gradient", gemm(products.input_gradient, [false, true], stack, out)),
+        ("weight_gradient", weight_gradient(DType::F32)),
+        ("added_weight_gradient", weight_gradient(DType::F32).accumulate(true)),
+        ("added_bf16_weight_gradient", weight_gradient(DType::BF16).accumulate(true)),
+    ];
+    all.extend((!grouped).then(|| ("residual", forward.addend(Some(out)))));
+    if let Some(product) = products.forward.filter(|product| product.a.scaling.unit.columns > 0) {
+        let kept = quantized(target, Recipe::Tilewise.products().forward.unwrap().a, square);
+        let outputs = Outputs { rows: Some(quantized(target, product.a, &[4096, 2048])), ..Outputs::default() };
+        all.push(("swiglu", forward.swiglu(true).scratch(true).image(Some(kept)).outputs(outputs)));
+    }
+    all
+}
+
+fn assert_gemms_keep_the_matrix_units_busy(target: Target) {
+    let mut recipes = vec![Recipe::Tilewise, Recipe::Tensorwise, Recipe::Rowwise, Recipe::Blockwise, Recipe::Bf16];
+    recipes.extend((target == Target::Gfx950).then_some(Recipe::Mxfp8));
+    let mut seen = Vec::new();
+    for (recipe, grouped) in recipes.into_iter().flat_map(|recipe| [(recipe, false), (recipe, true)]) {
+        // The short tile has half the accumulators, and is for experts.
+        let tiles = &MfmaGemm::ALL[..if grouped && recipe == Recipe::Tilewise { 2 } else { 1 }];
+        for (&tile, (pass, op)) in tiles
+            .iter()
+            .flat_map(|tile| gemms_of_training(target, recipe, grouped).into_iter().map(move |gemm| (tile, gemm)))
+        {
+            let kernel =
+                Listing::of(target, |runtime| Plan::with_own(runtime, &op.into(), tile.launcher())).unwrap().remove(0);
+            if seen.contains(&kernel) {
+                continue;
+            }
+            let name = format!("{tile}-{recipe}-{}{pass}", if grouped { "grouped_" } else { "" });
+            for &compiler in Compiler::all(target) {
+                let gemm = Figures::of(&name, &kernel, target, compiler);
+                gemm.assert_within("drains_in_loop", 0.0, 0.0);
+                gemm.assert_within("drains_between_stores", 0.0, 0.0);
+                gemm.assert_within("with_waits", 1.0, 1.0);
+                // The weight gradient of `blockwise` has a scale for each row of both operands.
+                if tile == MfmaGemm::Rows256 && recipe != Recipe::Blockwise {
+                    gemm.assert_within("lds", 0.0, 0.65 * gemm.get("mfma"));
+                }
+            }
+            seen.push(kernel);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs Clang 22 and 20, hipRTC, and FP8_TEST_PYTHON"]
+fn the_gemms_of_training_keep_the_matrix_units_of_gfx942_busy() {
+    assert_gemms_keep_the_matrix_units_busy(Target::Gfx942);
+}
+
+#[test]
+#[ignore = "needs Clang 22 and 20, and FP8_TEST_PYTHON"]
+fn the_gemms_of_training_keep_the_matrix_units_of_gfx950_busy() {
+    assert_gemms_keep_the_matrix_units_busy(Target::Gfx950);
 }

@@ -2,7 +2,7 @@
 
 use fp8_emulator::Chip;
 
-fn is_caught<C: Chip>(cases: &str) -> bool {
+pub fn is_caught<C: Chip>(cases: &str) -> bool {
     // A text that is not there changes nothing, and a source that does not compile fails for another reason.
     let wrong = |outcome: fp8_conformance::Outcome| outcome.is_failed() && !outcome.to_string().contains("error:");
     crate::check::<C>(cases, false).take(12).any(|(_, outcome)| wrong(outcome))

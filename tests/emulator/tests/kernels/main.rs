@@ -2,7 +2,7 @@
 
 /// A chip, with texts of the kernels' source that are replaced.
 macro_rules! chip {
-    ($name:ident, $target:expr, $layout:ident $(, $from:expr => $to:expr)*) => {
+    ($name:ident, $target:expr, $layout:ident $(with $own:expr)? $(, $from:expr => $to:expr)*) => {
         struct $name;
         impl fp8_emulator::Chip for $name {
             const TARGET: fp8_emulator::Target = {
@@ -10,6 +10,9 @@ macro_rules! chip {
                 $target
             };
             const SCALE_LAYOUT: fp8_core::ScaleLayout = fp8_core::ScaleLayout::$layout;
+            $(fn own_kernels() -> Option<fp8_backend_gpu::own::Launcher> {
+                Some($own)
+            })?
             fn edit(source: String) -> String {
                 source$(.replace($from, $to))*
             }
@@ -19,6 +22,7 @@ macro_rules! chip {
 
 mod amd;
 mod amd_code;
+mod amd_gemm;
 mod amd_speed;
 mod faults;
 mod gemm_configs;

@@ -152,3 +152,26 @@ fn a_self_check_holds_until_hip_is_patched() {
     assert!(has_failed(1, "32_fp8_fp8(x, y=>32_fp8_fp8(y, x") && has_failed(1, ""));
     assert!(!has_failed(2, ""));
 }
+
+#[test]
+#[ignore = "needs Clang"]
+fn hipblaslt_gets_mx_scales_row_by_row() {
+    let sandbox = Sandbox::default();
+    symlink(library("fp8_stand_in"), sandbox.path("libhipblaslt.so.1")).unwrap();
+    let command = on(&sandbox, "gfx950", "check --verbose gemm/mxfp8/weight_gradient/bf16/32x272x256");
+    let output = command.env("FP8_CACHE", sandbox.path("cache")).env("STAND_IN_FAULT", "{0, quarter}=>{0, 0}").exits(0);
+    assert!(output.stderr.contains("gemm by MFMA") && !output.stderr.contains("by hipBLASLt"), "{}", output.stderr);
+    assert!(!(output.stdout + &output.stderr).contains("emulated)"));
+}
+
+/// These GEMMs are too small to take it unasked.
+#[test]
+#[ignore = "needs Clang"]
+fn amds_own_gemm_passes_its_self_checks_and_gives_way_if_it_fails_them() {
+    let sandbox = Sandbox::default();
+    let check = |gpu, cases| on(&sandbox, gpu, &format!("check --json {cases}")).env("FP8_GEMM_CONFIG", "256x256");
+    passes_the_check(check("gfx950", "gemm/tilewise/grouped/forward/uneven gemm/tilewise/with_swiglu/non_finite"));
+    let faulty = check("gfx942", "gemm/tilewise/whole_tiles").env("FP8_CACHE", sandbox.path("cache"));
+    let stderr = faulty.env("STAND_IN_FAULT", "add_to(1, 0,=>add_to(0, 0,").exits(0).stderr;
+    assert!(stderr.contains("gemm by MFMA 256x256 failed its self-check"), "{stderr}");
+}

@@ -1,0 +1,22 @@
+// What the portable GEMM and AMD's own share: what their constants imply, and the order of tiles.
+
+enum { DENSE, GROUPED_ROWS, GROUPED_K };
+constexpr bool FP8 = A >= E4M3FN;
+constexpr int DEPTH = FP8 ? 128 : 64;  // The values of K in a step.
+
+// Whether a scale changes from step to step, and so needs each step's accumulators apart from the others'.
+constexpr bool A_BY_STEP = A_ACROSS == DEPTH || (A_ACROSS == GROUP && GROUPING != GROUPED_K);
+constexpr bool B_BY_STEP = B_ACROSS == DEPTH || (B_ACROSS == GROUP && GROUPING != GROUPED_K);
+
+struct Place { int matrix, top, left; };
+
+// Each die takes 32 tiles in a row, which in a band eight tiles high share most of their operands in its cache.
+// `p` has the `matrices`, `m` and `n` that the grid covers.
+template <class Sizes> DEVICE Place own_place(const Sizes& p) {
+  constexpr u32 RUN = 32, ROUND = DIES * RUN, BAND = 8;
+  const u32 down = ceil_div(p.m, TILE_M), across = ceil_div(p.n, TILE_N), id = block_index();
+  const u32 tile = id / ROUND == p.matrices * down * across / ROUND ? id : id - id % ROUND + id % DIES * RUN + id / DIES % RUN;
+  const u32 band = tile % (down * across) / (BAND * across) * BAND, height = lesser(down - band, BAND);
+  const u32 place = tile % (down * across) - band * across;
+  return {(int)(tile / (down * across)), (int)(band + place % height) * TILE_M, (int)(place / height) * TILE_N};
+}
