@@ -8,6 +8,7 @@ pub use crate::kernel::File;
 use crate::kernel::kernel_file;
 pub use crate::launch::{Argument, Launch, int, matrix, vectors};
 pub use crate::ops::Sequence;
+pub use crate::ops::attention::with_attention_operands;
 pub use crate::ops::gemm::{gemm_has_vectors, operand, packed_axis_last};
 
 /// Adds the launches of an op to a sequence, or refuses it.
@@ -23,3 +24,7 @@ pub const GEMM_HEADERS: [File; 7] = [
     kernel_file!("casts.h"),
     kernel_file!("gemm.h"),
 ];
+
+/// What attention builds on.
+pub const ATTENTION_HEADERS: [File; 3] =
+    [kernel_file!("tiles.h"), kernel_file!("sequences.h"), kernel_file!("attention.h")];

@@ -21,12 +21,14 @@ DEVICE Descriptor buffer_of_rows(const void* first, int rows, u32 stride, int ro
 #ifdef __AMDGPU__
 // LLVM's own intrinsics, since Clang has had builtins for them only from version 19 on.
 #define INTRINSIC(name) __asm("llvm.amdgcn.raw.buffer." name)
+__attribute__((device)) u16 raw_load_2(Descriptor, u32 offset, u32, u32) INTRINSIC("load.i16");
 __attribute__((device)) u32 raw_load_4(Descriptor, u32 offset, u32, u32) INTRINSIC("load.i32");
 __attribute__((device)) Vector<u32, 4> raw_load_16(Descriptor, u32 offset, u32, u32) INTRINSIC("load.v4i32");
 __attribute__((device)) void raw_store(u8, Descriptor, u32 offset, u32, u32) INTRINSIC("store.i8");
 __attribute__((device)) void raw_store(u32, Descriptor, u32 offset, u32, u32) INTRINSIC("store.i32");
 __attribute__((device)) void raw_store(Vector<u32, 2>, Descriptor, u32 offset, u32, u32) INTRINSIC("store.v2i32");
 __attribute__((device)) void raw_store(Vector<u32, 4>, Descriptor, u32 offset, u32, u32) INTRINSIC("store.v4i32");
+__attribute__((device)) float raw_add(float, Descriptor, u32 offset, u32, u32) INTRINSIC("atomic.fadd.f32");
 
 // Loads a T for each lane straight to LDS, where the wave's lie side by side from `to` on. Only `await_memory` waits for it.
 // This is assembly because LLVM would wait for all such loads before any access to LDS. It then knows nothing of the
@@ -44,7 +46,8 @@ template <class T> DEVICE void load_to_lds(T* to, Descriptor from, u32 offset) {
 template <class T> struct Pair { T first, second; };
 
 template <class T> DEVICE T load_from(Descriptor buffer, u32 offset) {
-  if constexpr (sizeof(T) == 4) return __builtin_bit_cast(T, raw_load_4(buffer, offset, 0, 0));
+  if constexpr (sizeof(T) == 2) return raw_load_2(buffer, offset, 0, 0);
+  else if constexpr (sizeof(T) == 4) return __builtin_bit_cast(T, raw_load_4(buffer, offset, 0, 0));
   else if constexpr (sizeof(T) == 16) return __builtin_bit_cast(T, raw_load_16(buffer, offset, 0, 0));
   else return __builtin_bit_cast(T, (Pair<Chunk>{load_from<Chunk>(buffer, offset), load_from<Chunk>(buffer, offset + 16)}));
 }
@@ -59,3 +62,6 @@ template <class T> DEVICE void store_to(Descriptor buffer, u32 offset, const T& 
     store_to(buffer, offset, chunks.first), store_to(buffer, offset + 16, chunks.second);
   }
 }
+
+// Atomically.
+DEVICE void add_to(Descriptor buffer, u32 offset, float value) { raw_add(value, buffer, offset, 0, 0); }

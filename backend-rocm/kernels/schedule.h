@@ -8,6 +8,8 @@ constexpr bool GFX950 = false;
 
 // No instruction is moved across this.
 DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
+// The same, but vector and scalar arithmetic may cross, to fill the time of MFMAs.
+DEVICE void keep_order_of_reads() { __builtin_amdgcn_sched_barrier(0x406); }
 
 #ifdef __AMDGPU__
 // The value is in its registers by here, whole, and not paired with another in a packed instruction.

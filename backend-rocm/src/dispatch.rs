@@ -13,7 +13,7 @@ use crate::gemm::{self, MfmaGemm};
 use crate::hip::Hip;
 use crate::hipblaslt::{Choice, Hipblaslt};
 use crate::modules::Modules;
-use crate::{Rocm, dense_scales};
+use crate::{Rocm, attention, dense_scales};
 
 /// A prepared op.
 pub struct Plan(Path);
@@ -27,6 +27,7 @@ enum Path {
 #[derive(Clone, Copy)]
 enum Candidate {
     Portable,
+    OwnAttention,
     /// The portable attention on the matrix units.
     Flash,
     PortableGemm(GemmConfig),
@@ -42,6 +43,7 @@ impl fmt::Display for Candidate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Portable => f.write_str("our kernel"),
+            Self::OwnAttention => f.write_str("MFMA 32x32"),
             Self::Flash => f.write_str("MFMA"),
             Self::PortableGemm(config) => write!(f, "MFMA {config}"),
             Self::OwnGemm(tile) => write!(f, "MFMA {tile}"),
@@ -60,6 +62,7 @@ pub(crate) struct Dispatcher {
     gemm_configs: Vec<GemmConfig>,
     /// The tile of our own GEMM that `FP8_GEMM_CONFIG` names, for GEMMs of any size.
     forced_tile: Option<MfmaGemm>,
+    deterministic: bool,
 }
 
 impl Dispatcher {
@@ -73,7 +76,12 @@ impl Dispatcher {
         let units = card.geometry.multiprocessors;
         let machine = format!("{name} ({target}, {units} CUs) with HIP {major}.{minor}.{patch}{library}");
         let chooser = Chooser::new(machine, false, !options.deterministic.is_set()).checking_exchanges();
-        let sources: Vec<_> = gemm::FILES.iter().chain(&dense_scales::FILES).map(|file| file.text).collect();
+        let sources: Vec<_> = gemm::FILES
+            .iter()
+            .chain(&dense_scales::FILES)
+            .chain(attention::FILES.into_iter().flatten())
+            .map(|file| file.text)
+            .collect();
         let chooser = chooser.with_sources(&sources);
         let forced_tile = MfmaGemm::ALL.into_iter().find(|tile| Some(tile.to_string()) == GemmConfig::forced());
         let gemm_configs = match forced_tile {
@@ -83,7 +91,14 @@ impl Dispatcher {
                 Error::unsupported(format!("{refusal}, {tall}, {short}"))
             })?,
         };
-        Ok(Self { modules, hipblaslt, chooser, gemm_configs, forced_tile })
+        Ok(Self {
+            modules,
+            hipblaslt,
+            chooser,
+            gemm_configs,
+            forced_tile,
+            deterministic: options.deterministic.is_set(),
+        })
     }
 
     /// Small GEMMs keep the portable kernel, whose smaller tiles fill more compute units.
@@ -99,10 +114,20 @@ impl Dispatcher {
         }
     }
 
+    fn attention_tiers(&self, op: &Op<View>) -> Vec<Vec<Candidate>> {
+        use Candidate::{Flash, OwnAttention, Rows};
+        match op {
+            Op::Attention(op) if op.positions.is_some() => vec![vec![Rows]],
+            Op::AttentionBackward(_) if self.deterministic => vec![vec![Flash], vec![Rows]],
+            _ if self.chooser.autotunes(op) => vec![vec![OwnAttention, Flash], vec![Rows]],
+            _ => vec![vec![OwnAttention], vec![Flash], vec![Rows]],
+        }
+    }
+
     pub fn prepare(&self, device: &Rocm, op: &Op<View>) -> Result<(Plan, u64)> {
         let tiers = match op {
             Op::Gemm(_) => self.gemm_tiers(op),
-            Op::Attention(_) | Op::AttentionBackward(_) => vec![vec![Candidate::Flash], vec![Candidate::Rows]],
+            Op::Attention(_) | Op::AttentionBackward(_) => self.attention_tiers(op),
             Op::Quantize(_) | Op::SwiGlu(_) => vec![vec![Candidate::Portable], vec![Candidate::TwoPasses]],
             _ => vec![vec![Candidate::Portable]],
         };
@@ -117,6 +142,7 @@ impl Dispatcher {
             (Candidate::TwoPasses, ..) => Portable::in_two_passes(modules, op)?,
             (Candidate::PortableGemm(config), ..) => Portable::with_gemm_config(modules, op, config)?,
             (Candidate::OwnGemm(tile), ..) => Portable::with_own(modules, op, tile.launcher())?,
+            (Candidate::OwnAttention, ..) => Portable::with_own(modules, op, attention::launch_attention)?,
             (Candidate::Rows, ..) => Portable::without_flash(modules, op)?,
             (Candidate::HipblasLt, Op::Gemm(gemm), Some(library)) => {
                 let all = library.prepare(modules, gemm)?.into_iter();

@@ -3,6 +3,7 @@
 //! Link it with `use fp8_backend_rocm as _;`. Building needs no ROCm: the HIP runtime, hipRTC and hipBLASLt are opened
 //! when a device is. It has run in emulation, and never on AMD hardware.
 
+mod attention;
 mod card;
 mod dense_scales;
 mod device;
@@ -16,7 +17,7 @@ mod modules;
 
 pub use device::Rocm;
 #[doc(hidden)]
-pub use {gemm::MfmaGemm, hiprtc::compile, modules::MAX_THREADS};
+pub use {attention::launch_attention, gemm::MfmaGemm, hiprtc::compile, modules::MAX_THREADS};
 
 /// Its collectives, on RCCL.
 pub type Collectives = fp8_backend_gpu::Nccl<Rocm>;

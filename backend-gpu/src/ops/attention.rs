@@ -52,7 +52,6 @@ impl Sequence {
         if size.max(value_size) > MAX_HEAD_SIZE {
             return Err(Error::unsupported(format!("GPU attention takes heads of up to {MAX_HEAD_SIZE} values")));
         }
-        let [grad_out, grad_q, grad_k, grad_v] = gradients;
         let (owned_heads, owned_tokens) = match pass {
             Pass::Forward | Pass::QueryGradient => (heads, queries),
             Pass::KeyGradient | Pass::ValueGradient => (kv_heads, keys),
@@ -72,36 +71,46 @@ impl Sequence {
         } else {
             const FILES: &[File] =
                 &[kernel_file!("sequences.h"), kernel_file!("attention.h"), kernel_file!("row_attention.cu")];
-            let vectors = vectors([&op.q, &op.k, &op.v, &op.out, grad_out]);
+            let vectors = vectors([&op.q, &op.k, &op.v, &op.out, gradients[0]]);
             Launch::new("row_attention", FILES, 128, vectors).blocks(batch * owned_heads * owned_tokens)
         };
-        let by_head = |view: &View| [address(view), view.strides[0], view.strides[1], view.strides[2]];
-        self.push(
-            launch
-                .constant("PASS", pass as u32)
-                .constant("DOCUMENTS", op.documents.is_some())
-                .argument("q", by_head(&op.q))
-                .argument("k", by_head(&op.k))
-                .argument("v", by_head(&op.v))
-                .argument("out", by_head(&op.out))
-                .argument("grad_out", by_head(grad_out))
-                .argument("grad_q", by_head(grad_q))
-                .argument("grad_k", by_head(grad_k))
-                .argument("grad_v", by_head(grad_v))
-                .argument("log_sum_exp", address(&op.log_sum_exp))
-                .argument("deltas", deltas)
-                .argument("positions", address_or_null(&op.positions))
-                .argument("documents", address_or_null(&op.documents))
-                .argument("entries", int(op.documents.map_or(0, |table| table.shape[0]))?)
-                .argument("batch", int(batch)?)
-                .argument("queries", int(queries)?)
-                .argument("keys", int(keys)?)
-                .argument("heads", int(heads)?)
-                .argument("kv_heads", int(kv_heads)?)
-                .argument("size", int(size)?)
-                .argument("value_size", int(value_size)?)
-                .argument("scale", op.score_scale()),
-        );
+        self.push(with_attention_operands(launch.constant("PASS", pass as u32), op, gradients, deltas)?);
         Ok(())
     }
+}
+
+/// Adds what all kernels over `attention.h` take. `gradients` are those of the result, the queries, the keys and the
+/// values, and `deltas` is an address in the workspace.
+pub fn with_attention_operands(
+    launch: Launch,
+    op: &Attention<View>,
+    gradients: [&View; 4],
+    deltas: u64,
+) -> Result<Launch> {
+    let ([batch, queries, heads, size], [_, keys, kv_heads, value_size]) = (op.q.shape, op.v.shape);
+    let [grad_out, grad_q, grad_k, grad_v] = gradients;
+    let by_head = |view: &View| [address(view), view.strides[0], view.strides[1], view.strides[2]];
+    Ok(launch
+        .constant("DOCUMENTS", op.documents.is_some())
+        .argument("q", by_head(&op.q))
+        .argument("k", by_head(&op.k))
+        .argument("v", by_head(&op.v))
+        .argument("out", by_head(&op.out))
+        .argument("grad_out", by_head(grad_out))
+        .argument("grad_q", by_head(grad_q))
+        .argument("grad_k", by_head(grad_k))
+        .argument("grad_v", by_head(grad_v))
+        .argument("log_sum_exp", address(&op.log_sum_exp))
+        .argument("deltas", deltas)
+        .argument("positions", address_or_null(&op.positions))
+        .argument("documents", address_or_null(&op.documents))
+        .argument("entries", int(op.documents.map_or(0, |table| table.shape[0]))?)
+        .argument("batch", int(batch)?)
+        .argument("queries", int(queries)?)
+        .argument("keys", int(keys)?)
+        .argument("heads", int(heads)?)
+        .argument("kv_heads", int(kv_heads)?)
+        .argument("size", int(size)?)
+        .argument("value_size", int(value_size)?)
+        .argument("scale", op.score_scale()))
 }

@@ -3,7 +3,7 @@
 //! The same code runs when an op is prepared, to learn which kernels and how much workspace it needs, and when it is
 //! launched, to fill in the addresses. So the two cannot disagree.
 
-mod attention;
+pub(crate) mod attention;
 mod elementwise;
 mod experts;
 pub(crate) mod gemm;

@@ -36,6 +36,22 @@ template <int WIDTH> Swapped swap_lanes(unsigned first, unsigned second, bool, b
 #define __builtin_amdgcn_permlane16_swap swap_lanes<16>
 #define __builtin_amdgcn_permlane32_swap swap_lanes<32>
 
+// Each byte of the selector picks one of the eight, of which `low` has the first four.
+inline unsigned __builtin_amdgcn_perm(unsigned high, unsigned low, unsigned selector) {
+  unsigned picked = 0;
+  for (int i = 0; i < 4; ++i) picked |= (((unsigned long)high << 32 | low) >> 8 * (selector >> 8 * i & 0xFF) & 0xFF) << 8 * i;
+  return picked;
+}
+
+// `ds_read_b64_tr_b16`: 16 lanes point to the quarters of four rows of 16 values, and each gets a column.
+inline Swapped read_transposing(void* at) {
+  typedef unsigned short Four __attribute__((ext_vector_type(4)));
+  const Four* const all = gather(*(const Four*)at) + own_lane() / 16 * 16;
+  Four column;
+  for (int row = 0; row < 4; ++row) column[row] = all[4 * row + own_lane() % 16 / 4][own_lane() % 4];
+  return __builtin_bit_cast(Swapped, column);
+}
+
 // An FP8 format as the hardware has it, apart from what the kernels believe.
 struct Encoding {
   bool e4m3, fnuz;
@@ -135,8 +151,25 @@ template <bool A_E4M3, bool B_E4M3> Results mfma_fp8(long a, long b, Results c, 
 #define __builtin_amdgcn_mfma_f32_16x16x32_bf8_fp8 mfma_fp8<false, true>
 #define __builtin_amdgcn_mfma_f32_16x16x32_bf8_bf8 mfma_fp8<false, false>
 
+// Lane l has half l / 32 of row l % 32 of A and of that column of B. Its result r is in that column of D, in row
+// 8 * (r / 4) + 4 * (l / 32) + r % 4.
+typedef float Results32 __attribute__((ext_vector_type(16)));
+template <class T> __attribute__((noinline)) Results32 mfma_32x32(T a, T b, Results32 c, int, int, int) {
+  using Half = Share<sizeof(T) / 2>;
+  struct Operands { Half a, b; };
+  const Operands* const all = gather(Operands{Half::of_bf16(&a), Half::of_bf16(&b)});
+  float sums[16];
+  for (int r = 0; r < 16; ++r) {
+    const int row = r / 4 * 8 + own_lane() / 32 * 4 + r % 4, column = own_lane() % 32;
+    sums[r] = c[r] + all[row].a.dot(all[column].b) + all[32 + row].a.dot(all[32 + column].b);
+  }
+  return __builtin_bit_cast(Results32, sums);
+}
+#define __builtin_amdgcn_mfma_f32_32x32x8bf16_1k mfma_32x32
+
 #ifdef __gfx950__
 #define __builtin_amdgcn_mfma_f32_16x16x32_bf16 mfma_bf16
+#define __builtin_amdgcn_mfma_f32_32x32x16_bf16 mfma_32x32
 template <class T>
 Results mfma_scaled(bool has_scales, T a, T b, Results c, int a_format, int b_format, int a_byte, int a_scales, int b_byte, int b_scales) {
   return mfma(Share<32>::of_fp8(&a, {a_format == 0, false}), Share<32>::of_fp8(&b, {b_format == 0, false}), c,

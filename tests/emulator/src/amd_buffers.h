@@ -45,12 +45,17 @@ template <class T> T raw_load(Words buffer, unsigned offset, unsigned, unsigned)
   in_flight[current->thread].issue();
   return read_buffer<T>(buffer, offset);
 }
+#define raw_load_2 raw_load<unsigned short>
 #define raw_load_4 raw_load<unsigned>
 #define raw_load_16 raw_load<Words>
 
 template <class T> void raw_store(T value, Words buffer, unsigned offset, unsigned, unsigned) {
   in_flight[current->thread].issue();
   if (char* const at = in_buffer(buffer, offset, sizeof(T))) *(T*)at = value;
+}
+
+inline void raw_add(float value, Words buffer, unsigned offset, unsigned, unsigned) {
+  raw_store(read_buffer<float>(buffer, offset) + value, buffer, offset, 0, 0);
 }
 
 template <class T> void load_to_lds(T* to, Words buffer, unsigned offset) {

@@ -83,6 +83,7 @@ pub fn faults(kernel: &Kernel, assembly: &str, target: Target) -> Vec<String> {
     let mut wanted = match kernel.name() {
         "gemm" | "mfma_gemm" => vec![if constant("A") > 4 { fp8 } else { bf16 }],
         "flash_attention" => vec![bf16],
+        "attention_forward" | "attention_backward" => vec!["v_mfma_f32_32x32x"],
         _ => Vec::new(),
     };
     for format in ["ROWS", "TRANSPOSED"].map(constant).into_iter().filter(|&format| format > 4 && constant("PASS") != 1)
@@ -183,6 +184,11 @@ fn faults_that_only_the_compiled_code_has_are_caught() {
         let source = kernel.source(Platform::Amd);
         assert_eq!([found(&source), found(&source.replace(from, to))], [vec![], vec![fault]]);
     }
+
+    let kernel = Listing::of(TARGET, |runtime| Plan::new(runtime, &gemm)).unwrap().remove(0);
+    let cramped = kernel.source(Platform::Amd).replace("((global, ", "((global, amdgpu_num_vgpr(24), ");
+    let found = faults(&kernel, &Compiler::Clang20.assembly(&cramped, TARGET), TARGET);
+    assert!(SPILLS.iter().all(|key| found.iter().any(|fault| fault.starts_with(key))), "{found:?}");
 }
 
 #[test]

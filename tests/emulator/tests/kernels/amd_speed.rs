@@ -7,7 +7,7 @@ use std::process::Command;
 use std::{env, fs};
 
 use fp8_backend_gpu::{Kernel, Plan, Platform};
-use fp8_backend_rocm::MfmaGemm;
+use fp8_backend_rocm::{MfmaGemm, launch_attention};
 use fp8_core::abi::{Attention, AttentionBackward, Gemm, Op, Outputs, View};
 use fp8_core::{DType, Recipe};
 use fp8_emulator::Target;
@@ -83,12 +83,14 @@ fn the_model_finds_the_known_clocks_of_the_portable_kernels() {
                 gemm.assert_within("lds", lds, if compiler == Compiler::Clang22 { lds } else { 1.5 * lds });
                 // Its scales are loaded behind the next tile, and then awaited at once.
                 assert_eq!(gemm.get("wait") > 300.0, waits, "{}", gemm.0);
+                gemm.assert_within("drains_in_loop", 1.0, 2.0);
                 gemm.assert_within("drains_between_stores", 7.0, 7.0);
             }
         }
         let passes = ["forward", "query_gradient", "key_gradient", "value_gradient"].iter().zip(attention(target));
-        let figures =
-            passes.map(|(pass, kernel)| Figures::of(&format!("attention-{pass}"), &kernel, target, Compiler::Clang22));
+        let figures = passes.map(|(pass, kernel)| {
+            Figures::of(&format!("portable-attention_{pass}"), &kernel, target, Compiler::Clang22)
+        });
         let forward = &figures.collect::<Vec<_>>()[0];
         assert_eq!(forward.get("mfma"), 2.0 * mfma);
         // That share is of the softmax and the MFMAs alone, and the model also counts the moving of keys and values.
@@ -173,4 +175,52 @@ fn the_gemms_of_training_keep_the_matrix_units_of_gfx942_busy() {
 #[ignore = "needs Clang 22 and 20, and FP8_TEST_PYTHON"]
 fn the_gemms_of_training_keep_the_matrix_units_of_gfx950_busy() {
     assert_gemms_keep_the_matrix_units_busy(Target::Gfx950);
+}
+
+#[test]
+#[ignore = "needs Clang 22 and 20, and hipRTC"]
+fn the_kernels_before_and_after_attentions_backward_pass_compile() {
+    let (heads, sums) = (plain(DType::BF16, &[1, 256, 2, 128]), plain(DType::F32, &[1, 2, 256]));
+    let op = AttentionBackward::new(heads, heads, heads, heads, sums, heads, heads, heads, heads).into();
+    for target in [Target::Gfx942, Target::Gfx950] {
+        let kernels = Listing::of(target, |runtime| Plan::with_own(runtime, &op, launch_attention)).unwrap();
+        for kernel in [&kernels[0], &kernels[2]] {
+            for compiler in Compiler::all(target) {
+                let assembly = compiler.assembly(&kernel.source(Platform::Amd), target);
+                assert_eq!(faults(kernel, &assembly, target), [""; 0], "{compiler:?}");
+            }
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs Clang 22 and 20, hipRTC, and FP8_TEST_PYTHON"]
+fn attention_keeps_the_matrix_units_busy() {
+    let heads = |count, size| plain(DType::BF16, &[1, 8192, count, size]);
+    let (sums, table) = (plain(DType::F32, &[1, 32, 8192]), plain(DType::I32, &[9]));
+    for (target, least) in [(Target::Gfx942, 0.8), (Target::Gfx950, 0.65)] {
+        for (size, value_size, documents) in [
+            (128, 128, None),
+            (128, 128, Some(table)),
+            (192, 128, None),
+            (192, 128, Some(table)),
+            (64, 64, Some(table)),
+        ] {
+            let [q, k, v, out] = [heads(32, size), heads(8, size), heads(8, value_size), heads(32, value_size)];
+            let forward = Attention::new(q, k, v, out, sums).documents(documents).into();
+            let backward = AttentionBackward::new(q, k, v, out, sums, out, q, k, v).documents(documents).into();
+            for (op, index) in [(forward, 0), (backward, 1)] {
+                let kernel =
+                    &Listing::of(target, |runtime| Plan::with_own(runtime, &op, launch_attention)).unwrap()[index];
+                let name = format!("{}-{size}{}", kernel.name(), if documents.is_some() { "-documents" } else { "" });
+                for &compiler in Compiler::all(target) {
+                    let figures = Figures::of(&name, kernel, target, compiler);
+                    figures.assert_within("drains_in_loop", 0.0, 0.0);
+                    figures.assert_within("drains_between_stores", 0.0, 0.0);
+                    // Heads of 64 have the same softmax beside half the MFMAs.
+                    figures.assert_within("with_waits", least * (size as f64 / 128.0).min(1.0), 1.0);
+                }
+            }
+        }
+    }
 }

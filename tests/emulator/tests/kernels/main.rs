@@ -21,6 +21,7 @@ macro_rules! chip {
 }
 
 mod amd;
+mod amd_attention;
 mod amd_code;
 mod amd_gemm;
 mod amd_speed;

@@ -110,7 +110,16 @@ fn what_fails_its_self_check_is_not_used() {
     // A wrong FP8 GEMM runs in BF16, wrong attention without matrix instructions, and a wrong library not at all.
     assert!(faulty("32_fp8_fp8(x, y=>32_fp8_fp8(y, x", "gemm/tilewise/whole_tiles", 0).contains("emulated"));
     let swapped = "four(b[0]), four(a[0])=>four(a[0]), four(b[0])";
-    assert!(faulty(swapped, "attention_backward/bf16/2x48", 0).contains("attention_backward by MFMA"));
+    let attention = faulty(
+        "DEVICE int lane() { return (u32)thread_index() % LANES=>DEVICE int lane() { return 0",
+        "attention_backward/bf16/2x48",
+        0,
+    );
+    assert!(
+        attention.contains("attention_backward by MFMA 32x32 failed")
+            && attention.contains("attention_backward by MFMA failed"),
+        "{attention}"
+    );
     let library = faulty("", "gemm/tensorwise/forward/bf16/3x40x136", 0);
     assert!(library.contains("by hipBLASLt") && library.contains("and hipBLASLt 109900"), "{library}");
     // Nothing is left to take a BF16 GEMM.
@@ -174,4 +183,17 @@ fn amds_own_gemm_passes_its_self_checks_and_gives_way_if_it_fails_them() {
     let faulty = check("gfx942", "gemm/tilewise/whole_tiles").env("FP8_CACHE", sandbox.path("cache"));
     let stderr = faulty.env("STAND_IN_FAULT", "add_to(1, 0,=>add_to(0, 0,").exits(0).stderr;
     assert!(stderr.contains("gemm by MFMA 256x256 failed its self-check"), "{stderr}");
+}
+
+#[test]
+#[ignore = "needs Clang"]
+fn a_deterministic_device_keeps_off_the_attention_with_atomic_sums() {
+    let is_used = |flags: &str| {
+        let sandbox = Sandbox::default();
+        let command = on(&sandbox, "gfx950", &format!("check {flags} attention_backward/bf16/2x3/"));
+        let command =
+            command.env("FP8_CACHE", sandbox.path("cache")).env("STAND_IN_FAULT", "raw_add(value,=>raw_add(0,");
+        command.exits(0).stderr.contains("failed its self-check")
+    };
+    assert!(is_used("") && !is_used("--deterministic"));
 }
