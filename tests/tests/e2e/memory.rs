@@ -14,20 +14,27 @@ fn recomputed(plan: &Value, name: &str) -> usize {
 #[test]
 fn llama3_8b_fills_an_h100_and_repeats_only_its_cheapest_gemms() {
     let sandbox = Sandbox::default();
-    for recipe in ["tilewise", "tensorwise", "rowwise", "bf16"] {
-        let plan = sandbox.fp8(&format!("{LLAMA3_8B} --recipe {recipe} --fp8-swiglu-input=false --bf16-head")).result();
+    // With SwiGLU's input in FP8, no GEMM is repeated.
+    let (in_fp8, exact) = (("swiglu input", 0..=0), ("mlp.gate_proj+up_proj result", 1..=15));
+    for (recipe, (swiglu_input, blocks)) in [
+        ("tilewise", &in_fp8),
+        ("tensorwise", &in_fp8),
+        ("rowwise", &in_fp8),
+        ("bf16", &exact),
+        ("tilewise --fp8-swiglu-input=false --bf16-head", &exact),
+    ] {
+        let plan = sandbox.fp8(&format!("{LLAMA3_8B} --recipe {recipe}")).result();
         assert!(plan["state"] == "bf16" && (77.7..=78.0).contains(&number(&plan, "peak_gib")), "{plan}");
         let kinds = ["weights", "gradients", "moments", "cached_weights", "activations", "working"];
         let sum: f64 = kinds.iter().map(|kind| number(&plan, &format!("{kind}_gib"))).sum();
         assert!((sum - number(&plan, "peak_gib")).abs() < 0.01, "{plan}");
-        assert!((1..=15).contains(&recomputed(&plan, "mlp.gate_proj+up_proj result")), "{plan}");
+        assert!(blocks.contains(&recomputed(&plan, swiglu_input)), "{plan}");
         assert_eq!(
             recomputed(&plan, "attention result") + recomputed(&plan, "self_attn.q_proj+k_proj+v_proj result"),
             0
         );
     }
     let plan = sandbox.fp8(LLAMA3_8B).result();
-    assert_eq!(recomputed(&plan, "swiglu input"), 0);
     let statistics = plan["values"].as_array().unwrap().iter().filter(|value| value["name"] == "rms_norm result");
     assert_eq!(statistics.map(|value| value["kept_in"].as_array().unwrap().len()).sum::<usize>(), 2 * 32);
 
