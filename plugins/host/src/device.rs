@@ -34,6 +34,14 @@ pub(crate) struct Shared {
     cpu: OnceLock<Option<Driver>>,
 }
 
+impl Shared {
+    fn new(driver: Arc<Driver>, ordinal: u32, options: DeviceOptions, info: DeviceInfo) -> Self {
+        let [pool, pinned] = [Place::Device, Place::Pinned].map(|place| Pool::new(Some(driver.clone()), place, &info));
+        let (side_workspace, log, cpu) = Default::default();
+        Self { side_workspace, driver, pool, pinned, log, dry: false, absent: false, ordinal, options, info, cpu }
+    }
+}
+
 impl Device {
     pub(crate) fn open(
         backend: Backend,
@@ -42,21 +50,14 @@ impl Device {
         lent: Option<abi::Stream>,
     ) -> Result<Self> {
         let driver = Arc::new(Driver::open(backend, ordinal, options, lent)?);
-        let (info, log, cpu) = (driver.info()?, Mutex::default(), OnceLock::new());
-        let [pool, pinned] = [Place::Device, Place::Pinned].map(|place| Pool::new(Some(driver.clone()), place, &info));
-        Ok(Self(Arc::new(Shared {
-            side_workspace: Mutex::default(),
-            driver,
-            pool,
-            pinned,
-            log,
-            dry: false,
-            absent: false,
-            ordinal,
-            options: *options,
-            info,
-            cpu,
-        })))
+        let info = driver.info()?;
+        Ok(Self(Arc::new(Shared::new(driver, ordinal, *options, info))))
+    }
+
+    /// The same device and plans, with another driver's stream and another pool.
+    pub(crate) fn beside(&self, driver: Driver, pool: Arc<Pool>) -> Self {
+        let Shared { ordinal, options, info, .. } = *self.0;
+        Self(Arc::new(Shared { pool, ..Shared::new(Arc::new(driver), ordinal, options, info) }))
     }
 
     /// A stand-in for this device that has endless memory, and only prepares and records what it is asked to run.
@@ -77,21 +78,9 @@ impl Device {
 
     fn stand_in(&self, info: DeviceInfo, absent: bool) -> Self {
         let Shared { ref driver, ordinal, options, .. } = *self.0;
-        let (driver, log, cpu) = (driver.clone(), Mutex::default(), OnceLock::new());
         let [pool, pinned] = [Place::Device, Place::Pinned].map(|place| Pool::new(None, place, &info));
-        Self(Arc::new(Shared {
-            side_workspace: Mutex::default(),
-            driver,
-            pool,
-            pinned,
-            log,
-            dry: true,
-            absent,
-            ordinal,
-            options,
-            info,
-            cpu,
-        }))
+        let real = Shared::new(driver.clone(), ordinal, options, info);
+        Self(Arc::new(Shared { pool, pinned, dry: true, absent, ..real }))
     }
 
     /// Whether this is a [dry run](Self::dry_run).

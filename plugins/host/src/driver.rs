@@ -1,6 +1,6 @@
 //! An open device and its stream, as thin calls into the table.
 
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::{ptr, thread};
 
 use fp8_core::abi::{self, Buffer, DeviceInfo, DeviceOptions, Op, View};
@@ -45,7 +45,11 @@ pub(crate) struct Driver {
     lent: bool,
     /// The calls that may wait for the device. On a GPU, even allocating and preparing may.
     pub calls: Calls,
-    plans: Mutex<Plans>,
+    plans: Arc<Mutex<Plans>>,
+    /// The driver that opened the device, and will close it, if this one only has a stream of its own.
+    owner: Option<Arc<Self>>,
+    /// The stream is being captured in a graph, so nothing can be prepared.
+    capturing: bool,
 }
 
 impl Driver {
@@ -63,7 +67,9 @@ impl Driver {
             link_rate: OnceLock::new(),
             lent,
             calls,
-            plans: Mutex::default(),
+            plans: Arc::default(),
+            owner: None,
+            capturing: false,
         };
         if !lent {
             // SAFETY: the device is open.
@@ -71,6 +77,22 @@ impl Driver {
         }
         *lock(&driver.stream) = Some(stream);
         Ok(driver)
+    }
+
+    /// The same device and plans, on a stream that the caller of [`Device::hosted`](crate::Device::hosted) has vouched for.
+    pub fn beside(self: &Arc<Self>, stream: abi::Stream, capturing: bool) -> Self {
+        Self {
+            backend: self.backend,
+            device: self.device,
+            stream: Mutex::new(Some(stream)),
+            others: Mutex::default(),
+            link_rate: OnceLock::new(),
+            lent: true,
+            calls: Calls::default(),
+            plans: self.plans.clone(),
+            owner: Some(self.clone()),
+            capturing,
+        }
     }
 
     pub fn on_stream<T>(&self, call: impl FnOnce(abi::Stream) -> T) -> T {
@@ -268,6 +290,10 @@ impl Driver {
             let message = format!("{backend} implements version 1.{has} of the ABI, and this needs 1.{needed}");
             return Err(Error::new(ErrorKind::Unsupported, message).context(describe(op)));
         }
+        if self.capturing {
+            let message = "a graph can capture only what has run before; warm up with the same shapes first";
+            return Err(Error::new(ErrorKind::Failed, message).context(describe(op)));
+        }
         let mut prepared = Prepared::default();
         let Prepared { plan, workspace } = &mut prepared;
         op.map(|_, _, view| view.signature())
@@ -313,11 +339,14 @@ impl Drop for Driver {
                 let _ = call!(self.backend, wait(self.device, other));
                 let _ = call!(self.backend, destroy_stream(self.device, other));
             }
-            if let Some(stream) = *lock(&self.stream) {
+            if let Some(stream) = lock(&self.stream).filter(|_| !self.capturing) {
                 let _ = call!(self.backend, wait(self.device, stream));
                 if !self.lent {
                     let _ = call!(self.backend, destroy_stream(self.device, stream));
                 }
+            }
+            if self.owner.is_some() {
+                return;
             }
             for plan in lock(&self.plans).handles() {
                 let _ = call!(self.backend, release(self.device, plan));

@@ -9,6 +9,7 @@ use fp8_core::abi::{Buffer, DeviceInfo};
 
 use crate::arena::{ALIGNMENT, Arena};
 use crate::driver::{Driver, Place};
+use crate::foreign::{Allocator, Loan};
 use crate::{Error, ErrorKind, Result, lock};
 
 /// The least that is asked of the backend when nothing reserved has room.
@@ -47,6 +48,8 @@ pub(crate) struct Pool {
     place: Place,
     /// The bytes of the largest chunk.
     limit: u64,
+    /// Another framework's, which then makes every block, so that there are no chunks.
+    allocator: Option<Allocator>,
     state: Mutex<State>,
 }
 
@@ -54,7 +57,12 @@ impl Pool {
     pub fn new(driver: Option<Arc<Driver>>, place: Place, info: &DeviceInfo) -> Arc<Self> {
         let has_limit = place == Place::Device && info.max_allocation >= ALIGNMENT;
         let limit = if has_limit { info.max_allocation / ALIGNMENT * ALIGNMENT } else { u64::MAX };
-        Arc::new(Self { driver, place, limit, state: Mutex::default() })
+        Arc::new(Self { driver, place, limit, allocator: None, state: Mutex::default() })
+    }
+
+    pub fn from_allocator(allocator: Allocator) -> Arc<Self> {
+        let (allocator, state) = (Some(allocator), Mutex::default());
+        Arc::new(Self { driver: None, place: Place::Device, limit: u64::MAX, allocator, state })
     }
 
     pub fn usage(&self) -> MemoryUse {
@@ -63,6 +71,12 @@ impl Pool {
 
     pub fn take(self: &Arc<Self>, bytes: u64) -> Result<Block> {
         let size = aligned(bytes)?;
+        if let Some(allocate) = &self.allocator {
+            let (buffer, loan) = allocate(size).ok_or_else(|| {
+                Error::new(ErrorKind::OutOfMemory, format!("the framework has no room for {}", in_gib(size)))
+            })?;
+            return Ok(Block { pool: self.clone(), buffer, offset: 0, size: 0, _loan: Some(loan) });
+        }
         if size > self.limit {
             let problem = format!(
                 "a tensor takes {}, and the device allocates at most {} at once",
@@ -84,12 +98,12 @@ impl Pool {
         };
         state.usage.live += size;
         state.usage.peak = state.usage.peak.max(self.height(&state.chunks));
-        Ok(Block { pool: self.clone(), buffer, offset, size })
+        Ok(Block { pool: self.clone(), buffer, offset, size, _loan: None })
     }
 
     /// A block that stands for memory of somebody else's.
     pub fn borrow(self: &Arc<Self>, buffer: Buffer, offset: u64) -> Block {
-        Block { pool: self.clone(), buffer, offset, size: 0 }
+        Block { pool: self.clone(), buffer, offset, size: 0, _loan: None }
     }
 
     /// A dry run counts all its chunks but the last in full, so that reserving its peak gives the same ones.
@@ -168,6 +182,7 @@ pub(crate) struct Block {
     pub offset: u64,
     /// Zero if it is borrowed.
     size: u64,
+    _loan: Option<Loan>,
 }
 
 impl Drop for Block {

@@ -2,7 +2,7 @@
 
 mod common;
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use common::cpu_but;
 use fp8_core::DType;
@@ -44,4 +44,29 @@ fn a_lent_stream_is_used_and_never_destroyed() {
         unsafe { Backend::from_table(&table).unwrap().open_on(0, &DeviceOptions::default(), abi::Stream(7)) }.unwrap(),
     );
     assert_eq!(*CALLS.lock().unwrap(), [("wait", 7)]);
+}
+
+#[test]
+fn a_hosted_device_borrows_its_memory_and_captures_only_what_has_run() {
+    let (device, loans) = (Backend::named("cpu").unwrap().open(0, &DeviceOptions::default()).unwrap(), Arc::new(()));
+    let [eager, captured] = [false, true].map(|capturing| {
+        let loans = Arc::downgrade(&loans);
+        let allocate = move |bytes: u64| {
+            let mut memory = vec![0u128; bytes as usize / 16];
+            Some((Buffer(memory.as_mut_ptr() as u64), (memory, loans.upgrade())))
+        };
+        // SAFETY: the CPU's streams are nothing, and its memory is the host's.
+        unsafe { device.hosted(abi::Stream(7), capturing, allocate) }
+    });
+    drop(device);
+    let double = |device: &fp8_host::Device| {
+        let x = device.tensor(DType::F32, &[2])?;
+        assert_eq!((Arc::strong_count(&loans), device.memory().held), (2, 0));
+        device.stream().upload(&x, &[1.0f32, 2.0])?;
+        device.stream().run(Add::new(&x, &x, &x))?;
+        device.stream().download::<f32>(&x)
+    };
+    assert!(double(&captured).unwrap_err().to_string().contains("warm up"));
+    assert_eq!([double(&eager).unwrap(), double(&captured).unwrap()], [[2.0, 4.0]; 2]);
+    assert_eq!(Arc::strong_count(&loans), 1);
 }

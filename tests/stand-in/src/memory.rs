@@ -64,6 +64,8 @@ functions! {
     fn hipStreamCreateWithFlags | cuStreamCreate(stream: &mut u64) { *stream = STREAMS.fetch_add(1, Ordering::Relaxed) }
     fn cuStreamCreateWithPriority(stream: &mut u64) { *stream = STREAMS.fetch_add(1, Ordering::Relaxed) }
     fn cuStreamGetId(stream: u64, number: &mut u64) { *number = stream }
+    fn cuStreamGetCaptureInfo_v3(_stream: u64, status: &mut u32) { *status = 0 }
+    fn cuThreadExchangeStreamCaptureMode() {}
     fn hipStreamDestroy | cuStreamDestroy_v2(stream: u64) { DESTROYED_STREAMS.lock().unwrap().push(stream) }
     fn hipStreamSynchronize | cuStreamSynchronize() {}
     fn hipStreamWaitEvent | cuStreamWaitEvent() {}
