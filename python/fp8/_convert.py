@@ -1,5 +1,6 @@
 """Turns the linear layers and the experts of a model into FP8 ones."""
 
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from torch import nn
 from fp8._dtensor import is_distributed
 from fp8._layers import DEFAULT_RECIPE, Linear, check_recipe
 from fp8._ops import DENSE
-from fp8._weight import QuantizedWeight
+from fp8._weight import QuantizedWeight, save_pretrained
 
 _HEADS = {"lm_head", "head", "output", "embed_out", "score", "classifier"}
 _ROUTERS = {"gate", "router", "shared_expert_gate"}
@@ -96,11 +97,28 @@ def convert(
             from fp8._transformers import convert_experts
 
             convert_experts(layer, recipe, keep_weight)
+    for module in model.modules():
+        _on_adoption(module, "base_layer", module._modules.get("base_layer"))
     for users in to_freeze:
         _hold_in_fp8(users, recipe)
+    for module in model.modules() if to_freeze else ():
+        # PEFT's models have a `save_pretrained` of another kind, and pass on the attributes that they lack.
+        if hasattr(type(module), "base_model_prefix"):
+            module.save_pretrained = functools.partial(save_pretrained, module)
     in_fp8 = {getattr(layer, key) for layer in converted.values() for key in _weight_keys(layer)}
     share = sum(weight.numel() for weight in in_fp8) / max(sum(weight.numel() for weight in model.parameters()), 1)
     return Report(converted=list(converted), left=left, share=share)
+
+
+def _on_adoption(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """Fuses PEFT's adapters into the layers that they wrap, whether they come before `convert` or after it."""
+    if name == "base_layer" and isinstance(child, Linear) and type(parent).__module__.startswith("peft."):
+        from fp8._peft import fuse_adapter
+
+        fuse_adapter(parent)
+
+
+nn.modules.module.register_module_module_registration_hook(_on_adoption)
 
 
 def _multiplies(module: nn.Module) -> bool:

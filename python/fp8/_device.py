@@ -17,6 +17,9 @@ ROW_ALIGNMENT = 16
 GROUP_ALIGNMENT = 128
 
 _GPU = "rocm" if torch.version.hip else "cuda"
+# A handle of hipBLASLt serves one stream at a time, and a graph may be replayed on any.
+ALLOWS_GRAPHS = _GPU == "cuda"
+_devices: dict[tuple, int] = {}
 
 
 def common_device(tensors: Sequence[Tensor | None]) -> torch.device:
@@ -32,21 +35,39 @@ def run(op: Callable[..., None], tensors: Sequence[Tensor | None], *arguments: o
     device = common_device(tensors)
     kind, ordinal, deterministic = device.type, device.index, torch.are_deterministic_algorithms_enabled()
     if kind == "cpu":
-        op(_open("cpu", 0, 0, flavor, deterministic), *arguments)
+        op(_stream(device, 0, False, flavor, deterministic), *arguments)
     elif kind != "cuda":
         raise ValueError(f"fp8 runs on the CPU and on NVIDIA's and AMD's GPUs, and not on {device}")
     elif ordinal != torch._C._cuda_getDevice():
         # A backend makes its device the thread's, and the guard puts the caller's back.
         with torch.cuda.device(ordinal):
             run(op, tensors, *arguments, flavor=flavor)
-    # The default stream, which is 0, cannot capture.
-    elif (stream := torch._C._cuda_getCurrentRawStream(ordinal)) and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError("fp8 cannot be captured in a CUDA graph, which would outlive its workspaces")
     else:
-        op(_open(_GPU, ordinal, stream, flavor, deterministic), *arguments)
+        stream = torch._C._cuda_getCurrentRawStream(ordinal)
+        # The default stream, which is 0, cannot capture.
+        capturing = stream != 0 and torch.cuda.is_current_stream_capturing()
+        op(_stream(device, stream, capturing, flavor, deterministic), *arguments)
 
 
 @functools.cache
+def _stream(device: torch.device, stream: int, capturing: bool, flavor: int, deterministic: bool) -> int:
+    """On CUDA all streams share a device's prepared ops, so a warm-up on any of them serves a capture."""
+
+    def allocate(size: int) -> tuple[int, Tensor]:
+        workspace = torch.empty(size, dtype=torch.uint8, device=device)
+        return workspace.data_ptr(), workspace
+
+    if capturing and not ALLOWS_GRAPHS:
+        raise RuntimeError("fp8 can be captured in a graph only on NVIDIA's GPUs")
+    backend = "cpu" if device.type == "cpu" else _GPU
+    key = backend, device.index or 0, stream if backend == "rocm" else 0, flavor, deterministic
+    if key not in _devices:
+        if capturing:
+            raise RuntimeError("a graph can capture only what has run before; warm up with the same shapes first")
+        _devices.setdefault(key, _open(*key))
+    return _native.stream(_devices[key], stream, capturing, allocate)
+
+
 def _open(backend: str, ordinal: int, stream: int, flavor: int, deterministic: bool) -> int:
     if backend == "cuda":
         _load_from_wheels()

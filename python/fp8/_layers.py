@@ -76,13 +76,18 @@ def refuse_second_derivative() -> None:
         raise RuntimeError("fp8's layers have no second derivative, so `create_graph` must be False")
 
 
+def groups_of_rows(ends: Tensor, rows: int) -> Tensor:
+    """The group of each row. Those after the last end get the number of groups."""
+    own = torch.arange(rows, device=ends.device, dtype=ends.dtype)
+    return torch.searchsorted(ends, own, right=True, out_int32=True)
+
+
 def _tables(offs: Tensor, rows: int) -> list[Tensor]:
     """The small steps lie outside the operator, where a compiler can fuse them."""
     # The search needs a tensor of its own: compiled for a GPU, PyTorch 2.11 searches a slice from the start of its base.
     ends = offs.clamp(max=rows)
     is_sound = (nn.functional.pad(offs, (1, -1)).maximum(offs) == ends).all()
-    own = torch.arange(rows, device=offs.device, dtype=offs.dtype)
-    return assign(torch.searchsorted(ends, own, right=True, out_int32=True), offs.shape[0], is_sound)
+    return assign(groups_of_rows(ends, rows), offs.shape[0], is_sound)
 
 
 def _unpadded(result: Tensor, slots: Tensor | None) -> Tensor:
@@ -105,6 +110,7 @@ class _Multiply(torch.autograd.Function):
         ctx: Any,
         x: Tensor,
         weight: Tensor,
+        addend: Tensor | None,
         recipe: str,
         keep_x: bool,
         keep_weight: bool,
@@ -119,7 +125,7 @@ class _Multiply(torch.autograd.Function):
         tokens, (*experts, outputs, inputs) = (x if sources is None else sources).shape[0], weight.shape
         ctx.problem = recipe, weight.dtype, experts, tokens, outputs, inputs
         ctx.save_for_backward(groups, sources, slots, None if keep_weight else weight, wt8, xt8)
-        y = matmul(x8, x_spec, w8, w_spec, (*experts, tokens, outputs, inputs), x.dtype, fast, groups)
+        y = matmul(x8, x_spec, w8, w_spec, (*experts, tokens, outputs, inputs), x.dtype, fast, groups, addend)
         return _unpadded(y, slots)
 
     @staticmethod
@@ -128,7 +134,7 @@ class _Multiply(torch.autograd.Function):
         groups, sources, slots, weight, wt8, xt8 = ctx.saved_tensors
         recipe, weight_dtype, experts, tokens, outputs, inputs = ctx.problem
         _, (g_spec, wt_spec, _), (gt_spec, xt_spec, _) = (DENSE if groups is None else GROUPED)[recipe]
-        for_x, for_weight = ctx.needs_input_grad[:2]
+        for_x, for_weight, for_addend = ctx.needs_input_grad[:3]
         g8, gt8 = operands(grad, g_spec if for_x else 0, gt_spec if for_weight else None, groups, sources)
         grad_x = grad_weight = None
         if for_x:
@@ -137,17 +143,22 @@ class _Multiply(torch.autograd.Function):
             grad_x = _unpadded(grad_x, slots)
         if for_weight:
             grad_weight = matmul(gt8, gt_spec, xt8, xt_spec, (outputs, inputs, tokens), weight_dtype, False, groups)
-        return grad_x, grad_weight, None, None, None, None, None, None
+        return grad_x, grad_weight, grad if for_addend else None, None, None, None, None, None, None
 
 
 def multiply(
-    x: Tensor, weight: Tensor, tables: Sequence[Tensor | None], recipe: str, keep_weight: bool | None
+    x: Tensor,
+    weight: Tensor,
+    tables: Sequence[Tensor | None],
+    recipe: str,
+    keep_weight: bool | None,
+    addend: Tensor | None = None,
 ) -> Tensor:
-    """`x @ weight.mT` of checked tensors that are not empty. A stack of weights comes with the `tables` of `assign`."""
+    """`x @ weight.mT + addend` of checked tensors that are not empty. A stack of weights comes with the `tables` of `assign`."""
     learning = torch.is_grad_enabled()
     keep_x = learning and weight.requires_grad
     keep_transpose = learning and x.requires_grad and keeps_transpose(weight, keep_weight)
-    return _Multiply.apply(x, weight, recipe, keep_x, keep_transpose, *tables)
+    return _Multiply.apply(x, weight, addend, recipe, keep_x, keep_transpose, *tables)
 
 
 def _multiply(x: Tensor, weight: Tensor, offs: Tensor | None, recipe: str, keep_weight: bool | None) -> Tensor:

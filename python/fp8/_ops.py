@@ -12,13 +12,23 @@ import torch
 from torch import Tensor
 
 from fp8 import _native
-from fp8._device import GROUP_ALIGNMENT, ROW_ALIGNMENT, describe, describe_quantized, round_up, run, with_packed_rows
+from fp8._device import (
+    ALLOWS_GRAPHS,
+    GROUP_ALIGNMENT,
+    ROW_ALIGNMENT,
+    describe,
+    describe_quantized,
+    round_up,
+    run,
+    with_packed_rows,
+)
 
 # The specs, as `describe_quantized` has them, of which number 0 leaves an operand as it is. Then, without groups and
 # with them, each recipe's three GEMMs: the specs of both operands, and whether it may accumulate fast.
 SPECS, DENSE, GROUPED = json.loads(_native.recipes())
 # How SwiGLU's input is kept for the backward pass: 1x128 in E4M3.
 _KEPT_INPUT = SPECS[DENSE["tilewise"][0][0]]
+_TAGS = (torch.Tag.pt2_compliant_tag, *([] if ALLOWS_GRAPHS else [torch.Tag.cudagraph_unsafe]))
 
 
 def _operator(allocate: Callable) -> Callable[[Callable], Callable]:
@@ -30,7 +40,7 @@ def _operator(allocate: Callable) -> Callable[[Callable], Callable]:
 
     def register(function: Callable) -> Callable:
         name, schema = function.__name__, torch.library.infer_schema(function, mutates_args=())
-        torch.library.define(f"fp8::{name}", schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe))
+        torch.library.define(f"fp8::{name}", schema, tags=_TAGS)
         torch.library.impl(f"fp8::{name}", "default", torch.compiler.disable(function))
         torch.library.impl(f"fp8::{name}", "Autograd", torch.library.fallthrough_kernel)
         torch.library.register_fake(f"fp8::{name}", allocate)
@@ -114,6 +124,7 @@ def _empty_gemm(
     dtype: torch.dtype,
     fast: bool,
     groups: Tensor | None,
+    addend: Tensor | None = None,
 ) -> Tensor:
     *experts, rows, columns, _ = sizes
     stack = [] if groups is None or experts else [groups.shape[0]]
@@ -130,8 +141,9 @@ def matmul(
     dtype: torch.dtype,
     fast: bool,
     groups: Tensor | None,
+    addend: Tensor | None = None,
 ) -> Tensor:
-    """`a @ b.mT`, of quantized tensors or of values. The `sizes` are `b`'s experts, if it has any, the result's two, and the sum's.
+    """`a @ b.mT + addend`, of quantized tensors or of values. The `sizes` are `b`'s experts, if it has any, the result's two, and the sum's.
 
     With experts, the `groups` are rows of `a`, and the result has one more row, which is not written. Without, they
     are stretches of the sum, and the result is a stack.
@@ -141,7 +153,9 @@ def matmul(
     a, b = a if a_spec else _with_a_packed_axis(a), b if b_spec else _with_a_packed_axis(b)
     left = describe_quantized(a, (rows, depth), SPECS[a_spec]) if a_spec else describe(a)
     right = describe_quantized(b, (*experts, columns, depth), SPECS[b_spec]) if b_spec else describe(b)
-    run(_native.multiply, (a, b, groups), (left, right, describe(out[:-1] if experts else out), describe(groups)), fast)
+    addend = None if addend is None else addend.contiguous()
+    others = describe(out[:-1] if experts else out), describe(groups), describe(addend)
+    run(_native.multiply, (a, b, groups, addend), (left, right, *others), fast)
     return out
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -27,7 +27,7 @@ class QuantizedWeight(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     @staticmethod
-    def __new__(cls, held: Tensor, spec: int, held_shape: tuple[int, ...], like: Tensor) -> Self:
+    def __new__(cls, held: Tensor, spec: int, held_shape: tuple[int, ...], like: Tensor) -> "QuantizedWeight":  # noqa: PYI034
         """It gets the type, shape and strides of `like`."""
         self = Tensor._make_wrapper_subclass(
             cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=held.device
@@ -132,5 +132,25 @@ class QuantizedWeight(Tensor):
         saved = torch.nn.Parameter(values, self.requires_grad) if isinstance(self, torch.nn.Parameter) else values
         return saved.__reduce_ex__(protocol)
 
+    def storage(self) -> NoReturn:
+        """safetensors asks for this, and would go on to read the memory of floats that do not exist."""
+        raise RuntimeError(
+            "a weight that is held in FP8 has no floats to write; save its `values()`, use `torch.save`, "
+            "or call `save_pretrained` on the very model that `convert` was given"
+        )
+
     def __repr__(self, *, tensor_contents: object = None) -> str:
         return f"QuantizedWeight(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
+
+
+def save_pretrained(model: Any, *args: Any, state_dict: dict | None = None, **options: Any) -> Any:
+    """transformers' own, with the values of the weights that are held in FP8. `state_dict` cannot give those itself:
+    PEFT calls it to save an adapter, which would then decode the whole model.
+    """
+    # With an adapter of transformers' own, only that is saved.
+    if not getattr(model, "_hf_peft_config_loaded", False):
+        state_dict = dict(model.state_dict() if state_dict is None else state_dict)
+        for key, weight in state_dict.items():
+            if isinstance(weight, QuantizedWeight):
+                state_dict[key] = weight.values().cpu()
+    return type(model).save_pretrained(model, *args, state_dict=state_dict, **options)

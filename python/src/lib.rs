@@ -3,6 +3,7 @@
 //! It uses `pyo3-ffi` and not `pyo3`, which turns on features of crates that the command shares, so that the workspace
 //! and the command would share almost no build.
 
+mod allocator;
 mod matrix;
 mod recipes;
 
@@ -12,7 +13,7 @@ use std::ptr::{null, null_mut};
 use fp8_core::abi::{
     self, Assign, Combine, Dequantize, DeviceOptions, Dispatch, Gemm, Op, Outputs, Quantize, Status, SwiGluBackward,
 };
-use fp8_host::{Backend, Stream, Tensor};
+use fp8_host::{Backend, Device, Stream, Tensor};
 use fp8_sdk::__private::{guard, last_error};
 use fp8_sdk::{Error, Result};
 use pyo3_ffi::*;
@@ -63,6 +64,13 @@ module! {
         let backend = Backend::named(&CStr::from_ptr(name).to_string_lossy())?;
         let device = backend.open_on(ordinal, &options, abi::Stream(stream))?;
         // It stays open, since at exit the vendor's runtime may be gone first.
+        Ok(PyLong_FromVoidPtr(Box::into_raw(Box::new(device)).cast()))
+    }
+
+    c"stream" => fn stream(arguments) {
+        let (mut device, mut stream, mut capturing, mut allocate) = (0u64, 0u64, 0i32, null_mut::<PyObject>());
+        parse!(arguments, c"KKpO", device, stream, capturing, allocate);
+        let device = (*(device as *const Device)).hosted(abi::Stream(stream), capturing != 0, allocator::of(allocate));
         Ok(PyLong_FromVoidPtr(Box::into_raw(Box::new(device.stream())).cast()))
     }
 
@@ -84,10 +92,10 @@ module! {
     }
 
     c"multiply" => fn multiply(arguments) {
-        let (stream, [Some(a), Some(b), Some(out), groups], fast) = &matrix::tensors(arguments)? else {
+        let (stream, [Some(a), Some(b), Some(out), groups, addend], fast) = &matrix::tensors(arguments)? else {
             return Err(missing());
         };
-        run(stream, Gemm::new(a, b, out).groups(groups.as_ref()).fast_accumulation(*fast))
+        run(stream, Gemm::new(a, b, out).groups(groups.as_ref()).addend(addend.as_ref()).fast_accumulation(*fast))
     }
 
     c"multiply_swiglu" => fn multiply_swiglu(arguments) {
@@ -156,7 +164,10 @@ unsafe fn raise(status: Status) -> *mut PyObject {
             Status::OUT_OF_MEMORY => PyExc_MemoryError,
             _ => PyExc_RuntimeError,
         };
-        PyErr_SetString(class, last_error());
+        // What PyTorch's allocator raised is what its users catch.
+        if PyErr_Occurred().is_null() {
+            PyErr_SetString(class, last_error());
+        }
     }
     null_mut()
 }

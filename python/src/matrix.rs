@@ -10,10 +10,10 @@ use pyo3_ffi::{Py_None, PyLong_AsUnsignedLongLong, PyObject, PyTuple_GetItem, Py
 
 use crate::parse;
 
-/// Reads the arguments of an op: an open device, a tuple of `N` tensors or `None`s, and maybe a flag.
+/// Reads the arguments of an op: a stream, a tuple of `N` tensors or `None`s, and maybe a flag.
 ///
 /// # Safety
-/// The caller has Python's lock, `open` gave the device, and the tensors may be [wrapped](Device::wrap).
+/// The caller has Python's lock, `stream` gave the stream, and the tensors may be [wrapped](Device::wrap).
 pub unsafe fn tensors<const N: usize>(
     arguments: *mut PyObject,
 ) -> Result<(&'static Stream, [Option<Tensor>; N], bool)> {

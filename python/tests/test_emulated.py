@@ -1,5 +1,6 @@
 """The calls that a GPU gets, with its order of scales, on the stand-in for the HIP runtime in `tests/stand-in`."""
 
+import functools
 import os
 
 import pytest
@@ -28,7 +29,9 @@ def test_gpu_kernels_give_the_cpus_results(monkeypatch):
         y = fp8.experts(x, gate_up, down, picks, weights)
         return y, *torch.autograd.grad(y.sum(), (x, gate_up, down, weights))
 
-    expected, expected_of_experts, gpu = results(), of_experts(), _native.open("rocm", 0, 0, 0, False)
-    monkeypatch.setattr(_device, "_open", lambda *_: gpu)
+    expected, expected_of_experts = results(), of_experts()
+    monkeypatch.setattr(_device, "_open", lambda *_: _native.open("rocm", 0, 0, 0, False))
+    monkeypatch.setattr(_device, "_devices", {})
+    monkeypatch.setattr(_device, "_stream", functools.cache(_device._stream.__wrapped__))
     torch.testing.assert_close(results(), expected)
     assert all(distance(*pair) < 1e-3 for pair in zip(of_experts(), expected_of_experts, strict=True))

@@ -3,9 +3,13 @@ import io
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
 from helpers import distance, step, tiny, tokens
 from peft import LoraConfig, get_peft_model
+from peft.tuners import lora
+from safetensors.torch import save_file
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 
 import fp8
 
@@ -92,3 +96,59 @@ def test_the_adapter_is_saved_for_an_unconverted_model(tmp_path):
     model.save_pretrained(tmp_path)
     plain = type(model).from_pretrained(tiny("llama"), tmp_path)
     assert distance(model(tokens()).logits, plain.merge_and_unload()(tokens()).logits) < 0.1
+
+
+def adapted_layer(**options):
+    torch.manual_seed(0)
+    model = frozen(nn.Sequential(nn.Linear(160, 144, dtype=torch.bfloat16)))
+    config = LoraConfig(r=4, lora_alpha=12, target_modules=["0"], init_lora_weights=False, **options)
+    return get_peft_model(model, config).base_model.model[0]
+
+
+def results_of(forward, layer):
+    torch.manual_seed(1)
+    x = torch.randn(2, 20, 160, dtype=torch.bfloat16, requires_grad=True)
+    y = forward(x)
+    return y, *torch.autograd.grad(y, [x, *(p for p in layer.parameters() if p.requires_grad)], torch.randn_like(y))
+
+
+@pytest.mark.parametrize("options", [{}, {"lora_dropout": 0.5}, {"use_rslora": True}])
+def test_the_gemm_adds_the_adapter_as_peft_would(options):
+    layer = adapted_layer(**options)
+    ours, pefts = results_of(layer, layer), results_of(lambda x: lora.Linear.forward(layer, x), layer)
+    assert not torch.equal(ours[0], pefts[0]) and all(distance(*pair) < 0.01 for pair in zip(ours, pefts, strict=True))
+
+
+@pytest.mark.parametrize("case", ["dora", "bias", "hook", "disabled"])
+def test_other_adapters_are_left_to_peft(case):
+    layer = adapted_layer(use_dora=case == "dora", lora_bias=case == "bias")
+    if case == "hook":
+        layer.base_layer.register_forward_hook(lambda module, x, y: 2 * y)
+    layer.enable_adapters(case != "disabled")
+    pefts = results_of(lambda x: lora.Linear.forward(layer, x), layer)
+    torch.testing.assert_close(results_of(layer, layer), pefts, rtol=0, atol=0)
+
+
+def test_compiled_projections_quantize_their_input_once_and_add_no_wide_pass():
+    block, graphs = with_adapters(frozen(tiny("llama").bfloat16())).base_model.model.model.layers[0].self_attn, []
+
+    def note(graph, _):
+        graphs.append([node.target for node in graph.graph.nodes])
+        return make_boxed_func(graph)
+
+    backend = aot_autograd(fw_compiler=note, partition_fn=min_cut_rematerialization_partition)
+    projections = torch.compile(lambda x: (block.q_proj(x), block.v_proj(x)), backend=backend, fullgraph=True)
+    projections(torch.randn(2, 20, 128, dtype=torch.bfloat16, requires_grad=True))
+    ops = torch.ops.fp8.quantize_outputs.default, torch.ops.fp8.matmul.default, torch.ops.aten.add.Tensor
+    assert [graphs[0].count(op) for op in ops] == [1, 2, 0]
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gpt_oss"])
+def test_a_whole_frozen_model_is_saved_as_its_values(family, tmp_path):
+    model = copy.deepcopy(frozen(tiny(family, tie_word_embeddings=True)))
+    model.save_pretrained(tmp_path, max_shard_size="300KB")
+    loaded = type(model).from_pretrained(tmp_path).to(model.device)
+    assert all(type(weight) is nn.Parameter for weight in loaded.parameters())
+    assert torch.equal(frozen(loaded)(tokens()).logits, model.eval()(tokens()).logits)
+    with pytest.raises(RuntimeError, match="save its `values"):
+        save_file(model.state_dict(), tmp_path / "raw")

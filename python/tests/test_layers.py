@@ -267,14 +267,6 @@ def test_thousands_of_large_gemms_give_the_same_bits(device, recipe, grouped):
     assert sum((a != b).any() for _ in range(3000) for a, b in zip(first, step())) == 0
 
 
-def test_a_cuda_graph_is_refused(device):
-    if device == "cpu":
-        pytest.skip("the CPU has no graphs")
-    x = randn(32, 32)
-    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="CUDA graph"):
-        fp8.linear(2 * x, x)
-
-
 def test_a_nan_stays_visible():
     x = torch.ones(2, 32)
     x[0, 5] = torch.nan
