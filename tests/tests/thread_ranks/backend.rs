@@ -3,7 +3,9 @@
 //! All groups of a job share those channels. So ranks that make different calls, or the same ones in another order, get
 //! an error where NCCL would hang, and so do those that wait for a rank that has left.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::ffi::c_void;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex};
@@ -11,7 +13,7 @@ use std::time::Duration;
 use std::{panic, slice, thread};
 
 use fp8_backend_cpu::Cpu;
-use fp8_core::abi::{self, DeviceOptions, Piece, Reduction, View};
+use fp8_core::abi::{self, DeviceOptions, Op, Piece, Reduction, View};
 use fp8_core::{DType, round_to_bf16, widen_bf16};
 use fp8_host::{Backend, Ranks, Stream};
 use fp8_sdk::{Collectives, Error, Result};
@@ -19,13 +21,47 @@ use fp8_sdk::{Collectives, Error, Result};
 /// Only ranks that all wait for each other take so long.
 const TIMEOUT: Duration = Duration::from_secs(60);
 
+const PLAIN_TABLE: abi::Backend = fp8_sdk::table_with::<Cpu, Group>();
+
+thread_local! {
+    /// The ids that this rank has looked up or scored against, each with the number of rows or classes that they choose from.
+    pub static IDS: RefCell<Vec<(u64, Vec<i32>)>> = const { RefCell::new(Vec::new()) };
+}
+
+unsafe extern "C" fn launch(
+    device: abi::Device,
+    stream: abi::Stream,
+    plan: abi::Plan,
+    code: abi::OpCode,
+    arguments: *const c_void,
+    workspace: *const View,
+) -> abi::Status {
+    // SAFETY: the ABI's contract for `launch`, and the CPU's buffers are addresses.
+    unsafe {
+        let chosen = match Op::decode(code, arguments) {
+            Ok(Op::Embedding(op)) => Some((op.table.shape[0], op.tokens)),
+            Ok(Op::CrossEntropy(op)) => Some((op.logits.shape[1], op.targets)),
+            _ => None,
+        };
+        if let Some((choices, ids)) = chosen {
+            let ids = slice::from_raw_parts((ids.buffer.0 + ids.offset) as *const i32, ids.elements() as usize);
+            IDS.with_borrow_mut(|all| all.push((choices, ids.into())));
+        }
+        PLAIN_TABLE.launch.unwrap()(device, stream, plan, code, arguments, workspace)
+    }
+}
+
 /// Runs `work` as each of `count` ranks, and gives their results in order. If one panics, so does this.
 pub fn on_ranks<T: Send>(count: usize, work: impl Fn(&Stream) -> T + Sync) -> Vec<T> {
     static JOBS: AtomicU64 = AtomicU64::new(0);
-    static TABLE: abi::Backend = fp8_sdk::table_with::<Cpu, Group>();
+    static TABLE: abi::Backend = {
+        let mut table = PLAIN_TABLE;
+        table.launch = Some(launch);
+        table
+    };
     let address = JOBS.fetch_add(1, Ordering::Relaxed).to_string();
     let run = |rank| {
-        // SAFETY: the SDK made the table.
+        // SAFETY: the SDK made the table, whose `launch` is still called.
         let device = unsafe { Backend::from_table(&TABLE) }.unwrap().open(0, &DeviceOptions::default()).unwrap();
         let ranks = if count == 1 { Ranks::default() } else { Ranks::join(&device, rank, count, &address).unwrap() };
         work(&device.stream().with_ranks(&ranks))

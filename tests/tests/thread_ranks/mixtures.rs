@@ -5,7 +5,7 @@ use fp8_models::{Course, Progress, ReadOptions, RunFolder, Schedule, Settings, S
 use fp8_tests::{Sandbox, number};
 use serde_json::json;
 
-use crate::backend::on_ranks;
+use crate::backend::{IDS, on_ranks};
 
 const SEQ_LEN: usize = 16;
 
@@ -13,6 +13,8 @@ const SEQ_LEN: usize = 16;
 struct Witness {
     has_tokenized: bool,
     source_tokens: Vec<(String, u64)>,
+    /// The tokens and the targets of each sequence that the device has trained on.
+    sequences: Vec<Vec<Vec<i32>>>,
 }
 
 impl Progress for Witness {
@@ -34,8 +36,8 @@ fn sandbox() -> Sandbox {
     sandbox
 }
 
-/// Starts or resumes the run in `out`, and gives its `source_tokens`.
-fn train(sandbox: &Sandbox, out: &str, ranks: usize, lr: f64, stop_at: Option<u64>) -> Vec<(String, u64)> {
+/// Starts or resumes the run in `out`, and gives what the first rank saw, with the sequences of all in sorted order.
+fn train(sandbox: &Sandbox, out: &str, ranks: usize, stop_at: Option<u64>) -> Witness {
     let path = |name| sandbox.path(name);
     let mut witnesses = on_ranks(ranks, |stream| {
         let (ranks, mut witness) = (stream.ranks(), Witness::default());
@@ -51,14 +53,22 @@ fn train(sandbox: &Sandbox, out: &str, ranks: usize, lr: f64, stop_at: Option<u6
         let mut settings = Settings::new(source.config(), Some(SEQ_LEN));
         (settings.recipe, settings.batch, settings.global_batch) = (Recipe::Fp32, 1, Some(4));
         settings.documents = data.documents_per_window();
-        let mut course = Course::new(Schedule::new(4, lr));
+        let mut course = Course::new(Schedule::new(4, 3e-3));
         course.stop_at = stop_at;
         let mut trainer = Trainer::new(stream, &source, settings, None, &mut ()).unwrap();
         trainer.train(&data, course, Some(&mut folder), &mut witness).unwrap();
+        // The head also looks rows up, to sort them.
+        let of_tokens = IDS.take().into_iter().filter(|(choices, _)| *choices > 2 * SEQ_LEN as u64);
+        let ids: Vec<_> = of_tokens.map(|(_, ids)| ids).collect();
+        // A rank that idles has no targets.
+        let learns = |pair: &&[Vec<i32>]| pair[1].iter().any(|&target| target >= 0);
+        witness.sequences = ids.chunks(2).filter(learns).map(Vec::from).collect();
         witness
     });
     assert!(witnesses.iter().enumerate().all(|(rank, witness)| witness.has_tokenized == (rank == 0)));
-    witnesses.remove(0).source_tokens
+    let mut sequences: Vec<_> = witnesses.iter().flat_map(|witness| witness.sequences.clone()).collect();
+    sequences.sort();
+    Witness { sequences, ..witnesses.remove(0) }
 }
 
 fn losses(sandbox: &Sandbox, run: &str) -> Vec<f64> {
@@ -68,25 +78,22 @@ fn losses(sandbox: &Sandbox, run: &str) -> Vec<f64> {
 #[test]
 fn a_mixture_resumes_bit_for_bit_on_the_same_ranks() {
     let sandbox = sandbox();
-    train(&sandbox, "whole", 2, 3e-3, None);
-    train(&sandbox, "parts", 2, 3e-3, Some(1));
-    train(&sandbox, "parts", 2, 3e-3, None);
+    train(&sandbox, "whole", 2, None);
+    train(&sandbox, "parts", 2, Some(1));
+    train(&sandbox, "parts", 2, None);
     assert!(sandbox.files("parts/model") == sandbox.files("whole/model"));
 }
 
 #[test]
 fn a_mixture_has_the_same_batches_on_any_number_of_ranks() {
     let sandbox = sandbox();
-    // Ranks sum their gradients in another order. Weights that stay as they are leave only the batches to differ.
-    for (lr, tolerance) in [(0.0, 1e-12), (3e-3, 1e-5)] {
-        let [alone, parts] = ["alone", "parts"].map(|name| format!("{name}-{lr}"));
-        let expected = train(&sandbox, &alone, 1, lr, None);
-        train(&sandbox, &parts, 3, lr, Some(1));
-        assert_eq!(train(&sandbox, &parts, 2, lr, None), expected);
-        let [alone, parts] = [alone, parts].map(|run| losses(&sandbox, &run));
-        assert!(
-            parts.len() == 4 && alone.iter().zip(&parts).all(|(a, b)| (a - b).abs() < tolerance),
-            "{alone:?} {parts:?}"
-        );
+    for (step, ranks) in (1..).zip([3, 2, 4, 1]) {
+        let [alone, parts] =
+            [("alone", 1), ("parts", ranks)].map(|(out, ranks)| train(&sandbox, out, ranks, Some(step)));
+        assert_eq!(alone.sequences.len(), 4);
+        assert_eq!((parts.sequences, parts.source_tokens), (alone.sequences, alone.source_tokens), "step {step}");
     }
+    // Ranks sum their gradients in another order.
+    let [alone, parts] = ["alone", "parts"].map(|run| losses(&sandbox, run));
+    assert!(parts.len() == 4 && alone.iter().zip(&parts).all(|(a, b)| (a - b).abs() < 1e-5), "{alone:?} {parts:?}");
 }
