@@ -122,6 +122,11 @@ fn phases_of(path: &Path, run: &Command, given: &ArgMatches, console: &mut Conso
 }
 
 impl Phase {
+    /// Its flags without those that it will take from the run before it.
+    pub fn own_args(&self) -> TrainArgs {
+        train_args([vec!["fp8".into(), "train".into()], self.flags.clone()].concat())
+    }
+
     /// Its flags, once the run before it has ended with the checkpoint `last`. It goes to `out` unless it names a folder.
     pub fn args(&self, last: &Path, out: &Path, console: &mut Console) -> Result<TrainArgs> {
         let with_path = |flag: &str, path: &Path| OsString::from_iter([flag.as_ref(), path.as_os_str()]);
@@ -129,7 +134,7 @@ impl Phase {
         arguments.extend(self.settled.iter().all(|key| key != "out").then(|| with_path("--out=", out)));
         arguments.extend(self.flags.clone());
         add_saved_flags(&built(), &mut arguments, self.settled.clone(), console)?;
-        let args::Command::Train(mut args) = Cli::parse_from(arguments).command else { unreachable!("it says train") };
+        let mut args = train_args(arguments);
         if let Some(out) = args.out.as_deref().filter(|_| args.resume)
             && let Some(origin) = run_config::origin_of(out)?
         {
@@ -143,8 +148,13 @@ impl Phase {
             }
             args.init_from = Some(origin);
         }
-        Ok(*args)
+        Ok(args)
     }
+}
+
+fn train_args(arguments: Vec<OsString>) -> TrainArgs {
+    let args::Command::Train(args) = Cli::parse_from(arguments).command else { unreachable!("they say train") };
+    *args
 }
 
 /// Adds the flags of the run that `arguments` resume, or else of the one that they start from, but for `settled` keys.

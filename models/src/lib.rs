@@ -42,7 +42,7 @@ pub use model::{Evaluation, Model};
 pub use progress::Progress;
 pub use ranks::agree;
 pub use source::Source;
-pub use start_up::{SharedReader, downloading_once};
+pub use start_up::{Needs, SharedReader, downloading_once};
 pub use train::{
     Benchmark, Course, Decay, Health, HostPlan, Key, KeyKind, MemoryPlan, Mlflow, Origin, PlannedValue, Projection,
     RunFolder, Schedule, Settings, StageProjection, State, StepMetrics, Summary, Trainer, read_health, read_metrics,

@@ -8,6 +8,7 @@ use std::{panic, thread};
 
 use fp8_data::corpus::Inputs;
 use fp8_data::hub::pins;
+use fp8_data::tokenizer::Tokenizer;
 use fp8_host::Ranks;
 
 use crate::data::{Corpus, ReadOptions};
@@ -36,6 +37,32 @@ pub fn downloading_once<T: Send>(
         pins::adopt(&exported[0]);
     }
     patiently(ranks, progress, |progress| first.map_or_else(|| open(progress), Ok))
+}
+
+/// What a run will read when it starts.
+#[doc(hidden)]
+#[derive(Default)]
+pub struct Needs {
+    pub data: Vec<(Vec<PathBuf>, ReadOptions)>,
+    pub tokenizer: Option<String>,
+    pub chat_template: Option<String>,
+}
+
+impl Needs {
+    /// Refuses now what that run would not find. Its notes are left for then.
+    pub fn check(&self, ranks: &Ranks) -> Result<()> {
+        let find = |progress: &mut dyn Progress| {
+            let progress = &mut Relay(progress);
+            self.data.iter().try_for_each(|(paths, options)| Inputs::check(paths, options, progress))?;
+            self.tokenizer.iter().try_for_each(|name| Tokenizer::open(name, progress).map(drop))?;
+            Ok(self
+                .chat_template
+                .iter()
+                .try_for_each(|name| Tokenizer::find_chat_template(name, progress).map(drop))?)
+        };
+        let is_first = ranks.is_first();
+        on_all_ranks(ranks, patiently(ranks, &mut (), |progress| if is_first { find(progress) } else { Ok(()) }))
+    }
 }
 
 /// Reads data for all ranks, which make the same calls. The first finds the files, downloads and tokenizes them, and the

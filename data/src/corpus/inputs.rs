@@ -49,6 +49,13 @@ pub struct Inputs {
     pub(super) other_splits: u64,
 }
 
+#[derive(Clone, Copy)]
+struct Search {
+    edition: Edition,
+    /// Otherwise files on the hub are only listed.
+    downloads: bool,
+}
+
 impl Inputs {
     /// Finds them by the rules that `tokenizer` reads with, and downloads those that are on the hub.
     pub fn find(
@@ -57,7 +64,16 @@ impl Inputs {
         tokenizer: &Tokenizer,
         progress: &mut dyn Progress,
     ) -> Result<Self> {
-        let (edition, weights) = (tokenizer.edition(), &options.weights);
+        Self::search(paths, options, Search { edition: tokenizer.edition(), downloads: true }, progress)
+    }
+
+    /// Refuses the paths that a new run would not [`find`](Self::find) data in. It downloads and reads none of that.
+    pub fn check(paths: &[PathBuf], options: &ReadOptions, progress: &mut dyn Progress) -> Result<()> {
+        Self::search(paths, options, Search { edition: Edition::default(), downloads: false }, progress).map(drop)
+    }
+
+    fn search(paths: &[PathBuf], options: &ReadOptions, search: Search, progress: &mut dyn Progress) -> Result<Self> {
+        let (edition, weights) = (search.edition, &options.weights);
         if !weights.is_empty() && weights.len() != paths.len() {
             refuse!(
                 "{DATA_WEIGHTS} has {} weights for the {} paths of {DATA}; give one for each",
@@ -71,11 +87,11 @@ impl Inputs {
         let mut inputs = Self { paths: paths.into(), files: Vec::new(), other_splits: 0 };
         if weights.is_empty() {
             let are_apart = options.keeps_paths_apart && !edition.is_first();
-            inputs.add(paths, |index| if are_apart { index } else { 0 }, options.for_validation, edition, progress)?;
+            inputs.add(paths, |index| if are_apart { index } else { 0 }, options.for_validation, search, progress)?;
         }
         // What has a weight is meant, whatever is named beside it.
         for source in 0..weights.len() {
-            inputs.add(&paths[source..=source], |_| source, options.for_validation, edition, progress)?;
+            inputs.add(&paths[source..=source], |_| source, options.for_validation, search, progress)?;
         }
         Ok(inputs)
     }
@@ -85,11 +101,11 @@ impl Inputs {
         paths: &[PathBuf],
         source_of: impl Fn(usize) -> usize,
         for_validation: bool,
-        edition: Edition,
+        Search { edition, downloads }: Search,
         progress: &mut dyn Progress,
     ) -> Result<()> {
-        let (listings, before) = (list(paths, for_validation, edition, progress)?, self.files.len());
-        let mut others = Vec::new();
+        let listings = list(paths, for_validation, edition, progress)?;
+        let (mut has_wanted, mut others) = (false, Vec::new());
         for (index, (Listing { files, remote }, held_out)) in listings.into_iter().enumerate() {
             let is_wanted = |split: Option<Split>| match split {
                 _ if edition.is_first() => true,
@@ -103,16 +119,20 @@ impl Inputs {
                     others.push(file.path);
                     continue;
                 }
+                has_wanted = true;
                 if let Some(dataset) = &remote {
+                    if !downloads {
+                        continue;
+                    }
                     dataset.fetch(&file.path, progress)?;
                     dataset.fetch(&megatron::index_of(&file.path), progress)?;
                 }
                 let (kind, bytes) = inspect(&file.path).map_err(|cause| Error::reading(&file.path, cause))?;
                 self.files.push(Input { path: file.path, kind, bytes, source: source_of(index) });
             }
-            remote.iter().for_each(|dataset| dataset.settle());
+            remote.iter().filter(|_| downloads).for_each(|dataset| dataset.settle());
         }
-        if self.files.len() == before && !others.is_empty() {
+        if !has_wanted && !others.is_empty() {
             let problem = match for_validation {
                 true => "has no split to validate on; name a file or a split of it",
                 false => "has only a test or validation split; name a file of it to train on that",

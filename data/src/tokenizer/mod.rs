@@ -301,6 +301,12 @@ impl Tokenizer {
         if self.is_bytes() {
             refuse!("{CHAT_TEMPLATE} needs a tokenizer; give {TOKENIZER}");
         }
+        self.files.set(TEMPLATE_FILE, Self::find_chat_template(name, progress)?.into());
+        Ok(())
+    }
+
+    /// The Jinja of a file, or of the tokenizer in a folder or on the hub.
+    pub fn find_chat_template(name: &str, progress: &mut dyn Progress) -> Result<String> {
         let path = Path::new(name);
         let source = if path.is_dir() || means_hub(name) && !name.ends_with(".jinja") {
             Self::open(name, progress)?.chat_template()
@@ -309,8 +315,7 @@ impl Tokenizer {
             // As Jinja, a `tokenizer_config.json` would put all its other keys into each chat.
             serde_json::from_str::<Map<_, _>>(&text).map_or(Some(text), |keys| template_among(&keys))
         };
-        self.files.set(TEMPLATE_FILE, source.ok_or_else(|| Error::in_file(path, "has no chat template"))?.into());
-        Ok(())
+        source.ok_or_else(|| Error::in_file(path, "has no chat template"))
     }
 }
 

@@ -126,6 +126,31 @@ fn a_phase_resumes_only_from_what_it_began_from() {
 }
 
 #[test]
+fn a_bad_path_in_a_later_phase_is_refused_before_the_first_begins() {
+    let sandbox = sandbox();
+    let job = |keys: &str| {
+        sandbox.write("job.toml", format!("resume = true\n[[phase]]\nsteps = 1\n[[phase]]\nsteps = 1\n{keys}"));
+        sandbox.fp8(&format!("train --config job.toml {MODEL} --data web.jsonl --steps 1 --out job"))
+    };
+    for (keys, words) in [
+        ("data = 'missing.jsonl'", "missing.jsonl"),
+        ("val = 'missing.jsonl'", "missing.jsonl"),
+        ("data = 'web.jsonl'\ndata_weights = [1, 2]", "2 weights for the 1 paths"),
+        ("tokenizer = './missing.json'", "missing.json"),
+        ("chat_template = 'missing.jinja'", "missing.jinja"),
+        ("out = 'web.jsonl'", "is a file"),
+    ] {
+        job(keys).is_refused(&["phase 3", words]);
+        assert!(!sandbox.path("job").exists(), "{keys}");
+    }
+
+    sandbox.write("last.jsonl", sandbox.read("web.jsonl"));
+    job("data = 'last.jsonl'").exits(0);
+    std::fs::remove_file(sandbox.path("last.jsonl")).unwrap();
+    assert_eq!(job("data = 'last.jsonl'").exits(0).stdout.matches("nothing to do").count(), 3);
+}
+
+#[test]
 fn rope_flags_extend_the_context_of_what_is_saved() {
     let sandbox = sandbox();
     sandbox.fp8(&format!("train {MODEL} --data web.jsonl --steps 1 --out short")).exits(0);
