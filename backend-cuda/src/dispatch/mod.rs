@@ -71,15 +71,6 @@ impl fmt::Display for Named {
     }
 }
 
-/// No kernel for a sliding window is proven on any chip.
-fn has_window(op: &Op<View>) -> bool {
-    match op {
-        Op::Attention(op) => op.window > 0,
-        Op::AttentionBackward(op) => op.window > 0,
-        _ => false,
-    }
-}
-
 impl Dispatcher {
     pub fn new(context: &Context, chip: Chip, options: &DeviceOptions) -> Result<Self> {
         let ((major, minor), deterministic) = (nvrtc::open()?, options.deterministic.is_set());
@@ -112,10 +103,8 @@ impl Dispatcher {
             |tier: Vec<Candidate>| tier.into_iter().map(|candidate| Named(candidate, self.deterministic)).collect();
         let tiers = self.chip.tiers(op, self.libraries.is_none(), &self.gemm_configs, self.chooser.autotunes(op));
         let tiers: Vec<_> = tiers.into_iter().map(named).collect();
-        let on_trial = |Named(candidate, deterministic)| {
-            let trial = self.chip.on_trial(candidate).or(has_window(op).then_some(candidate));
-            Some(Named(trial?, deterministic))
-        };
+        let on_trial =
+            |Named(candidate, deterministic)| self.chip.on_trial(candidate).map(|trial| Named(trial, deterministic));
         let plans = |Named(candidate, _), op: &Op<View>| self.plans(candidate, op);
         // SAFETY: the plans are this device's.
         unsafe { self.chooser.choose_after_trials(device, op, &tiers, plans, on_trial) }
