@@ -30,11 +30,12 @@ impl Sequence {
     }
 
     pub(super) fn norm_rope(&mut self, op: &NormRope<View>) -> Result<()> {
-        require_fusable([&op.x, &op.out], [&op.weight], &op.table, 256)?;
+        require_fusable([&op.x, &op.out], [&op.weight], &op.table)?;
         let [tokens, heads, size] = op.x.as_stack();
         self.push(
             Launch::new("norm_rope", &[kernel_file!("angles.h"), kernel_file!("norm_rope.cu")], 256, true)
                 .constant("SIZE", size as u32)
+                .constant("PAIRS", op.table.shape[1] as u32)
                 .dtype("WEIGHT", &op.weight)
                 .threads_in_all(int(tokens * heads * size / 16)? as u64)
                 .argument("x", by_token(&op.x))
@@ -50,18 +51,17 @@ impl Sequence {
     }
 
     pub(super) fn rope_backward(&mut self, op: &RopeBackward<View>) -> Result<()> {
-        // A head must lie within a tile.
-        require_fusable(
-            [&op.grad_out].into_iter().chain(&op.x),
-            op.weight.iter().chain(&op.outputs.plain),
-            &op.table,
-            128,
-        )?;
-        let [tokens, heads, size] = op.grad_out.as_stack();
+        let heads = [&op.grad_out].into_iter().chain(&op.x);
+        require_fusable(heads, op.weight.iter().chain(&op.outputs.plain), &op.table)?;
+        let ([tokens, heads, size], pairs) = (op.grad_out.as_stack(), op.table.shape[1]);
+        if size > 128 && 2 * pairs < size {
+            return Err(Error::unsupported("a head that is wider than a tile must be rotated whole"));
+        }
         let partials = op.grad_weight.map(|_| self.scratch(&[tokens.div_ceil(128), heads * size]));
         let producer =
             producer!("rope_backward", ["angles.h", "producers/column_sums.h", "producers/rope_backward.h"], true)
                 .constant("SIZE", size as u32)
+                .constant("PAIRS", pairs as u32)
                 .constant("NORMED", op.x.is_some())
                 .dtype("WEIGHT", op.weight.as_ref().unwrap_or(&op.grad_out))
                 .argument("inputs.grad_out", by_token(&op.grad_out))
@@ -95,21 +95,20 @@ fn require_fusable<'a>(
     heads: impl IntoIterator<Item = &'a View>,
     others: impl IntoIterator<Item = &'a View>,
     table: &View,
-    largest: u64,
 ) -> Result<()> {
-    let mut fits = vectors(others) && table.offset.is_multiple_of(16);
+    let pairs = table.shape[1];
+    let mut fits = vectors(others) && table.offset.is_multiple_of(16) && pairs.is_power_of_two() && pairs >= 8;
     for view in heads {
         require_bf16(view)?;
         let size = view.shape[2];
-        fits &= size.is_power_of_two() && (16..=largest).contains(&size) && view.strides[1] == size && vectors([view]);
-        fits &= 2 * table.shape[1] == size;
+        fits &= size.is_power_of_two() && size <= 256 && view.strides[1] == size && vectors([view]);
         fits &= view.strides[0] * view.dtype.bytes() < 1 << 32;
     }
     match fits {
         true => Ok(()),
-        false => Err(Error::unsupported(format!(
-            "RoPE is fused for whole, aligned heads of 16, 32 and so on up to {largest} that lie side by side"
-        ))),
+        false => Err(Error::unsupported(
+            "RoPE is fused for aligned heads that lie side by side, whose size and rotated part are 16, 32 and so on up to 256",
+        )),
     }
 }
 

@@ -29,21 +29,21 @@ const fn projection(shape: [usize; 4], positions: Option<bool>) -> Projection {
     Projection { dtype: DType::BF16, shape, positions, half: false }
 }
 
-/// Some have a tile with both keys and values, and the last three are not for the fused kernels.
-const PROJECTIONS: [Projection; 7] = [
+/// Some have a tile with both keys and values, and the last two are not for the fused kernels.
+const PROJECTIONS: [Projection; 9] = [
     projection([133, 2, 1, 128], None),
     projection([38, 4, 1, 64], Some(false)),
     projection([9, 3, 3, 32], Some(true)),
     projection([40, 4, 2, 16], Some(false)),
+    projection([9, 2, 1, 256], Some(false)),
+    Projection { half: true, ..projection([10, 3, 1, 128], Some(false)) },
+    Projection { half: true, ..projection([7, 2, 1, 32], Some(true)) },
     projection([7, 2, 1, 24], None),
-    Projection { half: true, ..projection([7, 2, 1, 32], None) },
     Projection { dtype: DType::F32, ..projection([7, 2, 1, 16], Some(false)) },
 ];
 
 pub fn add(list: &mut List) {
     FLOATS.into_iter().for_each(|dtype| rotations(list, dtype));
-    let widest = projection([9, 2, 1, 256], Some(false));
-    list.add(format!("norm_rope/{}", widest.name()), move |rig| widest.forward(rig));
     for projection in PROJECTIONS {
         list.add(format!("norm_rope/{}", projection.name()), move |rig| projection.forward(rig));
         for (variant, normed) in [("alone", false), ("normed", true)] {
