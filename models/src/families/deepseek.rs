@@ -1,18 +1,13 @@
 //! DeepSeek-V2 and V3: latent attention, and after some dense layers a mixture of experts with shared ones. Kimi K2
 //! is V3 by another name.
 
-use fp8_core::abi::Activation;
-use fp8_nn::layers::spec::{AttentionSpec, ExpertsSpec, FeedForwardNames, LatentSpec};
+use fp8_nn::layers::spec::AttentionSpec;
 use serde_json::{Value, json};
 
 use super::keys::Keys;
 use super::presets::with;
-use super::{
-    AUX_LOSS, Architecture, Family, MAX_EXPERTS, MAX_HEAD_DIM, MAX_HEADS, MAX_LAYERS, MAX_WIDTH, Sizes, llama, windows,
-};
+use super::{AUX_LOSS, Architecture, Family, MAX_LAYERS, Sizes, fine_grained_experts, latent, llama};
 use crate::error::{Result, refuse};
-
-const MAX_SHARED: usize = 1 << 6;
 
 pub(super) const V2: Family = Family {
     model_type: "deepseek_v2",
@@ -46,7 +41,7 @@ pub(super) const KIMI_K2: Family = Family {
 
 /// The defaults of transformers differ between the two versions.
 fn parse(keys: Keys, sizes: &Sizes, v2: bool) -> Result<Architecture> {
-    let (latent, experts) = (attention(keys, sizes, v2)?, experts(keys, v2)?);
+    let (latent, experts) = (latent::attention(keys, sizes, v2)?, fine_grained_experts(keys, v2)?);
     let [scoring, method] = routing(keys, v2)?;
     let dense_layers = keys.count("first_k_dense_replace", Some(if v2 { 0 } else { 3 }), MAX_LAYERS)?;
     let [groups, kept_groups] = experts.clusters.unwrap_or([1, 1]);
@@ -76,70 +71,6 @@ fn parse(keys: Keys, sizes: &Sizes, v2: bool) -> Result<Architecture> {
         prediction_layers: keys.count("num_nextn_predict_layers", Some(if v2 { 0 } else { 1 }), MAX_LAYERS)?,
         ..Architecture::default()
     })
-}
-
-fn attention(keys: Keys, &Sizes { heads, ref rope, .. }: &Sizes, v2: bool) -> Result<LatentSpec> {
-    keys.refuse_flag("attention_bias")?;
-    windows::refuse_any(keys)?;
-    let kv_heads = keys.size("num_key_value_heads", Some(heads), MAX_HEADS)?;
-    if kv_heads != heads {
-        refuse!("`num_key_value_heads` ({kv_heads}) must equal `num_attention_heads` ({heads}) in latent attention");
-    }
-    let rotated = keys.size("qk_rope_head_dim", Some(64), MAX_HEAD_DIM)?;
-    if !rotated.is_multiple_of(2) {
-        refuse!("`qk_rope_head_dim` is {rotated}, and RoPE needs it even");
-    }
-    Ok(LatentSpec {
-        heads,
-        query_rank: match keys.is_null("q_lora_rank") {
-            true => None,
-            false => Some(keys.size("q_lora_rank", Some(1536), MAX_WIDTH)?),
-        },
-        key_value_rank: keys.size("kv_lora_rank", Some(512), MAX_WIDTH)?,
-        unrotated: keys.size("qk_nope_head_dim", Some(128), MAX_HEAD_DIM)?,
-        rotated,
-        value_size: keys.size("v_head_dim", Some(128), MAX_HEAD_DIM)?,
-        interleaved: v2 || keys.flag_or("rope_interleave", true)?,
-        score_factor: rope.score_factor(),
-    })
-}
-
-pub(super) fn experts(keys: Keys, v2: bool) -> Result<ExpertsSpec> {
-    let count = keys.size("n_routed_experts", None, MAX_EXPERTS)?;
-    let top_k = keys.size("num_experts_per_tok", None, count)?;
-    let normalize = keys.flag_or("norm_topk_prob", !v2)?;
-    if v2 && normalize {
-        refuse!("`norm_topk_prob` is not supported in a deepseek_v2 model; set it to false");
-    }
-    if keys.get("moe_layer_freq").is_some_and(|every| every != 1) {
-        refuse!("`moe_layer_freq` is not supported; set it to 1");
-    }
-    Ok(ExpertsSpec {
-        count,
-        top_k,
-        hidden: keys.size("moe_intermediate_size", None, MAX_WIDTH)?,
-        shared: keys.count("n_shared_experts", Some(if v2 { 2 } else { 1 }), MAX_SHARED)?,
-        softmax: v2,
-        normalize,
-        scale: keys.positive("routed_scaling_factor", Some(if v2 { 1.0 } else { 2.5 }))?,
-        clusters: if v2 { None } else { clusters(keys, count, top_k)? },
-        has_bias: !v2,
-        linear_biases: false,
-        activation: Activation::SILU,
-        names: &FeedForwardNames::USUAL,
-    })
-}
-
-fn clusters(keys: Keys, experts: usize, top_k: usize) -> Result<Option<[usize; 2]>> {
-    let all = keys.size("n_group", Some(8), MAX_EXPERTS)?;
-    let (kept, size) = (keys.size("topk_group", Some(4), all)?, experts / all);
-    if size < 2 || size * all != experts {
-        refuse!("`n_group` ({all}) must split `n_routed_experts` ({experts}) into equal groups of two or more");
-    }
-    if kept * size < top_k {
-        refuse!("`topk_group` ({kept}) groups of {size} experts are fewer than `num_experts_per_tok` ({top_k})");
-    }
-    Ok((kept < all).then_some([all, kept]))
 }
 
 /// The values of `scoring_func` and `topk_method`. transformers routes by the model's type, whatever these keys say, so

@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 use super::keys::{Keys, fill_in};
 use super::llama::{self, HeadDefaults};
 use super::presets::with;
-use super::{Architecture, Family, MAX_LAYERS, Sizes, deepseek, rope, windows};
+use super::{Architecture, Family, MAX_LAYERS, Sizes, fine_grained_experts, rope, windows};
 use crate::error::{Result, refuse};
 
 pub(super) const GLM4_MOE: Family = Family {
@@ -48,7 +48,7 @@ fn parse(keys: Keys, sizes: &Sizes) -> Result<Architecture> {
         ..attention
     };
     let (experts, dense_layers) =
-        (deepseek::experts(keys, false)?, keys.count("first_k_dense_replace", None, MAX_LAYERS)?);
+        (fine_grained_experts(keys, false)?, keys.count("first_k_dense_replace", None, MAX_LAYERS)?);
     let model = llama::model(sizes, |_| attention, |index| (index >= dense_layers).then_some(experts));
     Ok(Architecture {
         // Unless a checkpoint has such layers.

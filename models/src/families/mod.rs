@@ -4,10 +4,12 @@
 
 mod config;
 mod deepseek;
+mod experts;
 mod gemma3;
 mod glm4;
 mod gpt_oss;
 mod keys;
+mod latent;
 mod llama;
 mod mistral;
 pub(crate) mod presets;
@@ -24,10 +26,11 @@ use std::fmt;
 
 use fp8_core::abi::Activation;
 use fp8_nn::layers::rope::RopeConfig;
-use fp8_nn::layers::spec::{AttentionSpec, BlockSpec, ExpertsSpec, FeedForwardNames, FeedForwardSpec, NormSpec};
+use fp8_nn::layers::spec::{AttentionSpec, BlockSpec, ExpertsSpec, FeedForwardSpec, NormSpec};
 use serde_json::{Map, Value};
 
 pub use self::config::ModelConfig;
+use self::experts::{fine_grained_experts, softmax_experts};
 use self::keys::Keys;
 pub(crate) use self::keys::token_ids;
 pub use self::rope::RopeScaling;
@@ -142,29 +145,4 @@ impl Sizes {
         };
         (0..self.layers).map(block).collect()
     }
-}
-
-/// The plainest experts: none is shared, and a softmax over those that a token has picked weighs them.
-fn softmax_experts(keys: Keys, hidden: usize) -> Result<ExpertsSpec> {
-    // transformers takes either spelling.
-    let key = if keys.get("num_local_experts").is_none() && keys.get("num_experts").is_some() {
-        "num_experts"
-    } else {
-        "num_local_experts"
-    };
-    let count = keys.size(key, None, MAX_EXPERTS)?;
-    Ok(ExpertsSpec {
-        count,
-        top_k: keys.size("num_experts_per_tok", None, count)?,
-        hidden,
-        shared: 0,
-        softmax: true,
-        normalize: true,
-        scale: 1.0,
-        clusters: None,
-        has_bias: false,
-        linear_biases: false,
-        activation: Activation::SILU,
-        names: &FeedForwardNames::USUAL,
-    })
 }
