@@ -89,7 +89,9 @@ fn llamas_neighbours_match() {
 #[test]
 fn the_families_with_windows_sinks_and_other_rotations_match() {
     let dense = ["mistral_window", "qwen2_window", "smollm3", "gemma3_text"].map(|model| (model, ROUNDED));
-    for (model, rounded) in dense.into_iter().chain(["mixtral", "glm4_moe", "gpt_oss"].map(|model| (model, REROUTED))) {
+    for (model, rounded) in
+        dense.into_iter().chain(["mixtral", "glm4_moe", "gpt_oss", "kimi_k2"].map(|model| (model, REROUTED)))
+    {
         assert_matches(model, "cpu", "--recipe fp32", "--batch 4", EXACT);
         assert_matches(model, "cpu", "--recipe fp32 --plain", "--batch 2 --grad-accum 2", EXACT);
         for recipe in ["tilewise", "tensorwise", "mxfp8"] {

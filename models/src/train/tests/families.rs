@@ -7,8 +7,8 @@ use crate::Model;
 use crate::files::read_json;
 use crate::generate::Reader;
 
-pub(super) const LATER: [&str; 7] =
-    ["mistral_window", "qwen2_window", "mixtral", "smollm3", "glm4_moe", "gemma3_text", "gpt_oss"];
+pub(super) const LATER: [&str; 8] =
+    ["mistral_window", "qwen2_window", "mixtral", "smollm3", "glm4_moe", "gemma3_text", "gpt_oss", "kimi_k2"];
 
 #[test]
 fn greedy_tokens_are_those_of_transformers_past_the_window() {
