@@ -1,14 +1,14 @@
-//! The forms in which Gemma 3, gpt-oss and Mixtral are published and saved.
+//! The forms in which the later families are published and saved, and their chat templates.
 
 use std::collections::BTreeMap;
 
-use fp8_tests::{Sandbox, package_file};
+use fp8_tests::{Sandbox, json_lines, package_file};
 use safetensors::SafeTensors;
 use safetensors::tensor::TensorView;
 use serde_json::json;
 
 use crate::export::{edit, loss};
-use crate::outside::losses_by_transformers;
+use crate::outside::{losses_by_transformers, python};
 
 fn with_model(model: &str) -> Sandbox {
     let sandbox = Sandbox::default();
@@ -112,4 +112,54 @@ fn transformers_gets_our_loss_on_what_we_save_of_each() {
         let ours = loss(&sandbox, folder, "fp32");
         assert!((ours - theirs).abs() < 2e-4, "{folder}: {ours} against {theirs}");
     }
+}
+
+/// Under its name in trl: a template's special tokens from the tokenizer's end token on, the one at which an answer stops, and
+/// what is learned of two answers.
+const TEMPLATES: [(&str, &str, &str, [&str; 2]); 4] = [
+    ("mistral", "</s> [INST] [/INST]", "</s>", [" Four.</s>", " Six.</s>"]),
+    ("smollm3", "<|im_end|> <|im_start|>", "<|im_end|>", ["Four.<|im_end|>", "Six.<|im_end|>"]),
+    ("gemma3", "<eos> <start_of_turn> <end_of_turn>", "<end_of_turn>", ["Four.<end_of_turn>", "Six.<end_of_turn>"]),
+    (
+        "gptoss",
+        "<|return|> <|start|> <|end|> <|message|> <|channel|> <|call|>",
+        "<|return|>",
+        ["<|channel|>final<|message|>Four.<|end|>", "<|channel|>final<|message|>Six.<|return|>"],
+    ),
+];
+
+#[test]
+#[ignore = "needs transformers and trl, in FP8_TEST_PYTHON"]
+fn the_published_template_of_each_teaches_the_answers_and_where_to_stop() {
+    let (sandbox, turns) = (Sandbox::default(), ["Two and two?", "Four.", "And two more?", "Six."]);
+    let messages =
+        ["user", "assistant"].iter().cycle().zip(turns).map(|(role, text)| json!({"role": role, "content": text}));
+    sandbox.write("chat.jsonl", json!({"messages": Vec::from_iter(messages)}).to_string());
+    let paths = python(&sandbox, "published_templates.py", &[]);
+    for (name, special, stop, _) in TEMPLATES {
+        let path = paths.lines().find(|path| path.ends_with(&format!("/{name}.jinja"))).unwrap();
+        let tokens: Vec<_> = special.split(' ').chain(["<|begin|>"]).zip(261..).collect();
+        let added = tokens.iter().map(|(token, id)| (id.to_string(), json!({"content": token, "special": true})));
+        let settings = json!({
+            "added_tokens_decoder": serde_json::Map::from_iter(added), "bos_token": "<|begin|>", "eos_token": tokens[0].0,
+            "chat_template": std::fs::read_to_string(path).unwrap(),
+        });
+        sandbox.write("tokenizer/tokenizer_config.json", settings.to_string());
+        let bytes = std::fs::read(package_file("fixtures/chats/tokenizer/tokenizer.json")).unwrap();
+        sandbox.write("tokenizer/tokenizer.json", bytes);
+        sandbox.fp8(&format!("tokenize --data chat.jsonl --tokenizer tokenizer --out {name}")).exits(0);
+
+        let shape = json!({
+            "model_type": "llama", "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1,
+            "num_hidden_layers": 1, "vocab_size": 272,
+        });
+        sandbox.write("shape.json", shape.to_string());
+        sandbox.fp8(&format!("train --model shape.json --data {name} --steps 1 --out {name}-run")).exits(0);
+        let ends = &sandbox.json(&format!("{name}-run/model/config.json"))["eos_token_id"];
+        let last_end = ends.as_array().and_then(|all| all.last()).unwrap_or(ends);
+        assert_eq!(last_end, tokens.iter().find(|(token, _)| *token == stop).unwrap().1, "{name}");
+    }
+    let arguments = [&["chat.jsonl"][..], &TEMPLATES.map(|(name, ..)| name)].concat();
+    let learned = json_lines(&python(&sandbox, "learned_texts.py", &arguments));
+    assert_eq!(learned, TEMPLATES.map(|(.., answers)| json!(answers)));
 }
