@@ -249,6 +249,10 @@ pub fn changed_flag(args: &TrainArgs, out: &Path) -> Result<Option<&'static str>
         ),
         ("--lora-targets", saved.list("lora_targets").ne(&args.step.tuning.lora_targets)),
         ("--freeze", saved.list("freeze").ne(&args.step.tuning.freeze)),
+        (
+            "--mtp-loss",
+            args.step.tuning.mtp_loss.is_some_and(|factor| saved.text("mtp_loss").parse().unwrap_or(0.0) != factor),
+        ),
         ("--recipe", matches!(args.step.recipe, RecipeChoice::Named(given) if Some(given) != recipe)),
     ];
     Ok(changes.into_iter().find_map(|(flag, differs)| differs.then_some(flag)))

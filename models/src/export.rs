@@ -5,7 +5,7 @@ use std::fs;
 use std::path::Path;
 
 use fp8_core::DType;
-use fp8_nn::layers::{Decoder, EMBEDDING_WEIGHT, HEAD_WEIGHT};
+use fp8_nn::layers::{Decoder, HEAD_WEIGHT};
 use fp8_nn::params::{Layout, Parameter, Part, Role, Tuning};
 use half::bf16;
 use rayon::prelude::*;
@@ -176,9 +176,9 @@ impl Source {
                 entries.push(Entry::new(&blocks::scales_name(name), blocks::scales_shape(shape), Form::Scales));
             }
         }
-        if self.config.saves_tied_head() {
-            let head = Entry::new(HEAD_WEIGHT, vec![self.config.vocab, self.config.hidden], plain);
-            entries.push(Entry { source: EMBEDDING_WEIGHT.into(), ..head });
+        for (name, original) in self.config.saved_copies() {
+            let copy = Entry::new(&name, vec![self.config.vocab, self.config.hidden], plain);
+            entries.push(Entry { source: original.into(), ..copy });
         }
         for tensor in self.carried()? {
             let form = if tensor.dtype() == Dtype::F32 && tensor.shape.len() == 1 { Form::F32 } else { Form::Bf16 };

@@ -5,7 +5,7 @@ use std::ops::Range;
 use fp8_core::DType;
 use fp8_host::{Device, Stream, Tensor};
 use fp8_nn::context::{MicroBatch, Sequences};
-use fp8_nn::layers::{Targets, TargetsFirst};
+use fp8_nn::layers::{Lookahead, Targets, TargetsFirst};
 use fp8_nn::mesh::{Mesh, own_share};
 
 use crate::data::Batch;
@@ -30,8 +30,9 @@ enum Part {
 
 /// Room for some micro-batches.
 pub(crate) struct Feed {
-    /// i32, with a row for each micro-batch.
+    /// i32, with a row for each micro-batch, and then as many again for each layer of multi-token prediction.
     numbers: Tensor,
+    micro_batches: usize,
     /// Of one micro-batch.
     sequences: usize,
     tokens: usize,
@@ -40,7 +41,7 @@ pub(crate) struct Feed {
     in_context: Range<usize>,
     /// The most documents that a sequence has, or 0 if they are not masked.
     documents: usize,
-    /// The entries of each micro-batch's offsets that its ops get.
+    /// The entries of each row's offsets that its ops get.
     offsets: Vec<usize>,
     /// Each one's tokens with a target.
     scored: Vec<usize>,
@@ -60,6 +61,7 @@ impl Feed {
         mesh: &Mesh,
         [micro_batches, sequences, seq_len]: [usize; 3],
         documents: usize,
+        predictors: usize,
     ) -> Result<Self> {
         let (tokens, offsets) = (sequences * seq_len, sequences * documents + 1);
         let (own, in_context) = (own_share(tokens, &mesh.sequence), own_share(tokens, &mesh.context));
@@ -68,9 +70,10 @@ impl Feed {
             0 => Part::SortedTokens.start(tokens),
             _ => Part::Offsets.start(tokens) + offsets.next_multiple_of(ALIGNMENT),
         };
-        let numbers = device.tensor(DType::I32, &[micro_batches, width])?;
-        let (offsets, scored) = (vec![offsets; micro_batches], vec![own.len(); micro_batches]);
-        Ok(Self { numbers, sequences, tokens, own, in_context, documents, offsets, scored })
+        let rows = (1 + predictors) * micro_batches;
+        let numbers = device.tensor(DType::I32, &[rows, width])?;
+        let (offsets, scored) = (vec![offsets; rows], vec![own.len(); rows]);
+        Ok(Self { numbers, micro_batches, sequences, tokens, own, in_context, documents, offsets, scored })
     }
 
     pub fn upload(&mut self, stream: &Stream, batch: &Batch) -> Result<()> {
@@ -80,8 +83,11 @@ impl Feed {
         for (number, row) in numbers.chunks_mut(width).enumerate() {
             let mut write =
                 |part: Part, values: &[i32]| row[part.start(tokens)..][..values.len()].copy_from_slice(values);
+            let (depth, first) = (number / self.micro_batches, number % self.micro_batches * tokens);
             let [inputs, targets, positions] =
-                [&batch.inputs, &batch.targets, &batch.positions].map(|all| &all[number * tokens..][..tokens]);
+                [&batch.inputs, &batch.targets, &batch.positions].map(|all| &all[first..][..tokens]);
+            let ahead = (depth > 0).then(|| look_ahead([inputs, targets, positions], depth));
+            let (inputs, targets) = ahead.as_ref().map_or((inputs, targets), |(inputs, targets)| (inputs, targets));
             let (targets, own) = (&targets[self.own.clone()], self.own.len());
             write(Part::Inputs, &inputs[self.own.clone()]);
             if self.documents == 0 {
@@ -126,15 +132,25 @@ impl Feed {
         Ok(MicroBatch::new(self.part(number, Part::Inputs)?, sequences))
     }
 
-    /// Those of a micro-batch. `losses` has room for those of all micro-batches.
+    /// Those of a micro-batch. `losses` has room for those of all rows.
     pub fn targets(&self, number: usize, losses: &Tensor) -> Result<Targets> {
+        let lookahead =
+            |row| Ok(Lookahead { tokens: self.part(row, Part::Inputs)?, targets: self.targets_in(row, losses)? });
+        let further_rows = (number..self.scored.len()).step_by(self.micro_batches).skip(1);
+        Ok(Targets {
+            lookaheads: further_rows.map(lookahead).collect::<Result<_>>()?,
+            ..self.targets_in(number, losses)?
+        })
+    }
+
+    fn targets_in(&self, number: usize, losses: &Tensor) -> Result<Targets> {
         let losses = losses.slice(0, number * self.own.len()..(number + 1) * self.own.len())?;
         let mut order = None;
         if self.documents > 0 {
             let (tokens, rows) = (self.part(number, Part::SortedTokens)?, self.part(number, Part::SortedRows)?);
             order = Some(TargetsFirst { tokens, rows, count: self.scored[number] });
         }
-        Ok(Targets { ids: self.part(number, Part::Targets)?, losses, order })
+        Ok(Targets { ids: self.part(number, Part::Targets)?, losses, order, lookaheads: Vec::new() })
     }
 
     fn part(&self, number: usize, part: Part) -> Result<Tensor> {
@@ -146,6 +162,16 @@ impl Feed {
         let start = part.start(self.tokens);
         Ok(self.numbers.slice(0, number..number + 1)?.flatten()?.slice(0, start..start + length)?)
     }
+}
+
+/// For each token, the input and the target that are `depth` places on. Where its document ends before that, it has no
+/// target, and keeps its own input, as one token for all of those would crowd a few experts.
+fn look_ahead([inputs, targets, positions]: [&[i32]; 3], depth: usize) -> (Vec<i32>, Vec<i32>) {
+    let ahead = |token: usize| match positions.get(token + depth) == Some(&(positions[token] + depth as i32)) {
+        true => (inputs[token + depth], targets[token + depth]),
+        false => (inputs[token], -1),
+    };
+    (0..inputs.len()).map(ahead).unzip()
 }
 
 impl Part {
@@ -163,7 +189,7 @@ mod tests {
     fn each_micro_batch_gets_the_shortest_table_that_holds_its_documents() {
         let stream = fp8_host::Backend::named("cpu").unwrap().open(0, &Default::default()).unwrap().stream();
         let (mut feed, mut batch) =
-            (Feed::new(stream.device(), &Mesh::default(), [3, 1, 8], 5).unwrap(), Batch::default());
+            (Feed::new(stream.device(), &Mesh::default(), [3, 1, 8], 5, 0).unwrap(), Batch::default());
         for starts in [&[][..], &[2, 7], &[1, 2, 3, 4]] {
             batch.push_documents(&[0; 9], starts.iter().copied());
         }

@@ -168,6 +168,7 @@ impl<'a> Model<'a> {
                 mesh,
                 [micro_batches, count, corpus.seq_len()],
                 corpus.documents_per_window(),
+                0,
             )?;
             feed.upload(stream, &batch)?;
             // Only the last pipeline stage writes any.
@@ -204,12 +205,12 @@ impl<'a> Model<'a> {
     /// About the size of what [`save`](Self::save) writes, and of one kind of the optimizer's state.
     pub(crate) fn saved_bytes(&self) -> [u64; 2] {
         let (config, trained) = (&self.source.config, self.source.config.trainable_parameters());
-        let head = if config.saves_tied_head() { config.vocab as u64 * config.hidden as u64 } else { 0 };
+        let copies = config.saved_copies().len() as u64 * config.vocab as u64 * config.hidden as u64;
         let tokenizer: usize = self.source.tokenizer.files().map(|(_, contents)| contents.len()).sum();
         let headers = HEADER_BYTES_PER_TENSOR * self.store().layout.parts().len();
         let bytes = |count: u64| count * self.store().trainable.dtype().bytes() + (tokenizer + headers) as u64;
         let carried: u64 = self.source.carried().iter().flatten().map(Carried::bytes).sum();
-        let whole = bytes(config.parameters() + head) + carried;
+        let whole = bytes(config.parameters() + copies) + carried;
         [if self.source.lora().is_some() { bytes(trained) } else { whole }, bytes(trained)]
     }
 

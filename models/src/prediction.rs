@@ -1,14 +1,15 @@
-//! The layers for multi-token prediction, which follow a checkpoint's last block. They are not trained and never reach the
+//! The layers for multi-token prediction, which follow a checkpoint's last block. Unless they train, they never reach the
 //! device, but are copied from file to file.
 
 use half::bf16;
 use safetensors::Dtype;
 
-use crate::error::Result;
+use crate::error::{Result, refuse};
 use crate::families::ModelConfig;
 use crate::files::reader::{Checkpoint, StoredTensor};
 use crate::files::writer::Sink;
 use crate::pretrained::layer_of;
+use crate::setting::MTP_LOSS;
 use crate::source::Source;
 
 /// The values that are copied at once.
@@ -30,6 +31,19 @@ pub(crate) fn find(checkpoint: &Checkpoint, config: &mut ModelConfig) -> Result<
     tensors(checkpoint, config)?.iter().try_for_each(|carried| carried.tensor.hold())
 }
 
+/// Whether a tensor is of such a layer that trains, and that the checkpoint lacks.
+pub(crate) fn is_new(config: &ModelConfig, tensor: &str) -> bool {
+    config.prediction_layers == 0 && layer_of(tensor).is_some_and(|layer| layer >= config.layers())
+}
+
+/// PEFT has no place for the adapters of such layers.
+pub(crate) fn refuse_with_adapters(has_both: bool) -> Result<()> {
+    if has_both {
+        refuse!("adapters cannot train multi-token prediction; leave out {MTP_LOSS}, or train the weights themselves");
+    }
+    Ok(())
+}
+
 pub(crate) fn has(config: &ModelConfig, tensor: &str) -> bool {
     layer_of(tensor).is_some_and(|layer| (config.layers()..config.layers() + config.prediction_layers).contains(&layer))
 }
@@ -42,6 +56,16 @@ fn tensors<'a>(checkpoint: &'a Checkpoint, config: &ModelConfig) -> Result<Vec<C
 }
 
 impl Source {
+    /// Trains the layers for multi-token prediction, with this `factor` on their loss; 0 leaves them as they are. If the
+    /// model has none, it gets random ones. To be called before any layer is chosen by its name.
+    pub fn set_mtp_loss(&mut self, factor: f64) -> Result<()> {
+        if !(0.0..=f64::from(f32::MAX)).contains(&factor) {
+            refuse!("{MTP_LOSS} must be a finite number, 0 or more, not {factor}");
+        }
+        refuse_with_adapters(factor > 0.0 && self.lora().is_some())?;
+        self.config.set_prediction_loss(factor)
+    }
+
     /// The tensors that are saved beside the model's own.
     pub(crate) fn carried(&self) -> Result<Vec<Carried<'_>>> {
         let checkpoint = self.checkpoint.as_ref().filter(|_| self.config.carries_prediction_layers());

@@ -91,13 +91,14 @@ pub(crate) fn check(
     progress: &mut dyn Progress,
 ) -> Result<()> {
     let (mut parts, mut predicting, mut of_vision) = (layout.parts(), 0, 0);
-    parts.retain(|part| layout[part.parameter].role != Role::Adapter);
+    parts.retain(|part| layout[part.parameter].role != Role::Adapter && !prediction::is_new(config, part.name));
     parts.iter().try_for_each(|part| checkpoint.tensor(part.name, &part.shape).map(drop))?;
-    let used: HashSet<_> = parts.iter().map(|part| part.name).collect();
+    let copies = config.saved_copies();
+    let used: HashSet<_> = parts.iter().map(|part| part.name).chain(copies.iter().map(|(name, _)| &name[..])).collect();
     // Old checkpoints store RoPE's frequencies.
     for name in checkpoint.names().filter(|name| !used.contains(name) && !name.ends_with("rotary_emb.inv_freq")) {
         let problem = match name {
-            _ if prediction::has(config, name) => {
+            _ if prediction::has(config, name) && config.predictors.is_empty() => {
                 predicting += 1;
                 continue;
             }
@@ -119,6 +120,9 @@ pub(crate) fn check(
     }
     if of_vision > 0 {
         progress.note(&format!("skipped {of_vision} tensors for images; what is trained and saved is the text model"));
+    }
+    if !config.predictors.is_empty() && config.prediction_layers == 0 {
+        progress.note("the model has no layers for multi-token prediction, so they start from random weights");
     }
     if predicting > 0 {
         progress.note(&match config.carries_prediction_layers() {

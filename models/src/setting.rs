@@ -35,6 +35,7 @@ pub(crate) const MEMORY: Setting = Setting("memory");
 pub(crate) const MIN_LR: Setting = Setting("min_lr");
 pub(crate) const MLFLOW: Setting = Setting("mlflow");
 pub(crate) const MODEL: Setting = Setting("model");
+pub(crate) const MTP_LOSS: Setting = Setting("mtp_loss");
 pub(crate) const NO_SHUFFLE: Setting = Setting("no_shuffle");
 pub(crate) const OUT: Setting = Setting("out");
 pub(crate) const PATIENCE: Setting = Setting("patience");

@@ -10,6 +10,7 @@ use crate::adapter::BaseModel;
 use crate::error::{Result, refuse};
 use crate::families::ModelConfig;
 use crate::model::Model;
+use crate::prediction;
 use crate::selection::{is_named, without_blanks};
 use crate::setting::{FREEZE, LORA_ALPHA, LORA_RANK, LORA_TARGETS, MODEL, Setting};
 use crate::source::Source;
@@ -93,6 +94,7 @@ impl Source {
         if self.config.tuning != Tuning::All {
             refuse!("with adapters all else is frozen, so leave out {FREEZE}; {LORA_TARGETS} chooses their layers");
         }
+        prediction::refuse_with_adapters(!self.config.predictors.is_empty())?;
         for stack in layout.linears().map(|weight| &layout[weight]).filter(|spec| spec.role == Role::Experts) {
             let first = stack.names().take(stack.parts.len() / stack.shape[0]).collect::<Vec<_>>();
             let differ = |&(a, b): &(&str, &str)| lora.targets.contains(a) != lora.targets.contains(b);
@@ -192,6 +194,7 @@ impl Model<'_> {
             }
         };
         let head = if layout[self.decoder.head_weight()].is_trainable() { head } else { head * 2.0 / 3.0 };
-        blocks.into_iter().zip(self.decoder.block_parameters()).enumerate().map(of_block).sum::<f64>() + head
+        let blocks: f64 = blocks.into_iter().zip(self.decoder.block_parameters()).enumerate().map(of_block).sum();
+        blocks + head + config.prediction_flops(seq_len)
     }
 }

@@ -5,7 +5,6 @@ use std::ops::Range;
 use fp8_core::DType;
 use fp8_host::{Stream, Tensor};
 use fp8_nn::context::Replica;
-use fp8_nn::layers::HEAD_WEIGHT;
 use fp8_nn::parallel::Collector;
 use fp8_nn::params::{Holding, Init, ParamSpec, ParamStore, Part, Role};
 use half::bf16;
@@ -21,6 +20,7 @@ use crate::files::reader::Checkpoint;
 use crate::files::stacks::Stored;
 use crate::files::writer::{SHARD_BYTES, Sink, write_checkpoint, write_file, writers};
 use crate::files::{ADAPTER_PREFIX, ADAPTER_WEIGHTS};
+use crate::prediction;
 use crate::progress::Progress;
 use crate::random::{Purpose, generator};
 use crate::source::Source;
@@ -53,7 +53,8 @@ impl<'a> Weights<'a> {
         let what = if source.is_pretrained() { "loading weights" } else { "drawing weights" };
         self.upload(what, source.checkpoint.as_ref(), progress, |index, part, start, values| {
             let ParamSpec { role, init, .. } = self.spec_of(part);
-            if let Some(stored) = if *role == Role::Adapter { &source.adapter } else { &source.checkpoint } {
+            let stored = if *role == Role::Adapter { &source.adapter } else { &source.checkpoint };
+            if let Some(stored) = stored.as_ref().filter(|_| !prediction::is_new(&source.config, part.name)) {
                 return stored.tensor(part.name, &part.shape)?.read(start, values);
             }
             values.par_chunks_mut(RANDOM_CHUNK).enumerate().for_each(|(chunk, values)| {
@@ -141,10 +142,13 @@ impl<'a> Weights<'a> {
 
     /// Saves the tensors as the layers name them, or as the family of a `source` publishes them, with those that it carries.
     pub fn save(&self, source: Option<&Source>, output: &mut Output, progress: &mut dyn Progress) -> Result<()> {
+        let copies = source.map_or(Vec::new(), |source| source.config.saved_copies());
         let (mut parts, carried) = (self.parts(), source.map_or(Ok(Vec::new()), Source::carried)?);
-        if source.is_some_and(|source| source.config.saves_tied_head()) {
-            let weights = parts.partition_point(|part| !self.spec_of(part).has_own_buffer());
-            parts.insert(weights, Part { name: HEAD_WEIGHT, ..parts[0].clone() });
+        for (name, original) in &copies {
+            let original = parts.iter().find(|part| part.name == *original).expect("every model has both tables");
+            let (copy, weights) =
+                (Part { name, ..original.clone() }, parts.partition_point(|part| !self.spec_of(part).has_own_buffer()));
+            parts.insert(weights, copy);
         }
         let tensors: Vec<_> = parts.iter().map(|part| (part.name, &part.shape[..])).collect();
         let stored = Stored::all(&tensors, source.is_some_and(|source| source.config.stacks_experts()));

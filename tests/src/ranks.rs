@@ -65,7 +65,7 @@ impl Sandbox {
         assert_eq!(ours.len(), theirs.len());
         for (ours, theirs) in ours.iter().zip(&theirs) {
             let gap = |key| if theirs[key].is_null() { 0.0 } else { (number(ours, key) - number(theirs, key)).abs() };
-            let fits = gap("loss").max(gap("val_loss")) < tolerances.loss
+            let fits = gap("loss").max(gap("val_loss")).max(gap("mtp_loss")) < tolerances.loss
                 && gap("grad_norm") < tolerances.grad_norm * number(theirs, "grad_norm");
             assert!(fits && ours["tokens"] == theirs["tokens"], "{run}: {ours} is not {theirs}");
         }

@@ -9,7 +9,7 @@ use fp8_models::{Progress, RopeScaling, Source};
 use serde::Serialize;
 
 use super::keys;
-use super::values::{Spelled, positive, recipe_help, rope_scaling};
+use super::values::{Spelled, not_negative, positive, recipe_help, rope_scaling};
 use crate::console::Console;
 use crate::device::StreamArgs;
 use crate::failure::Result;
@@ -43,7 +43,7 @@ impl AdapterArgs {
     }
 }
 
-/// What trains, if not all weights do.
+/// What trains, if not just the model's own weights do.
 #[derive(Args, Clone, Serialize)]
 pub struct TuningArgs {
     /// Freeze the model, and train LoRA adapters of this rank
@@ -58,6 +58,9 @@ pub struct TuningArgs {
     /// Do not train these weights, named as for --bf16-layers, as in embed_tokens,layers.0
     #[arg(long, value_name = "NAME,NAME", value_delimiter = ',', num_args = 1..)]
     pub freeze: Vec<String>,
+    /// Train DeepSeek's or GLM's layers for multi-token prediction, with this factor on their loss [default: 0]
+    #[arg(long, value_name = "X", value_parser = not_negative)]
+    pub mtp_loss: Option<f64>,
 }
 
 impl TuningArgs {

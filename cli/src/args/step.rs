@@ -109,6 +109,7 @@ impl StepArgs {
     }
 
     pub fn settings_on(&self, ranks: usize, source: &mut Source, console: &mut Console) -> Result<Settings> {
+        source.set_mtp_loss(self.tuning.mtp_loss.unwrap_or(0.0))?;
         source.keep_in_bf16(&self.bf16.bf16_layers, console)?;
         self.tuning.apply(source)?;
         let mut defaults = self.sequences.settings(source, console)?;

@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use fp8_nn::layers::Decoder;
 use fp8_nn::layers::rope::RopeConfig;
 use fp8_nn::layers::spec::{BlockSpec, DecoderSpec, ExpertsSpec, NormSpec};
+use fp8_nn::layers::{Decoder, EMBEDDING_WEIGHT, HEAD_WEIGHT};
 use fp8_nn::params::{Layout, Role, Tuning};
 use serde_json::{Map, Value, json};
 
@@ -12,9 +12,11 @@ use super::keys::{Keys, token_ids};
 use super::{Family, MAX_CONTEXT, MAX_HEADS, MAX_LAYERS, MAX_WIDTH, RopeScaling, Sizes, quantization, rope, windows};
 use crate::error::{Error, Result, refuse};
 use crate::files::read_json;
-use crate::setting::LAYERS;
+use crate::setting::{LAYERS, MTP_LOSS};
 
 const MAX_VOCAB: usize = 1 << 24;
+/// A family that has multi-token prediction resolves this key.
+const PREDICTION_LAYERS: &str = "num_nextn_predict_layers";
 const DEFAULT_NORM_EPSILON: f64 = 1e-6;
 /// The Switch Transformer's factor on the auxiliary loss. Random routers collapse within a few steps under less, and a
 /// bias needs hundreds to undo that.
@@ -41,6 +43,10 @@ pub struct ModelConfig {
     pub(crate) aux_loss: f64,
     /// The layers after the last block that its checkpoint has, for multi-token prediction.
     pub(crate) prediction_layers: usize,
+    /// The blocks of those layers, if they train.
+    pub(crate) predictors: Vec<BlockSpec>,
+    /// The factor on their loss. It belongs to a run.
+    prediction_loss: f64,
     /// Whether the vocabulary is no longer that of its checkpoint.
     has_new_vocab: bool,
     /// The weights that share a scale, if its checkpoint is in FP8.
@@ -105,6 +111,8 @@ impl ModelConfig {
             end_tokens: token_ids(&source, "eos_token_id")?,
             aux_loss: if has_experts { architecture.aux_loss } else { 0.0 },
             prediction_layers: architecture.prediction_layers,
+            predictors: Vec::new(),
+            prediction_loss: 0.0,
             has_new_vocab: false,
             scale_block: quantization::scale_block(keys)?,
             bf16_layers: Vec::new(),
@@ -137,26 +145,45 @@ impl ModelConfig {
     /// The number of weights.
     pub fn parameters(&self) -> u64 {
         let embeddings = if self.tied { 1 } else { 2 } * self.vocab as u64 * self.hidden as u64;
-        self.block_weights().map(|weights| weights.all).sum::<u64>() + embeddings + self.hidden as u64
+        // Each layer for multi-token prediction has a projection and three norms around its block.
+        let around_predictors = self.predictors.len() as u64 * (2 * self.hidden as u64 + 3) * self.hidden as u64;
+        self.block_weights().map(|weights| weights.all).sum::<u64>()
+            + embeddings
+            + self.hidden as u64
+            + around_predictors
     }
 
     /// The arithmetic of training on one token, forward and backward: six operations for each weight of a GEMM
     /// that it meets, and the part of attention that its mask leaves.
     pub fn flops_per_token(&self, seq_len: usize) -> f64 {
         let (blocks, head) = self.flops_by_block(seq_len);
-        blocks.iter().sum::<f64>() + head
+        blocks.iter().sum::<f64>() + head + self.prediction_flops(seq_len)
     }
 
     /// The same for each block, and for the head.
     pub(crate) fn flops_by_block(&self, seq_len: usize) -> (Vec<f64>, f64) {
-        let of_block = |(spec, weights): (&BlockSpec, WeightCounts)| {
+        (self.block_flops(seq_len).take(self.layers()).collect(), 6.0 * self.vocab as f64 * self.hidden as f64)
+    }
+
+    /// The same for all layers of multi-token prediction. Each has a projection, and runs the head.
+    pub(crate) fn prediction_flops(&self, seq_len: usize) -> f64 {
+        let around = 6.0 * (2 * self.hidden + self.vocab) as f64 * self.hidden as f64;
+        self.block_flops(seq_len).skip(self.layers()).map(|block| block + around).sum()
+    }
+
+    fn block_flops(&self, seq_len: usize) -> impl Iterator<Item = f64> {
+        let of_block = move |(spec, weights): (&BlockSpec, WeightCounts)| {
             let heads = spec.attention.heads();
             let keys = fp8_host::mean_keys(seq_len as u64, spec.window().unwrap_or(0) as u64);
             let attention = (heads.queries * (heads.key_size + heads.value_size)) as f64 * keys;
             6.0 * (weights.active as f64 + attention)
         };
-        let blocks = self.blocks.iter().zip(self.block_weights()).map(of_block).collect();
-        (blocks, 6.0 * self.vocab as f64 * self.hidden as f64)
+        self.all_blocks().zip(self.block_weights()).map(of_block)
+    }
+
+    /// With those for multi-token prediction that train.
+    pub(crate) fn all_blocks(&self) -> impl Iterator<Item = &BlockSpec> {
+        self.blocks.iter().chain(&self.predictors)
     }
 
     /// Its layers, and the layout of their parameters.
@@ -166,8 +193,19 @@ impl ModelConfig {
 
     /// The same if other weights trained.
     pub(crate) fn decoder_with(&self, tuning: &Tuning) -> (Decoder, Layout) {
-        let &Self { vocab, hidden, embedding_scale, tied, ref blocks, .. } = self;
-        Decoder::new(DecoderSpec { vocab, hidden, norm: blocks[0].norm, embedding_scale, tied, blocks, tuning })
+        let &Self { vocab, hidden, embedding_scale, tied, ref blocks, ref predictors, prediction_loss, .. } = self;
+        let norm = blocks[0].norm;
+        Decoder::new(DecoderSpec {
+            vocab,
+            hidden,
+            norm,
+            embedding_scale,
+            tied,
+            blocks,
+            predictors,
+            prediction_loss,
+            tuning,
+        })
     }
 
     /// Those of each block, counted on a layout of each kind.
@@ -186,14 +224,13 @@ impl ModelConfig {
             (spec, counts)
         };
         let kinds: Vec<_> = self.distinct_blocks().into_iter().map(count).collect();
-        self.blocks
-            .iter()
+        self.all_blocks()
             .filter_map(move |block| kinds.iter().find(|(kind, _)| kind == block).map(|(_, counts)| *counts))
     }
 
     fn distinct_blocks(&self) -> Vec<BlockSpec> {
         let mut distinct = Vec::new();
-        for block in &self.blocks {
+        for block in self.all_blocks() {
             distinct.extend(Some(*block).filter(|block| !distinct.contains(block)));
         }
         distinct
@@ -201,7 +238,7 @@ impl ModelConfig {
 
     /// The index and the experts of each block that has any.
     pub(crate) fn expert_blocks(&self) -> impl Iterator<Item = (usize, ExpertsSpec)> {
-        self.blocks.iter().enumerate().filter_map(|(index, block)| Some((index, block.experts()?)))
+        self.all_blocks().enumerate().filter_map(|(index, block)| Some((index, block.experts()?)))
     }
 
     /// The number of blocks with experts, and of the experts in each, if there are any.
@@ -214,9 +251,16 @@ impl ModelConfig {
         self.blocks[0].attention.heads().rotated
     }
 
-    /// Whether what is saved has the head as a copy of the embedding, for servers that would not tie them.
-    pub(crate) fn saves_tied_head(&self) -> bool {
-        self.tied && !self.family.servers_tie_head
+    /// The tensors that are saved as copies, each with its original: a tied head for servers that would not tie it, and
+    /// the embedding and the head in each layer for multi-token prediction that trains, as those are published.
+    pub(crate) fn saved_copies(&self) -> Vec<(String, &'static str)> {
+        let head = if self.tied { EMBEDDING_WEIGHT } else { HEAD_WEIGHT };
+        let tied = (self.tied && !self.family.servers_tie_head).then(|| (HEAD_WEIGHT.into(), head));
+        let shared = |layer| {
+            [("embed_tokens", EMBEDDING_WEIGHT), ("shared_head.head", head)]
+                .map(|(module, original)| (format!("model.layers.{layer}.{module}.weight"), original))
+        };
+        tied.into_iter().chain((self.layers()..).take(self.predictors.len()).flat_map(shared)).collect()
     }
 
     /// Whether its checkpoints hold the experts of a block only as [stacks](crate::files::stacks).
@@ -224,15 +268,15 @@ impl ModelConfig {
         self.family.stacks_experts
     }
 
-    /// Whether what is saved has those for multi-token prediction. They have an embedding and a head of their own.
+    /// Whether those for multi-token prediction are saved as they were read. They have an embedding and a head of their own.
     pub(crate) fn carries_prediction_layers(&self) -> bool {
-        self.prediction_layers > 0 && !self.has_new_vocab
+        self.prediction_layers > 0 && self.predictors.is_empty() && !self.has_new_vocab
     }
 
     /// A model with one block of each of this one's kinds, and a small vocabulary.
     pub(crate) fn sample(&self) -> Self {
         let (blocks, vocab) = (self.distinct_blocks(), self.vocab.min(256));
-        Self { blocks, vocab, bf16_layers: Vec::new(), tuning: Tuning::All, ..self.clone() }
+        Self { blocks, vocab, predictors: Vec::new(), bf16_layers: Vec::new(), tuning: Tuning::All, ..self.clone() }
     }
 
     /// The same for a model that starts from random weights.
@@ -248,6 +292,23 @@ impl ModelConfig {
         self.source.insert("num_hidden_layers".into(), layers.into());
         let changed = Self::parse(self.source.clone())?;
         (self.blocks, self.resolved) = (changed.blocks, changed.resolved);
+        self.set_prediction_loss(self.prediction_loss)
+    }
+
+    /// Above 0, the layers for multi-token prediction train: those of the checkpoint, or else as many as the config names,
+    /// and at least one.
+    pub(crate) fn set_prediction_loss(&mut self, factor: f64) -> Result<()> {
+        let mut predictors = Vec::new();
+        if factor > 0.0 {
+            if self.resolved.get(PREDICTION_LAYERS).is_none() {
+                refuse!("a {} model has no multi-token prediction; leave out {MTP_LOSS}", self.family.model_type);
+            }
+            let (named, mut deeper) = (Self::parse(self.source.clone())?.prediction_layers, self.source.clone());
+            let count = if self.prediction_layers > 0 { self.prediction_layers } else { named.max(1) };
+            deeper.insert("num_hidden_layers".into(), (self.layers() + count).into());
+            predictors = Self::parse(deeper)?.blocks.split_off(self.layers());
+        }
+        (self.predictors, self.prediction_loss) = (predictors, factor);
         Ok(())
     }
 
@@ -256,7 +317,7 @@ impl ModelConfig {
         let changed = Self::parse(self.source.clone())?;
         (self.blocks, self.rope, self.context) = (changed.blocks, changed.rope, changed.context);
         self.resolved = changed.resolved;
-        Ok(())
+        self.set_prediction_loss(self.prediction_loss)
     }
 
     pub(crate) fn set_vocab(&mut self, vocab: usize) -> Result<()> {
@@ -283,7 +344,9 @@ impl ModelConfig {
             keys.extend(resolved.as_object().cloned().unwrap_or_default());
         }
         if self.carries_prediction_layers() {
-            keys.insert("num_nextn_predict_layers".into(), self.prediction_layers.into());
+            keys.insert(PREDICTION_LAYERS.into(), self.prediction_layers.into());
+        } else if !self.predictors.is_empty() {
+            keys.insert(PREDICTION_LAYERS.into(), self.predictors.len().into());
         }
         if Keys(&keys).get("rms_norm_eps").is_none() {
             keys.insert("rms_norm_eps".into(), DEFAULT_NORM_EPSILON.into());

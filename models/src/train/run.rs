@@ -233,6 +233,7 @@ impl Trainer<'_> {
         StepMetrics {
             step,
             loss: outcome.loss,
+            mtp_loss: outcome.mtp_loss,
             grad_norm: outcome.grad_norm,
             lr: course.schedule.rate(step),
             tokens_per_s,

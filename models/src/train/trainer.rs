@@ -58,6 +58,8 @@ pub struct Trainer<'a> {
 #[derive(Clone, Debug)]
 pub(super) struct Outcome {
     pub loss: f64,
+    /// The mean of those of multi-token prediction, if that trains.
+    pub mtp_loss: Option<f64>,
     /// Before clipping.
     pub grad_norm: f64,
     /// The least and the greatest, over the mean.
@@ -138,7 +140,7 @@ impl<'a> Trainer<'a> {
         let latent_heads = source.config.blocks.iter().filter_map(|block| Some(block.latent()?.heads)).max();
         let heads = latent_heads.map(|heads| own_tokens * heads);
         let sizes = ResultSizes {
-            tokens: settings.grad_accum * own_tokens,
+            tokens: (1 + source.config.predictors.len()) * settings.grad_accum * own_tokens,
             expert_loads: settings.grad_accum * routers * experts,
             amaxes: histories.count(),
             probe: Probe::len(layout.linears().count()),
@@ -157,6 +159,7 @@ impl<'a> Trainer<'a> {
                 model.store().mesh(),
                 [settings.grad_accum, settings.batch, settings.seq_len],
                 settings.documents,
+                source.config.predictors.len(),
             )?,
             inputs: StepInputs::new(device, histories.count())?,
             results,
@@ -212,8 +215,14 @@ impl<'a> Trainer<'a> {
         let read = stream.download::<f32>(&results.vector)?;
         let loads = self.expert_loads(&read)?;
         let amaxes = largest(ranks, results.seen_amaxes.as_ref().map_or(&[], |slot| slot.of(&read)))?;
+        let (own, further) = results.token_losses.of(&read).split_at(self.settings.grad_accum * self.feed.own_tokens());
+        let mean = |losses: &[f32]| {
+            total(ranks, losses.iter().copied().map(f64::from).sum())
+                .map(|sum| sum * token_weight / (losses.len() / own.len()) as f64)
+        };
         let outcome = Outcome {
-            loss: total(ranks, results.token_losses.of(&read).iter().copied().map(f64::from).sum())? * token_weight,
+            loss: mean(own)?,
+            mtp_loss: (!further.is_empty()).then(|| mean(further)).transpose()?,
             grad_norm: f64::from(results.sum_squares.of(&read)[0]).sqrt(),
             expert_loads: loads.as_ref().map(Loads::extremes),
             routers: loads.iter().flat_map(|loads| loads.routers(&self.model.source.config)).collect(),

@@ -10,7 +10,8 @@ use super::block::{self, Block};
 use super::embedding::Embedding;
 use super::head::{Backward, Head, Targets};
 use super::norm::Norm;
-use super::spec::DecoderSpec;
+use super::prediction::Predictor;
+use super::spec::{BlockSpec, DecoderSpec};
 use crate::context::{Context, MicroBatch};
 use crate::exec::Kept;
 use crate::params::{Layout, ParamSpec, Parameter, Role, Site};
@@ -21,10 +22,13 @@ pub const EMBEDDING_WEIGHT: &str = "model.embed_tokens.weight";
 pub const HEAD_WEIGHT: &str = "lm_head.weight";
 
 pub struct Decoder {
-    embedding: Embedding,
+    pub(super) embedding: Embedding,
+    /// Those of the `predictors` come last.
     blocks: Vec<Block>,
     norm: Norm,
-    head: Head,
+    pub(super) head: Head,
+    pub(super) predictors: Vec<Predictor>,
+    pub(super) prediction_loss: f64,
     width: usize,
     /// The parameters of each block, which FSDP gathers as one unit.
     units: Vec<Vec<Parameter>>,
@@ -44,33 +48,46 @@ pub struct Activations<'a> {
 
 impl Decoder {
     /// The layers, and the layout of their parameters.
-    pub fn new(
-        DecoderSpec { vocab, hidden, norm, embedding_scale, tied, blocks: specs, tuning }: DecoderSpec,
-    ) -> (Self, Layout) {
+    pub fn new(spec: DecoderSpec) -> (Self, Layout) {
+        let DecoderSpec { vocab, hidden, norm, tied, prediction_loss, .. } = spec;
         let vocabulary = |name: &str| ParamSpec::matrix(Role::Vocabulary, vec![(name.into(), vocab)], hidden);
-        let mut layout = Layout::new(tuning.clone());
-        layout.site = if tied { Site::Tied } else { Site::Embedding };
+        let mut layout = Layout::new(spec.tuning.clone());
+        layout.site = if tied || !spec.predictors.is_empty() { Site::Tied } else { Site::Embedding };
         let table = layout.add(vocabulary(EMBEDDING_WEIGHT));
         let (mut blocks, mut units, mut routers) = (Vec::new(), Vec::new(), 0);
-        for (index, spec) in specs.iter().enumerate() {
-            let first = layout.parameters().len();
+        let mut add_block = |layout: &mut Layout, spec: &BlockSpec| {
+            let (index, first) = (blocks.len(), layout.parameters().len());
             layout.site = Site::Block(index);
-            blocks.push(Block::new(&mut layout, index, spec, routers));
+            blocks.push(Block::new(layout, index, spec, routers));
             units.push(layout.parameters().skip(first).collect());
             routers += usize::from(spec.experts().is_some());
-        }
+            index
+        };
+        spec.blocks.iter().for_each(|spec| _ = add_block(&mut layout, spec));
         layout.site = Site::Head;
         let norm = Norm::new(&mut layout, "model.norm", hidden, norm);
         let head_weight = if tied { table } else { layout.add(vocabulary(HEAD_WEIGHT)) };
         let head = Head::new(&layout, head_weight);
-        let first_trained = (0..blocks.len()).take_while(|&block| !layout.has_backward(block)).count();
-        let embedding = Embedding { table, scale: embedding_scale };
-        (Self { embedding, blocks, norm, head, width: hidden, units, first_trained }, layout)
+        let add_predictor = |spec| {
+            let block = add_block(&mut layout, spec);
+            Predictor::new(&mut layout, block, spec)
+        };
+        let predictors = spec.predictors.iter().map(add_predictor).collect();
+        let first_trained = (0..spec.blocks.len()).take_while(|&block| !layout.has_backward(block)).count();
+        let embedding = Embedding { table, scale: spec.embedding_scale };
+        let decoder =
+            Self { embedding, blocks, norm, head, predictors, prediction_loss, width: hidden, units, first_trained };
+        (decoder, layout)
     }
 
-    /// The parameters of each block.
+    /// The blocks between the embedding and the head.
+    pub(crate) fn layers(&self) -> usize {
+        self.blocks.len() - self.predictors.len()
+    }
+
+    /// The parameters of each of those.
     pub fn block_parameters(&self) -> &[Vec<Parameter>] {
-        &self.units
+        &self.units[..self.layers()]
     }
 
     /// The width of the residual stream.
@@ -80,6 +97,10 @@ impl Decoder {
 
     pub fn head_weight(&self) -> Parameter {
         self.head.weight
+    }
+
+    pub(crate) fn head_unit(&self) -> &[Parameter] {
+        std::slice::from_ref(&self.head.weight)
     }
 
     /// The FSDP unit with which a pass over some `blocks` begins.
@@ -93,10 +114,10 @@ impl Decoder {
 
     /// The same for their backward pass.
     pub(crate) fn last_unit(&self, blocks: &Range<usize>, has_head: bool) -> &[Parameter] {
-        if has_head {
-            std::slice::from_ref(&self.head.weight)
-        } else {
-            self.units[self.with_backward(blocks)].last().map_or(&[], Vec::as_slice)
+        match has_head {
+            true if self.predictors.is_empty() => self.head_unit(),
+            true => std::slice::from_ref(&self.embedding.table),
+            false => self.units[self.with_backward(blocks)].last().map_or(&[], Vec::as_slice),
         }
     }
 
@@ -139,7 +160,7 @@ impl Decoder {
         Ok((x, Activations { batch, blocks: self.with_backward(&blocks), has_embedded, kept }))
     }
 
-    /// Both passes of the last norm and the head: from the result `y` of a forward pass to its gradient. It writes each
+    /// Both passes of all that follows the last block: from the result `y` of a forward pass to its gradient. It writes each
     /// token's loss, and adds the gradient of `scale` times their sum to the step's gradients.
     pub fn loss(
         &self,
@@ -150,11 +171,16 @@ impl Decoder {
         next: &[Parameter],
     ) -> Result<Operand> {
         let then = if below.blocks.is_empty() { next } else { self.last_unit(&below.blocks, false) };
-        ctx.params.enter(&[self.head.weight], then)?;
-        let (normed, saved) = self.norm.forward(ctx, &y, QuantizationSpec::PLAIN)?;
-        let grad_normed = ctx.exec.activation(&y.shape())?;
-        self.head.loss(ctx, normed.values()?, targets, Some(Backward { scale, grad_x: &grad_normed }))?;
-        drop((y, normed));
+        ctx.params.enter(self.last_unit(&below.blocks, true), self.predictors.first().map_or(then, Predictor::unit))?;
+        let (normed, saved) = self.norm.forward(ctx, &{ y }, QuantizationSpec::PLAIN)?;
+        let normed = { normed }.by_rows()?;
+        let grad_normed = if self.predictors.is_empty() {
+            let grad_x = ctx.exec.activation(&normed.shape())?;
+            self.head.loss(ctx, &{ normed }, targets, Some(Backward { scale, grad_x: &grad_x }))?;
+            grad_x
+        } else {
+            self.loss_at_every_depth(ctx, (normed, below.batch), targets, scale, then)?
+        };
         self.norm.backward(ctx, saved, grad_normed, None, self.gradient_spec(ctx, below.blocks.clone()))
     }
 
@@ -225,19 +251,19 @@ impl Decoder {
 
     /// The logits that follow the last token, `[1, vocab]`, on a rank that has all the blocks.
     pub fn predict(&self, ctx: &mut Context, batch: &MicroBatch) -> Result<Tensor> {
-        let ([count], (y, _)) = (batch.tokens.dims()?, self.forward(ctx, batch, 0..self.blocks.len(), None, &[])?);
+        let ([count], (y, _)) = (batch.tokens.dims()?, self.forward(ctx, batch, 0..self.layers(), None, &[])?);
         let last = self.features(ctx, &y)?.slice(0, count - 1..count)?;
         self.head.logits(ctx, &last)
     }
 
     /// The head's input.
     fn features(&self, ctx: &mut Context, y: &Tensor) -> Result<Tensor> {
-        ctx.params.enter(&[self.head.weight], &[])?;
+        ctx.params.enter(self.head_unit(), &[])?;
         self.norm.forward(ctx, y, QuantizationSpec::PLAIN)?.0.by_rows()
     }
 
     /// How some `blocks` want the gradient of their result.
-    fn gradient_spec(&self, ctx: &Context, blocks: Range<usize>) -> QuantizationSpec {
+    pub(super) fn gradient_spec(&self, ctx: &Context, blocks: Range<usize>) -> QuantizationSpec {
         self.blocks[blocks].last().map_or(QuantizationSpec::PLAIN, |block| block.gradient_spec(ctx))
     }
 }

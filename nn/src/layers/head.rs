@@ -7,6 +7,7 @@ use fp8_core::abi::{CrossEntropy, Embedding, Fill, Gemm};
 use fp8_core::{DType, Quantization, Role, ScaleRule, Scaling, Unit};
 use fp8_host::{Result, Tensor};
 
+use super::prediction::Lookahead;
 use crate::context::Context;
 use crate::params::{self, Layout, ParamSpec, Parameter};
 use crate::quant::{Operand, QuantizationSpec};
@@ -38,6 +39,8 @@ pub struct Targets {
     pub losses: Tensor,
     /// Present if tokens may lack a target, as those of a prompt do. The `ids` and `losses` are then in its order.
     pub order: Option<TargetsFirst>,
+    /// In training, one for each layer of multi-token prediction.
+    pub lookaheads: Vec<Lookahead>,
 }
 
 /// An order of the tokens in which those with a target come first, so that the others skip the head.

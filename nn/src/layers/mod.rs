@@ -22,6 +22,7 @@ mod head;
 mod latent_attention;
 mod linear;
 mod norm;
+mod prediction;
 mod qk_norm;
 pub mod rope;
 mod router;
@@ -30,3 +31,4 @@ pub mod spec;
 
 pub use decoder::{Activations, Decoder, EMBEDDING_WEIGHT, HEAD_WEIGHT};
 pub use head::{Targets, TargetsFirst};
+pub use prediction::Lookahead;

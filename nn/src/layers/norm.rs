@@ -55,6 +55,13 @@ impl Norm {
         Ok((y, Saved { x: x.clone(), rstd }))
     }
 
+    /// Writes the result to `y`, which is part of a wider matrix.
+    pub fn forward_into(&self, ctx: &Context, x: &Tensor, y: &Tensor) -> Result<Saved> {
+        let (weight, rstd) = (self.gain.values(ctx)?, ctx.exec.tensor(DType::F32, &[x.dims::<2>()?[0]])?);
+        ctx.exec.run(RmsNorm::new(x, &weight, &rstd).epsilon(self.epsilon).outputs(Outputs::plain(y)))?;
+        Ok(Saved { x: x.clone(), rstd })
+    }
+
     /// The gradient of `x`, including `grad_residual`, which reached it past the norm.
     pub fn backward(
         &self,

@@ -15,6 +15,10 @@ pub struct DecoderSpec<'a> {
     /// Whether the head is the embedding's table.
     pub tied: bool,
     pub blocks: &'a [BlockSpec],
+    /// Those of the layers for multi-token prediction, if they train.
+    pub predictors: &'a [BlockSpec],
+    /// The factor on the mean of their losses.
+    pub prediction_loss: f64,
     pub tuning: &'a Tuning,
 }
 

@@ -68,7 +68,7 @@ pub enum Site {
     Embedding,
     Block(usize),
     Head,
-    /// By the embedding and by the head.
+    /// By the embedding, and by the head or multi-token prediction.
     Tied,
 }
 

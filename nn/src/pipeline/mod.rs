@@ -47,7 +47,7 @@ enum Pause {
 
 impl<'a> Pipeline<'a> {
     pub fn new(ctx: &Context, decoder: &'a Decoder, batches: &'a [(MicroBatch, Targets)]) -> Self {
-        let (ranks, stages) = (ctx.mesh().pipeline.clone(), ctx.mesh().stages(decoder.block_parameters().len()));
+        let (ranks, stages) = (ctx.mesh().pipeline.clone(), ctx.mesh().stages(decoder.layers()));
         let schedule = Schedule { ranks: ranks.count(), stages: stages.len(), micro_batches: batches.len() };
         Self { decoder, batches, ranks, stages, schedule, kept: RefCell::default() }
     }
@@ -57,7 +57,7 @@ impl<'a> Pipeline<'a> {
         let mut link = Link::default();
         for tick in 0..self.schedule.ticks(Forward) {
             let next = match self.task(Forward, tick) {
-                Some(task) if self.is_last(task) => self.decoder.last_unit(&self.stages[task.stage], true),
+                Some(task) if self.is_last(task) => self.decoder.head_unit(),
                 _ => self.next_unit(&[Forward], tick, Forward),
             };
             self.forward(ctx, &mut link, tick, next)?;

@@ -23,6 +23,7 @@ mod mixtures;
 mod nvidia;
 mod outside;
 mod phases;
+mod prediction;
 mod pretrained;
 mod ranks;
 mod reference;

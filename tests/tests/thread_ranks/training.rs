@@ -331,3 +331,20 @@ fn frozen_weights_match_one_rank() {
     let experiment = Experiment::new("deep-llama.json", Recipe::Fp32).tuned(freeze);
     experiment.assert_matches_one_rank(&[fsdp(5), mixed(4, [2, 2, 1])], FP32_DEEP);
 }
+
+/// With two depths. A pipeline's last stage then needs the embedding as well.
+#[test]
+fn multi_token_prediction_matches_one_rank_and_resumes_in_another_layout() {
+    let experiment = Experiment::new("deep-deepseek.json", Recipe::Fp32);
+    let mut config = experiment.sandbox.json(experiment.model);
+    (config["num_hidden_layers"], config["num_nextn_predict_layers"]) = (2.into(), 2.into());
+    config.as_object_mut().unwrap().remove("layer_types");
+    experiment.sandbox.write(experiment.model, config.to_string());
+    let experiment = experiment.on_chats().tuned(|source| source.set_mtp_loss(0.3).unwrap());
+    let crowded = Mesh { capacity: 0.2, ..fsdp(3) };
+    experiment.assert_matches_one_rank(&[crowded, MIXES[3]], FP32);
+    assert!(experiment.sandbox.metrics("alone")[0]["mtp_loss"].is_f64());
+    experiment.train("resumed", fsdp(2), Some(1));
+    experiment.train("resumed", AXES[0], None);
+    experiment.sandbox.assert_same_run("resumed", ["alone"; 2], FP32);
+}

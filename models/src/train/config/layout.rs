@@ -67,7 +67,7 @@ impl Settings {
                 self.seq_len
             );
         }
-        config.blocks.iter().try_for_each(|block| check_division(block, tensor, context))?;
+        config.all_blocks().try_for_each(|block| check_division(block, tensor, context))?;
         if self.machine_ranks == 0 {
             refuse!("{MACHINE_RANKS} must be at least 1");
         }
@@ -101,7 +101,7 @@ impl Settings {
         }
         let (mut costs, head) = config.flops_by_block(self.seq_len);
         let exchange = EXCHANGE_COST * costs.iter().sum::<f64>() / costs.len() as f64;
-        costs.push(HEAD_COST * head);
+        costs.push(HEAD_COST * head + config.prediction_flops(self.seq_len));
         let candidate = |stages| {
             let (boundaries, slowest) = partition(&costs, stages);
             let ticks = Schedule { ranks, stages, micro_batches: self.grad_accum }.ticks(Direction::Forward);

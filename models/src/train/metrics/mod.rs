@@ -25,6 +25,9 @@ pub struct StepMetrics {
     pub step: u64,
     /// The mean over the step's targets, before its update.
     pub loss: f64,
+    /// That of multi-token prediction before its factor, if it trains. It is no part of `loss`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mtp_loss: Option<f64>,
     /// Before clipping.
     pub grad_norm: f64,
     /// The step's learning rate.

@@ -8,6 +8,7 @@ use rand_pcg::Pcg64Mcg;
 use serde_json::json;
 
 use super::experts::awkward_experts;
+use super::prediction::predicting;
 use super::{awkward, corpus, cpu, distance, first_batch, gradients, read, reference_of, settings, trainer};
 use crate::Source;
 use crate::train::planner::{Effort, Planner};
@@ -61,6 +62,12 @@ fn no_choice_changes_a_bit_with_sinks_biases_and_further_norms() {
         awkward(json!({"model_type": "smollm3", "no_rope_layer_interval": 2})),
     ];
     assert_no_choice_changes_a_bit(&sources, &[Recipe::Tilewise, Recipe::Delayed, Recipe::Bf16]);
+}
+
+#[test]
+fn no_choice_changes_a_bit_with_multi_token_prediction() {
+    let source = predicting(awkward_experts(json!({"num_nextn_predict_layers": 2})));
+    assert_no_choice_changes_a_bit(&[source], &[Recipe::Tilewise, Recipe::Delayed]);
 }
 
 fn assert_no_choice_changes_a_bit(sources: &[Source], recipes: &[Recipe]) {

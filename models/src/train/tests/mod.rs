@@ -4,6 +4,7 @@ pub(super) mod experts;
 mod families;
 mod memory;
 mod offload;
+mod prediction;
 mod ranks;
 mod tuning;
 

@@ -12,6 +12,7 @@ use serde_json::json;
 
 use super::experts::awkward_experts;
 use super::memory::three_steps;
+use super::prediction::predicting;
 use super::tuning::{adapted, frozen};
 use super::{awkward, corpus, cpu, first_batch, settings};
 use crate::train::planner::Planner;
@@ -32,6 +33,7 @@ fn no_choice_of_what_is_offloaded_changes_a_bit() {
         (dense(), Recipe::Bf16, State::Bf16),
         (sparse(), Recipe::Tensorwise, State::Bf16),
         (sparse(), Recipe::Mxfp8, State::Fp32),
+        (predicting(awkward_experts(json!({"num_nextn_predict_layers": 2}))), Recipe::Tilewise, State::Fp32),
         (adapted(sparse(), ""), Recipe::Tilewise, State::Fp32),
         (frozen(dense(), "embed_tokens,layers.0,down_proj"), Recipe::Rowwise, State::Fp32),
     ];
