@@ -1,4 +1,4 @@
-"""Times `fp8 tokenize` on the same documents in each container. It needs pyarrow, and twice the size in free disk.
+"""Times `fp8 tokenize` on the same documents in each container. It needs pyarrow, and seven times the size in free disk.
 
 python bench/containers.py FP8 --megabytes 100 1000 [--chats] [FLAGS OF TOKENIZE]
 """
@@ -84,14 +84,16 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     args, flags = parser.parse_known_args()
     for megabytes in args.megabytes:
-        results = {}
-        for container in CONTAINERS:
-            with tempfile.TemporaryDirectory() as folder:
-                path = Path(folder) / f"data.{container}"
-                write(path, megabytes, args.chats)
-                command = [args.fp8, "tokenize", "--data", str(path), *flags]
-                runs = [measure(command, Path(folder) / "corpus") for _ in range(args.repeats)]
-            best = results[container] = min(runs, key=lambda run: run["seconds"])
+        runs: dict[str, list[dict[str, Any]]] = {container: [] for container in CONTAINERS}
+        with tempfile.TemporaryDirectory() as folder:
+            for container in CONTAINERS:
+                write(Path(folder) / f"data.{container}", megabytes, args.chats)
+            # They take turns, so that all meet the same load on the machine.
+            for container in CONTAINERS * args.repeats:
+                command = [args.fp8, "tokenize", "--data", f"{folder}/data.{container}", *flags]
+                runs[container].append(measure(command, Path(folder) / "corpus"))
+        results = {container: min(each, key=lambda run: run["seconds"]) for container, each in runs.items()}
+        for container, best in results.items():
             assert best["crc32c"] == results["jsonl"]["crc32c"], f"{container} has other tokens"
             speed = round(results["jsonl"]["seconds"] / best["seconds"], 2)
             print(json.dumps({"container": container, "megabytes": megabytes, "speed": speed, **best}), flush=True)

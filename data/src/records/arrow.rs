@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::fs::File;
+use std::hint::black_box;
 use std::io::{Read, Seek};
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -41,6 +42,7 @@ pub(super) fn read_parquet(path: &Path, sink: &mut dyn Sink, done: &AtomicU64) -
     let row_bytes = groups.iter().map(|group| group.total_byte_size() / group.num_rows().max(1)).fold(1, i64::max);
     let builder = builder.with_projection(columns).with_batch_size((BATCH_BYTES / row_bytes).clamp(1, BATCH_ROWS) as _);
     let mut rows = 0;
+    keep_freed_pages();
     for batch in builder.build().map_err(|cause| damaged(&cause))? {
         let batch = batch.map_err(|cause| damaged(&cause))?;
         give_rows(&batch, &mut rows, sink)?;
@@ -51,6 +53,12 @@ pub(super) fn read_parquet(path: &Path, sink: &mut dyn Sink, done: &AtomicU64) -
     } else {
         Err(damaged(&format_args!("it should have {expected} rows, and has {rows}")))
     }
+}
+
+/// Each page of Parquet gets new buffers of some megabytes. glibc would give those back to the system, and fault them in again
+/// for the next, which costs nearly as much as Snappy does. But it keeps up to twice the largest block that has been freed.
+fn keep_freed_pages() {
+    drop(black_box(Vec::<u8>::with_capacity(8 << 20)));
 }
 
 /// Arrow's file format, which is also Feather.
