@@ -32,6 +32,9 @@ pub(super) struct Conventions {
     pub end_of_turn: Option<u32>,
     /// That one, and those that end an earlier answer or a call.
     pub end_tokens: Vec<u32>,
+    /// For a template that ends no turn, as GLM's: the tokens that begin the user's turn and a tool's. The model stops
+    /// with those, so a chat gets one after its last answer.
+    pub next_turns: Option<[String; 2]>,
     /// What the generation prompt has in common with the start of an answer's turn.
     pub header: String,
     /// What it writes between a question and the last answer, and how much of that is the prompt's.
@@ -61,11 +64,20 @@ impl Conventions {
         let (last, earlier) = (prober.added(closing)?, prober.added(between(&continued, ANSWER, FOLLOW_UP))?);
         // An answer may have a closing tag before the token at which the model stops.
         let shared = tokenizer.end().filter(|end| last.contains(end) && earlier.contains(end));
-        let end_of_turn = shared.or(last.first().copied());
+        let text_of = |&id: &u32| tokenizer.added_token(id).map(|token| &token.content);
+        let follows_at_once =
+            |id: &u32| text_of(id).is_some_and(|token| between(&continued, ANSWER, FOLLOW_UP).starts_with(token));
+        let next_user = earlier.first().copied().filter(|id| closing.is_empty() && follows_at_once(id));
+        let end_of_turn = shared.or(last.first().copied()).or(next_user);
         let mut end_tokens: Vec<_> = end_of_turn.into_iter().chain(shared.or(earlier.first().copied())).collect();
         let called = prober.calls(1, None);
         let after_call = prober.added(called.as_deref().map_or("", |text| after(text, ARGUMENT)))?;
-        if !after_call.iter().any(|id| end_tokens.contains(id)) {
+        let mut next_turns = None;
+        if let Some(user) = next_user {
+            let tool = prober.after_calls(called.as_deref()).unwrap_or(user);
+            end_tokens.push(tool);
+            next_turns = Some([user, tool].map(|id| text_of(&id).cloned().unwrap_or_default()));
+        } else if !after_call.iter().any(|id| end_tokens.contains(id)) {
             // A token that also comes between two calls ends only a call.
             let twice = prober.calls(2, None).unwrap_or_default();
             let between_calls = prober
@@ -80,7 +92,6 @@ impl Conventions {
             let texts = [prober.render(&[&question, &reasoned], false).ok(), prober.calls(1, Some(key))];
             texts.iter().flatten().any(|text| text.contains(THOUGHT))
         };
-        let text_of = |&id: &u32| tokenizer.added_token(id).map(|token| &token.content);
         let mut reasoning_tags = literals(source, "r?split|r?partition");
         reasoning_tags.retain(|tag| !end_tokens.iter().filter_map(text_of).any(|end| end.contains(tag)));
         reasoning_tags.extend(REASONING_TAGS.map(String::from));
@@ -102,6 +113,7 @@ impl Conventions {
             control_tokens,
             end_of_turn,
             end_tokens,
+            next_turns,
             header: header.to_owned(),
             opening: (opening.to_owned(), common_prefix(prompt, opening)),
             reasoning_key: REASONING.into_iter().find(reads),
@@ -119,13 +131,26 @@ impl Prober<'_> {
 
     /// A chat that ends with so many calls, in the form that shows most of them. They may have reasoning under a key.
     fn calls(&self, count: usize, reasoning_key: Option<&str>) -> Option<String> {
+        self.calls_before(count, reasoning_key, None)
+    }
+
+    /// The added token with which a tool's result follows the text of a chat that has `called` it.
+    fn after_calls(&self, called: Option<&str>) -> Option<u32> {
+        let answered = self.calls_before(1, None, Some(&message("tool", FOLLOW_UP)))?;
+        self.added(answered.strip_prefix(called?)?).ok()?.first().copied()
+    }
+
+    fn calls_before(&self, count: usize, reasoning_key: Option<&str>, result: Option<&Value>) -> Option<String> {
         let function = json!({"name": FUNCTION, "arguments": {"key": ARGUMENT}});
         // Mistral's templates insist on an id of nine characters.
         let call = json!({"id": "call00000", "type": "function", "function": function});
         let mut answer = json!({"role": "assistant", "content": "", "tool_calls": vec![call; count]});
         reasoning_key.into_iter().for_each(|key| answer[key] = THOUGHT.into());
         let chat = Chat::new(vec![message("user", QUESTION), answer]);
-        let render = |form: Form| self.render(&[&chat.messages[0], &form.apply(&chat.messages[1], None)], false).ok();
+        let render = |form: Form| {
+            let answer = form.apply(&chat.messages[1], None);
+            self.render(&Vec::from_iter([&chat.messages[0], &answer].into_iter().chain(result)), false).ok()
+        };
         Form::all(&chat, false).into_iter().filter_map(render).min_by_key(|text| !text.contains(ARGUMENT))
     }
 

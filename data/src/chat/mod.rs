@@ -91,7 +91,7 @@ impl<'a> ChatFormat<'a> {
             let apply = |message| form.apply(message, conventions.reasoning_key);
             let messages: Vec<Value> = chat.messages.iter().map(apply).collect();
             match Rendering::new(&renderer, conventions, (&messages, &chat.tools), form, false) {
-                Ok(rendering) => match self.encode_rendering(&rendering, &chat.learned) {
+                Ok(rendering) => match self.encode_rendering(rendering, &chat.learned) {
                     Ok(encoded) => return renderer.check().map(|()| encoded),
                     Err(cause) => problem = problem.or(Some(cause)),
                 },
@@ -117,10 +117,11 @@ impl<'a> ChatFormat<'a> {
         Ok(())
     }
 
-    fn encode_rendering(&self, rendering: &Rendering, learned: &[bool]) -> Result<Encoded> {
+    fn encode_rendering(&self, mut rendering: Rendering, learned: &[bool]) -> Result<Encoded> {
         rendering.check_whole(learned)?;
+        rendering.end_last_turn();
         let tokens = rendering.tokens(self.tokenizer)?;
-        let mask = mask::loss_mask(rendering, &tokens, learned)?;
+        let mask = mask::loss_mask(&rendering, &tokens, learned)?;
         Ok(Encoded { ids: tokens.iter().map(|token| token.id).collect(), mask })
     }
 }

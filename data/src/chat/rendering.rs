@@ -88,6 +88,14 @@ impl<'a> Rendering<'a> {
         })
     }
 
+    /// Adds the token at which the model stops after a last answer, if the template writes none.
+    pub fn end_last_turn(&mut self) {
+        let answer = self.messages.last().filter(|last| last["role"] == "assistant");
+        if let Some(([user, tool], answer)) = self.conventions.next_turns.as_ref().zip(answer) {
+            self.located.text += if calls(answer).is_empty() { user } else { tool };
+        }
+    }
+
     /// The message that a span came from.
     pub fn owner(&self, span: &Span) -> Option<usize> {
         self.fragments[span.fragment].message

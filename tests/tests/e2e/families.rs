@@ -116,7 +116,7 @@ fn transformers_gets_our_loss_on_what_we_save_of_each() {
 
 /// Under its name in trl: a template's special tokens from the tokenizer's end token on, the one at which an answer stops, and
 /// what is learned of two answers.
-const TEMPLATES: [(&str, &str, &str, [&str; 2]); 4] = [
+const TEMPLATES: [(&str, &str, &str, [&str; 2]); 5] = [
     ("mistral", "</s> [INST] [/INST]", "</s>", [" Four.</s>", " Six.</s>"]),
     ("smollm3", "<|im_end|> <|im_start|>", "<|im_end|>", ["Four.<|im_end|>", "Six.<|im_end|>"]),
     ("gemma3", "<eos> <start_of_turn> <end_of_turn>", "<end_of_turn>", ["Four.<end_of_turn>", "Six.<end_of_turn>"]),
@@ -125,6 +125,12 @@ const TEMPLATES: [(&str, &str, &str, [&str; 2]); 4] = [
         "<|return|> <|start|> <|end|> <|message|> <|channel|> <|call|>",
         "<|return|>",
         ["<|channel|>final<|message|>Four.<|end|>", "<|channel|>final<|message|>Six.<|return|>"],
+    ),
+    (
+        "glm4moe",
+        "<|endoftext|> [gMASK] <sop> <|system|> <|user|> <|assistant|> <|observation|>",
+        "<|user|>",
+        ["\n<think></think>\nFour.<|user|>", "\n<think></think>\nSix.<|user|>"],
     ),
 ];
 
