@@ -26,13 +26,13 @@ RECIPES = ("bf16", "tilewise")
 SEEDS = 3
 
 
-def write_parts(folder: Path) -> None:
+def write_parts(folder: Path, characters: dict[str, float]) -> None:
     """As JSON Lines, with a document for each file. The smallest files are mostly stubs, and the largest tables."""
     files = [path for packages in site.getsitepackages() for path in Path(packages).rglob("*.py")]
     files = sorted(path for path in files if path.is_file() and 200 < path.stat().st_size < 200_000)
     random.Random(0).shuffle(files)
     texts = (path.read_text(encoding="utf-8", errors="replace") for path in files)
-    for part, left in CHARACTERS.items():
+    for part, left in characters.items():
         with (folder / f"{part}.jsonl").open("w", encoding="utf-8") as out:
             for text in texts:
                 print(json.dumps({"text": text}), file=out)
@@ -44,7 +44,7 @@ def write_parts(folder: Path) -> None:
 
 def paired_losses(fp8: Fp8, tokenizer: str, folder: Path) -> Iterator[dict[str, Any]]:
     """The validation loss of each branch, evaluated in `bf16`. The two models share the card, since nothing is timed."""
-    write_parts(folder)
+    write_parts(folder, CHARACTERS)
     for part in CHARACTERS:
         fp8("tokenize", "--tokenizer", tokenizer, "--data", folder / f"{part}.jsonl", "--out", folder / part)
 

@@ -63,13 +63,15 @@ fn producer(mut op: Op<Array>, outputs: &Outputs<Array>, rows: Range<usize>) -> 
 fn gemms(op: &Gemm<Array>, table: &Array) -> Vec<Op<Array>> {
     let ([m, k], over_tokens) = (op.a.dims(), op.out.rank() == 3);
     let matmul = |(group, rows): (usize, Range<usize>)| {
+        let (thin_a, thin_b) = (op.thin_a.filter(|_| !rows.is_empty()), op.thin_b.map(|stack| stack.at(0, group)));
+        let thin_a = thin_a.map(|all| all.part(0, rows.clone()));
         let [a, b, out] = match (over_tokens, rows.is_empty()) {
             (false, false) => [op.a.part(0, rows.clone()), op.b.at(0, group), op.out.part(0, rows)],
             (true, false) => [op.a.part(1, rows.clone()), op.b.part(1, rows), op.out.at(0, group)],
             (true, true) if !op.accumulate.is_set() => return Some(Fill::new(op.out.at(0, group)).into()),
             (_, true) => return None,
         };
-        Some(Gemm::new(a, b, out).accumulate(op.accumulate).into())
+        Some(Gemm::new(a, b, out).accumulate(op.accumulate).thin_a(thin_a).thin_b(thin_b).into())
     };
     padded_rows(table, if over_tokens { k } else { m }).enumerate().filter_map(matmul).collect()
 }

@@ -66,7 +66,7 @@ impl<const PORTABLE: bool> Backend for Cpu<PORTABLE> {
         info.architecture = Name::new(self.isa.map_or("reference", Isa::name));
         info.flavor = self.flavor;
         info.scale_layout = ScaleLayout::DENSE;
-        info.host_memory = true.into();
+        (info.host_memory, info.f16_gemm) = (true.into(), true.into());
         (info.total_memory, info.free_memory) = machine::total_and_free_memory();
         Ok(info)
     }

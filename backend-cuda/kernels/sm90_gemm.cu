@@ -1,4 +1,4 @@
-// out = a b^T for Hopper, dense or grouped, in FP8 with any of the recipes' f32 scales, or in BF16. SwiGLU may follow.
+// out = a b^T for Hopper, dense or grouped, in FP8 with any of the recipes' f32 scales, or in 16 bits. SwiGLU may follow.
 //
 // A block has 384 threads. One of them, the planner, walks the tiles. Another, the loader, feeds the ring. Two
 // warpgroups multiply 64 rows of a tile each. For each tile the ring carries:
@@ -6,8 +6,9 @@
 //                             says which tile this is
 //   then, if needed, one      the scales that hold for all steps, and the left half of the addend
 //   and another               the right half of the addend
+//   and those of a THIN term  64 BF16 values of each row of its two factors
 
-constexpr int MATH_WARPS = 8;
+constexpr int MATH_WARPS = 8, THIN_DEPTH = 64;
 constexpr bool SCALED = BYTES == 1, CONSTANT_SCALES = SCALED && !(A_BY_STEP && B_BY_STEP);
 constexpr bool COLUMN_SCALES_BY_STEP = B_BY_STEP && B_BY_ROW;  // These take the room of an output slot.
 constexpr int OUT_SLOTS = COLUMN_SCALES_BY_STEP ? 1 : 2;
@@ -112,6 +113,16 @@ struct Loader {
       if (SCALED && !B_BY_STEP && half == 0) bytes += load_b_scales(s.last_b_scales(stage), t, t.first_step);
       send(bytes);
     }
+
+    ROLLED for (int step = 0; THIN && step * THIN_DEPTH < p.rank; ++step) {
+      u64& full = acquire();
+      load_rows<false, THIN_DEPTH>(s.a[ring.stage], p.thin_a, 0, t.row, step, false, full);
+      UNROLLED for (int half = 0; half < 2; ++half) {
+        BoxRow* const rows = s.b[ring.stage] + half * 128;
+        load_rows<THIN_TRANSPOSED, THIN_DEPTH>(rows, p.thin_b, t.expert(), half_column(p, t.column, half), step, false, full);
+      }
+      send(sizeof s.a[0] + sizeof s.b[0]);
+    }
   }
 
   DEVICE void run() { s.planner.follow(p, [&](const Tile& t) { feed(t); }); }
@@ -126,6 +137,10 @@ DEVICE void wgmma(Accumulator& d, u32 a, u32 b, bool add) {
 DEVICE void wgmma(Accumulator& left, Accumulator& right, u32 a, u32 b) {
   asm volatile(WGMMA("256" WGMMA_TYPES, FIRST_SIXTY TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) "%120,%121,%122,%123,%124,%125,%126,%127",
                      "%128", "%129", "1", WGMMA_TAIL) : REGS64(left), REGS64(right) : "r"(a), "r"(b));
+}
+
+DEVICE void thin_wgmma(Accumulator& d, u32 a, u32 b) {
+  asm volatile(WGMMA("128k16.f32.bf16.bf16", FIRST_SIXTY "%60,%61,%62,%63", "%64", "%65", "1", THIN_TAIL) : REGS64(d) : "r"(a), "r"(b));
 }
 
 struct Multiplier {
@@ -249,8 +264,50 @@ struct Multiplier {
     }
   }
 
+  // It comes after all scales, straight into the accumulators. TMA has filled its last step with zeros.
+  DEVICE void add_thin_term() {
+    ROLLED for (int left = p.rank; left > 0; left -= THIN_DEPTH, ring.advance()) {
+      wait(ring);
+      ROLLED for (int i = 0; i < min(ceil_div(left, 16), 4); ++i) {
+        pin(acc[0]), pin(acc[1]);
+        wgmma_fence();
+        UNROLLED for (int half = 0; half < 2; ++half) {
+          const u32 columns = first_b + (ring.stage * TILE_N + half * 128) * 8 + i * (THIN_TRANSPOSED ? 128 : 2);
+          thin_wgmma(acc[half], first_a + ring.stage * TILE_M * 8 + i * 2, columns);
+        }
+        wgmma_commit();
+        wgmma_wait<0>();
+        pin(acc[0]), pin(acc[1]);
+      }
+      release(ring.stage);
+    }
+  }
+
   DEVICE void store(int half) {
     if (KEEPS_OUT) store_accumulators(p, place, half, acc[half], s.out[warp], lane);
+  }
+
+  // Stores a finished tile's mirror image, unless it lies on the diagonal. The slots of a warpgroup together hold the
+  // transpose of its 64 rows of half the tile.
+  DEVICE void mirror(const Tile& t) {
+    const int row = GROUPING == GROUPED_ROWS ? t.row % p.n : t.row, first_row = t.row - row;
+    if (t.column == row / TILE_N * TILE_N) return;
+    BoxRow* const lines = s.out[warp / 4 * 4][0];
+    UNROLLED for (int half = 0; half < 2; ++half) {
+      tma_wait_read<0>(), __syncwarp();
+      sync_threads<32 * MATH_WARPS>();
+      UNROLLED for (int x = 0; x < 8; ++x) {
+        store_16x16<OUT_F16, true>(swizzled(lines, 16 * x + lane % 8 + lane / 16 * 8, warp % 4 * 2 + lane / 8 % 2), acc[half] + 8 * x);
+      }
+      publish_to_tma();
+      sync_threads<32 * MATH_WARPS>();
+      const int top = first_row + t.column + half * 128 + warp % 4 * 32;
+      if (elect_one()) {
+        UNROLLED for (int i = 0; i < OUT_SLOTS; ++i) send_slot(p, s.out[warp][i], {t.matrix(), top + 16 * i, row + warp / 4 * 64});
+        tma_commit();
+      }
+      __syncwarp();
+    }
   }
 
   DEVICE void run() {
@@ -277,7 +334,9 @@ struct Multiplier {
         multiply<2>(steps - overlaps);
       }
       if (steps > 0) finish();
+      if (THIN) add_thin_term();
       if (SWIGLU && column < p.n) Epilogue<MATH_WARPS, OUT_SLOTS>{p, s.out, s.amaxes, warp, lane, t.row, column / 2}.run(acc);
+      if (SYMMETRIC) mirror(t);
       place = {t.matrix(), t.row + warp * 16, column};
     }
   }

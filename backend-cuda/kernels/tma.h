@@ -140,9 +140,21 @@ DEVICE void store_16x16(void* to, const u32* pairs) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                ::"r"(address(to)), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
 }
-DEVICE void store_16x16(void* to, const float* v) {
-  const u32 pairs[4] = {pack_bf16(v[0], v[1]), pack_bf16(v[2], v[3]), pack_bf16(v[4], v[5]), pack_bf16(v[6], v[7])};
-  store_16x16(to, pairs);
+// Here lane l names the 16 bytes of the transpose's row l % 8 + l / 16 * 8, half l / 8 % 2.
+DEVICE void store_16x16_transposed(void* to, const u32* pairs) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(address(to)), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
+}
+DEVICE u32 pack_f16(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+template <bool IN_F16 = false, bool TRANSPOSED = false> DEVICE void store_16x16(void* to, const float* v) {
+  u32 pairs[4];
+  UNROLLED for (int i = 0; i < 4; ++i) pairs[i] = IN_F16 ? pack_f16(v[2 * i], v[2 * i + 1]) : pack_bf16(v[2 * i], v[2 * i + 1]);
+  if constexpr (TRANSPOSED) store_16x16_transposed(to, pairs);
+  else store_16x16(to, pairs);
 }
 DEVICE void add_16x16(float* v, const void* from) {
   u32 pairs[4];

@@ -4,7 +4,7 @@ use std::{env, fmt};
 
 use fp8_backend_gpu::{GemmConfig, ScaleMode};
 use fp8_core::abi::{Attention, AttentionBackward, Gemm, Op, View};
-use fp8_core::{Architecture, ScaleLayout};
+use fp8_core::{Architecture, DType, ScaleLayout};
 use fp8_sdk::{Error, Result};
 
 use crate::mma::MmaConfig;
@@ -95,6 +95,11 @@ impl Chip {
         [self.own, self.acts_as].iter().all(|architecture| architecture.family == "Hopper")
     }
 
+    /// Whether it has Hopper's own GEMM, which alone takes F16 and thin terms. A `plain` device does not.
+    pub fn has_wgmma(&self, plain: bool) -> bool {
+        self.is_proven() && !plain
+    }
+
     /// Its own and that of the chip that it acts as: 9 for sm_90, and 12 for sm_121.
     pub fn major_capabilities(&self) -> [u32; 2] {
         [self.own, self.acts_as].map(|chip| chip.target.trim_start_matches("sm_").parse().unwrap_or(0) / 10)
@@ -152,6 +157,9 @@ impl Chip {
                     tiers[0].push(Cudnn);
                 }
                 tiers
+            }
+            Op::Gemm(gemm) if gemm.a.dtype == DType::F16 || gemm.thin_a.is_some() => {
+                Vec::from_iter(self.has_wgmma(plain).then(|| vec![Wgmma]))
             }
             Op::Gemm(gemm) => self.gemm_tiers(gemm, plain, configs, if timed { usize::MAX } else { 1 }),
             _ => vec![vec![Portable]],

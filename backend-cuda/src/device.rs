@@ -62,6 +62,7 @@ impl Backend for Cuda {
         let mut info = DeviceInfo::default();
         (info.name, info.architecture) = (Name::new(&name), Name::new(&format!("sm_{}", self.context.capability)));
         (info.flavor, info.native_fp8) = (Flavor::OCP, true.into());
+        info.f16_gemm = self.dispatcher.has_f16_gemm().into();
         info.scale_layout = self.dispatcher.chip.scale_layout();
         (info.total_memory, info.free_memory) = (total as u64, free as u64);
         if let Some(peaks) = Peaks::of_card(&name) {

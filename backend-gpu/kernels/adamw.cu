@@ -1,7 +1,4 @@
-// Clipping, both moments, decay and the update in one pass. A thread takes eight parameters.
-
-using State = Element<STATE>;
-struct Step { float rate, correction1, correction2; u32 seed; };
+// Clipping, both moments, decay and the update in one pass.
 
 struct Arguments {
   State *weight, *gradient, *first_moment, *second_moment;
@@ -11,33 +8,16 @@ struct Arguments {
   u64 first_index;
   float beta1, beta2, one_less_beta1, one_less_beta2, epsilon, decay, clip;
 };
-struct Shared {};
-constexpr int RESIDENT_BLOCKS = 1;
-
-// The noise of fp8-core's stochastic rounding.
-constexpr u32 GOLDEN = 0x9E3779B9;
-DEVICE u32 mix(u32 x) {
-  x = (x ^ x >> 16) * 0x7FEB352D;
-  x = (x ^ x >> 15) * 0x846CA68B;
-  return x ^ x >> 16;
-}
-
-DEVICE bool is_finite(float x) { return (to_bits(x) & 0x7F800000) != 0x7F800000; }
-
-// A value that the state's type holds exactly.
-DEVICE float rounded(float x, u32 noise) {
-  return STATE == BF16 && is_finite(x) ? from_bits((to_bits(x) + (noise & 0xFFFF)) & 0xFFFF0000) : x;
-}
 
 DEVICE void run(const Arguments& p, Shared&) {
-  const i64 first = ((i64)block_index() * THREADS + thread_index()) * 8;
+  const i64 first = first_of_thread();
   if (first >= p.length || !is_finite(*p.sum_squares)) return;
   const int count = lesser(p.length - first, 8ll);
   const auto w = load8(p.weight + first, count), g = load8(p.gradient + first, count);
   const auto m = load8(p.first_moment + first, count), v = load8(p.second_moment + first, count);
 
   const Step step = *p.step;
-  const float clipping = p.clip > 0 ? lesser(1.f, p.clip / (square_root(*p.sum_squares) + 1e-6f)) : 1;
+  const float clipping = clipping_for(p.clip, *p.sum_squares);
   const float size = step.rate / step.correction1, spread = 1 / step.correction2, kept = 1 - step.rate * p.decay;
   float weights[8], firsts[8], seconds[8];
   UNROLLED for (int i = 0; i < 8; ++i) {
@@ -45,8 +25,7 @@ DEVICE void run(const Arguments& p, Shared&) {
     const float mean = fused(p.beta1, m[i], p.one_less_beta1 * clipped);
     const float square = fused(p.beta2, v[i], p.one_less_beta2 * clipped * clipped);
     const float weight = fused(-size, fast_divide(mean, square_root(square * spread) + p.epsilon), w[i] * kept);
-    const u64 index = p.first_index + first + i;
-    const u32 noise = mix((u32)index ^ mix(step.seed + (u32)(index >> 32) * GOLDEN));
+    const u32 noise = noise_of(p.first_index + first + i, step.seed);
     weights[i] = rounded(weight, noise);
     firsts[i] = rounded(mean, noise >> 16);
     seconds[i] = rounded(square, mix(noise + GOLDEN));

@@ -1,5 +1,5 @@
 // Fill, cast, add and multiply: `out` becomes a constant, `a`, or `a + b`, by the number of INPUTS, or else a MULTIPLE
-// of `a`. A thread takes eight neighbours along the last of RANK axes.
+// of `a`, perhaps plus a DIAGONAL. A thread takes eight neighbours along the last of RANK axes.
 
 template <class T> struct Strided {
   T* data;
@@ -17,7 +17,7 @@ struct Arguments {
   Strided<Element<A>> a;
   Strided<Element<B>> b;
   i64 shape[4];
-  float value;
+  float value, diagonal;
 };
 struct Shared {};
 constexpr int RESIDENT_BLOCKS = 1;
@@ -37,6 +37,8 @@ DEVICE void run(const Arguments& p, Shared&) {
   Eight<Element<B>> b;
   if (INPUTS > 0) a = p.a.load(index, count);
   if (INPUTS > 1) b = p.b.load(index, count);
-  auto result = [&](int i) { return MULTIPLE ? p.value * a[i] : INPUTS == 0 ? p.value : INPUTS == 1 ? a[i] : a[i] + b[i]; };
+  const i64 on_diagonal = DIAGONAL ? index[RANK - 1 - DIAGONAL] - index[RANK - 1] : -1;
+  auto multiple = [&](int i) { return i == on_diagonal ? p.value * a[i] + p.diagonal : p.value * a[i]; };
+  auto result = [&](int i) { return MULTIPLE ? multiple(i) : INPUTS == 0 ? p.value : INPUTS == 1 ? a[i] : a[i] + b[i]; };
   store8(p.out.at(index), Eight<Element<OUT>>::from(result), count, p.out.strides[RANK - 1]);
 }

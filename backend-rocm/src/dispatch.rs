@@ -5,6 +5,7 @@ use std::fmt;
 
 use fp8_backend_gpu::own::is_worth_timing;
 use fp8_backend_gpu::{Chooser, GemmConfig, Plan as Portable};
+use fp8_core::DType;
 use fp8_core::abi::{DeviceOptions, Op, Status, Stream, View};
 use fp8_sdk::{Error, Result};
 
@@ -126,6 +127,9 @@ impl Dispatcher {
 
     pub fn prepare(&self, device: &Rocm, op: &Op<View>) -> Result<(Plan, u64)> {
         let tiers = match op {
+            Op::Gemm(gemm) if gemm.a.dtype == DType::F16 || gemm.thin_a.is_some() => {
+                return Err(Error::unsupported("no GEMM here takes f16 or a thin term"));
+            }
             Op::Gemm(_) => self.gemm_tiers(op),
             Op::Attention(_) | Op::AttentionBackward(_) => self.attention_tiers(op),
             Op::Quantize(_) | Op::SwiGlu(_) => vec![vec![Candidate::Portable], vec![Candidate::TwoPasses]],

@@ -1,7 +1,8 @@
-// `out = a + b`, a copy of `a` without `b`, or the bits of `value` without either. `multiply` gives `factor * a`.
+// `out = a + b`, a copy of `a` without `b`, or the bits of `value` without either. `multiply` gives `factor * a`, and
+// adds the `diagonal`.
 #read a b
 #write out
-#numbers value:u32 factor:f32
+#numbers value:u32 factor:f32 diagonal:f32
 #entries elementwise multiply
 
 fn from_f16(half: u32) -> f32 {
@@ -16,6 +17,15 @@ fn to_f16(x: f32) -> u32 {
   return select(finite, 0x7E00, magnitude(x) > INFINITY) | ((bits(x) & SIGN) >> 16);
 }
 
+fn load(at: vec4u) -> f32 {
+  if p.a.dtype == F16 { return from_f16(u32(a_halves[place(p.a, at)])); }
+  return a_at(at);
+}
+
+fn store(at: vec4u, x: f32) {
+  if p.out.dtype == F16 { out_halves[place(p.out, at)] = u16(to_f16(x)); } else { set_out_at(at, x); }
+}
+
 fn elementwise() {
   let at = unravel(index(), p.out.shape);
   if at.x >= p.out.shape.x { return; }
@@ -27,12 +37,14 @@ fn elementwise() {
     return;
   }
   var x = real(p.value);
-  if p.a.dtype == F16 { x = from_f16(u32(a_halves[place(p.a, at)])); } else if has(p.a) { x = a_at(at); }
+  if has(p.a) { x = load(at); }
   if has(p.b) { x += b_at(at); }
-  if p.out.dtype == F16 { out_halves[place(p.out, at)] = u16(to_f16(x)); } else { set_out_at(at, x); }
+  store(at, x);
 }
 
 fn multiply() {
   let at = unravel(index(), p.out.shape);
-  if at.x < p.out.shape.x { set_out_at(at, p.factor * a_at(at)); }
+  if at.x >= p.out.shape.x { return; }
+  let product = p.factor * load(at);
+  store(at, select(product, product + p.diagonal, at.z == at.w && p.diagonal != 0));
 }

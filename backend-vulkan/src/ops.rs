@@ -74,14 +74,24 @@ impl Sequence {
             Op::Gemm(op) if op.swiglu.is_set() => {
                 return Err(Error::unsupported("the Vulkan backend takes SwiGLU in a pass of its own"));
             }
-            Op::Gemm(op) => self.gemm(op)?,
+            Op::Gemm(op) if op.a.dtype != DType::F16 && op.thin_a.is_none() => self.gemm(op)?,
             Op::SumSquares(op) => self.sum(of(&SUM_OF_SQUARES).blocks(spread(&op.x)), spread(&op.x), &op.sum),
-            Op::AdamW(op) => of(&ADAMW)
+            Op::AdamW(op) => update(of(&ADAMW), &op.gradient, op.first_index)
                 .number("rest1", ((1.0 - op.beta1) as f32).to_bits())
-                .number("rest2", ((1.0 - op.beta2) as f32).to_bits())
-                .number("index_low", op.first_index as u32)
-                .number("index_high", (op.first_index >> 32) as u32)
-                .threads(op.weight.elements()),
+                .number("rest2", ((1.0 - op.beta2) as f32).to_bits()),
+            Op::Nesterov(op) => update(of(&NESTEROV), &op.gradient, op.first_index)
+                .view("first_moment", &op.momentum)
+                .number("beta1", (op.beta as f32).to_bits())
+                .number("rest1", ((1.0 - op.beta) as f32).to_bits()),
+            Op::Sgd(op) => update(of(&SGD), &op.direction, op.first_index),
+            Op::Normalize(op) if op.out.dtype != DType::F16 => {
+                let rows = op.x.shape[0];
+                let partials = self.scratch(&[rows, spread(&op.x).div_ceil(rows)]);
+                let pass = |shader| of(shader).view("partials", &partials).blocks(partials.elements());
+                self.launches.push(pass(&ROW_SQUARES));
+                pass(&NORMALIZE_ROWS)
+            }
+            Op::HeadMaxima(op) => of(&HEAD_MAXIMA).blocks(op.maxima.elements()),
             Op::CrossEntropy(op) => of(&CROSS_ENTROPY).blocks(op.losses.elements()),
             Op::Embedding(op) => of(&EMBEDDING).threads(op.out.elements()),
             Op::EmbeddingBackward(op) => {
@@ -218,6 +228,8 @@ fn pieces(op: &Op<View>) -> impl Iterator<Item = Op<View>> {
         Op::Add(op) => op.out.dims(),
         Op::SumSquares(op) => op.x.dims(),
         Op::AdamW(op) => op.weight.dims(),
+        Op::Nesterov(op) => op.gradient.dims(),
+        Op::Sgd(op) => op.weight.dims(),
         _ => &[],
     };
     let length = if let &[length] = length { length } else { 1 };
@@ -229,7 +241,12 @@ fn pieces(op: &Op<View>) -> impl Iterator<Item = Op<View>> {
             }
             view
         });
-        if let Op::AdamW(op) = piece { op.first_index(op.first_index.wrapping_add(start)).into() } else { piece }
+        match piece {
+            Op::AdamW(op) => op.first_index(op.first_index.wrapping_add(start)).into(),
+            Op::Nesterov(op) => op.first_index(op.first_index.wrapping_add(start)).into(),
+            Op::Sgd(op) => op.first_index(op.first_index.wrapping_add(start)).into(),
+            _ => piece,
+        }
     })
 }
 
@@ -258,6 +275,12 @@ fn swapped(view: &View, axis: usize) -> View {
     view.shape.swap(axis, axis + 1);
     view.strides.swap(axis, axis + 1);
     view
+}
+
+/// An optimizer's launch.
+fn update(launch: Launch, gradient: &View, first_index: u64) -> Launch {
+    let launch = launch.number("index_low", first_index as u32).number("index_high", (first_index >> 32) as u32);
+    launch.view("gradient", gradient).threads(gradient.elements())
 }
 
 fn fill(out: &View, bits: u32) -> Launch {

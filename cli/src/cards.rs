@@ -31,6 +31,7 @@ impl PlannedCard {
         (info.name, info.architecture) = (Name::new(name), Name::new(target));
         (info.flavor, info.native_fp8) = (flavor.unwrap_or(Flavor::OCP), flavor.is_some().into());
         info.scale_layout = architecture.map_or(ScaleLayout::ALIGNED, |known| known.scale_layout());
+        info.f16_gemm = architecture.is_some_and(|known| known.family == "Hopper").into();
         info.free_memory = (self.capacity.free_gib * f64::from(1 << 30)) as u64;
         info.total_memory = info.free_memory;
         (info.peak_bf16, info.peak_fp8) = (peaks.bf16 * 1e12, peaks.fp8.unwrap_or(0.0) * 1e12);

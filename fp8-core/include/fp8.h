@@ -87,7 +87,7 @@ typedef uint32_t Fp8ScaleLayout;
 // What an open device is, and what it wants.
 typedef struct Fp8DeviceInfo {
   uint64_t size;
-  // The GEMM's name.
+  // The product's name.
   struct Fp8Name name;
   // The instruction set, such as `sm_90` or `gfx942`.
   struct Fp8Name architecture;
@@ -112,6 +112,8 @@ typedef struct Fp8DeviceInfo {
   uint64_t max_allocation;
   // It is software that stands in for a GPU, and is used only when it is named.
   Fp8Flag simulated;
+  // Its GEMM takes F16 as fast as BF16. Since version 1.3.
+  Fp8Flag f16_gemm;
 } Fp8DeviceInfo;
 
 // An allocation. Where the device has addresses this is the address, so another framework's memory can be named.
@@ -521,7 +523,7 @@ typedef struct Fp8Dequantize {
 // `out = a b^T`, summed in f32.
 //
 // The operands are both quantized, or both of one float type. A float operand may be packed along either of its last
-// two axes.
+// two axes. Since version 1.3, a device with `f16_gemm` also takes all three in F16, without `addend` or `swiglu`.
 //
 // With `groups`, one of `b` and `out` is a stack with a matrix for each group. If it is `b`, the groups are rows of
 // `a` and `out`, and each meets its own matrix. If it is `out`, they are stretches of `k`, and each sums into its own
@@ -553,6 +555,14 @@ typedef struct Fp8Gemm {
   Fp8Flag scratch;
   // That of `swiglu`. Since version 1.3.
   uint64_t activation;
+  // The result, or each group's, is square and symmetric but for rounding. So an element below the diagonal may be
+  // computed once, for its own place and for its mirror image. Since version 1.3.
+  Fp8Flag symmetric;
+  // Float, `[m, rank]`. The product `thin_a thin_b^T` is added to the GEMM, and may be rounded to the type of `out`
+  // first. It and `thin_b` need each other, and `out` is no stack. Since version 1.3.
+  const Fp8View *thin_a; // Or null.
+  // Of the same type, `[n, rank]`, or a stack if `b` is one. It may be packed along either of its last two axes.
+  const Fp8View *thin_b; // Or null.
 } Fp8Gemm;
 #define FP8_OP_GEMM 7
 
@@ -1044,7 +1054,7 @@ typedef struct Fp8SinksBackward {
 } Fp8SinksBackward;
 #define FP8_OP_SINKS_BACKWARD 31
 
-// `out = factor * x`, for floats of one shape, with any types and strides. Since version 1.3.
+// `out = factor * x`, for views of one shape, in f32, BF16 or F16, with any strides. Since version 1.3.
 typedef struct Fp8Multiply {
   uint64_t size;
   // The values.
@@ -1053,8 +1063,79 @@ typedef struct Fp8Multiply {
   const Fp8View *out; // Written.
   // It is rounded to f32.
   double factor;
+  // Added where the last two indices are equal.
+  double diagonal;
 } Fp8Multiply;
 #define FP8_OP_MULTIPLY 32
+
+// Nesterov's momentum, which Muon starts with, on vectors of one float type. Since version 1.3.
+//
+// With `g` clipped as in `adamw`, the momentum becomes `m = beta m + (1 - beta) g`, rounded as the first moment is
+// there. The gradient then becomes `beta m + (1 - beta) g`. If `sum_squares` is not finite, nothing changes.
+typedef struct Fp8Nesterov {
+  uint64_t size;
+  // Before clipping.
+  const Fp8View *gradient; // Written.
+  // `m`.
+  const Fp8View *momentum; // Written.
+  // As in `adamw`. Only the seed is used.
+  const Fp8View *step;
+  // As in `adamw`.
+  const Fp8View *sum_squares;
+  // The momentum's rate of decay.
+  double beta;
+  // As in `adamw`.
+  double clip;
+  // As in `adamw`.
+  uint64_t first_index;
+} Fp8Nesterov;
+#define FP8_OP_NESTEROV 33
+
+// `w = w (1 - rate decay) - rate direction`, on vectors of one float type, rounded as the weight is in `adamw`. If
+// `sum_squares` is not finite, nothing changes. Since version 1.3.
+typedef struct Fp8Sgd {
+  uint64_t size;
+  // `w`.
+  const Fp8View *weight; // Written.
+  // What stands for the gradient.
+  const Fp8View *direction;
+  // As in `adamw`. The corrections are not used.
+  const Fp8View *step;
+  // As in `adamw`.
+  const Fp8View *sum_squares;
+  // The weight decay.
+  double decay;
+  // As in `adamw`.
+  uint64_t first_index;
+} Fp8Sgd;
+#define FP8_OP_SGD 34
+
+// `out = x * factor / max(sqrt(sum(x^2)), epsilon)` in each row, summed in an order that does not change from run to
+// run. A row may be a whole matrix. Since version 1.3.
+typedef struct Fp8Normalize {
+  uint64_t size;
+  // Float, `[rows, width]`.
+  const Fp8View *x;
+  // Float or F16, of the same shape.
+  const Fp8View *out; // Written.
+  // The norm that the rows get.
+  double factor;
+  // Keeps the divisor above zero.
+  double epsilon;
+} Fp8Normalize;
+#define FP8_OP_NORMALIZE 35
+
+// Raises each head's maximum to `factor` times its largest `log_sum_exp`. A NaN is passed over. Since version 1.3.
+typedef struct Fp8HeadMaxima {
+  uint64_t size;
+  // As `attention` wrote it.
+  const Fp8View *log_sum_exp;
+  // f32, `[heads]`.
+  const Fp8View *maxima; // Written.
+  // Above zero.
+  double factor;
+} Fp8HeadMaxima;
+#define FP8_OP_HEAD_MAXIMA 36
 
 // What a plugin exports.
 const Fp8Backend *fp8_backend(void);

@@ -44,7 +44,7 @@ pub use ranks::agree;
 pub use source::Source;
 pub use start_up::{Needs, SharedReader, downloading_once};
 pub use train::{
-    Benchmark, Course, Decay, Health, HostPlan, Key, KeyKind, MemoryPlan, Mlflow, Origin, PlannedValue, Projection,
-    RunFolder, Schedule, Settings, StageProjection, State, StepMetrics, Summary, Trainer, read_health, read_metrics,
-    stand_in,
+    Benchmark, Course, Decay, Health, HostPlan, Key, KeyKind, MemoryPlan, Mlflow, OptimizerKind, Origin, PlannedValue,
+    Projection, RunFolder, Schedule, Settings, StageProjection, State, StepMetrics, Summary, Trainer, read_health,
+    read_metrics, stand_in,
 };

@@ -152,6 +152,13 @@ impl ModelConfig {
         self.weighted_count(1, |_| 0)
     }
 
+    /// Those of them that are in hidden matrices.
+    pub(crate) fn trainable_hidden_weights(&self) -> u64 {
+        let (_, layout) = self.decoder();
+        let specs = layout.parameters().map(|parameter| &layout[parameter]);
+        specs.filter(|spec| spec.is_trainable() && spec.is_hidden_matrix()).map(|spec| spec.elements() as u64).sum()
+    }
+
     /// The least bytes of a model in this `recipe`, if it has so many `copies` of `dtype` for each weight that trains.
     pub(crate) fn least_bytes(&self, recipe: Recipe, dtype: DType, copies: u64) -> u64 {
         self.weighted_count(copies * dtype.bytes(), |frozen| match frozen.is_base {

@@ -6,7 +6,7 @@ use fp8_core::DType;
 use fp8_host::{Stream, Tensor};
 use fp8_nn::context::Replica;
 use fp8_nn::parallel::Collector;
-use fp8_nn::params::{Holding, Init, ParamSpec, ParamStore, Part, Role};
+use fp8_nn::params::{Holding, Init, ParamSpec, ParamStore, Part, Placement, Role};
 use half::bf16;
 use rand::Rng;
 use rand_distr::StandardNormal;
@@ -34,8 +34,15 @@ const RANDOM_CHUNK: usize = 1 << 16;
 pub(crate) struct Weights<'a> {
     stream: &'a Stream,
     store: &'a ParamStore,
-    /// The flat buffer of that state. It has nothing for a frozen parameter.
-    state: Option<&'a Tensor>,
+    state: Option<Moments<'a>>,
+}
+
+/// One kind of the optimizer's state.
+#[derive(Clone, Copy)]
+pub(crate) struct Moments<'a> {
+    pub flat: &'a Tensor,
+    /// Of the parameters that have it. A frozen one does not.
+    pub placement: &'a Placement,
 }
 
 impl<'a> Weights<'a> {
@@ -43,7 +50,7 @@ impl<'a> Weights<'a> {
         Self { stream, store, state: None }
     }
 
-    pub fn of_state(replica: &'a Replica, state: &'a Tensor) -> Self {
+    pub fn of_state(replica: &'a Replica, state: Moments<'a>) -> Self {
         Self { state: Some(state), ..Self::of(replica) }
     }
 
@@ -70,10 +77,15 @@ impl<'a> Weights<'a> {
         })
     }
 
-    /// Loads the optimizer's state. That of a weight which was frozen when it was saved starts as zero.
-    pub fn load_state(&self, saved: &Checkpoint, progress: &mut dyn Progress) -> Result<()> {
+    /// Loads those tensors of the optimizer's state that the run `goes_on_with`. The others start as zero.
+    pub fn load_state(
+        &self,
+        saved: &Checkpoint,
+        goes_on_with: impl Fn(&Part) -> bool + Sync,
+        progress: &mut dyn Progress,
+    ) -> Result<()> {
         self.upload("loading weights", None, progress, |_, part, start, values| {
-            if saved.has(part.name) {
+            if goes_on_with(part) {
                 return saved.tensor(part.name, &part.shape)?.read(start, values);
             }
             values.fill(0.0);
@@ -91,7 +103,7 @@ impl<'a> Weights<'a> {
         fill: impl Fn(usize, &Part, usize, &mut [f32]) -> Result<()> + Sync,
     ) -> Result<()> {
         self.stream.zero(self.flat())?;
-        let (parts, placement) = (self.parts(), &self.store.placement);
+        let (parts, placement) = (self.parts(), self.placement());
         let held = |parts: &[Part]| {
             parts
                 .iter()
@@ -195,7 +207,7 @@ impl<'a> Weights<'a> {
         }
         let mut meter =
             self.meter("saving weights", wanted[writer].iter().map(|(_, piece)| piece.len()).sum(), progress);
-        let mut collector = Collector::new(self.stream, &self.store.placement, self.flat(), wanted);
+        let mut collector = Collector::new(self.stream, self.placement(), self.flat(), wanted);
         write(&mut |index, sink| {
             let part = &parts[index];
             // It is a router's bias, and every rank has all of those.
@@ -213,7 +225,7 @@ impl<'a> Weights<'a> {
 
     fn parts(&self) -> Vec<Part<'a>> {
         let mut parts = self.store.layout.parts();
-        parts.retain(|part| self.state.is_none() || self.spec_of(part).is_trainable());
+        parts.retain(|part| self.state.is_none_or(|state| state.placement.includes(part.parameter)));
         parts
     }
 
@@ -226,11 +238,15 @@ impl<'a> Weights<'a> {
     }
 
     fn flat(&self) -> &'a Tensor {
-        self.state.unwrap_or(&self.store.weights)
+        self.state.map_or(&self.store.weights, |state| state.flat)
+    }
+
+    fn placement(&self) -> &'a Placement {
+        self.state.map_or(&self.store.placement, |state| state.placement)
     }
 
     fn buffer_of(&self, part: &Part) -> &'a Tensor {
-        self.state.unwrap_or(self.store.buffer_of(part.parameter))
+        self.state.map_or(self.store.buffer_of(part.parameter), |state| state.flat)
     }
 
     /// A function that reports so many more values as moved, out of `all`.

@@ -151,7 +151,7 @@ static Fp8Status prepare(Fp8Device, Fp8OpCode code, const void *arguments, Fp8Pl
   } else if (code == FP8_OP_GEMM) {
     const Fp8Gemm *op = arguments;
     if (understood(op, sizeof *op) && is_quantized(op->a) && is_quantized(op->b) && is_float(op->out) && !op->groups &&
-        !op->addend && !op->swiglu) {
+        !op->addend && !op->swiglu && !op->thin_a) {
       *workspace_bytes = (op->a->shape[0] + op->b->shape[0]) * op->a->shape[1] * sizeof(float);
       return FP8_STATUS_OK;
     }

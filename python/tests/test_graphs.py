@@ -38,7 +38,7 @@ class Block(nn.Module):
 
 def step(block, x, run=None):
     x = x.detach().requires_grad_()
-    y = (run or block)(x)
+    y = (block if run is None else run)(x)
     trained = [weight for weight in block.parameters() if weight.requires_grad]
     return y.detach(), *torch.autograd.grad(y, [x, *trained], y.detach())
 

@@ -39,7 +39,11 @@ pub fn add(op: &Add<Array>) {
 pub fn multiply(op: &Multiply<Array>) {
     for (x, out) in zip(op.x.matrices(), op.out.matrices()) {
         for cell in cells(out.dims()) {
-            out.set(cell, op.factor as f32 * x.get(cell));
+            let product = op.factor as f32 * x.get(cell);
+            out.set(
+                cell,
+                if cell[0] == cell[1] && op.diagonal != 0.0 { product + op.diagonal as f32 } else { product },
+            );
         }
     }
 }

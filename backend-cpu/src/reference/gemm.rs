@@ -7,12 +7,17 @@ use crate::array::Array;
 
 // a: [m, k], b: [n, k], out: [m, n]
 pub fn gemm(op: &Gemm<Array>) {
-    let (a, b) = (rows(&op.a), rows(&op.b));
+    let terms: Vec<_> = factors(op).map(|pair| pair.each_ref().map(rows)).collect();
     let addend = if op.accumulate.is_set() { Some(op.out) } else { op.addend };
     for [i, j] in cells(op.out.dims()) {
-        let dot = sum(a[i].len(), |k| a[i][k] * b[j][k]);
+        let dot: f32 = terms.iter().map(|[a, b]| sum(a[i].len(), |k| a[i][k] * b[j][k])).sum();
         op.out.set([i, j], dot + addend.map_or(0.0, |addend| addend.get([i, j])));
     }
+}
+
+/// The operands of the GEMM, and those of any thin term.
+pub fn factors(op: &Gemm<Array>) -> impl Iterator<Item = [Array; 2]> {
+    [[op.a, op.b]].into_iter().chain(op.thin_a.zip(op.thin_b).map(<[_; 2]>::from))
 }
 
 fn rows(operand: &Array) -> Vec<Vec<f32>> {

@@ -18,8 +18,9 @@ mod swiglu;
 pub use dispatch::{counted_slots, source};
 use fp8_core::abi::Op;
 use fp8_sdk::{Error, Result};
+pub use gemm::factors;
 pub use inspect::{BEYOND, add_sums};
-pub use optimizer::Step;
+pub use optimizer::{Step, normalizer};
 pub use swiglu::{row_weight, set_grad_weight};
 
 use crate::array::Array;
@@ -37,6 +38,10 @@ pub fn run(op: &Op<Array>) -> Result<()> {
         Op::Gemm(op) => gemm::gemm(op),
         Op::SumSquares(op) => optimizer::sum_squares(op),
         Op::AdamW(op) => optimizer::adamw(op),
+        Op::Nesterov(op) => optimizer::nesterov(op),
+        Op::Sgd(op) => optimizer::sgd(op),
+        Op::Normalize(op) => optimizer::normalize(op),
+        Op::HeadMaxima(op) => optimizer::head_maxima(op),
         Op::CrossEntropy(op) => loss::cross_entropy(op),
         Op::Embedding(op) => embedding::forward(op),
         Op::EmbeddingBackward(op) => embedding::backward(op),

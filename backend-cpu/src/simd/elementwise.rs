@@ -40,6 +40,10 @@ pub fn multiply(isa: Isa, op: &Multiply<Array>) {
         values.iter_mut().for_each(|value| *value *= factor);
         store(isa, out, start, values);
     });
+    for (x, out) in zip(op.x.matrices(), op.out.matrices()).filter(|_| op.diagonal != 0.0) {
+        let [rows, columns] = out.dims();
+        (0..rows.min(columns)).for_each(|i| out.set([i, i], factor * x.get([i, i]) + op.diagonal as f32));
+    }
 }
 
 pub fn dequantize(isa: Isa, op: &Dequantize<Array>) {

@@ -13,6 +13,7 @@ use super::isa::{Isa, LANES, Panels, TILE_ROWS};
 use super::runs::{add_scaled, decode, load, store};
 use super::tasks::{par_pieces, pieces, with_scratch};
 use crate::array::{AHEAD, Array, Quantized};
+use crate::reference::factors;
 
 /// The most rows and columns of a task's block.
 const BLOCK: [usize; 2] = [768, 256];
@@ -25,20 +26,19 @@ pub const PACK_SCRATCH: usize = LANES * DEPTH;
 
 pub fn gemm(isa: Isa, op: &Gemm<Array>) {
     let ([m, n], [height, width]) = (op.out.dims(), block_size(op.out.dims()));
-    let (a, b) = (Operand::new(&op.a), Operand::new(&op.b));
+    let terms: Vec<_> = factors(op).map(|[a, b]| (Operand::new(&a), Operand::new(&b), a.dims::<2>()[1])).collect();
     let addend = if op.accumulate.is_set() { Some(op.out) } else { op.addend };
-    let [_, k] = op.a.dims();
     par_pieces(n, width).flat_map(|columns| par_pieces(m, height).map(move |rows| (rows, columns.clone()))).for_each(
         |(rows, columns)| {
             let lengths = [height * width, STRIP * DEPTH, width * DEPTH, PACK_SCRATCH];
             with_scratch(lengths, |[acc, strip, panels, spare]| {
-                for steps in pieces(k, DEPTH) {
+                let stretches = terms.iter().flat_map(|(a, b, k)| pieces(*k, DEPTH).map(move |steps| (a, b, steps)));
+                for (number, (a, b, steps)) in stretches.enumerate() {
                     let panels = b.pack(isa, columns.clone(), steps.clone(), panels, spare);
                     for (local, acc) in zip(pieces(rows.len(), STRIP), acc.chunks_mut(STRIP * width)) {
                         let strides =
                             a.decode_strip(isa, rows.start + local.start..rows.start + local.end, &steps, strip);
-                        let matmul =
-                            PackedGemm { a: strip, strides, rows: local.len(), b: panels, add: steps.start > 0 };
+                        let matmul = PackedGemm { a: strip, strides, rows: local.len(), b: panels, add: number > 0 };
                         matmul.run(isa, acc, width);
                     }
                 }

@@ -3,6 +3,8 @@
 use std::iter::zip;
 
 use fp8_core::{DType, Format, round_to_bf16, widen_bf16};
+use half::f16;
+use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 
 use super::isa::{Isa, vectorized};
 use crate::array::{Array, Quantized};
@@ -28,6 +30,7 @@ pub fn load<const N: usize>(isa: Isa, from: &Array, start: [usize; N], values: &
     match (from.dtype(), from.has_packed_rows()) {
         (DType::F32, true) => values.copy_from_slice(from.run(start, len)),
         (DType::BF16, true) => map_into(isa, from.run(start, len), values, widen_bf16),
+        (DType::F16, true) => from.run::<u16, N>(start, len).reinterpret_cast::<f16>().convert_to_f32_slice(values),
         _ => zip(along(start), values).for_each(|(index, value)| *value = from.get(index)),
     }
 }
@@ -38,6 +41,8 @@ pub fn store<const N: usize>(isa: Isa, to: &Array, start: [usize; N], values: &[
     match (to.dtype(), to.has_packed_rows()) {
         (DType::F32, true) => to.update_run(start, len, |run| run.copy_from_slice(values)),
         (DType::BF16, true) => to.update_run(start, len, |run| map_into(isa, values, run, round_to_bf16)),
+        (DType::F16, true) => to
+            .update_run(start, len, |run: &mut [u16]| run.reinterpret_cast_mut::<f16>().convert_from_f32_slice(values)),
         _ => zip(along(start), values).for_each(|(index, &value)| to.set(index, value)),
     }
 }

@@ -7,6 +7,7 @@ use std::fmt;
 use std::sync::OnceLock;
 
 use fp8_backend_gpu::{Chooser, GroupedMatmul, Matmul, Plan as Portable, Runtime, address};
+use fp8_core::DType;
 use fp8_core::abi::{DeviceOptions, Gemm, Op, Status, Stream, View};
 use fp8_sdk::{Error, Result};
 
@@ -110,6 +111,10 @@ impl Dispatcher {
         unsafe { self.chooser.choose_after_trials(device, op, &tiers, plans, on_trial) }
     }
 
+    pub fn has_f16_gemm(&self) -> bool {
+        self.chip.has_wgmma(self.libraries.is_none())
+    }
+
     pub fn simulated_transfer(&self) -> Result<&SimulatedTransfer> {
         let kernel = self.simulated_transfer.get_or_init(|| SimulatedTransfer::new(&self.modules));
         kernel.as_ref().map_err(|cause| Error::failed(cause.to_string()))
@@ -160,12 +165,18 @@ impl Dispatcher {
     fn wgmma_plans(&self, op: &Gemm<View>) -> Result<Vec<(Plan, u64)>> {
         let modules = &self.modules;
         let mut counts = split_k::counts(op, modules.geometry().multiprocessors);
+        if op.symmetric.is_set() || op.out.dtype == DType::F16 {
+            counts.clear();
+        }
         if op.swiglu.is_set() {
             // A GEMM that is kept may be recomputed without SwiGLU, and both must sum in the same order.
             if !op.scratch.is_set() && !counts.is_empty() {
                 return Err(Error::unsupported("a GEMM with split-K leaves SwiGLU to a pass of its own"));
             }
             counts.clear();
+        }
+        if op.thin_a.is_some() && !counts.is_empty() {
+            return Err(Error::unsupported("a GEMM with split-K leaves a thin term to a pass of its own"));
         }
         let split_k = |count| SplitK::new(modules, op, count).map(|(plan, bytes)| (Plan(Path::SplitK(plan)), bytes));
         let whole = self.tma_plan(op, Engine::Wgmma)?;

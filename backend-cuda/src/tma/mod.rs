@@ -50,7 +50,7 @@ impl Scales {
 
 #[repr(C)]
 struct Problem {
-    maps: [CUtensorMap; 8],
+    maps: [CUtensorMap; 10],
     scales: [Scales; 5],
     groups: u64,
     counters: u64,
@@ -59,6 +59,7 @@ struct Problem {
     n: u32,
     k: u32,
     accumulate: u32,
+    rank: u32,
     addend_rows: [u64; 2],
     finishers: u64,
 }
@@ -103,9 +104,21 @@ impl TmaGemm {
         // SAFETY: a map is plain bytes, and the kernel reads none that the op lacks.
         let result = |view: Option<View>| view.map_or(Ok(unsafe { mem::zeroed() }), |view| tensor_map(&view, 16));
         let (a, b) = (operand(&op.a)?, operand(&op.b)?);
+        let [thin_a, thin_b] = [op.thin_a, op.thin_b].map(|view| view.as_ref().map_or(Ok(a), operand));
         let copies = [Some(op.a), Some(op.b), rows, transposed, op.image];
         let problem = Problem {
-            maps: [a, b, out, addend, result(plain)?, result(rows)?, result(transposed)?, result(op.image)?],
+            maps: [
+                a,
+                b,
+                out,
+                addend,
+                result(plain)?,
+                result(rows)?,
+                result(transposed)?,
+                result(op.image)?,
+                thin_a?,
+                thin_b?,
+            ],
             scales: copies.map(|quantized| quantized.as_ref().map(Scales::of).unwrap_or_default()),
             groups: op.groups.as_ref().map_or(0, address),
             // SAFETY: the caller's promise.
@@ -115,6 +128,7 @@ impl TmaGemm {
             n: n as u32,
             k: op.a.shape[1] as u32,
             accumulate: op.accumulate.is_set().into(),
+            rank: op.thin_a.map_or(0, |thin| thin.shape[1] as u32),
             addend_rows: op.addend.as_ref().map_or([0; 2], matrix),
             finishers: if self.engine == Engine::Tcgen05OnTrial { workspace } else { 0 },
         };

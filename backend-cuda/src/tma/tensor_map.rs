@@ -33,6 +33,7 @@ pub(super) fn tensor_map(view: &View, lines: u32) -> Result<CUtensorMap> {
     let dtype = match view.dtype {
         DType::F32 => CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
         DType::BF16 => CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+        DType::F16 => CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
         _ => CU_TENSOR_MAP_DATA_TYPE_UINT8,
     };
     let ((sizes, strides), shape) = (geometry(view), [128 / view.dtype.bytes() as u32, lines, 1]);

@@ -28,7 +28,13 @@ pub(super) fn sm90(op: &Gemm<View>) -> Result<String> {
     if op.swiglu.is_set() && b_by_row && b_by_step {
         return Err(Error::unsupported("the scales of `b` take the room that the Hopper kernel's epilogue needs"));
     }
+    if op.thin_a.iter().chain(&op.thin_b).any(|thin| thin.dtype != DType::BF16 || !is_copyable(thin)) {
+        return Err(Error::unsupported("the Hopper kernel takes a thin term in bf16, in rows aligned to 16 bytes"));
+    }
+    let thin_is_transposed = op.thin_b.is_some_and(|thin| !thin.has_packed_rows());
     let flags = [
+        ("THIN", op.thin_a.is_some()),
+        ("THIN_TRANSPOSED", thin_is_transposed),
         ("A_BY_ROW", a_by_row),
         ("A_BY_STEP", a_by_step),
         ("B_BY_ROW", b_by_row),
@@ -42,7 +48,8 @@ pub(super) fn sm90(op: &Gemm<View>) -> Result<String> {
     let (depth, tail) = if op.a.dtype.is_fp8() { (32, String::new()) } else { (16, format!(", {a}, {b}")) };
     let (a, b) = (element(&op.a)?.0, element(&op.b)?.0);
     let types = format!("#define WGMMA_TYPES \"k{depth}.f32.{a}.{b}\"\n#define WGMMA_TAIL \"{tail}\"\n");
-    Ok(constants + &types + NVIDIA_ARITHMETIC + SHARED + SM90)
+    let thin = format!("#define THIN_TAIL \", 0, {}\"\n", u32::from(thin_is_transposed));
+    Ok(constants + &types + &thin + NVIDIA_ARITHMETIC + SHARED + SM90)
 }
 
 pub(super) fn sm100(op: &Gemm<View>) -> Result<String> {
@@ -76,6 +83,8 @@ fn constants(op: &Gemm<View>, engine: Engine, flags: &[(&str, bool)]) -> Result<
         ("ACTIVATION", op.activation.0 as u32),
         ("ADDEND", op.addend.is_some().into()),
         ("OUT_F32", (op.out.dtype == DType::F32).into()),
+        ("OUT_F16", (op.out.dtype == DType::F16).into()),
+        ("SYMMETRIC", (engine == Engine::Wgmma && is_mirrored(op)).into()),
     ];
     let mut source = String::new();
     let flags = flags.iter().map(|&(name, flag)| (name, flag.into()));
@@ -85,9 +94,18 @@ fn constants(op: &Gemm<View>, engine: Engine, flags: &[(&str, bool)]) -> Result<
     Ok(source)
 }
 
+/// Whether Hopper's kernel computes only the lower half of a symmetric result, which it does in squares of 256.
+fn is_mirrored(op: &Gemm<View>) -> bool {
+    let is_plain = op.addend.or(op.thin_a).is_none()
+        && !op.swiglu.is_set()
+        && [op.a, op.out].iter().all(|view| view.dtype.bytes() == 2);
+    op.symmetric.is_set() && is_plain && op.out.as_stack()[2].is_multiple_of(256)
+}
+
 /// Its type's name in `wgmma`, and its number in `tcgen05`.
 fn element(view: &View) -> Result<(&'static str, u32)> {
     match view.dtype {
+        DType::F16 => Ok(("f16", 0)),
         DType::BF16 => Ok(("bf16", 1)),
         DType::E4M3FN => Ok(("e4m3", 0)),
         DType::E5M2 => Ok(("e5m2", 1)),
@@ -112,7 +130,7 @@ mod tests {
 
     use super::*;
     use crate::nvrtc::inspect;
-    use crate::testing::{gemms, gemms_with_swiglu};
+    use crate::testing::{gemms, gemms_of_adapters_and_muon, gemms_with_swiglu};
 
     /// A few bytes may spill in Hopper's planner and loader, which have 40 registers. Accumulators that spill cost a
     /// fifth of the speed.
@@ -125,6 +143,7 @@ mod tests {
         let without_swiglu = sources.len();
         let fused = Recipe::ALL.iter().flat_map(|&recipe| gemms_with_swiglu(recipe, ScaleLayout::ALIGNED));
         sources.extend(fused.filter_map(|op| sm90(&Engine::Wgmma.divide(&op).0).ok()));
+        sources.extend(gemms_of_adapters_and_muon().iter().map(|op| sm90(op).unwrap()));
         assert!(without_swiglu > 10 && sources.len() > without_swiglu + 10);
         for source in sources {
             let built = inspect(&source, "sm_90a").unwrap();

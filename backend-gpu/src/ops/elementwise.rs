@@ -1,7 +1,7 @@
 //! Fill, cast, add and multiply.
 
 use fp8_core::DType;
-use fp8_core::abi::{MAX_RANK, View};
+use fp8_core::abi::{MAX_RANK, Multiply, View};
 
 use super::Sequence;
 use crate::kernel::kernel_file;
@@ -11,13 +11,18 @@ impl Sequence {
     pub(super) fn fill(&mut self, out: &View, value: f64) {
         let value =
             if out.dtype == DType::I32 { f32::from_bits(value.round_ties_even() as i32 as u32) } else { value as f32 };
-        self.elementwise(out, &[], Some(value));
+        self.elementwise(out, &[], Some(value), 0.0);
     }
 
-    /// `out` becomes `value`, the one input times any `value`, or the sum of the two.
-    pub(super) fn elementwise(&mut self, out: &View, inputs: &[View], value: Option<f32>) {
+    pub(super) fn multiply(&mut self, op: &Multiply<View>) {
+        self.elementwise(&op.out, &[op.x], Some(op.factor as f32), op.diagonal as f32);
+    }
+
+    /// `out` becomes `value`, the one input times any `value` plus the `diagonal`, or the sum of the two.
+    pub(super) fn elementwise(&mut self, out: &View, inputs: &[View], value: Option<f32>, diagonal: f32) {
         let input = |index: usize| *inputs.get(index).unwrap_or(out);
-        let views = merge_axes([*out, input(0), input(1)]);
+        let views = [*out, input(0), input(1)];
+        let views = if diagonal == 0.0 { merge_axes(views) } else { views };
         let [out, a, b] = &views;
         // Integers are only moved, so their bits can travel as f32.
         let dtype = |view: &View| if view.dtype == DType::I32 { DType::F32.0 } else { view.dtype.0 };
@@ -27,6 +32,7 @@ impl Sequence {
             Launch::new("elementwise", &[kernel_file!("elementwise.cu")], 256, vectors(&views))
                 .constant("INPUTS", inputs.len() as u32)
                 .constant("MULTIPLE", !inputs.is_empty() && value.is_some())
+                .constant("DIAGONAL", diagonal != 0.0)
                 .constant("RANK", out.rank)
                 .constant("OUT", dtype(out))
                 .constant("A", dtype(a))
@@ -36,7 +42,8 @@ impl Sequence {
                 .argument("a", strided(a))
                 .argument("b", strided(b))
                 .argument("shape", out.shape)
-                .argument("value", value.unwrap_or(0.0)),
+                .argument("value", value.unwrap_or(0.0))
+                .argument("diagonal", diagonal),
         );
     }
 }

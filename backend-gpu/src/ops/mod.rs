@@ -61,9 +61,9 @@ impl Sequence {
         }
         match op {
             Op::Fill(op) => sequence.fill(&op.out, op.value),
-            Op::Cast(op) => sequence.elementwise(&op.to, &[op.from], None),
-            Op::Add(op) => sequence.elementwise(&op.out, &[op.a, op.b], None),
-            Op::Multiply(op) => sequence.elementwise(&op.out, &[op.x], Some(op.factor as f32)),
+            Op::Cast(op) => sequence.elementwise(&op.to, &[op.from], None, 0.0),
+            Op::Add(op) => sequence.elementwise(&op.out, &[op.a, op.b], None, 0.0),
+            Op::Multiply(op) => sequence.multiply(op),
             Op::Amax(op) => sequence.amax(op)?,
             Op::Quantize(op) => sequence.quantize(op)?,
             Op::Dequantize(op) => sequence.dequantize(op)?,
@@ -71,6 +71,10 @@ impl Sequence {
             Op::Gemm(op) => sequence.gemm(op)?,
             Op::SumSquares(op) => sequence.sum_squares(op)?,
             Op::AdamW(op) => sequence.adamw(op),
+            Op::Nesterov(op) => sequence.nesterov(op),
+            Op::Sgd(op) => sequence.sgd(op),
+            Op::Normalize(op) => sequence.normalize(op),
+            Op::HeadMaxima(op) => sequence.head_maxima(op),
             Op::CrossEntropy(op) => sequence.cross_entropy(op)?,
             Op::Embedding(op) => sequence.embedding(op)?,
             Op::EmbeddingBackward(op) => sequence.embedding_backward(op)?,

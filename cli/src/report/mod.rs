@@ -22,12 +22,13 @@ const GENERATOR: &str = r#"<meta name="generator" content="fp8">"#;
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'";
 
 /// The key of a curve in a [`RunLog`], and the title of its chart.
-const TRAINING: [(&str, &str); 5] = [
+const TRAINING: [(&str, &str); 6] = [
     ("loss", "Training loss"),
     ("val_loss", "Validation loss"),
     ("lr", "Learning rate"),
     ("tokens_per_s", "Tokens per second"),
     ("grad_norm", "Gradient norm"),
+    (run::LOGIT, "Largest attention logit"),
 ];
 const EXPERTS: [(&str, &str); 2] =
     [("max_expert_load", "Busiest expert, over the mean"), ("min_expert_load", "Idlest expert, over the mean")];

@@ -11,6 +11,7 @@ use crate::run_config::RunConfig;
 /// The keys of the curves that come from `health.jsonl`.
 pub const SNR: &str = "min_snr_db";
 pub const LOST: &str = "max_lost";
+pub const LOGIT: &str = "max_logit";
 
 pub struct RunLog {
     pub name: String,
@@ -48,6 +49,9 @@ impl RunLog {
         if let Some(worst) = health.worst() {
             self.plot(SNR, health.step, worst.snr_db.into());
             self.plot(LOST, health.step, lost_percent(&worst));
+        }
+        if let Some(logit) = health.max_logit() {
+            self.plot(LOGIT, health.step, logit.into());
         }
         if !health.routers.is_empty() {
             self.routers = Some((health.step, health.routers));

@@ -88,7 +88,7 @@ declare_ops! {
     /// `out = a b^T`, summed in f32.
     ///
     /// The operands are both quantized, or both of one float type. A float operand may be packed along either of its last
-    /// two axes.
+    /// two axes. Since version 1.3, a device with `f16_gemm` also takes all three in F16, without `addend` or `swiglu`.
     ///
     /// With `groups`, one of `b` and `out` is a stack with a matrix for each group. If it is `b`, the groups are rows of
     /// `a` and `out`, and each meets its own matrix. If it is `out`, they are stretches of `k`, and each sums into its own
@@ -122,6 +122,17 @@ declare_ops! {
         /// That of `swiglu`. Since version 1.3.
         #[since(3)]
         activation: Activation,
+        /// The result, or each group's, is square and symmetric but for rounding. So an element below the diagonal may be
+        /// computed once, for its own place and for its mirror image. Since version 1.3.
+        #[since(3)]
+        symmetric: Flag,
+        /// Float, `[m, rank]`. The product `thin_a thin_b^T` is added to the GEMM, and may be rounded to the type of `out`
+        /// first. It and `thin_b` need each other, and `out` is no stack. Since version 1.3.
+        #[since(3)]
+        thin_a: Option<V>,
+        /// Of the same type, `[n, rank]`, or a stack if `b` is one. It may be packed along either of its last two axes.
+        #[since(3)]
+        thin_b: Option<V>,
     }
 
     /// Adds the sum of the squares of `x` to `sum`, in an order that does not change from run to run.
@@ -600,7 +611,7 @@ declare_ops! {
         grad_sinks: Write,
     ) {}
 
-    /// `out = factor * x`, for floats of one shape, with any types and strides. Since version 1.3.
+    /// `out = factor * x`, for views of one shape, in f32, BF16 or F16, with any strides. Since version 1.3.
     #[since(3)]
     Multiply = 32, "multiply" (
         /// The values.
@@ -609,6 +620,77 @@ declare_ops! {
         out: Write,
     ) {
         /// It is rounded to f32.
+        factor: f64,
+        /// Added where the last two indices are equal.
+        diagonal: f64,
+    }
+
+    /// Nesterov's momentum, which Muon starts with, on vectors of one float type. Since version 1.3.
+    ///
+    /// With `g` clipped as in `adamw`, the momentum becomes `m = beta m + (1 - beta) g`, rounded as the first moment is
+    /// there. The gradient then becomes `beta m + (1 - beta) g`. If `sum_squares` is not finite, nothing changes.
+    #[since(3)]
+    Nesterov = 33, "nesterov" (
+        /// Before clipping.
+        gradient: Write,
+        /// `m`.
+        momentum: Write,
+        /// As in `adamw`. Only the seed is used.
+        step: Read,
+        /// As in `adamw`.
+        sum_squares: Read,
+    ) {
+        /// The momentum's rate of decay.
+        beta: f64,
+        /// As in `adamw`.
+        clip: f64,
+        /// As in `adamw`.
+        first_index: u64,
+    }
+
+    /// `w = w (1 - rate decay) - rate direction`, on vectors of one float type, rounded as the weight is in `adamw`. If
+    /// `sum_squares` is not finite, nothing changes. Since version 1.3.
+    #[since(3)]
+    Sgd = 34, "sgd" (
+        /// `w`.
+        weight: Write,
+        /// What stands for the gradient.
+        direction: Read,
+        /// As in `adamw`. The corrections are not used.
+        step: Read,
+        /// As in `adamw`.
+        sum_squares: Read,
+    ) {
+        /// The weight decay.
+        decay: f64,
+        /// As in `adamw`.
+        first_index: u64,
+    }
+
+    /// `out = x * factor / max(sqrt(sum(x^2)), epsilon)` in each row, summed in an order that does not change from run to
+    /// run. A row may be a whole matrix. Since version 1.3.
+    #[since(3)]
+    Normalize = 35, "normalize" (
+        /// Float, `[rows, width]`.
+        x: Read,
+        /// Float or F16, of the same shape.
+        out: Write,
+    ) {
+        /// The norm that the rows get.
+        factor: f64,
+        /// Keeps the divisor above zero.
+        epsilon: f64,
+    }
+
+    /// Raises each head's maximum to `factor` times its largest `log_sum_exp`. A NaN is passed over. Since version 1.3.
+    #[since(3)]
+    HeadMaxima = 36, "head_maxima" (
+        /// As `attention` wrote it.
+        log_sum_exp: Read,
+        /// f32, `[heads]`.
+        maxima: Write,
+    ) {
+        /// Above zero.
         factor: f64,
     }
 }
@@ -681,6 +763,12 @@ impl<V: Copy> Gemm<V> {
         let matmul = self.swiglu(false).outputs(Outputs::default()).image(None).scratch(false);
         let swiglu = SwiGlu::new(self.out).groups(self.groups).outputs(self.outputs).image(self.image);
         self.swiglu.is_set().then_some((matmul.activation(Activation::SILU), swiglu.activation(self.activation)))
+    }
+
+    /// The two GEMMs that one with a thin term and without `swiglu` stands for, but for its `addend`. The thin one is first.
+    pub fn terms(&self) -> Option<[Self; 2]> {
+        let thin = Gemm::new(self.thin_a?, self.thin_b?, self.out).groups(self.groups).accumulate(self.accumulate);
+        Some([thin, self.thin_a(None).thin_b(None).addend(None).accumulate(true)])
     }
 }
 

@@ -97,7 +97,7 @@ impl Default for DeviceOptions {
 #[cfg_attr(feature = "layout", derive(abi_stable::StableAbi))]
 pub struct DeviceInfo {
     size: u64,
-    /// The GEMM's name.
+    /// The product's name.
     pub name: Name,
     /// The instruction set, such as `sm_90` or `gfx942`.
     pub architecture: Name,
@@ -122,6 +122,8 @@ pub struct DeviceInfo {
     pub max_allocation: u64,
     /// It is software that stands in for a GPU, and is used only when it is named.
     pub simulated: super::Flag,
+    /// Its GEMM takes F16 as fast as BF16. Since version 1.3.
+    pub f16_gemm: super::Flag,
 }
 
 // SAFETY: `repr(C)`, starts with its size, holds only numbers.
@@ -143,6 +145,7 @@ impl Default for DeviceInfo {
             peak_fp8: 0.0,
             max_allocation: 0,
             simulated: false.into(),
+            f16_gemm: false.into(),
         }
     }
 }

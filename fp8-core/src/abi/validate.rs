@@ -50,6 +50,10 @@ impl Named<'_> {
         self.is(matches!(self.1.dtype, DType::F32 | DType::BF16), "f32 or bf16")
     }
 
+    fn float_or_f16(self) -> Checked<Self> {
+        self.is(matches!(self.1.dtype, DType::F32 | DType::BF16 | DType::F16), "f32, bf16 or f16")
+    }
+
     fn f32(self) -> Checked<Self> {
         self.is(self.1.dtype == DType::F32, "f32")
     }
@@ -214,9 +218,21 @@ fn aligned_to_groups(name: &'static str, size: u32) -> Checked {
     require(size == 0 || GROUP_ALIGNMENT.is_multiple_of(size.into()), name, "scaled in blocks that divide 128")
 }
 
+/// An optimizer's op on these `vectors`.
+fn update(vectors: &[Named], [step, sum_squares]: [&View; 2]) -> Checked {
+    vectors[0].float()?.dims::<1>()?;
+    vectors[1..].iter().try_for_each(|vector| vector.like(vectors[0].1))?;
+    Named("step", step).f32()?.shaped(&[4])?;
+    Named("sum_squares", sum_squares).one_f32()
+}
+
 fn gemm(op: &Gemm<View>) -> Checked {
     let ([m, k], [_, n, _]) = (named!(op.a).axes()?, op.b.as_stack());
-    let (b, out) = (named!(op.b), named!(op.out).float()?);
+    let (b, in_f16) = (named!(op.b), op.a.dtype == DType::F16);
+    let out = if in_f16 { named!(op.out).typed_as(&op.a) } else { named!(op.out).float() }?;
+    require(!in_f16 || op.addend.is_none(), "addend", "absent in f16")?;
+    let height = if op.b.rank == 3 { op.b.shape[0].saturating_mul(n) } else { n };
+    require(!op.symmetric.is_set() || m == height, "symmetric", "set only for square results")?;
     match &op.groups {
         None => b.sized(&[n, k]).and(out.shaped(&[m, n])),
         Some(table) if op.b.rank == 3 => b.sized(&[groups(table, m)?, n, k]).and(out.shaped(&[m, n])),
@@ -232,8 +248,15 @@ fn gemm(op: &Gemm<View>) -> Checked {
     } else {
         for operand in [named!(op.a), b] {
             let packed = operand.1.has_packed_rows() || operand.1.strides[operand.1.rank as usize - 2] == 1;
-            operand.float()?.typed_as(&op.a)?.is(packed, "packed along one of its axes")?;
+            operand.float_or_f16()?.typed_as(&op.a)?.is(packed, "packed along one of its axes")?;
         }
+    }
+    require(op.thin_a.is_some() == op.thin_b.is_some(), "thin_b", "given with `thin_a`")?;
+    if let Some([thin, _]) = op.terms() {
+        Named("thin_a", &thin.a).float()?.packed_rows()?.is(op.out.rank == 2, "absent if `out` is a stack")?;
+        let field =
+            |invalid: Invalid| Invalid { field: if invalid.field == "a" { "thin_a" } else { "thin_b" }, ..invalid };
+        gemm(&thin).map_err(field)?;
     }
     if let Some((_, swiglu)) = op.split() {
         require(!op.accumulate.is_set() && op.addend.is_none(), "swiglu", "absent with `accumulate` or `addend`")?;
@@ -377,8 +400,10 @@ impl Op<View> {
                 .into_iter()
                 .try_for_each(|view| view.float()?.sized(op.a.dims()).map(drop)),
             Self::Multiply(op) => {
-                named!(op.x).float()?;
-                named!(op.out).float()?.sized(op.x.dims()).map(drop)
+                named!(op.x)
+                    .float_or_f16()?
+                    .is(op.diagonal == 0.0 || op.x.rank >= 2, "of matrices, with `diagonal`")?;
+                named!(op.out).float_or_f16()?.sized(op.x.dims()).map(drop)
             }
             Self::Amax(op) => {
                 named!(op.x).float()?.dims::<2>()?;
@@ -400,13 +425,17 @@ impl Op<View> {
                 named!(op.x).float()?.dims::<1>()?;
                 named!(op.sum).one_f32()
             }
-            Self::AdamW(op) => {
-                named!(op.weight).float()?.dims::<1>()?;
-                for view in [named!(op.gradient), named!(op.first_moment), named!(op.second_moment)] {
-                    view.like(&op.weight)?;
-                }
-                named!(op.step).f32()?.shaped(&[4])?;
-                named!(op.sum_squares).one_f32()
+            Self::AdamW(op) => update(
+                &[named!(op.weight), named!(op.gradient), named!(op.first_moment), named!(op.second_moment)],
+                [&op.step, &op.sum_squares],
+            ),
+            Self::Nesterov(op) => update(&[named!(op.gradient), named!(op.momentum)], [&op.step, &op.sum_squares]),
+            Self::Sgd(op) => update(&[named!(op.weight), named!(op.direction)], [&op.step, &op.sum_squares]),
+            Self::Normalize(op) => named!(op.out).float_or_f16()?.shaped(&named!(op.x).float()?.dims::<2>()?),
+            Self::HeadMaxima(op) => {
+                let [_, heads, _] = named!(op.log_sum_exp).f32()?.packed()?.dims()?;
+                require(op.factor > 0.0, "factor", "above zero")?;
+                named!(op.maxima).f32()?.shaped(&[heads])
             }
             Self::CrossEntropy(op) => {
                 let [tokens, _] = named!(op.logits).float()?.dims()?;

@@ -19,6 +19,6 @@ pub use config::{Course, Key, KeyKind, Settings, State};
 pub use folder::RunFolder;
 pub(crate) use folder::check_shared;
 pub use metrics::{Health, Mlflow, StepMetrics, Summary, read_health, read_metrics};
-pub use optim::{Decay, Schedule};
+pub use optim::{Decay, OptimizerKind, Schedule};
 pub use planner::{HostPlan, MemoryPlan, PlannedValue, Projection, StageProjection, stand_in};
 pub use trainer::Trainer;

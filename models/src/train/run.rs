@@ -225,7 +225,12 @@ impl Trainer<'_> {
     pub(super) fn health(&self, step: u64, outcome: &mut Outcome) -> Result<Option<Health>> {
         let replays = outcome.was_skipped() && self.settings.health_every > 0;
         let operands = outcome.readings.take().map(Ok).or_else(|| replays.then(|| self.replay())).transpose()?;
-        Ok(operands.map(|operands| Health { step, operands, routers: outcome.routers.clone() }))
+        Ok(operands.map(|operands| Health {
+            step,
+            operands,
+            routers: outcome.routers.clone(),
+            max_logits: outcome.max_logits.clone(),
+        }))
     }
 
     fn metrics(&self, step: u64, outcome: &Outcome, data: &Corpus, course: &Course) -> StepMetrics {

@@ -72,6 +72,10 @@ pub(super) struct StepResults {
     pub seen_amaxes: Option<Slot>,
     /// What a [`Probe`](fp8_nn::quant::Probe) measures.
     pub probe: Slot,
+    /// The largest attention logit of each head, which it measures too.
+    pub max_logits: Slot,
+    /// Under QK-clip, a bound on those.
+    pub logit_bounds: Option<Slot>,
 }
 
 /// The lengths of those slots.
@@ -80,16 +84,29 @@ pub(super) struct ResultSizes {
     pub expert_loads: usize,
     pub amaxes: usize,
     pub probe: usize,
+    pub max_logits: usize,
+    pub logit_bounds: usize,
 }
 
 impl StepResults {
     pub fn new(device: &Device, sizes: ResultSizes) -> Result<Self> {
-        let lengths = [sizes.tokens, 1, sizes.expert_loads, sizes.amaxes, sizes.probe];
-        let (vector, [Some(token_losses), Some(sum_squares), expert_loads, seen_amaxes, Some(probe)]) =
-            allocate(device, lengths)?
+        let lengths =
+            [sizes.tokens, 1, sizes.expert_loads, sizes.amaxes, sizes.probe, sizes.max_logits, sizes.logit_bounds];
+        let (
+            vector,
+            [
+                Some(token_losses),
+                Some(sum_squares),
+                expert_loads,
+                seen_amaxes,
+                Some(probe),
+                Some(max_logits),
+                logit_bounds,
+            ],
+        ) = allocate(device, lengths)?
         else {
-            unreachable!("a step has tokens and linear layers")
+            unreachable!("a step has tokens, linear layers and attention")
         };
-        Ok(Self { vector, token_losses, sum_squares, expert_loads, seen_amaxes, probe })
+        Ok(Self { vector, token_losses, sum_squares, expert_loads, seen_amaxes, probe, max_logits, logit_bounds })
     }
 }

@@ -18,7 +18,7 @@ use fp8_nn::recompute::{Fate, Trace, Value};
 
 use super::config::{Settings, State};
 use super::metrics::Sampler;
-use super::optim::Optimizer;
+use super::optim::{Optimizer, Update};
 use super::planner::{Plan, Planner};
 use super::slots::{ResultSizes, StepInputs, StepResults};
 use crate::balance::{Loads, Router};
@@ -29,7 +29,7 @@ use crate::feed::Feed;
 use crate::model::Model;
 use crate::progress::Progress;
 use crate::ranks::agree;
-use crate::setting::{AUX_LOSS, BATCH};
+use crate::setting::{AUX_LOSS, BATCH, QK_CLIP};
 use crate::source::Source;
 
 /// A model with everything that training it needs, on a device.
@@ -67,6 +67,8 @@ pub(super) struct Outcome {
     pub routers: Vec<Router>,
     /// Present if the step measured its operands.
     pub readings: Option<Vec<Reading>>,
+    /// If so, the largest attention logit of each layer.
+    pub max_logits: Vec<f32>,
     pub seconds: f64,
 }
 
@@ -116,6 +118,11 @@ impl<'a> Trainer<'a> {
             progress.note(&format!("offloading {} to the host's memory; `fp8 plan` shows what", gib(plan.host_bytes)));
         }
         let mut trainer = Self { forced_logits, ..Self::empty(planner, plan)? };
+        let layout = &trainer.model.store().layout;
+        let unclipped = layout.attention().iter().filter(|layer| !layer.can_be_clipped(layout)).count();
+        if settings.qk_clip > 0.0 && unclipped > 0 {
+            progress.note(&format!("{QK_CLIP} has no effect on {unclipped} layers that have QK-norm or are frozen"));
+        }
         trainer.model.fill(settings.seed, progress)?;
         Ok(trainer)
     }
@@ -144,12 +151,14 @@ impl<'a> Trainer<'a> {
             expert_loads: settings.grad_accum * routers * experts,
             amaxes: histories.count(),
             probe: Probe::len(layout.linears().count()),
+            max_logits: layout.heads(),
+            logit_bounds: if settings.qk_clip > 0.0 { layout.heads() } else { 0 },
         };
         let results = StepResults::new(device, sizes)?;
         Ok(Self {
             sampler: Sampler::after(0, settings.health_every),
             is_updating: false,
-            gradients: model.store().zeros_like_trainable(stream, false)?,
+            gradients: model.store().zeros(stream, &model.store().placement, false)?,
             optimizer: Optimizer::new(&model.replica, settings.hyperparameters())?,
             rope: model.rope_table(settings.seq_len)?,
             head_indices: heads.map(|length| head_indices(stream, length)).transpose()?,
@@ -210,7 +219,7 @@ impl<'a> Trainer<'a> {
         self.is_updating = true;
         let (scalars, sum_squares) = (&self.inputs.optimizer.on_device, &results.sum_squares.on_device);
         reduce_gradients(stream, &self.model.store().placement, &self.gradients, sum_squares)?;
-        self.optimizer.update(&self.model.replica, &self.gradients, scalars, sum_squares)?;
+        self.optimizer.update(&self.model.replica, Update { gradients: &self.gradients, scalars, sum_squares })?;
 
         let read = stream.download::<f32>(&results.vector)?;
         let loads = self.expert_loads(&read)?;
@@ -226,6 +235,7 @@ impl<'a> Trainer<'a> {
             grad_norm: f64::from(results.sum_squares.of(&read)[0]).sqrt(),
             expert_loads: loads.as_ref().map(Loads::extremes),
             routers: loads.iter().flat_map(|loads| loads.routers(&self.model.source.config)).collect(),
+            max_logits: if probe.is_some() { self.max_logits(&read)? } else { Vec::new() },
             readings: probe
                 .map(|probe| probe.readings(self.model.store(), ranks, results.probe.of(&read)))
                 .transpose()?,
@@ -234,6 +244,10 @@ impl<'a> Trainer<'a> {
         if !outcome.was_skipped() {
             self.optimizer.updates += 1;
             self.histories.record(&amaxes);
+            if let Some(bounds) = &results.logit_bounds {
+                let threshold = self.settings.qk_clip as f32;
+                self.model.store().clip_logits(stream, &largest(ranks, bounds.of(&read))?, threshold)?;
+            }
             loads.filter(|_| self.settings.balance).map_or(Ok(()), |loads| loads.balance(&self.model.replica))?;
         }
         self.is_updating = false;
@@ -260,6 +274,15 @@ impl<'a> Trainer<'a> {
         Loads::new(self.model.ranks(), counts, [routers, experts]).map(Some)
     }
 
+    /// The largest attention logit of each layer on any rank, given the results that this one has `read`.
+    fn max_logits(&self, read: &[f32]) -> Result<Vec<f32>> {
+        let of_heads = largest(self.model.ranks(), self.results.max_logits.of(read))?;
+        let layers = self.model.store().layout.attention().iter();
+        Ok(layers
+            .map(|layer| of_heads[layer.heads.clone()].iter().copied().fold(0.0, f32::max).min(f32::MAX))
+            .collect())
+    }
+
     /// Computes the gradients of the last step again, which must have been skipped, to measure its operands.
     pub(super) fn replay(&self) -> Result<Vec<Reading>> {
         let (stream, probe) = (self.model.stream(), self.probe());
@@ -270,7 +293,8 @@ impl<'a> Trainer<'a> {
     }
 
     fn probe(&self) -> Probe {
-        Probe::new(self.results.probe.on_device.clone(), &self.model.store().layout)
+        let [slots, max_logits] = [&self.results.probe, &self.results.max_logits].map(|slot| slot.on_device.clone());
+        Probe::new(slots, max_logits, &self.model.store().layout)
     }
 
     pub(super) fn context<'s>(&'s self, probe: Option<&'s Probe>) -> Result<Context<'s>> {
@@ -281,7 +305,8 @@ impl<'a> Trainer<'a> {
             seen: seen.on_device.clone(),
         });
         let fp8_swiglu_input = self.settings.fp8_swiglu_input;
-        let training = Training { choices: &self.plan.choices, fp8_swiglu_input, amaxes, probe };
+        let logit_bounds = self.results.logit_bounds.as_ref().map(|slot| &slot.on_device);
+        let training = Training { choices: &self.plan.choices, fp8_swiglu_input, amaxes, probe, logit_bounds };
         Ok(Context::training(&self.model.replica, &self.gradients, training)?)
     }
 

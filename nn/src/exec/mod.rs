@@ -1,6 +1,7 @@
 //! The executor, through which layers allocate values and run ops. It may also only trace them, or skip some.
 
 mod checkpointing;
+mod logits;
 mod offload;
 mod quantize;
 mod swiglu;
@@ -50,6 +51,8 @@ pub struct Training<'a> {
     pub amaxes: Option<Amaxes<'a>>,
     /// Present in a step that measures its operands.
     pub probe: Option<&'a Probe>,
+    /// Present under QK-clip: an f32 for each head, which is raised to a bound on its logits.
+    pub logit_bounds: Option<&'a Tensor>,
 }
 
 /// What becomes of allocations and ops.

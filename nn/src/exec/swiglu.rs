@@ -69,7 +69,7 @@ impl Executor<'_> {
         Ok((hidden, KeptSwiGlu { gate_up: gemm.out.clone(), activation, groups, hidden: kept, spec }))
     }
 
-    /// SwiGLU is the GEMM's epilogue, unless that adds to an adapter's result or a bias.
+    /// SwiGLU is the GEMM's epilogue, unless that adds to an earlier result.
     fn gemm_with_swiglu(&self, gemm: Gemm<&Tensor>, spec: QuantizationSpec) -> Result<Operand> {
         let (fused, shape) = (gemm.swiglu(true), half_of(gemm.out)?);
         match fused.split().filter(|_| gemm.accumulate.is_set()) {

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use fp8_core::abi::{Fill, Gemm};
+use fp8_core::abi::{Cast, Fill, Gemm};
 use fp8_host::{Result, Tensor};
 
 use crate::context::Context;
@@ -45,11 +45,8 @@ pub(super) struct Saved {
     pub u: Option<Tensor>,
 }
 
-/// An adapter's term of a GEMM's result, which has not run: each run of columns is `left rightᵀ`, or else zero.
-pub(super) struct LowRank {
-    runs: Vec<(Range<usize>, Option<[Tensor; 2]>)>,
-    groups: Option<Tensor>,
-}
+/// The two factors of an adapter's term in a GEMM, which is `left rightᵀ`.
+pub(super) type LowRank = [Tensor; 2];
 
 /// A backward pass that has yet to add to the gradients of `A` and `B`.
 pub(super) struct Backward {
@@ -103,13 +100,7 @@ impl Adapter {
         let saved = Saved { parameters, a, b, inputs, modules, groups: x.groups.clone(), u: None };
 
         let u = saved.project(ctx, x.values()?)?;
-        let run = |Module { outputs, rows: own }: &Module| {
-            let factors =
-                |[of_a, of_b]: &[Range<usize>; 2]| -> Result<_> { Ok([columns(&u, of_a)?, rows(&saved.b, of_b)?]) };
-            Ok((outputs.clone(), own.as_ref().map(factors).transpose()?))
-        };
-        let runs = saved.modules.iter().map(run).collect::<Result<_>>()?;
-        Ok((LowRank { runs, groups: x.groups.clone() }, Saved { u: Some(u), ..saved }))
+        Ok(([u.clone(), saved.block_diagonal(ctx)?], Saved { u: Some(u), ..saved }))
     }
 
     /// The modules of a rank that computes one of these `runs` of the outputs of each.
@@ -134,6 +125,21 @@ impl Saved {
         ctx.params.scaled_for_adapters(u)
     }
 
+    /// `B` as it meets all of `U`: each module's outputs have zeros for the adapters of the others.
+    fn block_diagonal(&self, ctx: &Context) -> Result<Tensor> {
+        if let [Module { rows: Some([_, of_b]), .. }] = &self.modules[..] {
+            return rows(&self.b, of_b);
+        }
+        let (mut shape, [_, width, _]) = (self.b.shape(), self.a.view().as_stack());
+        shape.splice(shape.len() - 2.., [self.modules.last().map_or(0, |last| last.outputs.end), width as usize]);
+        let whole = ctx.exec.activation(&shape)?;
+        ctx.exec.run(Fill::new(&whole))?;
+        for (outputs, [of_a, of_b]) in self.adapted() {
+            ctx.exec.run(Cast::new(&rows(&self.b, of_b)?, &columns(&rows(&whole, outputs)?, of_a)?))?;
+        }
+        Ok(whole)
+    }
+
     /// `scale G B A`, which is its term of the input's gradient.
     pub fn backward(self, ctx: &Context, grad_y: &Tensor) -> Result<(LowRank, Backward)> {
         let grad_u = self.room_for_u(ctx, grad_y)?;
@@ -142,8 +148,7 @@ impl Saved {
             ctx.exec.run(Gemm::new(&grad_y, &b, &columns(&grad_u, of_a)?).groups(self.groups.as_ref()))?;
         }
         let grad_u = ctx.params.scaled_for_adapters(grad_u)?;
-        let runs = vec![(0..self.inputs.len(), Some([grad_u.clone(), transposed(&self.a)?]))];
-        Ok((LowRank { runs, groups: self.groups.clone() }, Backward { saved: self, grad_y: grad_y.clone(), grad_u }))
+        Ok(([grad_u.clone(), transposed(&self.a)?], Backward { saved: self, grad_y: grad_y.clone(), grad_u }))
     }
 
     fn room_for_u(&self, ctx: &Context, tokens: &Tensor) -> Result<Tensor> {
@@ -170,16 +175,6 @@ impl Backward {
         let u = saved.u.clone().map_or_else(|| saved.project(ctx, x), Ok)?;
         saved.adapted().try_for_each(|(outputs, [of_a, of_b])| {
             sum_over_tokens(&columns(&grad_y, outputs)?, &columns(&u, of_a)?, &rows(&grad_b, of_b)?)
-        })
-    }
-}
-
-impl LowRank {
-    /// Overwrites `out`.
-    pub fn write(&self, ctx: &Context, out: &Tensor) -> Result<()> {
-        self.runs.iter().try_for_each(|(run, factors)| match (&columns(out, run)?, factors) {
-            (out, Some([left, right])) => ctx.exec.run(Gemm::new(left, right, out).groups(self.groups.as_ref())),
-            (out, None) => ctx.exec.run(Fill::new(out)),
         })
     }
 }

@@ -12,7 +12,7 @@ use super::sinks::Sinks;
 use super::spec::{GroupedQuerySpec, NormSpec};
 use crate::context::{Context, MicroBatch, Sequences};
 use crate::mesh::own_share;
-use crate::params::{Axis, Layout, Slicing};
+use crate::params::{Axis, Layout, LogitFactor, Slicing};
 use crate::quant::{Operand, QuantizationSpec};
 
 pub(crate) struct GroupedQueryAttention {
@@ -54,7 +54,14 @@ impl GroupedQueryAttention {
         let bias = spec.qkv_bias.then(|| Bias::new(layout, qkv.weight));
         let norm = spec.qk_norm.then(|| QkNorm::new(layout, module, head_dim, norm));
         let out_bias = spec.out_bias.then(|| Bias::new(layout, out.weight));
+        let before_no_norm =
+            [qkv.weight].into_iter().chain(bias.as_ref().map(|bias| bias.bias)).filter(|_| !spec.qk_norm);
+        let factors = before_no_norm.flat_map(|parameter| {
+            let of_a_group = [0..q / kv_heads, q..q + head_dim];
+            of_a_group.map(|rows| LogitFactor { parameter, stride: rows.len(), rows, power: 0.5 })
+        });
         let core_attention = CoreAttention {
+            first_head: layout.add_attention([heads, kv_heads], factors.collect()),
             out,
             scale: spec.score_scale,
             window: spec.window,
@@ -105,7 +112,8 @@ impl GroupedQueryAttention {
         let grad_heads = self.by_head(&ctx.exec.activation(&shape)?)?;
         let [grad_qk, grad_v] = split_heads(&grad_heads, rotated_heads)?;
         let [grad_q, grad_k] = split_heads(&grad_qk, heads)?;
-        self.core_attention.backward(ctx, saved.core_attention, grad_y, [grad_q, grad_k, grad_v])?;
+        let earlier_heads = own_share(self.spec.kv_heads, &ctx.mesh().tensor).start * heads / kv_heads;
+        self.core_attention.backward(ctx, saved.core_attention, grad_y, [grad_q, grad_k, grad_v], earlier_heads)?;
 
         let (table, mut spec) = (self.rope_table(sequences)?, self.qkv.gradient_spec(ctx));
         spec.plain |= self.bias.is_some();

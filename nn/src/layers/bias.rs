@@ -10,7 +10,7 @@ use crate::params::{Axis, Layout, ParamSpec, Parameter, Role};
 
 /// Every rank has all of it, and uses the part that belongs to its slice of the layer.
 pub(crate) struct Bias {
-    bias: Parameter,
+    pub bias: Parameter,
     /// The layer's weight, if ranks may slice its outputs.
     sliced: Option<Parameter>,
 }

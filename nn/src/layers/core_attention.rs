@@ -20,6 +20,8 @@ pub(crate) struct CoreAttention {
     pub sinks: Option<Sinks>,
     /// The number of its block.
     pub block: usize,
+    /// The number of its first head among those of all layers.
+    pub first_head: usize,
     /// The ranks that share the tokens which it is given.
     pub sharers: fn(&Mesh) -> &Ranks,
 }
@@ -71,8 +73,15 @@ impl CoreAttention {
         Ok((y, Saved { qkv: [q, k, v], documents, log_sum_exp, context, out, parallel }))
     }
 
-    /// Writes the gradients of the queries, keys and values to `grads`.
-    pub fn backward(&self, ctx: &mut Context, saved: Saved, grad_y: Operand, grads: [Tensor; 3]) -> Result<()> {
+    /// Writes the gradients of the queries, keys and values to `grads`. Other ranks' slices have so many `earlier_heads`.
+    pub fn backward(
+        &self,
+        ctx: &mut Context,
+        saved: Saved,
+        grad_y: Operand,
+        grads: [Tensor; 3],
+        earlier_heads: usize,
+    ) -> Result<()> {
         let Saved { qkv: [q, k, v], documents, log_sum_exp, context, out, parallel } = saved;
         let ([tokens, heads, _], [.., value_size]) = (grads[0].dims()?, context.dims::<4>()?);
         let grad_joined = self.out.backward(ctx, out, grad_y, None)?.reshape(&[tokens, heads, value_size])?;
@@ -83,6 +92,11 @@ impl CoreAttention {
         let own @ [own_q, own_k, own_v] = &[own_q?, own_k?, own_v?];
         let (dq, dk, dv) = (own_q.reshape(&q.shape())?, own_k.reshape(&k.shape())?, own_v.reshape(&v.shape())?);
         let grad_context = grad_context.reshape(&context.shape())?;
+        // The gradient of the queries is not yet written, so it has room to spare.
+        let spare = dq.slice(3, 0..value_size.min(dq.shape()[3]))?;
+        let forward = Attention::new(&q, &k, &v, &spare, &log_sum_exp).scale(self.scale);
+        let first_head = self.first_head + earlier_heads + parallel.own_queries().start;
+        ctx.exec.watch_logits(forward.documents(documents.as_ref()).window(self.window_over(&k)), first_head)?;
         let op = AttentionBackward::new(&q, &k, &v, &context, &log_sum_exp, &grad_context, &dq, &dk, &dv);
         ctx.exec.run(op.scale(self.scale).documents(documents.as_ref()).window(self.window_over(&k)))?;
         if let Some(sinks) = &self.sinks {

@@ -16,7 +16,7 @@ use super::norm::{self, Norm};
 use super::spec::{LatentSpec, NormSpec};
 use crate::context::{Context, MicroBatch, Sequences};
 use crate::mesh::own_share;
-use crate::params::Layout;
+use crate::params::{Layout, LogitFactor};
 use crate::quant::{Operand, QuantizationSpec};
 
 /// That of the latents' norms, whatever the model's other norms have.
@@ -44,11 +44,23 @@ impl LatentAttention {
         let LatentSpec { heads, key_value_rank: rank, .. } = shape;
         let (queries, keys_and_values) = (heads * shape.key_size(), heads * (shape.unrotated + shape.value_size));
         let first = shape.query_rank.map_or(("q_proj", queries), |rank| ("q_a_proj", rank));
+        let compress = Linear::new(layout, module, &[first, ("kv_a_proj_with_mqa", rank + shape.rotated)], hidden);
+        let queries = shape.query_rank.map(|rank| Expansion::new(layout, module, "q", rank, queries));
+        let keys_and_values = Expansion::new(layout, module, "kv", rank, keys_and_values);
+
+        let (q, kv) = (queries.as_ref().map_or(&compress, |layer| &layer.linear).weight, keys_and_values.linear.weight);
+        let (unrotated, key_size) = (shape.unrotated, shape.key_size());
+        let factors = vec![
+            LogitFactor { parameter: q, rows: 0..unrotated, stride: key_size, power: 0.5 },
+            LogitFactor { parameter: q, rows: unrotated..key_size, stride: key_size, power: 1.0 },
+            LogitFactor { parameter: kv, rows: 0..unrotated, stride: unrotated + shape.value_size, power: 0.5 },
+        ];
         Self {
-            compress: Linear::new(layout, module, &[first, ("kv_a_proj_with_mqa", rank + shape.rotated)], hidden),
-            queries: shape.query_rank.map(|rank| Expansion::new(layout, module, "q", rank, queries)),
-            keys_and_values: Expansion::new(layout, module, "kv", rank, keys_and_values),
+            compress,
+            queries,
+            keys_and_values,
             core_attention: CoreAttention {
+                first_head: layout.add_attention([heads; 2], factors),
                 out: Linear::new(layout, module, &[("o_proj", hidden)], heads * shape.value_size),
                 scale: shape.score_factor / (shape.key_size() as f64).sqrt(),
                 window: None,
@@ -101,6 +113,7 @@ impl LatentAttention {
             saved.core_attention,
             grad_y,
             [self.by_head(&grad_q)?, self.by_head(&grad_k)?, grad_v],
+            0,
         )?;
 
         ctx.exec.run(Cast::new(&grad_unrotated, &grad_own_key))?;

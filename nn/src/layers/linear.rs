@@ -1,6 +1,6 @@
 //! `Y = X Wᵀ`: the only layer of a block that knows recipes, adapters and tensor parallelism.
 
-use fp8_core::abi::{Add, Gemm};
+use fp8_core::abi::Gemm;
 use fp8_core::{Product, Products, Quantization};
 use fp8_host::{Ranks, Result, Tensor};
 
@@ -68,15 +68,14 @@ impl PendingGemm {
         })
     }
 
-    /// Writes the other terms, and gives the GEMM that is left. That one has the time to read them as it computes.
+    /// The GEMM that is left. It takes one thin term, so with two the bias is written first.
     pub fn start(&self, ctx: &Context) -> Result<Gemm<&Tensor>> {
-        self.low_rank.iter().try_for_each(|term| term.write(ctx, &self.out))?;
-        if let Some([a, b]) = &self.bias {
-            ctx.exec
-                .run(Gemm::new(a, b, &self.out).groups(self.groups.as_ref()).accumulate(self.low_rank.is_some()))?;
-        }
+        let mut terms = self.low_rank.iter().chain(&self.bias);
+        let (thin, first) = (terms.next(), terms.next());
+        first.map_or(Ok(()), |[a, b]| ctx.exec.run(Gemm::new(a, b, &self.out).groups(self.groups.as_ref())))?;
         let gemm = Gemm::new(&self.tokens, &self.weight, &self.out).groups(self.groups.as_ref());
-        Ok(gemm.fast_accumulation(self.fast).accumulate(self.low_rank.is_some() || self.bias.is_some()))
+        let gemm = thin.map_or(gemm, |[a, b]| gemm.thin_a(a).thin_b(b));
+        Ok(gemm.fast_accumulation(self.fast).accumulate(first.is_some()))
     }
 
     /// Runs it, and sums it over the `ranks` that each have a slice of what it sums.
@@ -86,11 +85,7 @@ impl PendingGemm {
             ctx.exec.run(gemm)?;
             return reduce_scatter(&ctx.exec, ranks, { self }.out, addend);
         }
-        match addend.filter(|_| self.low_rank.is_some()) {
-            // Added to the residual stream before the layer's own, the adapter's small term would be rounded away.
-            Some(addend) => ctx.exec.run(gemm).and_then(|()| ctx.exec.run(Add::new(&self.out, addend, &self.out)))?,
-            None => ctx.exec.run(gemm.addend(addend))?,
-        }
+        ctx.exec.run(gemm.addend(addend))?;
         Ok(self.out)
     }
 }

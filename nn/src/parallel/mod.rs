@@ -10,6 +10,7 @@ mod context_parallel;
 mod fsdp;
 mod gradients;
 mod message;
+mod owners;
 pub(crate) mod tensor_parallel;
 mod token_dispatcher;
 
@@ -19,4 +20,5 @@ pub use collector::Collector;
 pub(crate) use context_parallel::{ContextParallel, HeadKind, sum_counts};
 pub(crate) use fsdp::Fsdp;
 pub use gradients::reduce_gradients;
+pub use owners::{Round, rounds};
 pub(crate) use token_dispatcher::TokenDispatcher;

@@ -5,6 +5,7 @@
 
 use std::ops::{Index, Range};
 
+use super::logits::{AttentionHeads, LogitFactor};
 use super::{OptimizerGroup, ParamSpec, Role, Site, Tuning};
 
 /// Parameters start at multiples of this many elements: 256 bytes or more. The gaps hold zeros, and stay zero.
@@ -33,6 +34,7 @@ pub struct Layout {
     undecayed: usize,
     /// The lowest site that has a trainable parameter.
     first_trained: Option<Site>,
+    attention: Vec<AttentionHeads>,
 }
 
 /// A tensor of a checkpoint.
@@ -63,6 +65,23 @@ impl Layout {
         self.specs.push(spec);
         self.sites.push(self.site);
         Parameter(self.specs.len() - 1)
+    }
+
+    /// Adds a layer of attention whose `heads` share their keys in so many `groups`. Gives its first head's number.
+    pub(crate) fn add_attention(&mut self, [heads, groups]: [usize; 2], factors: Vec<LogitFactor>) -> usize {
+        let first = self.heads();
+        self.attention.push(AttentionHeads { heads: first..first + heads, groups, factors });
+        first
+    }
+
+    /// The layers of attention, in their order.
+    pub fn attention(&self) -> &[AttentionHeads] {
+        &self.attention
+    }
+
+    /// The heads of queries in all of them together.
+    pub fn heads(&self) -> usize {
+        self.attention.last().map_or(0, |last| last.heads.end)
     }
 
     /// In the order in which they were added.

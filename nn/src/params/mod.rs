@@ -2,6 +2,7 @@
 //! ranks, the [`Placement`] says which part of it this rank holds, and the [`ParamStore`] holds that part.
 
 mod layout;
+mod logits;
 mod placement;
 mod slice;
 mod spec;
@@ -9,6 +10,8 @@ mod store;
 mod tuning;
 
 pub use layout::{Layout, Parameter, Part};
+pub use logits::AttentionHeads;
+pub(crate) use logits::LogitFactor;
 pub use placement::{Placement, Segment};
 pub use slice::Holding;
 pub use spec::{Axis, Init, OptimizerGroup, ParamSpec, Role, Site, Slicing};

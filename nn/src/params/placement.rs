@@ -10,7 +10,7 @@ use fp8_host::{Result, Tensor};
 use super::layout::ALIGNMENT;
 use super::slice::{Holding, Slice};
 use super::spec::SCALE_BLOCK;
-use super::{Layout, OptimizerGroup, Parameter, Role, Site};
+use super::{Layout, OptimizerGroup, ParamSpec, Parameter, Role, Site};
 use crate::mesh::{Mesh, Sharding, deal};
 
 /// Shares of a matrix end at multiples of this many rows, so that no block of scales spans two.
@@ -29,12 +29,15 @@ pub struct Placement {
     pub(super) weight_elements: usize,
 }
 
+#[derive(Clone)]
 struct Slot {
     sharding: Sharding,
     /// The rank along `pipeline` that has it. Of a tied table, the first.
     pipeline_rank: usize,
     /// Whether this rank's pipeline stages use it. Every rank has all the routers' biases.
     is_here: bool,
+    /// Whether the flat buffers of gradients and moments have it, on the ranks that hold it.
+    is_included: bool,
     /// One for each tensor-parallel rank, or one for all.
     slices: Vec<Slice>,
     /// Its first element in the layout.
@@ -46,6 +49,8 @@ struct Slot {
 /// Elements of a flat buffer that are numbered one after another.
 pub struct Segment {
     pub elements: Range<usize>,
+    /// Their start in a buffer of all trainable parameters. That differs only in a [subset](Placement::subset).
+    pub start_among_all: usize,
     /// The first one's number, which no other weight has. Without tensor parallelism it is its place in the layout.
     pub logical: usize,
     pub group: OptimizerGroup,
@@ -60,10 +65,9 @@ impl Placement {
         let tied = layout.parameters().find(|&parameter| layout.site_of(parameter) == Site::Tied);
         let tied = tied.filter(|&table| mesh.pipeline.count() > 1 && layout[table].is_trainable());
         let mut placement = Self { mesh, slots, sections: Vec::new(), segments: Vec::new(), tied, weight_elements: 0 };
-        let mut order: Vec<_> =
-            layout.parameters().filter_map(|parameter| Some((parameter, layout[parameter].group?))).collect();
-        order.sort_by_key(|&(parameter, _)| (placement.sharding(parameter), layout.start(parameter)));
-        order.into_iter().for_each(|(parameter, group)| placement.append(parameter, group));
+        for (parameter, group) in placement.order(layout) {
+            placement.append(parameter, group, placement.end());
+        }
 
         placement.weight_elements = placement.elements();
         for frozen in layout.parameters().filter(|&each| !layout[each].is_trainable() && !layout[each].has_own_buffer())
@@ -74,10 +78,30 @@ impl Placement {
         placement
     }
 
-    fn append(&mut self, parameter: Parameter, group: OptimizerGroup) {
+    /// The places of some of the trainable parameters, in a flat buffer that has only them.
+    pub fn subset(&self, layout: &Layout, includes: impl Fn(&ParamSpec) -> bool) -> Self {
+        let slots = self.slots.iter().map(|slot| Slot { is_included: false, ..slot.clone() }).collect();
+        let (mesh, sections, segments) = (self.mesh.clone(), Vec::new(), Vec::new());
+        let mut subset = Self { mesh, slots, sections, segments, tied: None, weight_elements: 0 };
+        for (parameter, group) in self.order(layout).into_iter().filter(|&(each, _)| includes(&layout[each])) {
+            subset.append(parameter, group, self.held(parameter).start);
+        }
+        subset
+    }
+
+    /// The trainable parameters, as they follow each other in a flat buffer.
+    fn order(&self, layout: &Layout) -> Vec<(Parameter, OptimizerGroup)> {
+        let mut order: Vec<_> =
+            layout.parameters().filter_map(|parameter| Some((parameter, layout[parameter].group?))).collect();
+        order.sort_by_key(|&(parameter, _)| (self.sharding(parameter), layout.start(parameter)));
+        order
+    }
+
+    fn append(&mut self, parameter: Parameter, group: OptimizerGroup, start_among_all: usize) {
         let (sharding, held, start) = (self.sharding(parameter), self.numbers(parameter), self.end());
         let end = start + held.len().next_multiple_of(ALIGNMENT);
-        self.slots[parameter.index()].start = start;
+        let slot = &mut self.slots[parameter.index()];
+        (slot.start, slot.is_included) = (start, true);
         if held.is_empty() {
             return;
         }
@@ -85,12 +109,24 @@ impl Placement {
             Some((last, section)) if *last == sharding => section.end = end,
             _ => self.sections.push((sharding, start..end)),
         }
+        let goes_on = |last: &Segment| {
+            let next = [last.logical, last.start_among_all].map(|first| first + last.elements.len());
+            last.group == group && next == [held.start, start_among_all]
+        };
         match self.segments.last_mut() {
-            Some(segment) if segment.group == group && segment.logical + segment.elements.len() == held.start => {
-                segment.elements.end = end
-            }
-            _ => self.segments.push(Segment { elements: start..end, logical: held.start, group }),
+            Some(last) if goes_on(last) => last.elements.end = end,
+            _ => self.segments.push(Segment { elements: start..end, start_among_all, logical: held.start, group }),
         }
+    }
+
+    /// Whether a parameter trains, and is in this subset if it is one.
+    pub fn includes(&self, parameter: Parameter) -> bool {
+        self.slots[parameter.index()].is_included
+    }
+
+    /// Whether a parameter belongs to this rank's pipeline stages.
+    pub(crate) fn is_here(&self, parameter: Parameter) -> bool {
+        self.slots[parameter.index()].is_here
     }
 
     fn end(&self) -> usize {
@@ -155,6 +191,17 @@ impl Placement {
         slot.slices[holder % slot.slices.len()].holding(holder / slot.slices.len(), slot.logical, elements)
     }
 
+    /// The place along `expert` of the rank that holds the expert with these `elements` of the layout.
+    pub(crate) fn holder_of_expert(&self, parameter: Parameter, elements: &Range<usize>) -> usize {
+        let (slot, mut end) = (&self.slots[parameter.index()], 0);
+        let expert = (elements.start - slot.logical) / slot.slices[0].width();
+        let is_before = |&&share: &&usize| {
+            end += share;
+            end <= expert
+        };
+        slot.slices[0].shares.iter().take_while(is_before).count()
+    }
+
     /// This rank's share of `parameter` within a flat buffer, unless it has none.
     pub fn view(&self, flat: &Tensor, parameter: Parameter) -> Result<Option<Tensor>> {
         let held = self.held(parameter);
@@ -200,7 +247,15 @@ impl Slot {
         };
         let own = mesh.pipeline.rank();
         let is_here = own == pipeline_rank || site == Site::Tied && own == last || spec.role == Role::BalancingBias;
-        Self { sharding, pipeline_rank, is_here, slices, logical: layout.start(parameter), start: 0 }
+        Self {
+            sharding,
+            pipeline_rank,
+            is_here,
+            is_included: false,
+            slices,
+            logical: layout.start(parameter),
+            start: 0,
+        }
     }
 }
 

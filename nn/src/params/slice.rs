@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::{Axis, ParamSpec};
 
+#[derive(Clone)]
 pub(super) struct Slice {
     pub shape: Vec<usize>,
     /// Each holder's share of its first axis.

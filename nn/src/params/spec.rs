@@ -166,6 +166,11 @@ impl ParamSpec {
         matches!(self.role, Role::Linear | Role::Experts)
     }
 
+    /// Whether it maps hidden values to hidden values, as a block's linear layers and their adapters do.
+    pub fn is_hidden_matrix(&self) -> bool {
+        self.is_linear() || self.role == Role::Adapter
+    }
+
     pub fn elements(&self) -> usize {
         self.shape.iter().product()
     }

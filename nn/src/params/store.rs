@@ -8,7 +8,7 @@ use fp8_core::abi::Fill;
 use fp8_core::{DType, Quantization, Recipe, ScaleRule, Scaling, Unit};
 use fp8_host::{Device, Result, Stream, Tensor};
 
-use super::{Layout, Parameter, Placement, Role};
+use super::{Layout, Parameter, Placement};
 use crate::mesh::Mesh;
 
 pub struct ParamStore {
@@ -23,8 +23,6 @@ pub struct ParamStore {
     own_buffers: HashMap<Parameter, Tensor>,
     /// The weights of a base model that are held only in FP8, and the recipe that they were quantized for.
     in_fp8: HashMap<Parameter, (Recipe, Quantization)>,
-    /// The identity matrix times the adapters' scale, unless that is 1.
-    adapter_scale: Option<Tensor>,
 }
 
 /// The flat buffers that lie in pinned host memory. The gradients never do, since every micro-batch adds to them.
@@ -103,9 +101,8 @@ impl ParamStore {
             };
             own_buffers.insert(parameter, buffer);
         }
-        let (trainable, adapter_scale) =
-            (weights.slice(0, 0..placement.elements())?, adapter_scale(stream, &layout, base.recipe.activations())?);
-        Ok(Self { layout, placement, on_host, weights, trainable, own_buffers, in_fp8, adapter_scale })
+        let trainable = weights.slice(0, 0..placement.elements())?;
+        Ok(Self { layout, placement, on_host, weights, trainable, own_buffers, in_fp8 })
     }
 
     pub fn mesh(&self) -> &Mesh {
@@ -149,30 +146,15 @@ impl ParamStore {
         self.weights.view().span() + base.map(|(_, own)| own.view().span() + own.view().scale_span()).sum::<u64>()
     }
 
-    /// What multiplies a matrix of this `width` by the adapters' scale, unless that is 1.
-    pub(crate) fn adapter_scale(&self, width: usize) -> Result<Option<Tensor>> {
-        self.adapter_scale.as_ref().map(|widest| widest.slice(0, 0..width)?.slice(1, 0..width)).transpose()
-    }
-
-    /// A flat buffer with a zero for each trainable element: for their gradients, or for the optimizer's state.
-    pub fn zeros_like_trainable(&self, stream: &Stream, on_host: bool) -> Result<Tensor> {
-        let zeros = flat(stream.device(), self.trainable.dtype(), self.trainable.elements(), on_host)?;
+    /// A flat buffer of zeros for the trainable parameters or a subset: for their gradients, or for the optimizer's state.
+    pub fn zeros(&self, stream: &Stream, placement: &Placement, on_host: bool) -> Result<Tensor> {
+        let zeros = flat(stream.device(), self.trainable.dtype(), placement.elements(), on_host)?;
         stream.zero(&zeros).map(|()| zeros)
     }
 }
 
 fn flat(device: &Device, dtype: DType, elements: usize, on_host: bool) -> Result<Tensor> {
     if on_host { device.pinned_tensor(dtype, &[elements]) } else { device.tensor(dtype, &[elements]) }
-}
-
-fn adapter_scale(stream: &Stream, layout: &Layout, dtype: DType) -> Result<Option<Tensor>> {
-    let Some(lora) = layout.tuning().lora().filter(|lora| lora.scale() != 1.0) else { return Ok(None) };
-    let dense = layout.linears().filter(|&weight| layout[weight].role == Role::Linear);
-    // No layer of experts packs more modules than attention or a dense one does.
-    let width = lora.rank * dense.map(|weight| layout[weight].parts.len()).fold(1, usize::max);
-    let (matrix, mut values) = (stream.device().tensor(dtype, &[width, width])?, vec![0.0; width * width]);
-    values.iter_mut().step_by(width + 1).for_each(|value| *value = lora.scale() as f32);
-    stream.upload_f32(&matrix, &values).map(|()| Some(matrix))
 }
 
 /// This rank's share of the gradients, while one step sums them.

@@ -25,6 +25,8 @@ const SLOT: usize = 2 * COPY;
 pub struct Probe {
     /// Zero before the step, and part of its one read.
     slots: Tensor,
+    /// Likewise: the largest attention logit of each head.
+    pub(crate) max_logits: Tensor,
     /// The weights of the model's linear layers, in their order.
     linears: Vec<Parameter>,
 }
@@ -62,8 +64,8 @@ impl Probe {
         3 * linears * SLOT
     }
 
-    pub fn new(slots: Tensor, layout: &Layout) -> Self {
-        Self { slots, linears: layout.linears().collect() }
+    pub fn new(slots: Tensor, max_logits: Tensor, layout: &Layout) -> Self {
+        Self { slots, max_logits, linears: layout.linears().collect() }
     }
 
     /// That of an operand, which is the same on all ranks. Slots are in the order of a step: forward, and then backward.

@@ -16,6 +16,8 @@ pub struct Offload {
     pub room: u64,
     /// Of a copy in either direction, on the clock of a [`Trace`].
     pub seconds_per_byte: f64,
+    /// The link takes a block's largest values first, and not its dearest. Those may then stay on the device.
+    pub largest_first: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -60,7 +60,7 @@ fn descend(choices: &Choices, block: usize, micro_batches: usize) -> Vec<Priced>
     }
 }
 
-/// The blocks' inputs, which cannot be recomputed, and then their dearest values: as many as leave during the next block's
+/// The blocks' inputs, which cannot be recomputed, and then their dearest or largest values: as many as leave during the next block's
 /// forward pass, and as the host has room for. The last block's would be wanted back at once.
 fn to_offload(everything: &Choices, micro_batches: usize, mut host_bytes: u64) -> Vec<Priced> {
     if host_bytes == 0 {
@@ -78,7 +78,11 @@ fn to_offload(everything: &Choices, micro_batches: usize, mut host_bytes: u64) -
         wanted.push((f64::INFINITY, (price, offload(Activation::Input, input_bytes))));
 
         let mut left = hidden_bytes.saturating_sub(input_bytes);
-        for (price, Candidate { saving, bytes, .. }) in descend(everything, block, micro_batches).into_iter().rev() {
+        let mut values = descend(everything, block, micro_batches);
+        if everything.offload.largest_first {
+            values.sort_by_key(|(_, candidate)| candidate.bytes);
+        }
+        for (price, Candidate { saving, bytes, .. }) in values.into_iter().rev() {
             if let Saving::Recompute(value) = saving
                 && !trace.values[value].of_weights
                 && value != trace.result

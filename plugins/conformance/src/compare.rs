@@ -25,6 +25,7 @@ impl Tolerance {
     pub fn rounding(dtype: DType) -> Self {
         match dtype {
             DType::BF16 => Self { relative: 1.0 / 128.0, absolute: 1e-3, inexact: 1.0, ..Self::EXACT },
+            DType::F16 => Self { relative: 1.0 / 1024.0, absolute: 2e-4, inexact: 1.0, ..Self::EXACT },
             _ => Self { relative: 2e-5, absolute: 5e-5, inexact: 1.0, ..Self::EXACT },
         }
     }

@@ -1,5 +1,6 @@
 //! What a dry run records: its calls, with the work of each and how its streams wait for each other.
 
+use fp8_core::DType;
 use fp8_core::abi::{Access, Attention, Op, View};
 
 use crate::{Device, Traffic, lock};
@@ -91,14 +92,18 @@ impl Work {
         let (flops, kind) = match op {
             Op::Gemm(op) => {
                 let kind = if op.a.dtype.is_fp8() { Arithmetic::Fp8Gemm } else { Arithmetic::Bf16Gemm };
-                (2.0 * op.a.elements() as f64 * op.b.as_stack()[1] as f64, kind)
+                let per_product = if op.symmetric.is_set() && op.a.dtype == DType::F16 { 1.0 } else { 2.0 };
+                (per_product * op.a.elements() as f64 * op.b.as_stack()[1] as f64, kind)
             }
             Op::Attention(op) => (causal(op), Arithmetic::Attention),
             // Five GEMMs for the forward pass's two.
             Op::AttentionBackward(op) => (2.5 * causal(&op.forward()), Arithmetic::Attention),
             _ => Default::default(),
         };
-        let reads_what_it_writes = matches!(op, Op::AdamW(_) | Op::Rope(_) | Op::Sinks(_) | Op::CrossEntropy(_));
+        let reads_what_it_writes = matches!(
+            op,
+            Op::AdamW(_) | Op::Nesterov(_) | Op::Sgd(_) | Op::Rope(_) | Op::Sinks(_) | Op::CrossEntropy(_)
+        );
         let (mut bytes, mut has_groups) = (0, false);
         op.map(|name, access, view| {
             let passes = match name {

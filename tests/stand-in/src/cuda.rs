@@ -67,6 +67,7 @@ pub unsafe extern "C" fn cuTensorMapEncodeTiled(
     let dtype = match dtype {
         CU_TENSOR_MAP_DATA_TYPE_FLOAT32 => DType::F32,
         CU_TENSOR_MAP_DATA_TYPE_BFLOAT16 => DType::BF16,
+        CU_TENSOR_MAP_DATA_TYPE_FLOAT16 => DType::F16,
         CU_TENSOR_MAP_DATA_TYPE_UINT8 => DType::U8,
         _ => return INVALID_VALUE,
     };

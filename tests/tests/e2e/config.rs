@@ -129,7 +129,7 @@ fn a_bad_line_is_reported_with_its_number() {
     for (line, words) in [
         ("learning_rte = 1e-3", "unknown key `learning_rte`; did you mean `lr`?"),
         ("sed = 1", "did you mean `seed`?"),
-        ("[optimizer]", "unknown key `optimizer`"),
+        ("[training]", "unknown key `training`"),
         ("recipe = 'fp4'", "tilewise"),
         ("batch = 1.5", "`batch` cannot be 1.5"),
         ("no_fuse = 'yes'", "true or false"),

@@ -20,6 +20,7 @@ mod hub;
 mod large;
 mod memory;
 mod mixtures;
+mod muon;
 mod nvidia;
 mod outside;
 mod phases;

@@ -1,6 +1,7 @@
 //! `fp8 report` and `fp8 compare`.
 
 use fp8_tests::{Sandbox, json_lines, number};
+use safetensors::SafeTensors;
 
 use crate::health::plant_outlier;
 
@@ -30,6 +31,7 @@ fn a_report_has_its_curves_and_maps_in_one_file_and_users_names_stay_text() {
         "Validation loss",
         "Learning rate",
         "Tokens per second",
+        "Largest attention logit",
         "Busiest expert",
         "<tr><th>layer 1</th>",
         "title=\"expert 11: ",
@@ -40,7 +42,7 @@ fn a_report_has_its_curves_and_maps_in_one_file_and_users_names_stay_text() {
     ] {
         assert!(page.contains(expected), "{expected}");
     }
-    assert_eq!(page.matches("<svg").count(), 9);
+    assert_eq!(page.matches("<svg").count(), 10);
     assert!(["<img", "<script", "href=", "url(", "<link"].iter().all(|foreign| !page.contains(foreign)));
 
     sandbox.fp8("report deepseek").is_refused(&["deepseek holds no run"]);
@@ -106,4 +108,37 @@ fn a_comparison_evaluates_adapters() {
     let lines = json_lines(&sandbox.fp8(&line).exits(0).stdout);
     let alone = sandbox.fp8("eval --model llama --adapter all/tilewise-0/adapter --data val.npy --seq-len 48");
     assert!((lines[1]["val_losses"][0].as_f64().unwrap() - number(&alone.result(), "loss")).abs() < 1e-6);
+}
+
+#[test]
+fn a_comparison_of_optimizers_is_of_whole_runs() {
+    let sandbox = Sandbox::default();
+    let line = format!("compare --model llama/config.json {SETUP} --seeds 2 --out all --json --optimizers");
+    let lines = json_lines(&sandbox.fp8(&format!("{line} adamw,muon")).exits(0).stdout);
+    assert_eq!(sandbox.list("all"), ["adamw-0", "adamw-1", "muon-0", "muon-1", "report.html"]);
+    sandbox.fp8(&format!("train --model llama/config.json {SETUP} --seed 1 --optimizer muon --out own")).exits(0);
+    assert!(sandbox.files("own/model") == sandbox.files("all/muon-1/model"));
+    assert!(lines[0]["verdict"] == "baseline" && lines[1]["optimizer"] == "muon" && lines[1]["gap"] != 0.0);
+    sandbox.fp8(&format!("{line} muon")).is_refused(&["two optimizers"]);
+}
+
+/// The harm is done to the finished branches of a second `bf16`: their logits become too steep.
+#[test]
+fn a_comparison_finds_a_planted_harm_of_three_tenths_of_a_percent() {
+    let sandbox = Sandbox::default();
+    let line = format!("compare --model llama {SETUP} --recipes bf16 --out all --resume --json");
+    let again = || json_lines(&sandbox.fp8(&line).exits(0).stdout).swap_remove(1);
+    assert_eq!(again()["verdict"], "within 0.1%");
+    for seed in 0..3 {
+        let name = format!("all/bf16-again-{seed}/model/model.safetensors");
+        let mut file = sandbox.read(&name);
+        let (header, tensors) = SafeTensors::read_metadata(&file).unwrap();
+        let (start, end) = tensors.info("model.norm.weight").unwrap().data_offsets;
+        for gain in file[8 + header..][start..end].as_chunks_mut().0 {
+            *gain = (1.0225 * f32::from_le_bytes(*gain)).to_le_bytes();
+        }
+        sandbox.write(&name, file);
+    }
+    let harmed = again();
+    assert!(harmed["verdict"] == "worse" && (0.0025..0.0035).contains(&number(&harmed, "gap")), "{harmed}");
 }

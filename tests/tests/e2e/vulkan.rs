@@ -32,10 +32,15 @@ fn every_case_passes_and_the_layers_are_silent() {
         let mut lines = json_lines(&command.exits(0).stdout);
         let all = lines.pop().unwrap();
         assert!(number(&all, "passed") > 100.0 && all["emulated"] == 0, "{all}");
-        // It has no collectives, and only expert parallelism needs these.
+        // It has no collectives, and only expert parallelism needs the first three. Muon does without F16.
         for line in lines.iter().filter(|line| line["outcome"] == "unsupported") {
             let case = line["case"].as_str().unwrap();
-            assert!(["gather/", "assign/destinations/", "/partial"].iter().any(|part| case.contains(part)), "{line}");
+            assert!(
+                ["gather/", "assign/destinations/", "/partial", "gemm/f16", "_to_f16"]
+                    .iter()
+                    .any(|part| case.contains(part)),
+                "{line}"
+            );
         }
     }
 }

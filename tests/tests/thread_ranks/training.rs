@@ -2,7 +2,9 @@
 
 use fp8_core::Recipe;
 use fp8_host::{Ranks, Stream};
-use fp8_models::{Corpus, Course, Decay, MemoryPlan, Model, RunFolder, Schedule, Settings, Source, State, Trainer};
+use fp8_models::{
+    Corpus, Course, Decay, MemoryPlan, Model, OptimizerKind, RunFolder, Schedule, Settings, Source, State, Trainer,
+};
 use fp8_tests::{Sandbox, Tolerances, package_file};
 use serde_json::json;
 
@@ -74,11 +76,26 @@ struct Experiment {
     has_chats: bool,
     /// Chooses what trains, in a model that has been saved.
     tuning: Option<fn(&mut Source)>,
+    optimizer: OptimizerKind,
+    qk_clip: f64,
 }
 
 impl Experiment {
     fn new(model: &'static str, recipe: Recipe) -> Self {
-        Self { sandbox: Sandbox::with_uneven_models(), model, recipe, has_chats: false, tuning: None }
+        let (sandbox, optimizer) = (Sandbox::with_uneven_models(), OptimizerKind::AdamW);
+        Self { sandbox, model, recipe, has_chats: false, tuning: None, optimizer, qk_clip: 0.0 }
+    }
+
+    fn with_muon(self) -> Self {
+        Self { optimizer: OptimizerKind::Muon, ..self }
+    }
+
+    /// Its weights start so large that some heads need it.
+    fn with_qk_clip(self) -> Self {
+        let mut config = self.sandbox.json(self.model);
+        config["initializer_range"] = 0.5.into();
+        self.sandbox.write(self.model, config.to_string());
+        Self { qk_clip: 20.0, ..self }
     }
 
     fn tuned(self, tuning: fn(&mut Source)) -> Self {
@@ -134,6 +151,7 @@ impl Experiment {
             [settings.pipeline_ranks, settings.tensor_ranks, settings.context_ranks] =
                 [mesh.pipeline, mesh.tensor, mesh.context].map(Some);
             (settings.machine_ranks, settings.expert_capacity) = (mesh.machine, mesh.capacity);
+            (settings.optimizer, settings.qk_clip) = (self.optimizer, self.qk_clip);
             settings.documents = data.documents_per_window();
             if mesh.offloads {
                 settings = short_of_memory(stream, &source, settings);
@@ -185,10 +203,12 @@ fn short_of_memory(stream: &Stream, source: &Source, mut settings: Settings) -> 
 
 #[test]
 fn ranks_that_offload_compute_save_and_resume_the_same_bits() {
-    for (model, recipe, mesh) in
-        [("sparse.json", Recipe::Tensorwise, fsdp(2)), ("deep-llama.json", Recipe::Tilewise, mixed(2, [2, 1, 1]))]
-    {
-        let experiment = Experiment::new(model, recipe);
+    for (experiment, mesh) in [
+        (Experiment::new("sparse.json", Recipe::Tensorwise), fsdp(2)),
+        (Experiment::new("deep-llama.json", Recipe::Tilewise), mixed(2, [2, 1, 1])),
+        (Experiment::new("dense.json", Recipe::Tilewise).with_muon().with_qk_clip(), fsdp(2)),
+    ] {
+        let model = experiment.model;
         experiment.train("whole", mesh, None);
         for stop_at in [Some(1), None] {
             experiment.train("offloaded", Mesh { offloads: true, ..mesh }, stop_at);
@@ -302,6 +322,29 @@ fn a_run_resumes_in_any_other_layout() {
         experiment.train("resumed", MIXES[3], Some(1));
         experiment.train("resumed", mixed(6, [1, 3, 1]), None);
         experiment.assert_resumed_as_whole();
+    }
+}
+
+/// Newton-Schulz is in 16 bits, where the order of the gradients' sums can tip a rounding.
+const MUON: Tolerances = Tolerances { loss: 1e-3, grad_norm: 2e-3, ..FP32 };
+
+#[test]
+fn muon_matches_one_rank() {
+    let experiment = |model| Experiment::new(model, Recipe::Fp32).with_muon();
+    experiment("deep-qwen2.json").assert_matches_one_rank(&[fsdp(3), HSDP, mixed(4, [1, 2, 1]), MIXES[4]], MUON);
+    experiment("sparse.json").assert_matches_one_rank(&[fsdp(3), Mesh { expert_ranks: Some(2), ..HSDP }, DDP], MUON);
+    let from_zero = Tolerances { tensor: Some(1e-2), ..MUON };
+    experiment("deep-qwen2.json").tuned(adapt).assert_matches_one_rank(&[fsdp(2)], from_zero);
+}
+
+#[test]
+fn qk_clip_matches_one_rank() {
+    for (model, mesh) in [("deep-qwen2.json", mixed(8, [2, 2, 2])), ("sparse.json", mixed(4, [1, 1, 2]))] {
+        let experiment = Experiment::new(model, Recipe::Fp32).with_qk_clip();
+        experiment.assert_matches_one_rank(&[mesh], MUON);
+        let unclipped = Experiment { qk_clip: 0.0, ..experiment };
+        unclipped.train("unclipped", fsdp(1), None);
+        assert!(unclipped.sandbox.distance(["alone/model".into(), "unclipped/model".into()]) > 0.05, "{model}");
     }
 }
 

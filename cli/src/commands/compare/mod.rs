@@ -1,16 +1,18 @@
-//! `fp8 compare`: is FP8 safe for this model?
+//! `fp8 compare`: is FP8 safe for this model, and which optimizer suits it?
 //!
 //! Runs from random weights part ways by chance, by far more than a recipe moves them. Branches of one trained checkpoint
-//! do not, so each recipe takes such a branch, in pairs with `bf16` that see the same data.
+//! do not, so each recipe takes such a branch, in pairs with `bf16` that see the same data. Optimizers differ by more
+//! than chance, and from the first step on, so each of theirs is a whole run.
 
 mod gap;
 mod table;
 
 use std::path::{Path, PathBuf};
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, value_parser};
 use fp8_core::Recipe;
-use fp8_models::{Decay, Model, RunFolder, SharedReader};
+use fp8_models::{Decay, Model, OptimizerKind, RunFolder, SharedReader};
 
 use self::table::{Branch, Contender};
 use super::train::{self, Corpora};
@@ -23,8 +25,8 @@ use crate::run_config::RunConfig;
 const BASELINE: Recipe = Recipe::Bf16;
 /// Compared besides `--recipe`, unless `--recipes` says otherwise.
 const USUAL: [Recipe; 2] = [Recipe::Rowwise, Recipe::Tensorwise];
-/// The keys of a config in which runs may differ and still compare.
-const FREE: [&str; 6] = ["recipe", "seed", "eval_every", "health_every", "save_every", "keep"];
+/// The keys of a config in which runs may differ and still compare, beside the one that is compared.
+const FREE: [&str; 5] = ["seed", "eval_every", "health_every", "save_every", "keep"];
 /// The folder of the run that all others branch from.
 const TRUNK: &str = "trunk";
 /// By default the trunk is so many times as long as a branch.
@@ -36,7 +38,11 @@ pub struct CompareArgs {
     /// The recipes to compare with bf16, which may include bf16 [default: that of --recipe, rowwise and tensorwise]
     #[arg(long, value_name = "A,B", value_delimiter = ',', num_args = 1..)]
     pub recipes: Vec<Recipe>,
-    /// How many branches each recipe takes, each with its own order of the data
+    /// Compare these optimizers with the first of them instead, in whole runs of --recipe
+    #[arg(long, value_name = "A,B", value_delimiter = ',', num_args = 1.., value_parser = optimizer_by_name())]
+    #[arg(conflicts_with_all = ["recipes", "branch_steps"])]
+    pub optimizers: Vec<OptimizerKind>,
+    /// How many branches each takes, each with its own order of the data
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = value_parser!(u64).range(2..=gap::MOST_PAIRS))]
     pub seeds: u64,
     /// From random weights, the length of the branches that follow the --steps in bf16 [default: a sixth of those]
@@ -46,19 +52,50 @@ pub struct CompareArgs {
     pub train: TrainArgs,
 }
 
+fn optimizer_by_name() -> impl TypedValueParser<Value = OptimizerKind> {
+    let named = |name: String| OptimizerKind::ALL.iter().copied().find(|optimizer| optimizer.name() == name);
+    PossibleValuesParser::new(OptimizerKind::ALL.iter().map(|optimizer| optimizer.name()))
+        .map(move |name| named(name).expect("it is one of those"))
+}
+
+/// What sets one contender apart from the others.
+#[derive(Clone, Copy, PartialEq)]
+enum Variant {
+    Recipe(Recipe),
+    Optimizer(OptimizerKind),
+}
+
+impl Variant {
+    /// Its key in a config.
+    fn key(self) -> &'static str {
+        match self {
+            Self::Recipe(_) => "recipe",
+            Self::Optimizer(_) => "optimizer",
+        }
+    }
+
+    fn apply(self, step: &mut StepArgs) {
+        match self {
+            Self::Recipe(recipe) => step.recipe = RecipeChoice::Named(recipe),
+            Self::Optimizer(optimizer) => step.given.set(self.key(), optimizer.name()),
+        }
+    }
+}
+
 /// What the runs of a comparison share.
 struct Comparison<'a> {
     out: &'a Path,
-    /// The flags of a branch, but for its recipe, its seed and its folder.
+    /// The flags of a branch, but for its variant, its seed and its folder.
     args: TrainArgs,
     corpora: Option<Corpora>,
-    /// That of the first branch.
-    config: Option<RunConfig>,
+    /// The name and the config of the first branch.
+    first: Option<(String, RunConfig)>,
 }
 
-pub fn run(CompareArgs { recipes, seeds, branch_steps, train }: &CompareArgs, console: &mut Console) -> Result<()> {
-    let (out, contenders) = (check(train)?, contenders(recipes, train)?);
-    let has_trunk = train.init_from.is_none() && !train.step.source(console)?.is_pretrained();
+pub fn run(args @ CompareArgs { seeds, branch_steps, train, .. }: &CompareArgs, console: &mut Console) -> Result<()> {
+    let (out, contenders) = (check(train)?, contenders(args)?);
+    let has_trunk =
+        args.optimizers.is_empty() && train.init_from.is_none() && !train.step.source(console)?.is_pretrained();
     if branch_steps.is_some() && !has_trunk {
         return Err(Failure::input(
             "with trained weights each branch is the whole run; give --steps, not --branch-steps",
@@ -72,8 +109,8 @@ pub fn run(CompareArgs { recipes, seeds, branch_steps, train }: &CompareArgs, co
     }
 
     console.quiet_steps = true;
-    let mut comparison = Comparison { out, args: train.clone(), corpora: None, config: None };
-    let first = if has_trunk { TRUNK.into() } else { format!("{BASELINE}-{first_seed}") };
+    let mut comparison = Comparison { out, args: train.clone(), corpora: None, first: None };
+    let first = if has_trunk { TRUNK.into() } else { format!("{}-{first_seed}", contenders[0].0) };
     if let Some(first) = RunConfig::saved(&out.join(first))? {
         follow(&mut comparison.args.step, &first);
     }
@@ -82,30 +119,37 @@ pub fn run(CompareArgs { recipes, seeds, branch_steps, train }: &CompareArgs, co
         comparison.grow_trunk(*branch_steps, console)?;
     }
     let (mut results, count) = (Vec::new(), contenders.len() * seeds.len());
-    for (name, recipe) in contenders {
+    for (name, variant) in contenders {
         let mut branches = Vec::new();
         for &seed in &seeds {
             let (name, number) = (format!("{name}-{seed}"), results.len() * seeds.len() + branches.len() + 1);
             console.say(&format!("branch {number} of {count}: {name}"));
-            branches.push(comparison.branch(name, recipe, seed, console)?);
+            branches.push(comparison.branch(name, variant, seed, console)?);
         }
         results.push(Contender { name, branches });
     }
     table::conclude(results, &out.join("report.html"), console)
 }
 
-/// The baseline, and then each recipe once, with the names of their rows.
-fn contenders(recipes: &[Recipe], train: &TrainArgs) -> Result<Vec<(String, Recipe)>> {
+/// The baseline, and then each other variant once, with the names of their rows.
+fn contenders(CompareArgs { recipes, optimizers, train, .. }: &CompareArgs) -> Result<Vec<(String, Variant)>> {
     let RecipeChoice::Named(own) = train.step.recipe else {
         return Err(Failure::input(
             "a comparison takes named recipes; `fp8 plan --recipe auto` prints the flags to give",
         ));
     };
     let usual: Vec<_> = [own].into_iter().chain(USUAL).filter(|&recipe| recipe != BASELINE).collect();
-    let mut contenders = vec![(BASELINE.to_string(), BASELINE)];
-    for &recipe in if recipes.is_empty() { &usual } else { recipes } {
-        let name = if recipe == BASELINE { format!("{recipe}-again") } else { recipe.to_string() };
-        contenders.extend(Some((name, recipe)).filter(|contender| !contenders.contains(contender)));
+    let recipes = [&BASELINE].into_iter().chain(if recipes.is_empty() { &usual } else { recipes });
+    let named: Vec<_> = match optimizers[..] {
+        [] => recipes.map(|&recipe| (recipe.name(), Variant::Recipe(recipe))).collect(),
+        [_] => return Err(Failure::input("a comparison needs two optimizers; give --optimizers adamw,muon")),
+        _ => optimizers.iter().map(|&optimizer| (optimizer.name(), Variant::Optimizer(optimizer))).collect(),
+    };
+    let mut contenders = Vec::<(String, Variant)>::new();
+    for (name, variant) in named {
+        let is_the_baseline_again = contenders.first().is_some_and(|baseline| baseline.1 == variant);
+        let name = if is_the_baseline_again { format!("{name}-again") } else { name.into() };
+        contenders.extend(Some((name, variant)).filter(|contender| !contenders.contains(contender)));
     }
     Ok(contenders)
 }
@@ -127,24 +171,25 @@ impl Comparison<'_> {
         Ok(())
     }
 
-    fn branch(&mut self, name: String, recipe: Recipe, seed: u64, console: &mut Console) -> Result<Branch> {
+    fn branch(&mut self, name: String, variant: Variant, seed: u64, console: &mut Console) -> Result<Branch> {
         let (mut args, folder) = (self.args.clone(), self.out.join(&name));
-        (args.step.recipe, args.out) = (RecipeChoice::Named(recipe), Some(folder.clone()));
+        variant.apply(&mut args.step);
+        args.out = Some(folder.clone());
         args.step.given.set("seed", seed.cast_signed());
         if args.resume && result_in(&folder).is_some() {
             console.say(&format!("note: {name} has finished before"));
         }
         match self.train(&args, console) {
-            Err(failure) if failure.diverged && recipe != BASELINE => {
+            Err(failure) if failure.diverged && self.first.is_some() => {
                 console.say(&format!("warning: {}", failure.message))
             }
             outcome => outcome?,
         }
         let log = RunLog::read(&folder, name)?;
-        let first = self.config.get_or_insert_with(|| log.config.clone());
-        if let Some(key) = log.config.differences(first).find(|key| !FREE.contains(key)) {
+        let (baseline, first) = self.first.get_or_insert_with(|| (log.name.clone(), log.config.clone()));
+        if let Some(key) = log.config.differences(first).find(|&key| key != variant.key() && !FREE.contains(&key)) {
             let (name, out) = (&log.name, self.out.display());
-            return Err(Failure::input(format!("in {out}, {name} and {BASELINE} differ in `{key}`; change --out")));
+            return Err(Failure::input(format!("in {out}, {name} and {baseline} differ in `{key}`; change --out")));
         }
         follow(&mut self.args.step, first);
         let loss = result_in(&folder).map(|result| self.evaluate(&result, &log.config, console)).transpose()?;

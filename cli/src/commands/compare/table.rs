@@ -18,7 +18,7 @@ pub struct Branch {
     pub loss: Option<f64>,
 }
 
-/// A recipe's branches, one for each seed.
+/// A recipe's or an optimizer's branches, one for each seed.
 pub struct Contender {
     pub name: String,
     pub branches: Vec<Branch>,
@@ -41,7 +41,8 @@ impl Contender {
 /// The first is the baseline.
 pub fn conclude(contenders: Vec<Contender>, page: &Path, console: &Console) -> Result<()> {
     let Some(baselines) = contenders[0].losses() else {
-        return Err(Failure::run("the validation loss of bf16 is not finite, so nothing compares with it; lower --lr"));
+        let name = &contenders[0].name;
+        return Err(Failure::run(format!("{name} has diverged, so nothing compares with it; lower --lr")));
     };
     let mut rows = Vec::new();
     console.text(&line(&HEADS.map(String::from)));
@@ -64,6 +65,7 @@ pub fn conclude(contenders: Vec<Contender>, page: &Path, console: &Console) -> R
         ];
         let json = json!({
             "run": contender.name, "recipe": contender.branches[0].log.config.text("recipe"),
+            "optimizer": contender.branches[0].log.config.text("optimizer"),
             "tokens_per_s": contender.speed(), "speed": speed, "val_loss": loss, "val_losses": losses,
             "gap": gap.map(|gap| gap.mean), "gap_interval": gap.map(Gap::interval),
             "skipped_steps": skipped, "harmed_operands": harmed, "verdict": verdict,

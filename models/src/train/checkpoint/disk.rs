@@ -8,7 +8,6 @@ use crate::error::{Result, refuse};
 use crate::ranks::on_all_ranks;
 use crate::setting::{KEEP, OUT, SAVE_EVERY};
 use crate::train::config::Course;
-use crate::train::optim::Optimizer;
 use crate::train::trainer::Trainer;
 
 impl Trainer<'_> {
@@ -39,7 +38,10 @@ pub(crate) fn check_space(
             return Ok(());
         };
         let ([model, state], existing) = (trainer.model.saved_bytes(), checkpoints.steps()?.len() as u64);
-        let checkpoint = model + Optimizer::STATE.len() as u64 * state;
+        let config = &trainer.model.source.config;
+        let moments_per_weight =
+            trainer.settings.optimizer.moments(config) as f64 / config.trainable_parameters() as f64;
+        let checkpoint = model + (moments_per_weight * state as f64) as u64;
         let needed = needed_bytes([checkpoint, model], existing, saves, keep as u64);
         if needed > free {
             let fewer = needed_bytes([checkpoint, model], existing, saves.min(1), 1) <= free;

@@ -8,6 +8,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use fp8_data::Edition;
+use fp8_nn::params::Part;
 use safetensors::Dtype;
 
 use super::best::Best;
@@ -45,7 +46,7 @@ impl TrainingState {
             (trainer.model.ranks().clone(), trainer.optimizer.updates, trainer.settings.aux_loss);
         let fill = |output: &mut Output| {
             trainer.model.write(output.enter(trainer.model.folder_name()), progress)?;
-            for (name, state) in trainer.optimizer.state() {
+            for (name, state) in trainer.optimizer.state(trainer.model.store()) {
                 Weights::of_state(&trainer.model.replica, state).save(None, output.enter(name), progress)?;
             }
             save_histories(trainer, output.enter(AMAXES))
@@ -85,11 +86,7 @@ impl TrainingState {
         if trained.as_ref().is_none_or(|weights| weights.folder() != self.model()) {
             return Err(Error::in_file(&self.folder, "resumes only in a trainer made from `RunFolder::source`"));
         }
-        for (name, state) in trainer.optimizer.state() {
-            let mut saved = Checkpoint::open(&self.folder.join(name))?;
-            pretrained::grow(&mut saved, &trainer.model.source.config)?;
-            Weights::of_state(&trainer.model.replica, state).load_state(&saved, progress)?;
-        }
+        self.restore_moments(trainer, progress)?;
         trainer.optimizer.updates = self.manifest.updates;
         // A run that changes its recipe to delayed scaling begins without a history.
         if self.has_subfolder(AMAXES) {
@@ -101,6 +98,32 @@ impl TrainingState {
                     *history = saved.vector(&name)?.into_iter().collect();
                 }
             }
+        }
+        Ok(())
+    }
+
+    /// A weight that lacks one of its moments starts without the other too: it was frozen, or has gone from Muon to AdamW.
+    fn restore_moments(&self, trainer: &Trainer, progress: &mut dyn Progress) -> Result<()> {
+        let mut kinds = Vec::new();
+        for (name, moments) in trainer.optimizer.state(trainer.model.store()) {
+            // Under Muon, adapters have no second moments at all.
+            let mut saved = self.has_subfolder(name).then(|| Checkpoint::open(&self.folder.join(name))).transpose()?;
+            saved.iter_mut().try_for_each(|saved| pretrained::grow(saved, &trainer.model.source.config))?;
+            kinds.push((moments, saved));
+        }
+        let needs: Vec<_> = (kinds.iter())
+            .map(|(moments, saved)| {
+                let parameters = trainer.model.store().layout.parameters();
+                (parameters.filter(|&parameter| moments.placement.includes(parameter)).collect::<HashSet<_>>(), saved)
+            })
+            .collect();
+        let is_whole = |part: &Part| {
+            let mut needed = needs.iter().filter(|(parameters, _)| parameters.contains(&part.parameter));
+            needed.all(|(_, saved)| saved.as_ref().is_some_and(|saved| saved.has(part.name)))
+        };
+        for (moments, saved) in &kinds {
+            let state = Weights::of_state(&trainer.model.replica, *moments);
+            saved.iter().try_for_each(|saved| state.load_state(saved, is_whole, progress))?;
         }
         Ok(())
     }

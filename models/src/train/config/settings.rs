@@ -7,13 +7,17 @@ use super::declare::{KeyKind, KeyType, settings};
 use super::keys::{negated, recipe_by_name};
 use crate::error::{Result, refuse};
 use crate::families::ModelConfig;
-use crate::setting::{AUX_LOSS, BATCH, BETAS, CLIP, EXPERT_CAPACITY, GRAD_ACCUM, SEQ_LEN, Setting, WEIGHT_DECAY};
-use crate::train::optim::Hyperparameters;
+use crate::setting::{
+    AUX_LOSS, BATCH, BETAS, CLIP, EXPERT_CAPACITY, GRAD_ACCUM, MOMENTUM, QK_CLIP, SEQ_LEN, Setting, WEIGHT_DECAY,
+};
+use crate::train::optim::{Hyperparameters, OptimizerKind};
 
 /// The most tokens in one step on one device.
 const MAX_STEP_TOKENS: usize = 1 << 26;
 /// On all ranks together, which count an expert's in i32.
 const MAX_GLOBAL_TOKENS: usize = i32::MAX as usize;
+/// QK-clip goes by a bound that may exceed the logits by the logarithm of a sequence's length, which is at most 18.
+const LEAST_QK_CLIP: f64 = 20.0;
 
 /// The precision of weights, gradients and the optimizer's moments.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -52,6 +56,12 @@ impl KeyType for State {
     }
 }
 
+impl KeyType for OptimizerKind {
+    fn kind() -> KeyKind {
+        KeyKind::Choice(Self::ALL.iter().map(|optimizer| optimizer.name()).collect())
+    }
+}
+
 settings! {
     /// The shape of a step and the optimizer's constants.
     #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -87,10 +97,16 @@ settings! {
         grad_accum: usize = 1 => "1, or as the default batch needs",
         /// Sequences in a step on all ranks together, a multiple of the batch. It sets the micro-batches of each rank.
         global_batch: Option<usize> = None,
-        /// AdamW's decay of matrices. Norms have none.
+        /// adamw, or muon, which takes the same learning rate and decay and needs fewer tokens for a loss.
+        optimizer: OptimizerKind = OptimizerKind::AdamW,
+        /// The decay of matrices. Norms have none.
         weight_decay: f64 = 0.1,
         /// AdamW's betas.
         betas: [f64; 2] = [0.9, 0.95],
+        /// Muon's momentum.
+        momentum: f64 = 0.95,
+        /// Shrink a head's query and key weights whenever its attention logits pass this, such as 100; 0 for never.
+        qk_clip: f64 = 0.0,
         /// The largest norm of the gradients; 0 for no clipping.
         clip: f64 = 1.0,
         /// The factor on an auxiliary loss that evens out the experts' load.
@@ -163,8 +179,8 @@ impl Settings {
     }
 
     pub(crate) fn hyperparameters(&self) -> Hyperparameters {
-        let &Self { betas, weight_decay, clip, seed, .. } = self;
-        Hyperparameters { betas, weight_decay, clip, seed }
+        let &Self { optimizer: kind, betas, momentum, weight_decay, clip, seed, .. } = self;
+        Hyperparameters { kind, betas, momentum, weight_decay, clip, seed }
     }
 
     /// Refuses values that mean nothing.
@@ -178,6 +194,13 @@ impl Settings {
         }
         if !self.betas.iter().all(|beta| (0.0..1.0).contains(beta)) {
             refuse!("{BETAS} must be at least 0 and below 1, not {},{}", self.betas[0], self.betas[1]);
+        }
+        if !(0.0..1.0).contains(&self.momentum) {
+            refuse!("{MOMENTUM} must be at least 0 and below 1, not {}", self.momentum);
+        }
+        not_negative(QK_CLIP, self.qk_clip)?;
+        if self.qk_clip > 0.0 && self.qk_clip < LEAST_QK_CLIP {
+            refuse!("{QK_CLIP} must be 0, or {LEAST_QK_CLIP} or more, not {}; 100 is usual", self.qk_clip);
         }
         if self.expert_capacity == 0.0 {
             refuse!("{EXPERT_CAPACITY} must be above 0");

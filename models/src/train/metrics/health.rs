@@ -24,12 +24,20 @@ pub struct Health {
     /// None in a model without experts.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub routers: Vec<Router>,
+    /// The largest attention logit of each layer. It is 0 where none is positive, or the backward pass does not come.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub max_logits: Vec<f32>,
 }
 
 impl Health {
     /// The worst of each figure over all operands, if any is quantized.
     pub fn worst(&self) -> Option<Loss> {
         self.operands.iter().filter_map(|reading| reading.loss).reduce(Loss::worst)
+    }
+
+    /// The largest attention logit of any layer.
+    pub fn max_logit(&self) -> Option<f32> {
+        self.max_logits.iter().copied().reduce(f32::max)
     }
 
     /// Where a step whose gradient was not finite first went wrong.

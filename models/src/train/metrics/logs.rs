@@ -97,7 +97,8 @@ fn scalars(metrics: &StepMetrics, val_losses: &[(String, f64)], health: Option<&
             [("max_saturated", saturated), ("max_flushed", flushed), ("min_snr_db", snr_db)]
                 .map(|(name, value)| (format!("fp8/{name}"), value.into()))
         });
-    of_step.chain(of_sources).chain(of_health).collect()
+    let max_logit = health.and_then(Health::max_logit).map(|logit| ("train/max_logit".into(), logit.into()));
+    of_step.chain(of_sources).chain(of_health).chain(max_logit).collect()
 }
 
 /// Shows `visit` each line of the `metrics.jsonl` of the run in `folder`, which may be live.

@@ -1,8 +1,113 @@
 //! The optimizer, and the schedule of its learning rate.
+//!
+//! AdamW updates every parameter, unless Muon takes the hidden matrices from it. Both keep an average of the gradients, so
+//! they share the buffer of first moments. Only AdamW has second moments.
 
-mod adamw;
+mod kind;
+mod muon;
+mod newton_schulz;
 mod pieces;
 mod schedule;
 
-pub(crate) use adamw::{Hyperparameters, Optimizer};
+use fp8_core::abi::AdamW;
+use fp8_host::Tensor;
+use fp8_nn::context::Replica;
+use fp8_nn::params::{OptimizerGroup, ParamStore, Placement, Segment};
+pub use kind::OptimizerKind;
+use rand::Rng;
 pub use schedule::{Decay, Schedule};
+
+use self::muon::Muon;
+use self::pieces::{Flat, update_in_pieces};
+use crate::error::Result;
+use crate::random::{Purpose, generator};
+use crate::weights::Moments;
+
+const EPSILON: f64 = 1e-8;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Hyperparameters {
+    pub kind: OptimizerKind,
+    /// AdamW's.
+    pub betas: [f64; 2],
+    /// Muon's.
+    pub momentum: f64,
+    pub weight_decay: f64,
+    /// The largest norm of the gradients; 0 for no clipping.
+    pub clip: f64,
+    /// Of stochastic rounding.
+    pub seed: u64,
+}
+
+pub(crate) struct Optimizer {
+    hyper: Hyperparameters,
+    first_moments: Tensor,
+    second_moments: Tensor,
+    /// The parameters of AdamW, as the second moments have them.
+    of_adamw: Placement,
+    muon: Option<Muon>,
+    /// The updates so far. A skipped step makes none.
+    pub updates: u64,
+}
+
+/// What an update is given, on the device.
+#[derive(Clone, Copy)]
+pub(crate) struct Update<'a> {
+    /// Muon leaves anything in them.
+    pub gradients: &'a Tensor,
+    /// See [`Optimizer::scalars`].
+    pub scalars: &'a Tensor,
+    /// Of the gradients of all ranks.
+    pub sum_squares: &'a Tensor,
+}
+
+impl Optimizer {
+    /// The length of [`Optimizer::scalars`].
+    pub const SCALARS: usize = 4;
+
+    pub fn new(replica @ Replica { stream, store, .. }: &Replica, hyper: Hyperparameters) -> Result<Self> {
+        let of_adamw = store.placement.subset(&store.layout, |spec| hyper.kind.has_second_moments(spec));
+        let zeros = |placement| store.zeros(stream, placement, store.on_host.has_moments());
+        let (first_moments, second_moments) = (zeros(&store.placement)?, zeros(&of_adamw)?);
+        let muon = (hyper.kind == OptimizerKind::Muon).then(|| Muon::new(replica)).transpose()?;
+        Ok(Self { hyper, first_moments, second_moments, of_adamw, muon, updates: 0 })
+    }
+
+    /// The first and the second moments, with the names of their folders in a checkpoint.
+    pub fn state<'a>(&'a self, store: &'a ParamStore) -> [(&'static str, Moments<'a>); 2] {
+        [
+            ("first_moments", Moments { flat: &self.first_moments, placement: &store.placement }),
+            ("second_moments", Moments { flat: &self.second_moments, placement: &self.of_adamw }),
+        ]
+    }
+
+    /// What the next update reads from device memory.
+    pub fn scalars(&self, lr: f64) -> [f32; Self::SCALARS] {
+        let [first, second] = self.hyper.betas.map(|beta| 1.0 - beta.powf((self.updates + 1) as f64));
+        let rounding_seed = generator(self.hyper.seed, Purpose::Rounding, self.updates).random();
+        [lr as f32, first as f32, second as f32, f32::from_bits(rounding_seed)]
+    }
+
+    /// Updates the weights, if the gradients are finite.
+    pub fn update(&self, replica: &Replica, update: Update) -> Result<()> {
+        let Hyperparameters { betas, clip, .. } = self.hyper;
+        let [weights, gradients, first] =
+            [&replica.store.trainable, update.gradients, &self.first_moments].map(Flat::Whole);
+        let flats = [weights, gradients, first, Flat::Subset(&self.second_moments)];
+        update_in_pieces(replica, &self.of_adamw, flats, |piece, [weights, gradients, first, second]| {
+            let op = AdamW::new(weights, gradients, first, second, update.scalars, update.sum_squares)
+                .beta1(betas[0])
+                .beta2(betas[1])
+                .epsilon(EPSILON)
+                .decay(self.decay_of(piece))
+                .clip(clip)
+                .first_index(piece.logical as u64);
+            Ok(replica.stream.run(op)?)
+        })?;
+        self.muon.iter().try_for_each(|muon| muon.update(replica, self, update))
+    }
+
+    fn decay_of(&self, piece: &Segment) -> f64 {
+        if piece.group == OptimizerGroup::Decayed { self.hyper.weight_decay } else { 0.0 }
+    }
+}

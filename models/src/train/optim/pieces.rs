@@ -5,7 +5,7 @@
 
 use fp8_host::{Pending, Stream, Tensor};
 use fp8_nn::context::Replica;
-use fp8_nn::params::Segment;
+use fp8_nn::params::{Placement, Segment};
 
 use crate::error::Result;
 
@@ -25,14 +25,34 @@ struct Arriving<const N: usize> {
     pending: Pending,
 }
 
-/// Calls `update` with each piece of the `flats` on the device. Later work finds all of them back in their places.
+/// A flat buffer, and the parameters that it has.
+#[derive(Clone, Copy)]
+pub(super) enum Flat<'a> {
+    /// All that train.
+    Whole(&'a Tensor),
+    /// Only those that are updated.
+    Subset(&'a Tensor),
+}
+
+impl Flat<'_> {
+    fn part(self, piece: &Segment) -> fp8_host::Result<Tensor> {
+        match self {
+            Self::Whole(flat) => flat.slice(0, piece.start_among_all..piece.start_among_all + piece.elements.len()),
+            Self::Subset(flat) => flat.slice(0, piece.elements.clone()),
+        }
+    }
+}
+
+/// Calls `update` with each piece that a `subset` of the parameters has in the `flats`, on the device. Later work finds
+/// all of them back in their places.
 pub(super) fn update_in_pieces<const N: usize>(
     Replica { stream, store, .. }: &Replica,
-    flats: [&Tensor; N],
+    subset: &Placement,
+    flats: [Flat; N],
     update: impl Fn(&Segment, &[Tensor; N]) -> Result<()>,
 ) -> Result<()> {
-    let segments = &store.placement.segments;
-    if !flats.iter().any(|flat| stream.device().has_pinned(flat)) {
+    let segments = &subset.segments;
+    if !flats.iter().any(|(Flat::Whole(flat) | Flat::Subset(flat))| stream.device().has_pinned(flat)) {
         return segments.iter().try_for_each(|segment| update(segment, &parts(flats, segment)?));
     }
     let length = (store.placement.elements() / FEWEST).clamp(1, LONGEST).next_multiple_of(ALIGNMENT);
@@ -50,20 +70,21 @@ pub(super) fn update_in_pieces<const N: usize>(
     Ok(leaving.map_or(Ok(()), Pending::wait)?)
 }
 
-fn cut(&Segment { ref elements, logical, group }: &Segment, length: usize) -> impl Iterator<Item = Segment> {
+fn cut(
+    &Segment { ref elements, start_among_all, logical, group }: &Segment,
+    length: usize,
+) -> impl Iterator<Item = Segment> {
     elements.clone().step_by(length).map(move |start| Segment {
         elements: start..elements.end.min(start + length),
+        start_among_all: start_among_all + start - elements.start,
         logical: logical + start - elements.start,
         group,
     })
 }
 
-fn parts<const N: usize>(flats: [&Tensor; N], piece: &Segment) -> Result<[Tensor; N]> {
-    let mut parts = flats.map(Tensor::clone);
-    for part in &mut parts {
-        *part = part.slice(0, piece.elements.clone())?;
-    }
-    Ok(parts)
+fn parts<const N: usize>(flats: [Flat; N], piece: &Segment) -> Result<[Tensor; N]> {
+    let parts = flats.iter().map(|flat| flat.part(piece)).collect::<fp8_host::Result<Vec<_>>>()?;
+    Ok(parts.try_into().expect("there is one for each buffer"))
 }
 
 /// Starts to copy those of the `parts` to the device that are not there.

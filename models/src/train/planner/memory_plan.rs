@@ -28,7 +28,7 @@ pub struct MemoryPlan {
     pub weights: u64,
     /// The gradients of those that train.
     pub gradients: u64,
-    /// The optimizer's two moments.
+    /// The optimizer's moments.
     pub moments: u64,
     /// The quantized or BF16 copies of the blocks' weights that are made once for a step.
     pub cached_weights: u64,
@@ -60,7 +60,7 @@ pub struct HostPlan {
     pub peak: u64,
     /// The master weights.
     pub weights: u64,
-    /// The optimizer's two moments.
+    /// The optimizer's moments.
     pub moments: u64,
     /// What the blocks keep there for the backward pass.
     pub activations: u64,
@@ -123,7 +123,7 @@ impl MemoryPlan {
         let (cached_weights, activations) =
             (kept(true), (of_a_micro_batch as f64 * schedule.most_in_flight(pipeline_rank)) as u64);
         let (store, gradients) = (trainer.model.store(), trainer.gradients.view().span());
-        let all_moments: u64 = trainer.optimizer.state().map(|(_, state)| state.view().span()).sum();
+        let all_moments: u64 = trainer.optimizer.state(store).iter().map(|(_, state)| state.flat.view().span()).sum();
         let host_weights = if on_host.has_weights() { store.weights.view().span() } else { 0 };
         let host_moments = if on_host.has_moments() { all_moments } else { 0 };
         let host = HostPlan {

@@ -30,7 +30,6 @@ use crate::setting::STATE;
 use crate::source::Source;
 use crate::train::config::{Settings, State};
 use crate::train::metrics::Sampler;
-use crate::train::optim::Optimizer;
 use crate::train::trainer::Trainer;
 
 /// The narrowest width at which FP8 has been measured to save more than quantizing costs: 8%, on Hopper.
@@ -343,8 +342,10 @@ impl Planner<'_, '_> {
 
     /// The part of those that is not `on_host`.
     fn state_bytes_beside(self, state: State, on_host: StateOnHost) -> u64 {
-        let copies = 2 + Optimizer::STATE.len() as u64 - offload::buffers(on_host);
-        self.source.config.least_bytes(self.settings.recipe, state.dtype(), copies) / self.stream.ranks().count() as u64
+        let (config, dtype) = (&self.source.config, state.dtype());
+        let moments = self.settings.optimizer.moments(config).saturating_mul(dtype.bytes());
+        let all = config.least_bytes(self.settings.recipe, dtype, 2).saturating_add(moments);
+        (all / self.stream.ranks().count() as u64).saturating_sub(self.state_bytes_on_host(state, on_host))
     }
 
     pub fn room(self) -> Result<u64> {

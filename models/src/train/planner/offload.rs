@@ -11,7 +11,6 @@ use crate::error::Result;
 use crate::progress::Progress;
 use crate::setting::{GLOBAL_BATCH, GRAD_ACCUM, HOST_MEMORY};
 use crate::train::config::{Settings, State};
-use crate::train::optim::Optimizer;
 
 /// The share of the host's free memory that the ranks of a machine pin by default.
 const SAFE_SHARE: f64 = 0.8;
@@ -26,17 +25,12 @@ const SMALLEST_STATE: u64 = 32;
 /// The share of a step above which a run is told what the copies of its state take.
 const NOTABLE_SHARE: f64 = 0.1;
 /// The bytes a second that PCIe 5 is sure to move in both directions at once. Each earlier generation has half.
-const PCIE_5: f64 = 40e9;
+const PCIE_5: f64 = 48e9;
 const EARLIER_GENERATIONS: f64 = 4.0;
 /// The peak in BF16 of the H100, whose clock plans go by. Cards with less than half of it mostly have PCIe 4.
 const H100_PEAK: f64 = 989e12;
 /// The share of the host's room that activations are planned to fill, where they do not leave in the order of a stack.
 const ROOM_WITH_GAPS: f64 = 0.8;
-
-/// The flat buffers that are `on_host`.
-pub(super) fn buffers(on_host: StateOnHost) -> u64 {
-    u64::from(on_host.has_moments()) * Optimizer::STATE.len() as u64 + u64::from(on_host.has_weights())
-}
 
 /// The bytes a second between the host and a card that is not there, given its `peak` in BF16.
 pub(super) fn assumed_link_rate(peak: f64) -> f64 {
@@ -89,9 +83,10 @@ impl Planner<'_, '_> {
             if best.is_ok() && on_host.has_moments() && state_bytes < self.room()? / SMALLEST_STATE {
                 continue;
             }
-            match (self.fit_offloading(Effort::Exact, state, Offload { state: on_host, room, ..link })?, &mut best) {
+            let offload = Offload { state: on_host, room, ..link };
+            match (self.fit_offloading(Effort::Exact, state, offload)?, &mut best) {
                 (Ok(plan), _) => {
-                    let [planned, fastest] = self.step_seconds(&plan)?;
+                    let (plan, [planned, fastest]) = self.with_the_better_packing(plan)?;
                     if planned < to_beat {
                         (best, to_beat, least) = (Ok(plan), (1.0 - LEAST_FURTHER_GAIN) * planned, fastest);
                     }
@@ -102,6 +97,20 @@ impl Planner<'_, '_> {
             }
         }
         Ok(best)
+    }
+
+    /// The `plan`, or the one that offloads the largest values first if that is faster, with its [`Self::step_seconds`].
+    fn with_the_better_packing(self, plan: Plan) -> Result<(Plan, [f64; 2])> {
+        let seconds @ [planned, fastest] = self.step_seconds(&plan)?;
+        if planned - self.state_seconds(&plan) > fastest / (1.0 - LEAST_GAIN)
+            && let offload = (Offload { largest_first: true, ..plan.choices.offload })
+            && let Ok(other) = self.fit_offloading(Effort::Exact, plan.state, offload)?
+            && let others = self.step_seconds(&other)?
+            && others[0] < planned
+        {
+            return Ok((other, others));
+        }
+        Ok((plan, seconds))
     }
 
     /// Says so if a step is too short for the copies of its state to be a small part of it.
@@ -154,9 +163,11 @@ impl Planner<'_, '_> {
     }
 
     /// Of a rank's even share.
-    fn state_bytes_on_host(self, state: State, on_host: StateOnHost) -> u64 {
-        let of_one = self.source.config.trainable_parameters() * state.dtype().bytes();
-        buffers(on_host) * of_one / self.stream.ranks().count() as u64
+    pub(super) fn state_bytes_on_host(self, state: State, on_host: StateOnHost) -> u64 {
+        let config = &self.source.config;
+        let moments = if on_host.has_moments() { self.settings.optimizer.moments(config) } else { 0 };
+        let weights = if on_host.has_weights() { config.trainable_parameters() } else { 0 };
+        moments.saturating_add(weights).saturating_mul(state.dtype().bytes()) / self.stream.ranks().count() as u64
     }
 
     /// The bytes that each rank may pin. A card that is not there has what it is given.

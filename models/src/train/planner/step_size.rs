@@ -8,9 +8,12 @@ use crate::data::Corpus;
 use crate::error::Result;
 use crate::source::Source;
 use crate::train::config::{Settings, State};
+use crate::train::optim::OptimizerKind;
 
 /// On each rank. AdamW then takes about 3% of a dense model's step.
 const STEP_TOKENS: usize = 1 << 15;
+/// Muon takes as small a part with so many tokens, on all ranks together, for each unit of the model's width.
+const MUON_TOKENS_PER_WIDTH: usize = 64;
 /// On all ranks together: the batch with which Llama 2 was trained.
 const GLOBAL_TOKENS: usize = 1 << 22;
 /// A step grows only while an epoch keeps so many, since a model learns less from fewer updates.
@@ -20,14 +23,23 @@ const PRETRAINING_STEPS: usize = 2000;
 impl Settings {
     /// The same with a `batch` and a `grad_accum` that keep a GPU busy. It changes nothing on a CPU.
     ///
-    /// The tokens of a step depend only on the sequence length, the number of ranks and the size of the `data`. The
+    /// The tokens of a step depend only on the sequence length, the optimizer, the number of ranks and the size of the `data`. The
     /// card's memory decides only how they are cut into micro-batches.
     pub fn sized_for(self, stream: &Stream, source: &Source, data: Option<&Corpus>) -> Result<Self> {
         let (device, ranks) = (stream.device(), stream.ranks());
         let steps = if source.is_pretrained() { FINE_TUNING_STEPS } else { PRETRAINING_STEPS };
         let in_data = data.map_or(usize::MAX, |data| data.windows() / steps / ranks.count());
-        let sequences: usize =
-            1 << (STEP_TOKENS.min(GLOBAL_TOKENS / ranks.count()) / self.seq_len).min(in_data).max(1).ilog2();
+        let for_muon = match self.optimizer {
+            OptimizerKind::Muon if source.lora().is_none() => {
+                MUON_TOKENS_PER_WIDTH * source.config.hidden / ranks.count()
+            }
+            _ => 0,
+        };
+        let sequences: usize = 1
+            << (STEP_TOKENS.max(for_muon).min(GLOBAL_TOKENS / ranks.count()) / self.seq_len)
+                .min(in_data)
+                .max(1)
+                .ilog2();
         let info = device.info();
         if info.host_memory.is_set() || info.peak_bf16 == 0.0 || sequences <= self.batch {
             return Ok(self);

@@ -32,7 +32,9 @@ pub(super) fn three_steps(planner: Planner, state: State, choices: Choices) -> V
         numbers.extend(trainer.histories.fixed());
     }
     numbers.extend(read(&trainer, &trainer.model.store().trainable));
-    numbers.extend(trainer.optimizer.state().flat_map(|(_, moments)| read(&trainer, moments)));
+    numbers.extend(
+        trainer.optimizer.state(trainer.model.store()).iter().flat_map(|(_, moments)| read(&trainer, moments.flat)),
+    );
     let (memory, pinned) = (stream.device().memory(), stream.device().pinned_memory());
     assert!(pinned.peak == trainer.predicted_host_peak() && pinned.allocations <= 1, "{pinned:?}");
     assert_eq!((memory.peak, memory.allocations), (trainer.predicted_peak(), 1));

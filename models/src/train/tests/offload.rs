@@ -44,7 +44,7 @@ fn no_choice_of_what_is_offloaded_changes_a_bit() {
         let expected = three_steps(planner, state, Choices::default());
         for on_host in StateOnHost::ALL {
             // A link that takes no time has room for every value.
-            let offload = Offload { state: on_host, room: u64::MAX, seconds_per_byte: 0.0 };
+            let offload = Offload { state: on_host, room: u64::MAX, ..Offload::default() };
             let order = planner.offloading_order(state, offload).unwrap();
             let (least, mut arbitrary) = (order.without(order.candidates.len()), order.without(0));
             order.candidates.iter().for_each(|&candidate| arbitrary.set(candidate, random.random()));

@@ -21,7 +21,8 @@ fn preset(name: &str) -> Source {
 /// The first of four ranks, after a micro-batch of a few tokens.
 fn stepped(source: &Source, recipe: Recipe) -> Trainer<'_> {
     let stream = &cpu().dry_run().with_ranks(&Ranks::imaginary(0, 4));
-    let planner = Planner { stream, source, settings: settings(recipe, [8, 1, 1]), validation: None };
+    let mut planner = Planner { stream, source, settings: settings(recipe, [8, 1, 1]), validation: None };
+    planner.settings.health_every = 0;
     let mut trainer = Trainer::empty(planner, Plan::new(State::Fp32, Choices::default())).unwrap();
     stream.device().take_calls();
     trainer.step(&planner.blank_batch(0), 0.0).unwrap();

@@ -174,8 +174,8 @@ fn the_backward_pass_stops_where_nothing_trains_below_and_frozen_layers_have_no_
     assert_eq!(launches(llama()), [2, 1, 3 * 9]);
     assert_eq!(launches(frozen(llama(), "layers.0")), [2, 1, 3 * 9 - 4]);
     assert_eq!(launches(frozen(llama(), "embed_tokens,layers.0,lm_head")), [1, 0, 3 * 9 - 2 * 4 - 1]);
-    // An adapter has six GEMMs, and two that scale.
-    assert_eq!(launches(adapted(llama(), "layers.1.mlp.down_proj")), [1, 0, 9 + 5 + 8]);
+    // An adapter has four GEMMs of its own.
+    assert_eq!(launches(adapted(llama(), "layers.1.mlp.down_proj")), [1, 0, 9 + 5 + 4]);
 }
 
 #[test]

@@ -98,6 +98,11 @@ pub fn add(list: &mut List) {
         let name = format!("attention/{}/{}/steep", DType::BF16, steep.name());
         list.add(name, move |rig| train(rig, DType::BF16, steep, 12.0, &[], false));
     }
+    // A query then sees no key at all in some of the tiles that its block meets.
+    let masked = Shape { window: 70, ..shape(1, 400, [2, 1], 64) };
+    list.add(format!("attention/{}/{}/documents/steep", DType::BF16, masked.name()), move |rig| {
+        train(rig, DType::BF16, masked, 32.0, &[0, 30, 200, 400], false)
+    });
     for dtype in FLOATS {
         for (shape, scale, documents) in training {
             for (op, backward) in [("attention", false), ("attention_backward", true)] {

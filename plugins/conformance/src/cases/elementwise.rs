@@ -18,6 +18,13 @@ pub fn add(list: &mut List) {
             rig.compare("out", &out, Tolerance::EXACT)
         });
     }
+    for (dtype, shape) in [(DType::F16, [2, 24, 24]), (DType::BF16, [2, 13, 11])] {
+        list.add(format!("multiply/{dtype}/{}/diagonal", by(&shape)), move |rig| {
+            let (x, out) = (rig.normal(dtype, &shape)?, rig.output(dtype, &shape)?);
+            rig.run(Multiply::new(&x, &out).factor(-3.35).diagonal(3.4445))?;
+            rig.compare("out", &out, Tolerance::rounding(dtype))
+        });
+    }
 }
 
 fn fills(list: &mut List) {

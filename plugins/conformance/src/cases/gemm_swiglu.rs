@@ -19,6 +19,8 @@ struct Layer {
     /// A NaN in the second token.
     non_finite: bool,
     activation: Activation,
+    /// Of a thin term; 0 for none.
+    rank: usize,
 }
 
 /// What the backward pass reads of the GEMM.
@@ -31,7 +33,8 @@ enum Kept {
 
 pub fn add(list: &mut List) {
     for &recipe in Recipe::ALL {
-        let dense = |shape| Layer { recipe, shape, groups: None, non_finite: false, activation: Activation::SILU };
+        let dense =
+            |shape| Layer { recipe, shape, groups: None, non_finite: false, activation: Activation::SILU, rank: 0 };
         let grouped = |groups: Groups, [hidden, width]: [usize; 2]| Layer {
             groups: Some(groups),
             ..dense([groups.rows(), hidden, width])
@@ -51,6 +54,11 @@ pub fn add(list: &mut List) {
             list.push(format!("gemm/{recipe}/with_swiglu/{kind}/{}", by(&layer.shape)), heavy, move |rig| {
                 layer.check(rig)
             });
+        }
+        let with_thin_terms = [(dense([144, 128, 144]), 32), (grouped(Groups::UNEVEN, [128, 32]), 8)];
+        for (layer, rank) in with_thin_terms.into_iter().filter(|_| tuned) {
+            let name = format!("gemm/{recipe}/with_swiglu/thin_{rank}/{}", by(&layer.shape));
+            list.push(name, true, move |rig| Layer { rank, ..layer }.check(rig));
         }
         for (name, activation) in ACTIVATIONS.into_iter().filter(|_| tuned) {
             let layer = Layer { activation, ..dense([16, 128, 144]) };
@@ -87,6 +95,11 @@ impl Layer {
         Ok([a, rig.quantized(stack, matmul.b, &b)?])
     }
 
+    fn thin_term(self, rig: &mut Rig) -> Checked<[Tensor; 2]> {
+        let Self { shape: [tokens, hidden, _], rank, .. } = self;
+        Self { recipe: Recipe::Bf16, shape: [tokens, hidden, rank], ..self }.operands(rig)
+    }
+
     fn check(self, rig: &mut Rig) -> Checked {
         let (Self { recipe, shape: [tokens, hidden, _], groups, .. }, dtype) = (self, self.recipe.activations());
         let ([a, b], table) = (self.operands(rig)?, groups.map(|groups| groups.upload(rig)).transpose()?);
@@ -95,9 +108,10 @@ impl Layer {
 
         let (out, plain) = (rig.output(dtype, &wide)?, rig.output_matrix(dtype, narrow, 8)?);
         let matmul = Gemm::new(&a, &b, &out).groups(table.as_ref()).fast_accumulation(fast).swiglu(true);
-        let matmul = matmul.activation(self.activation);
+        let thin = (self.rank > 0).then(|| self.thin_term(rig)).transpose()?;
+        let matmul = thin.as_ref().map_or(matmul, |[a, b]| matmul.thin_a(a).thin_b(b)).activation(self.activation);
         rig.run(matmul.outputs(Outputs::plain(&plain)))?;
-        rig.compare("out", &out, Tolerance::rounding(dtype))?;
+        rig.compare("out", &out, Tolerance::rounding(dtype).at_least(if thin.is_some() { 2e-2 } else { 0.0 }))?;
         let apart = rig.output(dtype, &narrow)?;
         rig.run(SwiGlu::new(&out).groups(table.as_ref()).activation(self.activation).outputs(Outputs::plain(&apart)))?;
         rig.expect("plain", &plain, &rig.read(&apart)?, Tolerance::EXACT)?;

@@ -8,10 +8,12 @@ mod gemm_swiglu;
 mod grouped_gemm;
 mod grouped_producers;
 mod inspect;
+mod muon;
 mod optimizer;
 mod producers;
 mod rope;
 mod routing;
+mod thin_gemm;
 mod tokens;
 
 use std::fmt;
@@ -65,7 +67,9 @@ pub fn cases() -> Vec<Case> {
         elementwise::add,
         producers::add,
         gemm::add,
+        thin_gemm::add,
         optimizer::add,
+        muon::add,
         tokens::add,
         rope::add,
         attention::add,

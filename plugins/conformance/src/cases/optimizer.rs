@@ -1,7 +1,8 @@
-//! The gradient's norm, and AdamW.
+//! The gradient's norm, and the ops that update weights and moments.
 
 use fp8_core::DType;
-use fp8_core::abi::{AdamW, SumSquares};
+use fp8_core::abi::{AdamW, Nesterov, Sgd, SumSquares};
+use fp8_host::Tensor;
 
 use super::{FLOATS, List};
 use crate::compare::Tolerance;
@@ -37,35 +38,63 @@ pub fn add(list: &mut List) {
             ("skipped_for_nan", Update { sum_squares: f32::NAN, ..usual }),
             ("skipped_for_infinity", Update { sum_squares: f32::INFINITY, ..usual }),
         ];
-        for (name, update) in updates {
-            list.add(format!("adamw/{dtype}/{name}"), move |rig| adamw(rig, dtype, update));
-        }
         // More than some backends take in one launch.
-        let large = Update { len: (1 << 24) + 999, ..usual };
-        list.add_heavy(format!("adamw/{dtype}/large"), move |rig| adamw(rig, dtype, large));
+        let large = ("large", Update { len: (1 << 24) + 999, ..usual });
+        for (name, update) in updates.into_iter().chain([large]) {
+            for (op, play) in [("adamw", adamw as fn(&mut Rig, _, _) -> _), ("nesterov", nesterov), ("sgd", sgd)] {
+                list.push(format!("{op}/{dtype}/{name}"), name == "large", move |rig| play(rig, dtype, update));
+            }
+        }
     }
 }
 
-fn adamw(rig: &mut Rig, dtype: DType, Update { len, skipped, sum_squares, clip, first_index }: Update) -> Checked {
-    let mut vector = |map: fn(f32) -> f32| -> Checked<_> {
-        // The first element has had no gradient yet.
-        let values: Vec<f32> = [0.0].into_iter().chain(rig.normals(len - 1)).map(map).collect();
-        Ok(rig.matrix(dtype, [1, len], skipped, &values)?.flatten()?)
-    };
+impl Update {
+    /// Its first element has had no gradient yet.
+    fn vector(self, rig: &mut Rig, dtype: DType, of_normal: fn(f32) -> f32) -> Checked<Tensor> {
+        let values: Vec<f32> = [0.0].into_iter().chain(rig.normals(self.len - 1)).map(of_normal).collect();
+        Ok(rig.matrix(dtype, [1, self.len], self.skipped, &values)?.flatten()?)
+    }
+
+    /// The ops' `step` and `sum_squares`.
+    fn scalars(self, rig: &mut Rig) -> Checked<[Tensor; 2]> {
+        // The seed's bits are a signalling NaN's, which must not pass through float arithmetic.
+        let step = [0.01, 1.0 - 0.9f32.powi(3), 1.0 - 0.95f32.powi(3), f32::from_bits(0xFFA1_2345)];
+        Ok([rig.input(DType::F32, &[4], &step)?, rig.scalar(self.sum_squares)?])
+    }
+
+    fn tolerance(self, dtype: DType) -> Tolerance {
+        match dtype {
+            _ if !self.sum_squares.is_finite() => Tolerance::EXACT,
+            DType::BF16 => Tolerance::rounding(dtype).nearly_all_exact(),
+            _ => Tolerance::rounding(dtype),
+        }
+    }
+}
+
+fn adamw(rig: &mut Rig, dtype: DType, update: Update) -> Checked {
+    let mut vector = |of_normal| update.vector(rig, dtype, of_normal);
     let (weight, gradient) = (vector(|x| 0.1 + 0.05 * x)?, vector(|x| 0.01 * x)?);
     let (first, second) = (vector(|x| 0.004 * x)?, vector(|x| 2e-5 * x * x)?);
-    // The seed's bits are a signalling NaN's, which must not pass through float arithmetic.
-    let step = [0.01, 1.0 - 0.9f32.powi(3), 1.0 - 0.95f32.powi(3), f32::from_bits(0xFFA1_2345)];
-    let (step, total) = (rig.input(DType::F32, &[4], &step)?, rig.scalar(sum_squares)?);
+    let [step, total] = update.scalars(rig)?;
     let op = AdamW::new(&weight, &gradient, &first, &second, &step, &total);
-    rig.run(op.beta1(0.9).beta2(0.95).epsilon(1e-4).decay(0.1).clip(clip).first_index(first_index))?;
+    rig.run(op.beta1(0.9).beta2(0.95).epsilon(1e-4).decay(0.1).clip(update.clip).first_index(update.first_index))?;
+    rig.compare("weight", &weight, update.tolerance(dtype))?;
+    rig.compare("first_moment", &first, update.tolerance(dtype))?;
+    rig.compare("second_moment", &second, update.tolerance(dtype))
+}
 
-    let tolerance = match dtype {
-        _ if !sum_squares.is_finite() => Tolerance::EXACT,
-        DType::BF16 => Tolerance::rounding(dtype).nearly_all_exact(),
-        _ => Tolerance::rounding(dtype),
-    };
-    rig.compare("weight", &weight, tolerance)?;
-    rig.compare("first_moment", &first, tolerance)?;
-    rig.compare("second_moment", &second, tolerance)
+fn nesterov(rig: &mut Rig, dtype: DType, update: Update) -> Checked {
+    let (gradient, momentum) = (update.vector(rig, dtype, |x| 0.01 * x)?, update.vector(rig, dtype, |x| 0.004 * x)?);
+    let [step, total] = update.scalars(rig)?;
+    let op = Nesterov::new(&gradient, &momentum, &step, &total);
+    rig.run(op.beta(0.95).clip(update.clip).first_index(update.first_index))?;
+    rig.compare("gradient", &gradient, update.tolerance(dtype))?;
+    rig.compare("momentum", &momentum, update.tolerance(dtype))
+}
+
+fn sgd(rig: &mut Rig, dtype: DType, update: Update) -> Checked {
+    let (weight, direction) = (update.vector(rig, dtype, |x| 0.1 + 0.05 * x)?, update.vector(rig, dtype, |x| 0.2 * x)?);
+    let [step, total] = update.scalars(rig)?;
+    rig.run(Sgd::new(&weight, &direction, &step, &total).decay(0.1).first_index(update.first_index))?;
+    rig.compare("weight", &weight, update.tolerance(dtype))
 }

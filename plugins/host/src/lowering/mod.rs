@@ -11,7 +11,8 @@ use fp8_core::{DType, Unit};
 use crate::{Result, Stream, Tensor, lock};
 
 impl Stream {
-    /// A producer writes its values and then quantizes them; a GEMM is followed by its addition or its SwiGLU;
+    /// A producer writes its values and then quantizes them; a GEMM is followed by its addition or its SwiGLU,
+    /// and follows its thin term;
     /// SwiGLU reads a dequantized copy, and leaves the quantized copy of its input to a quantizer; its passes run
     /// apart, and so do the weights of its rows; what is requantized is dequantized first; a norm finds its `rstd` anew;
     /// a loss quantizes its gradient afterwards; and RoPE runs apart from QK-norm.
@@ -20,6 +21,11 @@ impl Stream {
             (Op::Gemm(gemm), _) if let Some((matmul, swiglu)) = gemm.split() => {
                 self.run(matmul)?;
                 self.run(swiglu)?;
+            }
+            (Op::Gemm(gemm), _) if let Some(terms) = gemm.terms() => {
+                terms.into_iter().try_for_each(|term| self.run(term))?;
+                // Added to a residual stream before the other, the small thin term would be rounded away.
+                gemm.addend.map_or(Ok(()), |addend| self.run(Add::new(gemm.out, addend, gemm.out)))?;
             }
             (Op::Gemm(gemm), _) => {
                 let Some(addend) = gemm.addend else { return Ok(false) };
@@ -108,7 +114,7 @@ impl Stream {
     /// An FP8 GEMM runs on BF16 copies of its operands, unless a fusion may be what is in the way.
     pub(crate) fn emulate(&self, op: &Op<&Tensor>) -> Result<bool> {
         let Op::Gemm(gemm) = op else { return Ok(false) };
-        let bare = Op::from(gemm.addend(None)).map(|_, _, tensor| *tensor.view());
+        let bare = Op::from(gemm.addend(None).thin_a(None).thin_b(None)).map(|_, _, tensor| *tensor.view());
         if !gemm.a.dtype().is_fp8() || gemm.swiglu.is_set() || self.device().plan(&bare).is_ok() {
             return Ok(false);
         }

@@ -4,6 +4,7 @@ use std::iter::zip;
 use std::slice;
 
 use fp8_core::{DType, round_to_bf16, widen_bf16};
+use half::f16;
 
 use super::cluster::{Cluster, Deferred, Queue, finish, in_block, in_blocks, rank_of, swizzled};
 use super::{Operands, Outcome, require, unknown};
@@ -148,7 +149,7 @@ fn load_in_bulk(cluster: &mut Cluster, pieces: Vec<Piece>, barrier: u32) -> Outc
 
 /// With a type, it adds to what is there.
 fn store(cluster: &mut Cluster, queue: Queue, pieces: Vec<Piece>, adding: Option<DType>) -> Outcome {
-    require(adding.is_none_or(|dtype| [DType::F32, DType::BF16].contains(&dtype)), "bytes cannot be added")?;
+    require(adding != Some(DType::U8), "bytes cannot be added")?;
     let read = pieces.iter().map(|piece| cluster.run(piece.shared).copied()).collect::<Outcome<Vec<_>>>()?;
     let work = move |cluster: &mut Cluster| {
         for (piece, bytes) in zip(pieces, read) {
@@ -156,6 +157,9 @@ fn store(cluster: &mut Cluster, queue: Queue, pieces: Vec<Piece>, adding: Option
             piece.with_global(|to| match adding {
                 None => to.copy_from_slice(&bytes[..to.len()]),
                 Some(DType::F32) => add(to, &bytes, f32::from_le_bytes, f32::to_le_bytes),
+                Some(DType::F16) => {
+                    add(to, &bytes, |two| f16::from_le_bytes(two).to_f32(), |x| f16::from_f32(x).to_le_bytes())
+                }
                 Some(_) => {
                     add(to, &bytes, |two| widen_bf16(u16::from_le_bytes(two)), |x| round_to_bf16(x).to_le_bytes());
                 }

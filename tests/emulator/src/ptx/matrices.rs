@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::LazyLock;
 
 use fp8_core::{DType, Format, widen_bf16};
+use half::f16;
 
 use super::cluster::{Cluster, start_of, swizzled};
 use super::{LANES, Operands, Outcome, require, unknown};
@@ -19,6 +20,7 @@ pub(super) struct Matrix {
 /// A type, as opcodes name it.
 pub(super) fn element(name: &str) -> Outcome<DType> {
     match name {
+        "f16" => Ok(DType::F16),
         "bf16" => Ok(DType::BF16),
         "e4m3" => Ok(DType::E4M3FN),
         "e5m2" => Ok(DType::E5M2),
@@ -96,6 +98,9 @@ impl Matrix {
             match self.dtype {
                 DType::BF16 => values
                     .extend(self.lines.iter().map(|line| widen_bf16(u16::from_le_bytes([line[at], line[at + 1]])))),
+                DType::F16 => {
+                    values.extend(self.lines.iter().map(|line| f16::from_le_bytes([line[at], line[at + 1]]).to_f32()))
+                }
                 _ => values.extend(self.lines.iter().map(|line| decoded[usize::from(line[at])])),
             }
         }

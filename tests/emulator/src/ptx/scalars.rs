@@ -17,6 +17,7 @@ pub(super) fn execute(lane: &Lane, opcode: &str, o: &Operands) -> Outcome {
     };
     let result = match opcode {
         "cvt.rn.bf16x2.f32" => halves(round_to_bf16(o.float(2)), round_to_bf16(o.float(1))),
+        "cvt.rn.f16x2.f32" => halves(f16::from_f32(o.float(2)).to_bits(), f16::from_f32(o.float(1)).to_bits()),
         "cvt.rn.f16.f32" => f16::from_f32(o.float(1)).to_bits().into(),
         "cvt.f32.f16" => f16::from_bits(o.word(1) as u16).to_f32().to_bits().into(),
         "cvt.rn.satfinite.e4m3x2.f32" => encoded(Format::E4M3FN),

@@ -21,7 +21,8 @@ pub(super) fn execute(lane: &Lane, opcode: &str, o: &Operands) -> Outcome {
         }
         "ldmatrix.sync.aligned.m8n8.x4.shared.b16" => load_matrices(lane, warp, false),
         "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16" => load_matrices(lane, warp, true),
-        "stmatrix.sync.aligned.m8n8.x4.shared.b16" => store_matrices(lane, warp),
+        "stmatrix.sync.aligned.m8n8.x4.shared.b16" => store_matrices(lane, warp, false),
+        "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16" => store_matrices(lane, warp, true),
         "wgmma.fence.sync.aligned" => Ok(()),
         "wgmma.commit_group.sync.aligned" => {
             lane.cluster().commit(own);
@@ -59,10 +60,13 @@ fn load_matrices(lane: &Lane, warp: &Warp, transposed: bool) -> Outcome {
     Ok(())
 }
 
-fn store_matrices(lane: &Lane, warp: &Warp) -> Outcome {
+fn store_matrices(lane: &Lane, warp: &Warp, transposed: bool) -> Outcome {
     for (index, o) in warp.iter().enumerate() {
-        let pairs = [0, 1, 2, 3].map(|pair| warp[index % 8 * 4 + pair].word(1 + index / 8).to_le_bytes());
-        lane.cluster().run(o.word(0))?.copy_from_slice(pairs.as_flattened());
+        let values: [_; 8] = std::array::from_fn(|column| {
+            let (row, column) = if transposed { (column, index % 8) } else { (index % 8, column) };
+            ((warp[row * 4 + column / 2].word(1 + index / 8) >> (column % 2 * 16)) as u16).to_le_bytes()
+        });
+        lane.cluster().run(o.word(0))?.copy_from_slice(values.as_flattened());
     }
     Ok(())
 }
@@ -93,12 +97,12 @@ fn mma(warp: &Warp, shape: &str, [a, b]: [DType; 2], scaled: bool) -> Outcome {
     Ok(())
 }
 
-/// A warp takes 16 of its group's 64 rows. The operands are D, A, B, whether to add, two signs, and for BF16 whether each
+/// A warp takes 16 of its group's 64 rows. The operands are D, A, B, whether to add, two signs, and in 16 bits whether each
 /// operand in shared memory is transposed.
 fn wgmma(lane: &Lane, warp: &Warp, shape: &str, [a_type, b_type]: [DType; 2]) -> Outcome {
-    let (o, columns, is_bf16) = (warp[0], width(shape, "m64", a_type)?, a_type == DType::BF16);
+    let (o, columns, has_16_bits) = (warp[0], width(shape, "m64", a_type)?, a_type.bytes() == 2);
     let a_at = columns / 2;
-    let in_registers = o.count() - a_at == 8 + usize::from(is_bf16);
+    let in_registers = o.count() - a_at == 8 + usize::from(has_16_bits);
     let b_at = a_at + if in_registers { 4 } else { 1 };
     let uniform = if in_registers { b_at } else { a_at }..o.count();
     let agrees = |other: &&Operands| uniform.clone().all(|index| other.get(index) == o.get(index));
@@ -110,7 +114,7 @@ fn wgmma(lane: &Lane, warp: &Warp, shape: &str, [a_type, b_type]: [DType; 2]) ->
         Outcome::Ok(Described {
             descriptor,
             dtype,
-            transposed: is_bf16 && o.get(o.count() - flag_from_end) != 0,
+            transposed: has_16_bits && o.get(o.count() - flag_from_end) != 0,
             lines,
         })
     };

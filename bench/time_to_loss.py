@@ -1,0 +1,86 @@
+"""How long Muon in FP8 takes to reach the loss of AdamW in BF16, beside PyTorch. It adds to time_to_loss.json.
+
+    python bench/time_to_loss.py                 # about 15 minutes on a GPU
+    python bench/time_to_loss.py dense:speeds    # one part of one model
+
+The losses of both optimizers are this trainer's, whose steps match PyTorch's. A side's time is its tokens over its speed, so
+neither is charged for compiling or loading. The text is that of `quality.py`.
+"""
+
+import argparse
+import json
+import shutil
+import sys
+import tempfile
+from functools import cache
+from pathlib import Path
+
+from measure import HERE, Row, machine, run
+from quality import MODELS, write_parts
+
+CHARACTERS = {"validation": 3e6, "training": 225e6}
+SEQ_LEN, BATCH = 1024, 32
+# Each optimizer's recipe, its steps, and the learning rates that it tries. AdamW's are 60 million tokens.
+SWEEPS = {"adamw": ("bf16", 1832, (7e-4, 1.4e-3, 2.8e-3)), "muon": ("tilewise", 916, (1.4e-3, 2.8e-3, 5.6e-3))}
+PARTS = [*SWEEPS, "speeds"]
+
+
+@cache
+def corpus(fp8: Path, tokenizer: str, folder: Path) -> dict[str, Path]:
+    write_parts(folder, CHARACTERS)
+    for part in CHARACTERS:
+        run(fp8, "tokenize", "--tokenizer", tokenizer, "--data", folder / f"{part}.jsonl", "--out", folder / part)
+    return {part: folder / part for part in CHARACTERS}
+
+
+def shape(model: str) -> list[object]:
+    return ["--model", MODELS / f"{model}.json", "--seq-len", SEQ_LEN, "--batch", BATCH]
+
+
+def sweep(model: str, optimizer: str, args: argparse.Namespace, folder: Path) -> Row:
+    """The validation loss at each learning rate, evaluated in `bf16`."""
+    (recipe, steps, rates), data, out = SWEEPS[optimizer], corpus(args.fp8, args.tokenizer, folder), folder / "run"
+    flags = ["--optimizer", optimizer, "--recipe", recipe, "--steps", steps, "--tokenizer", args.tokenizer]
+    flags += ["--schedule", "linear", "--min-lr", 0, "--warmup", 0.1, "--data", data["training"], "--out", out]
+    losses = {}
+    for rate in args.rates or rates:
+        run(args.fp8, "train", *shape(model), *flags, "--lr", rate)
+        validation = ["--data", data["validation"], "--seq-len", SEQ_LEN, "--recipe", "bf16", "--json"]
+        losses[str(rate)] = run(args.fp8, "eval", "--model", out / "model", *validation)[0]["loss"]
+        print(model, optimizer, rate, losses[str(rate)], flush=True)
+        shutil.rmtree(out)
+    return {"tokens": steps * SEQ_LEN * BATCH, "losses": losses}
+
+
+def speeds(model: str, args: argparse.Namespace) -> Row:
+    """Ours with the state that the sweeps have, and each way in which PyTorch can run."""
+    work = ["--model", model, "--seq", SEQ_LEN, "--batch", BATCH, "--accum", 1, "--steps", 10]
+    peers = run(sys.executable, HERE / "torch_train.py", *work, "--optimizers", "adamw,muon")
+    (ours,) = run(args.fp8, "bench", "train", *shape(model), "--optimizer", "muon", "--steps", 100, "--json")
+    return {"machine": machine("speeds"), "tokens_per_s": ours["tokens_per_s"], "peers": peers}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    everything = [f"{model}:{part}" for model in ("dense", "moe") for part in PARTS]
+    parser.add_argument("parts", nargs="*", default=everything, metavar="MODEL:PART", help=f"of {', '.join(PARTS)}")
+    parser.add_argument("--rates", type=float, nargs="+", help="learning rates to add to a sweep")
+    parser.add_argument("--fp8", type=Path, default=HERE.parent / "target/release/fp8", help="the built command")
+    parser.add_argument("--results", type=Path, default=HERE / "time_to_loss.json")
+    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M")
+    args = parser.parse_args()
+    if unknown := set(args.parts) - set(everything):
+        parser.error(f"there is no part `{min(unknown)}`")
+
+    results = json.loads(args.results.read_text()) if args.results.exists() else {}
+    with tempfile.TemporaryDirectory() as folder:
+        for model, part in (part.split(":") for part in args.parts):
+            row = speeds(model, args) if part == "speeds" else sweep(model, part, args, Path(folder))
+            if args.rates and part in SWEEPS:
+                row["losses"] = results.get(model, {}).get(part, {}).get("losses", {}) | row["losses"]
+            results.setdefault(model, {})[part] = row
+            args.results.write_text(json.dumps(results, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
