@@ -21,7 +21,7 @@ from quality import MODELS, write_parts
 CHARACTERS = {"validation": 3e6, "training": 225e6}
 SEQ_LEN, BATCH = 1024, 32
 # Each optimizer's recipe, its steps, and the learning rates that it tries. AdamW's are 60 million tokens.
-SWEEPS = {"adamw": ("bf16", 1832, (7e-4, 1.4e-3, 2.8e-3)), "muon": ("tilewise", 916, (1.4e-3, 2.8e-3, 5.6e-3))}
+SWEEPS = {"adamw": ("bf16", 1832, (7e-4, 1e-3, 1.4e-3)), "muon": ("tilewise", 1100, (2e-3, 2.8e-3, 4e-3))}
 PARTS = [*SWEEPS, "speeds"]
 
 

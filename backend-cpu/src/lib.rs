@@ -164,6 +164,9 @@ impl<const PORTABLE: bool> Backend for Cpu<PORTABLE> {
         {
             return Err(Error::unsupported("the CPU dequantizes in a pass of its own"));
         }
+        if matches!(op, Op::ThinBackward(_)) {
+            return Err(Error::unsupported("the CPU takes those two GEMMs apart"));
+        }
         let (passes, values) = passes(op, Buffer(0), 0);
         let floats = passes.iter().flatten().filter(|_| self.isa.is_some()).map(simd::workspace_floats).max();
         Ok(((), values + 4 * floats.unwrap_or(0) as u64))

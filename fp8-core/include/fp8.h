@@ -1137,6 +1137,22 @@ typedef struct Fp8HeadMaxima {
 } Fp8HeadMaxima;
 #define FP8_OP_HEAD_MAXIMA 36
 
+// The gradients of both factors of a GEMM's thin term, from one pass over that of its result. Since version 1.3.
+typedef struct Fp8ThinBackward {
+  uint64_t size;
+  // Float, `[m, n]`.
+  const Fp8View *grad_out;
+  // `[m, rank]`.
+  const Fp8View *a;
+  // `[n, rank]`.
+  const Fp8View *b;
+  // Overwritten with `grad_out b`.
+  const Fp8View *grad_a; // Written.
+  // Of either float type. `grad_out^T a` is added to it.
+  const Fp8View *grad_b; // Written.
+} Fp8ThinBackward;
+#define FP8_OP_THIN_BACKWARD 37
+
 // What a plugin exports.
 const Fp8Backend *fp8_backend(void);
 

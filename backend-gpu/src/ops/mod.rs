@@ -13,6 +13,7 @@ mod outputs;
 mod producers;
 mod rope;
 mod sinks;
+mod thin;
 mod tokens;
 
 use fp8_core::DType;
@@ -69,6 +70,7 @@ impl Sequence {
             Op::Dequantize(op) => sequence.dequantize(op)?,
             Op::Inspect(op) => sequence.inspect(op)?,
             Op::Gemm(op) => sequence.gemm(op)?,
+            Op::ThinBackward(op) => sequence.thin_backward(op)?,
             Op::SumSquares(op) => sequence.sum_squares(op)?,
             Op::AdamW(op) => sequence.adamw(op),
             Op::Nesterov(op) => sequence.nesterov(op),

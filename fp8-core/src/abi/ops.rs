@@ -693,6 +693,21 @@ declare_ops! {
         /// Above zero.
         factor: f64,
     }
+
+    /// The gradients of both factors of a GEMM's thin term, from one pass over that of its result. Since version 1.3.
+    #[since(3)]
+    ThinBackward = 37, "thin_backward" (
+        /// Float, `[m, n]`.
+        grad_out: Read,
+        /// `[m, rank]`.
+        a: Read,
+        /// `[n, rank]`.
+        b: Read,
+        /// Overwritten with `grad_out b`.
+        grad_a: Write,
+        /// Of either float type. `grad_out^T a` is added to it.
+        grad_b: Write,
+    ) {}
 }
 
 impl<V> Op<V> {

@@ -421,6 +421,13 @@ impl Op<View> {
             }
             Self::Inspect(op) => inspect(op),
             Self::Gemm(op) => gemm(op),
+            Self::ThinBackward(op) => {
+                let ([m, n], [_, rank]) = (named!(op.grad_out).float()?.dims()?, named!(op.a).dims()?);
+                named!(op.a).typed_as(&op.grad_out)?.shaped(&[m, rank])?;
+                named!(op.b).typed_as(&op.grad_out)?.shaped(&[n, rank])?;
+                named!(op.grad_a).like(&op.a)?;
+                named!(op.grad_b).float()?.shaped(&[n, rank])
+            }
             Self::SumSquares(op) => {
                 named!(op.x).float()?.dims::<1>()?;
                 named!(op.sum).one_f32()

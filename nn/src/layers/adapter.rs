@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use fp8_core::abi::{Cast, Fill, Gemm};
+use fp8_core::abi::{Cast, Fill, Gemm, ThinBackward};
 use fp8_host::{Result, Tensor};
 
 use crate::context::Context;
@@ -51,7 +51,8 @@ pub(super) type LowRank = [Tensor; 2];
 /// A backward pass that has yet to add to the gradients of `A` and `B`.
 pub(super) struct Backward {
     saved: Saved,
-    grad_y: Tensor,
+    /// Absent if the gradient of `B` is complete.
+    grad_y: Option<Tensor>,
     /// That of `X Aᵀ`.
     grad_u: Tensor,
 }
@@ -140,15 +141,22 @@ impl Saved {
         Ok(whole)
     }
 
-    /// `scale G B A`, which is its term of the input's gradient.
+    /// `scale G B A`, which is its term of the input's gradient. A dense layer adds `Gᵀ U` to that of `B` in the same pass.
     pub fn backward(self, ctx: &Context, grad_y: &Tensor) -> Result<(LowRank, Backward)> {
         let grad_u = self.room_for_u(ctx, grad_y)?;
+        let dense_u = self.u.as_ref().filter(|_| self.groups.is_none());
         for (outputs, [of_a, of_b]) in self.adapted() {
-            let (grad_y, b) = (columns(grad_y, outputs)?, transposed(&rows(&self.b, of_b)?)?);
-            ctx.exec.run(Gemm::new(&grad_y, &b, &columns(&grad_u, of_a)?).groups(self.groups.as_ref()))?;
+            let (grad_y, b, grad_u) = (columns(grad_y, outputs)?, rows(&self.b, of_b)?, columns(&grad_u, of_a)?);
+            if let Some(u) = dense_u {
+                let grad_b = rows(&ctx.params.gradient(self.parameters[1])?, of_b)?;
+                ctx.exec.run(ThinBackward::new(&grad_y, &columns(u, of_a)?, &b, &grad_u, &grad_b))?;
+            } else {
+                ctx.exec.run(Gemm::new(&grad_y, &transposed(&b)?, &grad_u).groups(self.groups.as_ref()))?;
+            }
         }
+        let grad_y = dense_u.is_none().then(|| grad_y.clone());
         let grad_u = ctx.params.scaled_for_adapters(grad_u)?;
-        Ok(([grad_u.clone(), transposed(&self.a)?], Backward { saved: self, grad_y: grad_y.clone(), grad_u }))
+        Ok(([grad_u.clone(), transposed(&self.a)?], Backward { saved: self, grad_y, grad_u }))
     }
 
     fn room_for_u(&self, ctx: &Context, tokens: &Tensor) -> Result<Tensor> {
@@ -162,7 +170,7 @@ impl Saved {
 }
 
 impl Backward {
-    /// Adds `scale Bᵀ Gᵀ X` to the gradient of `A`, and `Gᵀ U` to that of `B`.
+    /// Adds `scale Bᵀ Gᵀ X` to the gradient of `A`, and completes that of `B`.
     pub fn add_to_gradients(self, ctx: &Context, x: &Tensor) -> Result<()> {
         let Self { saved, grad_y, grad_u } = self;
         let [grad_a, grad_b] = saved.parameters.map(|matrix| ctx.params.gradient(matrix));
@@ -172,6 +180,7 @@ impl Backward {
             ctx.exec.run(Gemm::new(&left, &right, sum).groups(saved.groups.as_ref()).accumulate(true))
         };
         sum_over_tokens(&grad_u, x, &columns(&grad_a, &saved.inputs)?)?;
+        let Some(grad_y) = grad_y else { return Ok(()) };
         let u = saved.u.clone().map_or_else(|| saved.project(ctx, x), Ok)?;
         saved.adapted().try_for_each(|(outputs, [of_a, of_b])| {
             sum_over_tokens(&columns(&grad_y, outputs)?, &columns(&u, of_a)?, &rows(&grad_b, of_b)?)

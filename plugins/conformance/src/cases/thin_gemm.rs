@@ -1,6 +1,6 @@
-//! A GEMM with a thin term, as a layer with an adapter has it.
+//! A GEMM with a thin term, as a layer with an adapter has it, and that term's backward pass.
 
-use fp8_core::abi::Gemm;
+use fp8_core::abi::{Gemm, ThinBackward};
 use fp8_core::{DType, Recipe};
 
 use super::{List, by};
@@ -20,6 +20,26 @@ pub fn add(list: &mut List) {
         let name = format!("gemm/{recipe}/thin/{}/{}", if backward { "input_gradient" } else { "forward" }, by(&sizes));
         list.push(name, recipe != Recipe::Tilewise, move |rig| check(rig, recipe, sizes, backward));
     }
+    for (dtype, sizes) in [(DType::F32, [300, 584, 16]), (DType::BF16, [33, 72, 8]), (DType::F32, [20, 30, 24])] {
+        list.add(format!("thin_backward/{dtype}/{}", by(&sizes)), move |rig| gradients(rig, dtype, sizes));
+    }
+}
+
+/// The matrices are columns of wider ones, as those of one module among several are. `grad_b` has this `dtype`.
+fn gradients(rig: &mut Rig, dtype: DType, [m, n, rank]: [usize; 3]) -> Checked {
+    let mut matrix = |shape: [usize; 2]| {
+        let values = rig.normals(shape[0] * shape[1]);
+        rig.matrix(DType::BF16, shape, 8, &values)
+    };
+    let (grad_out, a, b) = (matrix([m, n])?, matrix([m, rank])?, matrix([n, rank])?);
+    let (grad_a, grad_b) = (rig.output_matrix(DType::BF16, [m, rank], 8)?, rig.normal(dtype, &[n, rank])?);
+    rig.run(ThinBackward::new(&grad_out, &a, &b, &grad_a, &grad_b))?;
+    rig.compare("grad_a", &grad_a, Tolerance::rounding(DType::BF16))?;
+    rig.compare(
+        "grad_b",
+        &grad_b,
+        Tolerance::rounding_twice(dtype).at_least(if dtype == DType::BF16 { 2e-2 } else { 1e-4 }),
+    )
 }
 
 /// The forward pass has an addend, and in the `backward` pass the second factor is a transposed view.

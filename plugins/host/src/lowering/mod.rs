@@ -5,14 +5,14 @@
 mod rope;
 mod row_weights;
 
-use fp8_core::abi::{Add, Dequantize, Dispatch, Op, Outputs, Quantize, SwiGlu, SwiGluBackward};
+use fp8_core::abi::{Add, Dequantize, Dispatch, Gemm, Op, Outputs, Quantize, SwiGlu, SwiGluBackward};
 use fp8_core::{DType, Unit};
 
 use crate::{Result, Stream, Tensor, lock};
 
 impl Stream {
     /// A producer writes its values and then quantizes them; a GEMM is followed by its addition or its SwiGLU,
-    /// and follows its thin term;
+    /// and follows its thin term, whose backward pass is two GEMMs;
     /// SwiGLU reads a dequantized copy, and leaves the quantized copy of its input to a quantizer; its passes run
     /// apart, and so do the weights of its rows; what is requantized is dequantized first; a norm finds its `rstd` anew;
     /// a loss quantizes its gradient afterwards; and RoPE runs apart from QK-norm.
@@ -31,6 +31,11 @@ impl Stream {
                 let Some(addend) = gemm.addend else { return Ok(false) };
                 self.run(gemm.addend(None))?;
                 self.run(Add::new(gemm.out, addend, gemm.out))?;
+            }
+            (Op::ThinBackward(thin), _) => {
+                let [grad_out, a, b] = [thin.grad_out, thin.a, thin.b].map(|matrix| matrix.transpose(0, 1));
+                self.run(Gemm::new(thin.grad_out, &b?, thin.grad_a))?;
+                self.run(Gemm::new(&grad_out?, &a?, thin.grad_b).accumulate(true))?;
             }
             (Op::RmsNorm(norm), _) if norm.again.is_set() => self.run(norm.again(false))?,
             (Op::Quantize(quantize), _) if quantize.requantize.is_set() => {
