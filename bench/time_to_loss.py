@@ -1,6 +1,6 @@
 """How long Muon in FP8 takes to reach the loss of AdamW in BF16, beside PyTorch. It adds to time_to_loss.json.
 
-    python bench/time_to_loss.py                 # about 15 minutes on a GPU
+    python bench/time_to_loss.py                 # about 20 minutes on a GPU
     python bench/time_to_loss.py dense:speeds    # one part of one model
 
 The losses of both optimizers are this trainer's, whose steps match PyTorch's. A side's time is its tokens over its speed, so
@@ -12,6 +12,7 @@ import json
 import shutil
 import sys
 import tempfile
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
@@ -37,19 +38,16 @@ def shape(model: str) -> list[object]:
     return ["--model", MODELS / f"{model}.json", "--seq-len", SEQ_LEN, "--batch", BATCH]
 
 
-def sweep(model: str, optimizer: str, args: argparse.Namespace, folder: Path) -> Row:
+def sweep(model: str, optimizer: str, args: argparse.Namespace, folder: Path) -> Iterator[tuple[float, float]]:
     """The validation loss at each learning rate, evaluated in `bf16`."""
     (recipe, steps, rates), data, out = SWEEPS[optimizer], corpus(args.fp8, args.tokenizer, folder), folder / "run"
     flags = ["--optimizer", optimizer, "--recipe", recipe, "--steps", steps, "--tokenizer", args.tokenizer]
     flags += ["--schedule", "linear", "--min-lr", 0, "--warmup", 0.1, "--data", data["training"], "--out", out]
-    losses = {}
+    validation = ["--data", data["validation"], "--seq-len", SEQ_LEN, "--recipe", "bf16", "--json"]
     for rate in args.rates or rates:
         run(args.fp8, "train", *shape(model), *flags, "--lr", rate)
-        validation = ["--data", data["validation"], "--seq-len", SEQ_LEN, "--recipe", "bf16", "--json"]
-        losses[str(rate)] = run(args.fp8, "eval", "--model", out / "model", *validation)[0]["loss"]
-        print(model, optimizer, rate, losses[str(rate)], flush=True)
+        yield rate, run(args.fp8, "eval", "--model", out / "model", *validation)[0]["loss"]
         shutil.rmtree(out)
-    return {"tokens": steps * SEQ_LEN * BATCH, "losses": losses}
 
 
 def speeds(model: str, args: argparse.Namespace) -> Row:
@@ -73,13 +71,22 @@ def main() -> None:
         parser.error(f"there is no part `{min(unknown)}`")
 
     results = json.loads(args.results.read_text()) if args.results.exists() else {}
+
+    def record(model: str, part: str, row: Row) -> None:
+        print(model, part, json.dumps(row), flush=True)
+        results.setdefault(model, {})[part] = row
+        args.results.write_text(json.dumps(results, indent=1) + "\n")
+
     with tempfile.TemporaryDirectory() as folder:
         for model, part in (part.split(":") for part in args.parts):
-            row = speeds(model, args) if part == "speeds" else sweep(model, part, args, Path(folder))
-            if args.rates and part in SWEEPS:
-                row["losses"] = results.get(model, {}).get(part, {}).get("losses", {}) | row["losses"]
-            results.setdefault(model, {})[part] = row
-            args.results.write_text(json.dumps(results, indent=1) + "\n")
+            if part == "speeds":
+                record(model, part, speeds(model, args))
+                continue
+            tokens, earlier = SWEEPS[part][1] * SEQ_LEN * BATCH, results.get(model, {}).get(part, {})
+            losses = earlier["losses"] if args.rates and earlier.get("tokens") == tokens else {}
+            for rate, loss in sweep(model, part, args, Path(folder)):
+                losses[str(rate)] = loss
+                record(model, part, {"tokens": tokens, "losses": losses})
 
 
 if __name__ == "__main__":

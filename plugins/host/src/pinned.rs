@@ -15,7 +15,7 @@ use crate::tensor::packed_view;
 use crate::{Call, Device, Entry, Error, ErrorKind, MemoryUse, Pending, Result, Stream, Tensor};
 
 /// The size of the copies that time a link, and their number.
-const SAMPLE_BYTES: usize = 16 << 20;
+const SAMPLE_BYTES: usize = 64 << 20;
 const SAMPLES: usize = 3;
 
 #[doc(hidden)]

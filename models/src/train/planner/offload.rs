@@ -24,7 +24,7 @@ const LEAST_FURTHER_GAIN: f64 = 0.01;
 const SMALLEST_STATE: u64 = 32;
 /// The share of a step above which a run is told what the copies of its state take.
 const NOTABLE_SHARE: f64 = 0.1;
-/// The bytes a second that PCIe 5 is sure to move in both directions at once. Each earlier generation has half.
+/// The bytes a second that PCIe 5 moves in both directions at once. Each earlier generation has half.
 const PCIE_5: f64 = 48e9;
 const EARLIER_GENERATIONS: f64 = 4.0;
 /// The peak in BF16 of the H100, whose clock plans go by. Cards with less than half of it mostly have PCIe 4.
@@ -195,7 +195,7 @@ impl Planner<'_, '_> {
             false => device.link_rate()?.map(|rate| if device.info().host_memory.is_set() { PCIE_5 } else { rate }),
         };
         let generations_behind =
-            |rate: f64| ((2.0 * (PCIE_5 / rate).log2()).ceil() / 2.0).clamp(0.0, EARLIER_GENERATIONS);
+            |rate: f64| ((4.0 * (PCIE_5 / rate).log2()).round() / 4.0).clamp(0.0, EARLIER_GENERATIONS);
         let most_behind = self.most_of_any_rank(reached.map_or(f64::INFINITY, generations_behind))?;
         Ok(most_behind.is_finite().then(|| PCIE_5 / most_behind.exp2()))
     }

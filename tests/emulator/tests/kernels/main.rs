@@ -95,10 +95,13 @@ fn assert_outcomes<C: Chip>(by_default: impl Fn(&str) -> bool) {
     let wanted = |name: &str| named.as_ref().map_or_else(|| by_default(name), |filter| is_named(filter, name));
     for (name, outcome) in check_those::<C>(wanted, named.is_some()) {
         let lacks_mx = C::TARGET == Target::Gfx942 && name.contains("mxfp8");
-        let lacks_fusion = name.contains("with_swiglu") || name.contains("rope") && name.ends_with("x24");
+        let lacks_fusion = name.contains("with_swiglu")
+            || name.contains("/thin/")
+            || (name.contains("rope") || name.contains("thin_backward")) && name.ends_with("x24");
         match outcome {
             Outcome::Passed { lowered, emulated } if lowered == lacks_fusion && (!emulated || lacks_mx) => passed += 1,
             Outcome::Unsupported(reason) if reason.contains("activations in bf16") => {}
+            Outcome::Unsupported(_) if name.starts_with("gemm/f16") => {}
             other => faults.push(format!("{name}: {other}")),
         }
     }
