@@ -181,7 +181,11 @@ impl Source {
             entries.push(Entry { source: original.into(), ..copy });
         }
         for tensor in self.carried()? {
-            let form = if tensor.dtype() == Dtype::F32 && tensor.shape.len() == 1 { Form::F32 } else { Form::Bf16 };
+            let form = if tensor.dtype() == Dtype::F32 && (tensor.shape.len() == 1 || plain == Form::F32) {
+                Form::F32
+            } else {
+                Form::Bf16
+            };
             let rows = interleaved_rows(&self.config, tensor.name, tensor.shape[0]);
             entries.push(Entry { rows, ..Entry::new(tensor.name, tensor.shape.into(), form) });
         }

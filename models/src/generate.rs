@@ -43,26 +43,26 @@ impl Model<'_> {
     ///
     /// When the text outgrows the model's context, the model goes on from the latter half of that context.
     pub fn generate(&self, prompt: &str, sampling: Sampling, write: impl FnMut(&str)) -> Result<usize> {
-        self.continue_ids(self.source.tokenizer.encode(prompt)?, None, sampling, write)
+        self.continue_ids(self.source.tokenizer.encode(prompt)?, Vec::new(), sampling, write)
     }
 
     /// The same for the assistant's answer to `messages`, each a role with its text.
     pub fn answer(&self, messages: &[(&str, &str)], sampling: Sampling, write: impl FnMut(&str)) -> Result<usize> {
         let format = ChatFormat::new(&self.source.tokenizer)?;
-        self.continue_ids(format.prompt(&Chat::of(messages))?, format.end_of_turn(), sampling, write)
+        self.continue_ids(format.prompt(&Chat::of(messages))?, format.stop_tokens(), sampling, write)
     }
 
     fn continue_ids(
         &self,
         prompt: Vec<u32>,
-        end: Option<u32>,
+        ends: Vec<u32>,
         sampling: Sampling,
         mut write: impl FnMut(&str),
     ) -> Result<usize> {
         if !(sampling.temperature >= 0.0 && sampling.temperature.is_finite()) {
             refuse!("{TEMPERATURE} must be 0 or more, not {}", sampling.temperature);
         }
-        let (tokenizer, stops) = (&self.source.tokenizer, self.source.stop_tokens()?);
+        let (tokenizer, stops) = (&self.source.tokenizer, [self.source.stop_tokens()?, ends].concat());
         let mut text = within_vocabulary(prompt.into_iter().map(i128::from), self.source.config.vocab)?;
         if text.is_empty() {
             // A document begins where another has ended.
@@ -91,7 +91,7 @@ impl Model<'_> {
         };
         for _ in 0..sampling.tokens {
             let token = sample(&reader.next_logits(&text)?[..choices], sampling.temperature, random.random())?;
-            if stops.contains(&token) || end == Some(token) {
+            if stops.contains(&token) {
                 break;
             }
             text.push(token);

@@ -49,7 +49,8 @@ pub(crate) fn name_experts(checkpoint: &mut Checkpoint, config: &ModelConfig) {
     let Some(names) = config.expert_blocks().next().map(|(_, experts)| experts.names) else { return };
     let [usual, own] = [FeedForwardNames::USUAL.module, names.module].map(|module| format!(".{module}."));
     checkpoint.rename(|name| name.replace(&usual, &own));
-    for (layer, _) in config.expert_blocks() {
+    let predicting = config.layers()..config.layers() + config.prediction_layers;
+    for layer in config.expert_blocks().map(|(layer, _)| layer).chain(predicting) {
         let experts = format!("model.layers.{layer}{own}experts");
         if config.stacks_experts() {
             stacks::take_apart(checkpoint, &experts);
@@ -127,7 +128,9 @@ pub(crate) fn check(
     if predicting > 0 {
         progress.note(&match config.carries_prediction_layers() {
             true => {
-                format!("{predicting} tensors for multi-token prediction are not trained, and are saved as they are")
+                format!(
+                    "{predicting} tensors for multi-token prediction are not used, and are carried into what is saved"
+                )
             }
             false => {
                 format!("skipped {predicting} tensors for multi-token prediction, which have the earlier vocabulary")

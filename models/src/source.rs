@@ -206,13 +206,14 @@ impl Source {
         Ok(())
     }
 
-    /// Makes generation stop at the token that ends the assistant's turn, also in what is saved. A model that is to
-    /// learn chats needs this, as one that was trained on text stops only at the end of a document. If that token's
+    /// Makes generation stop at the tokens that end the assistant's turn and its calls, also in what is saved. A model that is
+    /// to learn chats needs this, as one that was trained on text stops only at the end of a document. If the first token's
     /// rows are untrained, they start from those of the token at which the model does stop, unless only adapters
     /// are saved.
     #[doc(hidden)]
     pub fn stop_after_turns(&mut self, progress: &mut dyn Progress) -> Result<()> {
-        let Some(end) = ChatFormat::new(&self.tokenizer)?.end_of_turn() else { return Ok(()) };
+        let format = ChatFormat::new(&self.tokenizer)?;
+        let (Some(end), learned) = (format.end_of_turn(), format.stop_tokens()) else { return Ok(()) };
         let stops = self.own_end_tokens()?;
         if let (Some(checkpoint), Some(&trained), false) = (&mut self.checkpoint, stops.first(), stops.contains(&end))
             && untrained::lacks(checkpoint, &self.config, end, trained)?
@@ -227,8 +228,10 @@ impl Source {
                 progress.note(&format!("{problem}, which starts as a copy of {:?}", other?));
             }
         }
-        if !self.config.end_tokens.contains(&end) {
-            self.config.end_tokens.push(end);
+        for token in learned {
+            if !self.config.end_tokens.contains(&token) {
+                self.config.end_tokens.push(token);
+            }
         }
         if let (Some(path), Some(checkpoint)) = (self.generation_config(), &mut self.checkpoint) {
             let mut keys = files::read_json(&path)?;

@@ -21,8 +21,10 @@ def main(chat: Path, corpus: Path) -> None:
     tokenizer: Any = PreTrainedTokenizerFast.from_pretrained(corpus)
     ids, learned = (np.load(corpus / f"{name}.npy").tolist() for name in ["tokens", "learned"])
     theirs = tokenizer.apply_chat_template(json.loads(chat.read_text())["messages"], return_dict=True)["input_ids"]
-    # A template that ends no turn gets the token that would begin the next.
-    if ids not in (theirs, [*theirs, ids[-1]]):
+    if tokenizer.decode(theirs).startswith("[gMASK]"):
+        # GLM's template ends no turn, so a chat gets the token that would begin the next.
+        theirs.append(tokenizer.convert_tokens_to_ids("<|user|>"))
+    if ids != theirs:
         sys.exit(f"{corpus}: {tokenizer.decode(ids)!r} is not {tokenizer.decode(theirs)!r}")
     stretches = groupby(zip(ids, learned, strict=True), key=lambda token: token[1])
     print(json.dumps([tokenizer.decode([id for id, _ in tokens]) for counts, tokens in stretches if counts]))

@@ -59,9 +59,9 @@ def judge(tokenizer: Any, result: dict[str, Any]) -> str:
         text = render(tokenizer, messages, chat["tools"])
         if text is None:
             continue
-        if ours in (text + "<|user|>", text + "<|observation|>"):
+        if text.startswith("[gMASK]") and messages[-1]["role"] == "assistant":
             # GLM's templates end no turn, and it stops with the token that begins the next.
-            text = ours
+            text += "<|observation|>" if messages[-1].get("tool_calls") else "<|user|>"
         if text == ours and SPELLED in text:
             return "the same text, with a spelled token as text"
         if text == ours:

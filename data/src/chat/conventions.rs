@@ -30,7 +30,9 @@ pub(super) struct Conventions {
     pub control_tokens: BTreeSet<u32>,
     /// The token that ends the last answer of a chat.
     pub end_of_turn: Option<u32>,
-    /// That one, and those that end an earlier answer or a call.
+    /// The one at which it stops after its tool calls, if that is another.
+    pub end_of_calls: Option<u32>,
+    /// Those two, and the one that ends an earlier answer.
     pub end_tokens: Vec<u32>,
     /// For a template that ends no turn, as GLM's: the tokens that begin the user's turn and a tool's. The model stops
     /// with those, so a chat gets one after its last answer.
@@ -72,10 +74,10 @@ impl Conventions {
         let mut end_tokens: Vec<_> = end_of_turn.into_iter().chain(shared.or(earlier.first().copied())).collect();
         let called = prober.calls(1, None);
         let after_call = prober.added(called.as_deref().map_or("", |text| after(text, ARGUMENT)))?;
-        let mut next_turns = None;
+        let (mut next_turns, mut end_of_calls) = (None, None);
         if let Some(user) = next_user {
             let tool = prober.after_calls(called.as_deref()).unwrap_or(user);
-            end_tokens.push(tool);
+            end_of_calls = Some(tool).filter(|&tool| tool != user);
             next_turns = Some([user, tool].map(|id| text_of(&id).cloned().unwrap_or_default()));
         } else if !after_call.iter().any(|id| end_tokens.contains(id)) {
             // A token that also comes between two calls ends only a call.
@@ -83,8 +85,9 @@ impl Conventions {
             let between_calls = prober
                 .added(twice.split(ARGUMENT).nth(1).filter(|_| twice.matches(ARGUMENT).count() > 1).unwrap_or(""))?;
             let last = after_call.last().filter(|id| !between_calls.contains(id)).copied();
-            end_tokens.extend(tokenizer.end().filter(|end| after_call.contains(end)).or(last));
+            end_of_calls = tokenizer.end().filter(|end| after_call.contains(end)).or(last);
         }
+        end_tokens.extend(end_of_calls);
 
         let reads = |key: &&str| {
             let mut reasoned = answer.clone();
@@ -112,6 +115,7 @@ impl Conventions {
             patterns,
             control_tokens,
             end_of_turn,
+            end_of_calls,
             end_tokens,
             next_turns,
             header: header.to_owned(),

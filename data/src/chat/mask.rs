@@ -102,8 +102,8 @@ impl<'a> Masker<'a> {
         let mut ends = rest.filter(|&at| ends_turn(&tokens[at])).peekable();
         if ends.peek().is_none() {
             return Err(format!(
-                "the chat template follows the assistant's turn with {:?}, and not with a special token, so the model \
-                 would not learn to stop; give a {CHAT_TEMPLATE} that does",
+                "the chat template follows the assistant's turn with {:?}, and not with a token at which the model \
+                 stops, so it would not learn to stop; give a {CHAT_TEMPLATE} that does",
                 format!("{:.20}", &text[said.end..])
             ));
         }

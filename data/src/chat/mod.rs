@@ -76,6 +76,11 @@ impl<'a> ChatFormat<'a> {
         self.conventions.end_of_turn
     }
 
+    /// That one, and any other with which it ends its tool calls.
+    pub fn stop_tokens(&self) -> Vec<u32> {
+        self.end_of_turn().into_iter().chain(self.conventions.end_of_calls).collect()
+    }
+
     /// Takes the first form of the chat of which the template keeps everything.
     pub(crate) fn encode(&self, chat: &Chat) -> Result<Encoded> {
         if self.tokenizer.edition().is_first() {

@@ -162,8 +162,11 @@ fn the_published_template_of_each_teaches_the_answers_and_where_to_stop() {
         sandbox.write("shape.json", shape.to_string());
         sandbox.fp8(&format!("train --model shape.json --data {name} --steps 1 --out {name}-run")).exits(0);
         let ends = &sandbox.json(&format!("{name}-run/model/config.json"))["eos_token_id"];
-        let last_end = ends.as_array().and_then(|all| all.last()).unwrap_or(ends);
-        assert_eq!(last_end, tokens.iter().find(|(token, _)| *token == stop).unwrap().1, "{name}");
+        let after_calls =
+            [("gptoss", "<|call|>"), ("glm4moe", "<|observation|>")].into_iter().filter(|(own, _)| *own == name);
+        let id_of = |stop: &str| json!(tokens.iter().find(|(token, _)| *token == stop).unwrap().1);
+        let stops: Vec<_> = [stop].into_iter().chain(after_calls.map(|(_, stop)| stop)).map(id_of).collect();
+        assert!(ends.as_array().map_or(std::slice::from_ref(ends), Vec::as_slice).ends_with(&stops), "{name}: {ends}");
     }
     let arguments = [&["chat.jsonl"][..], &TEMPLATES.map(|(name, ..)| name)].concat();
     let learned = json_lines(&python(&sandbox, "learned_texts.py", &arguments));

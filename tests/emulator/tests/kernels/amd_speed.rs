@@ -8,7 +8,7 @@ use std::{env, fs};
 
 use fp8_backend_gpu::{Kernel, Plan, Platform};
 use fp8_backend_rocm::{MfmaGemm, launch_attention};
-use fp8_core::abi::{Attention, AttentionBackward, Gemm, Op, Outputs, View};
+use fp8_core::abi::{Activation, Attention, AttentionBackward, Gemm, Op, Outputs, View};
 use fp8_core::{DType, Recipe};
 use fp8_emulator::Target;
 use serde_json::Value;
@@ -128,7 +128,11 @@ fn gemms_of_training(target: Target, recipe: Recipe, grouped: bool) -> Vec<(&'st
     if let Some(product) = products.forward.filter(|product| product.a.scaling.unit.columns > 0) {
         let kept = quantized(target, Recipe::Tilewise.products().forward.unwrap().a, square);
         let outputs = Outputs { rows: Some(quantized(target, product.a, &[4096, 2048])), ..Outputs::default() };
-        all.push(("swiglu", forward.swiglu(true).scratch(true).image(Some(kept)).outputs(outputs)));
+        let swiglu = forward.swiglu(true).scratch(true).image(Some(kept)).outputs(outputs);
+        all.push(("swiglu", swiglu));
+        // Gemma's gate is dense, and gpt-oss's grouped.
+        let other = if grouped { ("clamped_swiglu", Activation::CLAMPED) } else { ("geglu", Activation::GELU) };
+        all.extend((recipe == Recipe::Tilewise).then(|| (other.0, swiglu.activation(other.1))));
     }
     all
 }
@@ -202,22 +206,27 @@ fn attention_keeps_the_matrix_units_busy() {
     let heads = |count, size| plain(DType::BF16, &[1, 8192, count, size]);
     let (sums, table) = (plain(DType::F32, &[1, 32, 8192]), plain(DType::I32, &[9]));
     for (target, least) in [(Target::Gfx942, 0.8), (Target::Gfx950, 0.65)] {
-        for (size, value_size, documents) in [
-            (128, 128, None),
-            (128, 128, Some(table)),
-            (192, 128, None),
-            (192, 128, Some(table)),
-            (64, 64, None),
-            (64, 64, Some(table)),
-        ] {
+        let unwindowed = [[128, 128], [192, 128], [64, 64]].map(|sizes| [(sizes, None, 0), (sizes, Some(table), 0)]);
+        let windowed = [
+            ([128, 128], None, 4096),
+            ([128, 128], Some(table), 4096),
+            ([64, 64], None, 128),
+            ([64, 64], Some(table), 128),
+        ];
+        for ([size, value_size], documents, window) in unwindowed.into_iter().flatten().chain(windowed) {
             let [q, k, v, out] = [heads(32, size), heads(8, size), heads(8, value_size), heads(32, value_size)];
-            let forward = Attention::new(q, k, v, out, sums).documents(documents).into();
-            let backward = AttentionBackward::new(q, k, v, out, sums, out, q, k, v).documents(documents).into();
+            let forward = Attention::new(q, k, v, out, sums).documents(documents).window(window).into();
+            let backward =
+                AttentionBackward::new(q, k, v, out, sums, out, q, k, v).documents(documents).window(window).into();
             for (op, index) in [(forward, 0), (backward, 1)] {
                 let kernel =
                     &Listing::of(target, |runtime| Plan::with_own(runtime, &op, launch_attention)).unwrap()[index];
-                let name = format!("{}-{size}{}", kernel.name(), if documents.is_some() { "-documents" } else { "" });
+                let masks = [documents.map_or("", |_| "-documents"), if window > 0 { "-window" } else { "" }].concat();
+                let name = format!("{}-{size}{masks}", kernel.name());
                 for &compiler in Compiler::all(target) {
+                    if window > 0 && !crate::is_taken_by(target, &format!("{name} {compiler:?}")) {
+                        continue;
+                    }
                     let figures = Figures::of(&name, kernel, target, compiler);
                     figures.assert_within("drains_in_loop", 0.0, 0.0);
                     figures.assert_within("drains_between_stores", 0.0, 0.0);

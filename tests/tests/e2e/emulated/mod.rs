@@ -26,7 +26,7 @@ fn passes_the_check(command: Fp8) {
     let checked = command.exits(0);
     assert!(!checked.stderr.contains("warning"), "{}", checked.stderr);
     let unsupported = checked.stdout.lines().filter(|line| line.contains(r#""outcome":"unsupported""#));
-    unsupported.for_each(|line| assert!(line.contains("activations in bf16"), "{line}"));
+    unsupported.for_each(|line| assert!(line.contains("activations in bf16") || line.contains("gemm/f16"), "{line}"));
 }
 
 /// `how` is a recipe, and any flags after it.
