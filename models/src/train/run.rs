@@ -223,8 +223,10 @@ impl Trainer<'_> {
 
     /// What the step has measured. One that was skipped is measured now, to find where it went wrong.
     pub(super) fn health(&self, step: u64, outcome: &mut Outcome) -> Result<Option<Health>> {
-        let replays = outcome.was_skipped() && self.settings.health_every > 0;
-        let operands = outcome.readings.take().map(Ok).or_else(|| replays.then(|| self.replay())).transpose()?;
+        if outcome.was_skipped() && outcome.readings.is_none() && self.settings.health_every > 0 {
+            self.replay(outcome)?;
+        }
+        let operands = outcome.readings.take();
         Ok(operands.map(|operands| Health {
             step,
             operands,

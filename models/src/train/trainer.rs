@@ -284,12 +284,14 @@ impl<'a> Trainer<'a> {
     }
 
     /// Computes the gradients of the last step again, which must have been skipped, to measure its operands.
-    pub(super) fn replay(&self) -> Result<Vec<Reading>> {
+    pub(super) fn replay(&self, outcome: &mut Outcome) -> Result<()> {
         let (stream, probe) = (self.model.stream(), self.probe());
         stream.run(Fill::new(&self.results.vector))?;
         self.sum_gradients(self.settings.grad_accum, Some(&probe))?;
         let read = stream.download::<f32>(&self.results.vector)?;
-        Ok(probe.readings(self.model.store(), self.model.ranks(), self.results.probe.of(&read))?)
+        outcome.readings =
+            Some(probe.readings(self.model.store(), self.model.ranks(), self.results.probe.of(&read))?);
+        self.max_logits(&read).map(|max_logits| outcome.max_logits = max_logits)
     }
 
     fn probe(&self) -> Probe {

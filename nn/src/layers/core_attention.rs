@@ -96,7 +96,8 @@ impl CoreAttention {
         let spare = dq.slice(3, 0..value_size.min(dq.shape()[3]))?;
         let forward = Attention::new(&q, &k, &v, &spare, &log_sum_exp).scale(self.scale);
         let first_head = self.first_head + earlier_heads + parallel.own_queries().start;
-        ctx.exec.watch_logits(forward.documents(documents.as_ref()).window(self.window_over(&k)), first_head)?;
+        let forward = forward.documents(documents.as_ref()).window(self.window_over(&k));
+        ctx.exec.watch_logits(forward, first_head, self.sinks.is_some())?;
         let op = AttentionBackward::new(&q, &k, &v, &context, &log_sum_exp, &grad_context, &dq, &dk, &dv);
         ctx.exec.run(op.scale(self.scale).documents(documents.as_ref()).window(self.window_over(&k)))?;
         if let Some(sinks) = &self.sinks {

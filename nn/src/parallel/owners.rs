@@ -2,7 +2,7 @@
 //! that hold a part of it.
 //!
 //! Matrices of one shape go together, in rounds. An expert is owned by a rank that has it already, and the others are
-//! dealt to all ranks of their pipeline stage.
+//! dealt to all ranks of their pipeline stage. Its first rank thus has the most of each shape, and stands for all in a plan.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -60,15 +60,15 @@ pub fn rounds(layout: &Layout, placement: &Placement, most: impl Fn([usize; 2]) 
             kinds.entry(([part.shape[0], part.shape[1]], is_expert)).or_default().push(part);
         }
     }
-    let (mesh, mut dealt, mut rounds) = (&placement.mesh, 0, Vec::new());
+    let (mesh, mut rounds) = (&placement.mesh, Vec::new());
     for ((shape, is_expert), matrices) in kinds {
         let (mut owned, mut of_holder) = (vec![Vec::new(); mesh.stage.count()], vec![0; mesh.expert.count()]);
-        for matrix in &matrices {
+        for (number, matrix) in matrices.iter().enumerate() {
             let owner = if is_expert {
                 let holder = placement.holder_of_expert(matrix.parameter, &matrix.range);
                 holder + mesh.expert.count() * (take_turn(&mut of_holder[holder]) % mesh.expert_replicate.count())
             } else {
-                take_turn(&mut dealt) % mesh.stage.count()
+                number % mesh.stage.count()
             };
             owned[owner].push(matrix);
         }

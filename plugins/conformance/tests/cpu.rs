@@ -1,5 +1,5 @@
-//! Every path of the CPU backend passes every case in both flavors, and as it is written but for RoPE's fusions
-//! and requantizing.
+//! Every path of the CPU backend passes every case in both flavors, and as it is written but for RoPE's fusions,
+//! a thin term's backward pass and requantizing.
 
 use std::collections::HashSet;
 
@@ -17,7 +17,8 @@ fn open<B: fp8_sdk::Backend>(flavor: Flavor) -> Device {
 }
 
 fn is_lowered(name: &str) -> bool {
-    name.starts_with("norm_rope") || name.starts_with("rope_backward") || name.contains("/requantize/")
+    ["norm_rope", "rope_backward", "thin_backward"].iter().any(|op| name.starts_with(op))
+        || name.contains("/requantize/")
 }
 
 fn check(device: &Device, heavy: bool) {

@@ -18,9 +18,10 @@ fn assert_conforms(plugin: &Path, prefix: &str) {
         Checker::new(&unsafe { Backend::load(plugin) }.unwrap().open(0, &Default::default()).unwrap()).unwrap();
     for case in cases().iter().filter(|case| !case.is_heavy() && case.name().starts_with(prefix)) {
         // The fast path runs these fusions as their parts, each of which it has in SIMD.
-        let lowered = ["norm_rope/", "rope_backward/", "quantize/requantize/", "dispatch/requantize/"]
-            .iter()
-            .any(|op| case.name().starts_with(op));
+        let lowered =
+            ["norm_rope/", "rope_backward/", "thin_backward/", "quantize/requantize/", "dispatch/requantize/"]
+                .iter()
+                .any(|op| case.name().starts_with(op));
         assert_eq!(checker.run(case), Outcome::Passed { lowered, emulated: false }, "{case:?}");
     }
 }

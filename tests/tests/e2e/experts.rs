@@ -133,7 +133,7 @@ fn the_layers_that_predict_further_tokens_are_carried_through_and_no_others_are(
     edit(&sandbox, "deepseek", "model.layers.1.eh_proj.weight", Some(projection));
     let train = "train --model deepseek --data tokens.npy --seq-len 8 --steps 4 --save-every 1 --keep 1 --stop-at 1";
     let notes = sandbox.fp8(&format!("{train} --out run")).exits(0).stderr;
-    assert!(notes.contains("51 tensors for multi-token prediction are not trained"), "{notes}");
+    assert!(notes.contains("51 tensors for multi-token prediction are not used"), "{notes}");
     // This run removes the checkpoint that it reads them from.
     sandbox.fp8("train --resume --out run").exits(0);
     assert!(!sandbox.path("run/checkpoints/step-00000001").exists());

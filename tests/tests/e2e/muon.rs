@@ -1,6 +1,7 @@
 //! `--optimizer muon` and `--qk-clip`.
 
 use fp8_tests::{Sandbox, json_lines, number};
+use safetensors::SafeTensors;
 use serde_json::{Value, json};
 
 use crate::outside::python;
@@ -66,16 +67,33 @@ fn muon_resumes_bit_for_bit_and_keeps_no_second_moments_of_its_matrices() {
     );
 }
 
+/// Without its bias correction, a step of these betas would be three to six times as long.
 #[test]
-fn adamw_after_muon_starts_the_moments_of_the_matrices_anew() {
+fn adamw_after_muon_starts_anew_also_across_a_resume() {
     let sandbox = Sandbox::default();
-    sandbox.fp8(&format!("train --model llama {SETUP} --optimizer muon --steps 2 --out first")).exits(0);
-    sandbox.fp8("train --init-from first --optimizer adamw --steps 1 --out second").exits(0);
-    let [first, second] =
-        ["first", "second"].map(|kind| sandbox.tensors(&format!("second/checkpoints/step-00000001/{kind}_moments")));
-    // From zero, one step leaves a tenth of the gradient, and a twentieth of its square.
-    let is_fresh = |name: &str| first[name].iter().zip(&second[name]).all(|(m, v)| (5.0 * m * m - v).abs() <= 1e-4 * v);
-    assert!(is_fresh("model.layers.1.mlp.up_proj.weight") && !is_fresh("model.norm.weight"));
+    let flags = format!("{SETUP} --betas 0.9,0.999");
+    sandbox.fp8(&format!("train --model llama {flags} --optimizer muon --steps 5 --out first")).exits(0);
+    sandbox.fp8("train --init-from first --optimizer adamw --steps 3 --stop-at 1 --out phase").exits(0);
+    sandbox.fp8("train --resume --out phase").exits(0);
+    sandbox.fp8(&format!("train --model first/model {flags} --steps 3 --out fresh")).exits(0);
+    assert!(sandbox.tensors("phase/model") == sandbox.tensors("fresh/model"));
+}
+
+#[test]
+fn qk_clip_takes_no_sink_for_a_logit() {
+    let sandbox = Sandbox::default();
+    sandbox.add_model("gpt_oss");
+    sandbox.add_tokens("gpt_oss");
+    let mut file = sandbox.read("gpt_oss/model.safetensors");
+    let (header, tensors) = SafeTensors::read_metadata(&file).unwrap();
+    let (start, end) = tensors.info("model.layers.0.self_attn.sinks").unwrap().data_offsets;
+    // It is 25 in BF16.
+    file[8 + header..][start..end].as_chunks_mut().0.fill(0x41C8u16.to_le_bytes());
+    sandbox.write("gpt_oss/model.safetensors", file);
+    for qk_clip in [0, 20] {
+        sandbox.fp8(&format!("train --model gpt_oss {SETUP} --steps 2 --qk-clip {qk_clip} --out {qk_clip}")).exits(0);
+    }
+    assert!(sandbox.tensors("0/model") == sandbox.tensors("20/model"));
 }
 
 #[test]

@@ -36,6 +36,9 @@ pub(crate) struct Manifest {
     pub step: u64,
     /// Those of them and of earlier phases that were not skipped, which fix AdamW's correction and the rounding.
     pub updates: u64,
+    /// Those that AdamW's correction does not count, since its moments started from zero after them.
+    #[serde(default)]
+    pub updates_before_restart: u64,
     pub run: RunIdentity,
     /// The run's factor on the auxiliary loss, which stays its default. The saved model alone would have another.
     #[serde(default)]
@@ -204,7 +207,9 @@ mod tests {
         let data = Fingerprint { tokens: 9, crc32c: 1, held_out_documents: 0, edition: Default::default() };
         let run =
             RunIdentity { seq_len: 4, global_batch: 1, seed: 0, shuffle: true, data, blend: None, earlier_updates: 0 };
-        Manifest { version, step: 3, updates: 3, run, aux_loss: 0.0, best: None, files }.write(folder.path()).unwrap();
+        Manifest { version, step: 3, updates: 3, updates_before_restart: 0, run, aux_loss: 0.0, best: None, files }
+            .write(folder.path())
+            .unwrap();
         folder
     }
 

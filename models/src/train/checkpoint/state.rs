@@ -44,6 +44,7 @@ impl TrainingState {
     ) -> Result<JointWrite> {
         let (ranks, updates, aux_loss) =
             (trainer.model.ranks().clone(), trainer.optimizer.updates, trainer.settings.aux_loss);
+        let updates_before_restart = trainer.optimizer.updates_before_restart;
         let fill = |output: &mut Output| {
             trainer.model.write(output.enter(trainer.model.folder_name()), progress)?;
             for (name, state) in trainer.optimizer.state(trainer.model.store()) {
@@ -54,7 +55,8 @@ impl TrainingState {
         write_jointly(folder, backlog, &ranks, fill, move |folder, files| {
             // A lost log is no reason to lose the checkpoint too.
             let _ = metrics.sync_data();
-            Manifest { version: manifest::VERSION, step, updates, run, aux_loss, best, files }.write(folder)
+            Manifest { version: manifest::VERSION, step, updates, updates_before_restart, run, aux_loss, best, files }
+                .write(folder)
         })
     }
 
@@ -86,8 +88,10 @@ impl TrainingState {
         if trained.as_ref().is_none_or(|weights| weights.folder() != self.model()) {
             return Err(Error::in_file(&self.folder, "resumes only in a trainer made from `RunFolder::source`"));
         }
-        self.restore_moments(trainer, progress)?;
-        trainer.optimizer.updates = self.manifest.updates;
+        let Manifest { updates, updates_before_restart, .. } = self.manifest;
+        let has_restarted = self.restore_moments(trainer, progress)?;
+        trainer.optimizer.updates = updates;
+        trainer.optimizer.updates_before_restart = if has_restarted { updates } else { updates_before_restart };
         // A run that changes its recipe to delayed scaling begins without a history.
         if self.has_subfolder(AMAXES) {
             let saved = Checkpoint::open(&self.folder.join(AMAXES))?;
@@ -102,30 +106,28 @@ impl TrainingState {
         Ok(())
     }
 
-    /// A weight that lacks one of its moments starts without the other too: it was frozen, or has gone from Muon to AdamW.
-    fn restore_moments(&self, trainer: &Trainer, progress: &mut dyn Progress) -> Result<()> {
-        let mut kinds = Vec::new();
-        for (name, moments) in trainer.optimizer.state(trainer.model.store()) {
+    /// Says whether AdamW starts anew. It does if one of its weights lacks moments, as one does that was frozen or Muon's:
+    /// all of them share one bias correction.
+    fn restore_moments(&self, trainer: &Trainer, progress: &mut dyn Progress) -> Result<bool> {
+        let open = |name: &str| -> Result<_> {
             // Under Muon, adapters have no second moments at all.
             let mut saved = self.has_subfolder(name).then(|| Checkpoint::open(&self.folder.join(name))).transpose()?;
-            saved.iter_mut().try_for_each(|saved| pretrained::grow(saved, &trainer.model.source.config))?;
-            kinds.push((moments, saved));
-        }
-        let needs: Vec<_> = (kinds.iter())
-            .map(|(moments, saved)| {
-                let parameters = trainer.model.store().layout.parameters();
-                (parameters.filter(|&parameter| moments.placement.includes(parameter)).collect::<HashSet<_>>(), saved)
-            })
-            .collect();
-        let is_whole = |part: &Part| {
-            let mut needed = needs.iter().filter(|(parameters, _)| parameters.contains(&part.parameter));
-            needed.all(|(_, saved)| saved.as_ref().is_some_and(|saved| saved.has(part.name)))
+            saved.iter_mut().try_for_each(|saved| pretrained::grow(saved, &trainer.model.source.config)).map(|()| saved)
         };
-        for (moments, saved) in &kinds {
-            let state = Weights::of_state(&trainer.model.replica, *moments);
-            saved.iter().try_for_each(|saved| state.load_state(saved, is_whole, progress))?;
+        let [(first_name, first), (second_name, second)] = trainer.optimizer.state(trainer.model.store());
+        let (saved_first, saved_second) = (open(first_name)?, open(second_name)?);
+        let of_adamw = |part: &Part| second.placement.includes(part.parameter);
+        let is_new = |part: &Part| saved_second.as_ref().is_none_or(|saved| !saved.has(part.name));
+        let restarts = trainer.model.store().layout.parts().iter().any(|part| of_adamw(part) && is_new(part));
+        if restarts {
+            progress.note("some weights have no moments of AdamW in the checkpoint, so AdamW starts anew for all");
         }
-        Ok(())
+        for (moments, saved) in [(first, saved_first), (second, saved_second)] {
+            let Some(saved) = saved else { continue };
+            let goes_on_with = |part: &Part| saved.has(part.name) && !(restarts && of_adamw(part));
+            Weights::of_state(&trainer.model.replica, moments).load_state(&saved, goes_on_with, progress)?;
+        }
+        Ok(restarts)
     }
 }
 

@@ -48,6 +48,8 @@ pub(crate) struct Optimizer {
     muon: Option<Muon>,
     /// The updates so far. A skipped step makes none.
     pub updates: u64,
+    /// Those of them that came before AdamW's moments last started from zero.
+    pub updates_before_restart: u64,
 }
 
 /// What an update is given, on the device.
@@ -70,7 +72,7 @@ impl Optimizer {
         let zeros = |placement| store.zeros(stream, placement, store.on_host.has_moments());
         let (first_moments, second_moments) = (zeros(&store.placement)?, zeros(&of_adamw)?);
         let muon = (hyper.kind == OptimizerKind::Muon).then(|| Muon::new(replica)).transpose()?;
-        Ok(Self { hyper, first_moments, second_moments, of_adamw, muon, updates: 0 })
+        Ok(Self { hyper, first_moments, second_moments, of_adamw, muon, updates: 0, updates_before_restart: 0 })
     }
 
     /// The first and the second moments, with the names of their folders in a checkpoint.
@@ -83,7 +85,8 @@ impl Optimizer {
 
     /// What the next update reads from device memory.
     pub fn scalars(&self, lr: f64) -> [f32; Self::SCALARS] {
-        let [first, second] = self.hyper.betas.map(|beta| 1.0 - beta.powf((self.updates + 1) as f64));
+        let terms = self.updates.saturating_sub(self.updates_before_restart) + 1;
+        let [first, second] = self.hyper.betas.map(|beta| 1.0 - beta.powf(terms as f64));
         let rounding_seed = generator(self.hyper.seed, Purpose::Rounding, self.updates).random();
         [lr as f32, first as f32, second as f32, f32::from_bits(rounding_seed)]
     }

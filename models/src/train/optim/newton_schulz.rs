@@ -17,7 +17,8 @@ const C: f64 = 2.0315;
 const EPSILON: f64 = 1e-7;
 /// The steps that follow each Gram matrix that is made from `X`.
 const STEP_BY_STEP: &[usize] = &[1; 5];
-const ON_GRAM_MATRICES: &[usize] = &[3, 2];
+/// The longer run comes last, where no later step can amplify a value that it has pushed too far.
+const ON_GRAM_MATRICES: &[usize] = &[2, 3];
 
 /// Zeros around a matrix change nothing, and make it fill its group.
 pub(super) fn padded(shape: [usize; 2]) -> [usize; 2] {

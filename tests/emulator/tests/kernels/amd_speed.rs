@@ -206,7 +206,7 @@ fn attention_keeps_the_matrix_units_busy() {
     let heads = |count, size| plain(DType::BF16, &[1, 8192, count, size]);
     let (sums, table) = (plain(DType::F32, &[1, 32, 8192]), plain(DType::I32, &[9]));
     for (target, least) in [(Target::Gfx942, 0.8), (Target::Gfx950, 0.65)] {
-        let unwindowed = [[128, 128], [192, 128], [64, 64]].map(|sizes| [(sizes, None, 0), (sizes, Some(table), 0)]);
+        let unwindowed = [[128, 128], [192, 128], [64, 64]].map(|sizes| [(sizes, None, 0u64), (sizes, Some(table), 0)]);
         let windowed = [
             ([128, 128], None, 4096),
             ([128, 128], Some(table), 4096),
