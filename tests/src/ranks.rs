@@ -97,7 +97,7 @@ impl Sandbox {
 
     /// It also has shapes that nothing divides: `dense.json`, which is tied, and `sparse.json`. With more layers and three
     /// groups of heads, there are `deep-` ones of the families `llama`, `qwen2`, `qwen3_moe`, `gemma3_text`, `gpt_oss`
-    /// and `deepseek`.
+    /// and `deepseek`. In `all-experts.json` each token takes every expert, so no rounding can change a router's choice.
     pub fn with_uneven_models() -> Self {
         let sandbox = Self::default();
         let sizes = json!({"hidden_size": 136, "intermediate_size": 200, "vocab_size": 700, "initializer_range": 0.1});
@@ -110,6 +110,7 @@ impl Sandbox {
         for (name, model, own) in [
             ("dense", "llama", vec![&tied]),
             ("sparse", "deepseek", vec![&experts]),
+            ("all-experts", "deepseek", vec![&experts, &json!({"num_experts_per_tok": 7})]),
             ("deep-llama", "llama", vec![&tied, &heads, &layers(5)]),
             ("deep-qwen2", "qwen2", vec![&heads, &layers(2)]),
             ("deep-gemma3_text", "gemma3_text", vec![&heads]),

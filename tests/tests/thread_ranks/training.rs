@@ -326,20 +326,21 @@ fn a_run_resumes_in_any_other_layout() {
 }
 
 /// Newton-Schulz is in 16 bits, where the order of the gradients' sums can tip a rounding.
-const MUON: Tolerances = Tolerances { loss: 1e-3, grad_norm: 2e-3, ..FP32 };
+const MUON: Tolerances = Tolerances { loss: 1e-4, grad_norm: 2e-4, ..FP32 };
 
 #[test]
 fn muon_matches_one_rank() {
     let experiment = |model| Experiment::new(model, Recipe::Fp32).with_muon();
     experiment("deep-qwen2.json").assert_matches_one_rank(&[fsdp(3), HSDP, mixed(4, [1, 2, 1]), MIXES[4]], MUON);
-    experiment("sparse.json").assert_matches_one_rank(&[fsdp(3), Mesh { expert_ranks: Some(2), ..HSDP }, DDP], MUON);
+    experiment("all-experts.json")
+        .assert_matches_one_rank(&[fsdp(3), Mesh { expert_ranks: Some(2), ..HSDP }, DDP], MUON);
     let from_zero = Tolerances { tensor: Some(1e-2), ..MUON };
     experiment("deep-qwen2.json").tuned(adapt).assert_matches_one_rank(&[fsdp(2)], from_zero);
 }
 
 #[test]
 fn qk_clip_matches_one_rank() {
-    for (model, mesh) in [("deep-qwen2.json", mixed(8, [2, 2, 2])), ("sparse.json", mixed(4, [1, 1, 2]))] {
+    for (model, mesh) in [("deep-qwen2.json", mixed(8, [2, 2, 2])), ("all-experts.json", mixed(4, [1, 1, 2]))] {
         let experiment = Experiment::new(model, Recipe::Fp32).with_qk_clip();
         experiment.assert_matches_one_rank(&[mesh], MUON);
         let unclipped = Experiment { qk_clip: 0.0, ..experiment };
