@@ -5,6 +5,7 @@
 // matrix units do that too: they multiply by a part of the identity.
 
 constexpr int RANK = 16, ROWS = 32, WAVE_COLUMNS = 64;
+static_assert(ROWS * RANK % THREADS == 0);
 
 struct Arguments {
   Matrix<const bf16> grad_out, a, b;
@@ -79,10 +80,11 @@ DEVICE void run(const Arguments& p, Shared& s) {
 
     // With two buffers, one barrier also says that all have read the other.
     barrier();
-    for (int i = thread_index(); i < ROWS * RANK; i += THREADS) {
+    UNROLLED for (int turn = 0; turn < ROWS * RANK / THREADS; ++turn) {
+      const int line = thread_index() % (u32)RANK, row = turn * (THREADS / RANK) + thread_index() / (u32)RANK;
       float sum = 0;
-      UNROLLED for (int other = 0; other < WAVES; ++other) sum += s.grad_a[buffer][other][i % RANK][i / RANK];
-      if (top + i / RANK < end) p.partial_a[((i64)strip * p.m + top) * RANK + i] = sum;
+      UNROLLED for (int other = 0; other < WAVES; ++other) sum += s.grad_a[buffer][other][line][row];
+      if (top + row < end) p.partial_a[((i64)strip * p.m + top + row) * RANK + line] = sum;
     }
   }
 

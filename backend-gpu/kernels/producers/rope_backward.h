@@ -13,7 +13,8 @@ struct Inputs {
   int query_columns, rotated_columns;
   float epsilon;
 };
-constexpr int RESIDENT_BLOCKS = (NORMED ? 3 : 4) - WIDE;
+constexpr bool SM_120 = MX_UNITS && LANES == 32;  // Its assembler keeps more of a wide head's loads in flight.
+constexpr int RESIDENT_BLOCKS = WIDE && NORMED && SM_120 ? 1 : (NORMED ? 3 : 4) - WIDE;
 
 struct Producer : ProducerBase {
   using Shared = ColumnSums;

@@ -5,6 +5,7 @@ use fp8_core::abi::{Buffer, DeviceOptions, Gemm, Op, Status, View};
 use fp8_core::{DType, ScaleLayout, ScaleRule, Scaling, Unit};
 use fp8_emulator::{Emulator, loaded_kernels};
 use fp8_sdk::{Backend, Error};
+use rayon::prelude::*;
 
 use crate::constant;
 
@@ -58,14 +59,15 @@ fn pass_at_32_lanes_and_compile_for_each_generation() {
     };
     kernels.sort_by_cached_key(kind);
     // The targets take turns at the variants. Each gets every kernel, and every kind of GEMM, at least once.
-    let mut all = Vec::new();
+    let mut builds = Vec::new();
     for variants in kernels.chunk_by(|a, b| kind(a) == kind(b)) {
         for turn in 0..variants.len().max(TARGETS.len()) {
             let (kernel, target) = (&variants[turn % variants.len()], TARGETS[turn % TARGETS.len()]);
             let needs_blackwell = kind(kernel).1[1] >= ScaleRule::MX_CEIL.0 as i32;
-            all.extend(faults(kernel, if needs_blackwell { TARGETS[turn % 2] } else { target }));
+            builds.push((kernel, if needs_blackwell { TARGETS[turn % 2] } else { target }));
         }
     }
+    let all: Vec<_> = builds.into_par_iter().flat_map(|(kernel, target)| faults(kernel, target)).collect();
     assert!(all.is_empty(), "{}", all.join("\n"));
 }
 
