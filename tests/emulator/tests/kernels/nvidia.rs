@@ -3,7 +3,7 @@
 use fp8_backend_gpu::{Chooser, Kernel, Platform};
 use fp8_core::abi::{Buffer, DeviceOptions, Gemm, Op, Status, View};
 use fp8_core::{DType, ScaleLayout, ScaleRule, Scaling, Unit};
-use fp8_emulator::{Emulator, loaded_kernels};
+use fp8_emulator::{Chip, Emulator, loaded_kernels};
 use fp8_sdk::{Backend, Error};
 use rayon::prelude::*;
 
@@ -67,6 +67,9 @@ fn pass_at_32_lanes_and_compile_for_each_generation() {
             builds.push((kernel, if needs_blackwell { TARGETS[turn % 2] } else { target }));
         }
     }
+    let name =
+        |kernel: &Kernel, target| format!("{target} {}", crate::describe(kernel, &kernel.source(Platform::Nvidia)));
+    builds.retain(|&(kernel, target)| crate::is_taken_by(Sm120::TARGET, &name(kernel, target)));
     let all: Vec<_> = builds.into_par_iter().flat_map(|(kernel, target)| faults(kernel, target)).collect();
     assert!(all.is_empty(), "{}", all.join("\n"));
 }
