@@ -12,10 +12,12 @@ use crate::chip::Chip;
 use crate::dispatch::{Dispatcher, Plan};
 use crate::driver::{self, Check, Context, raw, returned};
 use crate::libraries::NCCL;
+use crate::pinned::Pinned;
 
 /// An open NVIDIA GPU.
 pub struct Cuda {
     pub(crate) dispatcher: Dispatcher,
+    pinned: Pinned,
     /// Last, so that it outlives what was made in it.
     context: Context,
 }
@@ -52,7 +54,7 @@ impl Backend for Cuda {
         let context = Context::new(ordinal)?;
         let chip = Chip::of(&context.name()?, context.capability)?;
         context.enter()?;
-        Ok(Self { dispatcher: Dispatcher::new(&context, chip, options)?, context })
+        Ok(Self { dispatcher: Dispatcher::new(&context, chip, options)?, pinned: Pinned::default(), context })
     }
 
     fn info(&self) -> Result<DeviceInfo> {
@@ -181,14 +183,13 @@ impl Backend for Cuda {
             return Err(Error::unsupported("the device shares the host's memory"));
         }
         self.context.enter()?;
-        // SAFETY: the call writes its result.
-        unsafe { returned("pin host memory", |made| sys::cuMemHostAlloc(made, bytes.max(1) as usize, 0)) }
-            .map(|address| Buffer(address as u64))
+        self.pinned.allocate(bytes as usize)
     }
 
     unsafe fn free_pinned(&self, buffer: Buffer, _: u64) -> Result<()> {
+        self.context.enter()?;
         // SAFETY: the caller's promise.
-        self.call("free pinned memory", || unsafe { sys::cuMemFreeHost(buffer.0 as *mut _) })
+        unsafe { self.pinned.free(buffer) }
     }
 
     unsafe fn upload_pinned(&self, stream: Stream, to: Buffer, offset: u64, from: *const [u8]) -> Result<()> {

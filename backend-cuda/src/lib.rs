@@ -15,6 +15,7 @@ mod libraries;
 mod mma;
 mod modules;
 mod nvrtc;
+mod pinned;
 mod simulation;
 #[cfg(test)]
 mod testing;

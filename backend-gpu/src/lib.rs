@@ -8,6 +8,7 @@ mod blaslt;
 mod cache;
 mod choice;
 mod gemm_config;
+mod host_pages;
 mod kernel;
 mod launch;
 mod miniature;
@@ -28,6 +29,7 @@ pub use blaslt::{BlasLt, Dialect, GroupedBlasLt, GroupedMatmul, Matmul, ScaleMod
 pub use cache::compile_cached;
 pub use choice::Chooser;
 pub use gemm_config::GemmConfig;
+pub use host_pages::resident_pages;
 pub use kernel::{Kernel, NVIDIA_ARITHMETIC, Platform};
 pub use launch::address;
 pub use module_cache::ModuleCache;

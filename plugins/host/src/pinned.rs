@@ -4,7 +4,8 @@
 //! queued before it, and its [`Pending`] holds both tensors until later work is bound to wait for it. So memory of either
 //! kind that returns to its pool is free for anything that is queued later.
 
-use std::ptr;
+use std::num::NonZero;
+use std::{slice, thread};
 
 use fp8_core::DType;
 use fp8_core::abi::Fill;
@@ -112,12 +113,16 @@ impl Stream {
             return self.run(Fill::new(tensor));
         }
         tensor.check_holds(tensor.view().span())?;
-        // SAFETY: the address has so many bytes.
-        self.on_the_host(tensor, |address| unsafe { ptr::write_bytes(address, 0, tensor.view().span() as usize) })
+        let (length, cores) = (tensor.view().span() as usize, thread::available_parallelism().map_or(1, NonZero::get));
+        self.on_the_host(tensor, |address| {
+            // SAFETY: the address has so many bytes, and no queued work is left that could use them.
+            let shares = unsafe { slice::from_raw_parts_mut(address, length) }.chunks_mut(length / cores + 1);
+            thread::scope(|scope| shares.for_each(|own| drop(scope.spawn(|| own.fill(0)))));
+        })
     }
 
     /// Waits for the queued work, and so for each copy that has been waited for. Then it lets `access` have the address of a
-    /// pinned tensor.
+    /// tensor in host memory.
     pub(crate) fn on_the_host(&self, pinned: &Tensor, access: impl FnOnce(*mut u8)) -> Result<()> {
         if !self.records(Call::Wait) {
             self.wait()?;

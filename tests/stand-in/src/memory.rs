@@ -51,6 +51,7 @@ functions! {
     fn hipHostFree | cuMemFreeHost(memory: *mut u8) {
         alloc::dealloc(memory, PINNED.lock().unwrap().remove(&(memory as usize)).unwrap())
     }
+    fn cuMemHostRegister_v2 | cuMemHostUnregister() {}
     fn hipMemcpyHtoDAsync | cuMemcpyHtoDAsync_v2(to: *mut u8, from: *const u8, bytes: usize) -> i32 {
         copy(to, from, bytes, to as usize)
     }
