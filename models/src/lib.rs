@@ -17,6 +17,7 @@ mod feed;
 mod files;
 mod generate;
 mod model;
+mod normal;
 mod prediction;
 mod pretrained;
 mod progress;

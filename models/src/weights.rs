@@ -3,27 +3,26 @@
 use std::ops::Range;
 
 use fp8_core::DType;
-use fp8_host::{Stream, Tensor};
+use fp8_host::{Stream, Tensor, Uploader};
 use fp8_nn::context::Replica;
 use fp8_nn::parallel::Collector;
 use fp8_nn::params::{Holding, Init, ParamSpec, ParamStore, Part, Placement, Role};
 use half::bf16;
 use rand::Rng;
-use rand_distr::StandardNormal;
 use rayon::prelude::*;
 use safetensors::Dtype;
 
 use crate::base::QuantizedWeight;
 use crate::error::Result;
 use crate::files::output::Output;
-use crate::files::reader::Checkpoint;
+use crate::files::reader::{Checkpoint, StoredTensor};
 use crate::files::stacks::Stored;
 use crate::files::writer::{SHARD_BYTES, Sink, write_checkpoint, write_file, writers};
 use crate::files::{ADAPTER_PREFIX, ADAPTER_WEIGHTS};
-use crate::prediction;
 use crate::progress::Progress;
 use crate::random::{Purpose, generator};
 use crate::source::Source;
+use crate::{normal, prediction};
 
 /// The values that go to or from the device at once.
 const PIECE: usize = 1 << 23;
@@ -58,17 +57,17 @@ impl<'a> Weights<'a> {
     /// number of threads or ranks.
     pub fn fill(&self, source: &Source, seed: u64, progress: &mut dyn Progress) -> Result<()> {
         let what = if source.is_pretrained() { "loading weights" } else { "drawing weights" };
-        self.upload(what, source.checkpoint.as_ref(), progress, |index, part, start, values| {
+        self.upload(what, source.checkpoint.as_ref(), progress, |index, part, start, mut values| {
             let ParamSpec { role, init, .. } = self.spec_of(part);
             let stored = if *role == Role::Adapter { &source.adapter } else { &source.checkpoint };
             if let Some(stored) = stored.as_ref().filter(|_| !prediction::is_new(&source.config, part.name)) {
-                return stored.tensor(part.name, &part.shape)?.read(start, values);
+                return values.read(stored.tensor(part.name, &part.shape)?, start);
             }
-            values.par_chunks_mut(RANDOM_CHUNK).enumerate().for_each(|(chunk, values)| {
+            values.make(|chunk, values| {
                 let stream = (index as u64) << 32 | (start / RANDOM_CHUNK + chunk) as u64;
-                let (mut random, deviation) = (generator(seed, Purpose::Weights, stream), source.config.init_deviation);
+                let mut random = generator(seed, Purpose::Weights, stream);
                 match *init {
-                    Init::Normal => values.fill_with(|| deviation * random.sample::<f32, _>(StandardNormal)),
+                    Init::Normal => normal::fill(values, source.config.init_deviation, random),
                     Init::Uniform(bound) => values.fill_with(|| bound * (2.0 * random.random::<f32>() - 1.0)),
                     Init::Constant(value) => values.fill(value),
                 }
@@ -81,14 +80,14 @@ impl<'a> Weights<'a> {
     pub fn load_state(
         &self,
         saved: &Checkpoint,
-        goes_on_with: impl Fn(&Part) -> bool + Sync,
+        goes_on_with: impl Fn(&Part) -> bool,
         progress: &mut dyn Progress,
     ) -> Result<()> {
         self.upload("loading weights", None, progress, |_, part, start, values| {
             if goes_on_with(part) {
-                return saved.tensor(part.name, &part.shape)?.read(start, values);
+                return values.read(saved.tensor(part.name, &part.shape)?, start);
             }
-            values.fill(0.0);
+            values.bytes.fill(0);
             Ok(())
         })
     }
@@ -100,7 +99,7 @@ impl<'a> Weights<'a> {
         what: &str,
         published: Option<&Checkpoint>,
         progress: &mut dyn Progress,
-        fill: impl Fn(usize, &Part, usize, &mut [f32]) -> Result<()> + Sync,
+        fill: impl Fn(usize, &Part, usize, Values) -> Result<()>,
     ) -> Result<()> {
         self.stream.zero(self.flat())?;
         let (parts, placement) = (self.parts(), self.placement());
@@ -112,7 +111,9 @@ impl<'a> Weights<'a> {
                 .sum()
         };
         let mut meter = self.meter(what, held(&parts), progress);
-        let (mut ready, mut next, mut indices) = (StagingBuffer::default(), StagingBuffer::default(), 0..0);
+        let longest = parts.iter().map(|part| part.range.len().min(PIECE)).max().unwrap_or(1);
+        let mut uploader = Uploader::new(self.stream, longest * size_of::<f32>())?;
+        let (mut decoded, mut indices) = (Vec::new(), 0..0);
         for packed in parts.chunk_by(|a, b| a.parameter == b.parameter) {
             indices = indices.end..indices.end + packed.len();
             let quantized = QuantizedWeight::of(self.stream, self.store, packed[0].parameter);
@@ -131,25 +132,19 @@ impl<'a> Weights<'a> {
                     let Some(own) = placement.locate(part.parameter, &piece) else { continue };
                     // A random stream is drawn from its beginning, also where this rank's share begins later.
                     let first = own.span().start - (own.span().start - piece.start) % RANDOM_CHUNK;
-                    let (fill, mut filled) =
-                        (|values: &mut _| fill(index, part, first - part.range.start, values), Ok(()));
-                    let dtype = buffer.dtype();
-                    rayon::in_place_scope(|scope| {
-                        scope.spawn(|_| filled = next.fill(&own, first, dtype, fill));
-                        ready.upload(self.stream)
+                    let to = buffer.slice(0, own.start..own.start + own.elements())?;
+                    uploader.upload(&to, |bytes| {
+                        let fill = |values: Values| fill(index, part, first - part.range.start, values);
+                        Values { dtype: to.dtype(), bytes, decoded: &mut decoded }.select(&own, first, fill)
                     })?;
-                    filled?;
-                    next.to = Some(buffer.slice(0, own.start..own.start + own.elements())?);
-                    std::mem::swap(&mut ready, &mut next);
                     meter(own.elements());
                 }
             }
             if let Some(weight) = quantized {
-                ready.upload(self.stream)?;
                 weight.quantize(&buffer)?;
             }
         }
-        ready.upload(self.stream)
+        Ok(())
     }
 
     /// Saves the tensors as the layers name them, or as the family of a `source` publishes them, with those that it carries.
@@ -234,7 +229,7 @@ impl<'a> Weights<'a> {
     }
 
     fn dtype_of(&self, part: &Part) -> Dtype {
-        if self.buffer_of(part).dtype() == DType::BF16 { Dtype::BF16 } else { Dtype::F32 }
+        stored_as(self.buffer_of(part).dtype())
     }
 
     fn flat(&self) -> &'a Tensor {
@@ -260,51 +255,66 @@ impl<'a> Weights<'a> {
     }
 }
 
-/// Values on their way `to` the device. Its memory serves one piece after another.
-#[derive(Default)]
-struct StagingBuffer {
-    to: Option<Tensor>,
-    /// Any that are not held come first.
-    values: Vec<f32>,
-    rounded: Vec<bf16>,
+/// Room for values on their way to the device, which are BF16 or F32.
+struct Values<'a> {
+    dtype: DType,
+    bytes: &'a mut [u8],
+    /// For those that are stored in another way. It serves one piece after another.
+    decoded: &'a mut Vec<f32>,
 }
 
-impl StagingBuffer {
-    /// Takes those that are `held` of the values that `fill` gives from the `first` on, and rounds them to `dtype` on all
-    /// threads.
-    fn fill(
-        &mut self,
-        held: &Holding,
-        first: usize,
-        dtype: DType,
-        fill: impl FnOnce(&mut [f32]) -> Result<()>,
-    ) -> Result<()> {
-        let mut start = held.span().end - first;
-        self.values.resize(start, 0.0);
-        fill(&mut self.values)?;
-        for run in held.runs.iter().rev() {
-            start -= run.len();
-            if start != run.start - first {
-                self.values.copy_within(run.start - first..run.end - first, start);
-            }
+impl Values<'_> {
+    /// Takes those that are `held` of the values that `fill` gives from the `first` on.
+    fn select(self, held: &Holding, first: usize, fill: impl FnOnce(Values) -> Result<()>) -> Result<()> {
+        let (count, width) = (held.span().end - first, self.dtype.bytes() as usize);
+        if count == held.elements() {
+            return fill(self);
         }
-        if dtype != DType::F32 {
-            self.values[start..].par_iter().map(|&value| bf16::from_f32(value)).collect_into_vec(&mut self.rounded);
+        let (mut all, mut end) = (vec![0; count * width], 0);
+        fill(Values { dtype: self.dtype, bytes: &mut all, decoded: self.decoded })?;
+        for run in &held.runs {
+            let own = &all[(run.start - first) * width..(run.end - first) * width];
+            self.bytes[end..][..own.len()].copy_from_slice(own);
+            end += own.len();
         }
         Ok(())
     }
 
-    /// Does nothing the second time.
-    fn upload(&mut self, stream: &Stream) -> Result<()> {
-        match &self.to.take() {
-            Some(to) if to.dtype() == DType::F32 => {
-                stream.upload(to, &self.values[self.values.len() - to.elements()..])?
-            }
-            Some(to) => stream.upload(to, &self.rounded)?,
-            None => {}
+    /// Takes those of a tensor from `start` on.
+    fn read(mut self, stored: &StoredTensor, start: usize) -> Result<()> {
+        if !stored.copy_as(stored_as(self.dtype), start, self.bytes)? {
+            let mut all = std::mem::take(self.decoded);
+            all.resize(self.bytes.len() / self.dtype.bytes() as usize, 0.0);
+            stored.read(start, &mut all)?;
+            self.make(|chunk, values| values.copy_from_slice(&all[chunk * RANDOM_CHUNK..][..values.len()]));
+            *self.decoded = all;
         }
         Ok(())
     }
+
+    /// `give(chunk, values)` gives the [`RANDOM_CHUNK`] with that number. It is rounded while it is in its thread's cache.
+    fn make(&mut self, give: impl Fn(usize, &mut [f32]) + Sync) {
+        let (dtype, width) = (self.dtype, self.dtype.bytes() as usize);
+        self.bytes.par_chunks_mut(RANDOM_CHUNK * width).enumerate().for_each_init(
+            Vec::new,
+            |values, (chunk, bytes)| {
+                values.resize(bytes.len() / width, 0.0);
+                give(chunk, values);
+                match dtype {
+                    DType::BF16 => encode(values, bytes, |value| bf16::from_f32(value).to_le_bytes()),
+                    _ => encode(values, bytes, f32::to_le_bytes),
+                }
+            },
+        );
+    }
+}
+
+fn encode<const N: usize>(values: &[f32], bytes: &mut [u8], bytes_of: impl Fn(f32) -> [u8; N]) {
+    bytes.as_chunks_mut().0.iter_mut().zip(values).for_each(|(bytes, &value)| *bytes = bytes_of(value));
+}
+
+fn stored_as(dtype: DType) -> Dtype {
+    if dtype == DType::BF16 { Dtype::BF16 } else { Dtype::F32 }
 }
 
 fn pieces(part: &Part) -> impl Iterator<Item = Range<usize>> {

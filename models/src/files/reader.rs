@@ -25,6 +25,8 @@ const INFERENCE_SCALES: [&str; 6] =
 /// More matrices than any stack of experts has.
 const MAX_STACK: usize = 1 << 12;
 const ROWS_AT_ONCE: usize = 1024;
+/// What one thread reads at once.
+const READ_BYTES: usize = 1 << 20;
 /// The values of MXFP4 that share a scale, and what its codes stand for below the sign bit.
 const MXFP4_BLOCK: usize = 32;
 const E2M1: [f32; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
@@ -276,6 +278,15 @@ impl StoredTensor {
         if first < end { self.read_stored(from + first - to, &mut values[first - start..end - start]) } else { Ok(()) }
     }
 
+    /// Fills `bytes` with the elements from `start` on, if they are stored as just such a run of `dtype`. Says whether they are.
+    pub fn copy_as(&self, dtype: Dtype, start: usize, bytes: &mut [u8]) -> Result<bool> {
+        let is_plain = self.strides.is_none() && self.copied_row.is_none() && self.added_rows.is_none();
+        if !is_plain || self.info.dtype != dtype || self.scales.is_some() {
+            return Ok(false);
+        }
+        self.read_bytes(self.first + start, bytes).map(|()| true)
+    }
+
     fn read_stored(&self, start: usize, mut values: &mut [f32]) -> Result<()> {
         if let Some((rows, mean)) = &self.added_rows {
             let (stored, added) = values.split_at_mut((rows * mean.len()).saturating_sub(start).min(values.len()));
@@ -360,10 +371,15 @@ impl StoredTensor {
 
     /// Those of so many elements of the file's tensor from `start` on.
     fn bytes(&self, start: usize, count: usize) -> Result<Vec<u8>> {
-        let width = self.info.dtype.bitsize() / 8;
-        let mut bytes = vec![0; count * width];
-        let offset = self.base + (self.info.data_offsets.0 + start * width) as u64;
-        self.file.read(offset, &mut bytes).map_err(|cause| Error::reading(&self.file.path, cause)).map(|()| bytes)
+        let mut bytes = vec![0; count * self.info.dtype.bitsize() / 8];
+        self.read_bytes(start, &mut bytes).map(|()| bytes)
+    }
+
+    fn read_bytes(&self, start: usize, bytes: &mut [u8]) -> Result<()> {
+        let offset = self.base + (self.info.data_offsets.0 + start * self.info.dtype.bitsize() / 8) as u64;
+        let read = |(number, bytes)| self.file.read(offset + (number * READ_BYTES) as u64, bytes);
+        let outcome = bytes.par_chunks_mut(READ_BYTES).enumerate().try_for_each(read);
+        outcome.map_err(|cause| Error::reading(&self.file.path, cause))
     }
 
     fn check(&self, name: &str, shape: &[usize]) -> Result<()> {

@@ -178,7 +178,7 @@ impl Driver {
         })
     }
 
-    /// Queues a copy in the direction of the `queue`.
+    /// Queues a copy to the device, unless the `queue` is that to the host.
     ///
     /// # Safety
     /// Both views are packed and equally long. One lies in pinned memory and the other on this device, as the queue has

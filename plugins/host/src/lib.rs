@@ -47,6 +47,7 @@ mod tensor;
 mod timeline;
 mod timing;
 mod transfer;
+mod uploader;
 
 pub use backend::{Backend, Choice};
 pub use coroutine::with_coroutine;
@@ -61,6 +62,7 @@ pub use tensor::Tensor;
 pub use timeline::{Arithmetic, Call, Entry, Work, mean_keys};
 pub use timing::{Event, OpTime};
 pub use transfer::Element;
+pub use uploader::Uploader;
 
 /// Nothing that a lock here guards is left half changed by a panic, so poisoning is ignored.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

@@ -82,7 +82,7 @@ impl Stream {
     }
 
     /// Returns the number of bytes.
-    fn check_transfer<T: Element>(&self, tensor: &Tensor, count: usize) -> Result<u64> {
+    pub(crate) fn check_transfer<T: Element>(&self, tensor: &Tensor, count: usize) -> Result<u64> {
         if !self.device().has_pinned(tensor) {
             self.device().check_owns(tensor)?;
         }
