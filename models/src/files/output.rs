@@ -18,6 +18,9 @@ pub(crate) type Checksums = BTreeMap<String, Checksum>;
 /// Runs when every file is written, and before the folder at the given path gets its name.
 type Seal = Box<dyn FnOnce(&Path, Checksums) -> io::Result<()> + Send>;
 
+/// After so many more bytes the disk is told to take what is written, so that little is left for the commit.
+const FLUSH_BYTES: usize = 1 << 28;
+
 enum Order {
     Create(String),
     Append(Vec<u8>),
@@ -105,6 +108,7 @@ impl Output {
 
 fn obey(partial: Partial, orders: &Receiver<Order>, done: &Sender<u64>) -> io::Result<()> {
     let (mut checksums, mut current) = (Checksums::new(), None);
+    let mut flusher = Flusher::default();
     for order in orders {
         match order {
             Order::Create(name) => {
@@ -114,15 +118,46 @@ fn obey(partial: Partial, orders: &Receiver<Order>, done: &Sender<u64>) -> io::R
             }
             Order::Append(bytes) => {
                 let (file, checksum) = current.as_mut().ok_or(io::ErrorKind::NotFound)?;
-                checksum.add(&bytes);
-                file.write_all(&bytes)?;
+                thread::scope(|scope| {
+                    scope.spawn(|| checksum.add(&bytes));
+                    file.write_all(&bytes)
+                })?;
+                flusher.wrote(file, bytes.len())?;
                 // Nobody counts once the last order is given.
                 let _ = done.send(bytes.len() as u64);
             }
-            Order::Commit(seal) => return seal(&partial.path(), checksums).and_then(|()| partial.commit()),
+            Order::Commit(seal) => {
+                flusher.wait()?;
+                return seal(&partial.path(), checksums).and_then(|()| partial.commit());
+            }
         }
     }
     Ok(())
+}
+
+/// Keeps the disk busy while a file is written. Left alone, a host with much memory would start only at the end.
+#[derive(Default)]
+struct Flusher {
+    unflushed: usize,
+    job: BackgroundTask,
+}
+
+impl Flusher {
+    fn wrote(&mut self, file: &File, bytes: usize) -> io::Result<()> {
+        self.unflushed += bytes;
+        if self.unflushed >= FLUSH_BYTES && !self.job.is_running() {
+            self.wait()?;
+            let file = file.try_clone()?;
+            let flush = move || file.sync_data().map_err(|cause| Error::Run(cause.to_string()));
+            *self = Self { unflushed: 0, job: BackgroundTask::spawn(flush) };
+        }
+        Ok(())
+    }
+
+    /// The system reports a failure to write only once, so the commit would not learn of it.
+    fn wait(&mut self) -> io::Result<()> {
+        self.job.wait().map_err(|error| io::Error::other(error.to_string()))
+    }
 }
 
 /// Work on another thread, or by default none. Dropping it waits for its end.
