@@ -145,6 +145,8 @@ impl Chip {
     pub fn tiers(&self, op: &Op<View>, plain: bool, configs: &GemmConfigs, timed: bool) -> Vec<Vec<Candidate>> {
         use Candidate::*;
         match op {
+            // Only to refuse it, cuDNN would first be loaded.
+            Op::Attention(Attention { positions: Some(_), .. }) => vec![vec![Portable]],
             Op::Attention(Attention { q, documents, .. })
             | Op::AttentionBackward(AttentionBackward { q, documents, .. }) => {
                 let own = plain || documents.is_some_and(|table| are_many_and_short(table.shape[0] - 1, q));

@@ -1,5 +1,5 @@
-// Causal attention on the ordinary cores, without a score matrix. It serves decoding, and the heads that
-// `flash_attention.cu` cannot take.
+// Causal attention on the ordinary cores, without a score matrix. It serves the heads that `flash_attention.cu`
+// cannot take.
 //
 // A block owns one row of a result, and meets the rows that it depends on THREADS at a time. First each thread works
 // out the weight of one of them. Then each thread adds up one column of them all.
@@ -49,13 +49,11 @@ struct Place {
 
 DEVICE void forward(const Arguments& p, Shared& s) {
   const auto [query, head, batch] = Place(p.queries, p.heads);
-  const int kv_head = head / (p.heads / p.kv_heads), last = p.positions ? p.positions[batch * p.queries + query] : query;
-  const int seen = (u32)last < (u32)p.keys ? last + 1 : 0;  // None seen makes 0 / 0.
+  const int kv_head = head / (p.heads / p.kv_heads), seen = query + 1;
 
   Row out = {p.value_size};
   float peak = LOWEST, total = 0;
-  const int begin = p.positions && WINDOW > 0 ? greater(seen - WINDOW, 0) : reach_of(p, batch, query).first;
-  for (int first = begin; first < seen; first += THREADS) {
+  for (int first = reach_of(p, batch, query).first; first < seen; first += THREADS) {
     const int key = first + thread_index();
     const float score = key < seen ? dot(p.q.at(batch, query, head), p.k.at(batch, key, kv_head), p.size) * p.scale : LOWEST;
     const float higher = maximum(peak, across_block(score, Max(), s.peaks)), fading = fast_exp(peak - higher);
@@ -66,7 +64,7 @@ DEVICE void forward(const Arguments& p, Shared& s) {
   }
   out.multiply(1 / total);
   out.store(p.out.at(batch, query, head));
-  if (thread_index() == 0) p.log_sum_exp[block_index()] = seen ? peak + logarithm(total) : not_a_number();
+  if (thread_index() == 0) p.log_sum_exp[block_index()] = peak + logarithm(total);
 }
 
 // Leaves the probability of one query and key, and the gradient of their GEMM, in this thread's slots.

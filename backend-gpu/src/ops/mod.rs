@@ -4,6 +4,7 @@
 //! launched, to fill in the addresses. So the two cannot disagree.
 
 pub(crate) mod attention;
+mod cached_attention;
 mod elementwise;
 mod experts;
 pub(crate) mod gemm;
@@ -85,6 +86,7 @@ impl Sequence {
             Op::Rope(op) => sequence.rope(op)?,
             Op::NormRope(op) => sequence.norm_rope(op)?,
             Op::RopeBackward(op) => sequence.rope_backward(op)?,
+            Op::Attention(op) if op.positions.is_some() => sequence.cached_attention(op)?,
             Op::Attention(op) => sequence.attention(op)?,
             Op::AttentionBackward(op) => sequence.attention_backward(op)?,
             Op::Sinks(op) => sequence.sinks(op)?,

@@ -1,8 +1,8 @@
 //! The ops of Llama3-8B.
 
 use fp8_core::abi::{
-    AdamW, Attention, AttentionBackward, Cast, CrossEntropy, Fill, Gemm, NormRope, Quantize, RmsNorm, RmsNormBackward,
-    Rope, RopeBackward, SumSquares, SwiGlu, SwiGluBackward,
+    AdamW, Attention, AttentionBackward, Cast, CrossEntropy, Fill, Gemm, NormRope, Outputs, Quantize, RmsNorm,
+    RmsNormBackward, Rope, RopeBackward, SumSquares, SwiGlu, SwiGluBackward,
 };
 use fp8_core::{DType, Recipe};
 use fp8_host::{Result, Tensor};
@@ -26,7 +26,7 @@ const LLAMA3_8B: Model =
 const SMALL: Model = Model { tokens: 512, width: 576, hidden: 1536, heads: 9, kv_heads: 3, logits: [64, 49_152] };
 
 pub fn add(list: &mut List, small: bool) {
-    for add in [producers, gemms, rotations, attention, loss_and_optimizer] {
+    for add in [producers, gemms, rotations, attention, decoding, loss_and_optimizer] {
         add(list, if small { SMALL } else { LLAMA3_8B });
     }
 }
@@ -181,6 +181,32 @@ fn attention(list: &mut List, Model { tokens, width, heads, kv_heads, .. }: Mode
                 )
             });
         }
+    }
+}
+
+/// What one new token takes, which is to read the weights and the cache.
+fn decoding(list: &mut List, Model { tokens, width, hidden, heads, kv_heads, .. }: Model) {
+    let size = width / heads;
+    let layers = [("qkv", width + 2 * kv_heads * size, width), ("gate_up", 2 * hidden, width), ("down", width, hidden)];
+    for (layer, outputs, inputs) in layers {
+        list.add(format!("gemm/decode/{layer}"), move |bench| {
+            let matrix = |rows, columns| bench.random(DType::BF16, &[rows, columns]);
+            let (x, weight, y, gated) =
+                (matrix(1, inputs)?, matrix(outputs, inputs)?, matrix(1, outputs)?, matrix(1, hidden)?);
+            let gemm = Gemm::new(&x, &weight, &y);
+            let with_swiglu = gemm.swiglu(true).scratch(true).outputs(Outputs::plain(&gated));
+            bench.bandwidth(if layer == "gate_up" { with_swiglu } else { gemm }, &[])
+        });
+    }
+    for keys in [tokens / 8, tokens] {
+        list.add(format!("attention/decode/{}", by(&[keys, heads, size])), move |bench| {
+            let (query, cache) = ([1, 1, heads, size], [1, keys, kv_heads, size]);
+            let [q, out, k, v] = [query, query, cache, cache].map(|shape| bench.random(DType::BF16, &shape));
+            let (q, out, k, v, position) = (q?, out?, k?, v?, bench.device.tensor(DType::I32, &[1, 1])?);
+            bench.stream.run(Fill::new(&position).value((keys - 1) as f64))?;
+            let log_sum_exp = bench.constant(&[1, heads, 1], 0.0)?;
+            bench.bandwidth(Attention::new(&q, &k, &v, &out, &log_sum_exp).positions(&position), &[])
+        });
     }
 }
 

@@ -119,6 +119,9 @@ pub fn add(list: &mut List) {
             ("prompt", shape(1, 40, [4, 2], 16), &[20, 21, 22, 23, 24, 25, 26, 27, 28]),
             ("full_cache", shape(1, 300, [4, 1], 128), &[299]),
             ("one_query", Shape { window: 9, ..shape(1, 40, [2, 1], 256) }, &[30]),
+            // A GPU splits these keys, and some splits get none.
+            ("long_cache", shape(1, 2100, [1, 1], 64), &[2099, 1]),
+            ("long_cache", Shape { window: 1030, ..shape(1, 1200, [1, 1], 10) }, &[1150, 1200]),
             ("latent", Shape { value_size: 128, ..shape(1, 40, [2, 2], 192) }, &[30, 31]),
             ("out_of_range", shape(1, 40, [4, 2], 16), &[3, 40, -1, 0, i32::MAX, 7, 39, 1, i32::MIN]),
         ];
