@@ -10,13 +10,18 @@ use fp8_nn::context::{Context, KvCache, MicroBatch, Sequences};
 use fp8_nn::layers::spec::BlockSpec;
 use rand::Rng;
 
+use crate::device_memory::room;
 use crate::error::{Error, Result, refuse};
 use crate::model::Model;
 use crate::random::{Purpose, generator};
+use crate::sampling::sample;
 use crate::setting::TEMPERATURE;
 
-/// A long prompt is read in pieces of this many tokens, which bounds its activations.
-const PROMPT_CHUNK: usize = 1024;
+/// A long prompt is read in chunks, which bounds its activations. Only the first attends on the matrix units, so a GPU takes
+/// as many tokens as it has ample room for, within these limits.
+const LEAST_CHUNK: usize = 1 << 10;
+const LARGEST_CHUNK: usize = 1 << 15;
+const ROOM_PER_TOKEN: u64 = 1 << 20;
 /// The tokens for which text is held back while its last character is not whole.
 const LONGEST_WAIT: usize = 8;
 
@@ -72,7 +77,13 @@ impl Model<'_> {
         if prompt_length > self.context {
             refuse!("the prompt has {prompt_length} tokens and the model's context is {}; shorten it", self.context);
         }
-        let mut reader = Reader::new(self, self.context.min(prompt_length.saturating_add(sampling.tokens)))?;
+        let capacity = self.context.min(prompt_length.saturating_add(sampling.tokens));
+        self.prepare_ahead(|model| {
+            let mut reader = Reader::new(model, capacity)?;
+            reader.next_logits(&text)?;
+            reader.next_logits(&[&text[..], &[0]].concat()).map(drop)
+        });
+        let mut reader = Reader::new(self, capacity)?;
         let mut random = generator(sampling.seed, Purpose::Sampling, 0);
         // A vocabulary may be padded with ids that have no text.
         let choices = tokenizer.vocab_size().min(self.source.config.vocab);
@@ -109,6 +120,7 @@ pub(crate) struct Reader<'a> {
     rope: Tensor,
     caches: Rc<[[Tensor; 2]]>,
     capacity: usize,
+    chunk: usize,
     /// The caches hold the tokens `start..end` of the text.
     start: usize,
     end: usize,
@@ -123,7 +135,10 @@ impl<'a> Reader<'a> {
             Ok([cache(heads.key_size)?, cache(heads.value_size)?])
         };
         let caches = model.source.config.blocks.iter().map(caches_of).collect::<Result<_>>()?;
-        Ok(Self { model, ctx, rope: model.rope_table(capacity)?, caches, capacity, start: 0, end: 0 })
+        let device = model.stream().device();
+        let fitting = if device.info().host_memory.is_set() { 0 } else { room(device)? / ROOM_PER_TOKEN };
+        let chunk = (fitting as usize).clamp(LEAST_CHUNK, LARGEST_CHUNK);
+        Ok(Self { model, ctx, rope: model.rope_table(capacity)?, caches, capacity, chunk, start: 0, end: 0 })
     }
 
     /// The logits of the token after `text`, which has grown since the last call.
@@ -133,7 +148,7 @@ impl<'a> Reader<'a> {
             self.end = self.start;
         }
         let mut logits = Vec::new();
-        for tokens in text[self.end..].chunks(PROMPT_CHUNK) {
+        for tokens in text[self.end..].chunks(self.chunk) {
             logits = self.read(tokens)?;
         }
         Ok(logits)
@@ -152,38 +167,5 @@ impl<'a> Reader<'a> {
         let logits = self.model.decoder.predict(&mut self.ctx, &MicroBatch::new(ids, sequences))?;
         self.end += count;
         Ok(self.model.stream().download(&logits)?)
-    }
-}
-
-/// The token at which the cumulative probability passes `uniform`, which is in `0..1`.
-fn sample(logits: &[f32], temperature: f64, uniform: f64) -> Result<u32> {
-    if logits.iter().any(|logit| !logit.is_finite()) {
-        return Err(Error::Run("the model's logits are not finite; its weights have diverged".into()));
-    }
-    let highest = logits.iter().copied().fold(f32::MIN, f32::max);
-    let likeliest = logits.iter().position(|&logit| logit == highest).unwrap_or(0);
-    if temperature == 0.0 {
-        return Ok(likeliest as u32);
-    }
-    let weights: Vec<_> = logits.iter().map(|&logit| (f64::from(logit - highest) / temperature).exp()).collect();
-    let mut rest = uniform * weights.iter().sum::<f64>();
-    let passes = |weight: &f64| {
-        rest -= weight;
-        rest < 0.0
-    };
-    Ok(weights.iter().position(passes).unwrap_or(likeliest) as u32)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::sample;
-
-    #[test]
-    fn tokens_are_drawn_by_their_tempered_probability() {
-        let logits = [0.0, 3f32.ln()];
-        let draws =
-            |temperature| [0.09, 0.11, 0.24, 0.26].map(|uniform| sample(&logits, temperature, uniform).unwrap());
-        assert_eq!([draws(1.0), draws(0.5), draws(0.0)], [[0, 0, 0, 1], [0, 1, 1, 1], [1; 4]]);
-        assert!(sample(&[0.0, f32::NAN], 1.0, 0.5).is_err());
     }
 }

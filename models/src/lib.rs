@@ -23,6 +23,7 @@ mod pretrained;
 mod progress;
 mod random;
 mod ranks;
+mod sampling;
 mod selection;
 mod setting;
 mod source;

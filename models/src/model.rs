@@ -125,6 +125,17 @@ impl<'a> Model<'a> {
         self
     }
 
+    /// Has the kernels that `work` will need compile side by side. It gets a stand-in for the model, unless ranks share that.
+    pub(crate) fn prepare_ahead(&self, work: impl FnOnce(&Model) -> Result<()>) {
+        if self.ranks().count() == 1 {
+            let (recipe, dtype) = (self.replica.precision.recipe, self.store().weights.dtype());
+            self.stream().prepare_ahead(|stream| {
+                let model = Model::empty(stream, self.source, recipe, dtype, StateOnHost::Nothing, Mesh::default());
+                drop(model.and_then(|model| work(&model)));
+            });
+        }
+    }
+
     pub(crate) fn inference(&self) -> Context<'_> {
         Context::inference(&self.replica, self.caches_weights)
     }
@@ -141,6 +152,7 @@ impl<'a> Model<'a> {
 
     /// The mean loss over every sequence, taken `batch` at a time.
     pub fn evaluate(&self, corpus: &Corpus, batch: usize, progress: &mut dyn Progress) -> Result<Evaluation> {
+        self.prepare_ahead(|model| model.evaluate_first(batch.min(corpus.windows()), corpus, batch, &mut ()).map(drop));
         self.evaluate_first(corpus.windows(), corpus, batch, progress)
     }
 

@@ -12,6 +12,10 @@ use crate::parallel::ContextParallel;
 use crate::parallel::HeadKind::{KeyValue, Query};
 use crate::quant::Operand;
 
+/// From so many tokens on, the start of a text attends to itself as in training, on the matrix units. For fewer, choosing
+/// such a kernel takes longer than it saves.
+const LONG_PROMPT: usize = 256;
+
 pub(crate) struct CoreAttention {
     pub out: Linear,
     /// The factor on the scores.
@@ -49,13 +53,17 @@ impl CoreAttention {
         let [q, k, v] = parallel.to_heads(&ctx.exec, [(q, Query), (k, KeyValue), (v, KeyValue)])?;
         let (q, mut k, mut v) = (sequences.split(&q)?, sequences.split(&k)?, sequences.split(&v)?);
         let [batch, length, heads, _] = q.dims()?;
+        let mut positions = None;
         if let Some(past) = &sequences.kv_cache {
+            let reads_cache = past.length > 0 || length < LONG_PROMPT;
             for (new, cache) in [&mut k, &mut v].into_iter().zip(&past.blocks[self.block]) {
                 ctx.exec.run(Cast::new(&*new, &cache.slice(1, past.length..past.length + length)?))?;
-                *new = cache.clone();
+                if reads_cache {
+                    *new = cache.clone();
+                }
             }
+            positions = sequences.positions.as_ref().filter(|_| reads_cache);
         }
-        let positions = sequences.kv_cache.as_ref().and(sequences.positions.as_ref());
         let positions = positions.map(|positions| positions.reshape(&[batch, length])).transpose()?;
         let joined = ctx.exec.activation(&[tokens, all_heads, value_size])?;
         let own_heads = parallel.room_for(&ctx.exec, &joined, Query)?;

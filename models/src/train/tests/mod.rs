@@ -408,6 +408,19 @@ fn the_cache_gives_the_logits_of_the_whole_sequence() {
     FAMILIES.map(reference_of).into_iter().for_each(assert_cache_is_faithful);
 }
 
+#[test]
+fn a_long_prompt_gives_the_same_logits_at_once_as_in_pieces() {
+    for source in FAMILIES.map(reference_of) {
+        let model = Model::load(&cpu(), &source, Recipe::Fp32, 0, &mut ()).unwrap();
+        let text: Vec<_> = (0..301).map(|place| place * place % 61).collect();
+        let [at_once, in_pieces] = [&[300, 301][..], &[200, 300, 301]].map(|ends| {
+            let mut reader = Reader::new(&model, text.len()).unwrap();
+            Vec::from_iter(ends.iter().map(|&end| reader.next_logits(&text[..end]).unwrap()))
+        });
+        assert!(distance(&at_once.concat(), &in_pieces[1..].concat()) < 1e-4);
+    }
+}
+
 fn assert_cache_is_faithful(source: Source) {
     let (model, corpus) = (Model::load(&cpu(), &source, Recipe::Fp32, 0, &mut ()).unwrap(), corpus(&source, 24));
     let first = corpus.part(0..1, 1, |index| index).unwrap();
