@@ -69,6 +69,7 @@ fn run(console: &mut Console) -> Result<u8> {
         Command::Devices(args) => commands::devices::run(&args, console),
         Command::Check(args) => commands::check::run(&args, console),
         Command::Bench(Bench::Train(args)) => commands::bench_train::run(&args, console),
+        Command::Bench(Bench::Inference(args)) => commands::bench_inference::run(&args, console),
         Command::Bench(Bench::Kernels(args)) => commands::bench_kernels::run(&args, console),
         Command::Completions { shell } => commands::completions::run(shell, console),
     }?;

@@ -18,6 +18,7 @@ pub use self::model::{AdapterArgs, Bf16Args, InferenceArgs, RopeArgs, TemplateAr
 pub use self::step::{DEFAULT_MODEL, StepArgs};
 pub use self::train::TrainArgs;
 pub use self::values::RecipeChoice;
+use crate::commands::bench_inference::BenchInferenceArgs;
 use crate::commands::bench_kernels::BenchKernelsArgs;
 use crate::commands::bench_train::BenchTrainArgs;
 use crate::commands::check::CheckArgs;
@@ -77,6 +78,8 @@ pub enum Command {
 pub enum Bench {
     /// Time the step that `train` runs, on random tokens
     Train(Box<BenchTrainArgs>),
+    /// Time loading a model, `eval`, `generate` and saving
+    Inference(Box<BenchInferenceArgs>),
     /// Time single ops at the shapes of large models
     Kernels(BenchKernelsArgs),
 }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use fp8_models::{Corpus, Evaluation, Model};
+use fp8_models::{Corpus, Evaluation, Model, Source};
 use indicatif::HumanCount;
 use serde_json::json;
 
@@ -24,15 +24,23 @@ pub struct EvalArgs {
     pub sequences: SequenceArgs,
 }
 
-pub fn run(EvalArgs { inference, data, records, sequences }: &EvalArgs, console: &mut Console) -> Result<()> {
+impl EvalArgs {
+    /// The data, and the sequences of a batch.
+    pub fn corpus(&self, source: &Source, console: &mut Console) -> Result<(Corpus, usize)> {
+        let Self { data, records, sequences, .. } = self;
+        let corpus = Corpus::read_with(data, &records.options(true), source, sequences.seq_len, console)?;
+        let settings = sequences.fitted_to(&corpus).settings(source, console)?;
+        corpus.report(console);
+        Ok((sequences.mask(corpus, console)?, settings.batch))
+    }
+}
+
+pub fn run(args @ EvalArgs { inference, .. }: &EvalArgs, console: &mut Console) -> Result<()> {
     let (source, recipe) = (inference.source(console)?, inference.recipe);
-    let corpus = Corpus::read_with(data, &records.options(true), &source, sequences.seq_len, console)?;
-    let settings = sequences.fitted_to(&corpus).settings(&source, console)?;
-    corpus.report(console);
-    let corpus = sequences.mask(corpus, console)?;
+    let (corpus, batch) = args.corpus(&source, console)?;
     let stream = inference.device.open(Some(recipe), console)?;
     let model = Model::load(&stream, &source, recipe, inference.seed, console)?;
-    let Evaluation { loss, tokens, .. } = model.evaluate(&corpus, settings.batch, console)?;
+    let Evaluation { loss, tokens, .. } = model.evaluate(&corpus, batch, console)?;
     if !loss.is_finite() {
         return Err(Failure::run("the loss is not finite; the model's weights have diverged or are damaged"));
     }

@@ -1,5 +1,6 @@
 //! One module for each command.
 
+pub mod bench_inference;
 pub mod bench_kernels;
 pub mod bench_train;
 pub mod check;

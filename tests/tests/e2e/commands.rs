@@ -78,6 +78,19 @@ fn check_fails_a_plugin_whose_launches_do_nothing() {
 }
 
 #[test]
+fn bench_inference_times_what_eval_does_and_saves_the_same_model() {
+    let sandbox = Sandbox::default();
+    sandbox.write("text.txt", "Some text to evaluate. ".repeat(4));
+    let work = "--data text.txt --seq-len 32";
+    let timed = sandbox.fp8(&format!("bench inference --model tiny {work} --tokens 3 --out saved")).result();
+    let evaluated = sandbox.fp8(&format!("eval --model saved {work}")).result();
+    assert_eq!([&timed["loss"], &timed["eval_tokens"]], [&evaluated["loss"], &evaluated["tokens"]]);
+    let figures = ["load_seconds", "eval_tokens_per_s", "generate_tokens_per_s", "save_seconds"];
+    assert!(timed["generate_tokens"] == 3 && figures.iter().all(|key| number(&timed, key) > 0.0));
+    sandbox.fp8(&format!("bench inference --model tiny {work} --out saved")).is_refused(&["never overwritten"]);
+}
+
+#[test]
 fn bench_kernels_times_the_cases_that_are_asked_for() {
     let result = Sandbox::default().fp8("bench kernels rope").result();
     assert!(number(&result, "seconds") > 0.0 && number(&result, "gb_per_s") > 0.0, "{result}");
