@@ -151,6 +151,7 @@ struct KeyWarp {
       publish_to_tma();
       wgmma_wait<0>();
       pin(rounded), pin(grad_scores), pin(grad_k), pin(grad_v);
+      // This orders every lane's accesses before the one arrival, which releases them. racecheck does not follow that chain.
       __syncwarp();
       if (elect_one()) barrier_arrive(s.written[turn % 2]);  // This also frees the stage.
     }

@@ -219,7 +219,7 @@ struct MathWarp {
       }
       if (own.highest >= 0) finish(task.batch, unit, s.queries[side.stage][warp / 4]);
       __syncwarp();
-      if (elect_one()) barrier_arrive(s.done[side.stage]);
+      barrier_arrive(s.done[side.stage]);  // By every lane that has read the task, which racecheck can follow.
     }
   }
 };
@@ -230,7 +230,7 @@ extern "C" __global__ void __launch_bounds__(512, 1) sm90_attention(const __grid
   const int warp = uniform(threadIdx.x / 32);
   if (threadIdx.x < STAGES) {
     barrier_init(s.full[threadIdx.x], 1), barrier_init(s.empty[threadIdx.x], MATH_WARPS);
-    if (threadIdx.x < SIDES) barrier_init(s.given[threadIdx.x], 1), barrier_init(s.done[threadIdx.x], MATH_WARPS);
+    if (threadIdx.x < SIDES) barrier_init(s.given[threadIdx.x], 1), barrier_init(s.done[threadIdx.x], 32 * MATH_WARPS);
     publish_to_tma();
   }
   __syncthreads();
