@@ -25,6 +25,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import chats
+import drift
 import quality
 
 HERE = Path(__file__).resolve().parent
@@ -43,10 +45,12 @@ class Work:
     # Tokens x sequences x micro-batches.
     shape: tuple[int, int, int]
     vocab: int
-    # The recipe in which the peer is fastest, and the numbers of layers that it tries to recompute.
+    # The recipe in which the peer is fastest, or those that may be, and the numbers of layers that it tries to recompute.
     peer_recipe: str
     peer_recompute: tuple[int, ...] = (0,)
     layers: int | None = None
+    # Before the timing, and in it.
+    steps: tuple[int, int] = (2, 4)
 
     @property
     def name(self) -> str:
@@ -69,7 +73,11 @@ TRAINING = [
     Work("deepseek-16b-slice", (4096, 4, 4), 102400, "bf16"),
     LLAMA3_1B,
     Work("qwen2.5-1.5b", (2048, 8, 2), 151936, "tensorwise"),
+    Work("mixtral-8x7b", (4096, 4, 2), 32000, "bf16,tensorwise", (0, 1, 2), layers=3),
+    Work("qwen2.5-7b", (1024, 8, 8), 152064, "tensorwise", (9, 10, 11, 12, 14, 18), steps=(1, 2)),
 ]
+CHAT_MODEL, CHAT_SHAPES = "qwen3-4b", [(4096, 2, 8), (4096, 4, 4)]
+INFERENCE = ["llama3-1b", "llama3-8b"]
 ON_THE_CPU = [Work("tiny", (256, 8, 1), 256, "bf16"), Work("smollm2-135m", (256, 2, 1), 49152, "bf16")]
 CPU_ROUNDS = 5
 KERNELS = ["gemm/grouped/tilewise", "gemm/grouped/rowwise/forward", "quantize/tilewise", "rms_norm/tilewise"]
@@ -89,7 +97,7 @@ class Bench:
     """Each part yields named rows. `wanted` is a text that their names must contain."""
 
     def __init__(self, args: argparse.Namespace) -> None:
-        self.binary, self.tokenizer = args.fp8, args.tokenizer
+        self.binary, self.tokenizer, self.scratch = args.fp8, args.tokenizer, args.scratch
         self.memory = ["--memory", args.memory] if args.memory else []
 
     def fp8(self, *words: Any, **variables: str) -> list[Row]:
@@ -105,13 +113,15 @@ class Bench:
 
     def training(self, wanted: str) -> Iterator[Row]:
         for work in (work for work in TRAINING if wanted in work.name):
-            *ops, ours = self.ours(work, "--state", "bf16", "--profile", *self.memory)
+            untimed, timed = work.steps
+            flags = ["--steps", timed, *self.memory]
+            *ops, ours = self.ours(work, "--state", "bf16", "--profile", "--untimed", untimed, *flags)
             shares: Counter[str] = Counter()
             for op in ops:
                 is_head = op["op"] == "gemm" and str(work.vocab) in op["signature"]
                 shares["head_gemm" if is_head else op["op"]] += op["share"]
             speed = {key: ours[key] for key in ("tokens_per_s", "peak_gib", "peak_share")}
-            peers = self.peer(work, *self.memory)
+            peers = self.peer(work, "--warmup", untimed, *flags)
             yield {"name": work.name, "shape": work.shape, "fp8": speed, "peers": peers, "shares": shares}
 
     def recipes(self, wanted: str) -> Iterator[Row]:
@@ -120,6 +130,28 @@ class Bench:
                 timing = ["--untimed", 1, "--steps", 2]
                 (ours,) = self.ours(LLAMA3_8B, "--state", "bf16", "--recipe", recipe, *timing, *self.memory)
                 yield {"name": recipe, "tokens_per_s": ours["tokens_per_s"]}
+
+    def chats(self, wanted: str) -> Iterator[Row]:
+        config, flags = Path(config_of(CHAT_MODEL)), ["--state", "bf16", *self.memory]
+        with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
+            yield from chats.speeds(self.binary, config, CHAT_SHAPES, flags, Path(folder))
+
+    def inference(self, wanted: str) -> Iterator[Row]:
+        """The peer comes first, and leaves the model and the inputs."""
+        for model in (model for model in INFERENCE if wanted in model):
+            with tempfile.TemporaryDirectory(dir=self.scratch) as name:
+                folder = Path(name)
+                (peer,) = run(sys.executable, HERE / "torch_inference.py", model, folder)
+                data = ["--data", folder / "tokens.npy", "--seq-len", peer["seq_len"], "--batch", peer["batch"]]
+                text = ["--prompt", (folder / "prompt.txt").read_text(), "--tokens", peer["generate_tokens"]]
+                saving = ["--out", folder / "saved"]
+                (ours,) = self.fp8("bench", "inference", "--model", folder / "model", *data, *text, *saving)
+                stat = ["stat", "--file-system", "--format=%T", name]
+                file_system = subprocess.check_output(stat, text=True).strip()
+            differs = any(ours[key] != peer[key] for key in ("eval_tokens", "generate_tokens"))
+            if differs or abs(ours["loss"] / peer["loss"] - 1) > 1e-3:
+                sys.exit(f"error: the two sides have not done the same work:\n{ours}\n{peer}")
+            yield {"name": model, "file_system": file_system, "fp8": ours, "peer": peer}
 
     def start(self, wanted: str) -> Iterator[Row]:
         with tempfile.TemporaryDirectory() as cache:
@@ -144,6 +176,11 @@ class Bench:
             for row in quality.paired_losses(self.fp8, self.tokenizer, Path(folder)):
                 yield {"name": "{model}/{recipe}/{seed}".format(**row)} | row
 
+    def drift(self, wanted: str) -> Iterator[Row]:
+        with tempfile.TemporaryDirectory() as folder:
+            for row in drift.losses_along_the_way(self.fp8, Path(folder)):
+                yield {"name": str(row["tokens"])} | row
+
     def cpu(self, wanted: str) -> Iterator[Row]:
         """Single runs on a shared machine vary much, so the sides take turns."""
         for work in (work for work in ON_THE_CPU if wanted in work.name):
@@ -157,7 +194,7 @@ class Bench:
             yield {"name": work.name, "shape": work.shape} | medians
 
 
-GPU_PARTS = ["training", "recipes", "start", "kernels", "layers", "quality"]
+GPU_PARTS = ["training", "recipes", "chats", "inference", "start", "kernels", "layers", "quality", "drift"]
 
 
 def machine(part: str) -> Row:
@@ -178,6 +215,7 @@ def main() -> None:
     parser.add_argument("--results", type=Path, default=HERE / "results.json")
     parser.add_argument("--memory", type=float, help="the most GiB that each side takes: 78.2 stands for an H100")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M", help="for `quality`")
+    parser.add_argument("--scratch", type=Path, help="a folder with room for 45 GB, for `chats` and `inference`")
     args = parser.parse_args()
     parts = [part.partition(":")[::2] for part in args.parts]
     if unknown := [part for part, _ in parts if part not in [*GPU_PARTS, "cpu"]]:

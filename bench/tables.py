@@ -16,10 +16,11 @@ PAGES = [ROOT / "README.md", ROOT / "docs/performance.md", ROOT / "docs/parallel
 RESULTS = json.loads((ROOT / "bench/results.json").read_text())
 EXPERT_SHAPES = ["dsv3_gate_up", "dsv3_down", "16b_gate_up", "16b_down"]
 Row = dict[str, Any]
+UNMEASURED = "This has not been measured for this build."
 
 
 def rows(part: str) -> dict[str, Row]:
-    found: dict[str, Row] = RESULTS["parts"][part]["rows"]
+    found: dict[str, Row] = RESULTS["parts"].get(part, {}).get("rows", {})
     return found
 
 
@@ -64,7 +65,8 @@ def training() -> str:
     lines = []
     for name, row in rows("training").items():
         ours, best = row["fp8"], best_peer(row)
-        peers = (f"{peer['tokens_per_s']:,}" if "error" not in peer else "Does not fit" for peer in row["peers"])
+        by_head = (peer for peer in row["peers"] if peer["recipe"] == best["recipe"])
+        peers = (f"{peer['tokens_per_s']:,}" if "error" not in peer else "Does not fit" for peer in by_head)
         recomputed = f", {best['recomputed_layers']} layers recomputed" if best["recomputed_layers"] else ""
         figures = [f"{ours['tokens_per_s']:,.0f}", f"{ours['peak_share']:.0%}", *peers, f"**{ratio(row)}**"]
         peaks = f"{ours['peak_gib']:.1f}; {best['peak_gib']:.1f}"
@@ -76,6 +78,35 @@ def training() -> str:
 def recipes() -> str:
     speeds = {f"`{name}`": f"{row['tokens_per_s']:,.0f}" for name, row in rows("recipes").items()}
     return table(["`llama3-8b`", *speeds], [["Tokens/s", *speeds.values()]])
+
+
+def chats() -> str:
+    if not (runs := rows("chats")):
+        return UNMEASURED
+    best = max(row["tokens_per_s"] for row in runs.values())
+    lines = []
+    for name, row in runs.items():
+        shape = " x ".join(map(str, row["shape"])) + (", the default" if name == "default" else "")
+        lines.append([shape, f"{row['tokens_per_s']:,.0f}", f"{row['tokens_per_s'] / best:.0%}"])
+    return table(["`qwen3-4b` on chats", "Tokens/s", "Of the best"], lines)
+
+
+def inference() -> str:
+    lines = []
+    for name, row in rows("inference").items():
+        figures = {
+            "load_seconds": "loading, s",
+            "save_seconds": f"saving to {row['file_system']}, s",
+            "eval_tokens_per_s": "`eval`, tokens/s",
+            "generate_tokens_per_s": "`generate`, tokens/s",
+        }
+        for key, label in figures.items():
+            ours, theirs, is_time = row["fp8"][key], row["peer"][key], key.endswith("seconds")
+            cells = [f"{figure:,.{2 * is_time}f}" for figure in (ours, theirs)]
+            if eager := row["peer"].get(f"eager_{key}"):
+                cells[1] += f" ({eager:,.0f} without compiling)"
+            lines.append([f"`{name}`: {label}", *cells, f"**{theirs / ours if is_time else ours / theirs:.2f}**"])
+    return table(["Work", "fp8", "transformers", "Times as fast"], lines) if lines else UNMEASURED
 
 
 def profile() -> str:
@@ -95,7 +126,9 @@ def profile() -> str:
         ],
         "AdamW and the gradients' norm": ["adamw", "sum_squares"],
     }
-    shares = {name.partition(", ")[0]: row["shares"] for name, row in list(rows("training").items())[:6]}
+    models = ["llama3-8b", "qwen3-4b", "qwen3-0.6b", "qwen3-30b-a3b", "deepseek-v3-slice", "deepseek-16b-slice"]
+    every = {name.partition(", ")[0]: row["shares"] for name, row in rows("training").items()}
+    shares = {model: every[model] for model in models}
     lines = [
         [kind, *(f"{100 * sum(own.get(op, 0) for op in ops):.0f}" for own in shares.values())]
         for kind, ops in kinds.items()
@@ -178,6 +211,14 @@ def quality() -> str:
         error = statistics.stdev(gaps) / len(gaps) ** 0.5
         lines.append([label, *losses, f"{statistics.mean(gaps):+.3f}% ± {error:.3f}"])
     return table(["Validation loss by seed", "`bf16`", "`tilewise`, the default", "Gap ± standard error"], lines)
+
+
+def drift() -> str:
+    lines = []
+    for row in rows("drift").values():
+        exact, ours = row["bf16"], row["tilewise"]
+        lines.append([f"{row['tokens'] / 1e6:.0f}M", f"{exact:.4f}", f"{ours:.4f}", f"{ours / exact - 1:+.3%}"])
+    return table(["Tokens", "`bf16`", "`tilewise`, the default", "Gap"], lines) if lines else UNMEASURED
 
 
 def simulations() -> str:
