@@ -22,7 +22,7 @@ import words
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch_models import SHAPES, Shape
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast, StaticCache
 
 TEMPERATURE = 0.7
 # As in `fp8 bench inference`, the fastest counts.
@@ -101,8 +101,11 @@ def time_generation(
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
         seconds_for(2)
         eager = seconds_for(args.tokens)
-    # On a GPU, a static cache makes it compile the step and replay it as a CUDA graph.
-    static = [seconds_for(args.tokens, cache_implementation="static") for _ in range(ROUNDS)]
+    # On a GPU, a static cache makes it compile the step and replay it as a CUDA graph. A new cache would need a new graph.
+    cache, static = StaticCache(model.config, max_cache_len=args.prompt + args.tokens), []
+    for _ in range(ROUNDS):
+        static.append(seconds_for(args.tokens, past_key_values=cache))
+        cache.reset()
     return {
         "generate_tokens": args.tokens,
         "eager_generate_tokens_per_s": args.tokens / eager,
