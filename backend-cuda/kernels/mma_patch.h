@@ -19,18 +19,6 @@ struct Tile {
 
 struct Slice { u32 a[DOWN][4], b[ACROSS / 2][4]; };
 
-// The four lanes that share a row exchange words, so that lane t gets the t-th of each.
-DEVICE void transpose_in_quad(Chunk& chunk) {
-  UNROLLED for (int mask = 1; mask < 4; mask *= 2) {
-    UNROLLED for (int pair = 0; pair < 2; ++pair) {
-      u32 &low = chunk.words[pair * (3 - mask)], &high = chunk.words[pair * (3 - mask) + mask];
-      const bool keeps_high = lane() & mask;
-      const u32 received = shuffle_xor(keeps_high ? low : high, mask);
-      low = keeps_high ? received : low, high = keeps_high ? high : received;
-    }
-  }
-}
-
 // `givers` counts through the lanes that have the scales: the pair for a, and within that the lane for b.
 template <int GIVERS = 0> DEVICE void multiply_with_scales(float* acc, const u32* a, const u32* b, u32 a_scale, u32 b_scale, int givers) {
   if (givers == GIVERS) scaled_mma_16x8<A, B, GIVERS / 4, GIVERS % 4>(acc, acc + 2, a, b, a_scale, b_scale);

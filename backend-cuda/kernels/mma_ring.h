@@ -1,4 +1,4 @@
-// How the operands of `mma_gemm.cu` travel: by `cp.async` into a ring of stages in shared memory, and by `ldmatrix` from
+// How the operands of `mma.sync` travel: by `cp.async` into a ring of stages in shared memory, and by `ldmatrix` from
 // there into registers. A *line* is a row of a or b, and a stage has one *step* of STEP_BYTES of each line of a tile.
 
 #define ROLLED _Pragma("unroll 1")
@@ -8,6 +8,18 @@ constexpr int STEP = FP8 ? STEP_BYTES : STEP_BYTES / 2;  // In values of K.
 DEVICE int lane() { return (u32)thread_index() % LANES; }
 // The shuffle also proves the value uniform, so that a branch on it needs no reconvergence.
 template <class T> DEVICE T of_first_lane(T value) { return __shfl_sync(~0u, value, 0); }
+
+// The four lanes that share a row exchange words, so that lane t gets the t-th of each.
+DEVICE void transpose_in_quad(Chunk& chunk) {
+  UNROLLED for (int mask = 1; mask < 4; mask *= 2) {
+    UNROLLED for (int pair = 0; pair < 2; ++pair) {
+      u32 &low = chunk.words[pair * (3 - mask)], &high = chunk.words[pair * (3 - mask) + mask];
+      const bool keeps_high = lane() & mask;
+      const u32 received = shuffle_xor(keeps_high ? low : high, mask);
+      low = keeps_high ? received : low, high = keeps_high ? high : received;
+    }
+  }
+}
 
 // 16 bytes, or zeros for what does not exist. The hint brings a line's next step into L2.
 DEVICE void copy_chunk(u32 to, const void* from, bool exists) {
@@ -19,6 +31,16 @@ DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"
 template <int N> DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(N) : "memory"); }
 // Idle warps meet the others from a loop of their own, which `__syncthreads` does not allow.
 DEVICE void barrier_across_loops() { asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory"); }
+
+// Four matrices of 8x8 values, each of whose rows one lane names.
+template <bool TRANSPOSED> DEVICE void load_matrices(u32 (&words)[4], u32 row) {
+#define LOAD_MATRICES(how) \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(row) : "memory")
+  if constexpr (TRANSPOSED) LOAD_MATRICES(".trans");
+  else LOAD_MATRICES("");
+#undef LOAD_MATRICES
+}
 
 // One operand's part of a stage. It keeps the rows of global memory, which are its lines, or if it is TRANSPOSED its
 // places along K. Any eight neighbouring rows have the same chunk in distinct banks, which is what `ldmatrix` reads at once.
@@ -62,12 +84,6 @@ template <class T, int TILE_LINES, bool TRANSPOSED> struct Panel {
     const u32 in_eight = lane() % 8, lower = IS_A ? lane() / 8 % 2 : lane() / 16, deeper = IS_A ? lane() / 16 : lane() / 8 % 2;
     // The swizzle is the same for a lane's every row, so the constants stay apart from what depends on the lane.
     const u32 own = TRANSPOSED ? offset(8 * deeper + in_eight, first / 8 + lower) : offset(first + 8 * lower + in_eight, deeper);
-    const u32 at = panel + (own ^ 32 * (TRANSPOSED ? sixteen : slice)) + 16 * ROW_BYTES * (TRANSPOSED ? slice : sixteen);
-#define LOAD_MATRICES(how) \
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(at) : "memory")
-    if constexpr (TRANSPOSED) LOAD_MATRICES(".trans");
-    else LOAD_MATRICES("");
-#undef LOAD_MATRICES
+    load_matrices<TRANSPOSED>(words, panel + (own ^ 32 * (TRANSPOSED ? sixteen : slice)) + 16 * ROW_BYTES * (TRANSPOSED ? slice : sixteen));
   }
 };

@@ -17,6 +17,8 @@ pub(crate) enum Candidate {
     /// The same on one pair of blocks, whose waits are bounded, for its self-check.
     Tcgen05OnTrial,
     Pipelined(MmaConfig),
+    /// Only the backward pass.
+    PipelinedAttention,
     CublasLt,
     CublasLtGrouped,
     Cudnn,
@@ -32,6 +34,7 @@ impl fmt::Display for Candidate {
             Self::Wgmma => "wgmma",
             Self::Tcgen05 | Self::Tcgen05OnTrial => "tcgen05",
             Self::Pipelined(config) => return write!(f, "pipelined mma.sync {config}"),
+            Self::PipelinedAttention => "pipelined mma.sync",
             Self::CublasLt => "cuBLASLt",
             Self::CublasLtGrouped => "grouped cuBLASLt",
             Self::Cudnn => "cuDNN",
@@ -152,9 +155,17 @@ impl Chip {
                 let own = plain || documents.is_some_and(|table| are_many_and_short(table.shape[0] - 1, q));
                 let mut tiers: Vec<_> =
                     [Cudnn, Portable, Rows][usize::from(own)..].iter().map(|&candidate| vec![candidate]).collect();
-                if self.is_proven() && !plain {
+                if plain {
+                    return tiers;
+                }
+                if self.is_proven() {
                     tiers[0].insert(usize::from(!own && leaves_hopper_idle(op)), Wgmma);
-                } else if own && !plain {
+                    return tiers;
+                }
+                if matches!(op, Op::AttentionBackward(_)) {
+                    tiers[0].insert(usize::from(!own), PipelinedAttention);
+                }
+                if own {
                     // What counts as many and short was measured on Hopper, so autotuning may overrule it.
                     tiers[0].push(Cudnn);
                 }
@@ -288,8 +299,9 @@ mod tests {
         assert_eq!(first_tier(hopper, 1, 8, false), [Cudnn, Wgmma]);
         assert_eq!(first_tier(hopper, 1, 100, false), [Wgmma, Portable]);
         assert_eq!(first_tier(hopper, 4, 8, true), [Portable]);
-        assert_eq!(first_tier(chip("sm_100", "sm_100", false), 4, 8, false), [Cudnn]);
-        assert_eq!(first_tier(chip("sm_100", "sm_100", false), 1, 100, false), [Portable, Cudnn]);
+        assert_eq!(first_tier(chip("sm_100", "sm_100", false), 4, 8, false), [Cudnn, PipelinedAttention]);
+        assert_eq!(first_tier(chip("sm_100", "sm_100", false), 1, 100, false), [PipelinedAttention, Portable, Cudnn]);
+        assert_eq!(first_tier(chip("sm_89", "sm_89", false), 4, 8, true), [Portable]);
     }
 
     #[test]

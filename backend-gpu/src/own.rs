@@ -28,3 +28,6 @@ pub const GEMM_HEADERS: [File; 7] = [
 /// What attention builds on.
 pub const ATTENTION_HEADERS: [File; 3] =
     [kernel_file!("tiles.h"), kernel_file!("sequences.h"), kernel_file!("attention.h")];
+
+/// What the kernel of [`Sequence::attention_backward_by_keys`] builds on too.
+pub const ATTENTION_WORKSPACE: File = kernel_file!("attention_workspace.h");

@@ -7,12 +7,13 @@ use crate::compile_cached;
 use crate::kernel::{File, kernel_file};
 
 /// Those of the portable GEMMs, attention and the producers that exchange data, and the headers that vendors' kernels take.
-const SOURCES: [File; 26] = [
+const SOURCES: [File; 28] = [
     kernel_file!("gemm.cu"),
     kernel_file!("dequantize.cu"),
     kernel_file!("group_tables.cu"),
     kernel_file!("flash_attention.cu"),
     kernel_file!("row_attention.cu"),
+    kernel_file!("attention_queries.cu"),
     kernel_file!("produce.cu"),
     kernel_file!("producers/copy.h"),
     kernel_file!("producers/rms_norm.h"),
@@ -20,6 +21,7 @@ const SOURCES: [File; 26] = [
     kernel_file!("producers/row_sums.h"),
     kernel_file!("producers/tile.h"),
     kernel_file!("attention.h"),
+    kernel_file!("attention_workspace.h"),
     kernel_file!("casts.h"),
     kernel_file!("common.h"),
     kernel_file!("gemm.h"),

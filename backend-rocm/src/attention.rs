@@ -1,23 +1,24 @@
 //! Launches AMD's own attention, and says what it takes.
 
-use fp8_backend_gpu::own::{ATTENTION_HEADERS, File, Launch, Sequence, vectors, with_attention_operands};
-use fp8_backend_gpu::{address, kernel_file};
+use fp8_backend_gpu::kernel_file;
+use fp8_backend_gpu::own::{
+    ATTENTION_HEADERS, ATTENTION_WORKSPACE, File, Launch, Sequence, vectors, with_attention_operands,
+};
 use fp8_core::DType;
 use fp8_core::abi::{Attention, AttentionBackward, Op, View};
 use fp8_sdk::{Error, Result};
 
-/// A kernel's files, after the headers that all three have.
+/// A kernel's files, after the headers that both have.
 macro_rules! files {
-    ($($name:literal),+) => {{
+    ($($file:expr),+) => {{
         let [tiles, sequences, attention] = ATTENTION_HEADERS;
-        &[tiles, sequences, attention, $(kernel_file!($name)),+]
+        let (schedule, buffers) = (kernel_file!("schedule.h"), kernel_file!("buffers.h"));
+        &[tiles, sequences, attention, schedule, buffers, kernel_file!("attention_tiles.h"), $($file),+]
     }};
 }
-const FORWARD: &[File] = files!("schedule.h", "buffers.h", "attention_tiles.h", "attention_forward.cu");
-const BACKWARD: &[File] =
-    files!("schedule.h", "buffers.h", "attention_tiles.h", "attention_workspace.h", "attention_backward.cu");
-const QUERIES: &[File] = files!("attention_workspace.h", "attention_queries.cu");
-pub(crate) const FILES: [&[File]; 3] = [FORWARD, BACKWARD, QUERIES];
+const FORWARD: &[File] = files!(kernel_file!("attention_forward.cu"));
+const BACKWARD: &[File] = files!(ATTENTION_WORKSPACE, kernel_file!("attention_backward.cu"));
+pub(crate) const FILES: [&[File]; 2] = [FORWARD, BACKWARD];
 
 /// The largest heads of queries and of values that fit the registers.
 const MAX_SIZES: [u64; 2] = [192, 128];
@@ -26,8 +27,6 @@ const MAX_STRIDE: u64 = 1 << 21;
 const MAX_TOKENS: u64 = 1 << 27;
 /// The tokens of a wave.
 const TOKENS: u64 = 32;
-/// The `TEAM` of `attention_queries.cu`.
-const LANES_PER_QUERY: u64 = 16;
 
 /// For `Plan::with_own`. The backward pass adds up the queries' gradient in no fixed order.
 pub fn launch_attention(sequence: &mut Sequence, op: &Op<View>) -> Result<()> {
@@ -47,18 +46,8 @@ fn forward(sequence: &mut Sequence, op: &Attention<View>) -> Result<()> {
 
 fn backward(sequence: &mut Sequence, op: &AttentionBackward<View>) -> Result<()> {
     let forward = op.forward();
-    let gradients = [&op.grad_out, &op.grad_q, &op.grad_k, &op.grad_v];
-    require_tiles(&forward, gradients)?;
-    let [batch, queries, heads, size] = op.q.shape;
-    let workspace = address(&sequence.scratch(&[batch, heads, queries, size + 2]));
-    let by_query = |pass: u32| {
-        let launch = Launch::new("attention_queries", QUERIES, 256, true).constant("PASS", pass);
-        launch.threads_in_all(batch * queries * heads * LANES_PER_QUERY)
-    };
-    for launch in [by_query(0), tiled("attention_backward", BACKWARD, 4, &forward, op.k.shape[2]), by_query(1)] {
-        sequence.push(with_attention_operands(launch, &forward, gradients, workspace)?);
-    }
-    Ok(())
+    require_tiles(&forward, [&op.grad_out, &op.grad_q, &op.grad_k, &op.grad_v])?;
+    sequence.attention_backward_by_keys(op, tiled("attention_backward", BACKWARD, 4, &forward, op.k.shape[2]), 1)
 }
 
 /// A kernel whose blocks each take some tokens of one of `heads`.

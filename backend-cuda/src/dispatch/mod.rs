@@ -83,7 +83,7 @@ impl Dispatcher {
         }
         let chooser = Chooser::new(machine, chip.is_proven(), !deterministic);
         let chooser = chooser.with_sources(&tma::sources()).with_sources(&[cudnn::SOURCE]);
-        let chooser = chooser.with_sources(&mma::FILES.map(|file| file.text));
+        let chooser = chooser.with_sources(&mma::sources());
         let chooser = if chip.has_tcgen05() { chooser.checking_wide_gemms() } else { chooser };
         let (modules, counters) = (Modules::new(context, &chip), Counters::default());
         let gemm_configs = GemmConfigs::from_environment()?;
@@ -135,11 +135,14 @@ impl Dispatcher {
             (Candidate::Wgmma, Op::Attention(op), _) => {
                 as_plans([(attention::Forward::new(modules, op)?, 0)], Path::Attention)
             }
-            (Candidate::Wgmma, Op::AttentionBackward(_), _) if self.deterministic => {
-                return Err(Error::unsupported("Hopper's attention adds up the queries' gradient in no fixed order"));
+            (Candidate::Wgmma | Candidate::PipelinedAttention, Op::AttentionBackward(_), _) if self.deterministic => {
+                return Err(Error::unsupported("our own attention adds up the queries' gradient in no fixed order"));
             }
             (Candidate::Wgmma, Op::AttentionBackward(op), _) => {
                 as_plans([attention::Backward::new(modules, op)?], Path::AttentionBackward)
+            }
+            (Candidate::PipelinedAttention, ..) => {
+                as_plans([Portable::with_own(modules, op, mma::attention::launch)?], Path::Portable)
             }
             (Candidate::Tcgen05, Op::Gemm(op), _) => vec![self.tma_plan(op, Engine::Tcgen05)?],
             (Candidate::Tcgen05OnTrial, Op::Gemm(op), _) => vec![self.tma_plan(op, Engine::Tcgen05OnTrial)?],

@@ -132,11 +132,13 @@ fn on_a_gpu_the_candidates_of_attention_agree_over_many_waves_of_blocks() {
         });
         // The worst error of a head, in each candidate but the portable one.
         let errors = |result: &dyn Fn(Candidate) -> Vec<u8>| {
-            let [ours, cudnn, expected] = [Candidate::Wgmma, Candidate::Cudnn, Candidate::Portable].map(result);
-            [ours, cudnn].map(|found| worst_head(&found, &expected, size as usize))
+            let expected = result(Candidate::Portable);
+            let candidates = [Candidate::Wgmma, Candidate::PipelinedAttention, Candidate::Cudnn];
+            candidates.map(|candidate| worst_head(&result(candidate), &expected, size as usize))
         };
         // A candidate's gradients come from its own forward pass, which shows that its `log_sum_exp` is right.
         let forward = |candidate| {
+            let candidate = if candidate == Candidate::PipelinedAttention { Candidate::Portable } else { candidate };
             let op = Attention::new(q, k, v, out, sums).scale(scale).documents(documents).window(window).into();
             run(&device, stream, &plans(candidate, &op)[0], &op, &out)
         };

@@ -6,6 +6,7 @@ use fp8_sdk::{Error, Result};
 use super::Sequence;
 use crate::kernel::{File, kernel_file};
 use crate::launch::{Launch, address, address_or_null, int, require_bf16, vectors};
+use crate::own::{ATTENTION_HEADERS, ATTENTION_WORKSPACE};
 
 /// The row kernel's `MAX_SIZE`.
 const MAX_HEAD_SIZE: u64 = 256;
@@ -15,6 +16,8 @@ const FLASH_SIZES: [u64; 2] = [192, 128];
 const WIDE_SHARED_BYTES: u32 = 80 << 10;
 /// The flash kernel's `OWNED`.
 const FLASH_TOKENS: u64 = 128;
+/// The `TEAM` of `attention_queries.cu`.
+const LANES_PER_QUERY: u64 = 16;
 
 #[derive(Clone, Copy)]
 enum Pass {
@@ -38,6 +41,32 @@ impl Sequence {
         let passes = if self.flashes(&forward, gradients) { 3 } else { 2 };
         let all = [Pass::QueryGradient, Pass::KeyGradient, Pass::ValueGradient];
         all[..passes].iter().try_for_each(|&pass| self.attention_pass(pass, &forward, gradients, deltas))
+    }
+
+    /// The backward pass in five GEMMs, around a vendor's kernel whose blocks own keys. That adds up the queries'
+    /// gradient in no fixed order, as [`ATTENTION_WORKSPACE`] has it with tiles of so many queries.
+    pub fn attention_backward_by_keys(
+        &mut self,
+        op: &AttentionBackward<View>,
+        by_keys: Launch,
+        tile: u32,
+    ) -> Result<()> {
+        const FILES: &[File] = &{
+            let [tiles, sequences, attention] = ATTENTION_HEADERS;
+            [tiles, sequences, attention, ATTENTION_WORKSPACE, kernel_file!("attention_queries.cu")]
+        };
+        let ([batch, queries, heads, size], forward) = (op.q.shape, op.forward());
+        let gradients = [&op.grad_out, &op.grad_q, &op.grad_k, &op.grad_v];
+        let padded = queries.next_multiple_of(tile.into());
+        let workspace = address(&self.scratch(&[batch, heads, padded, size + 2]));
+        let by_query = |pass: u32| {
+            let launch = Launch::new("attention_queries", FILES, 256, true).constant("PASS", pass);
+            launch.threads_in_all(batch * padded * heads * LANES_PER_QUERY)
+        };
+        for launch in [by_query(0), by_keys, by_query(1)] {
+            self.push(with_attention_operands(launch.constant("QUERY_TILE", tile), &forward, gradients, workspace)?);
+        }
+        Ok(())
     }
 
     fn flashes(&self, op: &Attention<View>, gradients: [&View; 4]) -> bool {

@@ -105,6 +105,11 @@ impl Sequence {
         Ok(sequence)
     }
 
+    /// The GPU that the launches are for.
+    pub fn geometry(&self) -> Geometry {
+        self.geometry
+    }
+
     /// Adds a launch.
     pub fn push(&mut self, launch: Launch) {
         self.launches.push(launch);

@@ -103,6 +103,11 @@ pub fn add(list: &mut List) {
     list.add(format!("attention/{}/{}/documents/steep", DType::BF16, masked.name()), move |rig| {
         train(rig, DType::BF16, masked, 32.0, &[0, 30, 200, 400], false)
     });
+    // A block that owns keys meets more tiles of queries than it can plan ahead.
+    let shared = shape(1, 100, [9, 1], 128);
+    list.push(format!("attention_backward/{}/{}", DType::BF16, shared.name()), true, move |rig| {
+        train(rig, DType::BF16, shared, 0.0, &[], true)
+    });
     for dtype in FLOATS {
         for (shape, scale, documents) in training {
             for (op, backward) in [("attention", false), ("attention_backward", true)] {

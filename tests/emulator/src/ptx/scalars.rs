@@ -57,10 +57,11 @@ pub(super) fn execute(lane: &Lane, opcode: &str, o: &Operands) -> Outcome {
         "st.relaxed.cluster.shared::cluster.s32" => {
             return lane.cluster().shared(o.word(0), 4, 4).map(|to| to.copy_from_slice(&o.word(1).to_le_bytes()));
         }
-        "red.global.add.v4.f32" => {
-            require(o.get(0).is_multiple_of(16), "the address is not aligned")?;
+        "red.global.add.f32" | "red.global.add.v4.f32" => {
+            let count = o.count() - 1;
+            require(o.get(0).is_multiple_of(4 * count as u64), "the address is not aligned")?;
             // SAFETY: the addresses of a statement are live.
-            let sums = unsafe { &mut *(o.get(0) as *mut [f32; 4]) };
+            let sums = unsafe { std::slice::from_raw_parts_mut(o.get(0) as *mut f32, count) };
             (1..).zip(sums).for_each(|(operand, sum)| *sum += o.float(operand));
             return Ok(());
         }

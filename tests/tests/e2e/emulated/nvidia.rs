@@ -79,6 +79,23 @@ fn the_pipelined_gemm_passes_the_check_as_ada_and_sm_120() {
     }
 }
 
+/// The fault stops the portable backward pass from compiling.
+#[test]
+#[ignore = "needs Clang"]
+fn the_pipelined_attention_passes_the_check_as_ada_and_sm_120() {
+    let sandbox = Sandbox::default();
+    let check = |gpu, flags, cases: &[&str]| {
+        let cases: Vec<_> = cases.iter().map(|case| format!("attention_backward/bf16/{case}")).collect();
+        let command = on(&sandbox, gpu, &format!("check {flags} {}", cases.join(" ")));
+        command
+            .env("STAND_IN_FAULT", "constexpr int OWNED = 128,=>static_assert(PASS == 0); constexpr int OWNED = 128,")
+    };
+    passes_the_check(check("sm_89", "--json", &["1x100", "1x270", "1x400"]));
+    passes_the_check(check("sm_120", "--json", &["3x70"]));
+    let said = check("sm_89", "--deterministic", &["3x70"]).exits(0).stderr;
+    assert!(said.contains("attention_backward runs on another kernel"), "{said}");
+}
+
 /// The fault stops our own kernels from compiling, so the library is what passes.
 #[test]
 #[ignore = "needs Clang"]
@@ -133,6 +150,7 @@ fn planted_faults_are_caught() {
     let (long, backward) = ("gemm/bf16/forward/bf16/16x272x576", "attention_backward/bf16/2x330");
     let (changed, grouped) = ("changed while a GEMM read it", "gemm/bf16/grouped/weight_gradient/uneven/136x160/bf16");
     let (scaled, failed) = ("gemm/mxfp8/forward/bf16/16x272x576", "warning: gemm by tcgen05 failed");
+    let (latent, pipelined) = ("attention_backward/bf16/1x270", "warning: attention_backward by pipelined");
     for (gpu, case, fault, words) in [
         ("sm_90", long, "wgmma_wait<1>()=>wgmma_wait<2>()", changed),
         ("sm_90", long, "bytes = sizeof s.a[0] + sizeof s.b[0]=>bytes = 2 * sizeof s.b[0]", "hangs"),
@@ -159,6 +177,9 @@ fn planted_faults_are_caught() {
             "await_copies<STAGES - 2>(), barrier_across_loops();\n          reading=>barrier_across_loops(), reading",
             "warning: gemm by pipelined",
         ),
+        ("sm_89", latent, "if (BUFFERS == 1) barrier();  // All=>//", pipelined),
+        ("sm_89", backward, "await_copies<0>(), barrier();  // This turn's=>barrier();  //", pipelined),
+        ("sm_89", backward, "own.rises ? QUERIES=>own.rises ? 0", "are off"),
         ("sm_120", scaled, ">> 8 * number, s.b_bytes=>, s.b_bytes", "warning: gemm by pipelined"),
     ] {
         let sandbox = Sandbox::default();

@@ -8,10 +8,11 @@ use fp8_core::abi::{Gemm, Stream, View};
 use fp8_core::{DType, ScaleLayout, Unit};
 use fp8_sdk::{Error, Result};
 
+use super::THREADS;
 use crate::counters::Counters;
 use crate::modules::{Function, Modules};
 
-pub(crate) const FILES: [File; 7] = {
+pub(super) const FILES: [File; 7] = {
     let [operand, groups, .., gemm] = own::GEMM_HEADERS;
     [
         operand,
@@ -23,8 +24,6 @@ pub(crate) const FILES: [File; 7] = {
         kernel_file!("mma_gemm.cu"),
     ]
 };
-
-const THREADS: u32 = 256;
 
 /// How the kernel divides its work. All configs add up a result's terms in the same order.
 #[derive(Clone, Copy, Debug, PartialEq)]
