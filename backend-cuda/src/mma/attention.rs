@@ -110,7 +110,7 @@ mod tests {
         let table = Some(View::packed(Buffer(0), 0, DType::I32, &[4]));
         let [narrow, usual, latent] = SIZES.map(backward);
         for (target, op) in [
-            ("sm_89", narrow.window(128)),
+            ("sm_89", narrow.window(128u64)),
             ("sm_89", latent),
             ("sm_120a", usual.documents(table)),
             ("sm_120a", latent.documents(table)),

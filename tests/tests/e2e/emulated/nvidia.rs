@@ -178,7 +178,7 @@ fn planted_faults_are_caught() {
             "warning: gemm by pipelined",
         ),
         ("sm_89", latent, "if (BUFFERS == 1) barrier();  // All=>//", pipelined),
-        ("sm_89", backward, "await_copies<0>(), barrier();  // This turn's=>barrier();  //", pipelined),
+        ("sm_89", backward, "await_copies<0>(), barrier();  // This turn's=>barrier();  //", "work in flight\nwarning"),
         ("sm_89", backward, "own.rises ? QUERIES=>own.rises ? 0", "are off"),
         ("sm_120", scaled, ">> 8 * number, s.b_bytes=>, s.b_bytes", "warning: gemm by pipelined"),
     ] {
