@@ -19,7 +19,7 @@ using ByColumn = Panel<bf16, 64, true>;
 
 constexpr bool HOLDS_KEYS = SIZE == 64;       // Whether there are registers for K too.
 constexpr int BUFFERS = SIZE == 192 ? 1 : 2;  // Of dS, as far as shared memory goes.
-// The first four warps take so many boxes of dQ, which is all that they have registers for, and the others the rest.
+// The first four warps take as many boxes of dQ as they have registers for, and the others the rest.
 constexpr int EARLY_BOXES = SIZE == 64 ? 1 : 2;
 
 struct Turn {
@@ -48,7 +48,7 @@ struct Work {
             query_sums(p, batch, head, query), query - first_key, p.queries - query};
   }
 };
-// One warp plans so many turns at a time, which spares all the registers and the arithmetic.
+// One warp plans so many turns at a time, which spares the others that arithmetic and its registers.
 constexpr int PLANNED = 16;
 
 using GradScores = Chunk[QUERIES / 8][KEYS];  // dS^T, by eights of queries.
@@ -60,7 +60,7 @@ struct Shared {
   Box<KEYS> k[BOXES];
   Stage stages[2];
   GradScores grad_scores[BUFFERS];
-  int lasts[KEYS];  // The last query that sees each key, counted in the same way.
+  int lasts[KEYS];  // The last query that sees each key, counted from the first key.
   Work work;
   Turn plans[2 * PLANNED];
 
@@ -132,7 +132,7 @@ struct Warp {
   DEVICE void copy_queries(Stage& to, const Turn turn) const {
     copy_boxes(to.q, turn.q, p.q.token_stride, turn.queries);
     copy_boxes(to.grad_out, turn.grad_out, p.grad_out.token_stride, turn.queries);
-    const u32 index = 4 * fresh_thread_index() % (2 * QUERIES);
+    const u32 index = 4 * fresh_thread_index() % (2 * QUERIES);  // Spare lanes repeat the others, and need no branch.
     if (leads()) copy_chunk(address(to.starts) + 4 * index, turn.starts + (index / QUERIES * padded_queries(p) + index % QUERIES), true);
   }
 
