@@ -106,12 +106,13 @@ mod tests {
 
     #[test]
     #[ignore = "needs NVRTC"]
-    fn it_compiles_for_ada_and_sm_120_without_spills() {
+    fn its_three_kernels_compile_for_ada_hopper_and_sm_120_without_spills() {
         let table = Some(View::packed(Buffer(0), 0, DType::I32, &[4]));
         let [narrow, usual, latent] = SIZES.map(backward);
         for (target, op) in [
             ("sm_89", narrow.window(128u64)),
             ("sm_89", latent),
+            ("sm_90a", latent),
             ("sm_120a", usual.documents(table)),
             ("sm_120a", latent.documents(table)),
         ] {
