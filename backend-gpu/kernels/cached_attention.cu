@@ -16,7 +16,7 @@ struct Arguments {
   float scale;
 };
 
-constexpr int TEAMS = THREADS / TEAM, KEYS_AT_ONCE = VECTORS ? 8 : 2, RESIDENT_BLOCKS = 1;
+constexpr int TEAMS = THREADS / TEAM, RESIDENT_BLOCKS = 1;
 struct Shared { Partial teams[TEAMS]; };
 
 // A row of the result. Its number is also the place of its `log_sum_exp`.

@@ -10,8 +10,8 @@ use crate::launch::{Launch, address, address_or_null, int, require_bf16, vectors
 
 /// Of a block. Each ends up with one column of the result, so this is also the size of the largest head.
 const THREADS: u32 = 256;
-/// One block reads so many keys in about the time that a second launch takes.
-const KEYS_OF_A_SPLIT: u64 = 1024;
+/// A block's turn takes about 2 us, so up to this many are quicker than a second launch that merges splits.
+const TURNS_UNSPLIT: u64 = 3;
 const BLOCKS_PER_MULTIPROCESSOR: u64 = 2;
 
 impl Sequence {
@@ -23,12 +23,16 @@ impl Sequence {
             return Err(Error::unsupported(format!("GPU attention takes heads of up to {THREADS} values")));
         }
         let (rows, team) = (batch * queries * heads, size.max(value_size).div_ceil(8).next_power_of_two());
+        let vectors = vectors([&op.q, &op.k, &op.v]);
+        let keys_at_once: u32 = if vectors { 8 } else { 2 };
         let most_seen = if op.window > 0 { keys.min(op.window) } else { keys };
+        let turns = most_seen.div_ceil(u64::from(THREADS * keys_at_once) / team);
         let filling = BLOCKS_PER_MULTIPROCESSOR * u64::from(self.geometry.multiprocessors) / rows;
-        let splits = most_seen.div_ceil(KEYS_OF_A_SPLIT).min(filling).max(1);
+        let splits = if turns > TURNS_UNSPLIT { turns.min(filling).max(1) } else { 1 };
         let partials = if splits > 1 { address(&self.scratch(&[rows, splits, 2 + 8 * team])) } else { 0 };
 
-        let launch = Launch::new("cached_attention", FILES, THREADS, vectors([&op.q, &op.k, &op.v]))
+        let launch = Launch::new("cached_attention", FILES, THREADS, vectors)
+            .constant("KEYS_AT_ONCE", keys_at_once)
             .constant("TEAM", team as u32)
             .constant("WINDOW", op.window as u32)
             .argument("q", by_head(&op.q))
