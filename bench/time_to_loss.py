@@ -3,8 +3,8 @@
     python bench/time_to_loss.py                 # about 20 minutes on a GPU
     python bench/time_to_loss.py dense:speeds    # one part of one model
 
-The losses of both optimizers are this trainer's, whose steps match PyTorch's. A side's time is its tokens over its speed, so
-neither is charged for compiling or loading. The text is that of `quality.py`.
+The losses of both optimizers are this trainer's, whose steps match PyTorch's. PyTorch's time is AdamW's tokens over its speed, and
+ours is that of Muon's steps, so neither is charged for compiling or loading. The text is that of `quality.py`.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
@@ -21,8 +22,23 @@ from quality import MODELS, write_parts
 
 CHARACTERS = {"validation": 3e6, "training": 225e6}
 SEQ_LEN, BATCH = 1024, 32
-# Each optimizer's recipe, its steps, and the learning rates that it tries. AdamW's are 60 million tokens.
-SWEEPS = {"adamw": ("bf16", 1832, (7e-4, 1e-3, 1.4e-3)), "muon": ("tilewise", 1100, (2e-3, 2.8e-3, 4e-3))}
+
+
+@dataclass(frozen=True)
+class Sweep:
+    recipe: str
+    state: str
+    # For each model.
+    steps: dict[str, int]
+    rates: tuple[float, ...]
+
+
+SWEEPS = {
+    # 60 million tokens. PyTorch gets the loss of f32 state at the speed of BF16 state.
+    "adamw": Sweep("bf16", "fp32", {"dense": 1832, "moe": 1832}, (7e-4, 1e-3, 1.4e-3)),
+    # As many steps as an H100 takes in half of PyTorch's time.
+    "muon": Sweep("tilewise", "bf16", {"dense": 1150, "moe": 1060}, (2e-3, 2.8e-3, 4e-3)),
+}
 PARTS = [*SWEEPS, "speeds"]
 
 
@@ -38,24 +54,25 @@ def shape(model: str) -> list[object]:
     return ["--model", MODELS / f"{model}.json", "--seq-len", SEQ_LEN, "--batch", BATCH]
 
 
-def sweep(model: str, optimizer: str, args: argparse.Namespace, folder: Path) -> Iterator[tuple[float, float]]:
-    """The validation loss at each learning rate, evaluated in `bf16`."""
-    (recipe, steps, rates), data, out = SWEEPS[optimizer], corpus(args.fp8, args.tokenizer, folder), folder / "run"
-    flags = ["--optimizer", optimizer, "--recipe", recipe, "--steps", steps, "--tokenizer", args.tokenizer]
-    flags += ["--schedule", "linear", "--min-lr", 0, "--warmup", 0.1, "--data", data["training"], "--out", out]
+def runs(model: str, optimizer: str, args: argparse.Namespace, folder: Path) -> Iterator[tuple[float, Row]]:
+    """At each learning rate, the validation loss, evaluated in `bf16`, and the seconds that the steps took."""
+    sweep, data, out = SWEEPS[optimizer], corpus(args.fp8, args.tokenizer, folder), folder / "run"
+    flags = ["--optimizer", optimizer, "--recipe", sweep.recipe, "--state", sweep.state, "--steps", sweep.steps[model]]
+    flags += ["--schedule", "linear", "--min-lr", 0, "--warmup", 0.1, "--tokenizer", args.tokenizer]
+    flags += ["--data", data["training"], "--out", out, "--json"]
     validation = ["--data", data["validation"], "--seq-len", SEQ_LEN, "--recipe", "bf16", "--json"]
-    for rate in args.rates or rates:
-        run(args.fp8, "train", *shape(model), *flags, "--lr", rate)
-        yield rate, run(args.fp8, "eval", "--model", out / "model", *validation)[0]["loss"]
+    for rate in args.rates or sweep.rates:
+        *_, summary = run(args.fp8, "train", *shape(model), *flags, "--lr", rate)
+        (result,) = run(args.fp8, "eval", "--model", out / "model", *validation)
+        yield rate, {"loss": result["loss"], "seconds": summary["tokens"] / summary["tokens_per_s"]}
         shutil.rmtree(out)
 
 
-def speeds(model: str, args: argparse.Namespace) -> Row:
-    """Ours with the state that the sweeps have, and each way in which PyTorch can run."""
-    work = ["--model", model, "--seq", SEQ_LEN, "--batch", BATCH, "--accum", 1, "--steps", 10]
+def peer_speeds(model: str) -> Row:
+    """With its layers in BF16, since FP8 slows layers this narrow, and with either head and optimizer."""
+    work = ["--model", model, "--seq", SEQ_LEN, "--batch", BATCH, "--accum", 1, "--steps", 10, "--recipes", "bf16"]
     peers = run(sys.executable, HERE / "torch_train.py", *work, "--optimizers", "adamw,muon")
-    (ours,) = run(args.fp8, "bench", "train", *shape(model), "--optimizer", "muon", "--steps", 100, "--json")
-    return {"machine": machine("speeds"), "tokens_per_s": ours["tokens_per_s"], "peers": peers}
+    return {"machine": machine("speeds"), "peers": peers}
 
 
 def main() -> None:
@@ -80,13 +97,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for model, part in (part.split(":") for part in args.parts):
             if part == "speeds":
-                record(model, part, speeds(model, args))
+                record(model, part, peer_speeds(model))
                 continue
-            tokens, earlier = SWEEPS[part][1] * SEQ_LEN * BATCH, results.get(model, {}).get(part, {})
-            losses = earlier["losses"] if args.rates and earlier.get("tokens") == tokens else {}
-            for rate, loss in sweep(model, part, args, Path(folder)):
-                losses[str(rate)] = loss
-                record(model, part, {"tokens": tokens, "losses": losses})
+            tokens, earlier = SWEEPS[part].steps[model] * SEQ_LEN * BATCH, results.get(model, {}).get(part, {})
+            by_rate = earlier["rates"] if args.rates and earlier.get("tokens") == tokens else {}
+            for rate, row in runs(model, part, args, Path(folder)):
+                by_rate[str(rate)] = row
+                record(model, part, {"tokens": tokens, "rates": by_rate})
 
 
 if __name__ == "__main__":
