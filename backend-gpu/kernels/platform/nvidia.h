@@ -29,7 +29,7 @@ DEVICE int same_in_wave(int x) { return x; }
 DEVICE void barrier() { __syncthreads(); }
 DEVICE u32 shuffle_xor(u32 value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
 DEVICE void atomic_max(u32* at, u32 value) { atomicMax(at, value); }
-DEVICE void atomic_add(u32* at, u32 value) { atomicAdd(at, value); }
+DEVICE u32 atomic_add(u32* at, u32 value) { return atomicAdd(at, value); }
 DEVICE void await_atomics() {}  // The fence after the barrier covers them.
 DEVICE void fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 DEVICE u32 load_fresh(const u32* at) {

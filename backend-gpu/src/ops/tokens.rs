@@ -27,17 +27,23 @@ impl Sequence {
     pub(super) fn embedding_backward(&mut self, op: &EmbeddingBackward<View>) -> Result<()> {
         let (positions, width) = (op.grad_out.shape[0], op.grad_out.shape[1]);
         let vectors = vectors([&op.grad_out, &op.grad_table]);
-        let links = self.scratch(&[positions, 2]);
-        let waves = u64::from(128 / self.geometry.lanes);
-        for (linking, blocks) in [(true, positions.div_ceil(waves)), (false, positions * width.div_ceil(128 * 8))] {
+        let lists = self.scratch(&[(2 * (op.grad_table.shape[0] + 1)).next_multiple_of(8)]);
+        let [arrivals, unsorted, sorted] = [(); 3].map(|()| self.scratch(&[positions]));
+        self.fill(&lists, 0.0);
+        let (by_thread, by_wave) = (positions.div_ceil(128), positions.div_ceil(u64::from(128 / self.geometry.lanes)));
+        let phases = [by_thread, by_thread, by_thread, by_wave, positions * width.div_ceil(128 * 8)];
+        for (phase, blocks) in phases.into_iter().enumerate() {
             self.push(
                 Launch::new("embedding_backward", &[kernel_file!("embedding_backward.cu")], 128, vectors)
                     .dtype("GRAD", &op.grad_out)
                     .dtype("TABLE", &op.grad_table)
-                    .constant("LINKING", linking)
+                    .constant("PHASE", phase as u32)
                     .blocks(blocks)
                     .argument("tokens", address(&op.tokens))
-                    .argument("links", address(&links))
+                    .argument("lists", address(&lists))
+                    .argument("arrivals", address(&arrivals))
+                    .argument("unsorted", address(&unsorted))
+                    .argument("sorted", address(&sorted))
                     .argument("grad_out", matrix(&op.grad_out))
                     .argument("grad_table", matrix(&op.grad_table))
                     .argument("positions", int(positions)?)
