@@ -183,8 +183,8 @@ DEVICE Patch patch_in(const Arguments& p, int matrix, int top, int left, const G
 DEVICE Patch own_patch(const Arguments& p) {
   constexpr bool DOWN_FIRST = PASS == MEETING ? MEET_DOWN : Producer::DOWN_FIRST;
   const u32 down = ceil_div(p.rows, TILE), across = ceil_div(p.columns, TILE) >> TWINS;
-  // Measuring goes backwards, so that the next pass starts on what is still cached.
-  const u32 tile = PASS == MEASURING ? p.matrices * down * across - 1 - block_index() : block_index();
+  // GEMMs and measuring go forwards. Going backwards in between, each pass starts on what the last has left in the cache.
+  const u32 tile = PASS == MEASURING ? block_index() : p.matrices * down * across - 1 - block_index();
   const int top = (DOWN_FIRST ? tile : tile / across) % down * TILE;
   const int left = (DOWN_FIRST ? tile / down : tile) % across * TILE;
   return patch_in(p, tile / across / down, top, left, p.groups.table ? group_around(p.groups, top, p.rows) : Group{0, 0, p.rows});

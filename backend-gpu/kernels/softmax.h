@@ -8,8 +8,8 @@ struct alignas(16) Softmax {
 
   // Of eight logits, from that of class `first` on.
   template <class Result, class Logits> DEVICE Eight<Result> gradient(const Logits& logits, int first) const {
-    return Eight<Result>::from([&](int i) {
-      return target < 0 ? 0 : fused(fast_exp(logits[i] - peak), share, first + i == target ? -scale : 0);
-    });
+    u32 place = target - first;
+    obscure(place);  // Or the compiler adds `first` to each index anew.
+    return Eight<Result>::from([&](int i) { return target < 0 ? 0 : fused(fast_exp(logits[i] - peak), share, i == place ? -scale : 0); });
   }
 };
