@@ -14,6 +14,8 @@ use crate::quant::{Operand, QuantizationSpec};
 
 /// Enough tokens for the GEMMs to run at full speed.
 const CHUNK_TOKENS: usize = 4096;
+/// A vocabulary of at most so many tokens takes twice as many, since its GEMMs have few tiles to share out.
+const SMALL_VOCABULARY: usize = 1 << 16;
 /// A head with less than this share of the linear layers' weights takes chunks of half the size. They are a little slower,
 /// and their memory saves the blocks more time than that.
 const MINOR_SHARE: f64 = 0.08;
@@ -68,7 +70,8 @@ impl Head {
         let dense = layout.linears().map(|linear| &layout[linear]).filter(|linear| linear.role == params::Role::Linear);
         let is_minor =
             (layout[weight].elements() as f64) < MINOR_SHARE * dense.map(ParamSpec::elements).sum::<usize>() as f64;
-        Self { weight, chunk_tokens: if is_minor { CHUNK_TOKENS / 2 } else { CHUNK_TOKENS } }
+        let usual = if layout[weight].shape[0] <= SMALL_VOCABULARY { 2 * CHUNK_TOKENS } else { CHUNK_TOKENS };
+        Self { weight, chunk_tokens: if is_minor { CHUNK_TOKENS / 2 } else { usual } }
     }
 
     /// The logits of every row of `x`, in f32.
