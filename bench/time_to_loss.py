@@ -4,7 +4,8 @@
     python bench/time_to_loss.py dense:speeds    # one part of one model
 
 The losses of both optimizers are this trainer's, whose steps match PyTorch's. PyTorch's time is AdamW's tokens over its speed, and
-ours is that of Muon's steps, so neither is charged for compiling or loading. The text is that of `quality.py`.
+ours is that of Muon's steps, so neither is charged for compiling or loading. Muon gets the tokens that fit in half of PyTorch's
+time. The text is that of `quality.py`.
 """
 
 import argparse
@@ -22,24 +23,25 @@ from quality import MODELS, write_parts
 
 CHARACTERS = {"validation": 3e6, "training": 225e6}
 SEQ_LEN, BATCH = 1024, 32
+# 60 million tokens.
+ADAMW_STEPS = 1832
+# Of PyTorch's time, at the speed of our median step. A whole run is a little slower, and must stay within half.
+MUON_SHARE = 0.49
 
 
 @dataclass(frozen=True)
 class Sweep:
     recipe: str
     state: str
-    # For each model.
-    steps: dict[str, int]
     rates: tuple[float, ...]
 
 
 SWEEPS = {
-    # 60 million tokens. PyTorch gets the loss of f32 state at the speed of BF16 state.
-    "adamw": Sweep("bf16", "fp32", {"dense": 1832, "moe": 1832}, (7e-4, 1e-3, 1.4e-3)),
-    # As many steps as an H100 takes in half of PyTorch's time.
-    "muon": Sweep("tilewise", "bf16", {"dense": 1150, "moe": 1060}, (2e-3, 2.8e-3, 4e-3)),
+    # PyTorch gets the loss of f32 state at the speed of BF16 state.
+    "adamw": Sweep("bf16", "fp32", (7e-4, 1e-3, 1.4e-3)),
+    "muon": Sweep("tilewise", "bf16", (2e-3, 2.8e-3, 4e-3)),
 }
-PARTS = [*SWEEPS, "speeds"]
+PARTS = ["speeds", *SWEEPS]
 
 
 @cache
@@ -54,10 +56,10 @@ def shape(model: str) -> list[object]:
     return ["--model", MODELS / f"{model}.json", "--seq-len", SEQ_LEN, "--batch", BATCH]
 
 
-def runs(model: str, optimizer: str, args: argparse.Namespace, folder: Path) -> Iterator[tuple[float, Row]]:
+def runs(model: str, optimizer: str, steps: int, args: argparse.Namespace, folder: Path) -> Iterator[tuple[float, Row]]:
     """At each learning rate, the validation loss, evaluated in `bf16`, and the seconds that the steps took."""
     sweep, data, out = SWEEPS[optimizer], corpus(args.fp8, args.tokenizer, folder), folder / "run"
-    flags = ["--optimizer", optimizer, "--recipe", sweep.recipe, "--state", sweep.state, "--steps", sweep.steps[model]]
+    flags = ["--optimizer", optimizer, "--recipe", sweep.recipe, "--state", sweep.state, "--steps", steps]
     flags += ["--schedule", "linear", "--min-lr", 0, "--warmup", 0.1, "--tokenizer", args.tokenizer]
     flags += ["--data", data["training"], "--out", out, "--json"]
     validation = ["--data", data["validation"], "--seq-len", SEQ_LEN, "--recipe", "bf16", "--json"]
@@ -68,11 +70,18 @@ def runs(model: str, optimizer: str, args: argparse.Namespace, folder: Path) -> 
         shutil.rmtree(out)
 
 
-def peer_speeds(model: str) -> Row:
-    """With its layers in BF16, since FP8 slows layers this narrow, and with either head and optimizer."""
+def speeds(model: str, args: argparse.Namespace) -> Row:
+    """Ours, and PyTorch's with either head and optimizer. Its layers are in BF16, since FP8 slows layers this narrow."""
     work = ["--model", model, "--seq", SEQ_LEN, "--batch", BATCH, "--accum", 1, "--steps", 10, "--recipes", "bf16"]
     peers = run(sys.executable, HERE / "torch_train.py", *work, "--optimizers", "adamw,muon")
-    return {"machine": machine("speeds"), "peers": peers}
+    flags = ["--optimizer", "muon", "--state", SWEEPS["muon"].state, "--steps", 30, "--json"]
+    (ours,) = run(args.fp8, "bench", "train", *shape(model), *flags)
+    return {"machine": machine("speeds"), "tokens_per_s": ours["tokens_per_s"], "peers": peers}
+
+
+def muon_steps(speeds: Row) -> int:
+    fastest = max(peer["tokens_per_s"] for peer in speeds["peers"] if peer["optimizer"] == "adamw")
+    return int(ADAMW_STEPS * MUON_SHARE * speeds["tokens_per_s"] / fastest)
 
 
 def main() -> None:
@@ -97,11 +106,14 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for model, part in (part.split(":") for part in args.parts):
             if part == "speeds":
-                record(model, part, peer_speeds(model))
+                record(model, part, speeds(model, args))
                 continue
-            tokens, earlier = SWEEPS[part].steps[model] * SEQ_LEN * BATCH, results.get(model, {}).get(part, {})
+            if part == "muon" and "speeds" not in results.get(model, {}):
+                parser.error(f"`{model}:muon` takes its length from `{model}:speeds`; measure that first")
+            steps = muon_steps(results[model]["speeds"]) if part == "muon" else ADAMW_STEPS
+            tokens, earlier = steps * SEQ_LEN * BATCH, results.get(model, {}).get(part, {})
             by_rate = earlier["rates"] if args.rates and earlier.get("tokens") == tokens else {}
-            for rate, row in runs(model, part, args, Path(folder)):
+            for rate, row in runs(model, part, steps, args, Path(folder)):
                 by_rate[str(rate)] = row
                 record(model, part, {"tokens": tokens, "rates": by_rate})
 
