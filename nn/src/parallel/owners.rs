@@ -4,7 +4,7 @@
 //! Matrices of one shape go together, in rounds. An expert is owned by a rank that has it already, and the others are
 //! dealt to all ranks of their pipeline stage. Its first rank thus has the most of each shape, and stands for all in a plan.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use fp8_core::abi::{Cast, Piece};
@@ -23,9 +23,17 @@ pub struct Round {
 }
 
 enum Route {
-    /// No other rank holds any of them. They are these elements of the flat buffer.
-    InPlace(Vec<Range<usize>>),
+    /// No other rank holds any of them. They are these stacks of the flat buffer.
+    InPlace(Vec<Stack>),
     Exchange(Exchange),
+}
+
+/// Evenly spaced matrices, such as a layer's experts, or the same projection of all layers.
+#[derive(Debug, PartialEq)]
+struct Stack {
+    start: usize,
+    step: usize,
+    count: usize,
 }
 
 /// The pieces of two all-to-alls, between the flat buffer and a staging buffer that starts with the whole matrices.
@@ -80,7 +88,8 @@ pub fn rounds(layout: &Layout, placement: &Placement, most: impl Fn([usize; 2]) 
             let (own, mut exchange) = (of(mesh.stage.rank()), Exchange::default());
             let count = own.len();
             let route = if stays {
-                Route::InPlace(runs(placement, own))
+                let starts = own.filter_map(|matrix| Some(placement.locate(matrix.parameter, &matrix.range)?.start));
+                Route::InPlace(stacks(starts.collect(), shape[0] * shape[1]))
             } else {
                 (exchange.ranks, exchange.staging_elements) = (mesh.stage.clone(), count * shape[0] * shape[1]);
                 own.enumerate().for_each(|(place, matrix)| exchange.own(placement, matrix, place));
@@ -99,36 +108,43 @@ fn take_turn(turns: &mut usize) -> usize {
     std::mem::replace(turns, *turns + 1)
 }
 
-/// The elements of the flat buffer that these `matrices` are. Neighbours are joined.
-fn runs<'p>(placement: &Placement, matrices: impl Iterator<Item = &'p Part<'p>>) -> Vec<Range<usize>> {
-    let mut runs = Vec::<Range<usize>>::new();
-    for own in matrices.filter_map(|matrix| placement.locate(matrix.parameter, &matrix.range)) {
-        match runs.last_mut() {
-            Some(last) if last.end == own.start => last.end += own.elements(),
-            _ => runs.push(own.start..own.start + own.elements()),
-        }
+/// Few stacks that have the matrices of this `size` with these `starts`, since each stack takes launches of its own.
+fn stacks(mut starts: BTreeSet<usize>, size: usize) -> Vec<Stack> {
+    /// A layer has no more dense matrices of one shape.
+    const NEIGHBOURS: usize = 8;
+    let mut stacks = Vec::new();
+    while let Some(start) = starts.pop_first() {
+        let count = |step: usize| 1 + (1..).take_while(|place| starts.contains(&(start + place * step))).count();
+        let steps = starts.iter().take(NEIGHBOURS).map(|next| next - start);
+        // A longer step would take experts from several layers, and leave each in fragments.
+        let step = steps.filter(|_| count(size) <= 2).max_by_key(|&step| count(step)).unwrap_or(size);
+        let count = count(step);
+        (1..count).for_each(|place| _ = starts.remove(&(start + place * step)));
+        stacks.push(Stack { start, step, count });
     }
-    runs
+    stacks
 }
 
 impl Round {
     /// Lets `change` work in place on the matrices of `flat` that this rank owns, as stacks of them.
     pub fn apply(&self, stream: &Stream, flat: &Tensor, change: impl FnOnce(&[Tensor]) -> Result<()>) -> Result<()> {
         let [rows, columns] = self.shape;
-        let stack = |buffer: &Tensor, run: &Range<usize>| {
-            buffer.slice(0, run.clone())?.reshape(&[run.len() / (rows * columns), rows, columns])
+        let size = rows * columns;
+        let view = |buffer: &Tensor, &Stack { start, step, count }: &Stack| {
+            let elements = buffer.slice(0, start..start + (count - 1) * step + size)?;
+            elements.unfold(size, step)?.reshape(&[count, rows, columns])
         };
         let exchange = match &self.route {
-            Route::InPlace(runs) if runs.is_empty() => return Ok(()),
-            Route::InPlace(runs) => {
-                return change(&runs.iter().map(|run| stack(flat, run)).collect::<Result<Vec<_>>>()?);
+            Route::InPlace(stacks) if stacks.is_empty() => return Ok(()),
+            Route::InPlace(stacks) => {
+                return change(&stacks.iter().map(|stack| view(flat, stack)).collect::<Result<Vec<_>>>()?);
             }
             Route::Exchange(exchange) => exchange,
         };
         let staging = stream.device().tensor(flat.dtype(), &[exchange.staging_elements.max(1)])?;
         exchange.ranks.all_to_all(flat, &exchange.to_owners, &staging, &exchange.from_holders)?.wait()?;
         if self.count > 0 {
-            let whole = stack(&staging, &(0..self.count * rows * columns))?;
+            let whole = view(&staging, &Stack { start: 0, step: size, count: self.count })?;
             let all_rows = whole.reshape(&[self.count * rows, columns])?;
             let strips = exchange.strips.iter().map(|strip| strip.views(&staging, &all_rows));
             let strips = strips.collect::<Result<Vec<_>>>()?;
@@ -185,4 +201,17 @@ fn holders(placement: &Placement, matrix: &Part) -> usize {
 
 fn piece(rank: usize, holding: &Holding) -> Piece {
     Piece { rank: rank as u64, start: holding.start as u64, length: holding.elements() as u64 }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_same_matrix_of_all_layers_is_one_stack_and_so_are_neighbours() {
+        let of_layers = (0..4).flat_map(|layer| [100 * layer, 100 * layer + 30]);
+        let starts = of_layers.chain([1000, 1010, 1020, 1040, 1060, 1080]).collect();
+        let expected = [(0, 100, 4), (30, 100, 4), (1000, 10, 3), (1040, 20, 3)];
+        assert_eq!(stacks(starts, 10), expected.map(|(start, step, count)| Stack { start, step, count }));
+    }
 }

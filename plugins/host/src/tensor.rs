@@ -108,6 +108,18 @@ impl Tensor {
         Ok(self.viewed(view))
     }
 
+    /// A vector's runs of `length` elements that start `step` apart, as the rows of a matrix. They do not overlap.
+    pub fn unfold(&self, length: usize, step: usize) -> Result<Self> {
+        let ([elements], mut view) = (self.dims()?, self.plain_view()?);
+        if !(1..=elements.min(step)).contains(&length) {
+            return Err(self.cannot(format_args!("be unfolded into runs of {length} that are {step} apart")));
+        }
+        view.rank = 2;
+        view.shape[..2].copy_from_slice(&[((elements - length) / step + 1) as u64, length as u64]);
+        (view.strides[0], view.strides[1]) = (view.strides[0] * step as u64, view.strides[0]);
+        Ok(self.viewed(view))
+    }
+
     /// The same elements in another shape. A strided tensor can split any axis, and join those without gaps between.
     pub fn reshape(&self, shape: &[usize]) -> Result<Self> {
         let (old, mut view) = (self.plain_view()?, packed_view(self.dtype(), shape)?);
