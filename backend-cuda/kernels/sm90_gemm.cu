@@ -258,10 +258,17 @@ struct Multiplier {
       }
       UNROLLED for (int x = 0; x < 8 * ADDEND; ++x) {
         BoxRow* const box = s.b[ring.stage] + x / 4 * TILE_M + warp * 16;
-        add_16x16(&acc[half][x * 8], swizzled(box, lane % 16, x % 4 * 2 + lane / 16));
+        add_16x16<OUT_F16>(&acc[half][x * 8], swizzled(box, lane % 16, x % 4 * 2 + lane / 16), LINEAR ? p.linear : 1);
       }
       release_after_loads(ring.stage);
     }
+  }
+
+  DEVICE int row_in_square(const Tile& t) const { return GROUPING == GROUPED_ROWS ? t.row % p.n : t.row; }
+
+  DEVICE void add_diagonal(const Tile& t) {
+    const int offset = row_in_square(t) + warp * 16 + lane / 4 - t.column - lane % 4 * 2;
+    UNROLLED for (int x = 0; x < 128; ++x) acc[x / 64][x % 64] += x / 4 * 8 + x % 2 - x / 2 % 2 * 8 == offset ? p.diagonal : 0;
   }
 
   // It comes after all scales, straight into the accumulators. TMA has filled its last step with zeros.
@@ -290,7 +297,7 @@ struct Multiplier {
   // Stores a finished tile's mirror image, unless it lies on the diagonal. The slots of a warpgroup together hold the
   // transpose of its 64 rows of half the tile.
   DEVICE void mirror(const Tile& t) {
-    const int row = GROUPING == GROUPED_ROWS ? t.row % p.n : t.row, first_row = t.row - row;
+    const int row = row_in_square(t), first_row = t.row - row;
     if (t.column == row / TILE_N * TILE_N) return;
     BoxRow* const lines = s.out[warp / 4 * 4][0];
     UNROLLED for (int half = 0; half < 2; ++half) {
@@ -334,6 +341,7 @@ struct Multiplier {
         multiply<2>(steps - overlaps);
       }
       if (steps > 0) finish();
+      if (LINEAR) add_diagonal(t);
       if (THIN) add_thin_term();
       if (SWIGLU && column < p.n) Epilogue<MATH_WARPS, OUT_SLOTS>{p, s.out, s.amaxes, warp, lane, t.row, column / 2}.run(acc);
       if (SYMMETRIC) mirror(t);

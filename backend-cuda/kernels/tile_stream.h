@@ -23,6 +23,7 @@ struct Problem {
   const int* groups;  // If null, groups of K are equal splits of it.
   u32* counters;
   int group_count, m, n, k, accumulate, rank;
+  float linear, diagonal;  // Those of Hopper's LINEAR term, for which `a` is the addend.
   // The rest is sm_100's.
   portable::Matrix<const portable::bf16> addend_rows;
   u32* finishers;  // Null, unless it is on trial. Then it counts the threads that have not lost their patience.

@@ -156,11 +156,13 @@ template <bool IN_F16 = false, bool TRANSPOSED = false> DEVICE void store_16x16(
   if constexpr (TRANSPOSED) store_16x16_transposed(to, pairs);
   else store_16x16(to, pairs);
 }
-DEVICE void add_16x16(float* v, const void* from) {
+template <bool IN_F16 = false> DEVICE void add_16x16(float* v, const void* from, float factor = 1) {
   u32 pairs[4];
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3]) : "r"(address(from)) : "memory");
-  UNROLLED for (int i = 0; i < 8; ++i) v[i] += __uint_as_float(i % 2 ? pairs[i / 2] & 0xFFFF0000 : pairs[i / 2] << 16);
+  UNROLLED for (int i = 0; i < 8; ++i) {
+    v[i] += factor * (IN_F16 ? portable::from_f16(pairs[i / 2] >> i % 2 * 16) : portable::bf16_in(pairs, i));
+  }
 }
 
 // ---- What the tensor cores read and write ----

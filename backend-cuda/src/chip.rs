@@ -171,7 +171,7 @@ impl Chip {
                 }
                 tiers
             }
-            Op::Gemm(gemm) if gemm.a.dtype == DType::F16 || gemm.thin_a.is_some() => {
+            Op::Gemm(gemm) if gemm.a.dtype == DType::F16 || gemm.has_further_term() => {
                 Vec::from_iter(self.has_wgmma(plain).then(|| vec![Wgmma]))
             }
             Op::Gemm(gemm) => self.gemm_tiers(gemm, plain, configs, if timed { usize::MAX } else { 1 }),

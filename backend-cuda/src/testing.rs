@@ -66,13 +66,13 @@ pub(crate) fn gemms_with_swiglu(recipe: Recipe, layout: ScaleLayout) -> Vec<Gemm
     [of(dense), of(grouped)].concat()
 }
 
-/// Those that only Hopper's kernel takes: the default recipe's with a thin term, and a symmetric one in F16.
+/// Those that only Hopper's kernel takes: the default recipe's with a thin term, and symmetric ones in F16.
 pub(crate) fn gemms_of_adapters_and_muon() -> Vec<Gemm<View>> {
     let (plain, fused) =
         (gemms(Recipe::Tilewise, ScaleLayout::ALIGNED), gemms_with_swiglu(Recipe::Tilewise, ScaleLayout::ALIGNED));
     let thin = View::packed(Buffer(0), 0, DType::BF16, &[256, 16]);
     let mut all: Vec<_> = [plain[0], plain[1], fused[5]].map(|op| op.thin_a(thin).thin_b(thin)).into();
     let square = View::packed(Buffer(0), 0, DType::F16, &[256, 256]);
-    all.push(Gemm::new(square, square, square).symmetric(true));
+    all.extend([0.0, 1.0].map(|linear| Gemm::new(square, square, square).symmetric(true).linear(linear)));
     all
 }

@@ -83,7 +83,7 @@ fn small_gemm(op: &Gemm<View>, wide: bool) -> Gemm<View> {
     // With MX scales, hipBLASLt takes only whole steps of K.
     let has_untiled_mx = op.a.scales.dtype() == DType::E8M0 && op.a.scales.layout != ScaleLayout::TILED;
     let k = if grouping == Grouping::K || has_untiled_mx && k.is_multiple_of(128) { GROUPED } else { 272 + k % 8 };
-    let mut small = op.symmetric(false);
+    let mut small = op.symmetric(false).linear(0.0).diagonal(0.0);
     (small.a, small.b, small.out) = (like(&op.a, [m, k]), like(&op.b, [n, k]), like(&op.out, [m, n]));
     small.image = op.image.map(|image| like(&image, [m, n]));
     small.outputs.plain = op.outputs.plain.map(|plain| like(&plain, [m, n / 2]));

@@ -127,8 +127,8 @@ impl Dispatcher {
 
     pub fn prepare(&self, device: &Rocm, op: &Op<View>) -> Result<(Plan, u64)> {
         let tiers = match op {
-            Op::Gemm(gemm) if gemm.a.dtype == DType::F16 || gemm.thin_a.is_some() => {
-                return Err(Error::unsupported("no GEMM here takes f16 or a thin term"));
+            Op::Gemm(gemm) if gemm.a.dtype == DType::F16 || gemm.has_further_term() => {
+                return Err(Error::unsupported("no GEMM here takes f16 or a further term"));
             }
             Op::Gemm(_) => self.gemm_tiers(op),
             Op::Attention(_) | Op::AttentionBackward(_) => self.attention_tiers(op),

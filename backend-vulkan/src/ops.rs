@@ -74,7 +74,7 @@ impl Sequence {
             Op::Gemm(op) if op.swiglu.is_set() => {
                 return Err(Error::unsupported("the Vulkan backend takes SwiGLU in a pass of its own"));
             }
-            Op::Gemm(op) if op.a.dtype != DType::F16 && op.thin_a.is_none() => self.gemm(op)?,
+            Op::Gemm(op) if op.a.dtype != DType::F16 && !op.has_further_term() => self.gemm(op)?,
             Op::SumSquares(op) => self.sum(of(&SUM_OF_SQUARES).blocks(spread(&op.x)), spread(&op.x), &op.sum),
             Op::AdamW(op) => update(of(&ADAMW), &op.gradient, op.first_index)
                 .number("rest1", ((1.0 - op.beta1) as f32).to_bits())

@@ -563,6 +563,11 @@ typedef struct Fp8Gemm {
   const Fp8View *thin_a; // Or null.
   // Of the same type, `[n, rank]`, or a stack if `b` is one. It may be packed along either of its last two axes.
   const Fp8View *thin_b; // Or null.
+  // With `symmetric`, so many times `a` is added to the GEMM, and may be rounded to the type of `out` first. Then `a`
+  // has the type and shape of `out`, any groups have `n` rows each, and nothing else is added. Since version 1.3.
+  double linear;
+  // It is added on the diagonal of each result. It needs `linear`.
+  double diagonal;
 } Fp8Gemm;
 #define FP8_OP_GEMM 7
 

@@ -60,6 +60,8 @@ struct Problem {
     k: u32,
     accumulate: u32,
     rank: u32,
+    linear: f32,
+    diagonal: f32,
     addend_rows: [u64; 2],
     finishers: u64,
 }
@@ -98,7 +100,8 @@ impl TmaGemm {
     /// It was made for this op, whose views and workspace are live device memory, and the stream is live.
     pub unsafe fn launch(&self, stream: Stream, counters: &Counters, op: &Gemm<View>, workspace: u64) -> Result<()> {
         let operand = |view: &View| tensor_map(view, if view.has_packed_rows() { 128 } else { 64 });
-        let (out, addend) = (tensor_map(&op.out, 16)?, tensor_map(&op.addend.unwrap_or(op.out), 128)?);
+        let addend = if op.linear == 0.0 { op.addend.unwrap_or(op.out) } else { op.a };
+        let (out, addend) = (tensor_map(&op.out, 16)?, tensor_map(&addend, 128)?);
         let [_, m, n] = op.out.as_stack();
         let Outputs { plain, rows, transposed, .. } = op.outputs;
         // SAFETY: a map is plain bytes, and the kernel reads none that the op lacks.
@@ -129,6 +132,8 @@ impl TmaGemm {
             k: op.a.shape[1] as u32,
             accumulate: op.accumulate.is_set().into(),
             rank: op.thin_a.map_or(0, |thin| thin.shape[1] as u32),
+            linear: op.linear as f32,
+            diagonal: op.diagonal as f32,
             addend_rows: op.addend.as_ref().map_or([0; 2], matrix),
             finishers: if self.engine == Engine::Tcgen05OnTrial { workspace } else { 0 },
         };

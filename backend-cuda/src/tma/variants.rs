@@ -33,6 +33,7 @@ pub(super) fn sm90(op: &Gemm<View>) -> Result<String> {
     }
     let thin_is_transposed = op.thin_b.is_some_and(|thin| !thin.has_packed_rows());
     let flags = [
+        ("LINEAR", op.linear != 0.0),
         ("THIN", op.thin_a.is_some()),
         ("THIN_TRANSPOSED", thin_is_transposed),
         ("A_BY_ROW", a_by_row),
@@ -81,7 +82,7 @@ fn constants(op: &Gemm<View>, engine: Engine, flags: &[(&str, bool)]) -> Result<
         ("B_TRANSPOSED", (!op.b.has_packed_rows()).into()),
         ("SWIGLU", op.swiglu.is_set().into()),
         ("ACTIVATION", op.activation.0 as u32),
-        ("ADDEND", op.addend.is_some().into()),
+        ("ADDEND", (op.addend.is_some() || op.linear != 0.0).into()),
         ("OUT_F32", (op.out.dtype == DType::F32).into()),
         ("OUT_F16", (op.out.dtype == DType::F16).into()),
         ("SYMMETRIC", (engine == Engine::Wgmma && is_mirrored(op)).into()),

@@ -77,8 +77,8 @@ impl Sequence {
     }
 
     pub(super) fn gemm(&mut self, op: &Gemm<View>) -> Result<()> {
-        if op.swiglu.is_set() || op.thin_a.is_some() {
-            return Err(Error::unsupported("the portable GEMM leaves SwiGLU and a thin term to passes of their own"));
+        if op.swiglu.is_set() || op.has_further_term() {
+            return Err(Error::unsupported("the portable GEMM leaves SwiGLU and further terms to passes of their own"));
         }
         const FILES: &[File] = &[
             kernel_file!("operand.h"),

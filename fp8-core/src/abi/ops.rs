@@ -133,6 +133,13 @@ declare_ops! {
         /// Of the same type, `[n, rank]`, or a stack if `b` is one. It may be packed along either of its last two axes.
         #[since(3)]
         thin_b: Option<V>,
+        /// With `symmetric`, so many times `a` is added to the GEMM, and may be rounded to the type of `out` first. Then `a`
+        /// has the type and shape of `out`, any groups have `n` rows each, and nothing else is added. Since version 1.3.
+        #[since(3)]
+        linear: f64,
+        /// It is added on the diagonal of each result. It needs `linear`.
+        #[since(3)]
+        diagonal: f64,
     }
 
     /// Adds the sum of the squares of `x` to `sum`, in an order that does not change from run to run.
@@ -778,6 +785,11 @@ impl<V: Copy> Gemm<V> {
         let matmul = self.swiglu(false).outputs(Outputs::default()).image(None).scratch(false);
         let swiglu = SwiGlu::new(self.out).groups(self.groups).outputs(self.outputs).image(self.image);
         self.swiglu.is_set().then_some((matmul.activation(Activation::SILU), swiglu.activation(self.activation)))
+    }
+
+    /// Whether it has a thin term or a `linear` one, which a host can run apart.
+    pub fn has_further_term(&self) -> bool {
+        self.thin_a.is_some() || self.linear != 0.0
     }
 
     /// The two GEMMs that one with a thin term and without `swiglu` stands for, but for its `addend`. The thin one is first.

@@ -251,6 +251,16 @@ fn gemm(op: &Gemm<View>) -> Checked {
             operand.float_or_f16()?.typed_as(&op.a)?.is(packed, "packed along one of its axes")?;
         }
     }
+    require(op.diagonal == 0.0 || op.linear != 0.0, "diagonal", "zero without `linear`")?;
+    if op.linear != 0.0 {
+        let alone = !op.accumulate.is_set() && !op.swiglu.is_set() && op.addend.or(op.thin_a).is_none();
+        require(
+            alone && op.symmetric.is_set(),
+            "linear",
+            "zero but in a symmetric GEMM to which nothing else is added",
+        )?;
+        named!(op.a).packed_rows()?.like(&op.out)?;
+    }
     require(op.thin_a.is_some() == op.thin_b.is_some(), "thin_b", "given with `thin_a`")?;
     if let Some([thin, _]) = op.terms() {
         Named("thin_a", &thin.a).float()?.packed_rows()?.is(op.out.rank == 2, "absent if `out` is a stack")?;

@@ -55,7 +55,7 @@ impl NewtonSchulz {
         for_each_place(&x, stacks, |stack, place| normalize(stream, stack, place, scale))?;
 
         let [_, rows, columns] = self.shape;
-        let gains = self.dtype == DType::F16 && 2 * rows.max(columns) >= 3 * rows.min(columns);
+        let gains = self.dtype == DType::F16 && 2 * rows.max(columns) > 3 * rows.min(columns);
         for &steps in if gains { ON_GRAM_MATRICES } else { STEP_BY_STEP } {
             let mut gram = self.gram(stream, &x)?;
             let mut z = self.polynomial(stream, &gram)?;
@@ -95,9 +95,9 @@ impl NewtonSchulz {
     /// `Z`
     fn polynomial(&self, stream: &Stream, gram: &Tensor) -> Result<Tensor> {
         let z = self.new_squares(stream)?;
-        stream.run(Multiply::new(gram, &z).factor(B / C.sqrt()).diagonal(A))?;
         let (a, out) = (all_rows(gram)?, all_rows(&z)?);
-        stream.run(Gemm::new(&a, gram, &out).groups(&self.groups[1]).symmetric(true).accumulate(true)).map(|()| z)
+        let square = Gemm::new(&a, gram, &out).groups(&self.groups[1]).symmetric(true);
+        stream.run(square.linear(B / C.sqrt()).diagonal(A)).map(|()| z)
     }
 
     /// Of two polynomials in the same Gram matrix, which are symmetric and commute.

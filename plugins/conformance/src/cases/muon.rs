@@ -40,6 +40,24 @@ pub fn add(list: &mut List) {
             });
         }
     }
+    for (dtype, count, side) in [(DType::F16, 2, 256), (DType::BF16, 3, 128), (DType::F16, 3, 768)] {
+        let name = format!("gemm/{dtype}/symmetric/quadratic/{count}x{side}");
+        list.push(name, side > 256, move |rig| quadratic(rig, dtype, count, side));
+    }
+}
+
+/// A polynomial in each of a stack of symmetric matrices, whose three terms are about as large as each other.
+fn quadratic(rig: &mut Rig, dtype: DType, count: usize, side: usize) -> Checked {
+    let entry = |index: usize| {
+        let (matrix, row, column) = (index / side / side, index / side % side, index % side);
+        (((row * column + row + column + matrix) * 7919 % 257) as f32 - 128.0) / 1024.0
+    };
+    let x = rig.input(dtype, &[count * side, side], &Vec::from_iter((0..count * side * side).map(entry)))?;
+    let table: Vec<_> = (0..count).flat_map(|matrix| [(matrix * side) as i32, side as i32]).collect();
+    let (groups, out) = (rig.integers(&[count, 2], &table)?, rig.output(dtype, &[count * side, side])?);
+    let stack = x.reshape(&[count, side, side])?;
+    rig.run(Gemm::new(&x, &stack, &out).groups(&groups).symmetric(true).linear(-3.35).diagonal(3.4445))?;
+    rig.compare("out", &out, Tolerance::rounding_twice(dtype).at_least(if dtype == DType::F16 { 3e-3 } else { 2e-2 }))
 }
 
 /// The Gram matrix of each of a stack: that of its rows, added to the result, or of its columns if it `is_tall`.

@@ -5,14 +5,14 @@
 mod rope;
 mod row_weights;
 
-use fp8_core::abi::{Add, Dequantize, Dispatch, Gemm, Op, Outputs, Quantize, SwiGlu, SwiGluBackward};
+use fp8_core::abi::{Add, Dequantize, Dispatch, Gemm, Multiply, Op, Outputs, Quantize, SwiGlu, SwiGluBackward};
 use fp8_core::{DType, Unit};
 
 use crate::{Result, Stream, Tensor, lock};
 
 impl Stream {
     /// A producer writes its values and then quantizes them; a GEMM is followed by its addition or its SwiGLU,
-    /// and follows its thin term, whose backward pass is two GEMMs;
+    /// and follows its linear term or its thin one, whose backward pass is two GEMMs;
     /// SwiGLU reads a dequantized copy, and leaves the quantized copy of its input to a quantizer; its passes run
     /// apart, and so do the weights of its rows; what is requantized is dequantized first; a norm finds its `rstd` anew;
     /// a loss quantizes its gradient afterwards; and RoPE runs apart from QK-norm.
@@ -26,6 +26,12 @@ impl Stream {
                 terms.into_iter().try_for_each(|term| self.run(term))?;
                 // Added to a residual stream before the other, the small thin term would be rounded away.
                 gemm.addend.map_or(Ok(()), |addend| self.run(Add::new(gemm.out, addend, gemm.out)))?;
+            }
+            (Op::Gemm(gemm), _) if gemm.linear != 0.0 => {
+                let [rows, side] = gemm.out.dims()?;
+                let [a, out] = [gemm.a, gemm.out].map(|all_rows| all_rows.reshape(&[rows / side, side, side]));
+                self.run(Multiply::new(&a?, &out?).factor(gemm.linear).diagonal(gemm.diagonal))?;
+                self.run(gemm.linear(0.0).diagonal(0.0).accumulate(true))?;
             }
             (Op::Gemm(gemm), _) => {
                 let Some(addend) = gemm.addend else { return Ok(false) };
