@@ -28,7 +28,7 @@ struct Problem {
   Sums* sums;
   struct { int q, k, v, grad_out, grad_k, grad_v; } head_columns;
   int entries, batch, tokens, heads, kv_heads;
-  int multiprocessors, band;
+  int multiprocessors;
   float scale;
 
   DEVICE int tiles() const { return ceil_div(tokens, QUERIES); }

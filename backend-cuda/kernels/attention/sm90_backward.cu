@@ -28,21 +28,15 @@ struct alignas(1024) Shared {  // The swizzle repeats every 1,024 bytes of the a
 static_assert(sizeof(Shared) <= 232448, "more than a multiprocessor can give one block");
 extern "C" { __device__ u32 shared_bytes = sizeof(Shared); }
 
-// A block's keys. Blocks that run together must be at the same queries, or dQ is added up in memory and not in L2.
-//
-// So they take a band of heads at a time, the first keys first, as those have most turns. One wave of blocks goes from the
-// last query down to its keys. The next starts as those end, at its own keys, and so goes up in step.
+// A block's keys, and the order of its turns.
 struct Work {
   int batch, kv_head, first_key, group, first_tile, step, turns;
 
   DEVICE explicit Work(const Problem& p) : group(p.heads / p.kv_heads) {
-    const int key_tiles = ceil_div(p.tokens, KEYS), first = blockIdx.x / key_tiles / p.band * p.band;
-    const int place = blockIdx.x - first * key_tiles, width = min(p.band, p.batch * p.kv_heads - first);
-    batch = (first + place % width) / p.kv_heads, kv_head = (first + place % width) % p.kv_heads;
-    first_key = place / width * KEYS;
+    const KeyTile own(blockIdx.x, p.batch * p.kv_heads, ceil_div(p.tokens, KEYS), p.multiprocessors);
+    batch = own.head / p.kv_heads, kv_head = own.head % p.kv_heads, first_key = own.number * KEYS;
     const int lowest = first_key / QUERIES, highest = uniform(last_query(p, first_key + KEYS - 1)) / QUERIES;
-    const bool rises = place / p.multiprocessors % 2;
-    first_tile = rises ? lowest : highest, step = rises ? 1 : -1, turns = (highest - lowest + 1) * group;
+    first_tile = own.rises ? lowest : highest, step = own.rises ? 1 : -1, turns = (highest - lowest + 1) * group;
   }
 
   DEVICE int last_query(const Problem& p, int key) const {
@@ -151,9 +145,7 @@ struct KeyWarp {
       publish_to_tma();
       wgmma_wait<0>();
       pin(rounded), pin(grad_scores), pin(grad_k), pin(grad_v);
-      // This orders every lane's accesses before the one arrival, which releases them. racecheck does not follow that chain.
-      __syncwarp();
-      if (elect_one()) barrier_arrive(s.written[turn % 2]);  // This also frees the stage.
+      barrier_arrive(s.written[turn % 2]);  // This also frees the stage, which every lane has read.
     }
 
     UNROLLED for (float& sum : grad_k) sum *= p.scale;
@@ -254,7 +246,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) sm90_attention_backward(con
   if (threadIdx.x == 0) {
     barrier_init(s.keys, 1);
     UNROLLED for (u64& full : s.full) barrier_init(full, 1);
-    UNROLLED for (int i = 0; i < 2; ++i) barrier_init(s.written[i], KEY_WARPS), barrier_init(s.read[i], 4);
+    UNROLLED for (int i = 0; i < 2; ++i) barrier_init(s.written[i], 32 * KEY_WARPS), barrier_init(s.read[i], 4);
     publish_to_tma();
   }
   portable::await_stream();

@@ -10,7 +10,8 @@ use fp8_sdk::Result;
 use super::{Variant, head_columns, to_load, to_store};
 use crate::modules::{Function, Modules};
 
-pub(super) const HEADER: &str = include_str!("../../../kernels/attention/backward.h");
+pub(super) const HEADER: &str =
+    concat!(include_str!("../../../kernels/attention/order.h"), include_str!("../../../kernels/attention/backward.h"));
 /// The name and source of each, in the order in which they run.
 pub(super) const KERNELS: [(&str, &str); 3] = [
     ("attention_start", include_str!("../../../kernels/attention/start.cu")),
@@ -35,7 +36,6 @@ pub(super) struct Problem {
     heads: u32,
     kv_heads: u32,
     multiprocessors: u32,
-    band: u32,
     pub scale: f32,
 }
 
@@ -85,8 +85,6 @@ impl Backward {
             heads: heads as u32,
             kv_heads: kv_heads as u32,
             multiprocessors: self.multiprocessors,
-            // As many heads as give two waves of blocks.
-            band: (2 * u64::from(self.multiprocessors) / key_tiles).max(1) as u32,
             scale: op.score_scale(),
         };
         let blocks = [query_tiles, batch * kv_heads * key_tiles, query_tiles];
