@@ -25,8 +25,8 @@ CHARACTERS = {"validation": 3e6, "training": 225e6}
 SEQ_LEN, BATCH = 1024, 32
 # 60 million tokens.
 ADAMW_STEPS = 1832
-# Of PyTorch's time, at the speed of our median step. A whole run is a little slower, and must stay within half.
-MUON_SHARE = 0.49
+# Of PyTorch's time, at the speed of our median step. A whole run is some 2.5% slower, and must stay within half.
+MUON_SHARE = 0.485
 
 
 @dataclass(frozen=True)
