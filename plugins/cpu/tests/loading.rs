@@ -21,7 +21,8 @@ fn assert_conforms(plugin: &Path, prefix: &str) {
         let lowered =
             ["norm_rope/", "rope_backward/", "thin_backward/", "quantize/requantize/", "dispatch/requantize/"]
                 .iter()
-                .any(|op| case.name().starts_with(op));
+                .any(|op| case.name().starts_with(op))
+                || case.name().contains("/quadratic/");
         assert_eq!(checker.run(case), Outcome::Passed { lowered, emulated: false }, "{case:?}");
     }
 }

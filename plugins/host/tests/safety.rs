@@ -32,6 +32,10 @@ fn views_stay_inside_their_tensor() {
     assert_invalid(x.transpose(0, 2), "swap axes");
     assert_invalid(x.reshape(&[5, 5]), "reshaped");
     assert_invalid(x.slice(1, 0..3).unwrap().flatten(), "reshaped");
+    let vector = x.flatten().unwrap();
+    assert_eq!([4, 5].map(|length| vector.unfold(length, 10).unwrap().shape()), [[3, 4], [2, 5]]);
+    assert_invalid(vector.unfold(4, 3), "runs of 4 that are 3 apart");
+    assert_invalid(vector.unfold(25, 30), "unfolded");
     assert_invalid(x.reinterpret(DType::BF16, &[49]), "98 bytes");
     assert_invalid(x.dims::<3>(), "3 axes");
     assert_invalid(device.quantized(Format::E4M3FN, &[4, 6], BY_ROW).unwrap().slice(0, 0..1), "quantized");

@@ -187,7 +187,7 @@ impl Planner<'_, '_> {
     }
 
     /// The bytes a second on the slowest rank's link to its host, unless the backend cannot pin memory. A GPU's link is
-    /// timed, and rounded down to half generations of PCIe, so that its plans repeat.
+    /// timed, and rounded to a quarter of a generation of PCIe, so that its plans repeat.
     pub(super) fn link_rate(self) -> Result<Option<f64>> {
         let device = self.stream.device();
         let reached = match device.is_absent() {
