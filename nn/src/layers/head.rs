@@ -110,7 +110,8 @@ impl Head {
         let ([tokens, _], [vocab, _]) = (x.dims()?, by_rows.dims()?);
         let chunk = fitting_tokens(ctx, vocab, x.dtype()).min(self.chunk_tokens);
         // Only whole chunks are skipped, so that their shapes are planned. One always runs, to start the gradient.
-        let (chunk, scored) = targets.order.as_ref().map_or((chunk, tokens), |order| (chunk / 2, order.count.max(1)));
+        let finer = chunk.min(CHUNK_TOKENS) / 2;
+        let (chunk, scored) = targets.order.as_ref().map_or((chunk, tokens), |order| (finer, order.count.max(1)));
         for start in (0..scored).step_by(chunk) {
             let end = tokens.min(start + chunk);
             let part = |tensor: &Tensor| tensor.slice(0, start..end);
