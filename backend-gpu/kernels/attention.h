@@ -1,10 +1,9 @@
-// The arguments of both attention kernels.
+// The arguments of the kernels for attention without a cache.
 
 struct Arguments {
   Heads q, k, v, out, grad_out, grad_q, grad_k, grad_v;
   float* log_sum_exp;
   float* deltas;         // What the pass over the queries leaves for those over the keys, such as grad_out . out.
-  const int* positions;  // May be null.
   const int* documents;  // Only with DOCUMENTS.
   int entries, batch, queries, keys, heads, kv_heads, size, value_size;
   float scale;

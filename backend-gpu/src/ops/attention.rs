@@ -74,10 +74,7 @@ impl Sequence {
             [MAX_HEAD_SIZE, MAX_HEAD_SIZE] => self.geometry.shared_bytes >= WIDE_SHARED_BYTES,
             [size, value_size] => size <= FLASH_SIZES[0] && value_size <= FLASH_SIZES[1],
         };
-        self.options.flash
-            && fits
-            && op.positions.is_none()
-            && vectors([&op.q, &op.k, &op.v, &op.out].into_iter().chain(gradients))
+        self.options.flash && fits && vectors([&op.q, &op.k, &op.v, &op.out].into_iter().chain(gradients))
     }
 
     fn attention_pass(&mut self, pass: Pass, op: &Attention<View>, gradients: [&View; 4], deltas: u64) -> Result<()> {
@@ -136,7 +133,6 @@ pub fn with_attention_operands(
         .argument("grad_v", by_head(grad_v))
         .argument("log_sum_exp", address(&op.log_sum_exp))
         .argument("deltas", deltas)
-        .argument("positions", address_or_null(&op.positions))
         .argument("documents", address_or_null(&op.documents))
         .argument("entries", int(op.documents.map_or(0, |table| table.shape[0]))?)
         .argument("batch", int(batch)?)
