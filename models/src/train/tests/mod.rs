@@ -410,7 +410,7 @@ fn the_cache_gives_the_logits_of_the_whole_sequence() {
 
 #[test]
 fn a_long_prompt_gives_the_same_logits_at_once_as_in_pieces() {
-    for source in FAMILIES.map(reference_of) {
+    for source in FAMILIES.into_iter().chain(families::LATER).map(reference_of) {
         let model = Model::load(&cpu(), &source, Recipe::Fp32, 0, &mut ()).unwrap();
         let text: Vec<_> = (0..301).map(|place| place * place % 61).collect();
         let [at_once, in_pieces] = [&[300, 301][..], &[200, 300, 301]].map(|ends| {
