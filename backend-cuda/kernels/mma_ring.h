@@ -29,8 +29,8 @@ DEVICE void copy_chunk(u32 to, const void* from, bool exists) {
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 // Returns once all but this thread's last N commits have landed.
 template <int N> DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(N) : "memory"); }
-// Idle warps meet the others from a loop of their own, which `__syncthreads` does not allow.
-DEVICE void barrier_across_loops() { asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory"); }
+// Idle warps meet the others from a loop of their own, which neither `__syncthreads` nor `bar.sync` allows.
+DEVICE void barrier_across_loops() { asm volatile("barrier.sync 1, %0;" ::"n"(THREADS) : "memory"); }
 
 // Four matrices of 8x8 values, each of whose rows one lane names.
 template <bool TRANSPOSED> DEVICE void load_matrices(u32 (&words)[4], u32 row) {

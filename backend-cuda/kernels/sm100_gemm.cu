@@ -134,7 +134,7 @@ DEVICE void relay(const Problem& p, Shared& s) {
   for_each_queued<false>(p, s, [&](const Tile& t) {
     ROLLED for (int step = 0; step < max(t.steps, 1); ++step, ring.advance()) {
       await(p, s.full[ring.stage], ring.parity);
-      barrier_arrive_in_block(s.full[ring.stage], 0);
+      publish_to_pair(), arrive_in_first_block(s.full[ring.stage]);
     }
   });
 }
@@ -151,7 +151,7 @@ struct Storer {
 
   DEVICE void release() const {
     await_sums(), before_barrier(), __syncwarp();
-    if (lane == 0) barrier_arrive_in_block(s.taken[sums.stage], 0);
+    if (lane == 0) arrive_in_first_block(s.taken[sums.stage]);
     __syncwarp();  // The reads of tensor memory that follow take the whole warp.
   }
 

@@ -14,6 +14,14 @@ DEVICE void free_tensor_memory(u32 start) {
 DEVICE void before_barrier() { asm volatile("tcgen05.fence::before_thread_sync;" ::: "memory"); }
 DEVICE void after_barrier() { asm volatile("tcgen05.fence::after_thread_sync;" ::: "memory"); }
 
+// At the scope of the cluster. It releases no memory, since `release.cluster` would wait for all of the GPU.
+DEVICE void arrive_in_first_block(u64& barrier) {
+  asm volatile("{.reg .b32 a; mapa.shared::cluster.u32 a, %0, 0; mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [a];}"
+               ::"r"(address(&barrier)) : "memory");
+}
+// Makes the next such arrival release this block's shared memory.
+DEVICE void publish_to_pair() { asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory"); }
+
 // Arrives in both blocks, once all that this thread has issued is done.
 DEVICE void commit(u64& barrier) {
   asm volatile("tcgen05.commit.cta_group::2.mbarrier::arrive::one.shared::cluster.multicast::cluster.b64 [%0], %1;"
@@ -23,7 +31,8 @@ DEVICE void commit(u64& barrier) {
 // The four E8M0 bytes of each of 128 rows, in the TILED layout. They take four columns of tensor memory.
 struct alignas(128) ScaleTile { u8 bytes[512]; };
 // Each block's go to its own tensor memory. The descriptor's high word says: no swizzle, version 1, and 128 bytes from
-// one run of 8 rows to the next.
+// one run of 8 rows to the next. A copy stays behind the thread's earlier GEMMs, which read the columns that it writes: PTX 9.4
+// says so of their "metadata", and CUTLASS relies on it for scales.
 DEVICE void copy_scales(u32 to, const ScaleTile& from) {
   const u64 described = 0x4008ull << 32 | (address(&from) & 0x3FFFF) >> 4;
   asm volatile("tcgen05.cp.cta_group::2.32x128b.warpx4 [%0], %1;" ::"r"(to), "l"(described) : "memory");

@@ -23,8 +23,8 @@ DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
 // A uniform value that the compiler cannot see through, and so does not compute again on the critical path.
 DEVICE u32 kept(u32 value) { return uniform(value + threadIdx.x % 32); }
 DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
-// A barrier for the block's first N threads.
-template <int N> DEVICE void sync_threads() { asm volatile("bar.sync 1, %0;" ::"n"(N) : "memory"); }
+// A barrier for the block's first N threads. `bar.sync` would promise that all of its threads come.
+template <int N> DEVICE void sync_threads() { asm volatile("barrier.sync 1, %0;" ::"n"(N) : "memory"); }
 template <int N> DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(N)); }
 template <int N> DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(N)); }
 DEVICE void publish_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -39,10 +39,12 @@ DEVICE void barrier_wait(u64& barrier, u32 parity) {
   asm volatile("{.reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again;}"
                ::"r"(address(&barrier)), "r"(parity) : "memory");
 }
-// The same, but it may answer no after a while.
+// The same at the scope of the cluster, but it may answer no after a while. It acquires only shared memory, which is free,
+// whereas `acquire.cluster` would empty L1.
 DEVICE bool is_over(u64& barrier, u32 parity) {
   u32 over;
-  asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+  asm volatile("{.reg .pred p; mbarrier.try_wait.parity.relaxed.cluster.shared.b64 p, [%1], %2;"
+               "@p fence.acquire.sync_restrict::shared::cluster.cluster; selp.u32 %0, 1, 0, p;}"
                : "=r"(over) : "r"(address(&barrier)), "r"(parity) : "memory");
   return over;
 }

@@ -181,6 +181,9 @@ mod tests {
                     // With fewer, the storers would wait for ever for those that the others give up.
                     assert!(built.log.contains("Used 168 registers"), "{recipe}: {}", built.log);
                     assert!(!built.ptx.contains("cta_group::1") && !built.log.contains("Performance Loss"), "{recipe}");
+                    // Without a scope, these would order nothing between the two blocks. The emulator cannot tell.
+                    let unscoped = ["mbarrier.arrive.shared::cluster", "mbarrier.try_wait.parity.shared"];
+                    assert!(!unscoped.iter().any(|opcode| built.ptx.contains(opcode)), "{recipe}");
                     assert_eq!(built.spilled_bytes, 0, "{recipe}: {}", built.log);
                 }
             }

@@ -58,7 +58,7 @@ impl Cluster {
 
 pub(super) fn execute(lane: &Lane, opcode: &str, o: &Operands) -> Outcome {
     match opcode {
-        "bar.sync" => lane.stop(Stop::Barrier(Barrier::Named { name: o.word(0), threads: o.get(1) as usize })),
+        "barrier.sync" => lane.stop(Stop::Barrier(Barrier::Named { name: o.word(0), threads: o.get(1) as usize })),
         // Kernels wait right after they have arrived, so both are one stop.
         "barrier.cluster.arrive" => lane.has_arrived.set(true),
         "barrier.cluster.wait" => {
@@ -70,11 +70,13 @@ pub(super) fn execute(lane: &Lane, opcode: &str, o: &Operands) -> Outcome {
             let barrier = Mbarrier { arrivals, missing_arrivals: arrivals, ..Mbarrier::default() };
             lane.cluster().barriers.insert(o.word(0), barrier);
         }
-        "mbarrier.arrive.shared.b64" | "mbarrier.arrive.shared::cluster.b64" => {
+        "mbarrier.arrive.shared.b64"
+        | "mbarrier.arrive.shared::cluster.b64"
+        | "mbarrier.arrive.relaxed.cluster.shared::cluster.b64" => {
             lane.cluster().barrier(o.word(1))?.signal(1, 0)?;
         }
         "mbarrier.arrive.expect_tx.shared.b64" => lane.cluster().barrier(o.word(1))?.signal(1, -(o.word(2) as i32))?,
-        "mbarrier.try_wait.parity.shared.b64" => {
+        "mbarrier.try_wait.parity.shared.b64" | "mbarrier.try_wait.parity.relaxed.cluster.shared.b64" => {
             let is_over = lane.cluster().barrier(o.word(1))?.parity() != o.word(2);
             if !is_over {
                 lane.stop(Stop::Waiting);

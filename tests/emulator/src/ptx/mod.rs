@@ -25,10 +25,12 @@ type Outcome<T = ()> = Result<T, String>;
 
 const LANES: usize = 32;
 /// They concern caches, registers, or what runs side by side only on a GPU.
-const WITHOUT_EFFECT: [&str; 7] = [
+const WITHOUT_EFFECT: [&str; 9] = [
     "createpolicy.fractional.L2::evict_first.b64",
     "fence.acq_rel.gpu",
+    "fence.acquire.sync_restrict::shared::cluster.cluster",
     "fence.proxy.async.shared::cta",
+    "fence.release.sync_restrict::shared::cta.cluster",
     "griddepcontrol.wait",
     "prefetch.global.L2",
     "setmaxnreg.dec.sync.aligned.u32",
@@ -38,7 +40,7 @@ const WITHOUT_EFFECT: [&str; 7] = [
 /// Runs an instruction, by the first word of its opcode.
 fn execute(lane: &Lane, family: &str, opcode: &str, operands: &Operands) -> Outcome {
     match family {
-        "bar" | "barrier" | "mbarrier" => barriers::execute(lane, opcode, operands),
+        "barrier" | "mbarrier" => barriers::execute(lane, opcode, operands),
         "cp" => copies::execute(lane, opcode, operands),
         "elect" | "ldmatrix" | "stmatrix" | "mma" | "wgmma" => warps::execute(lane, opcode, operands),
         "tcgen05" => tcgen05::execute(lane, opcode, operands),

@@ -35,7 +35,7 @@ fn a_missing_arrival_fails_the_self_check_of_sm_100_and_the_next_kernel_takes_ov
     let (sandbox, case) = (Sandbox::default(), "gemm/tilewise/whole_tiles");
     for (arrival, case) in [
         ("commit(s.empty[ring.stage]);", "gemm/bf16/forward/bf16/16x272x576"),
-        ("barrier_arrive_in_block(s.full[ring.stage], 0);", "gemm/bf16/grouped/forward/uneven"),
+        ("publish_to_pair(), arrive_in_first_block(s.full[ring.stage]);", "gemm/bf16/grouped/forward/uneven"),
         ("if (TILED) release();", case),
     ] {
         let said = with_fault(&sandbox, arrival, case).exits(0).stderr;
