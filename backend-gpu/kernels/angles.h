@@ -3,7 +3,8 @@
 struct RopeTable {
   const float* data;     // [rows][pairs][cosine, sine]
   const int* positions;  // Null to count from 0 in each sequence.
-  int rows, pairs;
+  Divisor rows;
+  int pairs;
 };
 
 // Those of a token, from one pair on. They are NaN at a position that the table lacks.
@@ -12,9 +13,9 @@ struct Angles {
   bool known;
 
   DEVICE Angles(const RopeTable& table, u32 token, int pair, int count) {
-    const u32 position = table.positions ? table.positions[token] : token % table.rows;
-    known = position < (u32)table.rows;
-    const float* const first = table.data + ((known ? position : 0) * (i64)table.pairs + pair) * 2;
+    const u32 position = table.positions ? table.positions[token] : table.rows.remainder(token);
+    known = position < table.rows.value;
+    const float* const first = table.data + ((known ? position : 0) * (u64)(u32)table.pairs + pair) * 2;
     both[0] = load8(first, 2 * count), both[1] = count > 4 ? load8(first + 8, 2 * count - 8) : Eight<float>{};
   }
   DEVICE float cos(int i) const { return known ? both[i / 4][2 * i % 8] : not_a_number(); }

@@ -11,7 +11,8 @@ struct Arguments {
   int classes;
 };
 struct Shared { float peaks[WAVES], sums[WAVES]; };
-constexpr int RESIDENT_BLOCKS = 1;
+// One block loads while the other starts or ends. IN_PLACE, their rows would not stay in the cache until they are read again.
+constexpr int RESIDENT_BLOCKS = !IN_PLACE && VECTORS && LOGITS == BF16 ? 2 : 1;
 
 DEVICE void run(const Arguments& p, Shared& s) {
   Logit* const row = p.logits[block_index()];
@@ -34,9 +35,9 @@ DEVICE void run(const Arguments& p, Shared& s) {
   if (thread_index() == 0) p.losses[block_index()] = ignored ? 0 : logarithm(total) + (top - picked);
   if (!p.gradient_scale) return;
 
-  const float scale = known ? *p.gradient_scale : not_a_number();
-  const Softmax softmax = {top, scale / total, scale, target};
-  if (p.softmaxes) {
+  const float scale = known ? *p.gradient_scale : not_a_number(), share = scale / total;
+  const Softmax softmax = {top, share, fused(fast_exp(picked - top), share, -scale), target};
+  if constexpr (!IN_PLACE) {
     if (thread_index() == 0) p.softmaxes[block_index()] = softmax;
     return;
   }

@@ -23,6 +23,7 @@ struct Arguments {
   u32 *seen_amax, *arrivals;
   Groups groups;
   int matrices, rows, columns;
+  Divisor blocks_down, blocks_across;
 };
 
 struct Shared {
@@ -56,11 +57,10 @@ constexpr bool MEET_DOWN = Rows::PRESENT && Rows::MEASURED ? Rows::BY_COLUMN : T
 
 // Leaves each patch's amax per row and per column in shared memory, and returns the tile's.
 template <class R, class T> DEVICE u32 reduce(const Eight<bf16> (&values)[8], const Patch& at, Shared& s) {
-  Eight<bf16> rows = {}, columns = {};
+  Eight<bf16> rows, columns = {};
   UNROLLED for (int i = 0; i < 8; ++i) {
     UNROLLED for (int j = 0; j < 4; ++j) columns.pairs[j] = max_u16x2(columns.pairs[j], values[i].pairs[j] & 0x7FFF7FFF);
-    const u32 both = largest_pair(values[i]);
-    rows.pairs[i / 2] |= greater(both & 0xFFFF, both >> 16) << i % 2 * 16;
+    if (i % 2) rows.pairs[i / 2] = amaxes_of(values[i - 1], values[i]);
   }
   if ((R::REDUCES && R::BY_ROW) || (T::REDUCES && T::BY_ROW)) {
     *(Eight<bf16>*)&s.partial[at.x][at.y * 8] = rows;
@@ -80,8 +80,9 @@ template <class R, class T> DEVICE u32 reduce(const Eight<bf16> (&values)[8], co
 // One thread per line, so that each scale is found once. RAISING stops at the amaxes in memory.
 template <class S, bool RAISING> DEVICE void find_scales(const Arguments& p, const Patch& at, Shared& s, int line, u32 tile_amax) {
   const QuantizedOutput& quantized = p.copies[S::INDEX];
-  auto write = [&](i64 down, i64 across, u32 stored) {
-    const i64 index = at.matrix * quantized.scales_per_matrix + down * quantized.down_stride + across * quantized.across_stride;
+  auto write = [&](u32 down, u32 across, u32 stored) {
+    const u32 in_matrix = down * (u32)quantized.down_stride + across * (u32)quantized.across_stride;
+    const u64 index = (u64)(u32)at.matrix * (u32)quantized.scales_per_matrix + in_matrix;
     if (S::RULE >= MX_CEIL) ((u8*)quantized.scales)[index] = stored;
     else ((u32*)quantized.scales)[index] = stored;
   };
@@ -90,7 +91,7 @@ template <class S, bool RAISING> DEVICE void find_scales(const Arguments& p, con
   UNROLLED for (int block = 0; block < S::BLOCKS_PER_LINE; ++block) {
     const int row = at.top + (S::BY_ROW ? line : block * 32), column = at.left + (S::BY_COLUMN ? line : block * 32);
     const int down = scale_block_of<S::DOWN>(row), across = scale_block_of<S::ACROSS>(column);
-    const bool inside = row < p.rows && column < at.columns;
+    const bool inside = WHOLE || (row < p.rows && column < at.columns);
 
     u32 amax = S::SQUARE ? tile_amax : 0;
     if constexpr (S::REDUCES && !S::SQUARE) {
@@ -123,7 +124,7 @@ template <class S, bool RAISING> DEVICE void find_scales(const Arguments& p, con
       if (line == 0) write(down, across, scale.stored);
       if (line > 0 && lowest && down + line < quantized.padded_down) write(down + line, across, 0);
       if (line > 0 && rightmost && across + line < quantized.padded_across) write(down, across + line, 0);
-    } else if (first_tile_of_block && down < quantized.padded_down && across < quantized.padded_across) {
+    } else if (first_tile_of_block && (WHOLE || (down < quantized.padded_down && across < quantized.padded_across))) {
       write(down, across, inside ? scale.stored : 0);
     }
   }
@@ -139,10 +140,11 @@ template <class S, bool RAISING> DEVICE void find_scales(const Arguments& p, con
 
 // Eight bytes of a quantized tensor: row `line` of the patch, or for the transposed copy its column `line`.
 template <class S> DEVICE Bytes cast(const Eight<bf16> (&values)[8], const Patch& at, const Shared& s, int line) {
-  const float* const multipliers = s.multipliers[S::TURNED][(S::BY_ROW ? at.x : at.y) * S::BLOCKS_PER_LINE / 16];
+  const float* const of_tile = s.multipliers[S::TURNED][(S::BY_ROW ? at.x : at.y) * S::BLOCKS_PER_LINE / 16];
+  const auto& multipliers = *(const Eight<float>*)(of_tile + (S::BY_ROW ? at.y * 8 : S::BY_COLUMN ? at.x * 8 : 0));
   return to_fp8<S::FORMAT>([&](int k) {
     const int i = S::TURNED ? k : line, j = S::TURNED ? line : k;
-    return values[i][j] * multipliers[S::BY_ROW ? at.y * 8 + i : S::BY_COLUMN ? at.x * 8 + j : 0];
+    return values[i][j] * multipliers[S::BY_ROW ? i : S::BY_COLUMN ? j : 0];
   });
 }
 
@@ -158,7 +160,7 @@ struct Lines {
         count(left + at.x / 2 * 16 < columns ? rows - top - at.y * 8 : 0) {}
 
   DEVICE void put(int i, Bytes bytes) const {
-    if (i < count) *(Bytes*)below(first, i, stride) = bytes;
+    if (WHOLE || i < count) *(Bytes*)below(first, i, stride) = bytes;
   }
 };
 
@@ -182,12 +184,13 @@ DEVICE Patch patch_in(const Arguments& p, int matrix, int top, int left, const G
 
 DEVICE Patch own_patch(const Arguments& p) {
   constexpr bool DOWN_FIRST = PASS == MEETING ? MEET_DOWN : Producer::DOWN_FIRST;
-  const u32 down = ceil_div(p.rows, TILE), across = ceil_div(p.columns, TILE) >> TWINS;
+  const Divisor &inner = DOWN_FIRST ? p.blocks_down : p.blocks_across, &outer = DOWN_FIRST ? p.blocks_across : p.blocks_down;
   // GEMMs and measuring go forwards. Going backwards in between, each pass starts on what the last has left in the cache.
-  const u32 tile = PASS == MEASURING ? block_index() : p.matrices * down * across - 1 - block_index();
-  const int top = (DOWN_FIRST ? tile : tile / across) % down * TILE;
-  const int left = (DOWN_FIRST ? tile / down : tile) % across * TILE;
-  return patch_in(p, tile / across / down, top, left, p.groups.table ? group_around(p.groups, top, p.rows) : Group{0, 0, p.rows});
+  const u32 tile = PASS == MEASURING ? block_index() : p.matrices * outer.value * inner.value - 1 - block_index();
+  const u32 strip = inner.quotient(tile), in_strip = inner.remainder(tile);
+  const u32 matrix = Producer::STACKS ? outer.quotient(strip) : 0, in_matrix = strip - matrix * outer.value;
+  const int top = (DOWN_FIRST ? in_strip : in_matrix) * TILE, left = (DOWN_FIRST ? in_matrix : in_strip) * TILE;
+  return patch_in(p, matrix, top, left, p.groups.table ? group_around(p.groups, top, p.rows) : Group{0, 0, p.rows});
 }
 
 // The tiles that share the scale blocks of one.
@@ -224,22 +227,20 @@ struct Strip {
 
 // Whatever lies past the edge is zero.
 template <class Row> DEVICE void compute(const Arguments& p, const Patch& at, Eight<bf16> (&values)[8], Row row) {
-  const int first_row = at.top + at.y * 8;
-  const bool column_exists = at.left + at.x * 8 < p.columns;
-  UNROLLED for (int i = 0; i < 8; ++i) values[i] = row(at.row(i), i, first_row + i < p.rows);
-  if (at.top + TILE > p.rows || at.left + TILE > p.columns) {
+  UNROLLED for (int i = 0; i < 8; ++i) values[i] = row(at.row(i), i, at.has_row(i));
+  if (!WHOLE && (at.top + TILE > p.rows || at.left + TILE > p.columns)) {
     UNROLLED for (int i = 0; i < 8; ++i) {
-      const int count = column_exists && first_row + i < p.rows ? at.count : 0;
+      const int count = at.has_columns() && at.has_row(i) ? at.count : 0;
       UNROLLED for (int j = 0; j < 4; ++j) values[i].pairs[j] &= 2 * j + 1 < count ? ~0u : 2 * j < count ? 0xFFFF : 0;
     }
   }
   UNROLLED for (int i = 0; i < 8; ++i) {
-    if (PLAIN && column_exists && first_row + i < p.rows) store8(below(p.plain.data + at.column, first_row + i, p.plain.stride), values[i], at.count);
+    if (PLAIN && at.has_columns() && at.has_row(i)) store8(below(p.plain.data + at.column, at.top + at.y * 8 + i, p.plain.stride), values[i], at.count);
   }
 }
 
 template <class R, class T, bool RAISING> DEVICE void scale_lines(const Arguments& p, const Patch& at, Shared& s, u32 tile_amax) {
-  const int line = thread_index() % TILE;
+  const int line = (u32)thread_index() % TILE;
   if (R::PRESENT && thread_index() < TILE) find_scales<R, RAISING>(p, at, s, line, tile_amax);
   if (T::PRESENT && thread_index() >= TILE) find_scales<T, RAISING>(p, at, s, line, tile_amax);
 }

@@ -39,6 +39,13 @@ pub fn int(size: u64) -> Result<i32> {
     }
 }
 
+/// A kernel's `Divisor`. Its quotients are exact below 2^31, as the multiplier is rounded up by less than one part in that.
+pub(crate) fn divisor(size: u64) -> Result<[u32; 3]> {
+    let value = int(size)? as u32;
+    let shift = value.next_power_of_two().ilog2();
+    Ok([value, (1u64 << (31 + shift)).div_ceil(size.max(1)) as u32, shift])
+}
+
 /// Refuses activations that are not BF16.
 pub(crate) fn require_bf16(view: &View) -> Result<()> {
     match view.dtype {
@@ -76,7 +83,7 @@ macro_rules! plain_arguments {
         }
     )*};
 }
-plain_arguments!(u64 i32 f32);
+plain_arguments!(u64 u32 i32 f32);
 
 impl<T: Argument, const N: usize> Argument for [T; N] {
     const ALIGNMENT: usize = T::ALIGNMENT;
@@ -150,5 +157,21 @@ impl Launch {
         self.kernel.fields.push((field, offset, self.arguments.len() - offset));
         self.arguments.resize(self.arguments.len().next_multiple_of(8), 0);
         self
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_divisor_is_exact_on_both_sides_of_the_highest_multiple() {
+        const LARGEST: u64 = (1 << 31) - 1;
+        for size in (1..5000).chain((12..31).flat_map(|power| [(1 << power) - 1, 1 << power, (1 << power) + 1])) {
+            let ([_, multiplier, shift], multiple) = (divisor(size).unwrap(), LARGEST / size * size);
+            for number in [0, size - 1, size, multiple - 1, multiple, LARGEST] {
+                assert_eq!((2 * number * u64::from(multiplier)) >> 32 >> shift, number / size, "{number} / {size}");
+            }
+        }
     }
 }

@@ -114,8 +114,9 @@ fn exchanges_amaxes(op: &Quantize<View>) -> bool {
 /// A norm or a quantizer of `x`. It has no more tiles than the real one, whose number decides whether blocks meet.
 fn small_producer(op: &Op<View>, x: &View) -> Op<View> {
     let [_, rows, columns] = x.as_stack();
-    // The last tile is ragged, and sizes that are no multiple of 8 take other code.
-    let shrink = |size: u64| (size.div_ceil(TILE).min(MOST_TILES) - 1) * TILE + 16 + size % 8;
+    // Whole tiles take other code than a ragged last one, and so do sizes that are no multiple of 8.
+    let last_tile = |size: u64| if size.is_multiple_of(TILE) { TILE } else { 16 + size % 8 };
+    let shrink = |size: u64| (size.div_ceil(TILE).min(MOST_TILES) - 1) * TILE + last_tile(size);
     let (rows, columns) = (if op.output_groups().is_some() { GROUPED } else { shrink(rows) }, shrink(columns));
     op.map(|name, _, view| {
         let packed = |dtype, shape: &[u64]| View::packed(Buffer(0), 0, dtype, shape);

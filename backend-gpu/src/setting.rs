@@ -7,7 +7,7 @@ use crate::compile_cached;
 use crate::kernel::{File, kernel_file};
 
 /// Those of the portable GEMMs, attention and the producers that exchange data, and the headers that vendors' kernels take.
-const SOURCES: [File; 28] = [
+const SOURCES: [File; 29] = [
     kernel_file!("gemm.cu"),
     kernel_file!("dequantize.cu"),
     kernel_file!("group_tables.cu"),
@@ -24,6 +24,7 @@ const SOURCES: [File; 28] = [
     kernel_file!("attention_workspace.h"),
     kernel_file!("casts.h"),
     kernel_file!("common.h"),
+    kernel_file!("divisor.h"),
     kernel_file!("gemm.h"),
     kernel_file!("groups.h"),
     kernel_file!("operand.h"),

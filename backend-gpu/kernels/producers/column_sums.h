@@ -3,9 +3,10 @@
 struct ColumnSums {
   Eight<float> sums[16][16];
 
-  // Adds up the threads' `terms` in a fixed order. `partials` is [tiles down][columns].
-  DEVICE void leave(const Eight<float>& terms, const Patch& at, float* partials) {
-    sums[at.y][at.x] = terms;
+  DEVICE void put(const Eight<float>& terms, const Patch& at) { sums[at.y][at.x] = terms; }
+
+  // Adds up what the threads have put, in a fixed order. `partials` is [tiles down][columns].
+  DEVICE void leave(const Patch& at, float* partials) {
     barrier();
     const int offset = thread_index(), column = at.left + offset;
     if (offset >= TILE || column >= at.columns) return;

@@ -7,6 +7,8 @@ struct Inputs {
 constexpr int RESIDENT_BLOCKS = PASS == MEETING && VECTORS && X == BF16 ? 4 : 3;  // Blocks that wait load nothing.
 
 struct Producer : ProducerBase {
+  static constexpr bool STACKS = true;
+
   const Inputs& in;
   const Patch& at;
   DEVICE Producer(const Inputs& in, const Patch& at) : in(in), at(at) {}

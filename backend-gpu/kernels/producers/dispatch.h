@@ -4,7 +4,8 @@ struct Inputs {
   Activations x;
   const int* sources;
   const float* weights;
-  int assignments, top_k;
+  int assignments;
+  Divisor top_k;
 };
 constexpr int RESIDENT_BLOCKS = 3;
 
@@ -19,12 +20,13 @@ struct Producer : ProducerBase {
   DEVICE Eight<bf16> row(int row, int, bool) {
     const int source = in.sources[row];
     const u32 assignment = lesser((u32)source, (u32)in.assignments - 1);
-    auto x = rounded(load_activations(in.x, assignment / in.top_k, at.column, at.count));
+    auto x = rounded(load_activations(in.x, in.top_k.quotient(assignment), at.column, at.count));
     if constexpr (WEIGHTED) {
       const float weight = in.weights[assignment];
       x = Eight<bf16>::from([&](int i) { return x[i] * weight; });
     }
-    UNROLLED for (u32& pair : x.pairs) pair = source < 0 ? 0 : source < in.assignments ? pair : 0x7FC07FC0;
+    const u32 otherwise = source < 0 ? 0 : 0x7FC07FC0;  // Padding is zero, and a source out of range NaN.
+    UNROLLED for (u32& pair : x.pairs) pair = assignment == source ? pair : otherwise;
     return x;
   }
 };

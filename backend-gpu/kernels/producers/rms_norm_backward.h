@@ -19,6 +19,7 @@ struct Producer : ProducerBase {
   const Eight<Element<WEIGHT>> weight;
   Row rows[8];
   const float* means;
+  ColumnSums* column_sums;
   Eight<float> grad_weight = {};
   DEVICE Producer(const Inputs& in, const Patch& at) : in(in), at(at), weight(load8(in.weight + at.column, at.count)) {}
 
@@ -35,18 +36,21 @@ struct Producer : ProducerBase {
     // No registers are left for the residual.
     if (RESIDUAL) prefetch(below(in.grad_residual.data + at.column, at.row(at.x % 8), in.grad_residual.stride));
     means = find_statistics(*this, s);
+    column_sums = &s;
   }
 
   DEVICE Eight<bf16> row(int row, int place, bool counts) {
     const auto grad_out = as_if_new(rows[place].grad_out), x = as_if_new(rows[place].x);
     const auto residual = RESIDUAL ? at.load(in.grad_residual, row) : Eight<bf16>{};
     const float rstd = in.rstd[row], mean = means[place];
-    return Eight<bf16>::from([&](int i) {
+    const auto result = Eight<bf16>::from([&](int i) {
       const float n = x[i] * rstd;
       if (counts) grad_weight.values[i] = fused(grad_out[i], n, grad_weight[i]);
       return fused(rstd, fused(-n, mean, grad_out[i] * weight[i]), residual[i]);
     });
+    if (place == 7) column_sums->put(grad_weight, at);  // Any later, and the compiler keeps its terms, which spills.
+    return result;
   }
 
-  DEVICE void finish(Shared& s) { s.leave(grad_weight, at, in.partials); }
+  DEVICE void finish(Shared& s) { s.leave(at, in.partials); }
 };

@@ -47,7 +47,7 @@ struct Producer : ProducerBase {
     const float mean = across_head<SHARERS>(sums.dot) / SIZE * rstd;
     UNROLLED for (int i = 0; i < 8; ++i) {
       const float n = x[i] * rstd;
-      if (at.top + at.y * 8 + place < at.rows) grad_weight.values[i] = fused(grad[i], n, grad_weight[i]);
+      if (at.has_row(place)) grad_weight.values[i] = fused(grad[i], n, grad_weight[i]);
       grad.values[i] = rstd * fused(-n, mean, grad[i] * weight[i]);
     }
   }
@@ -73,9 +73,15 @@ struct Producer : ProducerBase {
     // A tile may also have values. Their threads take part in the shuffles, with the input of the first head.
     const bool is_rotated = column < in.rotated_columns;
     const auto weight = Eight<float>::from([&](int i) { return NORMED ? (float)weight_at(column)[i / 4 * PAIRS + i % 4] : 0; });
+    // The rows are asked for ahead of their turn, as far as registers allow. The compiler would wait for each by itself.
+    constexpr int AHEAD = NORMED ? 4 : 8;
+    auto load = [&](int place) { results[place] = load_pairs(in.grad_out, at.row(place), column); };
+    UNROLLED for (int place = 0; place < AHEAD; ++place) load(place);
+    if (NORMED && is_rotated) prefetch(below(in.x.data + at.column, at.row(at.x % 8), in.x.stride));
     UNROLLED for (int place = 0; place < 8; ++place) {
+      if (place + AHEAD < 8) load(place + AHEAD);
       const int row = at.row(place);
-      const auto grad_out = load_pairs(in.grad_out, row, column);
+      const auto grad_out = results[place];
       const Angles angles(in.table, row, pair, 4);
       auto grad = Eight<float>::from([&](int i) {
         const float turned = fused(grad_out[i], angles.cos(i % 4), (i < 4 ? grad_out[i + 4] : -grad_out[i - 4]) * angles.sin(i % 4));
@@ -133,6 +139,7 @@ struct Producer : ProducerBase {
       swap(low, high);
       grad_weight.values[i] = from_bits(low), grad_weight.values[i + 4] = from_bits(high);
     }
-    s.leave(grad_weight, at, in.partials);
+    s.put(grad_weight, at);
+    s.leave(at, in.partials);
   }
 };

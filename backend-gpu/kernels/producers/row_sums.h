@@ -21,11 +21,11 @@ struct RowStatistics {
   float scratch[WAVES];
 };
 
-// The tile's share of one row's sum, in all 16 threads of that row.
-DEVICE u32 share_of(float term, const Patch& at) {
+// The tile's share of the sum of the patch's row `x / 2`, where `term(i)` is the thread's own of row i.
+template <class Term> DEVICE u32 share_of(Term term, const Patch& at) {
   // Zero past the edge. With a branch, the rows would be loaded one by one.
-  float sum = from_bits(to_bits(term) & (at.left + at.x * 8 - at.columns) >> 31);
-  UNROLLED for (int mask = 8; mask > 0; mask /= 2) sum += from_bits(shuffle_xor(to_bits(sum), mask));
+  const u32 mask = WHOLE ? ~0 : (at.left + at.x * 8 - at.columns) >> 31;
+  const float sum = across_rows<2>(Eight<float>::from([&](int i) { return from_bits(to_bits(term(i)) & mask); }), at);
   return sum == 0 ? MINUS_ZERO : to_bits(sum);
 }
 
@@ -62,14 +62,9 @@ DEVICE Eight<bf16> as_if_new(Eight<bf16> values) {
 template <class Norm> DEVICE const float* find_statistics(const Norm& norm, RowStatistics& s) {
   const RowSums& sums = norm.in.sums;
   const Patch& at = norm.at;
-  const int line = thread_index() / 2, row = lesser(at.top + line, at.rows - 1);
+  const int line = thread_index() >> 1, row = lesser(at.top + line, at.rows - 1);
   if constexpr (SUMMING) {
-    u32 own = 0;
-    UNROLLED for (int i = 0; i < 8; ++i) {
-      const u32 share = share_of(norm.term(norm.rows[i]), at);
-      own = at.x % 8 == i ? share : own;
-    }
-    post(sums.of_strip(at) + (at.left + at.y * 8 + at.x % 8), own);
+    post(sums.of_strip(at) + (at.left + line), share_of([&](int i) { return norm.term(norm.rows[i]); }, at));
 
     // The blocks of a strip run side by side if the GPU starts blocks in order and has room, but nothing promises that.
     // One that waits in vain makes all the shares itself, with the same bits.
@@ -77,7 +72,8 @@ template <class Norm> DEVICE const float* find_statistics(const Norm& norm, RowS
       for (int turn = 0; turn < 8 * ceil_div(at.columns, TILE); ++turn) {
         const Patch patch = Patch::of_tile(0, at.top, turn / 8 * TILE, at.rows, at.columns, at.group);
         const Norm other(norm.in, patch);
-        const u32 share = share_of(other.term(other.load(patch.row(turn % 8))), patch);
+        const float term = other.term(other.load(patch.row(turn % 8)));
+        const u32 share = share_of([&](int) { return term; }, patch);
         post(sums.of_strip(at) + (patch.left + at.y * 8 + turn % 8), share);
       }
       barrier();

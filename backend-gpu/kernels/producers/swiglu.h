@@ -28,8 +28,7 @@ struct Producer : ProducerBase {
   // scale, and a repeat of the last row the same bytes, which is cheaper than a branch.
   template <int FORMAT = INPUT_COPY, class Values> DEVICE void write_input_copy(const Values& gate, const Values& up, int row) const {
     if constexpr (FORMAT != 0) {
-      const u32 of_gate = largest_pair(gate), of_up = largest_pair(up);
-      u32 amaxes = max_u16x2(same_halves(of_gate, of_up, false), same_halves(of_gate, of_up, true));
+      u32 amaxes = amaxes_of(gate, up);
       UNROLLED for (int mask = 8; mask > 0; mask /= 2) amaxes = max_u16x2(amaxes, shuffle_xor(amaxes, mask));
       UNROLLED for (int half = 0; half < 2; ++half) {
         const Scale scale = scale_for<FORMAT, INPUT_COPY_RULE>(half ? amaxes & 0xFFFF0000 : amaxes << 16);

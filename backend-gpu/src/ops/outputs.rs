@@ -7,7 +7,7 @@ use fp8_sdk::{Error, Result};
 use super::Sequence;
 use super::gemm::matrix_stride;
 use super::producers::copy;
-use crate::launch::{Launch, address, address_or_null, groups, int, matrix, scales_address};
+use crate::launch::{Launch, address, address_or_null, divisor, groups, int, matrix, scales_address};
 
 /// The scale blocks that the kernel knows, and their transposes.
 const SCALE_BLOCKS: [Unit; 7] = [
@@ -173,6 +173,11 @@ impl Sequence {
         pass: Pass,
     ) -> Result<()> {
         let [matrices, rows, columns] = extent.shape;
+        let [_, down, across] = extent.tiles();
+        let blocks_across = across >> u32::from(extent.twins);
+        // Twins that are measured or written plain spill without the branch at the edge, which holds the compiler back.
+        let spills = extent.twins && (matches!(pass, Pass::Measuring) || outputs.plain.is_some());
+        let whole = rows.is_multiple_of(128) && columns.is_multiple_of(128) && !spills;
         let (pass, arrivals) = match pass {
             Pass::Writing => (0u32, 0),
             Pass::Measuring => (1, 0),
@@ -192,7 +197,8 @@ impl Sequence {
                 .constant("FIXED_AMAX", outputs.fixed_amax.is_some())
                 .constant("SEEN_AMAX", outputs.seen_amax.is_some())
                 .constant("TWINS", extent.twins)
-                .blocks(extent.tiles().iter().product::<u64>() >> u32::from(extent.twins))
+                .constant("WHOLE", whole)
+                .blocks(matrices * down * blocks_across)
                 .argument("plain", outputs.plain.as_ref().map_or([0; 2], matrix))
                 .argument("copies", copies.map(|quantized| quantized.map_or([0; 9], |quantized| quantized.argument())))
                 .argument("fixed_amax", address_or_null(&outputs.fixed_amax))
@@ -201,7 +207,9 @@ impl Sequence {
                 .argument("groups", groups(extent.groups))
                 .argument("matrices", int(matrices)?)
                 .argument("rows", int(rows)?)
-                .argument("columns", int(columns)?),
+                .argument("columns", int(columns)?)
+                .argument("blocks_down", divisor(down)?)
+                .argument("blocks_across", divisor(blocks_across)?),
         );
         Ok(())
     }

@@ -8,7 +8,7 @@ use super::Sequence;
 use super::gemm::{matrix_stride, operand};
 use super::outputs::Extent;
 use crate::kernel::kernel_file;
-use crate::launch::{Launch, address, address_or_null, int, matrix, require_bf16, vectors};
+use crate::launch::{Launch, address, address_or_null, divisor, int, matrix, require_bf16, vectors};
 
 /// Starts a launch of `produce.cu` with one of the producers.
 macro_rules! producer {
@@ -16,6 +16,7 @@ macro_rules! producer {
         Launch::new(
             $name,
             &[
+                kernel_file!("divisor.h"),
                 kernel_file!("groups.h"),
                 kernel_file!("scale.h"),
                 kernel_file!("casts.h"),
@@ -231,7 +232,7 @@ impl Sequence {
             .argument("inputs.sources", address(&op.sources))
             .argument("inputs.weights", address_or_null(&op.weights))
             .argument("inputs.assignments", int(tokens.saturating_mul(op.top_k))?)
-            .argument("inputs.top_k", int(op.top_k)?);
+            .argument("inputs.top_k", divisor(op.top_k)?);
         self.produce(producer, Extent::new([1, op.sources.elements(), width], Some(&op.groups)), &op.outputs)
     }
 }

@@ -7,7 +7,7 @@ use fp8_sdk::{Error, Result};
 use super::Sequence;
 use super::producers::producer;
 use crate::kernel::kernel_file;
-use crate::launch::{Launch, address, address_or_null, int, require_bf16, vectors};
+use crate::launch::{Launch, address, address_or_null, divisor, int, require_bf16, vectors};
 
 impl Sequence {
     pub(super) fn rope(&mut self, op: &Rope<View>) -> Result<()> {
@@ -15,16 +15,21 @@ impl Sequence {
         let [tokens, heads, size] = op.x.as_stack();
         let vectors = vectors([&op.x]) && size.is_multiple_of(16) && op.table.offset.is_multiple_of(16);
         self.push(
-            Launch::new("rope", &[kernel_file!("angles.h"), kernel_file!("rope.cu")], 256, vectors)
-                .constant("INTERLEAVED", op.interleaved.is_set())
-                .threads_in_all(int(tokens * heads * size.div_ceil(16))? as u64)
-                .argument("x", address(&op.x))
-                .argument("token_stride", op.x.strides[0])
-                .argument("head_stride", op.x.strides[1])
-                .argument("table", table(&op.table, &op.positions)?)
-                .argument("tokens", int(tokens)?)
-                .argument("heads", int(heads)?)
-                .argument("direction", if op.inverse.is_set() { -1f32 } else { 1.0 }),
+            Launch::new(
+                "rope",
+                &[kernel_file!("divisor.h"), kernel_file!("angles.h"), kernel_file!("rope.cu")],
+                256,
+                vectors,
+            )
+            .constant("INTERLEAVED", op.interleaved.is_set())
+            .threads_in_all(int(tokens * heads * size.div_ceil(16))? as u64)
+            .argument("x", address(&op.x))
+            .argument("token_stride", op.x.strides[0])
+            .argument("head_stride", op.x.strides[1])
+            .argument("table", table(&op.table, &op.positions)?)
+            .argument("tokens", int(tokens)?)
+            .argument("heads", int(heads)?)
+            .argument("direction", if op.inverse.is_set() { -1f32 } else { 1.0 }),
         );
         Ok(())
     }
@@ -33,19 +38,24 @@ impl Sequence {
         require_fusable([&op.x, &op.out], [&op.weight], &op.table)?;
         let [tokens, heads, size] = op.x.as_stack();
         self.push(
-            Launch::new("norm_rope", &[kernel_file!("angles.h"), kernel_file!("norm_rope.cu")], 256, true)
-                .constant("SIZE", size as u32)
-                .constant("PAIRS", op.table.shape[1] as u32)
-                .dtype("WEIGHT", &op.weight)
-                .threads_in_all(int(tokens * heads * size / 16)? as u64)
-                .argument("x", by_token(&op.x))
-                .argument("out", by_token(&op.out))
-                .argument("weight", address(&op.weight))
-                .argument("table", table(&op.table, &op.positions)?)
-                .argument("tokens", int(tokens)?)
-                .argument("heads", int(heads)?)
-                .argument("query_heads", int(op.query_heads)?)
-                .argument("epsilon", op.epsilon as f32),
+            Launch::new(
+                "norm_rope",
+                &[kernel_file!("divisor.h"), kernel_file!("angles.h"), kernel_file!("norm_rope.cu")],
+                256,
+                true,
+            )
+            .constant("SIZE", size as u32)
+            .constant("PAIRS", op.table.shape[1] as u32)
+            .dtype("WEIGHT", &op.weight)
+            .threads_in_all(int(tokens * heads * size / 16)? as u64)
+            .argument("x", by_token(&op.x))
+            .argument("out", by_token(&op.out))
+            .argument("weight", address(&op.weight))
+            .argument("table", table(&op.table, &op.positions)?)
+            .argument("tokens", int(tokens)?)
+            .argument("heads", int(heads)?)
+            .argument("query_heads", int(op.query_heads)?)
+            .argument("epsilon", op.epsilon as f32),
         );
         Ok(())
     }
@@ -118,7 +128,7 @@ fn by_token(heads: &View) -> [u64; 2] {
 }
 
 /// A kernel's `RopeTable`.
-fn table(table: &View, positions: &Option<View>) -> Result<[u64; 3]> {
-    let (rows, pairs) = (int(table.shape[0])? as u64, int(table.shape[1])? as u64);
-    Ok([address(table), address_or_null(positions), rows | pairs << 32])
+fn table(table: &View, positions: &Option<View>) -> Result<[u64; 4]> {
+    let ([rows, multiplier, shift], pairs) = (divisor(table.shape[0])?.map(u64::from), int(table.shape[1])? as u64);
+    Ok([address(table), address_or_null(positions), rows | multiplier << 32, shift | pairs << 32])
 }

@@ -67,6 +67,7 @@ impl Sequence {
                 vectors([&op.logits]),
             )
             .dtype("LOGITS", &op.logits)
+            .constant("IN_PLACE", op.gradient_scale.is_some() && softmaxes.is_none())
             .blocks(tokens)
             .argument("logits", matrix(&op.logits))
             .argument("targets", address(&op.targets))

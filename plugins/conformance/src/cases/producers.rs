@@ -42,6 +42,8 @@ const MANY_TILES: [(Recipe, Data); 3] = [
     (Recipe::Tilewise, data([1_100, 4_104], 0)),
     (Recipe::Bf16, data([3, 160_000], 0)),
 ];
+/// Kernels have a form without bounds checks for this.
+const WHOLE_TILES: Data = data([256, 256], 8);
 const NON_FINITE: Data = Data { non_finite: true, ..data([130, 136], 0) };
 const IN_F32: Data = Data { dtype: DType::F32, ..data([130, 136], 0) };
 
@@ -89,6 +91,7 @@ pub fn add(list: &mut List) {
         {
             SHAPES.into_iter().chain([NON_FINITE]).for_each(|data| add(&variant, data, spec));
         }
+        add("tilewise", WHOLE_TILES, matrix.spec(Recipe::Tilewise));
         add("plain", data([3, 4104], 0), QuantizationSpec::default());
         add("plain", IN_F32, QuantizationSpec::default());
         add("tilewise", IN_F32, matrix.spec(Recipe::Tilewise));
@@ -197,6 +200,7 @@ fn quantizers(list: &mut List) {
         }
     }
     for (variant, spec) in distinct_specs(&[Matrix::Weight]) {
+        add(&variant, WHOLE_TILES, spec);
         add(&format!("{variant}/master"), IN_F32, spec);
         add(&format!("{variant}/rows_only"), data([130, 136], 0), QuantizationSpec { transposed: None, ..spec });
         add(&format!("{variant}/transposed_only"), data([130, 136], 0), QuantizationSpec { rows: None, ..spec });
@@ -346,6 +350,7 @@ fn swiglu_with_quantized_outputs(list: &mut List) {
     let cases = [
         (Recipe::Tilewise, whole),
         (Recipe::Tilewise, Data { non_finite: true, ..whole }),
+        (Recipe::Tilewise, WHOLE_TILES),
         (Recipe::Tilewise, data([3, 128], 0)),
         (Recipe::Tilewise, data([40, 136], 0)),
         (Recipe::Tensorwise, whole),

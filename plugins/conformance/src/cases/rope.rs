@@ -30,8 +30,9 @@ const fn projection(shape: [usize; 4], positions: Option<bool>) -> Projection {
 }
 
 /// Some have a tile with both keys and values, and the last two are not for the fused kernels.
-const PROJECTIONS: [Projection; 9] = [
+const PROJECTIONS: [Projection; 10] = [
     projection([133, 2, 1, 128], None),
+    projection([256, 1, 1, 128], None),
     projection([38, 4, 1, 64], Some(false)),
     projection([9, 3, 3, 32], Some(true)),
     projection([40, 4, 2, 16], Some(false)),

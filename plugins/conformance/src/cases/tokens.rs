@@ -92,6 +92,7 @@ fn quantized_gradients(list: &mut List) {
     let [tilewise, delayed] = [Recipe::Tilewise, Recipe::Delayed].map(|recipe| Matrix::Gradient.spec(recipe));
     let cases = [
         ("any_scale", any_scale, DType::BF16, [131, 272], false),
+        ("any_scale", any_scale, DType::BF16, [128, 256], true),
         ("any_scale", any_scale, DType::BF16, [9, 257], true),
         ("any_scale", any_scale, DType::F32, [9, 136], false),
         ("tilewise", tilewise, DType::BF16, [9, 17_000], false),
