@@ -109,15 +109,18 @@ fn take_turn(turns: &mut usize) -> usize {
 }
 
 /// Few stacks that have the matrices of this `size` with these `starts`, since each stack takes launches of its own.
-fn stacks(mut starts: BTreeSet<usize>, size: usize) -> Vec<Stack> {
+fn stacks(starts: BTreeSet<usize>, size: usize) -> Vec<Stack> {
     /// A layer has no more dense matrices of one shape.
     const NEIGHBOURS: usize = 8;
-    let mut stacks = Vec::new();
+    // Each layer's experts come first, since a stack with a longer step would take some and leave the rest in fragments.
+    let starts = Vec::from_iter(starts);
+    let (experts, dense): (Vec<_>, Vec<_>) = starts.chunk_by(|a, b| a + size == *b).partition(|run| run.len() > 2);
+    let mut stacks: Vec<_> = experts.iter().map(|run| Stack { start: run[0], step: size, count: run.len() }).collect();
+    let mut starts = BTreeSet::from_iter(dense.concat());
     while let Some(start) = starts.pop_first() {
         let count = |step: usize| 1 + (1..).take_while(|place| starts.contains(&(start + place * step))).count();
         let steps = starts.iter().take(NEIGHBOURS).map(|next| next - start);
-        // A longer step would take experts from several layers, and leave each in fragments.
-        let step = steps.filter(|_| count(size) <= 2).max_by_key(|&step| count(step)).unwrap_or(size);
+        let step = steps.max_by_key(|&step| count(step)).unwrap_or(size);
         let count = count(step);
         (1..count).for_each(|place| _ = starts.remove(&(start + place * step)));
         stacks.push(Stack { start, step, count });
@@ -211,7 +214,14 @@ mod tests {
     fn the_same_matrix_of_all_layers_is_one_stack_and_so_are_neighbours() {
         let of_layers = (0..4).flat_map(|layer| [100 * layer, 100 * layer + 30]);
         let starts = of_layers.chain([1000, 1010, 1020, 1040, 1060, 1080]).collect();
-        let expected = [(0, 100, 4), (30, 100, 4), (1000, 10, 3), (1040, 20, 3)];
+        let expected = [(1000, 10, 3), (0, 100, 4), (30, 100, 4), (1040, 20, 3)];
         assert_eq!(stacks(starts, 10), expected.map(|(start, step, count)| Stack { start, step, count }));
+    }
+
+    #[test]
+    fn a_shared_expert_leaves_the_routed_ones_in_one_stack() {
+        let starts = (0..3).flat_map(|layer| [0, 20, 30, 40, 50, 60, 70, 80, 90].map(|start| 1000 * layer + start));
+        let expected = [(20, 10, 8), (1020, 10, 8), (2020, 10, 8), (0, 1000, 3)];
+        assert_eq!(stacks(starts.collect(), 10), expected.map(|(start, step, count)| Stack { start, step, count }));
     }
 }
