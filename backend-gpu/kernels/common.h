@@ -109,8 +109,9 @@ struct MaxBits { DEVICE float operator()(float a, float b) const { return from_b
 
 constexpr int WAVES = THREADS / LANES;
 
-template <class Combine> DEVICE float across_wave(float value, Combine combine) {
-  UNROLLED for (int mask = LANES / 2; mask > 0; mask /= 2) value = combine(value, from_bits(shuffle_xor(to_bits(value), mask)));
+// Or across each TEAM of neighbouring lanes.
+template <int TEAM = LANES, class Combine> DEVICE float across_wave(float value, Combine combine) {
+  UNROLLED for (int mask = TEAM / 2; mask > 0; mask /= 2) value = combine(value, from_bits(shuffle_xor(to_bits(value), mask)));
   return value;
 }
 

@@ -9,6 +9,8 @@ use crate::launch::{Launch, address, address_or_null, int, matrix, vectors};
 
 /// A token's scores must fit in shared memory.
 const MOST_EXPERTS: u64 = 2048;
+/// Tokens share a wave as far as a lane then has no more experts to score. A wave for each would mostly wait for its loads.
+const EXPERTS_PER_LANE: u64 = 8;
 
 impl Sequence {
     /// The forward pass, or with `backward` that pass, for which `op.weights` is their gradient.
@@ -18,12 +20,15 @@ impl Sequence {
             return Err(Error::unsupported(format!("a GPU routes to at most {MOST_EXPERTS} experts, not {experts}")));
         }
         let grad_logits = backward.map_or(&op.logits, |op| &op.grad_logits);
+        let (lanes, room) = (u64::from(self.geometry.lanes), experts.next_power_of_two().max(4 * EXPERTS_PER_LANE));
+        let team = (room / EXPERTS_PER_LANE).min(lanes);
         self.push(
             Launch::new("route", &[kernel_file!("route.cu")], self.geometry.lanes, false)
                 .constant("BACKWARD", backward.is_some())
-                .constant("MOST_EXPERTS", if experts <= 256 { 256 } else { MOST_EXPERTS as u32 })
+                .constant("MOST_EXPERTS", room as u32)
+                .constant("TEAM", team as u32)
                 .dtype("GRAD", grad_logits)
-                .blocks(tokens)
+                .blocks(tokens.div_ceil(lanes / team))
                 .argument("logits", matrix(&op.logits))
                 .argument("grad_logits", matrix(grad_logits))
                 .argument("topk_indices", address(&op.picks))
