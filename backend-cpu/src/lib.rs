@@ -170,6 +170,9 @@ impl<const PORTABLE: bool> Backend for Cpu<PORTABLE> {
         if matches!(op, Op::Gemm(gemm) if gemm.linear != 0.0) {
             return Err(Error::unsupported("the CPU writes a linear term in a pass of its own"));
         }
+        if op.has_key_tail() && self.isa.is_some() {
+            return Err(Error::unsupported("the threaded path reads each key as one run"));
+        }
         let (passes, values) = passes(op, Buffer(0), 0);
         let floats = passes.iter().flatten().filter(|_| self.isa.is_some()).map(simd::workspace_floats).max();
         Ok(((), values + 4 * floats.unwrap_or(0) as u64))

@@ -98,7 +98,7 @@ impl Chip {
         [self.own, self.acts_as].iter().all(|architecture| architecture.family == "Hopper")
     }
 
-    /// Whether it has Hopper's own GEMM, which alone takes F16 and thin terms. A `plain` device does not.
+    /// Whether it has Hopper's own kernels, which alone take F16, thin terms and tails of keys. A `plain` device does not.
     pub fn has_wgmma(&self, plain: bool) -> bool {
         self.is_proven() && !plain
     }
@@ -148,6 +148,8 @@ impl Chip {
     pub fn tiers(&self, op: &Op<View>, plain: bool, configs: &GemmConfigs, timed: bool) -> Vec<Vec<Candidate>> {
         use Candidate::*;
         match op {
+            // What Hopper's kernels refuse comes back with its keys joined, and then has all the candidates.
+            _ if op.has_key_tail() => Vec::from_iter(self.has_wgmma(plain).then(|| vec![Wgmma])),
             // Only to refuse it, cuDNN would first be loaded.
             Op::Attention(Attention { positions: Some(_), .. }) => vec![vec![Portable]],
             Op::Attention(Attention { q, documents, .. })

@@ -61,6 +61,9 @@ impl Sequence {
             | Op::Assign(Assign { destinations: Some(_), .. }) => {
                 return Err(Error::unsupported("the Vulkan backend takes neither weights of rows nor destinations"));
             }
+            _ if whole.has_key_tail() => {
+                return Err(Error::unsupported("the Vulkan backend reads each key as one run"));
+            }
             Op::Fill(op) if op.out.dtype == DType::I32 => fill(&op.out, (op.value as i32).cast_unsigned()),
             Op::Fill(op) => fill(&op.out, (op.value as f32).to_bits()),
             Op::Cast(op) => Launch::new(&ELEMENTWISE).view("a", &op.from).view("out", &op.to).threads(op.to.elements()),

@@ -720,7 +720,7 @@ typedef struct Fp8Attention {
   uint64_t size;
   // Float, `[batch, queries, heads, size]`.
   const Fp8View *q;
-  // `[batch, keys, kv_heads, size]`.
+  // `[batch, keys, kv_heads, size]`, less the columns that are in `k_tail`.
   const Fp8View *k;
   // `[batch, keys, kv_heads, value_size]`.
   const Fp8View *v;
@@ -737,6 +737,9 @@ typedef struct Fp8Attention {
   const Fp8View *documents; // Or null.
   // A sliding window, of at most 2^30: a query sees only so many keys, up to its last. Since version 1.3.
   uint64_t window;
+  // `[batch, keys, kv_heads, tail_size]`: the last columns of each key, where they lie apart from the others. Heads
+  // that share them, as those of latent attention do, have a stride of 0. Since version 1.3.
+  const Fp8View *k_tail; // Or null.
 } Fp8Attention;
 #define FP8_OP_ATTENTION 16
 
@@ -767,6 +770,10 @@ typedef struct Fp8AttentionBackward {
   const Fp8View *documents; // Or null.
   // As in the forward pass. Since version 1.3.
   uint64_t window;
+  // As in the forward pass. Since version 1.3.
+  const Fp8View *k_tail; // Or null.
+  // Given with `k_tail`, and overwritten. Each head has its own, even if they share the tail. Since version 1.3.
+  const Fp8View *grad_k_tail; // Written, or null.
 } Fp8AttentionBackward;
 #define FP8_OP_ATTENTION_BACKWARD 17
 

@@ -10,11 +10,11 @@ constexpr int STAGES = SIZE > 128 ? 3 : 512 / SIZE, SIDES = SIZE > 128 ? 1 : 2;
 constexpr int MATH_REGISTERS = 160;  // Each warpgroup starts with 128, and the loader's gives up the difference.
 
 struct Problem {
-  TensorMap q, k, v, out;
+  TensorMap q, k, k_tail, v, out;  // The tail is the third box of a key, if it has one.
   float* log_sum_exp;
   const int* documents;
   u32* counters;
-  struct { int q, k, v, out; } head_columns;
+  struct { int q, k, k_tail, v, out; } head_columns;
   int entries, batch, tokens, heads, kv_heads, band;
   float scale;
 
@@ -68,7 +68,9 @@ struct Loader {
       // A GEMM steps through the keys as one operand, so their boxes lie one column after the other.
       u64& keys = acquire(BOXES);
       UNROLLED for (int i = 0; i < 2 * BOXES; ++i) {
-        tma_load(s.ring[ring.stage] + i, p.k, batch, key + i % 2 * 64, kv_head * p.head_columns.k + i / 2 * 64, keys);
+        const bool is_tail = i / 2 == 2;
+        const int column = is_tail ? kv_head * p.head_columns.k_tail : kv_head * p.head_columns.k + i / 2 * 64;
+        tma_load(s.ring[ring.stage] + i, is_tail ? p.k_tail : p.k, batch, key + i % 2 * 64, column, keys);
       }
       ring.advance();
       u64& values = acquire(VALUE_BOXES);

@@ -55,6 +55,9 @@ impl Sequence {
     pub(crate) fn of(op: &Op<View>, geometry: Geometry, options: Options, workspace: u64) -> Result<Self> {
         let mut sequence =
             Self { launches: Vec::new(), workspace_bytes: 0, workspace: Buffer(workspace), geometry, options };
+        if op.has_key_tail() {
+            return Err(Error::unsupported("this attention reads each key as one run"));
+        }
         if let Some(own) = options.own {
             return own(&mut sequence, op).map(|()| sequence);
         }

@@ -281,7 +281,7 @@ declare_ops! {
     Attention = 16, "attention" (
         /// Float, `[batch, queries, heads, size]`.
         q: Read,
-        /// `[batch, keys, kv_heads, size]`.
+        /// `[batch, keys, kv_heads, size]`, less the columns that are in `k_tail`.
         k: Read,
         /// `[batch, keys, kv_heads, value_size]`.
         v: Read,
@@ -300,6 +300,10 @@ declare_ops! {
         /// A sliding window, of at most 2^30: a query sees only so many keys, up to its last. Since version 1.3.
         #[since(3)]
         window: u64,
+        /// `[batch, keys, kv_heads, tail_size]`: the last columns of each key, where they lie apart from the others. Heads
+        /// that share them, as those of latent attention do, have a stride of 0. Since version 1.3.
+        #[since(3)]
+        k_tail: Option<V>,
     }
 
     /// The gradients of attention without `positions`. Each has the shape of what it belongs to.
@@ -330,6 +334,12 @@ declare_ops! {
         /// As in the forward pass. Since version 1.3.
         #[since(3)]
         window: u64,
+        /// As in the forward pass. Since version 1.3.
+        #[since(3)]
+        k_tail: Option<V>,
+        /// Given with `k_tail`, and overwritten. Each head has its own, even if they share the tail. Since version 1.3.
+        #[since(3)]
+        grad_k_tail: Option<V> as Write,
     }
 
     /// Produces `silu(gate) * up`, or what another `activation` makes of the two.
@@ -746,6 +756,15 @@ impl<V> Op<V> {
         }
     }
 
+    /// Whether it is attention whose keys lie in two parts, which a host can join.
+    pub fn has_key_tail(&self) -> bool {
+        matches!(
+            self,
+            Self::Attention(Attention { k_tail: Some(_), .. })
+                | Self::AttentionBackward(AttentionBackward { k_tail: Some(_), .. })
+        )
+    }
+
     /// The same producer with other outputs. Any other op is returned as it is.
     #[must_use]
     pub fn with_outputs(self, outputs: Outputs<V>) -> Self {
@@ -835,7 +854,7 @@ impl AttentionBackward<View> {
     /// The forward pass that it belongs to.
     pub fn forward(&self) -> Attention<View> {
         let forward = Attention::new(self.q, self.k, self.v, self.out, self.log_sum_exp);
-        forward.scale(self.scale).documents(self.documents).window(self.window)
+        forward.scale(self.scale).documents(self.documents).window(self.window).k_tail(self.k_tail)
     }
 
     /// The factor on the scores.

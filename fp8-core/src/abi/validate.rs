@@ -3,7 +3,7 @@
 use core::fmt;
 
 use super::{
-    Access, Activation, DType, Flag, GROUP_ALIGNMENT, Gemm, Inspect, MAX_RANK, Op, Outputs, ROW_ALIGNMENT,
+    Access, Activation, Attention, DType, Flag, GROUP_ALIGNMENT, Gemm, Inspect, MAX_RANK, Op, Outputs, ROW_ALIGNMENT,
     RopeBackward, Route, ScaleLayout, ScaleRule, SwiGlu, SwiGluBackward, Unit, View, group_capacity,
 };
 
@@ -359,16 +359,22 @@ fn rope_backward(op: &RopeBackward<View>) -> Checked {
 }
 
 /// Returns the batch, the queries and the keys.
-fn attention([q, k, v, out, log_sum_exp]: [Named; 5], documents: &Option<View>, window: u64) -> Checked<[u64; 3]> {
-    require(window <= 1 << 30, "window", "at most 2^30")?;
+fn attention(op: &Attention<View>) -> Checked<[u64; 3]> {
+    let [q, k, v, out] = [named!(op.q), named!(op.k), named!(op.v), named!(op.out)];
+    require(op.window <= 1 << 30, "window", "at most 2^30")?;
     let [batch, queries, heads, size] = q.float()?.dims()?;
     let [_, keys, kv_heads, value_size] = v.typed_as(q.1)?.dims()?;
     v.is(heads.is_multiple_of(kv_heads), "of a number of heads that divides the queries'")?;
     v.shaped(&[batch, keys, kv_heads, value_size])?;
-    k.typed_as(q.1)?.shaped(&[batch, keys, kv_heads, size])?;
+    let tail_size = op.k_tail.map_or(0, |tail| tail.shape[3]);
+    if let Some(tail) = &op.k_tail {
+        Named("k_tail", tail).typed_as(q.1)?.shaped(&[batch, keys, kv_heads, tail_size])?;
+        require(tail_size < size, "k_tail", "narrower than a query")?;
+    }
+    k.typed_as(q.1)?.shaped(&[batch, keys, kv_heads, size - tail_size])?;
     out.typed_as(q.1)?.shaped(&[batch, queries, heads, value_size])?;
-    log_sum_exp.f32()?.packed()?.shaped(&[batch, heads, queries])?;
-    if let Some(table) = documents {
+    named!(op.log_sum_exp).f32()?.packed()?.shaped(&[batch, heads, queries])?;
+    if let Some(table) = &op.documents {
         let [entries] = Named("documents", table).i32()?.packed()?.dims()?;
         require(entries > batch, "documents", "longer than the batch")?;
     }
@@ -500,8 +506,7 @@ impl Op<View> {
             }
             Self::RopeBackward(op) => rope_backward(op),
             Self::Attention(op) => {
-                let views = [named!(op.q), named!(op.k), named!(op.v), named!(op.out), named!(op.log_sum_exp)];
-                let [batch, queries, keys] = attention(views, &op.documents, op.window)?;
+                let [batch, queries, keys] = attention(op)?;
                 require(op.positions.is_none() || op.documents.is_none(), "documents", "absent with `positions`")?;
                 match &op.positions {
                     Some(positions) => Named("positions", positions).i32()?.packed()?.shaped(&[batch, queries]),
@@ -509,13 +514,16 @@ impl Op<View> {
                 }
             }
             Self::AttentionBackward(op) => {
-                let views = [named!(op.q), named!(op.k), named!(op.v), named!(op.out), named!(op.log_sum_exp)];
-                let [_, queries, keys] = attention(views, &op.documents, op.window)?;
+                let [_, queries, keys] = attention(&op.forward())?;
                 require(queries == keys, "k", "as long as `q`")?;
                 named!(op.grad_out).like(&op.out)?;
                 named!(op.grad_q).like(&op.q)?;
                 named!(op.grad_k).like(&op.k)?;
-                named!(op.grad_v).like(&op.v)
+                named!(op.grad_v).like(&op.v)?;
+                match (&op.k_tail, &op.grad_k_tail) {
+                    (Some(tail), Some(gradient)) => Named("grad_k_tail", gradient).like(tail),
+                    neither => require(neither == (&None, &None), "grad_k_tail", "given with `k_tail`"),
+                }
             }
             Self::Sinks(op) => sinks([named!(op.sinks), named!(op.out), named!(op.log_sum_exp)]),
             Self::SinksBackward(op) => {

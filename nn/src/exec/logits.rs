@@ -34,7 +34,7 @@ impl Executor<'_> {
     fn raise_to_max_logits(&self, forward: Attention<&Tensor>, maxima: &Tensor) -> Result<()> {
         let log_sum_exp = self.device().tensor(DType::F32, &forward.log_sum_exp.shape())?;
         let values = forward.v.slice(3, 0..forward.out.shape()[3])?;
-        let sharp = Attention::new(forward.q, forward.k, &values, forward.out, &log_sum_exp);
+        let sharp = Attention::new(forward.q, forward.k, &values, forward.out, &log_sum_exp).k_tail(forward.k_tail);
         self.stream.run(sharp.scale(forward.scale * SHARPNESS).documents(forward.documents).window(forward.window))?;
         self.stream.run(HeadMaxima::new(&log_sum_exp, maxima).factor(SHARPNESS.recip()))
     }

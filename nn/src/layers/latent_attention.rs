@@ -6,11 +6,11 @@
 //! Tensor parallelism does not slice its projections, whose inputs are narrow. Its ranks divide the heads of core attention
 //! as those of context parallelism do.
 
-use fp8_core::abi::{Cast, Combine, Rope};
+use fp8_core::abi::{Combine, Rope};
 use fp8_host::{Error, Result, Tensor};
 
 use super::block::{Backward, Branch};
-use super::core_attention::{self, CoreAttention};
+use super::core_attention::{self, CoreAttention, Qkv};
 use super::linear::{self, Linear};
 use super::norm::{self, Norm};
 use super::spec::{LatentSpec, NormSpec};
@@ -89,14 +89,10 @@ impl LatentAttention {
         let [tokens, rotated] = shared_key.dims()?;
         let shared_key = shared_key.reshape(&[tokens, 1, rotated])?;
         self.rotate(ctx, [&self.parts(&q)?[1], &shared_key], sequences, false)?;
-        // Attention reads a head's key as one run, so the keys are the one thing that is copied.
-        let k = ctx.exec.activation(&[tokens, self.heads * self.shape.key_size()])?;
-        let ([own_key, v], [k_unrotated, k_rotated]) = (self.parts(&kv)?, self.parts(&k)?);
-        ctx.exec.run(Cast::new(&own_key, &k_unrotated))?;
-        ctx.exec.run(Cast::new(&shared_key.broadcast(1, self.heads)?, &k_rotated))?;
 
-        let (y, core_attention) =
-            self.core_attention.forward(ctx, [self.by_head(&q)?, self.by_head(&k)?, v], residual, sequences)?;
+        let [k, v] = self.parts(&kv)?;
+        let qkv = Qkv { q: self.by_head(&q)?, k, k_tail: Some(shared_key.broadcast(1, self.heads)?), v };
+        let (y, core_attention) = self.core_attention.forward(ctx, qkv, residual, sequences)?;
         Ok((y, Saved { compress, queries, keys_and_values, core_attention }))
     }
 
@@ -106,23 +102,17 @@ impl LatentAttention {
         let [grad_first, grad_latent, grad_shared_key] = self.split(&grad_compressed)?;
         let heads_of = |size| ctx.exec.activation(&[tokens, heads * size]);
         let grad_q = if self.queries.is_some() { heads_of(shape.key_size())? } else { grad_first.clone() };
-        let (grad_k, grad_kv) = (heads_of(shape.key_size())?, heads_of(shape.unrotated + shape.value_size)?);
-        let ([grad_own_key, grad_v], [grad_unrotated, grad_rotated]) = (self.parts(&grad_kv)?, self.parts(&grad_k)?);
-        self.core_attention.backward(
-            ctx,
-            saved.core_attention,
-            grad_y,
-            [self.by_head(&grad_q)?, self.by_head(&grad_k)?, grad_v],
-            0,
-        )?;
+        let (grad_rotated, grad_kv) = (heads_of(shape.rotated)?, heads_of(shape.unrotated + shape.value_size)?);
+        let [k, v] = self.parts(&grad_kv)?;
+        let grads = Qkv { q: self.by_head(&grad_q)?, k, k_tail: Some(self.by_head(&grad_rotated)?), v };
+        self.core_attention.backward(ctx, saved.core_attention, grad_y, grads, 0)?;
 
-        ctx.exec.run(Cast::new(&grad_unrotated, &grad_own_key))?;
         let indices =
             batch.head_indices.as_ref().ok_or_else(|| Error::invalid("the micro-batch has no head indices"))?;
         let (rows, slots) =
             (grad_rotated.reshape(&[tokens * heads, shape.rotated])?, indices.reshape(&[tokens, heads])?);
         ctx.exec.run(Combine::new(&rows, &slots, &grad_shared_key))?;
-        drop((grad_k, grad_unrotated, grad_rotated, grad_own_key, rows));
+        drop((grad_rotated, rows));
         let grad_shared_key = grad_shared_key.reshape(&[tokens, 1, shape.rotated])?;
         self.rotate(ctx, [&self.parts(&grad_q)?[1], &grad_shared_key], &batch.sequences, true)?;
 

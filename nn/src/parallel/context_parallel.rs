@@ -46,22 +46,18 @@ impl ContextParallel {
         self.heads[self.ranks.rank()][HeadKind::Query as usize].clone()
     }
 
-    /// From this rank's tokens to its heads.
-    pub fn to_heads<const N: usize>(
-        &self,
-        exec: &Executor,
-        mut tensors: [(Tensor, HeadKind); N],
-    ) -> Result<[Tensor; N]> {
-        for (tensor, kind) in tensors.iter_mut().filter(|_| self.ranks.count() > 1) {
-            let (packed, parts) = self.by_rank(exec, tensor, *kind)?;
-            for (heads, part) in self.heads_of(*kind).zip(&parts) {
-                exec.run(Cast::new(&tensor.slice(1, heads)?, part))?;
-            }
-            *tensor = self.room_for(exec, tensor, *kind)?;
-            self.start(exec, (packed, parts.iter().map(Tensor::elements).collect()), self.in_equal_parts(tensor))?;
+    /// From this rank's tokens to its heads, which are there once the executor has waited.
+    pub fn start_to_heads(&self, exec: &Executor, tensor: Tensor, kind: HeadKind) -> Result<Tensor> {
+        if self.ranks.count() == 1 {
+            return Ok(tensor);
         }
-        exec.wait()?;
-        Ok(tensors.map(|(tensor, _)| tensor))
+        let (packed, parts) = self.by_rank(exec, &tensor, kind)?;
+        for (heads, part) in self.heads_of(kind).zip(&parts) {
+            exec.run(Cast::new(&tensor.slice(1, heads)?, part))?;
+        }
+        let room = self.room_for(exec, &tensor, kind)?;
+        self.start(exec, (packed, parts.iter().map(Tensor::elements).collect()), self.in_equal_parts(&room))?;
+        Ok(room)
     }
 
     /// Where to write this rank's heads of what [`to_tokens`](Self::to_tokens) will then put in `result`.
@@ -75,7 +71,11 @@ impl ContextParallel {
     }
 
     /// From this rank's heads in each room to its tokens in each result. A head that ranks share gets their sum.
-    pub fn to_tokens<const N: usize>(&self, exec: &Executor, pairs: [(&Tensor, &Tensor, HeadKind); N]) -> Result<()> {
+    pub fn to_tokens<'a>(
+        &self,
+        exec: &Executor,
+        pairs: impl IntoIterator<Item = (&'a Tensor, &'a Tensor, HeadKind)>,
+    ) -> Result<()> {
         let mut arriving = Vec::new();
         for (room, result, kind) in pairs.into_iter().filter(|_| self.ranks.count() > 1) {
             let (packed, parts) = self.by_rank(exec, result, kind)?;

@@ -18,7 +18,7 @@ fn open<B: fp8_sdk::Backend>(flavor: Flavor) -> Device {
 
 fn is_lowered(name: &str) -> bool {
     ["norm_rope", "rope_backward", "thin_backward"].iter().any(|op| name.starts_with(op))
-        || ["/requantize/", "/quadratic/"].iter().any(|form| name.contains(form))
+        || ["/requantize/", "/quadratic/", "tail_"].iter().any(|form| name.contains(form))
 }
 
 fn check(device: &Device, heavy: bool) {

@@ -3,7 +3,7 @@
 use std::fmt::Debug;
 
 use fp8_backend_cpu as _;
-use fp8_core::abi::{Add, Cast, Fill, Gemm};
+use fp8_core::abi::{Add, Attention, AttentionBackward, Cast, Fill, Gemm};
 use fp8_core::{DType, Format, ScaleRule, Scaling, Unit};
 use fp8_host::{Backend, Device, ErrorKind, Result, Tensor};
 use proptest::prelude::*;
@@ -79,6 +79,20 @@ fn an_op_that_breaks_its_contract_is_named_with_its_shapes() {
         device.stream().run(Gemm::new(&a, &b, &out)),
         "gemm(a: bf16[3, 4], b: bf16[5, 6], out: bf16[3, 5]): `b`",
     );
+}
+
+#[test]
+fn a_key_and_its_tail_are_as_wide_as_a_query() {
+    let device = cpu();
+    let heads = |size| device.tensor(DType::F32, &[1, 3, 2, size]).unwrap();
+    let ([q, k, v, out, grad_q, grad_k, grad_v], sums) =
+        ([8, 6, 4, 4, 8, 6, 4].map(heads), device.tensor(DType::F32, &[1, 2, 3]).unwrap());
+    let forward = |size| device.stream().run(Attention::new(&q, &k, &v, &out, &sums).k_tail(&heads(size)));
+    forward(2).unwrap();
+    assert_invalid(forward(4), "`k` must be of the shape");
+    assert_invalid(forward(10), "`k_tail` must be narrower");
+    let backward = AttentionBackward::new(&q, &k, &v, &out, &sums, &out, &grad_q, &grad_k, &grad_v);
+    assert_invalid(device.stream().run(backward.k_tail(&heads(2))), "`grad_k_tail` must be given");
 }
 
 #[test]

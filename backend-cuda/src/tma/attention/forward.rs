@@ -7,7 +7,7 @@ use fp8_backend_gpu::{Runtime, address};
 use fp8_core::abi::{Attention, Stream, View};
 use fp8_sdk::{Error, Result};
 
-use super::{Variant, head_columns, to_load, to_store};
+use super::{Variant, head_columns, tail_of, to_load, to_store};
 use crate::counters::Counters;
 use crate::modules::{Function, Modules};
 
@@ -17,11 +17,11 @@ const BAND_BYTES: u64 = 16 << 20;
 
 #[repr(C)]
 pub(super) struct Problem {
-    maps: [CUtensorMap; 4],
+    maps: [CUtensorMap; 5],
     log_sum_exp: u64,
     documents: u64,
     counters: u64,
-    head_columns: [u32; 4],
+    head_columns: [u32; 5],
     entries: u32,
     batch: u32,
     tokens: u32,
@@ -42,6 +42,7 @@ impl Forward {
             return Err(Error::unsupported("Hopper's attention takes only whole sequences"));
         }
         let variant = Variant::of(&[op.q, op.k, op.v, op.out], op.score_scale(), op.documents)?.with_window(op.window);
+        tail_of(op.k, op.k_tail)?;
         let function = modules.function("sm90_attention", variant.source(&[SOURCE]), 512)?;
         Ok(Self { function, multiprocessors: modules.geometry().multiprocessors })
     }
@@ -50,13 +51,14 @@ impl Forward {
     /// It was made for this op, whose views are live device memory, and the stream is live.
     pub unsafe fn launch(&self, stream: Stream, counters: &Counters, op: &Attention<View>) -> Result<()> {
         let ([batch, tokens, heads, size], value_size) = (op.q.shape, op.v.shape[3]);
+        let k_tail = tail_of(op.k, op.k_tail)?;
         let problem = Problem {
-            maps: [to_load(op.q, 64)?, to_load(op.k, 64)?, to_load(op.v, 64)?, to_store(op.out)?],
+            maps: [to_load(op.q, 64)?, to_load(op.k, 64)?, to_load(k_tail, 64)?, to_load(op.v, 64)?, to_store(op.out)?],
             log_sum_exp: address(&op.log_sum_exp),
             documents: op.documents.as_ref().map_or(0, address),
             // SAFETY: the caller's promise.
             counters: unsafe { counters.of(stream) }?,
-            head_columns: [op.q, op.k, op.v, op.out].map(head_columns),
+            head_columns: [op.q, op.k, k_tail, op.v, op.out].map(head_columns),
             entries: op.documents.map_or(0, |table| table.shape[0] as u32),
             batch: batch as u32,
             tokens: tokens as u32,

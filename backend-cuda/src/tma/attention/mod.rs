@@ -93,6 +93,19 @@ fn lies_by_token(view: &View) -> bool {
         && is_copyable(&rows)
 }
 
+/// The last 64 columns of each key, or of its gradient. With heads of 192, the kernels have a map for them alone.
+fn tail_of(mut k: View, tail: Option<View>) -> Result<View> {
+    match tail {
+        Some(tail) if [k.shape[3], tail.shape[3]] == [128, 64] && lies_by_token(&tail) => Ok(tail),
+        Some(_) => Err(Error::unsupported("Hopper's attention takes aligned tails of 64 values, after 128")),
+        None => {
+            k.offset += (k.shape[3] - 64) * k.dtype.bytes();
+            k.shape[3] = 64;
+            Ok(k)
+        }
+    }
+}
+
 /// A load takes a whole box, of so many `tokens`.
 fn to_load(view: View, tokens: u32) -> Result<CUtensorMap> {
     tensor_map(&by_token(view), tokens)

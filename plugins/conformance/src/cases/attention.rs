@@ -17,7 +17,9 @@ struct Shape {
     kv_heads: usize,
     size: usize,
     value_size: usize,
-    /// Laid out as latent attention has them.
+    /// The last columns of each key, which lie apart from it. 0 for none.
+    tail: usize,
+    /// All heads have the same tail, and each head's values follow the rest of its keys, as in latent attention.
     latent: bool,
     /// With the sequences of a batch side by side, as `[tokens, batch, width]` has them.
     tokens_first: bool,
@@ -26,7 +28,18 @@ struct Shape {
 }
 
 const fn shape(batch: usize, tokens: usize, [heads, kv_heads]: [usize; 2], size: usize) -> Shape {
-    Shape { batch, tokens, heads, kv_heads, size, value_size: size, latent: false, tokens_first: false, window: 0 }
+    Shape {
+        batch,
+        tokens,
+        heads,
+        kv_heads,
+        size,
+        value_size: size,
+        tail: 0,
+        latent: false,
+        tokens_first: false,
+        window: 0,
+    }
 }
 
 impl Shape {
@@ -35,7 +48,9 @@ impl Shape {
         let sizes = if size == value_size { size.to_string() } else { format!("{size}_and_{value_size}") };
         let order = if self.tokens_first { "/tokens_first" } else { "" };
         let window = if self.window > 0 { format!("/window_{}", self.window) } else { String::new() };
-        format!("{batch}x{tokens}/{heads}_on_{kv_heads}_heads_of_{sizes}{order}{window}")
+        let shared = if self.latent { "shared_" } else { "" };
+        let tail = if self.tail > 0 { format!("/{shared}tail_{}", self.tail) } else { String::new() };
+        format!("{batch}x{tokens}/{heads}_on_{kv_heads}_heads_of_{sizes}{tail}{order}{window}")
     }
 
     /// `[batch, tokens, ..row]` in its order, from what `packed` makes of a shape.
@@ -47,40 +62,37 @@ impl Shape {
     }
 
     fn width(self) -> usize {
-        let unused = if self.latent { self.kv_heads * self.value_size } else { 0 };
-        self.heads * self.size + self.kv_heads * (self.size + self.value_size) + unused
+        self.heads * self.size + self.kv_heads * (self.size + self.value_size)
     }
 
-    /// The queries, keys and values in a `[batch, tokens, width]` projection.
-    fn split(self, packed: &Tensor) -> Checked<[Tensor; 3]> {
+    /// The queries, keys and values in a `[batch, tokens, width]` projection, and each head's tail.
+    fn split(self, packed: &Tensor) -> Checked<([Tensor; 3], Option<Tensor>)> {
         let mut start = 0;
         let mut next = |heads: usize, size: usize| {
             start += heads * size;
             packed.slice(2, start - heads * size..start)?.reshape(&[self.batch, self.tokens, heads, size])
         };
-        let (q, k) = (next(self.heads, self.size)?, next(self.kv_heads, self.size)?);
+        let (q, front) = (next(self.heads, self.size)?, self.size - self.tail);
+        let tail = (self.tail > 0).then(|| next(self.kv_heads, self.tail)).transpose()?;
         if self.latent {
-            // Each head's values follow the unrotated part of its keys.
-            return Ok([
-                q,
-                k,
-                next(self.kv_heads, 2 * self.value_size)?.slice(3, self.value_size..2 * self.value_size)?,
-            ]);
+            let both = next(self.kv_heads, front + self.value_size)?;
+            return Ok(([q, both.slice(3, 0..front)?, both.slice(3, front..front + self.value_size)?], tail));
         }
-        Ok([q, k, next(self.kv_heads, self.value_size)?])
+        Ok(([q, next(self.kv_heads, front)?, next(self.kv_heads, self.value_size)?], tail))
     }
 }
 
 pub fn add(list: &mut List) {
-    let latent = Shape { value_size: 128, latent: true, ..shape(2, 70, [2, 2], 192) };
+    let latent = Shape { value_size: 128, tail: 64, latent: true, ..shape(2, 70, [2, 2], 192) };
     let training: [(Shape, f64, &[i32]); _] = [
         (shape(2, 3, [4, 2], 16), 0.0, &[]),
         (shape(2, 48, [4, 2], 16), 0.0, &[]),
         (shape(1, 130, [3, 1], 64), 0.0, &[]),
         (shape(1, 136, [2, 1], 128), 0.0, &[]),
         (Shape { tokens_first: true, ..shape(3, 70, [2, 1], 64) }, 0.0, &[]),
-        (Shape { value_size: 16, ..shape(1, 40, [2, 2], 24) }, 0.3, &[]),
+        (Shape { value_size: 16, tail: 8, ..shape(1, 40, [2, 2], 24) }, 0.3, &[]),
         (latent, 0.1, &[]),
+        (Shape { value_size: 128, tail: 64, ..shape(1, 40, [4, 2], 192) }, 0.0, &[]),
         (Shape { value_size: 128, ..shape(1, 270, [2, 1], 192) }, 0.0, &[]),
         // Documents of one token and of none, that end with a tile and within one, and that span several.
         (shape(2, 330, [3, 1], 64), 0.0, &[0, 1, 64, 64, 135, 330, 340, 659, 660, 660, 660]),
@@ -150,23 +162,29 @@ fn tolerance(dtype: DType) -> Tolerance {
 
 fn train(rig: &mut Rig, dtype: DType, shape: Shape, scale: f64, documents: &[i32], backward: bool) -> Checked {
     let Shape { batch, tokens, heads, value_size, .. } = shape;
-    let [q, k, v] = shape.split(&shape.tensor(&[shape.width()], |sizes| rig.normal(dtype, sizes))?)?;
+    let ([q, k, v], mut k_tail) = shape.split(&shape.tensor(&[shape.width()], |sizes| rig.normal(dtype, sizes))?)?;
+    if let Some(tail) = k_tail.as_mut().filter(|_| shape.latent) {
+        *tail = tail.slice(2, 0..1)?.broadcast(2, shape.kv_heads)?;
+    }
     let out = shape.tensor(&[heads, value_size], |sizes| rig.output(dtype, sizes))?;
     let log_sum_exp = rig.output(DType::F32, &[batch, heads, tokens])?;
     let documents = (!documents.is_empty()).then(|| rig.integers(&[documents.len()], documents)).transpose()?;
-    let op = Attention::new(&q, &k, &v, &out, &log_sum_exp).window(shape.window);
+    let op = Attention::new(&q, &k, &v, &out, &log_sum_exp).k_tail(k_tail.as_ref()).window(shape.window);
     rig.run(op.scale(scale).documents(documents.as_ref()))?;
     if !backward {
         rig.compare("out", &out, tolerance(dtype))?;
         return rig.compare("log_sum_exp", &log_sum_exp, Tolerance::rounding(DType::F32).at_least(2e-3));
     }
     let grad_out = shape.tensor(&[heads, value_size], |sizes| rig.normal(dtype, sizes))?;
-    let [grad_q, grad_k, grad_v] = shape.split(&shape.tensor(&[shape.width()], |sizes| rig.output(dtype, sizes))?)?;
+    let ([grad_q, grad_k, grad_v], grad_k_tail) =
+        shape.split(&shape.tensor(&[shape.width()], |sizes| rig.output(dtype, sizes))?)?;
     let op = AttentionBackward::new(&q, &k, &v, &out, &log_sum_exp, &grad_out, &grad_q, &grad_k, &grad_v);
+    let op = op.k_tail(k_tail.as_ref()).grad_k_tail(grad_k_tail.as_ref());
     rig.run(op.scale(scale).documents(documents.as_ref()).window(shape.window))?;
     // A query with few keys has a small gradient, but the rounding of `out` reaches it in full.
     rig.compare("grad_q", &grad_q, tolerance(dtype).cancelling())?;
     rig.compare("grad_k", &grad_k, tolerance(dtype))?;
+    grad_k_tail.iter().try_for_each(|gradient| rig.compare("grad_k_tail", gradient, tolerance(dtype)))?;
     rig.compare("grad_v", &grad_v, tolerance(dtype))
 }
 

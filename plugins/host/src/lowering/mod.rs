@@ -2,6 +2,7 @@
 //!
 //! Each rule gets a valid op, and says whether it applied. What it queues may be lowered in turn.
 
+mod key_tail;
 mod rope;
 mod row_weights;
 
@@ -15,7 +16,8 @@ impl Stream {
     /// and follows its linear term or its thin one, whose backward pass is two GEMMs;
     /// SwiGLU reads a dequantized copy, and leaves the quantized copy of its input to a quantizer; its passes run
     /// apart, and so do the weights of its rows; what is requantized is dequantized first; a norm finds its `rstd` anew;
-    /// a loss quantizes its gradient afterwards; and RoPE runs apart from QK-norm.
+    /// a loss quantizes its gradient afterwards; RoPE runs apart from QK-norm; and attention reads a copy of its keys
+    /// that has their tails in it.
     pub(crate) fn unfuse(&self, op: &Op<&Tensor>) -> Result<bool> {
         match (op, op.outputs()) {
             (Op::Gemm(gemm), _) if let Some((matmul, swiglu)) = gemm.split() => {
@@ -75,6 +77,12 @@ impl Stream {
             (Op::CrossEntropy(fused), _) if let Some((loss, quantize)) = fused.split() => {
                 self.run(loss)?;
                 self.run(quantize)?;
+            }
+            (Op::Attention(attention), _) if let Some(tail) = attention.k_tail => {
+                self.attend_to_joined_keys(attention, tail)?;
+            }
+            (Op::AttentionBackward(backward), _) if let Some(tails) = backward.k_tail.zip(backward.grad_k_tail) => {
+                self.attend_to_joined_keys_backward(backward, tails.into())?;
             }
             (Op::NormRope(fused), _) => self.norm_then_rope(fused)?,
             (Op::RopeBackward(fused), _) if !fused.outputs.has_images() => self.rope_then_norm_backward(fused)?,
