@@ -98,6 +98,7 @@ fn assert_outcomes<C: Chip>(by_default: impl Fn(&str) -> bool) {
         let lacks_fusion = name.contains("with_swiglu")
             || name.contains("/thin/")
             || name.contains("/quadratic/")
+            || name.contains("tail_")
             || (name.contains("rope") || name.contains("thin_backward")) && name.ends_with("x24");
         match outcome {
             Outcome::Passed { lowered, emulated } if lowered == lacks_fusion && (!emulated || lacks_mx) => passed += 1,
