@@ -187,10 +187,15 @@ impl Device {
         {
             self.0.driver.expect(&swiglu.into());
         }
-        let has_mx = Architecture::find(self.info().architecture.as_str()).is_some_and(|architecture| architecture.mx);
+        let architecture = Architecture::find(self.info().architecture.as_str());
+        let has_mx = architecture.is_some_and(|architecture| architecture.mx);
         let workspace = match op {
             Op::Gemm(op) if op.a.scales.scaling.rule.dtype() == DType::E8M0 && !has_mx => {
                 return Err(Error::new(ErrorKind::Unsupported, format!("{self} does not apply MX scales")));
+            }
+            // The joined keys, and their gradient, take memory.
+            _ if op.has_key_tail() && architecture.is_none_or(|architecture| architecture.family != "Hopper") => {
+                return Err(Error::new(ErrorKind::Unsupported, format!("{self} reads each key as one run")));
             }
             // Fused kernels sum the queries' gradient in f32.
             Op::AttentionBackward(op) => op.q.elements() * DType::F32.bytes(),
