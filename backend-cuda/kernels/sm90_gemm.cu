@@ -159,6 +159,7 @@ struct Multiplier {
   DEVICE void release(u32 stage) const {
     __syncwarp();
     if (lane < 2) barrier_arrive_in_block(s.empty[stage], lane);
+    __syncwarp();  // Or the assembler may take the warp for divergent, and keep nothing in uniform registers.
   }
 
   // A barrier alone does not wait for loads in flight, and the tensor cores can hold one up until TMA has refilled the stage.

@@ -35,11 +35,12 @@ struct Rounded {
     return both & 0x7FFF7FFF;
   }
 
-  // The two bytes of the upper row in the i-th run of eight columns, and above them those of the lower row.
-  DEVICE u32 bytes(int i, const float (&multipliers)[4]) const {
-    float four[4];
-    UNROLLED for (int x = 0; x < 4; ++x) four[x] = (*this)[4 * i + x] * multipliers[x];
-    return portable::pack_fp8<portable::E4M3FN>(four);
+  // This lane's two bytes of its upper or `lower` row, in the i-th run of eight columns.
+  DEVICE portable::u16 bytes(int i, int lower, float even_multiplier, float odd_multiplier) const {
+    const float even = (*this)[4 * i + 2 * lower] * even_multiplier, odd = (*this)[4 * i + 2 * lower + 1] * odd_multiplier;
+    portable::u16 both;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(both) : "f"(odd), "f"(even));
+    return both;
   }
 };
 
@@ -67,14 +68,17 @@ template <int WARPS, int SLOTS> struct Epilogue {
     return (u8*)of.data + (u32)row / 128 * of.block_stride + (u32)column / 128 * of.step_stride + portable::in_scale_tile(line);
   }
 
-  DEVICE void claim_slots() const { tma_wait_read<0>(), __syncwarp(); }
+  // Waits until all but the last so many `send`s have read their slots.
+  template <int SENDS = 0> DEVICE void claim_slots() const { tma_wait_read<SENDS>(), __syncwarp(); }
 
   // Sends `count` of the warp's slots, from the `first` on, to places `apart` columns from each other.
   DEVICE void send(int first, int count, const TensorMap& map, int row, int column, int apart) const {
     publish_to_tma(), __syncwarp();
-    if (!elect_one()) return;
-    UNROLLED for (int i = 0; i < count; ++i) tma_store(slots[warp][first + i], map, 0, row, column + i * apart);
-    tma_commit();
+    if (elect_one()) {
+      UNROLLED for (int i = 0; i < count; ++i) tma_store(slots[warp][first + i], map, 0, row, column + i * apart);
+      tma_commit();
+    }
+    __syncwarp();
   }
 
   template <int STRIP> DEVICE void quantize_rows(const Rounded& values, int slot, const Scales& scales, int column) const {
@@ -83,9 +87,9 @@ template <int WARPS, int SLOTS> struct Epilogue {
       const u32 amaxes = values.amaxes(first, STRIP);
       const portable::Scale upper = scale_for<STRIP>(amaxes << 16), lower = scale_for<STRIP>(amaxes & 0xFFFF0000);
       UNROLLED for (int i = first / 8; i < (first + STRIP) / 8; ++i) {
-        const u32 bytes = values.bytes(i, {upper.multiplier, upper.multiplier, lower.multiplier, lower.multiplier});
         u8* const at = swizzled(slots[warp][slot], lane / 4, i / 2) + i % 2 * 8 + lane % 4 * 2;
-        *(portable::u16*)at = bytes, *(portable::u16*)(at + 8 * sizeof(BoxRow)) = bytes >> 16;
+        *(portable::u16*)at = values.bytes(i, 0, upper.multiplier, upper.multiplier);
+        *(portable::u16*)(at + 8 * sizeof(BoxRow)) = values.bytes(i, 1, lower.multiplier, lower.multiplier);
       }
       const u32 places = !TILED_OUTPUTS ? 1 : STRIP == 128 ? 0x01010101 : 1 << first / 4;
       stored[0] |= upper.stored * places, stored[1] |= lower.stored * places;
@@ -100,9 +104,10 @@ template <int WARPS, int SLOTS> struct Epilogue {
   }
 
   // The second slots of all warps are together the transposed tile, and each warp writes 16 bytes of its every line.
-  DEVICE void put_transposed(int i, u32 bytes) const {
+  DEVICE void put_transposed(const Rounded& values, int i, float even_multiplier, float odd_multiplier) const {
     UNROLLED for (int x = 0; x < 4; ++x) {
-      swizzled(slots[i / 2][SLOTS - 1] + i % 2 * 8, lane % 4 * 2 + x % 2, warp)[lane / 4 + x / 2 * 8] = bytes >> 8 * x;
+      const u32 bytes = values.bytes(i, x / 2, even_multiplier, odd_multiplier);
+      swizzled(slots[i / 2][SLOTS - 1] + i % 2 * 8, lane % 4 * 2 + x % 2, warp)[lane / 4 + x / 2 * 8] = bytes >> x % 2 * 8;
     }
   }
 
@@ -116,8 +121,7 @@ template <int WARPS, int SLOTS> struct Epilogue {
     warp_amaxes[warp] = __reduce_max_sync(~0u, max(amaxes << 16, amaxes & 0xFFFF0000));
     sync_threads<32 * WARPS>();
     const portable::Scale scale = scale_for(__reduce_max_sync(~0u, warp_amaxes[lane % WARPS]));
-    const float by = scale.multiplier;
-    UNROLLED for (int i = 0; i < 16; ++i) put_transposed(i, values.bytes(i, {by, by, by, by}));
+    UNROLLED for (int i = 0; i < 16; ++i) put_transposed(values, i, scale.multiplier, scale.multiplier);
     if constexpr (TILED_OUTPUTS) {
       UNROLLED for (int line = 0; line < 128; line += 32) put_transposed_scale(line + lane, scale.stored);
     } else {
@@ -142,7 +146,7 @@ template <int WARPS, int SLOTS> struct Epilogue {
       u32 amaxes = 0;
       UNROLLED for (int other = 0; other < SHARING; ++other) amaxes = portable::max_u16x2(amaxes, shares[other * AMAX_WORDS + 4 * i]);
       const portable::Scale even = scale_for<STRIP>(amaxes << 16), odd = scale_for<STRIP>(amaxes & 0xFFFF0000);
-      put_transposed(i, values.bytes(i, {even.multiplier, odd.multiplier, even.multiplier, odd.multiplier}));
+      put_transposed(values, i, even.multiplier, odd.multiplier);
       if (lane < 8) put_transposed_scale(8 * i + lane % 4 * 2 + lane / 4, lane < 4 ? even.stored : odd.stored);
     }
   }
@@ -156,20 +160,21 @@ template <int WARPS, int SLOTS> struct Epilogue {
 
   DEVICE void run(const Accumulator (&acc)[2]) const {
     const Rounded gate(acc[0]), up(acc[1]);
-    if (INPUT_COPY) {
-      claim_slots();
-      quantize_rows<128>(gate, 0, p.input_copy_scales, left), quantize_rows<128>(up, SLOTS - 1, p.input_copy_scales, left + p.n / 2);
-      send(0, SLOTS, p.input_copy, row(), left, p.n / 2);
-    }
+    // SwiGLU waits for the special function units, so the assembler puts the first quantizer's work beside it.
     Accumulator hidden;
     UNROLLED for (int x = 0; x < 64; ++x) hidden[x] = portable::swiglu_of<ACTIVATION>(gate[x], up[x]);
+    const Rounded result(hidden);
+    if (INPUT_COPY) claim_slots();
+    UNROLLED for (int half = 0; half < 2 * INPUT_COPY; ++half) {
+      const int column = left + half * (p.n / 2);
+      quantize_rows<128>(half ? up : gate, half, p.input_copy_scales, column), send(half, 1, p.input_copy, row(), column, 0);
+    }
     if (PLAIN) {
       claim_slots();
       UNROLLED for (int i = 0; i < SLOTS; ++i) fill_slot(slots[warp][i], hidden + 32 * i, lane);
       send(0, SLOTS, p.plain, row(), left, 64);
     }
-    const Rounded result(hidden);
-    if (ROWS || TRANSPOSED) claim_slots();
+    if (ROWS || TRANSPOSED) claim_slots<INPUT_COPY && !PLAIN && !TRANSPOSED>();  // The rows alone need only the first.
     if (ROWS) quantize_rows<ROWS_STRIP>(result, 0, p.rows_scales, left), send(0, 1, p.rows, row(), left, 0);
     if (TRANSPOSED) quantize_transposed(result), send(SLOTS - 1, 1, p.transposed, left + warp * 16, top, 0);
   }

@@ -53,6 +53,14 @@ pub struct Built {
     pub spilled_bytes: u32,
 }
 
+#[cfg(test)]
+impl Built {
+    /// Its `R2UR` instructions, by their opcode on Hopper. Each moves a value to a uniform register.
+    pub(crate) fn uniform_moves(&self) -> usize {
+        self.cubin.chunks_exact(16).filter(|code| u16::from_le_bytes([code[0], code[1]]) & 0xFFF == 0x2CA).count()
+    }
+}
+
 /// Compiles afresh, for tests. It refuses a kernel that could not be launched early.
 pub fn inspect(source: &str, target: &str) -> Result<Built> {
     open()?;

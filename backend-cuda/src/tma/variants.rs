@@ -134,7 +134,7 @@ mod tests {
     use crate::testing::{gemms, gemms_of_adapters_and_muon, gemms_with_swiglu};
 
     /// A few bytes may spill in Hopper's planner and loader, which have 40 registers. Accumulators that spill cost a
-    /// fifth of the speed.
+    /// fifth of the speed. And where the assembler takes a warp for divergent, it moves every GEMM's descriptors anew.
     #[test]
     #[ignore = "needs NVRTC"]
     fn no_hopper_variant_spills_its_sums_or_serializes_its_gemms() {
@@ -150,6 +150,7 @@ mod tests {
             let built = inspect(&source, "sm_90a").unwrap();
             let is_fast = built.spilled_bytes <= 32 && !built.log.contains("Performance Loss");
             assert!(is_fast && built.ptx.contains("wgmma.mma_async"), "{}{}", built.log, &source[..500]);
+            assert!((1..70).contains(&built.uniform_moves()), "{} moves in\n{}", built.uniform_moves(), &source[..800]);
         }
     }
 
