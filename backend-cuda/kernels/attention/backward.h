@@ -20,13 +20,13 @@ struct Starts { float scores[QUERIES], grad_weights[QUERIES]; };
 struct Sums { float4 fours[QUERY_BOXES][4][BOX_QUERIES / 8][32]; };  // By box, warp, c / 8 and lane.
 
 struct Problem {
-  TensorMap q, k, v, grad_out, grad_k, grad_v;  // Each has a matrix for a sequence, and a row for a token.
+  TensorMap q, k, k_tail, v, grad_out, grad_k, grad_k_tail, grad_v;  // A tail is the third box of a key, if it has one.
   Heads out_heads, grad_out_heads, grad_q_heads;
   const float* log_sum_exp;
   const int* documents;
   Starts* starts;  // Both by sequence, head and tile.
   Sums* sums;
-  struct { int q, k, v, grad_out, grad_k, grad_v; } head_columns;
+  struct { int q, k, k_tail, v, grad_out, grad_k, grad_k_tail, grad_v; } head_columns;
   int entries, batch, tokens, heads, kv_heads;
   int multiprocessors;
   float scale;

@@ -24,12 +24,12 @@ DEVICE u8* sixteen_in(Box* boxes, int warp, int lane, int i) {
   return swizzled(boxes[i / 4] + warp % 4 * 16, lane % 16, i % 4 * 2 + lane / 16);
 }
 
-// Stores a warp's 16 of the 64 tokens `at`, by way of its rows in some `room`.
-template <int N> DEVICE void store_rows(const float (&acc)[N], Box* room, int warp, int lane, const TensorMap& to, const Place& at) {
-  UNROLLED for (int i = 0; i < N / 8; ++i) store_16x16(sixteen_in(room, warp, lane, i), acc + 8 * i);
+// Stores a warp's 16 of the 64 tokens `at`, so many boxes WIDE, by way of its rows in some `room`.
+template <int WIDE> DEVICE void store_rows(const float* acc, Box* room, int warp, int lane, const TensorMap& to, const Place& at) {
+  UNROLLED for (int i = 0; i < 4 * WIDE; ++i) store_16x16(sixteen_in(room, warp, lane, i), acc + 8 * i);
   publish_to_tma();
   __syncwarp();
   if (!elect_one()) return;
-  UNROLLED for (int i = 0; i < N / 32; ++i) tma_store(room[i] + warp % 4 * 16, to, at.batch, at.token + warp % 4 * 16, at.column + i * 64);
+  UNROLLED for (int i = 0; i < WIDE; ++i) tma_store(room[i] + warp % 4 * 16, to, at.batch, at.token + warp % 4 * 16, at.column + i * 64);
   tma_commit();
 }

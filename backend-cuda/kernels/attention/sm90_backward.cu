@@ -13,6 +13,7 @@ constexpr int HELD = SIZE == 64 ? 3 : SIZE == 128 ? 7 : 0;
 // A lane's fours in a box of dQ, and how many of them leave together through shared memory. With heads of 192 that
 // memory's bandwidth is the limit, and none do.
 constexpr int FOURS = BOX_QUERIES / 8, RUN = SIZE == 64 ? 4 : SIZE == 128 ? 8 : 0;
+constexpr int TAILS = SIZE > 128, FRONT_BOXES = BOXES - TAILS;  // Of a key.
 
 using QueryBox = BoxRow[BOX_QUERIES];
 
@@ -150,9 +151,13 @@ struct KeyWarp {
 
     UNROLLED for (float& sum : grad_k) sum *= p.scale;
     auto place = [&](int head_columns) { return Place{work.batch, work.first_key + warp / 4 * 64, work.kv_head * head_columns}; };
-    store_rows(grad_v, s.v[warp / 4], warp, lane, p.grad_v, place(p.head_columns.grad_v));
+    store_rows<VALUE_BOXES>(grad_v, s.v[warp / 4], warp, lane, p.grad_v, place(p.head_columns.grad_v));
     barrier_wait(s.read[(work.turns - 1) % 2], (work.turns - 1) / 2 % 2);  // The third warpgroup is done with the keys.
-    store_rows(grad_k, s.k[warp / 4], warp, lane, p.grad_k, place(p.head_columns.grad_k));
+    store_rows<FRONT_BOXES>(grad_k, s.k[warp / 4], warp, lane, p.grad_k, place(p.head_columns.grad_k));
+    if constexpr (TAILS) {
+      __syncwarp();
+      store_rows<1>(grad_k + 32 * FRONT_BOXES, s.k[warp / 4] + FRONT_BOXES, warp, lane, p.grad_k_tail, place(p.head_columns.grad_k_tail));
+    }
     tma_wait_read<0>();
   }
 };
@@ -167,7 +172,11 @@ struct QueryWarp {
 
   DEVICE void load_keys() const {
     barrier_arrive_expecting(s.keys, sizeof s.k + sizeof s.v);
-    load_tile<KEYS>(s.k[0], p.k, {work.batch, work.first_key, work.kv_head * p.head_columns.k}, s.keys);
+    UNROLLED for (int half = 0; half < 2; ++half) {
+      auto place = [&](int head_columns) { return Place{work.batch, work.first_key + 64 * half, work.kv_head * head_columns}; };
+      load_tile<64, FRONT_BOXES>(s.k[half], p.k, place(p.head_columns.k), s.keys);
+      if constexpr (TAILS) load_tile<64, 1>(s.k[half] + FRONT_BOXES, p.k_tail, place(p.head_columns.k_tail), s.keys);
+    }
     load_tile<KEYS, VALUE_BOXES>(s.v[0], p.v, {work.batch, work.first_key, work.kv_head * p.head_columns.v}, s.keys);
   }
 

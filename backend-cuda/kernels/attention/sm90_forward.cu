@@ -194,7 +194,7 @@ struct MathWarp {
       float* const to = p.log_sum_exp + ((i64)batch * p.heads + unit.head) * p.tokens + query;
       if (lane % 4 == 0 && query < p.tokens) *to = (peaks[lower] + __log2f(total)) * (1 / portable::LOG2_E);
     }
-    store_rows(out, room, warp, lane, p.out, {batch, unit.first_query, unit.head * p.head_columns.out});
+    store_rows<VALUE_BOXES>(out, room, warp, lane, p.out, {batch, unit.first_query, unit.head * p.head_columns.out});
     tma_wait_read<0>();
   }
 

@@ -138,7 +138,7 @@ impl Dispatcher {
             (Candidate::Wgmma | Candidate::PipelinedAttention, Op::AttentionBackward(_), _) if self.deterministic => {
                 return Err(Error::unsupported("our own attention adds up the queries' gradient in no fixed order"));
             }
-            (Candidate::Wgmma, Op::AttentionBackward(op), _) if op.k_tail.is_none() => {
+            (Candidate::Wgmma, Op::AttentionBackward(op), _) => {
                 as_plans([attention::Backward::new(modules, op)?], Path::AttentionBackward)
             }
             (Candidate::PipelinedAttention, ..) => {
