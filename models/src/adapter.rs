@@ -25,7 +25,7 @@ const BASE_MODEL: &str = "base_model.json";
 /// The values of each tensor that tell one model from another.
 const SAMPLE: usize = 1024;
 /// The keys of PEFT's config with which it computes something else, unless they are empty.
-const VARIANTS: [&str; 15] = [
+const VARIANTS: [&str; 14] = [
     "alora_invocation_tokens",
     "alpha_pattern",
     "arrow_config",
@@ -36,7 +36,6 @@ const VARIANTS: [&str; 15] = [
     "modules_to_save",
     "monteclora_config",
     "rank_pattern",
-    "target_parameters",
     "trainable_token_indices",
     "use_bdlora",
     "use_dora",
@@ -248,6 +247,13 @@ fn rank_and_alpha(keys: &Map<String, Value>) -> Result<(usize, f64)> {
         refuse!("`peft_type` {} is not supported; only \"LORA\" is", key("peft_type"));
     }
     let empty = [Value::Null, json!(false), json!([]), json!({})];
+    // PEFT sets this by itself, and with it the patterns of ranks and alphas.
+    if !empty.contains(key("target_parameters")) {
+        refuse!(
+            "`target_parameters` is set, as PEFT does for stacked experts and routers, and only adapters of linear layers \
+             are supported; merge these adapters with PEFT, and name the result"
+        );
+    }
     let start = key("init_lora_weights").as_str().filter(|start| !PLAIN_STARTS.contains(start));
     let variant = VARIANTS.into_iter().find(|name| !empty.contains(key(name)));
     let bias = key("bias").as_str().filter(|bias| *bias != "none");

@@ -114,6 +114,11 @@ fn what_cannot_be_adapted_or_frozen_is_refused() {
         sandbox.write("run/adapter/adapter_config.json", changed.to_string());
         refused("--model llama --adapter run", &[key, "only plain LoRA"]);
     }
+    let mut stacked = config.clone();
+    stacked["target_parameters"] = json!(["gate_up_proj"]);
+    stacked["alpha_pattern"] = json!({"gate_up_proj": 8});
+    sandbox.write("run/adapter/adapter_config.json", stacked.to_string());
+    refused("--model llama --adapter run", &["`target_parameters`", "stacked experts"]);
     sandbox.write("llama/model.safetensors", sandbox.read("full/model/model.safetensors"));
     refused("--resume --out run", &["have changed"]);
     fs::remove_dir_all(sandbox.path("llama")).unwrap();
