@@ -77,9 +77,24 @@ fn a_comparison_is_of_the_branches_that_train_would_make_as_eval_sees_them() {
     assert_eq!(json_lines(&more.stdout)[1]["val_losses"], tilewise["val_losses"]);
     assert_eq!(["training ", "has finished before"].map(|text| more.stderr.matches(text).count()), [2, 6]);
     sandbox.fp8(&format!("{line} --resume --recipes rowwise --clip 2")).is_refused(&["rowwise", "`clip`"]);
+    assert!(!sandbox.path("all/rowwise-4").exists());
     sandbox.fp8("compare --out none").is_refused(&["--val"]);
     sandbox.fp8(&format!("compare --model llama {SETUP} --no-shuffle --out none")).is_refused(&["--no-shuffle"]);
     sandbox.fp8(&format!("compare --model llama {SETUP} --branch-steps 1 --out none")).is_refused(&["--steps"]);
+}
+
+/// A branch that went on after its decay would be set beside new ones that decay once.
+#[test]
+fn a_comparison_that_resumes_extends_no_run() {
+    for (model, first) in [("llama", "bf16-0"), ("llama/config.json", "trunk")] {
+        let sandbox = Sandbox::default();
+        let line = format!("compare --model {model} {SETUP} --seeds 2 --recipes tilewise --out all --resume --json");
+        let losses = || json_lines(&sandbox.fp8(&line).exits(0).stdout)[1]["val_losses"].clone();
+        let (whole, metrics) = (losses(), sandbox.metrics(&format!("all/{first}")));
+        sandbox.fp8(&line.replace("--steps 4", "--steps 6")).is_refused(&[first, "has begun with another"]);
+        assert_eq!(sandbox.metrics(&format!("all/{first}")), metrics);
+        assert_eq!(losses(), whole);
+    }
 }
 
 #[test]

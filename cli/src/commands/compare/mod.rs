@@ -20,7 +20,7 @@ use crate::args::{AdapterArgs, RecipeChoice, StepArgs, TrainArgs};
 use crate::console::Console;
 use crate::failure::{Failure, Result};
 use crate::report::RunLog;
-use crate::run_config::RunConfig;
+use crate::run_config::{self, RunConfig};
 
 const BASELINE: Recipe = Recipe::Bf16;
 /// Compared besides `--recipe`, unless `--recipes` says otherwise.
@@ -88,8 +88,22 @@ struct Comparison<'a> {
     /// The flags of a branch, but for its variant, its seed and its folder.
     args: TrainArgs,
     corpora: Option<Corpora>,
-    /// The name and the config of the first branch.
-    first: Option<(String, RunConfig)>,
+    first: Option<FirstBranch>,
+}
+
+/// What all other branches must be like.
+struct FirstBranch {
+    name: String,
+    config: RunConfig,
+    /// The key in which they are meant to differ.
+    compared: &'static str,
+}
+
+impl FirstBranch {
+    fn admit(&self, folder: &Path, config: &RunConfig) -> Result<()> {
+        let Some(key) = differences(config, &self.config).find(|&key| key != self.compared) else { return Ok(()) };
+        Err(Failure::input(format!("{} and {} differ in `{key}`; change --out", folder.display(), self.name)))
+    }
 }
 
 pub fn run(args @ CompareArgs { seeds, branch_steps, train, .. }: &CompareArgs, console: &mut Console) -> Result<()> {
@@ -159,9 +173,9 @@ impl Comparison<'_> {
     fn grow_trunk(&mut self, branch_steps: Option<u64>, console: &mut Console) -> Result<()> {
         let (args, folder) = (&mut self.args, self.out.join(TRUNK));
         (args.decay_start, args.decay_share, args.schedule_offset) = (None, None, None);
-        let mut trunk = TrainArgs { schedule: Some(Decay::Constant), out: Some(folder.clone()), ..args.clone() };
+        let mut trunk = TrainArgs { schedule: Some(Decay::Constant), ..args.clone() };
         trunk.step.recipe = RecipeChoice::Named(BASELINE);
-        self.train(&trunk, console)?;
+        self.train(trunk, &folder, console)?;
 
         let (args, log) = (&mut self.args, RunLog::read(&folder, TRUNK.into())?);
         follow(&mut args.step, &log.config);
@@ -174,30 +188,31 @@ impl Comparison<'_> {
     fn branch(&mut self, name: String, variant: Variant, seed: u64, console: &mut Console) -> Result<Branch> {
         let (mut args, folder) = (self.args.clone(), self.out.join(&name));
         variant.apply(&mut args.step);
-        args.out = Some(folder.clone());
         args.step.given.set("seed", seed.cast_signed());
         if args.resume && result_in(&folder).is_some() {
             console.say(&format!("note: {name} has finished before"));
         }
-        match self.train(&args, console) {
+        match self.train(args, &folder, console) {
             Err(failure) if failure.diverged && self.first.is_some() => {
                 console.say(&format!("warning: {}", failure.message))
             }
             outcome => outcome?,
         }
         let log = RunLog::read(&folder, name)?;
-        let (baseline, first) = self.first.get_or_insert_with(|| (log.name.clone(), log.config.clone()));
-        if let Some(key) = log.config.differences(first).find(|&key| key != variant.key() && !FREE.contains(&key)) {
-            let (name, out) = (&log.name, self.out.display());
-            return Err(Failure::input(format!("in {out}, {name} and {baseline} differ in `{key}`; change --out")));
-        }
-        follow(&mut self.args.step, first);
+        let own = || FirstBranch { name: log.name.clone(), config: log.config.clone(), compared: variant.key() };
+        let first = self.first.get_or_insert_with(own);
+        first.admit(&folder, &log.config)?;
+        follow(&mut self.args.step, &first.config);
         let loss = result_in(&folder).map(|result| self.evaluate(&result, &log.config, console)).transpose()?;
         Ok(Branch { log, loss: loss.filter(|loss| loss.is_finite()) })
     }
 
-    fn train(&mut self, args: &TrainArgs, console: &mut Console) -> Result<()> {
-        train::attempt(args, &mut self.corpora, console)?;
+    fn train(&mut self, args: TrainArgs, folder: &Path, console: &mut Console) -> Result<()> {
+        let admit = |config: &RunConfig| {
+            refuse_change(folder, config)?;
+            self.first.iter().try_for_each(|first| first.admit(folder, config))
+        };
+        train::attempt(&TrainArgs { out: Some(folder.into()), ..args }, &mut self.corpora, admit, console)?;
         if console.signals.received() { Err(Failure::stopped()) } else { Ok(()) }
     }
 
@@ -220,6 +235,19 @@ impl Comparison<'_> {
         let model = Model::load(&stream, &source, BASELINE, 0, console)?;
         Ok(model.evaluate(validation.expect("a comparison has validation data"), batch, console)?.loss)
     }
+}
+
+/// The keys in which two runs differ although they must not.
+fn differences<'a>(one: &'a RunConfig, other: &'a RunConfig) -> impl Iterator<Item = &'a str> {
+    one.differences(other).filter(|key| !FREE.contains(key))
+}
+
+/// A run that was changed or extended on its way ends with the same config as one that was not, and with another loss.
+fn refuse_change(run: &Path, config: &RunConfig) -> Result<()> {
+    let Some(saved) = RunConfig::saved(run)?.filter(|_| run_config::has_saved(run)) else { return Ok(()) };
+    let Some(key) = differences(config, &saved).next() else { return Ok(()) };
+    let run = run.display();
+    Err(Failure::input(format!("{run} has begun with another `{key}`; give the flags that it had, or change --out")))
 }
 
 /// What a run has saved at its end, if it got there.

@@ -22,8 +22,14 @@ use crate::run_config::{self, RunConfig};
 /// Where a run without `--out` makes its folder.
 const RUNS: &str = "runs";
 
-/// Takes a run as far as it goes this time. `read` keeps its data for a later run that has the same.
-pub fn attempt(args: &TrainArgs, read: &mut Option<Corpora>, console: &mut Console) -> Result<Ending> {
+/// Takes a run as far as it goes this time. `read` keeps its data for a later run that has the same. `admit` may
+/// refuse the config that the flags come to, before the run's folder changes.
+pub fn attempt(
+    args: &TrainArgs,
+    read: &mut Option<Corpora>,
+    admit: impl FnOnce(&RunConfig) -> Result<()>,
+    console: &mut Console,
+) -> Result<Ending> {
     args.mlflow.as_ref().map(|url| Mlflow::new(url, Vec::new())).transpose()?;
     let mut resumed = earlier_run(args, console)?;
     if let Some(folder) = &mut resumed
@@ -88,6 +94,7 @@ pub fn attempt(args: &TrainArgs, read: &mut Option<Corpora>, console: &mut Conso
     if has_folder(args) {
         trainer.check_disk_space(args.out.as_deref().unwrap_or(RUNS.as_ref()), &course, done)?;
         let config = RunConfig::new(args, &source, &settings, trainer.state(), &course)?;
+        admit(&config)?;
         let out = args.out.clone().map_or_else(|| RunFolder::new_path(RUNS.as_ref(), &console.ranks()), Ok)?;
         let folder = folder.insert(config.write(&out, resumed, console)?);
         folder.describe_data(&data, validation.as_ref())?;

@@ -23,7 +23,7 @@ pub fn run(args: &TrainArgs, phases: &[Phase], console: &mut Console) -> Result<
     }
     let (mut current, mut phases) = (args.clone(), (2..).zip(phases).peekable());
     loop {
-        let Ending { mut text, json, finished, last } = attempt(&current, &mut None, console)?;
+        let Ending { mut text, json, finished, last } = attempt(&current, &mut None, |_| Ok(()), console)?;
         if !finished && phases.peek().is_some() {
             text += "\nwith the same --config, the later phases follow";
         }
