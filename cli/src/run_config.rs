@@ -238,10 +238,14 @@ pub fn changed_flag(args: &TrainArgs, out: &Path) -> Result<Option<&'static str>
     let Some(saved) = RunConfig::saved(out)? else { return Ok(None) };
     let recipe = saved.text("recipe").parse().ok();
     let is_mixed = !args.data_weights.is_empty();
+    let setting_differs =
+        |key| args.step.given.get(key).zip(saved.get(key)).is_some_and(|(given, saved)| given != saved);
     let changes = [
         ("--data", !saved.has_paths("data", &args.data)?),
         ("--data-weights", saved.get("data_weights") != keys_of(args)?.get("data_weights").filter(|_| is_mixed)),
         ("--lr", args.lr.is_some_and(|lr| saved.text("lr").parse() != Ok(lr))),
+        ("--optimizer", setting_differs("optimizer")),
+        ("--qk-clip", setting_differs("qk_clip")),
         ("--lora-rank", args.step.tuning.lora_rank.is_some_and(|rank| saved.text("lora_rank").parse() != Ok(rank))),
         (
             "--lora-alpha",

@@ -156,7 +156,8 @@ fn a_job_that_is_queued_again_after_its_end_changes_nothing() {
     let again = sandbox.fp8(&line).result();
     assert!(["steps", "tokens", "loss", "finished", "model"].iter().all(|key| again[key] == first[key]), "{again}");
     sandbox.fp8("train --resume --out run --steps 8").is_refused(&["has finished", "a shorter one"]);
-    for (flag, value) in [("--data", "llama/config.json"), ("--lr", "1e-3"), ("--recipe", "bf16")] {
+    let changes = [("--data", "llama/config.json"), ("--lr", "1e-3"), ("--recipe", "bf16")];
+    for (flag, value) in changes.into_iter().chain([("--optimizer", "muon"), ("--qk-clip", "100")]) {
         sandbox.fp8("train --resume --out run").flag(flag, value).is_refused(&["has finished with another", flag]);
     }
     assert!(sandbox.files("run") == files);
