@@ -1,5 +1,7 @@
 //! `fp8 report` and `fp8 compare`.
 
+use std::fs;
+
 use fp8_tests::{Sandbox, json_lines, number};
 use safetensors::SafeTensors;
 
@@ -85,14 +87,20 @@ fn a_comparison_is_of_the_branches_that_train_would_make_as_eval_sees_them() {
 
 /// A branch that went on after its decay would be set beside new ones that decay once.
 #[test]
-fn a_comparison_that_resumes_extends_no_run() {
-    for (model, first) in [("llama", "bf16-0"), ("llama/config.json", "trunk")] {
+fn a_comparison_that_resumes_ends_as_a_whole_one_and_extends_no_run() {
+    for (model, length, first) in [("llama", "", "bf16-0"), ("llama/config.json", "--branch-steps 4", "trunk")] {
         let sandbox = Sandbox::default();
-        let line = format!("compare --model {model} {SETUP} --seeds 2 --recipes tilewise --out all --resume --json");
+        let flags = format!("{SETUP} --seeds 2 --recipes tilewise --save-every 2 --keep 2 {length}");
+        let line = format!("compare --model {model} {flags} --out all --resume --json");
         let losses = || json_lines(&sandbox.fp8(&line).exits(0).stdout)[1]["val_losses"].clone();
         let (whole, metrics) = (losses(), sandbox.metrics(&format!("all/{first}")));
         sandbox.fp8(&line.replace("--steps 4", "--steps 6")).is_refused(&[first, "has begun with another"]);
         assert_eq!(sandbox.metrics(&format!("all/{first}")), metrics);
+
+        // As if it had been killed halfway through its last branch.
+        for folder in ["model", "checkpoints/step-00000004"] {
+            fs::remove_dir_all(sandbox.path(&format!("all/tilewise-1/{folder}"))).unwrap();
+        }
         assert_eq!(losses(), whole);
     }
 }

@@ -12,10 +12,11 @@ use std::path::{Path, PathBuf};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, value_parser};
 use fp8_core::Recipe;
-use fp8_models::{Decay, Model, OptimizerKind, RunFolder, SharedReader};
+use fp8_models::{Decay, Model, OptimizerKind, RunFolder, Schedule, SharedReader};
 
 use self::table::{Branch, Contender};
 use super::train::{self, Corpora};
+use crate::args::values::Warmup;
 use crate::args::{AdapterArgs, RecipeChoice, StepArgs, TrainArgs};
 use crate::console::Console;
 use crate::failure::{Failure, Result};
@@ -207,9 +208,13 @@ impl Comparison<'_> {
         Ok(Branch { log, loss: loss.filter(|loss| loss.is_finite()) })
     }
 
-    fn train(&mut self, args: TrainArgs, folder: &Path, console: &mut Console) -> Result<()> {
+    fn train(&mut self, mut args: TrainArgs, folder: &Path, console: &mut Console) -> Result<()> {
+        let begun = RunConfig::saved(folder)?.filter(|_| run_config::has_saved(folder));
+        if let Some(schedule) = begun.as_ref().and_then(RunConfig::schedule) {
+            keep_schedule(&mut args, schedule);
+        }
         let admit = |config: &RunConfig| {
-            refuse_change(folder, config)?;
+            begun.iter().try_for_each(|begun| refuse_change(folder, begun, config))?;
             self.first.iter().try_for_each(|first| first.admit(folder, config))
         };
         train::attempt(&TrainArgs { out: Some(folder.into()), ..args }, &mut self.corpora, admit, console)?;
@@ -243,11 +248,24 @@ fn differences<'a>(one: &'a RunConfig, other: &'a RunConfig) -> impl Iterator<It
 }
 
 /// A run that was changed or extended on its way ends with the same config as one that was not, and with another loss.
-fn refuse_change(run: &Path, config: &RunConfig) -> Result<()> {
-    let Some(saved) = RunConfig::saved(run)?.filter(|_| run_config::has_saved(run)) else { return Ok(()) };
-    let Some(key) = differences(config, &saved).next() else { return Ok(()) };
+fn refuse_change(run: &Path, begun: &RunConfig, config: &RunConfig) -> Result<()> {
+    let Some(key) = differences(config, begun).next() else { return Ok(()) };
     let run = run.display();
     Err(Failure::input(format!("{run} has begun with another `{key}`; give the flags that it had, or change --out")))
+}
+
+/// Takes what no flag has set from the `schedule` of a run that resumes. A branch got it from its origin, only as it began.
+fn keep_schedule(args: &mut TrainArgs, schedule: Schedule) {
+    if args.epochs.is_none() {
+        args.steps.get_or_insert(schedule.steps);
+    }
+    args.lr.get_or_insert(schedule.lr);
+    args.min_lr.get_or_insert(schedule.min_lr);
+    args.warmup.get_or_insert(Warmup::Steps(schedule.warmup));
+    args.schedule.get_or_insert(schedule.decay);
+    args.decay_start = args.decay_start.or(schedule.decay_start);
+    args.decay_share = args.decay_share.or(schedule.decay_share);
+    args.schedule_offset = args.schedule_offset.or(schedule.schedule_offset);
 }
 
 /// What a run has saved at its end, if it got there.
