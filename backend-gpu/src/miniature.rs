@@ -89,7 +89,11 @@ fn small_gemm(op: &Gemm<View>, wide: bool) -> Gemm<View> {
     small.outputs.plain = op.outputs.plain.map(|plain| like(&plain, [m, n / 2]));
     small.outputs.rows = op.outputs.rows.map(|rows| like(&rows, [m, n / 2]));
     small.outputs.transposed = op.outputs.transposed.map(|transposed| like(&transposed, [n / 2, m]));
-    small.addend = op.addend.map(|_| small.out);
+    small.addend = op.addend.map(|addend| {
+        let mut like_out = small.out;
+        like_out.strides[0] *= u64::from(addend.strides[0] != 0);
+        like_out
+    });
     small.groups = op.groups.map(|_| View::packed(Buffer(0), 0, DType::I32, &[3, 2]));
     small
 }

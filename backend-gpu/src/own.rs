@@ -9,7 +9,9 @@ use crate::kernel::kernel_file;
 pub use crate::launch::{Argument, Launch, int, matrix, vectors};
 pub use crate::ops::Sequence;
 pub use crate::ops::attention::with_attention_operands;
-pub use crate::ops::gemm::{gemm_has_vectors, gemm_operands, has_scales_by_steps, operand, packed_axis_last};
+pub use crate::ops::gemm::{
+    gemm_has_vectors, gemm_operands, has_scales_by_steps, operand, packed_axis_last, stored_addend,
+};
 
 /// Adds the launches of an op to a sequence, or refuses it.
 pub type Launcher = fn(&mut Sequence, &Op<View>) -> Result<()>;

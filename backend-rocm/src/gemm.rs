@@ -4,7 +4,8 @@ use std::fmt;
 use std::sync::LazyLock;
 
 use fp8_backend_gpu::own::{
-    File, GEMM_HEADERS, Launch, Launcher, Sequence, gemm_has_vectors, int, matrix, operand, packed_axis_last, vectors,
+    File, GEMM_HEADERS, Launch, Launcher, Sequence, gemm_has_vectors, int, matrix, operand, packed_axis_last,
+    stored_addend, vectors,
 };
 use fp8_backend_gpu::{Grouping, kernel_file};
 use fp8_core::abi::{GROUP_ALIGNMENT, Gemm, Op, Outputs, View};
@@ -92,7 +93,7 @@ fn require_layouts(op: &Gemm<View>) -> Result<()> {
         let (grid, layout) = (view.scale_grid(), view.scales.layout);
         grid.len <= MAX_SCALES && (layout == ScaleLayout::ALIGNED || view.scales.dtype() == DType::F32)
     };
-    let written = [op.addend, op.image, op.outputs.rows, op.outputs.plain].into_iter().flatten();
+    let written = [stored_addend(op), op.image, op.outputs.rows, op.outputs.plain].into_iter().flatten();
     let mut views = [op.a, op.b, op.out].into_iter().chain(written).map(packed_axis_last);
     match gemm_has_vectors(op)
         && views.all(|view| has_near_rows(&view) && (!view.dtype.is_fp8() || has_plain_scales(&view)))

@@ -540,7 +540,8 @@ typedef struct Fp8Gemm {
   Fp8Flag accumulate;
   // Allows sums in the tensor cores' own precision, which on Hopper is about 14 bits.
   Fp8Flag fast_accumulation;
-  // Added to the GEMM; of the type and shape of `out`. Not together with `accumulate` or `groups`.
+  // Added to the GEMM; of the type and shape of `out`. Not together with `accumulate` or `groups`. A bias is one
+  // whose rows have a stride of zero.
   const Fp8View *addend; // Or null.
   // Makes it a grouped GEMM.
   const Fp8View *groups; // Or null.
@@ -1006,8 +1007,8 @@ typedef struct Fp8RopeBackward {
   uint64_t rotated_heads;
   // As in the forward pass.
   const Fp8View *positions; // Or null.
-  // The input of `norm_rope`, `[tokens, rotated_heads, size]`, if that was the forward pass. It and the fields
-  // after it need each other.
+  // The input of `norm_rope`, `[tokens, rotated_heads, size]`, if that was the forward pass. It and the four
+  // fields after it need each other.
   const Fp8View *x; // Or null.
   // As in `norm_rope`.
   const Fp8View *weight; // Or null.
@@ -1017,6 +1018,8 @@ typedef struct Fp8RopeBackward {
   uint64_t query_heads;
   // As in `norm_rope`.
   double epsilon;
+  // Of either float type, packed, `[heads * size]`. The sum of the result's rows is added to it.
+  const Fp8View *grad_bias; // Written, or null.
 } Fp8RopeBackward;
 #define FP8_OP_ROPE_BACKWARD 28
 

@@ -54,6 +54,9 @@ pub fn backward(op: &RopeBackward<Array>) {
         }
         (0..size).for_each(|i| result.set([t, h * size + i], grad[i]));
     }
+    if let Some(grad_bias) = op.grad_bias {
+        (0..heads * size).for_each(|i| grad_bias.set([i], grad_bias.get([i]) + sum(tokens, |t| result.get([t, i]))));
+    }
     let Some(grad_weight) = op.grad_weight else { return };
     for [norm, i] in cells([2, size]) {
         grad_weight.set([norm, i], grad_weight.get([norm, i]) + weight_sums[norm][i] as f32);

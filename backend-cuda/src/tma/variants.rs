@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use fp8_backend_gpu::own::has_scales_by_steps;
+use fp8_backend_gpu::own::{has_scales_by_steps, stored_addend};
 use fp8_backend_gpu::{Grouping, NVIDIA_ARITHMETIC};
 use fp8_core::abi::{Gemm, View};
 use fp8_core::{DType, ScaleLayout, Unit};
@@ -69,7 +69,7 @@ fn constants(op: &Gemm<View>, engine: Engine, flags: &[(&str, bool)]) -> Result<
         return Err(Error::unsupported("our tensor-core kernels take an addend only in bf16"));
     }
     let whole_runs = (op.out.as_stack()[2] * op.out.dtype.bytes()).is_multiple_of(16);
-    if !whole_runs || ![op.a, op.b, op.out].iter().chain(&op.addend).all(is_copyable) {
+    if !whole_runs || ![op.a, op.b, op.out].iter().chain(&stored_addend(op)).all(is_copyable) {
         return Err(Error::unsupported("the tensor memory accelerator needs rows that are aligned to 16 bytes"));
     }
     let common = [

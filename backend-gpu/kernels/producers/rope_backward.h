@@ -9,6 +9,7 @@ struct Inputs {
   Matrix<bf16> grad_out, x;
   const Element<WEIGHT>* weight;
   float* partials;  // Of the weight's gradient, for each head apart.
+  float* bias_partials;
   RopeTable table;
   int query_columns, rotated_columns;
   float epsilon;
@@ -17,7 +18,7 @@ constexpr bool SM_120 = MX_UNITS && LANES == 32;  // Its assembler keeps more of
 constexpr int RESIDENT_BLOCKS = WIDE && NORMED && SM_120 ? 1 : (NORMED ? 3 : 4) - WIDE;
 
 struct Producer : ProducerBase {
-  using Shared = ColumnSums;
+  struct Shared { ColumnSums sums[NORMED && BIASED ? 2 : 1]; };  // The weight's are first, and the bias's last.
 
   const Inputs& in;
   const Patch& at;
@@ -130,16 +131,27 @@ struct Producer : ProducerBase {
     }
   }
 
+  DEVICE void start(Shared& s) const {
+    if constexpr (BIASED) {
+      Eight<float> terms = {};
+      UNROLLED for (int place = 0; place < 8; ++place) {
+        if (at.has_row(place)) UNROLLED for (int i = 0; i < 8; ++i) terms.values[i] += results[place][i];
+      }
+      s.sums[NORMED].put(terms, at);
+    }
+  }
+
   DEVICE Eight<bf16> row(int, int place, bool) const { return results[place]; }
 
   DEVICE void finish(Shared& s) {
+    if constexpr (BIASED) s.sums[NORMED].leave(at, in.bias_partials);
     if constexpr (!NORMED) return;
     if constexpr (!WIDE) UNROLLED for (int i = 0; i < 4; ++i) {
       u32 low = to_bits(grad_weight[i]), high = to_bits(grad_weight[i + 4]);
       swap(low, high);
       grad_weight.values[i] = from_bits(low), grad_weight.values[i + 4] = from_bits(high);
     }
-    s.put(grad_weight, at);
-    s.leave(at, in.partials);
+    s.sums[0].put(grad_weight, at);
+    s.sums[0].leave(at, in.partials);
   }
 };

@@ -5,8 +5,8 @@
 mod grouped;
 
 use std::ffi::c_void;
-use std::ptr;
 use std::sync::{Arc, Mutex, PoisonError};
+use std::{array, ptr};
 
 use fp8_core::abi::{Buffer, Cast, Gemm, Op, ROW_ALIGNMENT, Stream, View};
 use fp8_core::{DType, ScaleLayout, Unit};
@@ -15,6 +15,7 @@ pub use grouped::{GroupedBlasLt, GroupedMatmul};
 use libloading::Library;
 
 use crate::launch::{address, scales_address};
+use crate::ops::gemm::stored_addend;
 use crate::{Plan, Runtime};
 
 /// What the library may use for split-K, unless it is given another limit.
@@ -229,7 +230,9 @@ impl BlasLt {
         }
         let views = matrices(op);
         let description = self.description(op, |view, other| self.dialect.scale_mode(view, other, self.mx_layout))?;
-        let [a, b, c, d] = views.map(|view| self.layout(&view));
+        // C alone may have a leading dimension of zero, as a bias has.
+        let stored = matrices(&op.addend(stored_addend(op)));
+        let [a, b, c, d] = array::from_fn(|side| self.layout(&views[side], self.element(&stored[side])?));
         let layouts = [a?, b?, c?, d?];
         let choices = self.search(&description, &layouts, &self.preference(&views)?)?;
 
@@ -338,9 +341,9 @@ impl BlasLt {
         Ok(preference)
     }
 
-    fn layout(&self, view: &View) -> Result<Owned> {
+    fn layout(&self, view: &View, dtype: u32) -> Result<Owned> {
         let Self { functions, dialect, .. } = self;
-        let (dtype, [length, lines, stride]) = (self.element(view)?, stored_sizes(view));
+        let [length, lines, stride] = stored_sizes(view);
         // SAFETY: the call writes its result.
         let create = |made| unsafe { (functions.create_layout)(made, dtype, length, lines, stride as i64) };
         dialect.make("describe a matrix", functions.destroy_layout, create)

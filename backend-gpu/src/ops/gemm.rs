@@ -154,6 +154,12 @@ pub fn gemm_has_vectors(op: &Gemm<View>) -> bool {
     vectors(&floats.map(packed_axis_last).collect::<Vec<_>>())
 }
 
+/// What is stored of a GEMM's addend. Of a bias, whose rows are all the same one, that is one row.
+pub fn stored_addend(op: &Gemm<View>) -> Option<View> {
+    let one_row = |bias: View| View::packed(bias.buffer, bias.offset, bias.dtype, &[1, bias.shape[1]]);
+    op.addend.map(|addend| if addend.strides[0] == 0 { one_row(addend) } else { addend })
+}
+
 /// A matrix as it lies in memory.
 pub fn packed_axis_last(mut view: View) -> View {
     if !view.has_packed_rows() {

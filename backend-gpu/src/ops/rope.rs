@@ -67,22 +67,28 @@ impl Sequence {
         if size > 128 && 2 * pairs < size {
             return Err(Error::unsupported("a head that is wider than a tile must be rotated whole"));
         }
-        let partials = op.grad_weight.map(|_| self.scratch(&[tokens.div_ceil(128), heads * size]));
+        let [partials, bias_partials] =
+            [op.grad_weight, op.grad_bias].map(|sum| sum.map(|_| self.scratch(&[tokens.div_ceil(128), heads * size])));
         let producer =
             producer!("rope_backward", ["angles.h", "producers/column_sums.h", "producers/rope_backward.h"], true)
                 .constant("SIZE", size as u32)
                 .constant("PAIRS", pairs as u32)
                 .constant("NORMED", op.x.is_some())
+                .constant("BIASED", op.grad_bias.is_some())
                 .dtype("WEIGHT", op.weight.as_ref().unwrap_or(&op.grad_out))
                 .argument("inputs.grad_out", by_token(&op.grad_out))
                 .argument("inputs.x", op.x.as_ref().map_or([0; 2], by_token))
                 .argument("inputs.weight", address_or_null(&op.weight))
                 .argument("inputs.partials", address_or_null(&partials))
+                .argument("inputs.bias_partials", address_or_null(&bias_partials))
                 .argument("inputs.table", table(&op.table, &op.positions)?)
                 .argument("inputs.query_columns", int(op.query_heads * size)?)
                 .argument("inputs.rotated_columns", int(op.rotated_heads * size)?)
                 .argument("inputs.epsilon", op.epsilon as f32);
         self.produce(producer, [1, tokens, heads * size].into(), &op.outputs)?;
+        if let Some((partials, grad_bias)) = bias_partials.zip(op.grad_bias) {
+            self.add_partials(&partials, &grad_bias)?;
+        }
 
         // The weight's gradient is summed over the tokens first, and then over each norm's heads.
         let Some((partials, grad_weight)) = partials.zip(op.grad_weight) else { return Ok(()) };

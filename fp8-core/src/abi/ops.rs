@@ -105,7 +105,8 @@ declare_ops! {
         accumulate: Flag,
         /// Allows sums in the tensor cores' own precision, which on Hopper is about 14 bits.
         fast_accumulation: Flag,
-        /// Added to the GEMM; of the type and shape of `out`. Not together with `accumulate` or `groups`.
+        /// Added to the GEMM; of the type and shape of `out`. Not together with `accumulate` or `groups`. A bias is one
+        /// whose rows have a stride of zero.
         addend: Option<V>,
         /// Makes it a grouped GEMM.
         groups: Option<V>,
@@ -571,8 +572,8 @@ declare_ops! {
         rotated_heads: u64,
         /// As in the forward pass.
         positions: Option<V>,
-        /// The input of `norm_rope`, `[tokens, rotated_heads, size]`, if that was the forward pass. It and the fields
-        /// after it need each other.
+        /// The input of `norm_rope`, `[tokens, rotated_heads, size]`, if that was the forward pass. It and the four
+        /// fields after it need each other.
         x: Option<V>,
         /// As in `norm_rope`.
         weight: Option<V>,
@@ -582,6 +583,8 @@ declare_ops! {
         query_heads: u64,
         /// As in `norm_rope`.
         epsilon: f64,
+        /// Of either float type, packed, `[heads * size]`. The sum of the result's rows is added to it.
+        grad_bias: Option<V> as Write,
     }
 
     /// `out[row] = x[sources[row] / top_k]`, bit for bit. A row whose source is out of range, as -1 is, is left as it is.

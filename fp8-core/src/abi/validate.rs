@@ -355,6 +355,7 @@ fn rope_backward(op: &RopeBackward<View>) -> Checked {
         let without_norm = [op.x, op.weight, op.grad_weight] == [None; 3] && op.query_heads == 0 && op.epsilon == 0.0;
         require(without_norm, "x", "given together with `weight` and `grad_weight`, or none of the norm's fields")?;
     }
+    op.grad_bias.iter().try_for_each(|sums| Named("grad_bias", sums).float()?.shaped(&[heads * size]))?;
     outputs(&op.outputs, &op.grad_out, &[tokens, heads * size])
 }
 

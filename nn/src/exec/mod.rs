@@ -29,7 +29,7 @@ const ROW_ALIGNMENT: usize = 16;
 pub struct Executor<'a> {
     stream: &'a Stream,
     /// The type that values have between ops.
-    activations: DType,
+    pub(crate) activations: DType,
     training: Option<Training<'a>>,
     /// Whether a backward pass will read what is now computed.
     has_backward: Cell<bool>,

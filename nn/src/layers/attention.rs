@@ -79,10 +79,10 @@ impl GroupedQueryAttention {
         residual: Option<&Tensor>,
         sequences: &Sequences,
     ) -> Result<(Tensor, Saved)> {
-        let (projected, qkv) = self.qkv.forward(ctx, x, None)?;
-        if let Some(bias) = &self.bias {
-            bias.forward(ctx, &projected)?;
-        }
+        let [own_tokens, _] = x.by_rows()?.dims()?;
+        let bias =
+            self.bias.as_ref().map(|bias| bias.addend(ctx, own_tokens * ctx.mesh().tensor.count())).transpose()?;
+        let (projected, qkv) = self.qkv.forward(ctx, x, bias.as_ref())?;
         let [heads, kv_heads] = self.own_heads(ctx);
         let [qk, v] = split_heads(&self.by_head(&projected)?, heads + kv_heads)?;
         let (rotated, unnormed) = match (self.rope_table(sequences)?, &self.norm) {
@@ -97,6 +97,7 @@ impl GroupedQueryAttention {
         let [q, k] = split_heads(&rotated, heads)?;
         let (y, core_attention) = self.core_attention.forward(ctx, [q, k, v], residual, sequences)?;
         if let Some(bias) = &self.out_bias {
+            // The GEMM's one addend is the residual.
             bias.forward(ctx, &y)?;
         }
         Ok((y, Saved { qkv, unnormed, core_attention }))
@@ -115,21 +116,26 @@ impl GroupedQueryAttention {
         let earlier_heads = own_share(self.spec.kv_heads, &ctx.mesh().tensor).start * heads / kv_heads;
         self.core_attention.backward(ctx, saved.core_attention, grad_y, [grad_q, grad_k, grad_v], earlier_heads)?;
 
-        let (table, mut spec) = (self.rope_table(sequences)?, self.qkv.gradient_spec(ctx));
-        spec.plain |= self.bias.is_some();
-        let rope = table.as_ref().map(|table| {
-            let op = RopeBackward::new(&grad_heads, table).rotated_heads(rotated_heads as u64);
-            op.positions(sequences.positions.as_ref())
-        });
-        let grad_qkv = match (rope, self.norm.as_ref().zip(saved.unnormed)) {
-            (Some(rope), Some((norm, qk))) => norm.backward(ctx, (&qk, heads), rope, spec)?,
-            (Some(rope), None) => ctx.exec.produce(rope, &shape, spec)?,
-            (None, _) => ctx.exec.operand(&grad_heads.reshape(&shape)?, spec)?,
+        let (table, spec) = (self.rope_table(sequences)?, self.qkv.gradient_spec(ctx));
+        let grad_qkv = if let Some(table) = &table {
+            let produce = |grad_bias: Option<&Tensor>| {
+                let rope = RopeBackward::new(&grad_heads, table).rotated_heads(rotated_heads as u64);
+                let rope = rope.positions(sequences.positions.as_ref()).grad_bias(grad_bias);
+                match self.norm.as_ref().zip(saved.unnormed) {
+                    Some((norm, qk)) => norm.backward(ctx, (&qk, heads), rope, spec),
+                    None => ctx.exec.produce(rope, &shape, spec),
+                }
+            };
+            match &self.bias {
+                Some(bias) => bias.backward_with(ctx, produce)?,
+                None => produce(None)?,
+            }
+        } else {
+            let values = grad_heads.reshape(&shape)?;
+            self.bias.iter().try_for_each(|bias| bias.backward(ctx, &values))?;
+            ctx.exec.operand(&values, spec)?
         };
         drop((grad_heads, grad_qk));
-        if let Some(bias) = &self.bias {
-            bias.backward(ctx, grad_qkv.values()?)?;
-        }
         self.qkv.backward(ctx, saved.qkv, grad_qkv, None)
     }
 

@@ -170,10 +170,10 @@ impl Linear {
         spec_before_gathering(&self.slicing(ctx, Axis::Inputs), self.gemm_gradient_spec(ctx))
     }
 
-    /// `x Wᵀ + residual`
-    pub fn forward(&self, ctx: &mut Context, x: Operand, residual: Option<&Tensor>) -> Result<(Tensor, Saved)> {
+    /// `x Wᵀ + addend`
+    pub fn forward(&self, ctx: &mut Context, x: Operand, addend: Option<&Tensor>) -> Result<(Tensor, Saved)> {
         let (matmul, saved) = self.matmul(ctx, x)?;
-        Ok((matmul.run(ctx, &self.slicing(ctx, Axis::Inputs), residual)?, saved))
+        Ok((matmul.run(ctx, &self.slicing(ctx, Axis::Inputs), addend)?, saved))
     }
 
     /// `x Wᵀ`, for a caller that runs it with an epilogue.

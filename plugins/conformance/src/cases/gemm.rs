@@ -13,6 +13,8 @@ enum Epilogue {
     None,
     Accumulate,
     Addend,
+    /// An addend whose rows are all the same one.
+    Bias,
 }
 
 #[derive(Clone, Copy)]
@@ -52,10 +54,11 @@ const OVER_TOKENS: [Problem; 5] = [
 ];
 
 /// A backend may split so long a sum among its blocks.
-const LONG_SUMS: [(Recipe, &str, Problem); 5] = [
+const LONG_SUMS: [(Recipe, &str, Problem); 6] = [
     (Recipe::Bf16, "", problem([24, 16, 1560], DType::BF16, Epilogue::None)),
     (Recipe::Tilewise, "", problem([24, 16, 4200], DType::F32, Epilogue::Accumulate)),
     (Recipe::Tilewise, "/addend", Problem { margin: 8, ..problem([3, 264, 4200], DType::BF16, Epilogue::Addend) }),
+    (Recipe::Tilewise, "/bias", problem([3, 16, 4200], DType::BF16, Epilogue::Bias)),
     (Recipe::Blockwise, "", problem([136, 8, 4200], DType::BF16, Epilogue::None)),
     (Recipe::Blockwise, "/accumulate", problem([8, 24, 4200], DType::BF16, Epilogue::Accumulate)),
 ];
@@ -77,12 +80,17 @@ pub fn add(list: &mut List) {
                     Epilogue::None => "",
                     Epilogue::Accumulate => "/accumulate",
                     Epilogue::Addend => "/addend",
+                    Epilogue::Bias => "/bias",
                 };
                 list.add(format!("gemm/{recipe}/{name}/{}/{}{suffix}", problem.out, by(&problem.shape)), move |rig| {
                     multiply(rig, problem, matmul, recipe.activations(), transposes)
                 });
             }
         }
+        list.add(format!("gemm/{recipe}/forward/bias"), move |rig| {
+            let problem = problem([144, 272, 128], recipe.activations(), Epilogue::Bias);
+            multiply(rig, problem, all.forward, recipe.activations(), [false; 2])
+        });
     }
     list.add("gemm/bf16/only_a_transposed", |rig| multiply(rig, BY_TOKEN[3], None, DType::BF16, [true, false]));
     for (recipe, name, problem) in LONG_SUMS {
@@ -115,7 +123,11 @@ fn multiply(rig: &mut Rig, problem: Problem, matmul: Option<Product>, plain: DTy
 
     // As large as the GEMM, so that neither term hides the other.
     let term: Vec<f32> = rig.normals(m * n).iter().map(|value| value * 4.0 * (k as f32).sqrt()).collect();
-    let addend = (epilogue == Epilogue::Addend).then(|| rig.matrix(dtype, [m, n], margin, &term)).transpose()?;
+    let addend = match epilogue {
+        Epilogue::Addend => Some(rig.matrix(dtype, [m, n], margin, &term)?),
+        Epilogue::Bias => Some(rig.input(dtype, &[1, n], &term[..n])?.broadcast(0, m)?),
+        _ => None,
+    };
     let out = match epilogue {
         Epilogue::Accumulate => rig.matrix(dtype, [m, n], margin, &term)?,
         _ => rig.output_matrix(dtype, [m, n], margin)?,
@@ -126,7 +138,7 @@ fn multiply(rig: &mut Rig, problem: Problem, matmul: Option<Product>, plain: DTy
 
     // FP8 matrix units keep about 14 bits of a sum, and a lowered addend rounds the GEMM first.
     let slack = match matmul {
-        _ if fast || epilogue == Epilogue::Addend && dtype == DType::BF16 => 2e-2,
+        _ if fast || addend.is_some() && dtype == DType::BF16 => 2e-2,
         Some(_) => 1e-2,
         // So may a GEMM that is added to BF16.
         None if epilogue == Epilogue::Accumulate && dtype == DType::BF16 => 1e-2,

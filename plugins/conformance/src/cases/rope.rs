@@ -52,7 +52,11 @@ pub fn add(list: &mut List) {
             let others = others.into_iter().filter(|_| normed && projection.shape[3] == 64);
             for recipe in others.chain([Recipe::Tilewise]) {
                 let name = format!("rope_backward/{variant}/{recipe}/{}", projection.name());
-                list.add(name, move |rig| projection.backward(rig, normed, recipe));
+                list.add(name, move |rig| projection.backward(rig, [normed, false], recipe));
+            }
+            if projection.positions != Some(true) && projection.shape[0] < 256 {
+                let name = format!("rope_backward/{variant}/bias/{}", projection.name());
+                list.add(name, move |rig| projection.backward(rig, [normed, true], Recipe::Tilewise));
             }
         }
     }
@@ -90,6 +94,15 @@ fn rotations(list: &mut List, dtype: DType) {
         rig.compare("x", &x, Tolerance::rounding(dtype))?;
         rig.compare("keys", &keys, Tolerance::rounding(dtype))
     });
+}
+
+/// The rows of `plain` have been added to `sums`. In BF16, their sum may have been rounded before that.
+fn expect_sums(rig: &Rig, sums: &Tensor, mut before: Vec<f32>, plain: &Tensor) -> Checked {
+    for row in rig.read(plain)?.chunks(before.len()) {
+        before.iter_mut().zip(row).for_each(|(sum, value)| *sum += value);
+    }
+    let rounded = if sums.dtype() == DType::BF16 { 1e-2 } else { 0.0 };
+    rig.expect("grad_bias", sums, &before, Tolerance::rounding(sums.dtype()).at_least(rounded).cancelling())
 }
 
 impl Projection {
@@ -135,7 +148,7 @@ impl Projection {
     }
 
     /// With the plain output and without. Both times the quantized ones must be exactly those of that output.
-    fn backward(self, rig: &mut Rig, normed: bool, recipe: Recipe) -> Checked {
+    fn backward(self, rig: &mut Rig, [normed, biased]: [bool; 2], recipe: Recipe) -> Checked {
         let ([tokens, queries, keys, size], spec) = (self.shape, Matrix::Gradient.spec(recipe));
         let (grad_out, x) = (self.heads(rig)?, self.heads(rig)?.slice(1, 0..queries + keys)?);
         let (weight, table, positions) = (self.weight(rig)?, self.table(rig)?, self.positions(rig)?);
@@ -145,13 +158,19 @@ impl Projection {
         if normed {
             op = op.x(&x).weight(&weight).grad_weight(&grad_weight).query_heads(queries as u64).epsilon(EPSILON);
         }
+        let grad_bias = biased.then(|| rig.normal(weight.dtype(), &plain.shape()[1..])).transpose()?;
+        let op = op.grad_bias(grad_bias.as_ref());
         for wanted in [Some(&plain), None].into_iter().take(if recipe.is_fp8() { 2 } else { 1 }) {
             let quantized = Destinations::new(rig, &plain.shape(), spec)?;
+            let before = grad_bias.as_ref().map(|sums| rig.read(sums)).transpose()?;
             rig.run(op.outputs(quantized.outputs(wanted)))?;
             quantized.expect(rig, &plain)?;
+            grad_bias.iter().zip(before).try_for_each(|(sums, before)| expect_sums(rig, sums, before, &plain))?;
         }
         rig.compare("plain", &plain.reshape(&[plain.elements() / size, size])?, self.tolerance())?;
         let rounded = if [self.dtype, weight.dtype()].contains(&DType::BF16) { 2e-2 } else { 0.0 };
-        rig.compare("grad_weight", &grad_weight, Tolerance::rounding(weight.dtype()).at_least(rounded))
+        let tolerance = Tolerance::rounding(weight.dtype()).at_least(rounded);
+        // The reference rounds the rotation of a half head, and the terms of this sum cancel.
+        rig.compare("grad_weight", &grad_weight, if biased && self.half { tolerance.cancelling() } else { tolerance })
     }
 }

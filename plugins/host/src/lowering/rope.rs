@@ -1,11 +1,11 @@
-//! `norm_rope` and `rope_backward` as `rope`, norms and copies.
+//! `norm_rope` and `rope_backward` as `rope`, norms, copies, and a GEMM with ones that sums rows.
 //!
 //! A norm reads evenly spaced rows, and the heads within a packed projection are not. So they are copied out and back.
 
 use std::ops::Range;
 
 use fp8_core::DType;
-use fp8_core::abi::{Cast, NormRope, Outputs, RmsNorm, RmsNormBackward, Rope, RopeBackward};
+use fp8_core::abi::{Cast, Fill, Gemm, NormRope, Outputs, RmsNorm, RmsNormBackward, Rope, RopeBackward};
 
 use crate::{Result, Stream, Tensor};
 
@@ -21,7 +21,15 @@ impl Stream {
 
     /// For an op whose only output is `plain`.
     pub(super) fn rope_then_norm_backward(&self, op: &RopeBackward<&Tensor>) -> Result<()> {
-        let grad = op.outputs.plain.expect("a valid producer has an output").reshape(&op.grad_out.shape())?;
+        let result = op.outputs.plain.expect("a valid producer has an output");
+        if let Some(grad_bias) = op.grad_bias {
+            self.run(op.grad_bias(None))?;
+            let [tokens, width] = result.dims()?;
+            let (ones, sums) = (self.device().tensor(result.dtype(), &[1, tokens])?, grad_bias.reshape(&[1, width])?);
+            self.run(Fill::new(&ones).value(1.0))?;
+            return self.run(Gemm::new(&ones, &result.transpose(0, 1)?, &sums).accumulate(true));
+        }
+        let grad = result.reshape(&op.grad_out.shape())?;
         self.run(Cast::new(op.grad_out, &grad))?;
         let rotated = rotated_part(&grad.slice(1, 0..op.rotated_heads as usize)?, op.table)?;
         self.run(Rope::new(&rotated, op.table).positions(op.positions).inverse(true))?;
