@@ -23,6 +23,8 @@ const FOLLOW_UP: &str = "probe2question";
 const THOUGHT: &str = "probe3thought";
 const FUNCTION: &str = "probe4function";
 const ARGUMENT: &str = "probe5argument";
+/// Mistral's templates insist on nine characters.
+const CALL_ID: &str = "call00000";
 
 pub(super) struct Conventions {
     pub patterns: Patterns,
@@ -45,6 +47,8 @@ pub(super) struct Conventions {
     pub reasoning_key: Option<&'static str>,
     pub writes_calls: bool,
     pub writes_call_names: bool,
+    /// Whether it writes a call's id in place of its name, as Kimi K2's does. It then counts on an id that has the name.
+    pub names_calls_by_id: bool,
 }
 
 struct Prober<'a> {
@@ -123,6 +127,7 @@ impl Conventions {
             reasoning_key: REASONING.into_iter().find(reads),
             writes_calls: writes(FUNCTION) || writes(ARGUMENT),
             writes_call_names: writes(FUNCTION),
+            names_calls_by_id: writes(CALL_ID) && !writes(FUNCTION),
         })
     }
 }
@@ -146,8 +151,7 @@ impl Prober<'_> {
 
     fn calls_before(&self, count: usize, reasoning_key: Option<&str>, result: Option<&Value>) -> Option<String> {
         let function = json!({"name": FUNCTION, "arguments": {"key": ARGUMENT}});
-        // Mistral's templates insist on an id of nine characters.
-        let call = json!({"id": "call00000", "type": "function", "function": function});
+        let call = json!({"id": CALL_ID, "type": "function", "function": function});
         let mut answer = json!({"role": "assistant", "content": "", "tool_calls": vec![call; count]});
         reasoning_key.into_iter().for_each(|key| answer[key] = THOUGHT.into());
         let chat = Chat::new(vec![message("user", QUESTION), answer]);

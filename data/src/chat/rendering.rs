@@ -134,7 +134,25 @@ impl<'a> Rendering<'a> {
         if let Some(index) = first_caller.filter(|_| !self.conventions.writes_calls) {
             return Err(self.left_out(index, "tool_calls"));
         }
+        self.check_call_names()?;
         self.check_tools()
+    }
+
+    fn check_call_names(&self) -> Result<()> {
+        for (index, message) in self.messages.iter().enumerate().filter(|_| self.conventions.names_calls_by_id) {
+            for call in calls(message) {
+                let [id, name] = [&call["id"], &function(call)["name"]].map(|text| text.as_str().unwrap_or_default());
+                if !id.contains(name) {
+                    return Err(format!(
+                        "the chat template writes only the `id` of a call, and {id:?} in message {} lacks the function's \
+                         name; give each call and its result an id such as \"functions.{name}:0\", or give a \
+                         {CHAT_TEMPLATE} that writes the name",
+                        index + 1
+                    ));
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Tools also count as there if a message names them all, since many chats repeat them in the first.

@@ -267,3 +267,19 @@ fn a_template_that_loops_or_grows_is_stopped() {
         assert_refused(outcome(&only_later(body), &exchange(json!({}))), "loops or grows");
     }
 }
+
+#[test]
+fn a_template_that_writes_only_the_id_of_a_call_needs_the_name_in_it() {
+    let call = "{% for call in m.tool_calls %}{{ call.id }} {{ call.function.arguments | tojson }}{% endfor %}";
+    let by_id = CHATML.replace("<|im_end|>", &format!("{call}<|im_end|>"));
+    let with_id = |id: Value| {
+        let mut calls = calls(json!({"port": "Norport"}));
+        calls[0]["id"] = id;
+        exchange(json!({"content": "", "tool_calls": calls}))
+    };
+    let learned = outcome(&by_id, &with_id("functions.tide:0".into())).unwrap().learned;
+    assert_eq!(learned, [r#"functions.tide:0 {"port": "Norport"}<|im_end|>"#]);
+    for id in ["call_1".into(), Value::Null] {
+        assert_refused(outcome(&by_id, &with_id(id)), "message 2 lacks the function's name");
+    }
+}
