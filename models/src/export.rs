@@ -222,6 +222,7 @@ fn convert(
     output: &mut Output,
     progress: &mut dyn Progress,
 ) -> Result<u64> {
+    let _shards = checkpoint.keep_open()?;
     let tensors: Vec<_> = entries.iter().map(|entry| (&entry.name[..], &entry.shape[..])).collect();
     let (total, mut done, mut scales) = (entries.iter().map(Entry::bytes).sum(), 0, Vec::new());
     let f32_bytes = |values: &[f32]| values.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>();

@@ -57,6 +57,7 @@ impl<'a> Weights<'a> {
     /// number of threads or ranks.
     pub fn fill(&self, source: &Source, seed: u64, progress: &mut dyn Progress) -> Result<()> {
         let what = if source.is_pretrained() { "loading weights" } else { "drawing weights" };
+        let _shards = source.checkpoint.as_ref().map(Checkpoint::keep_open).transpose()?;
         self.upload(what, source.checkpoint.as_ref(), progress, |index, part, start, mut values| {
             let ParamSpec { role, init, .. } = self.spec_of(part);
             let stored = if *role == Role::Adapter { &source.adapter } else { &source.checkpoint };
@@ -83,6 +84,7 @@ impl<'a> Weights<'a> {
         goes_on_with: impl Fn(&Part) -> bool,
         progress: &mut dyn Progress,
     ) -> Result<()> {
+        let _shards = saved.keep_open()?;
         self.upload("loading weights", None, progress, |_, part, start, values| {
             if goes_on_with(part) {
                 return values.read(saved.tensor(part.name, &part.shape)?, start);

@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io::{self, Read};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 
 use fp8_core::Format;
 use half::{bf16, f16};
@@ -27,6 +28,8 @@ const MAX_STACK: usize = 1 << 12;
 const ROWS_AT_ONCE: usize = 1024;
 /// What one thread reads at once.
 const READ_BYTES: usize = 1 << 20;
+/// Well below the 1,024 files that a process may usually have open.
+const MAX_OPEN_SHARDS: usize = 256;
 /// The values of MXFP4 that share a scale, and what its codes stand for below the sign bit.
 const MXFP4_BLOCK: usize = 32;
 const E2M1: [f32; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
@@ -34,24 +37,29 @@ const E2M1: [f32; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
 /// The checked headers of a checkpoint. No tensor is held in memory.
 pub(crate) struct Checkpoint {
     folder: PathBuf,
+    shards: Vec<Arc<Shard>>,
     tensors: BTreeMap<String, StoredTensor>,
     /// The model's `generation_config.json`, if it has one.
     pub companions: Companions,
 }
 
-/// A file of tensors. It is opened for each read, unless it is `held`.
+/// A file of tensors. All who read it at one time share one handle, since opening is slow on NFS and FUSE. It is closed
+/// after the last, unless it is `held`: an open file keeps its room on the disk when its checkpoint is removed.
 struct Shard {
     path: PathBuf,
-    held: OnceLock<Mutex<File>>,
+    shared: Mutex<Weak<File>>,
+    held: OnceLock<Arc<File>>,
 }
 
 impl Shard {
-    fn read(&self, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
-        let mut read = |file: &mut File| file.seek(SeekFrom::Start(offset)).and_then(|_| file.read_exact(bytes));
-        match self.held.get() {
-            Some(file) => read(&mut file.lock().unwrap_or_else(PoisonError::into_inner)),
-            None => read(&mut File::open(&self.path)?),
+    fn open(&self) -> Result<Arc<File>> {
+        let mut shared = self.shared.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(file) = shared.upgrade() {
+            return Ok(file);
         }
+        let file = Arc::new(File::open(&self.path).map_err(|cause| Error::reading(&self.path, cause))?);
+        *shared = Arc::downgrade(&file);
+        Ok(file)
     }
 }
 
@@ -129,9 +137,10 @@ impl Checkpoint {
     }
 
     fn of_files(folder: &Path, files: BTreeSet<String>, block: [usize; 2]) -> Result<Self> {
-        let mut tensors = BTreeMap::new();
+        let (mut shards, mut tensors) = (Vec::new(), BTreeMap::new());
         for name in files {
-            let file = Arc::new(Shard { path: folder.join(name), held: OnceLock::new() });
+            let file = Arc::new(Shard { path: folder.join(name), shared: Mutex::default(), held: OnceLock::new() });
+            shards.push(file.clone());
             let (base, header) = read_header(&file.path)?;
             for (name, info) in header.tensors() {
                 let (info, shape) = (info.clone(), info.shape.clone());
@@ -157,7 +166,12 @@ impl Checkpoint {
         join_mxfp4(&mut tensors);
         let mut companions = Companions::default();
         companions.take(GENERATION_CONFIG, &folder.join(GENERATION_CONFIG))?;
-        Ok(Self { folder: folder.to_owned(), tensors, companions })
+        Ok(Self { folder: folder.to_owned(), shards, tensors, companions })
+    }
+
+    /// While the result lives, reads open no shard anew, except those past the first few hundred.
+    pub fn keep_open(&self) -> Result<Vec<Arc<File>>> {
+        self.shards.iter().take(MAX_OPEN_SHARDS).map(|shard| shard.open()).collect()
     }
 
     pub fn folder(&self) -> &Path {
@@ -307,11 +321,8 @@ impl StoredTensor {
 
     /// Keeps its files open, so that it can still be read once they are removed.
     pub fn hold(&self) -> Result<()> {
-        let Shard { path, held } = &*self.file;
-        if held.get().is_none() {
-            let file = File::open(path).map_err(|cause| Error::reading(path, cause))?;
-            held.get_or_init(|| file.into());
-        }
+        let file = self.file.open()?;
+        self.file.held.get_or_init(|| file);
         self.scales.as_ref().map_or(Ok(()), |scales| scales.stored.hold())
     }
 
@@ -377,7 +388,8 @@ impl StoredTensor {
 
     fn read_bytes(&self, start: usize, bytes: &mut [u8]) -> Result<()> {
         let offset = self.base + (self.info.data_offsets.0 + start * self.info.dtype.bitsize() / 8) as u64;
-        let read = |(number, bytes)| self.file.read(offset + (number * READ_BYTES) as u64, bytes);
+        let file = self.file.open()?;
+        let read = |(number, bytes)| file.read_exact_at(bytes, offset + (number * READ_BYTES) as u64);
         let outcome = bytes.par_chunks_mut(READ_BYTES).enumerate().try_for_each(read);
         outcome.map_err(|cause| Error::reading(&self.file.path, cause))
     }
@@ -558,6 +570,17 @@ mod tests {
         for (name, shape, words) in [("d", 2, "I8"), ("a", 3, "[3]"), ("e", 2, "no `e`")] {
             assert!(checkpoint.tensor(name, &[shape]).err().unwrap().to_string().contains(words));
         }
+    }
+
+    #[test]
+    fn a_shard_is_opened_once_while_it_is_kept_open_and_is_closed_afterwards() {
+        let folder = folder_with(&[("a", Dtype::F32, [1.5f32, -2.0].map(f32::to_le_bytes).concat())]);
+        let checkpoint = Checkpoint::open(folder.path()).unwrap();
+        let open = checkpoint.keep_open().unwrap();
+        fs::remove_file(folder.path().join(WEIGHTS)).unwrap();
+        assert_eq!(checkpoint.vector("a").unwrap(), [1.5, -2.0]);
+        drop(open);
+        assert!(checkpoint.vector("a").unwrap_err().to_string().contains(WEIGHTS));
     }
 
     #[test]
