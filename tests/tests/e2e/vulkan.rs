@@ -54,6 +54,23 @@ fn both_models_train_with_the_reference_losses() {
     }
 }
 
+/// Without F16, Newton-Schulz goes step by step in BF16, as on every GPU but Hopper.
+#[test]
+#[ignore = "needs Mesa's Vulkan drivers and the validation layers"]
+fn muon_trains_adapters_as_on_the_cpu() {
+    let sandbox = Sandbox::default();
+    let line = "train --model llama --data tokens.npy --seq-len 48 --batch 1 --steps 2 --lr 1e-2 --warmup 0 \
+        --recipe bf16 --optimizer muon --lora-rank 4 --lora-targets v_proj --health-every 0";
+    let [expected, found] = ["cpu", "vulkan"].map(|backend| {
+        on_mesa(sandbox.fp8(&format!("{line} --backend {backend} --out {backend}"))).exits(0);
+        let eval = format!("eval --model llama --adapter {backend} --data tokens.npy --seq-len 48 --recipe fp32");
+        number(&sandbox.fp8(&eval).result(), "loss")
+    });
+    let before =
+        number(&sandbox.fp8("eval --model llama --data tokens.npy --seq-len 48 --recipe fp32").result(), "loss");
+    assert!((found - expected).abs() < 0.1 * (before - expected).abs(), "from {before} to {found}, not {expected}");
+}
+
 #[test]
 #[ignore = "needs Mesa's Vulkan drivers and the validation layers"]
 fn auto_prefers_the_cpu_and_the_devices_limits_hold() {
