@@ -5,6 +5,7 @@
 //! and its results do not depend on the number of threads (`RAYON_NUM_THREADS`).
 
 mod array;
+mod cgroup;
 mod copies;
 mod documents;
 mod groups;

@@ -1,12 +1,13 @@
 //! This machine's processor and memory.
 
 use std::alloc::{self, Layout};
+use std::path::Path;
 
 use fp8_core::abi::{Buffer, Status};
 use fp8_sdk::{Error, Result};
-use sysinfo::{
-    CGroupLimits, CpuRefreshKind, MemoryRefreshKind, ProcessRefreshKind, ProcessesToUpdate, RefreshKind, System,
-};
+use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
+
+use crate::cgroup::{self, Memory};
 
 const ALIGNMENT: u64 = 256;
 
@@ -19,24 +20,10 @@ pub fn processor_name() -> String {
 /// In bytes, and within the limit of a container or a job. Zero where the system does not tell.
 pub fn total_and_free_memory() -> (u64, u64) {
     let wanted = RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram());
-    let Ok(mut system) = System::new_with_specifics(wanted) else { return (0, 0) };
-    let (total, free) = (system.total_memory(), system.available_memory());
-    match (total > 0).then(|| own_limits(&mut system).or_else(|| system.cgroup_limits())).flatten() {
-        // The group's own count of free memory treats cached files as used.
-        Some(limits) => (total.min(limits.total_memory), free.min(limits.total_memory.saturating_sub(limits.rss))),
-        None => (total, free),
-    }
-}
-
-/// Those of this process's control group. Under Slurm or systemd that is not the root, which has no limit there.
-fn own_limits(system: &mut System) -> Option<CGroupLimits> {
-    let process = sysinfo::get_current_pid().ok()?;
-    system.refresh_processes_specifics(
-        ProcessesToUpdate::Some(&[process]),
-        false,
-        ProcessRefreshKind::nothing().without_tasks(),
-    );
-    system.process(process)?.cgroup_limits()
+    let Ok(system) = System::new_with_specifics(wanted) else { return (0, 0) };
+    let machine = Memory { total: system.total_memory(), free: system.available_memory() };
+    let Memory { total, free } = cgroup::within_limits(machine, Path::new("/proc/self"));
+    (total, free)
 }
 
 /// Zeroed memory whose pages cost nothing until they are touched.
