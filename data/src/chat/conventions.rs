@@ -47,8 +47,8 @@ pub(super) struct Conventions {
     pub reasoning_key: Option<&'static str>,
     pub writes_calls: bool,
     pub writes_call_names: bool,
-    /// Whether it writes a call's id in place of its name, as Kimi K2's does. It then counts on an id that has the name.
-    pub names_calls_by_id: bool,
+    /// Kimi K2's writes a call's id in place of its name, and counts on an id that has the name.
+    pub writes_call_ids: bool,
 }
 
 struct Prober<'a> {
@@ -127,7 +127,7 @@ impl Conventions {
             reasoning_key: REASONING.into_iter().find(reads),
             writes_calls: writes(FUNCTION) || writes(ARGUMENT),
             writes_call_names: writes(FUNCTION),
-            names_calls_by_id: writes(CALL_ID) && !writes(FUNCTION),
+            writes_call_ids: writes(CALL_ID),
         })
     }
 }

@@ -127,7 +127,7 @@ impl<'a> Masker<'a> {
             None => answer.contains(&number.to_string()),
         };
         let mut numbers = functions().flat_map(|function| leaves(&function["arguments"])).filter_map(Value::as_number);
-        (has_names || !self.rendering.conventions.writes_call_names) && numbers.all(has_number)
+        has_names && numbers.all(has_number)
     }
 }
 

@@ -139,8 +139,15 @@ impl<'a> Rendering<'a> {
     }
 
     fn check_call_names(&self) -> Result<()> {
-        for (index, message) in self.messages.iter().enumerate().filter(|_| self.conventions.names_calls_by_id) {
+        for (index, message) in self.messages.iter().enumerate().filter(|_| !self.conventions.writes_call_names) {
             for call in calls(message) {
+                if !self.conventions.writes_call_ids {
+                    return Err(format!(
+                        "the chat template writes the call in message {} without its function's name; give a \
+                         {CHAT_TEMPLATE} that writes the name",
+                        index + 1
+                    ));
+                }
                 let [id, name] = [&call["id"], &function(call)["name"]].map(|text| text.as_str().unwrap_or_default());
                 if !id.contains(name) {
                     return Err(format!(

@@ -73,8 +73,8 @@ fn an_answer_without_a_header_takes_nothing_of_the_messages_before_it() {
 #[test]
 fn a_template_that_checks_the_order_of_roles_takes_a_call_and_its_answer() {
     let Outcome { ids, learned, .. } = case("alternating-roles-tools");
-    assert_eq!(ids.len(), 56);
-    assert_eq!(learned, [r#"<call>{"port": "Norport"}<end>"#, "Noon.<end>"]);
+    assert_eq!(ids.len(), 60);
+    assert_eq!(learned, [r#"<call>tide{"port": "Norport"}<end>"#, "Noon.<end>"]);
 }
 
 #[test]
@@ -119,7 +119,7 @@ fn an_integer_that_would_be_learned_rounded_is_refused() {
 
 #[test]
 fn arguments_are_parsed_unless_the_template_needs_their_text() {
-    let expected = [r#"<call>{"port": "Norport"}<end>"#];
+    let expected = [r#"<call>tide{"port": "Norport"}<end>"#];
     assert_eq!(case("arguments-as-string").learned, expected);
     let joins = template("arguments-as-string").replace("arguments | tojson", "arguments + ''");
     for chat in [
@@ -135,7 +135,7 @@ fn arguments_are_parsed_unless_the_template_needs_their_text() {
 #[test]
 fn values_are_written_as_python_writes_them() {
     let learned = outcome(&template("arguments-as-string"), &record("tojson-small-float")).unwrap().learned;
-    assert_eq!(learned, [r#"<call>{"tolerance": 1e-05}<end>"#]);
+    assert_eq!(learned, [r#"<call>tide{"tolerance": 1e-05}<end>"#]);
     for (expression, expected) in [
         ("[0.0001, 1e16, 1e15, 2.0, 1.5e-7, none] | tojson", "[0.0001, 1e+16, 1000000000000000.0, 2.0, 1.5e-07, null]"),
         ("{'b': 1, 'a': {}} | tojson(sort_keys=true, separators=(',', ':'))", r#"{"a":{},"b":1}"#),
@@ -282,4 +282,16 @@ fn a_template_that_writes_only_the_id_of_a_call_needs_the_name_in_it() {
     for id in ["call_1".into(), Value::Null] {
         assert_refused(outcome(&by_id, &with_id(id)), "message 2 lacks the function's name");
     }
+}
+
+#[test]
+fn a_template_that_writes_a_call_without_its_name_is_refused() {
+    let call = "{% for call in m.tool_calls %}{{ call.function.arguments | tojson }}{% endfor %}";
+    let nameless = CHATML.replace("<|im_end|>", &format!("{call}<|im_end|>"));
+    // The name may be in the answer by chance.
+    let called =
+        exchange(json!({"content": "I will look up the tide.", "tool_calls": calls(json!({"port": "Norport"}))}));
+    assert_refused(outcome(&nameless, &called), "the call in message 2 without its function's name");
+    assert_refused(outcome(CHATML, &called), "leaves out some of the `tool_calls` of message 2");
+    assert!(outcome(&nameless, &exchange(json!({"content": "High."}))).is_ok());
 }
