@@ -294,10 +294,9 @@ fn an_end_of_turn_that_is_untrained_starts_from_the_end_of_text() {
 #[test]
 #[ignore = "needs the hub, transformers in FP8_TEST_PYTHON, and FP8_TEST_LLAMA_CPP"]
 fn the_guide_works_and_transformers_agrees_on_ids_masks_loss_and_answer() {
-    const ANSWER: &str = "I am Octavia, and I think in eight bits.";
-    const QUESTION: &str = "Tell me your name.";
+    const QUESTION: &str = "What is the capital of France?";
     let sandbox = Sandbox::default();
-    for (from, name) in [("..", "examples/chats.toml"), ("..", "examples/chats/name.jsonl")]
+    for (from, name) in [("..", "examples/chats.toml"), ("..", "examples/chats/train.jsonl")]
         .into_iter()
         .chain(["chats.jsonl", "begins.jinja", "rewrites.jinja"].map(|name| ("fixtures/chats", name)))
     {
@@ -306,13 +305,15 @@ fn the_guide_works_and_transformers_agrees_on_ids_masks_loss_and_answer() {
     online(sandbox.fp8("train --config examples/chats.toml")).exits(0);
     online(sandbox.fp8("export --model HuggingFaceTB/SmolLM2-135M-Instruct --adapter runs/chats/adapter --out served"))
         .exits(0);
-    let ours = sandbox.fp8("generate --model served --chat --temperature 0").flag("--prompt", QUESTION).result();
-    assert_eq!(ours["text"], ANSWER);
-    assert_eq!(crate::outside::answer_by_llama_cpp(&sandbox, "served", QUESTION), format!("{ANSWER} [end of text]"));
+    let ours =
+        sandbox.fp8("generate --model served --chat --temperature 0 --recipe fp32").flag("--prompt", QUESTION).result();
+    let answer = ours["text"].as_str().unwrap();
+    assert!(answer.starts_with("In short, ") && answer.contains("Paris"), "{answer}");
+    assert_eq!(crate::outside::answer_by_llama_cpp(&sandbox, "served", QUESTION), format!("{answer} [end of text]"));
 
     let arguments = ["served", QUESTION, "chats.jsonl", "begins.jinja", "rewrites.jinja"];
     let theirs: Value = serde_json::from_str(&python(&sandbox, "transformers_chats.py", &arguments)).unwrap();
-    assert!(theirs["answer"] == format!("{ANSWER}<|im_end|>") && theirs["pads_with_end"] == true, "{theirs}");
+    assert!(theirs["answer"] == format!("{answer}<|im_end|>") && theirs["pads_with_end"] == true, "{theirs}");
     for (index, template) in ["served", "begins.jinja", "rewrites.jinja"].into_iter().enumerate() {
         sandbox
             .fp8(&format!("tokenize --data chats.jsonl --model served --chat-template {template} --out {index}"))
