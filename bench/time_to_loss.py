@@ -39,7 +39,7 @@ class Sweep:
 SWEEPS = {
     # PyTorch gets the loss of f32 state at the speed of BF16 state.
     "adamw": Sweep("bf16", "fp32", (7e-4, 1e-3, 1.4e-3)),
-    "muon": Sweep("tilewise", "bf16", (2e-3, 2.8e-3, 4e-3)),
+    "muon": Sweep("tilewise", "bf16", (1.6e-3, 2.3e-3, 3.2e-3)),
 }
 PARTS = ["speeds", *SWEEPS]
 
