@@ -22,7 +22,7 @@ fn assert_conforms(plugin: &Path, prefix: &str) {
             ["norm_rope/", "rope_backward/", "thin_backward/", "quantize/requantize/", "dispatch/requantize/"]
                 .iter()
                 .any(|op| case.name().starts_with(op))
-                || case.name().contains("/quadratic/");
+                || ["/quadratic/", "tail_"].iter().any(|form| case.name().contains(form));
         assert_eq!(checker.run(case), Outcome::Passed { lowered, emulated: false }, "{case:?}");
     }
 }
