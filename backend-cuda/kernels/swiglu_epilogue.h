@@ -56,9 +56,18 @@ template <int WARPS, int SLOTS> struct Epilogue {
   // A warp past the edge has stale scales in its accumulators.
   DEVICE bool is_inside() const { return row() < p.m; }
 
-  // What is `stored` of a TILED scale is its byte.
+  // `portable::scale_for` without its branch, which would keep the assembler from filling the wait for an amax with other work.
+  // A mantissa above LARGEST's carries into the exponent. What is `stored` of a TILED scale is its byte.
   template <int STRIP = 128> DEVICE static portable::Scale scale_for(u32 amax) {
-    portable::Scale scale = portable::scale_for<portable::E4M3FN, STRIP == 32 ? portable::MX_CEIL : portable::POWER_OF_TWO>(amax);
+    using portable::to_bits, portable::greater;
+    constexpr bool MX = STRIP == 32;
+    constexpr u32 MANTISSA = 0x7FFFFF, ONE = 127 << 23;
+    constexpr float LARGEST = portable::Fp8<portable::E4M3FN>::LARGEST;
+    if constexpr (!MX) amax = greater(amax, to_bits(1e-12f));
+    const u32 raised = amax + (~to_bits(LARGEST) & MANTISSA), shift = (to_bits(LARGEST) & ~MANTISSA) - ONE;
+    const u32 power = ((MX ? greater(raised, shift) : raised) & ~MANTISSA) - shift, not_finite = MX ? 255 : to_bits(portable::not_a_number());
+    const bool finite = amax < portable::INFINITE;
+    portable::Scale scale = {finite ? portable::from_bits(2 * ONE - power) : 0, !finite ? not_finite : MX ? power >> 23 : power};
     if (TILED_OUTPUTS && STRIP != 32) scale.stored = scale.stored >> 23 & 0xFF;
     return scale;
   }

@@ -19,7 +19,7 @@ fn a_dropped_barrier() {
 #[test]
 #[ignore = "needs Clang"]
 fn a_reduction_over_32_of_64_lanes() {
-    chip!(Narrow, Gfx942, ALIGNED, "int mask = LANES / 2" => "int mask = 16");
+    chip!(Narrow, Gfx942, ALIGNED, "int TEAM = LANES, class Combine" => "int TEAM = 32, class Combine");
     assert!(is_caught::<Narrow>("sum_squares"));
 }
 
