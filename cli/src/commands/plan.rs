@@ -60,10 +60,10 @@ pub fn run(args: &PlanArgs, console: &mut Console) -> Result<()> {
     let (model, device, recipe, state) = (&args.step.model, stream.device(), settings.recipe, plan.state.name());
     let work = format!("{} x {} x {}", settings.seq_len, settings.batch, settings.grad_accum);
     let each = if ranks.count() > 1 { format!("each of {} x ", ranks.count()) } else { String::new() };
-    let HostPlan { room, peak, weights, moments, activations, link_rate, .. } = plan.host;
+    let HostPlan { room, peak, weights, gradients, moments, activations, link_rate, .. } = plan.host;
     let kinds = [
         ("weights", plan.weights, Some(weights)),
-        ("gradients", plan.gradients, None),
+        ("gradients", plan.gradients, Some(gradients)),
         ("moments", plan.moments, Some(moments)),
         ("cached weights", plan.cached_weights, None),
         ("activations", plan.activations, Some(activations)),
@@ -85,6 +85,9 @@ pub fn run(args: &PlanArgs, console: &mut Console) -> Result<()> {
         text += &format!("{kind:<16}{}{on_host}\n", column(on_device));
     }
     text += &table(&plan.values);
+    if plan.borrowed > 0 {
+        text += &format!("\nanother {:.2} GiB of activations lie in the place of gradients", gib(plan.borrowed));
+    }
     text += &match plan.values.iter().all(|value| value.remade_in.is_empty()) {
         true => "\nnothing is recomputed".to_owned(),
         false => format!(
@@ -104,6 +107,7 @@ pub fn run(args: &PlanArgs, console: &mut Console) -> Result<()> {
         "lora_rank": source.lora().map(|(rank, _)| rank),
         "trainable_weights": source.config().trainable_parameters(),
         "state": state,
+        "borrowed_gib": gib(plan.borrowed),
         "recomputed_share": plan.recomputed_share,
     });
     for (kind, on_device, on_host) in kinds {

@@ -40,6 +40,8 @@ pub struct Trainer<'a> {
     pub(super) validation: Option<&'a Corpus>,
     /// Laid out as the trainable weights are.
     pub(super) gradients: Tensor,
+    /// Whether the last update has left a copy of the offloaded weights there, which have not changed since.
+    pub(super) gradients_hold_weights: bool,
     pub(super) optimizer: Optimizer,
     pub(super) histories: Histories,
     pub(super) sampler: Sampler,
@@ -158,6 +160,7 @@ impl<'a> Trainer<'a> {
         Ok(Self {
             sampler: Sampler::after(0, settings.health_every),
             is_updating: false,
+            gradients_hold_weights: false,
             gradients: model.store().zeros(stream, &model.store().placement, false)?,
             optimizer: Optimizer::new(&model.replica, settings.hyperparameters())?,
             rope: model.rope_table(settings.seq_len)?,
@@ -215,7 +218,9 @@ impl<'a> Trainer<'a> {
 
         let probe = self.sampler.next().then(|| self.probe());
         stream.run(Fill::new(&results.vector))?;
-        self.sum_gradients(micro_batches, probe.as_ref())?;
+        let summed = self.sum_gradients(micro_batches, probe.as_ref());
+        self.gradients_hold_weights = false;
+        summed?;
         self.is_updating = true;
         let (scalars, sum_squares) = (&self.inputs.optimizer.on_device, &results.sum_squares.on_device);
         reduce_gradients(stream, &self.model.store().placement, &self.gradients, sum_squares)?;
@@ -243,6 +248,7 @@ impl<'a> Trainer<'a> {
         };
         if !outcome.was_skipped() {
             self.optimizer.updates += 1;
+            self.gradients_hold_weights = self.leaves_weights_in_gradients();
             self.histories.record(&amaxes);
             if let Some(bounds) = &results.logit_bounds {
                 let threshold = self.settings.qk_clip as f32;
@@ -252,6 +258,11 @@ impl<'a> Trainer<'a> {
         }
         self.is_updating = false;
         Ok(outcome)
+    }
+
+    /// QK-clip may change weights after their update.
+    pub(super) fn leaves_weights_in_gradients(&self) -> bool {
+        self.model.store().on_host.has_weights() && self.results.logit_bounds.is_none()
     }
 
     fn upload_inputs(&self, lr: f64, token_weight: f64) -> Result<()> {
@@ -308,7 +319,8 @@ impl<'a> Trainer<'a> {
         });
         let fp8_swiglu_input = self.settings.fp8_swiglu_input;
         let logit_bounds = self.results.logit_bounds.as_ref().map(|slot| &slot.on_device);
-        let training = Training { choices: &self.plan.choices, fp8_swiglu_input, amaxes, probe, logit_bounds };
+        let (choices, gradients_hold_weights) = (&self.plan.choices, self.gradients_hold_weights);
+        let training = Training { choices, fp8_swiglu_input, amaxes, probe, logit_bounds, gradients_hold_weights };
         Ok(Context::training(&self.model.replica, &self.gradients, training)?)
     }
 

@@ -39,7 +39,7 @@ impl<'a> Context<'a> {
 
     /// For a step that writes the flat `gradients`.
     pub fn training(replica: &'a Replica, gradients: &'a Tensor, training: Training<'a>) -> Result<Self> {
-        let gradients = Gradients::new(&replica.stream, &replica.store, gradients)?;
+        let gradients = Gradients::new(&replica.stream, &replica.store, gradients, training.gradients_hold_weights)?;
         let context = Self::new(replica, Some(training), Some(gradients), true);
         context.params.fetch_lasting().map(|()| context)
     }

@@ -86,8 +86,25 @@ impl<'a> Parameters<'a> {
 
     /// Starts to fetch the master weights that the next run of a block's forward pass needs, which may come `again`.
     pub(crate) fn prefetch_masters(&self, block: usize, again: bool) -> Result<()> {
-        let prefetch = |weight| self.exec.prefetch_master(weight, within_unit(self.store.share(weight)?)?);
+        let prefetch = |weight| self.exec.prefetch_master(weight, self.nearest_master(weight)?);
         self.exec.passing_masters(block, again).into_iter().try_for_each(prefetch)
+    }
+
+    /// Where an offloaded master weight is fetched from: the host, unless the last update has left it on the device.
+    fn nearest_master(&self, weight: Parameter) -> Result<Tensor> {
+        let on_device = self.gradients.as_ref().map_or(Ok(None), |gradients| gradients.take_weight(weight))?;
+        on_device.map_or_else(|| within_unit(self.store.share(weight)?), Ok)
+    }
+
+    /// Lets the blocks keep activations in the place of gradients, as the plan has it, in a step of so many `micro_batches`.
+    pub(crate) fn lend_gradients(&self, micro_batches: usize) -> Result<()> {
+        let gradients = self.gradients.as_ref().ok_or_else(outside_training)?;
+        self.exec.lend(micro_batches, |block| gradients.elements(self.store.lendable(block)))
+    }
+
+    /// The most bytes that a block can keep there.
+    pub(crate) fn lendable_bytes(&self, block: usize) -> u64 {
+        self.store.lendable(block).len() as u64 * self.store.trainable.dtype().bytes()
     }
 
     /// Ends the last unit, which completes the gradients.
@@ -154,7 +171,7 @@ impl<'a> Parameters<'a> {
         }
         self.exec.announce_weight(parameter, !is_gathered);
         let weight = match self.is_fetched_by_block(parameter) {
-            true => self.exec.fetch_master(parameter, within_unit(self.store.share(parameter)?)?)?,
+            true => self.exec.fetch_master(parameter, self.nearest_master(parameter)?)?,
             false => self.weight(parameter)?,
         };
         let spec = if is_gathered { spec.only_rows() } else { spec };

@@ -2,6 +2,7 @@
 
 use fp8_host::{Result, Tensor};
 
+use super::loans::Loans;
 use super::offload::Checkpoint;
 use super::{Executor, Mode};
 use crate::params::Parameter;
@@ -27,6 +28,14 @@ impl<Saved> Kept<Saved> {
 }
 
 impl Executor<'_> {
+    /// Prepares the plan's [loans](super::loans) for a step. `lendable` gives the gradients that a block may borrow.
+    pub(crate) fn lend(&self, micro_batches: usize, lendable: impl Fn(usize) -> Result<Tensor>) -> Result<()> {
+        if let Some(training) = &self.training {
+            self.loans.replace(Loans::new(self.stream, training.choices, micro_batches, lendable)?);
+        }
+        Ok(())
+    }
+
     /// Runs the `forward` pass of a block on `x`, and keeps what the plan says. What it offloads starts to leave.
     pub(crate) fn checkpoint<Saved>(
         &self,
@@ -42,6 +51,13 @@ impl Executor<'_> {
         };
         drop(saved);
         Ok((y, Kept::Some(Checkpoint::new(self.stream, x, store, training.choices.offloaded(block))?.into())))
+    }
+
+    /// Runs the `backward` pass of a block, with its gradients in their place.
+    pub(crate) fn with_gradients<R>(&self, block: usize, backward: impl FnOnce() -> Result<R>) -> Result<R> {
+        self.loans.borrow_mut().before_backward(block)?;
+        let result = backward()?;
+        self.loans.borrow_mut().after_backward(self.stream, block).map(|()| result)
     }
 
     /// All that the block's backward pass reads. What was not `kept` is recomputed by a second run of `forward`.
@@ -65,7 +81,8 @@ impl Executor<'_> {
             return Ok((forward()?, None));
         };
         let weights = self.weight_stores.borrow().get(&block).cloned().unwrap_or_default();
-        self.mode.replace(Mode::Following(Pass::new(self.device(), choice, run, weights)?.into()));
+        let rooms = self.loans.borrow_mut().before_forward(block)?;
+        self.mode.replace(Mode::Following(Pass::new(self.device(), choice, run, weights, &rooms)?.into()));
         let result = forward()?;
         let Mode::Following(pass) = self.mode.take() else { unreachable!("passes do not nest") };
         let [activations, weights] = pass.finish();

@@ -1,6 +1,7 @@
 //! The executor, through which layers allocate values and run ops. It may also only trace them, or skip some.
 
 mod checkpointing;
+mod loans;
 mod logits;
 mod offload;
 mod quantize;
@@ -15,6 +16,7 @@ pub(crate) use checkpointing::Kept;
 use fp8_core::abi::Op;
 use fp8_core::{DType, Quantization};
 use fp8_host::{Device, Pending, Result, Stream, Tensor};
+use loans::Loans;
 pub(crate) use swiglu::{Consumer, KeptSwiGlu, RowWeights};
 pub use transfers::Switch;
 use transfers::Transfers;
@@ -37,7 +39,8 @@ pub struct Executor<'a> {
     /// What the blocks that do not keep everything keep of their weights.
     weight_stores: Rc<RefCell<HashMap<usize, Store>>>,
     /// The master weights that are on their way from the host.
-    prefetched: RefCell<HashMap<Parameter, (Tensor, Pending)>>,
+    prefetched: RefCell<HashMap<Parameter, (Tensor, Option<Pending>)>>,
+    loans: RefCell<Loans>,
     transfers: Transfers<'a>,
 }
 
@@ -53,6 +56,8 @@ pub struct Training<'a> {
     pub probe: Option<&'a Probe>,
     /// Present under QK-clip: an f32 for each head, which is raised to a bound on its logits.
     pub logit_bounds: Option<&'a Tensor>,
+    /// Whether the gradients' buffer starts with a copy of the master weights, which spares fetching them from the host.
+    pub gradients_hold_weights: bool,
 }
 
 /// What becomes of allocations and ops.
@@ -76,6 +81,7 @@ impl<'a> Executor<'a> {
             mode: RefCell::default(),
             weight_stores: Rc::default(),
             prefetched: RefCell::default(),
+            loans: RefCell::default(),
             transfers: Transfers::default(),
         }
     }

@@ -2,6 +2,7 @@
 //!
 //! A block's activations leave while the next block computes, and return while the one above runs its backward pass.
 
+use fp8_core::abi::Cast;
 use fp8_host::{Pending, Result, Stream, Tensor};
 
 use super::{Executor, Mode};
@@ -104,10 +105,10 @@ impl Executor<'_> {
     }
 
     /// Starts to fetch one of those, unless it is on its way.
-    pub(crate) fn prefetch_master(&self, parameter: Parameter, pinned: Tensor) -> Result<()> {
+    pub(crate) fn prefetch_master(&self, parameter: Parameter, source: Tensor) -> Result<()> {
         if !self.prefetched.borrow().contains_key(&parameter) {
-            let weight = self.device().tensor(pinned.dtype(), &pinned.shape())?;
-            let pending = self.stream.copy(WEIGHTS, &[[pinned, weight.clone()]])?;
+            let weight = self.device().tensor(source.dtype(), &source.shape())?;
+            let pending = self.start_fetch(source, &weight)?;
             self.prefetched.borrow_mut().insert(parameter, (weight, pending));
         }
         Ok(())
@@ -115,21 +116,29 @@ impl Executor<'_> {
 
     /// A linear layer's master weight on the device. It is a value of its block, and so is fetched only where an op that
     /// reads it runs.
-    pub(crate) fn fetch_master(&self, parameter: Parameter, pinned: Tensor) -> Result<Tensor> {
+    pub(crate) fn fetch_master(&self, parameter: Parameter, source: Tensor) -> Result<Tensor> {
         let prefetched = self.prefetched.borrow_mut().remove(&parameter);
         if let (Some((weight, pending)), Mode::Following(pass)) = (prefetched, &mut *self.mode.borrow_mut()) {
             pass.skip_value();
-            return pending.wait().map(|()| weight);
+            return pending.map_or(Ok(()), Pending::wait).map(|()| weight);
         }
         let weight =
-            self.allocate(Origin::Master(parameter), |device| device.tensor(pinned.dtype(), &pinned.shape()))?;
+            self.allocate(Origin::Master(parameter), |device| device.tensor(source.dtype(), &source.shape()))?;
         if let Mode::Tracing(tracer) = &mut *self.mode.borrow_mut() {
             tracer.fetched(&weight);
             return Ok(weight);
         }
         if self.advance(&[], &[&weight]) {
-            self.stream.copy(WEIGHTS, &[[pinned, weight.clone()]])?.wait()?;
+            self.start_fetch(source, &weight)?.map_or(Ok(()), Pending::wait)?;
         }
         Ok(weight)
+    }
+
+    /// A `source` on the device is copied too, so that every step allocates alike.
+    fn start_fetch(&self, source: Tensor, weight: &Tensor) -> Result<Option<Pending>> {
+        match self.device().has_pinned(&source) {
+            true => self.stream.copy(WEIGHTS, &[[source, weight.clone()]]).map(Some),
+            false => self.stream.run(Cast::new(&source.flatten()?, &weight.flatten()?)).map(|()| None),
+        }
     }
 }

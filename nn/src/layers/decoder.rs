@@ -209,7 +209,8 @@ impl Decoder {
             }
             let saved =
                 exec.recompute(index, kept.pop().expect("each block has kept"), |x| block.forward(ctx, x, batch))?;
-            grad = block.backward(ctx, saved, grad, self.gradient_spec(ctx, below))?;
+            let spec = self.gradient_spec(ctx, below);
+            grad = exec.with_gradients(index, || block.backward(ctx, saved, grad, spec))?;
         }
         if !has_embedded {
             return grad.values().cloned().map(Some);
@@ -228,7 +229,7 @@ impl Decoder {
             }
             ctx.params.enter(&self.units[index], &[])?;
             let has_backward = index >= self.first_trained;
-            exec.trace(
+            let mut trace = exec.trace(
                 ctx,
                 |ctx| exec.before_backward(has_backward, || block.forward(ctx, &x, batch)),
                 |ctx, saved| {
@@ -238,7 +239,11 @@ impl Decoder {
                     let grad = exec.operand(&grad, block.gradient_spec(ctx))?;
                     block.backward(ctx, saved, grad, QuantizationSpec::PLAIN).map(drop)
                 },
-            )
+            )?;
+            if index < self.layers() {
+                trace.lendable_bytes = ctx.params.lendable_bytes(index);
+            }
+            Ok(trace)
         };
         self.blocks.iter().enumerate().map(trace).collect()
     }

@@ -15,6 +15,6 @@ pub(crate) use logits::LogitFactor;
 pub use placement::{Placement, Segment};
 pub use slice::Holding;
 pub use spec::{Axis, Init, OptimizerGroup, ParamSpec, Role, Site, Slicing};
-pub(crate) use store::Gradients;
 pub use store::{BaseFormat, ParamStore, StateOnHost};
+pub(crate) use store::{Gradients, LENDER_DISTANCE};
 pub use tuning::{Lora, Tuning};

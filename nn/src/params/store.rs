@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
+use std::ops::Range;
 use std::rc::Rc;
 
 use fp8_core::abi::Fill;
@@ -10,6 +11,9 @@ use fp8_host::{Device, Result, Stream, Tensor};
 
 use super::{Layout, Parameter, Placement};
 use crate::mesh::Mesh;
+
+/// A block borrows the gradients' memory of the one so far below. They return during the backward pass of the one between.
+pub(crate) const LENDER_DISTANCE: usize = 2;
 
 pub struct ParamStore {
     pub layout: Layout,
@@ -140,6 +144,19 @@ impl ParamStore {
         self.in_fp8.get(&weight).copied()
     }
 
+    /// The elements of the gradients' buffer in which a block may keep activations: the longest run of its lender's linear
+    /// layers that has no gap, since gaps must stay zero. Only a rank that is alone lends any.
+    pub(crate) fn lendable(&self, block: usize) -> Range<usize> {
+        let Some(lender) = block.checked_sub(LENDER_DISTANCE).filter(|_| self.mesh().world.count() == 1) else {
+            return 0..0;
+        };
+        let is_lent =
+            |&weight: &Parameter| self.layout[weight].is_trainable() && self.layout.block_of(weight) == Some(lender);
+        let places = Vec::from_iter(self.layout.linears().filter(is_lent).map(|weight| self.placement.held(weight)));
+        let runs = places.chunk_by(|a, b| a.end == b.start).map(|run| run[0].start..run[run.len() - 1].end);
+        runs.max_by_key(Range::len).unwrap_or_default()
+    }
+
     /// Those of the flat buffer and of a base model.
     pub fn bytes(&self) -> u64 {
         let base = self.own_buffers.iter().filter(|(parameter, _)| self.layout[**parameter].is_base);
@@ -159,30 +176,48 @@ fn flat(device: &Device, dtype: DType, elements: usize, on_host: bool) -> Result
 
 /// This rank's share of the gradients, while one step sums them.
 ///
-/// A matrix still holds the last step's gradient until its first term overwrites that, which saves a pass to zero it.
+/// A matrix holds what the last step has left until its first term overwrites that, which saves a pass to zero it.
 #[derive(Clone)]
 pub(crate) struct Gradients<'a> {
     placement: &'a Placement,
     flat: &'a Tensor,
     started: Rc<RefCell<HashSet<Parameter>>>,
+    /// The linear layers whose place has a copy of their master weight, until that is taken.
+    with_weights: Rc<RefCell<HashSet<Parameter>>>,
 }
 
 impl<'a> Gradients<'a> {
-    /// Zeroes those of the vectors and the adapters, whose ops only add.
+    /// Zeroes those of the vectors and the adapters, whose ops only add. The `flat` buffer may hold a copy of the weights.
     pub fn new(
         stream: &Stream,
         ParamStore { layout, placement, .. }: &'a ParamStore,
         flat: &'a Tensor,
+        holds_weights: bool,
     ) -> Result<Self> {
         let summed = if layout.tuning().lora().is_some() { 0..placement.elements() } else { placement.vectors() };
         if !summed.is_empty() {
             stream.run(Fill::new(&flat.slice(0, summed)?))?;
         }
-        Ok(Self { placement, flat, started: Rc::default() })
+        let with_weights = layout.linears().filter(|&weight| holds_weights && layout[weight].is_trainable());
+        Ok(Self {
+            placement,
+            flat,
+            started: Rc::default(),
+            with_weights: Rc::new(RefCell::new(with_weights.collect())),
+        })
+    }
+
+    /// The copy of a master weight that lies in the place of its gradient. It must be read at once, and is given only once.
+    pub fn take_weight(&self, weight: Parameter) -> Result<Option<Tensor>> {
+        if self.with_weights.borrow_mut().remove(&weight) { self.share(weight) } else { Ok(None) }
     }
 
     pub fn share(&self, parameter: Parameter) -> Result<Option<Tensor>> {
         self.placement.view(self.flat, parameter)
+    }
+
+    pub fn elements(&self, range: Range<usize>) -> Result<Tensor> {
+        self.flat.slice(0, range)
     }
 
     /// Counts a term of a matrix's gradient, and says whether it is the first.

@@ -83,6 +83,7 @@ impl<'a> Pipeline<'a> {
     /// The backward pass of a tick comes first, and so frees the memory that its forward pass takes.
     fn one_pass_at_a_time(&self, ctx: &mut Context, scale: &Tensor) -> Result<()> {
         let (mut up, mut down, order) = (Link::default(), Link::default(), [Backward, Forward]);
+        ctx.params.lend_gradients(self.batches.len())?;
         for tick in 0..self.schedule.ticks(Backward) {
             let gradient = self.backward(ctx, &mut down, tick, scale, self.next_unit(&order, tick, Backward))?;
             self.exchange(ctx, &mut down, Backward, tick, gradient)?;

@@ -1,5 +1,6 @@
 //! What becomes of each value of each block, and the time that this takes.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::trace::{BANDWIDTH, Trace, Value};
@@ -23,6 +24,8 @@ pub struct Offload {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fate {
     Kept,
+    /// On the device, in the place of gradients.
+    Borrowing,
     Offloaded,
     Recomputed,
 }
@@ -47,6 +50,14 @@ pub struct Candidate {
 pub(super) enum Saving {
     Recompute(usize),
     Offload(Activation),
+    Borrow(Borrower),
+}
+
+/// A value, and where it starts among the bytes that its block may borrow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Borrower {
+    pub value: usize,
+    pub start: u64,
 }
 
 /// Which values each block keeps, and where. By default all do, on the device, and nothing has been traced.
@@ -58,6 +69,8 @@ pub struct Choices {
     pub(super) kept: Vec<Vec<bool>>,
     /// Those of each block that go to the host, unless they are not kept at all.
     leaving: Vec<Vec<Activation>>,
+    /// Likewise those that lie in the place of gradients.
+    borrowers: Vec<Vec<Borrower>>,
 }
 
 impl Choices {
@@ -73,7 +86,8 @@ impl Choices {
 
     fn keeping_all(traces: Arc<[Trace]>, offload: Offload) -> Self {
         let kept = traces.iter().map(|trace| trace.values.iter().map(is_worth_keeping).collect()).collect();
-        Self { offload, kept, leaving: vec![Vec::new(); traces.len()], traces }
+        let (leaving, borrowers) = (vec![Vec::new(); traces.len()], vec![Vec::new(); traces.len()]);
+        Self { offload, kept, leaving, borrowers, traces }
     }
 
     pub fn is_traced(&self) -> bool {
@@ -84,7 +98,7 @@ impl Choices {
     pub fn of(&self, block: usize) -> Option<(&Trace, &[bool])> {
         let (trace, kept) = self.traces.get(block).zip(self.kept.get(block))?;
         let recomputes = trace.values.iter().zip(kept).any(|(value, &kept)| is_worth_keeping(value) && !kept);
-        (recomputes || !self.leaving[block].is_empty()).then_some((trace, kept))
+        (recomputes || !self.leaving[block].is_empty() || !self.borrowers[block].is_empty()).then_some((trace, kept))
     }
 
     /// What a block offloads.
@@ -96,6 +110,17 @@ impl Choices {
         self.leaving.get(block).into_iter().flatten().copied().filter(is_kept)
     }
 
+    /// Each value that borrows, after its block, with the bytes that it takes of those that this block may.
+    pub fn borrowed(&self) -> impl Iterator<Item = (usize, usize, Range<u64>)> {
+        self.borrowers.iter().enumerate().flat_map(move |(block, borrowers)| {
+            borrowers.iter().filter(move |borrower| self.kept[block][borrower.value]).map(
+                move |&Borrower { value, start }| {
+                    (block, value, start..start + self.traces[block].values[value].form.room())
+                },
+            )
+        })
+    }
+
     /// Makes a candidate's saving, or takes it back if its value is `kept`.
     pub fn set(&mut self, Candidate { block, saving, .. }: Candidate, kept: bool) {
         match saving {
@@ -104,21 +129,29 @@ impl Choices {
                 self.leaving[block].retain(|&other| other != activation);
                 self.leaving[block].extend((!kept).then_some(activation));
             }
+            Saving::Borrow(borrower) => {
+                self.borrowers[block].retain(|&other| other != borrower);
+                self.borrowers[block].extend((!kept).then_some(borrower));
+            }
         }
     }
 
     /// Each value that is worth keeping, with its block and its fate. A master weight that is not kept is fetched again.
     pub fn values(&self) -> impl Iterator<Item = (usize, &Value, Fate)> {
-        let fate = |block: usize, value: usize| match self.kept[block][value] {
+        let all = self.traces.iter().enumerate().flat_map(move |(block, trace)| {
+            trace.values.iter().enumerate().map(move |(index, value)| (block, value, self.fate(block, index)))
+        });
+        all.filter(|(_, value, _)| is_worth_keeping(value))
+    }
+
+    pub(super) fn fate(&self, block: usize, value: usize) -> Fate {
+        match self.kept[block][value] {
             false if self.traces[block].values[value].is_master() => Fate::Offloaded,
             false => Fate::Recomputed,
             true if self.leaving[block].contains(&Activation::Value(value)) => Fate::Offloaded,
+            true if self.borrowers[block].iter().any(|borrower| borrower.value == value) => Fate::Borrowing,
             true => Fate::Kept,
-        };
-        let all = self.traces.iter().enumerate().flat_map(move |(block, trace)| {
-            trace.values.iter().enumerate().map(move |(index, value)| (block, value, fate(block, index)))
-        });
-        all.filter(|(_, value, _)| is_worth_keeping(value))
+        }
     }
 
     /// Each block that has a backward pass, with the bytes and the fate of its input.
@@ -136,14 +169,18 @@ impl Choices {
         self.traces.iter().zip(&self.kept).map(of_block).sum()
     }
 
-    /// The same with the backward passes, and with the copies of activations that a forward pass does not hide.
+    /// The same with the backward passes, and with what the copies of activations and gradients take from them.
     pub fn step_seconds(&self, micro_batches: usize) -> f64 {
         let of_block = |(block, trace): (usize, &Trace)| {
             let bytes = self.offloaded(block).map(|activation| bytes_of(trace, activation)).sum::<u64>() as f64;
             let exposed = (bytes * self.offload.seconds_per_byte - trace.forward_seconds()).max(0.0);
             trace.backward_seconds + exposed + bytes * HIDDEN_COPY
         };
-        self.seconds(micro_batches) + micro_batches as f64 * self.traces.iter().enumerate().map(of_block).sum::<f64>()
+        let of_a_micro_batch: f64 = self.traces.iter().enumerate().map(of_block).sum();
+        let displaced: u64 = self.borrowed().map(|(.., bytes)| bytes.end - bytes.start).sum();
+        self.seconds(micro_batches)
+            + micro_batches as f64 * of_a_micro_batch
+            + (micro_batches - 1) as f64 * displaced as f64 * HIDDEN_COPY
     }
 
     /// The same if the device had room for everything.

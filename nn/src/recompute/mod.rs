@@ -5,7 +5,8 @@
 //! each, per byte. A block that drops some runs `forward` twice, and a `Pass` skips whatever each run does not need.
 //!
 //! Quantized weights are values like any other, except that one which is kept serves the whole step. So is the copy of
-//! a master weight that lies on the host. A value that is kept may be offloaded there too, between its block's two passes.
+//! a master weight that lies on the host. A value that is kept may be offloaded there too, between its block's two passes,
+//! or borrow the memory of gradients.
 
 mod choices;
 mod order;

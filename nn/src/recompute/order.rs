@@ -1,8 +1,10 @@
-//! The recompute order: which values are offloaded or given up first when memory is short.
+//! The recompute order: which values are moved or given up first when memory is short.
 
-use super::choices::{Activation, Candidate, Choices, HIDDEN_COPY, Saving};
+use std::cmp::Reverse;
 
-/// A value is offloaded only if it has one in so many of the bytes of its block's input. Smaller ones free nothing.
+use super::choices::{Activation, Borrower, Candidate, Choices, Fate, HIDDEN_COPY, Saving};
+
+/// A value is offloaded, or borrows, only if it has one in so many of the bytes of its block's input. Smaller ones free nothing.
 const SMALLEST_PART: u64 = 8;
 /// And only if that takes so many times less than to recompute it.
 const LEAST_ADVANTAGE: f64 = 2.0;
@@ -20,11 +22,15 @@ impl RecomputeOrder {
     /// One micro-batch may offload `host_bytes`.
     ///
     /// Of equal blocks the lowest goes first: by the time that it recomputes a value, those above have freed theirs.
-    pub fn new(everything: Choices, micro_batches: usize, host_bytes: u64) -> Self {
-        let mut candidates = to_offload(&everything, micro_batches, host_bytes);
-        let mut offloading = everything.clone();
-        candidates.iter().for_each(|&(_, candidate)| offloading.set(candidate, false));
-        candidates.extend((0..everything.traces.len()).flat_map(|block| descend(&offloading, block, micro_batches)));
+    pub fn new(everything: Choices, micro_batches: usize, mut host_bytes: u64) -> Self {
+        // With one micro-batch, borrowing copies nothing, and so has the first pick.
+        let ways = if micro_batches == 1 { [to_borrow, to_offload] } else { [to_offload, to_borrow] };
+        let (mut candidates, mut moving) = (Vec::new(), everything.clone());
+        for way in ways {
+            candidates.extend(way(&moving, micro_batches, &mut host_bytes));
+            candidates.iter().for_each(|&(_, candidate)| moving.set(candidate, false));
+        }
+        candidates.extend((0..everything.traces.len()).flat_map(|block| descend(&moving, block, micro_batches)));
         candidates.sort_by(|a, b| a.0.total_cmp(&b.0));
         Self { candidates: candidates.into_iter().map(|(_, candidate)| candidate).collect(), everything }
     }
@@ -38,11 +44,11 @@ impl RecomputeOrder {
 }
 
 /// The values that one block may recompute. What one costs depends on what else is gone, so each is priced after those
-/// before it, and none is put below them. Those that it offloads come last: they take room only while they travel.
+/// before it, and none is put below them. Those that are offloaded or borrow come last: they take hardly any room.
 fn descend(choices: &Choices, block: usize, micro_batches: usize) -> Vec<Priced> {
     let (trace, mut kept) = (&choices.traces[block], choices.kept[block].clone());
     let seconds = |kept: &[bool]| trace.seconds(kept, micro_batches, choices.offload.seconds_per_byte);
-    let is_offloaded = |value| choices.offloaded(block).any(|activation| activation == Activation::Value(value));
+    let is_moved = |value| choices.fate(block, value) != Fate::Kept;
     let (mut candidates, mut floor) = (Vec::new(), 0.0);
     loop {
         let before = seconds(&kept);
@@ -50,7 +56,7 @@ fn descend(choices: &Choices, block: usize, micro_batches: usize) -> Vec<Priced>
             let mut fewer = kept.clone();
             fewer[value] = false;
             let price = (seconds(&fewer) - before) / trace.values[value].bytes as f64;
-            (if is_offloaded(value) { f64::INFINITY } else { price }, value)
+            (if is_moved(value) { f64::INFINITY } else { price }, value)
         };
         let cheapest = (0..kept.len()).filter(|&value| kept[value]).map(price).min_by(|a, b| a.0.total_cmp(&b.0));
         let Some((price, value)) = cheapest else { return candidates };
@@ -60,17 +66,41 @@ fn descend(choices: &Choices, block: usize, micro_batches: usize) -> Vec<Priced>
     }
 }
 
+/// The values of a block that are worth moving and have not been, the dearest first, each after the price of recomputing it.
+fn dear_values(choices: &Choices, block: usize, micro_batches: usize) -> Vec<(f64, usize)> {
+    let trace = &choices.traces[block];
+    let smallest = trace.input_bytes().unwrap_or(0) / SMALLEST_PART;
+    let dear = |(price, Candidate { saving, bytes, .. })| match saving {
+        Saving::Recompute(value)
+            if !trace.values[value].of_weights
+                && value != trace.result
+                && choices.fate(block, value) == Fate::Kept
+                && price > LEAST_ADVANTAGE * hidden_price(micro_batches)
+                && bytes >= smallest =>
+        {
+            Some((price, value))
+        }
+        _ => None,
+    };
+    descend(choices, block, micro_batches).into_iter().rev().filter_map(dear).collect()
+}
+
+/// That of a byte which goes to the host and back in each micro-batch, if the device never waits for it.
+fn hidden_price(micro_batches: usize) -> f64 {
+    micro_batches as f64 * HIDDEN_COPY
+}
+
 /// The blocks' inputs, which cannot be recomputed, and then their dearest or largest values: as many as leave during the next block's
 /// forward pass, and as the host has room for. The last block's would be wanted back at once.
-fn to_offload(everything: &Choices, micro_batches: usize, mut host_bytes: u64) -> Vec<Priced> {
-    if host_bytes == 0 {
+fn to_offload(choices: &Choices, micro_batches: usize, host_bytes: &mut u64) -> Vec<Priced> {
+    if *host_bytes == 0 {
         return Vec::new();
     }
-    let (hidden_price, seconds_per_byte) = (micro_batches as f64 * HIDDEN_COPY, everything.offload.seconds_per_byte);
+    let (hidden_price, seconds_per_byte) = (hidden_price(micro_batches), choices.offload.seconds_per_byte);
     // Each after what it would otherwise cost.
     let mut wanted: Vec<(f64, Priced)> = Vec::new();
-    for (block, input_bytes, _) in everything.inputs().filter(|&(block, ..)| block + 1 < everything.traces.len()) {
-        let trace = &everything.traces[block];
+    for (block, input_bytes, _) in choices.inputs().filter(|&(block, ..)| block + 1 < choices.traces.len()) {
+        let trace = &choices.traces[block];
         let offload = |activation, bytes| Candidate { block, saving: Saving::Offload(activation), bytes };
         let hidden_bytes = (trace.forward_seconds() / seconds_per_byte) as u64;
         let exposed_share = input_bytes.saturating_sub(hidden_bytes) as f64 / input_bytes as f64;
@@ -78,24 +108,46 @@ fn to_offload(everything: &Choices, micro_batches: usize, mut host_bytes: u64) -
         wanted.push((f64::INFINITY, (price, offload(Activation::Input, input_bytes))));
 
         let mut left = hidden_bytes.saturating_sub(input_bytes);
-        let mut values = descend(everything, block, micro_batches);
-        if everything.offload.largest_first {
-            values.sort_by_key(|(_, candidate)| candidate.bytes);
+        let mut values = dear_values(choices, block, micro_batches);
+        if choices.offload.largest_first {
+            values.sort_by_key(|&(_, value)| Reverse(trace.values[value].bytes));
         }
-        for (price, Candidate { saving, bytes, .. }) in values.into_iter().rev() {
-            if let Saving::Recompute(value) = saving
-                && !trace.values[value].of_weights
-                && value != trace.result
-                && price > LEAST_ADVANTAGE * hidden_price
-                && (input_bytes / SMALLEST_PART..=left).contains(&bytes)
-            {
-                left -= bytes;
+        for (price, value) in values {
+            let bytes = trace.values[value].bytes;
+            if take(&mut left, bytes) {
                 wanted.push((price, (hidden_price, offload(Activation::Value(value), bytes))));
             }
         }
     }
     wanted.sort_by(|a, b| b.0.total_cmp(&a.0));
-    let has_room =
-        |(_, candidate): &Priced| host_bytes.checked_sub(candidate.bytes).map(|rest| host_bytes = rest).is_some();
-    wanted.into_iter().map(|(_, priced)| priced).filter(has_room).collect()
+    wanted.into_iter().map(|(_, priced)| priced).filter(|(_, candidate)| take(host_bytes, candidate.bytes)).collect()
+}
+
+/// The largest of each block's dear values that fit in the place of its lender's gradients. With several micro-batches those
+/// need room on the host, and must return during one backward pass, beside the activations that a forward pass has hidden.
+fn to_borrow(choices: &Choices, micro_batches: usize, host_bytes: &mut u64) -> Vec<Priced> {
+    let (displaces, mut candidates) = (micro_batches > 1, Vec::new());
+    for (block, trace) in choices.traces.iter().enumerate().filter(|(_, trace)| trace.lendable_bytes > 0) {
+        if displaces && *host_bytes == 0 {
+            break;
+        }
+        let hidden_bytes = (trace.backward_seconds - trace.forward_seconds()) / choices.offload.seconds_per_byte;
+        let room = if displaces { trace.lendable_bytes.min(hidden_bytes as u64) } else { trace.lendable_bytes };
+        let (mut values, mut start) = (dear_values(choices, block, micro_batches), 0);
+        values.sort_by_key(|&(_, value)| Reverse(trace.values[value].bytes));
+        for (_, value) in values {
+            let bytes = trace.values[value].form.room();
+            if start + bytes <= room && (!displaces || take(host_bytes, bytes)) {
+                let price = if displaces { hidden_price(micro_batches) } else { 0.0 };
+                candidates.push((price, Candidate { block, saving: Saving::Borrow(Borrower { value, start }), bytes }));
+                start += bytes;
+            }
+        }
+    }
+    candidates
+}
+
+/// Takes `bytes` from those that are `left`, if there are so many.
+fn take(left: &mut u64, bytes: u64) -> bool {
+    left.checked_sub(bytes).map(|rest| *left = rest).is_some()
 }

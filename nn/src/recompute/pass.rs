@@ -44,7 +44,14 @@ pub(crate) struct Pass<'a> {
 }
 
 impl<'a> Pass<'a> {
-    pub fn new(device: &Device, (trace, kept): (&'a Trace, &[bool]), run: Run, weights: Store) -> Result<Self> {
+    /// Some of the values that it keeps may have `rooms`, and the others are allocated.
+    pub fn new(
+        device: &Device,
+        (trace, kept): (&'a Trace, &[bool]),
+        run: Run,
+        weights: Store,
+        rooms: &[(usize, Tensor)],
+    ) -> Result<Self> {
         let (whole, again) = (matches!(run, Run::Whole), matches!(run, Run::Second(_)));
         let spares_weights = whole && !weights.values.is_empty() && trace.fetches_weights();
         let mut stores = [if let Run::Second(kept) = run { kept } else { Store::default() }, weights];
@@ -61,7 +68,11 @@ impl<'a> Pass<'a> {
             (0..kept.len()).filter(|&value| !again && !present[value] && (kept[value] || value == trace.result))
         {
             let store = &mut stores[usize::from(trace.values[value].of_weights)];
-            store.values[value] = Some(trace.values[value].form.allocate(device)?);
+            let form = &trace.values[value].form;
+            store.values[value] = Some(match rooms.iter().find(|(owner, _)| *owner == value) {
+                Some((_, room)) => form.place(device, room)?,
+                None => form.allocate(device)?,
+            });
         }
         Ok(Self {
             trace,

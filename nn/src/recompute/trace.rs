@@ -14,6 +14,8 @@ const ATTENTION: f64 = 610e12;
 pub const BANDWIDTH: f64 = 2700e9;
 const NETWORK: f64 = 50e9;
 const LAUNCH_SECONDS: f64 = 3e-6;
+/// Tensors that are placed in given memory start at multiples of this many bytes, as those that are allocated do.
+const ALIGNMENT: u64 = 256;
 
 /// Values and ops are numbered in the order in which the forward pass comes to them.
 #[derive(Debug, Default)]
@@ -24,6 +26,8 @@ pub struct Trace {
     pub(super) result: usize,
     /// About how long the backward pass takes.
     pub(super) backward_seconds: f64,
+    /// Those of the gradients in whose place it may keep values.
+    pub(crate) lendable_bytes: u64,
 }
 
 /// One allocation.
@@ -56,11 +60,28 @@ pub(crate) struct Form {
     dtype: DType,
     shape: Vec<usize>,
     quantization: Option<(Format, Scaling)>,
+    /// The bytes of its elements, and of its scales.
+    spans: [u64; 2],
 }
 
 impl Form {
     pub fn of(tensor: &Tensor) -> Self {
-        Self { dtype: tensor.dtype(), shape: tensor.shape(), quantization: tensor.quantization() }
+        let spans = [tensor.view().span(), tensor.view().scale_span()];
+        Self { dtype: tensor.dtype(), shape: tensor.shape(), quantization: tensor.quantization(), spans }
+    }
+
+    /// The bytes that it takes to [place](Self::place) it.
+    pub fn room(&self) -> u64 {
+        self.spans.iter().map(|span| span.next_multiple_of(ALIGNMENT)).sum()
+    }
+
+    /// Such a tensor in the bytes of a `room`, with its scales last.
+    pub fn place(&self, device: &Device, room: &Tensor) -> fp8_host::Result<Tensor> {
+        let part = |start: u64, bytes: u64| room.slice(0, start as usize..(start + bytes) as usize);
+        let elements = part(0, self.spans[0])?;
+        let Some((format, scaling)) = self.quantization else { return elements.reinterpret(self.dtype, &self.shape) };
+        let scales = part(self.spans[0].next_multiple_of(ALIGNMENT), self.spans[1])?;
+        device.quantized_in(&elements, &scales, format, &self.shape, scaling)
     }
 
     pub fn allocate(&self, device: &Device) -> fp8_host::Result<Tensor> {

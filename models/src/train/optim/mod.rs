@@ -9,7 +9,7 @@ mod newton_schulz;
 mod pieces;
 mod schedule;
 
-use fp8_core::abi::AdamW;
+use fp8_core::abi::{AdamW, Cast};
 use fp8_host::Tensor;
 use fp8_nn::context::Replica;
 use fp8_nn::params::{OptimizerGroup, ParamStore, Placement, Segment};
@@ -55,7 +55,7 @@ pub(crate) struct Optimizer {
 /// What an update is given, on the device.
 #[derive(Clone, Copy)]
 pub(crate) struct Update<'a> {
-    /// Muon leaves anything in them.
+    /// Muon leaves anything in them. Master weights that are offloaded leave their copy there.
     pub gradients: &'a Tensor,
     /// See [`Optimizer::scalars`].
     pub scalars: &'a Tensor,
@@ -105,7 +105,8 @@ impl Optimizer {
                 .decay(self.decay_of(piece))
                 .clip(clip)
                 .first_index(piece.logical as u64);
-            Ok(replica.stream.run(op)?)
+            replica.stream.run(op)?;
+            leave_copy(replica, weights, gradients)
         })?;
         self.muon.iter().try_for_each(|muon| muon.update(replica, self, update))
     }
@@ -113,4 +114,12 @@ impl Optimizer {
     fn decay_of(&self, piece: &Segment) -> f64 {
         if piece.group == OptimizerGroup::Decayed { self.hyper.weight_decay } else { 0.0 }
     }
+}
+
+/// Offloaded `weights` that have just been updated stay in the place of their `gradients`, where the next step finds them.
+fn leave_copy(Replica { stream, store, .. }: &Replica, weights: &Tensor, gradients: &Tensor) -> Result<()> {
+    if store.on_host.has_weights() {
+        stream.run(Cast::new(weights, gradients))?;
+    }
+    Ok(())
 }

@@ -9,7 +9,7 @@ use fp8_nn::params::{ParamSpec, Placement};
 
 use super::newton_schulz::{NewtonSchulz, padded};
 use super::pieces::{Flat, update_in_pieces};
-use super::{Optimizer, Update};
+use super::{Optimizer, Update, leave_copy};
 use crate::error::Result;
 
 /// The root mean square of AdamW's usual update. Muon's is given the same, so the learning rate and the decay carry over.
@@ -61,7 +61,8 @@ impl Muon {
         let flats = [&replica.store.trainable, gradients].map(Flat::Whole);
         update_in_pieces(replica, &self.placement, flats, |piece, [weights, direction]| {
             let op = Sgd::new(weights, direction, scalars, sum_squares).decay(optimizer.decay_of(piece));
-            Ok(stream.run(op.first_index(piece.logical as u64))?)
+            stream.run(op.first_index(piece.logical as u64))?;
+            leave_copy(replica, weights, direction)
         })
     }
 }

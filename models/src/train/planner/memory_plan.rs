@@ -34,6 +34,8 @@ pub struct MemoryPlan {
     pub cached_weights: u64,
     /// What the blocks keep for the backward pass, their inputs included.
     pub activations: u64,
+    /// What they keep besides in the place of gradients, which counts among those.
+    pub borrowed: u64,
     /// The rest: logits, the values of the block at work, workspaces and gaps.
     pub working: u64,
     /// What lies on the host. None of it counts above.
@@ -60,6 +62,8 @@ pub struct HostPlan {
     pub peak: u64,
     /// The master weights.
     pub weights: u64,
+    /// The gradients whose place is [borrowed](MemoryPlan::borrowed).
+    pub gradients: u64,
     /// The optimizer's moments.
     pub moments: u64,
     /// What the blocks keep there for the backward pass.
@@ -126,12 +130,15 @@ impl MemoryPlan {
         let all_moments: u64 = trainer.optimizer.state(store).iter().map(|(_, state)| state.flat.view().span()).sum();
         let host_weights = if on_host.has_weights() { store.weights.view().span() } else { 0 };
         let host_moments = if on_host.has_moments() { all_moments } else { 0 };
+        let borrowed: u64 = choices.borrowed().map(|(.., bytes)| bytes.end - bytes.start).sum();
+        let host_gradients = if settings.grad_accum > 1 { borrowed } else { 0 };
         let host = HostPlan {
             room: if offload.room > 0 { offload.room } else { planner.host_room()? },
             peak: *host_bytes,
             weights: host_weights,
+            gradients: host_gradients,
             moments: host_moments,
-            activations: host_bytes.saturating_sub(host_weights + host_moments),
+            activations: host_bytes.saturating_sub(host_weights + host_gradients + host_moments),
             link_rate: if *host_bytes > 0 { planner.link_rate()? } else { None },
         };
         let (weights, moments) = (store.bytes() - host_weights, all_moments - host_moments);
@@ -145,6 +152,7 @@ impl MemoryPlan {
             moments,
             cached_weights,
             activations,
+            borrowed,
             working: peak.saturating_sub(weights + gradients + moments + cached_weights + activations),
             host,
             values: values(&choices, &fates, &store.layout),
@@ -205,7 +213,7 @@ fn add(values: &mut Vec<PlannedValue>, value: PlannedValue, block: usize, fate: 
         values.push(value);
     }
     match fate {
-        Fate::Kept => values[index].kept_in.push(block),
+        Fate::Kept | Fate::Borrowing => values[index].kept_in.push(block),
         Fate::Offloaded => values[index].offloaded_in.push(block),
         Fate::Recomputed => values[index].remade_in.push(block),
     }

@@ -14,7 +14,7 @@ use crate::Source;
 use crate::train::planner::{Effort, Planner};
 use crate::train::{Settings, State, Trainer};
 
-/// The bits of the losses, gradients, state and amaxes of three steps, which also reach the dry run's peaks exactly.
+/// The bits of the losses, gradient norms, state and amaxes of three steps, which also reach the dry run's peaks exactly.
 pub(super) fn three_steps(planner: Planner, state: State, choices: Choices) -> Vec<u32> {
     let stream = cpu().with_fusion(state == State::Fp32);
     let planner = Planner { stream: &stream, ..planner };
@@ -26,9 +26,8 @@ pub(super) fn three_steps(planner: Planner, state: State, choices: Choices) -> V
     let (batch, mut numbers) = (first_batch(&trainer), Vec::new());
     for _ in 0..3 {
         let outcome = trainer.step(&batch, 1e-2).unwrap();
-        numbers.push(outcome.loss as f32);
+        numbers.extend([outcome.loss as f32, outcome.grad_norm as f32]);
         numbers.extend(outcome.readings.iter().flatten().flat_map(|reading| reading.amax));
-        numbers.extend(read(&trainer, &trainer.gradients));
         numbers.extend(trainer.histories.fixed());
     }
     numbers.extend(read(&trainer, &trainer.model.store().trainable));

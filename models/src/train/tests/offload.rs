@@ -3,7 +3,10 @@
 //! The CPU makes each copy as late as the streams' order allows, and leaves NaNs in its target until then. So a missing wait,
 //! or memory that is used again too soon, changes the bits here.
 
+use std::collections::HashSet;
+
 use fp8_core::Recipe;
+use fp8_host::Entry;
 use fp8_nn::params::StateOnHost;
 use fp8_nn::recompute::{Choices, Fate, Offload};
 use rand::{Rng, SeedableRng};
@@ -15,8 +18,8 @@ use super::memory::three_steps;
 use super::prediction::predicting;
 use super::tuning::{adapted, frozen};
 use super::{awkward, corpus, cpu, first_batch, settings};
-use crate::train::planner::Planner;
-use crate::train::{MemoryPlan, Settings, State, Trainer};
+use crate::train::planner::{Plan, Planner};
+use crate::train::{MemoryPlan, OptimizerKind, Settings, State, Trainer};
 
 #[test]
 fn no_choice_of_what_is_offloaded_changes_a_bit() {
@@ -46,16 +49,87 @@ fn no_choice_of_what_is_offloaded_changes_a_bit() {
             // A link that takes no time has room for every value.
             let offload = Offload { state: on_host, room: u64::MAX, ..Offload::default() };
             let order = planner.offloading_order(state, offload).unwrap();
-            let (least, mut arbitrary) = (order.without(order.candidates.len()), order.without(0));
-            order.candidates.iter().for_each(|&candidate| arbitrary.set(candidate, random.random()));
+            let least = order.without(order.candidates.len());
             assert!(least.inputs().any(|(.., fate)| fate == Fate::Offloaded));
-            assert!(arbitrary.values().any(|(_, value, fate)| fate == Fate::Offloaded && !value.of_weights));
+            let mut draws = (0..10).map(|_| {
+                let mut choices = order.without(0);
+                order.candidates.iter().for_each(|&candidate| choices.set(candidate, random.random()));
+                choices
+            });
+            let offloads_a_value = |choices: &Choices| {
+                choices.values().any(|(_, value, fate)| fate == Fate::Offloaded && !value.of_weights)
+            };
+            let arbitrary = draws.find(offloads_a_value).unwrap();
             let only_state = on_host.has_weights().then(|| Choices::untraced(offload));
             for choices in [least, arbitrary].into_iter().chain(only_state) {
                 assert!(three_steps(planner, state, choices) == expected, "{recipe}, {state:?}, {on_host:?}");
             }
         }
     }
+}
+
+#[test]
+fn activations_in_the_place_of_gradients_change_no_bit() {
+    let dense = || awkward(json!({"model_type": "qwen2", "num_hidden_layers": 5, "tie_word_embeddings": true}));
+    let sparse = || awkward_experts(json!({"num_hidden_layers": 5, "num_nextn_predict_layers": 1}));
+    let cases = [
+        (dense(), Recipe::Tilewise, State::Bf16),
+        (dense(), Recipe::Delayed, State::Fp32),
+        (predicting(sparse()), Recipe::Mxfp8, State::Fp32),
+        (frozen(dense(), "layers.1,o_proj"), Recipe::Bf16, State::Fp32),
+    ];
+    let stream = cpu();
+    for &(ref source, recipe, state) in &cases {
+        for (micro_batches, on_host) in
+            [(1, StateOnHost::Nothing), (3, StateOnHost::Nothing), (2, StateOnHost::MomentsAndWeights)]
+        {
+            let settings = Settings { health_every: 2, ..settings(recipe, [7, 2, micro_batches]) };
+            let planner = Planner { stream: &stream, source, settings, validation: None };
+            // A link that is too fast takes every value, and one that is too slow no gradient.
+            let plans = [5e-9, 1e-8, 2e-8].into_iter().flat_map(|seconds_per_byte| {
+                let offload = Offload { state: on_host, room: u64::MAX, seconds_per_byte, ..Offload::default() };
+                let order = planner.offloading_order(state, offload).unwrap();
+                (0..order.candidates.len()).map(move |count| order.without(count))
+            });
+            let choices = plans.max_by_key(|choices| choices.borrowed().count()).unwrap();
+            let borrowers = HashSet::<_>::from_iter(choices.borrowed().map(|(block, ..)| block));
+            assert!(borrowers.len() >= 2, "{recipe}, {micro_batches}: {borrowers:?}");
+            let expected = three_steps(planner, state, Choices::default());
+            assert!(three_steps(planner, state, choices) == expected, "{recipe}, {micro_batches}");
+        }
+    }
+}
+
+#[test]
+fn a_step_of_one_micro_batch_borrows_before_it_recomputes_and_needs_no_host() {
+    let (source, settings) = (awkward(json!({"num_hidden_layers": 12})), settings(Recipe::Tilewise, [16, 2, 1]));
+    let plan = |memory| MemoryPlan::new(&cpu(), &source, Settings { memory, ..settings }, &mut ()).unwrap();
+    let whole = plan(None);
+    let smaller = plan(Some(whole.peak - whole.activations / 4));
+    assert!(whole.borrowed == 0 && smaller.borrowed > 0, "{smaller:?}");
+    assert_eq!((smaller.recomputed_share, smaller.host.peak), (0.0, 0));
+}
+
+#[test]
+fn offloaded_weights_are_fetched_only_for_the_update_unless_qk_clip_may_change_them() {
+    let (source, recorder) = (awkward(json!({})), cpu().dry_run());
+    let fetched_less = |qk_clip, optimizer| {
+        let settings = Settings { qk_clip, optimizer, health_every: 0, ..settings(Recipe::Tilewise, [16, 2, 2]) };
+        let planner = Planner { stream: &recorder, source: &source, settings, validation: None };
+        let offload = Offload { state: StateOnHost::MomentsAndWeights, room: u64::MAX, ..Offload::default() };
+        let mut trainer = Trainer::empty(planner, Plan::new(State::Fp32, Choices::untraced(offload))).unwrap();
+        let [first, second] = [(); 2].map(|()| {
+            recorder.device().take_timeline();
+            trainer.step(&first_batch(&trainer), 0.0).unwrap();
+            let fetched = |entry| if let Entry::Copy { bytes, to_host: false, .. } = entry { bytes } else { 0 };
+            recorder.device().take_timeline().into_iter().map(fetched).sum::<u64>()
+        });
+        first - second
+    };
+    let (_, layout) = source.config.decoder();
+    let linear_bytes: u64 = layout.linears().map(|weight| 4 * layout[weight].elements() as u64).sum();
+    assert_eq!([OptimizerKind::AdamW, OptimizerKind::Muon].map(|kind| fetched_less(0.0, kind)), [linear_bytes; 2]);
+    assert_eq!(fetched_less(100.0, OptimizerKind::Muon), 0);
 }
 
 #[test]
