@@ -86,7 +86,7 @@ pub fn run(args: &PlanArgs, console: &mut Console) -> Result<()> {
     }
     text += &table(&plan.values);
     if plan.borrowed > 0 {
-        text += &format!("\nanother {:.2} GiB of activations lie in the place of gradients", gib(plan.borrowed));
+        text += &format!("\nanother {:.2} GiB of activations borrow the place of gradients", gib(plan.borrowed));
     }
     text += &match plan.values.iter().all(|value| value.remade_in.is_empty()) {
         true => "\nnothing is recomputed".to_owned(),
@@ -180,16 +180,20 @@ fn table(values: &[PlannedValue]) -> String {
     let largest = values.iter().filter(|value| !value.of_weights).map(|value| value.bytes).max().unwrap_or(0);
     let notable: Vec<_> = values.iter().filter(|value| value.bytes >= largest / NOTABLE_SHARE).collect();
     let width = notable.iter().map(|value| value.name.len()).max().unwrap_or(0);
+    let borrows = values.iter().any(|value| !value.borrowing_in.is_empty());
     let offloads = values.iter().any(|value| !value.offloaded_in.is_empty());
-    let row = |name: &str, mib: &str, [kept, offloaded, recomputed]: [&str; 3]| {
-        let offloaded = if offloads { format!("{offloaded:<16} ") } else { String::new() };
-        format!("{name:<width$} {mib:>9}  {kept:<16} {offloaded}{recomputed}\n")
+    let row = |name: &str, mib: &str, [kept, borrowing, offloaded, recomputed]: [&str; 4]| {
+        let column = |is_shown, text| if is_shown { format!("{text:<16} ") } else { String::new() };
+        let moved = column(borrows, borrowing) + &column(offloads, offloaded);
+        format!("{name:<width$} {mib:>9}  {kept:<16} {moved}{recomputed}\n")
     };
-    let mut text = format!("\n{}", row("value", "MiB each", ["kept in layers", "offloaded in", "recomputed in"]));
+    let heads = ["kept in layers", "borrowing in", "offloaded in", "recomputed in"];
+    let mut text = format!("\n{}", row("value", "MiB each", heads));
     for value in notable {
         let mib = format!("{:.1}", value.bytes as f64 / f64::from(1 << 20));
-        text +=
-            &row(&value.name, &mib, [&ranges(&value.kept_in), &ranges(&value.offloaded_in), &ranges(&value.remade_in)]);
+        let blocks =
+            [&value.kept_in, &value.borrowing_in, &value.offloaded_in, &value.remade_in].map(|blocks| ranges(blocks));
+        text += &row(&value.name, &mib, blocks.each_ref().map(String::as_str));
     }
     text
 }

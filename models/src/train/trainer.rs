@@ -224,7 +224,9 @@ impl<'a> Trainer<'a> {
         self.is_updating = true;
         let (scalars, sum_squares) = (&self.inputs.optimizer.on_device, &results.sum_squares.on_device);
         reduce_gradients(stream, &self.model.store().placement, &self.gradients, sum_squares)?;
-        self.optimizer.update(&self.model.replica, Update { gradients: &self.gradients, scalars, sum_squares })?;
+        let leaves_weights = self.plan.choices.offload.leaves_weights;
+        self.optimizer
+            .update(&self.model.replica, Update { gradients: &self.gradients, leaves_weights, scalars, sum_squares })?;
 
         let read = stream.download::<f32>(&results.vector)?;
         let loads = self.expert_loads(&read)?;
@@ -248,7 +250,7 @@ impl<'a> Trainer<'a> {
         };
         if !outcome.was_skipped() {
             self.optimizer.updates += 1;
-            self.gradients_hold_weights = self.leaves_weights_in_gradients();
+            self.gradients_hold_weights = leaves_weights;
             self.histories.record(&amaxes);
             if let Some(bounds) = &results.logit_bounds {
                 let threshold = self.settings.qk_clip as f32;
@@ -258,11 +260,6 @@ impl<'a> Trainer<'a> {
         }
         self.is_updating = false;
         Ok(outcome)
-    }
-
-    /// QK-clip may change weights after their update.
-    pub(super) fn leaves_weights_in_gradients(&self) -> bool {
-        self.model.store().on_host.has_weights() && self.results.logit_bounds.is_none()
     }
 
     fn upload_inputs(&self, lr: f64, token_weight: f64) -> Result<()> {

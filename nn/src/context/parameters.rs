@@ -86,14 +86,15 @@ impl<'a> Parameters<'a> {
 
     /// Starts to fetch the master weights that the next run of a block's forward pass needs, which may come `again`.
     pub(crate) fn prefetch_masters(&self, block: usize, again: bool) -> Result<()> {
-        let prefetch = |weight| self.exec.prefetch_master(weight, self.nearest_master(weight)?);
+        let prefetch = |weight| self.exec.prefetch_master(weight, within_unit(self.take_master(weight)?)?);
         self.exec.passing_masters(block, again).into_iter().try_for_each(prefetch)
     }
 
-    /// Where an offloaded master weight is fetched from: the host, unless the last update has left it on the device.
-    fn nearest_master(&self, weight: Parameter) -> Result<Tensor> {
+    /// What an offloaded master weight is to be fetched from at once: the copy that the last update has left on the device,
+    /// which serves only once, or else the host's.
+    fn take_master(&self, weight: Parameter) -> Result<Option<Tensor>> {
         let on_device = self.gradients.as_ref().map_or(Ok(None), |gradients| gradients.take_weight(weight))?;
-        on_device.map_or_else(|| within_unit(self.store.share(weight)?), Ok)
+        if on_device.is_some() { Ok(on_device) } else { self.store.share(weight) }
     }
 
     /// Lets the blocks keep activations in the place of gradients, as the plan has it, in a step of so many `micro_batches`.
@@ -150,7 +151,10 @@ impl<'a> Parameters<'a> {
         }
         Ok(match self.fetched.borrow_mut().entry(parameter) {
             Entry::Occupied(share) => share.get().clone(),
-            Entry::Vacant(place) => place.insert(self.store.share_on_device(self.exec.stream(), parameter)?).clone(),
+            Entry::Vacant(place) => {
+                let share = self.take_master(parameter)?.map(|source| self.exec.fetch_lasting(source));
+                place.insert(share.transpose()?).clone()
+            }
         })
     }
 
@@ -171,7 +175,7 @@ impl<'a> Parameters<'a> {
         }
         self.exec.announce_weight(parameter, !is_gathered);
         let weight = match self.is_fetched_by_block(parameter) {
-            true => self.exec.fetch_master(parameter, self.nearest_master(parameter)?)?,
+            true => self.exec.fetch_master(parameter, within_unit(self.take_master(parameter)?)?)?,
             false => self.weight(parameter)?,
         };
         let spec = if is_gathered { spec.only_rows() } else { spec };

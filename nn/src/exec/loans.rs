@@ -3,6 +3,9 @@
 //! A block's gradients are needed in its backward pass and in the update, and activations take most room far from both. So
 //! a block may keep values in the place of the gradients of one below, its *lender*. In the first micro-batch nothing lies
 //! there yet. After that, the gradients wait on the host, and travel during backward passes, when the link has time to spare.
+//!
+//! This relies on two things. Nothing that a block's backward pass returns lies in what the block has kept. And a lender has
+//! taken the copies of its master weights, which may lie in the same place, by the end of its first forward pass.
 
 use std::collections::HashMap;
 
@@ -10,7 +13,7 @@ use fp8_core::DType;
 use fp8_host::{Pending, Result, Stream, Tensor};
 
 use crate::params::LENDER_DISTANCE;
-use crate::recompute::Choices;
+use crate::recompute::{Borrowed, Choices};
 
 const LABEL: &str = "offloaded gradients";
 
@@ -39,7 +42,7 @@ impl Loans {
         lendable: impl Fn(usize) -> Result<Tensor>,
     ) -> Result<Self> {
         let mut loans = Self::default();
-        for (block, value, bytes) in choices.borrowed() {
+        for Borrowed { block, value, bytes } in choices.borrowed() {
             let room = lendable(block)?.bytes().slice(0, bytes.start as usize..bytes.end as usize)?;
             let loan = loans.0.entry(block).or_insert_with(|| Loan::new(micro_batches));
             if micro_batches > 1 {

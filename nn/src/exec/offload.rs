@@ -134,6 +134,12 @@ impl Executor<'_> {
         Ok(weight)
     }
 
+    /// A copy on the device of any other master weight, for which later work waits.
+    pub(crate) fn fetch_lasting(&self, source: Tensor) -> Result<Tensor> {
+        let weight = self.device().tensor(source.dtype(), &source.shape())?;
+        self.start_fetch(source, &weight)?.map_or(Ok(()), Pending::wait).map(|()| weight)
+    }
+
     /// A `source` on the device is copied too, so that every step allocates alike.
     fn start_fetch(&self, source: Tensor, weight: &Tensor) -> Result<Option<Pending>> {
         match self.device().has_pinned(&source) {

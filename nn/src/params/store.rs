@@ -29,7 +29,7 @@ pub struct ParamStore {
     in_fp8: HashMap<Parameter, (Recipe, Quantization)>,
 }
 
-/// The flat buffers that lie in pinned host memory. The gradients never do, since every micro-batch adds to them.
+/// The flat buffers that lie in pinned host memory. That of the gradients never does, since every micro-batch adds to it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum StateOnHost {
     #[default]
@@ -182,7 +182,7 @@ pub(crate) struct Gradients<'a> {
     placement: &'a Placement,
     flat: &'a Tensor,
     started: Rc<RefCell<HashSet<Parameter>>>,
-    /// The linear layers whose place has a copy of their master weight, until that is taken.
+    /// The matrices whose place has a copy of their master weight, until that is taken.
     with_weights: Rc<RefCell<HashSet<Parameter>>>,
 }
 
@@ -196,9 +196,11 @@ impl<'a> Gradients<'a> {
     ) -> Result<Self> {
         let summed = if layout.tuning().lora().is_some() { 0..placement.elements() } else { placement.vectors() };
         if !summed.is_empty() {
-            stream.run(Fill::new(&flat.slice(0, summed)?))?;
+            stream.run(Fill::new(&flat.slice(0, summed.clone())?))?;
         }
-        let with_weights = layout.linears().filter(|&weight| holds_weights && layout[weight].is_trainable());
+        let with_weights = layout.parameters().filter(|&weight| {
+            holds_weights && layout[weight].is_trainable() && placement.held(weight).end <= summed.start
+        });
         Ok(Self {
             placement,
             flat,

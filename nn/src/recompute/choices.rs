@@ -19,6 +19,8 @@ pub struct Offload {
     pub seconds_per_byte: f64,
     /// The link takes a block's largest values first, and not its dearest. Those may then stay on the device.
     pub largest_first: bool,
+    /// An update leaves a copy of offloaded weights in the place of their gradients, where the next step finds it.
+    pub leaves_weights: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,6 +60,14 @@ pub(super) enum Saving {
 pub(super) struct Borrower {
     pub value: usize,
     pub start: u64,
+}
+
+/// The same for one that its block keeps.
+pub struct Borrowed {
+    pub block: usize,
+    /// Its number in the trace.
+    pub value: usize,
+    pub bytes: Range<u64>,
 }
 
 /// Which values each block keeps, and where. By default all do, on the device, and nothing has been traced.
@@ -110,15 +120,20 @@ impl Choices {
         self.leaving.get(block).into_iter().flatten().copied().filter(is_kept)
     }
 
-    /// Each value that borrows, after its block, with the bytes that it takes of those that this block may.
-    pub fn borrowed(&self) -> impl Iterator<Item = (usize, usize, Range<u64>)> {
+    /// Each value that lies in the place of gradients.
+    pub fn borrowed(&self) -> impl Iterator<Item = Borrowed> {
         self.borrowers.iter().enumerate().flat_map(move |(block, borrowers)| {
-            borrowers.iter().filter(move |borrower| self.kept[block][borrower.value]).map(
-                move |&Borrower { value, start }| {
-                    (block, value, start..start + self.traces[block].values[value].form.room())
-                },
-            )
+            let kept = borrowers.iter().filter(move |borrower| self.kept[block][borrower.value]);
+            kept.map(move |&Borrower { value, start }| {
+                let end = start + self.traces[block].values[value].form.room();
+                Borrowed { block, value, bytes: start..end }
+            })
         })
+    }
+
+    /// What all of those take.
+    pub fn borrowed_bytes(&self) -> u64 {
+        self.borrowed().map(|Borrowed { bytes, .. }| bytes.end - bytes.start).sum()
     }
 
     /// Makes a candidate's saving, or takes it back if its value is `kept`.
@@ -164,8 +179,7 @@ impl Choices {
 
     /// About how long the forward passes of a step take, with all that they recompute.
     pub fn seconds(&self, micro_batches: usize) -> f64 {
-        let of_block =
-            |(trace, kept): (&Trace, &Vec<bool>)| trace.seconds(kept, micro_batches, self.offload.seconds_per_byte);
+        let of_block = |(trace, kept): (&Trace, &Vec<bool>)| trace.seconds(kept, micro_batches, self.offload);
         self.traces.iter().zip(&self.kept).map(of_block).sum()
     }
 
@@ -177,10 +191,9 @@ impl Choices {
             trace.backward_seconds + exposed + bytes * HIDDEN_COPY
         };
         let of_a_micro_batch: f64 = self.traces.iter().enumerate().map(of_block).sum();
-        let displaced: u64 = self.borrowed().map(|(.., bytes)| bytes.end - bytes.start).sum();
         self.seconds(micro_batches)
             + micro_batches as f64 * of_a_micro_batch
-            + (micro_batches - 1) as f64 * displaced as f64 * HIDDEN_COPY
+            + (micro_batches - 1) as f64 * self.borrowed_bytes() as f64 * HIDDEN_COPY
     }
 
     /// The same if the device had room for everything.

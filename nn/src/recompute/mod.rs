@@ -14,7 +14,7 @@ mod pass;
 mod trace;
 
 pub(crate) use choices::Activation;
-pub use choices::{Candidate, Choices, Fate, Offload};
+pub use choices::{Borrowed, Candidate, Choices, Fate, Offload};
 pub use order::RecomputeOrder;
 pub(crate) use pass::{Pass, Run, Store};
 pub use trace::{BANDWIDTH, Origin, Trace, Value};

@@ -23,12 +23,18 @@ impl RecomputeOrder {
     ///
     /// Of equal blocks the lowest goes first: by the time that it recomputes a value, those above have freed theirs.
     pub fn new(everything: Choices, micro_batches: usize, mut host_bytes: u64) -> Self {
-        // With one micro-batch, borrowing copies nothing, and so has the first pick.
-        let ways = if micro_batches == 1 { [to_borrow, to_offload] } else { [to_offload, to_borrow] };
         let (mut candidates, mut moving) = (Vec::new(), everything.clone());
-        for way in ways {
-            candidates.extend(way(&moving, micro_batches, &mut host_bytes));
-            candidates.iter().for_each(|&(_, candidate)| moving.set(candidate, false));
+        let mut add = |found: Vec<Priced>, choices: &mut Choices| {
+            found.iter().for_each(|&(_, candidate)| choices.set(candidate, false));
+            candidates.extend(found);
+        };
+        // With one micro-batch, borrowing copies nothing, and so has the first pick.
+        if micro_batches == 1 {
+            add(to_borrow(&moving, micro_batches, &mut host_bytes), &mut moving);
+        }
+        add(to_offload(&moving, micro_batches, &mut host_bytes), &mut moving);
+        if micro_batches > 1 {
+            add(to_borrow(&moving, micro_batches, &mut host_bytes), &mut moving);
         }
         candidates.extend((0..everything.traces.len()).flat_map(|block| descend(&moving, block, micro_batches)));
         candidates.sort_by(|a, b| a.0.total_cmp(&b.0));
@@ -47,7 +53,7 @@ impl RecomputeOrder {
 /// before it, and none is put below them. Those that are offloaded or borrow come last: they take hardly any room.
 fn descend(choices: &Choices, block: usize, micro_batches: usize) -> Vec<Priced> {
     let (trace, mut kept) = (&choices.traces[block], choices.kept[block].clone());
-    let seconds = |kept: &[bool]| trace.seconds(kept, micro_batches, choices.offload.seconds_per_byte);
+    let seconds = |kept: &[bool]| trace.seconds(kept, micro_batches, choices.offload);
     let is_moved = |value| choices.fate(block, value) != Fate::Kept;
     let (mut candidates, mut floor) = (Vec::new(), 0.0);
     loop {

@@ -4,6 +4,7 @@ use fp8_core::abi::{Access, Op};
 use fp8_core::{DType, Format, Scaling};
 use fp8_host::{Arithmetic, Device, Tensor};
 
+use super::Offload;
 use crate::params::Parameter;
 use crate::quant::OperandId;
 
@@ -215,9 +216,10 @@ impl Trace {
     }
 
     /// About how long the forward passes of a step take, if the block keeps these values.
-    pub(super) fn seconds(&self, kept: &[bool], micro_batches: usize, seconds_per_byte: f64) -> f64 {
-        let of = |work| self.seconds_of(&work, seconds_per_byte);
-        let first = of(self.first_run(kept, &vec![false; kept.len()]));
+    pub(super) fn seconds(&self, kept: &[bool], micro_batches: usize, offload: Offload) -> f64 {
+        let of = |work| self.seconds_of(&work, offload.seconds_per_byte);
+        let first_fetch = if offload.leaves_weights { 0.0 } else { offload.seconds_per_byte };
+        let first = self.seconds_of(&self.first_run(kept, &vec![false; kept.len()]), first_fetch);
         let later = of(self.first_run(kept, &self.cached(kept)));
         first + (micro_batches - 1) as f64 * later + micro_batches as f64 * of(self.second_run(kept))
     }

@@ -206,6 +206,8 @@ fn ranks_that_offload_compute_save_and_resume_the_same_bits() {
     for (experiment, mesh) in [
         (Experiment::new("sparse.json", Recipe::Tensorwise), fsdp(2)),
         (Experiment::new("deep-llama.json", Recipe::Tilewise), mixed(2, [2, 1, 1])),
+        (Experiment::new("deep-llama.json", Recipe::Tilewise).with_muon(), mixed(2, [1, 2, 1])),
+        (Experiment::new("dense.json", Recipe::Tilewise), DDP),
         (Experiment::new("dense.json", Recipe::Tilewise).with_muon().with_qk_clip(), fsdp(2)),
     ] {
         let model = experiment.model;

@@ -10,7 +10,7 @@ mod pieces;
 mod schedule;
 
 use fp8_core::abi::{AdamW, Cast};
-use fp8_host::Tensor;
+use fp8_host::{Stream, Tensor};
 use fp8_nn::context::Replica;
 use fp8_nn::params::{OptimizerGroup, ParamStore, Placement, Segment};
 pub use kind::OptimizerKind;
@@ -55,12 +55,24 @@ pub(crate) struct Optimizer {
 /// What an update is given, on the device.
 #[derive(Clone, Copy)]
 pub(crate) struct Update<'a> {
-    /// Muon leaves anything in them. Master weights that are offloaded leave their copy there.
+    /// Muon leaves anything in them.
     pub gradients: &'a Tensor,
+    /// Whether they are to end as a copy of the weights.
+    pub leaves_weights: bool,
     /// See [`Optimizer::scalars`].
     pub scalars: &'a Tensor,
     /// Of the gradients of all ranks.
     pub sum_squares: &'a Tensor,
+}
+
+impl Update<'_> {
+    /// Offloaded `weights` that have just been updated stay in the place of their `gradients`, where the next step finds them.
+    fn leave_copy(self, stream: &Stream, weights: &Tensor, gradients: &Tensor) -> Result<()> {
+        if self.leaves_weights {
+            stream.run(Cast::new(weights, gradients))?;
+        }
+        Ok(())
+    }
 }
 
 impl Optimizer {
@@ -106,7 +118,7 @@ impl Optimizer {
                 .clip(clip)
                 .first_index(piece.logical as u64);
             replica.stream.run(op)?;
-            leave_copy(replica, weights, gradients)
+            update.leave_copy(&replica.stream, weights, gradients)
         })?;
         self.muon.iter().try_for_each(|muon| muon.update(replica, self, update))
     }
@@ -114,12 +126,4 @@ impl Optimizer {
     fn decay_of(&self, piece: &Segment) -> f64 {
         if piece.group == OptimizerGroup::Decayed { self.hyper.weight_decay } else { 0.0 }
     }
-}
-
-/// Offloaded `weights` that have just been updated stay in the place of their `gradients`, where the next step finds them.
-fn leave_copy(Replica { stream, store, .. }: &Replica, weights: &Tensor, gradients: &Tensor) -> Result<()> {
-    if store.on_host.has_weights() {
-        stream.run(Cast::new(weights, gradients))?;
-    }
-    Ok(())
 }

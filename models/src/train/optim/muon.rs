@@ -9,7 +9,7 @@ use fp8_nn::params::{ParamSpec, Placement};
 
 use super::newton_schulz::{NewtonSchulz, padded};
 use super::pieces::{Flat, update_in_pieces};
-use super::{Optimizer, Update, leave_copy};
+use super::{Optimizer, Update};
 use crate::error::Result;
 
 /// The root mean square of AdamW's usual update. Muon's is given the same, so the learning rate and the decay carry over.
@@ -43,7 +43,8 @@ impl Muon {
     }
 
     pub fn update(&self, replica: &Replica, optimizer: &Optimizer, update: Update) -> Result<()> {
-        let (stream, hyper, Update { gradients, scalars, sum_squares }) = (&replica.stream, &optimizer.hyper, update);
+        let (stream, hyper, Update { gradients, scalars, sum_squares, .. }) =
+            (&replica.stream, &optimizer.hyper, update);
         let flats = [gradients, &optimizer.first_moments].map(Flat::Whole);
         update_in_pieces(replica, &self.placement, flats, |piece, [gradients, momentum]| {
             let op = Nesterov::new(gradients, momentum, scalars, sum_squares).beta(hyper.momentum);
@@ -62,7 +63,7 @@ impl Muon {
         update_in_pieces(replica, &self.placement, flats, |piece, [weights, direction]| {
             let op = Sgd::new(weights, direction, scalars, sum_squares).decay(optimizer.decay_of(piece));
             stream.run(op.first_index(piece.logical as u64))?;
-            leave_copy(replica, weights, direction)
+            update.leave_copy(stream, weights, direction)
         })
     }
 }

@@ -84,6 +84,8 @@ pub struct PlannedValue {
     pub bytes: u64,
     /// The blocks that keep it.
     pub kept_in: Vec<usize>,
+    /// The blocks that keep it in the place of gradients.
+    pub borrowing_in: Vec<usize>,
     /// The blocks that offload it.
     pub offloaded_in: Vec<usize>,
     /// The blocks that recompute it.
@@ -130,7 +132,7 @@ impl MemoryPlan {
         let all_moments: u64 = trainer.optimizer.state(store).iter().map(|(_, state)| state.flat.view().span()).sum();
         let host_weights = if on_host.has_weights() { store.weights.view().span() } else { 0 };
         let host_moments = if on_host.has_moments() { all_moments } else { 0 };
-        let borrowed: u64 = choices.borrowed().map(|(.., bytes)| bytes.end - bytes.start).sum();
+        let borrowed = choices.borrowed_bytes();
         let host_gradients = if settings.grad_accum > 1 { borrowed } else { 0 };
         let host = HostPlan {
             room: if offload.room > 0 { offload.room } else { planner.host_room()? },
@@ -204,8 +206,9 @@ fn values(choices: &Choices, fates: &[(usize, &Value, Fate)], layout: &Layout) -
 /// Notes the `fate` of a `value` in a `block`, under the first such kind that this block does not have yet.
 fn add(values: &mut Vec<PlannedValue>, value: PlannedValue, block: usize, fate: Fate) {
     let is_the_same = |other: &PlannedValue| {
-        let has_it =
-            [&other.kept_in, &other.offloaded_in, &other.remade_in].map(|blocks| blocks.last()).contains(&Some(&block));
+        let has_it = [&other.kept_in, &other.borrowing_in, &other.offloaded_in, &other.remade_in]
+            .map(|blocks| blocks.last())
+            .contains(&Some(&block));
         other.name == value.name && other.bytes == value.bytes && !has_it
     };
     let index = values.iter().position(is_the_same).unwrap_or(values.len());
@@ -213,7 +216,8 @@ fn add(values: &mut Vec<PlannedValue>, value: PlannedValue, block: usize, fate: 
         values.push(value);
     }
     match fate {
-        Fate::Kept | Fate::Borrowing => values[index].kept_in.push(block),
+        Fate::Kept => values[index].kept_in.push(block),
+        Fate::Borrowing => values[index].borrowing_in.push(block),
         Fate::Offloaded => values[index].offloaded_in.push(block),
         Fate::Recomputed => values[index].remade_in.push(block),
     }
@@ -221,7 +225,15 @@ fn add(values: &mut Vec<PlannedValue>, value: PlannedValue, block: usize, fate: 
 
 impl PlannedValue {
     fn new(name: String, of_weights: bool, bytes: u64) -> Self {
-        Self { name, of_weights, bytes, kept_in: Vec::new(), offloaded_in: Vec::new(), remade_in: Vec::new() }
+        Self {
+            name,
+            of_weights,
+            bytes,
+            kept_in: Vec::new(),
+            borrowing_in: Vec::new(),
+            offloaded_in: Vec::new(),
+            remade_in: Vec::new(),
+        }
     }
 }
 

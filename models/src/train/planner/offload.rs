@@ -83,7 +83,7 @@ impl Planner<'_, '_> {
             if best.is_ok() && on_host.has_moments() && state_bytes < self.room()? / SMALLEST_STATE {
                 continue;
             }
-            let offload = Offload { state: on_host, room, ..link };
+            let offload = self.offload(on_host, room, link);
             match (self.fit_offloading(Effort::Exact, state, offload)?, &mut best) {
                 (Ok(plan), _) => {
                     let (plan, [planned, fastest]) = self.with_the_better_packing(plan)?;
@@ -97,6 +97,11 @@ impl Planner<'_, '_> {
             }
         }
         Ok(best)
+    }
+
+    /// With so much of the `state` on the host, and `room` to pin. QK-clip may change weights after their update.
+    pub fn offload(self, state: StateOnHost, room: u64, link: Offload) -> Offload {
+        Offload { state, room, leaves_weights: state.has_weights() && self.settings.qk_clip == 0.0, ..link }
     }
 
     /// The `plan`, or the one that offloads the largest values first if that is faster, with its [`Self::step_seconds`].
@@ -232,8 +237,7 @@ impl Planner<'_, '_> {
         for on_host in StateOnHost::ALL {
             // The shares of ranks are not quite even.
             let enough = self.state_bytes_on_host(state, on_host) * 65 / 64 + inputs;
-            if enough > room
-                && self.fit_offloading(Effort::Exact, state, Offload { state: on_host, room: enough, ..link })?.is_ok()
+            if enough > room && self.fit_offloading(Effort::Exact, state, self.offload(on_host, enough, link))?.is_ok()
             {
                 let limit = match given == Some(room) {
                     true => format!("{HOST_MEMORY} allows {}", gib(room)),

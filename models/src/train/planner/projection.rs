@@ -98,7 +98,7 @@ impl Planner<'_, '_> {
             let stream = &self.on_stage(stage);
             let mut trainer = Trainer::empty(Planner { stream, ..self }, Plan::new(plan.state, plan.choices.clone()))?;
             trainer.sampler = Sampler::after(0, 0);
-            trainer.gradients_hold_weights = trainer.leaves_weights_in_gradients();
+            trainer.gradients_hold_weights = plan.choices.offload.leaves_weights;
             stream.device().take_timeline();
             trainer.step(&self.blank_batch(0), 0.0).map(|_| stream.device().take_timeline())
         };

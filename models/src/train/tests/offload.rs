@@ -47,7 +47,7 @@ fn no_choice_of_what_is_offloaded_changes_a_bit() {
         let expected = three_steps(planner, state, Choices::default());
         for on_host in StateOnHost::ALL {
             // A link that takes no time has room for every value.
-            let offload = Offload { state: on_host, room: u64::MAX, ..Offload::default() };
+            let offload = planner.offload(on_host, u64::MAX, Offload::default());
             let order = planner.offloading_order(state, offload).unwrap();
             let least = order.without(order.candidates.len());
             assert!(least.inputs().any(|(.., fate)| fate == Fate::Offloaded));
@@ -87,12 +87,12 @@ fn activations_in_the_place_of_gradients_change_no_bit() {
             let planner = Planner { stream: &stream, source, settings, validation: None };
             // A link that is too fast takes every value, and one that is too slow no gradient.
             let plans = [5e-9, 1e-8, 2e-8].into_iter().flat_map(|seconds_per_byte| {
-                let offload = Offload { state: on_host, room: u64::MAX, seconds_per_byte, ..Offload::default() };
+                let offload = planner.offload(on_host, u64::MAX, Offload { seconds_per_byte, ..Offload::default() });
                 let order = planner.offloading_order(state, offload).unwrap();
                 (0..order.candidates.len()).map(move |count| order.without(count))
             });
             let choices = plans.max_by_key(|choices| choices.borrowed().count()).unwrap();
-            let borrowers = HashSet::<_>::from_iter(choices.borrowed().map(|(block, ..)| block));
+            let borrowers = HashSet::<_>::from_iter(choices.borrowed().map(|value| value.block));
             assert!(borrowers.len() >= 2, "{recipe}, {micro_batches}: {borrowers:?}");
             let expected = three_steps(planner, state, Choices::default());
             assert!(three_steps(planner, state, choices) == expected, "{recipe}, {micro_batches}");
@@ -111,12 +111,12 @@ fn a_step_of_one_micro_batch_borrows_before_it_recomputes_and_needs_no_host() {
 }
 
 #[test]
-fn offloaded_weights_are_fetched_only_for_the_update_unless_qk_clip_may_change_them() {
+fn offloaded_matrices_are_fetched_only_for_the_update_unless_qk_clip_may_change_them() {
     let (source, recorder) = (awkward(json!({})), cpu().dry_run());
     let fetched_less = |qk_clip, optimizer| {
         let settings = Settings { qk_clip, optimizer, health_every: 0, ..settings(Recipe::Tilewise, [16, 2, 2]) };
         let planner = Planner { stream: &recorder, source: &source, settings, validation: None };
-        let offload = Offload { state: StateOnHost::MomentsAndWeights, room: u64::MAX, ..Offload::default() };
+        let offload = planner.offload(StateOnHost::MomentsAndWeights, u64::MAX, Offload::default());
         let mut trainer = Trainer::empty(planner, Plan::new(State::Fp32, Choices::untraced(offload))).unwrap();
         let [first, second] = [(); 2].map(|()| {
             recorder.device().take_timeline();
@@ -127,8 +127,9 @@ fn offloaded_weights_are_fetched_only_for_the_update_unless_qk_clip_may_change_t
         first - second
     };
     let (_, layout) = source.config.decoder();
-    let linear_bytes: u64 = layout.linears().map(|weight| 4 * layout[weight].elements() as u64).sum();
-    assert_eq!([OptimizerKind::AdamW, OptimizerKind::Muon].map(|kind| fetched_less(0.0, kind)), [linear_bytes; 2]);
+    let matrices = layout.parameters().map(|weight| &layout[weight]).filter(|spec| spec.shape.len() > 1);
+    let bytes: u64 = matrices.map(|spec| 4 * spec.elements() as u64).sum();
+    assert_eq!([OptimizerKind::AdamW, OptimizerKind::Muon].map(|kind| fetched_less(0.0, kind)), [bytes; 2]);
     assert_eq!(fetched_less(100.0, OptimizerKind::Muon), 0);
 }
 

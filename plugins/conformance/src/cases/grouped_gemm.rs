@@ -30,8 +30,8 @@ pub fn add(list: &mut List) {
             list.push(name("input_gradient"), large, move |rig| {
                 layer.by_token(rig, recipe.products().input_gradient, true)
             });
-            let sums = [(DType::BF16, true), (DType::F32, true), (DType::BF16, false)];
-            for (dtype, accumulate) in sums.into_iter().take(if groups == Groups::UNEVEN { 3 } else { 1 }) {
+            let sums = [(DType::BF16, true), (DType::F32, true), (DType::BF16, false), (DType::F32, false)];
+            for (dtype, accumulate) in sums.into_iter().take(if groups == Groups::UNEVEN { sums.len() } else { 1 }) {
                 let suffix = if accumulate { "/accumulate" } else { "" };
                 list.push(format!("{}/{dtype}{suffix}", name("weight_gradient")), large, move |rig| {
                     layer.over_tokens(rig, dtype, accumulate)
