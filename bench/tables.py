@@ -186,7 +186,8 @@ def attention() -> str:
 
 def producers() -> str:
     timed = ((name.removeprefix("fp8/"), row) for name, row in rows("kernels").items() if "gb_per_s" in row)
-    lines = ([f"`{name}`", f"{row['seconds'] * 1e6:,.0f}", f"{row['gb_per_s']:,.0f}"] for name, row in timed)
+    quantizers = ((name, row) for name, row in timed if "/tilewise/" in name)
+    lines = ([f"`{name}`", f"{row['seconds'] * 1e6:,.0f}", f"{row['gb_per_s']:,.0f}"] for name, row in quantizers)
     return table(["With both quantized copies", "us", "GB/s"], lines)
 
 
