@@ -4,8 +4,8 @@
 // scale blocks of 1x128, and the thread block one of 128x128. The arithmetic is that of the portable kernels, and so are the
 // bits.
 //
-// Hopper's scales are f32, of those two shapes. Those of sm_100 are TILED, and either copy may have *strips* of 128 or of
-// MX's 32 values. Without a TRANSPOSED_STRIP, the transposed copy has one scale for the tile.
+// Hopper's scales are f32, of those two shapes, and powers of two unless the ROWS are FREE. Those of sm_100 are TILED, and
+// either copy may have *strips* of 128 or of MX's 32 values. Without a TRANSPOSED_STRIP, the transposed copy has one scale for the tile.
 
 constexpr bool TILED_OUTPUTS = JOINT;
 constexpr int AMAX_WORDS = TRANSPOSED_STRIP ? 64 : 1;  // What each warp tells the others.
@@ -58,7 +58,8 @@ template <int WARPS, int SLOTS> struct Epilogue {
 
   // `portable::scale_for` without its branch, which would keep the assembler from filling the wait for an amax with other work.
   // A mantissa above LARGEST's carries into the exponent. What is `stored` of a TILED scale is its byte.
-  template <int STRIP = 128> DEVICE static portable::Scale scale_for(u32 amax) {
+  template <int STRIP = 128, bool FREE = false> DEVICE static portable::Scale scale_for(u32 amax) {
+    if constexpr (FREE) return portable::scale_for<portable::E4M3FN, portable::ANY>(amax);
     using portable::to_bits, portable::greater;
     constexpr bool MX = STRIP == 32;
     constexpr u32 MANTISSA = 0x7FFFFF, ONE = 127 << 23;
@@ -90,11 +91,11 @@ template <int WARPS, int SLOTS> struct Epilogue {
     __syncwarp();
   }
 
-  template <int STRIP> DEVICE void quantize_rows(const Rounded& values, int slot, const Scales& scales, int column) const {
+  template <int STRIP, bool FREE = false> DEVICE void quantize_rows(const Rounded& values, int slot, const Scales& scales, int column) const {
     u32 stored[2] = {};
     UNROLLED for (int first = 0; first < 128; first += STRIP) {
       const u32 amaxes = values.amaxes(first, STRIP);
-      const portable::Scale upper = scale_for<STRIP>(amaxes << 16), lower = scale_for<STRIP>(amaxes & 0xFFFF0000);
+      const portable::Scale upper = scale_for<STRIP, FREE>(amaxes << 16), lower = scale_for<STRIP, FREE>(amaxes & 0xFFFF0000);
       UNROLLED for (int i = first / 8; i < (first + STRIP) / 8; ++i) {
         u8* const at = swizzled(slots[warp][slot], lane / 4, i / 2) + i % 2 * 8 + lane % 4 * 2;
         *(portable::u16*)at = values.bytes(i, 0, upper.multiplier, upper.multiplier);
@@ -184,7 +185,7 @@ template <int WARPS, int SLOTS> struct Epilogue {
       send(0, SLOTS, p.plain, row(), left, 64);
     }
     if (ROWS || TRANSPOSED) claim_slots<INPUT_COPY && !PLAIN && !TRANSPOSED>();  // The rows alone need only the first.
-    if (ROWS) quantize_rows<ROWS_STRIP>(result, 0, p.rows_scales, left), send(0, 1, p.rows, row(), left, 0);
+    if (ROWS) quantize_rows<ROWS_STRIP, ROWS_FREE>(result, 0, p.rows_scales, left), send(0, 1, p.rows, row(), left, 0);
     if (TRANSPOSED) quantize_transposed(result), send(SLOTS - 1, 1, p.transposed, left + warp * 16, top, 0);
   }
 };

@@ -44,7 +44,8 @@ pub(crate) fn gemms(recipe: Recipe, layout: ScaleLayout) -> Vec<Gemm<View>> {
 /// alone.
 pub(crate) fn gemms_with_swiglu(recipe: Recipe, layout: ScaleLayout) -> Vec<Gemm<View>> {
     let [dense, _, grouped, ..] = gemms(recipe, layout)[..] else { unreachable!() };
-    let (all, half) = (recipe.products(), |shape| View::packed(Buffer(0), 0, DType::BF16, shape));
+    let all = if layout == ScaleLayout::TILED { recipe.products() } else { recipe.products_with_free_scales() };
+    let half = |shape| View::packed(Buffer(0), 0, DType::BF16, shape);
     let quantized = |shape, how: Quantization| {
         let mut view = View::packed(Buffer(0), 0, how.role.format(Flavor::OCP).dtype(), shape);
         (view.scales.scaling, view.scales.layout) = (how.scaling, layout.of(how.scaling));

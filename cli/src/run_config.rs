@@ -33,8 +33,12 @@ const HEADING: &str = "# To repeat this run: fp8 train --config THIS_FILE --out 
 /// A default that changes results needs a new version, and a step in [`migrate`].
 const VERSION: i64 = 2;
 /// What a run was trained with if its config has no version and lacks the key.
-static IMPLIED_BY_VERSION_1: [(&str, Value); 3] =
-    [("aux_loss", Value::Float(0.0)), ("fp8_swiglu_input", Value::Boolean(false)), ("bf16_head", Value::Boolean(true))];
+static IMPLIED_BY_VERSION_1: [(&str, Value); 4] = [
+    ("aux_loss", Value::Float(0.0)),
+    ("fp8_swiglu_input", Value::Boolean(false)),
+    ("bf16_head", Value::Boolean(true)),
+    ("power_of_two_scales", Value::Boolean(true)),
+];
 
 /// Defaults are spelled out and paths are absolute, so that it means the same from any folder and in any release.
 #[derive(Clone)]

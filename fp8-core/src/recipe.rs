@@ -140,6 +140,18 @@ impl Recipe {
         Products { forward, input_gradient, weight_gradient }
     }
 
+    /// The same, but that `Tilewise` scales the input of its forward GEMM by [`ScaleRule::ANY`].
+    ///
+    /// That keeps each block's largest value exact. In a pretrained model it is often an outlier, whose rounding would be
+    /// most of the GEMM's error. It is for devices that do not [apply scales](crate::abi::DeviceInfo::applies_scales).
+    pub const fn products_with_free_scales(self) -> Products {
+        let mut products = self.products();
+        if let (Self::Tilewise, Some(forward)) = (self, &mut products.forward) {
+            forward.a.scaling.rule = ScaleRule::ANY;
+        }
+        products
+    }
+
     /// Whether any GEMM is in FP8.
     pub const fn is_fp8(self) -> bool {
         self.products().forward.is_some()

@@ -1,6 +1,7 @@
 //! Looking up recipes, architectures and cards by the names that users and drivers give.
 
-use fp8_core::{Architecture, Flavor, Peaks, Recipe, Unit};
+use fp8_core::abi::{DeviceInfo, Name};
+use fp8_core::{Architecture, Flavor, Peaks, Recipe, ScaleLayout, ScaleRule, Unit};
 
 #[test]
 fn recipe_names_ignore_case_and_dashes() {
@@ -18,6 +19,29 @@ fn only_forward_gemms_without_blocks_accumulate_fast() {
             assert_eq!(forward.fast_accumulation, [Unit::TENSOR, Unit::ROW].contains(&forward.a.scaling.unit));
         }
     }
+}
+
+#[test]
+fn only_the_forward_input_of_tilewise_has_free_scales() {
+    for &recipe in Recipe::ALL {
+        let mut expected = recipe.products();
+        if recipe == Recipe::Tilewise {
+            expected.forward.as_mut().unwrap().a.scaling.rule = ScaleRule::ANY;
+        }
+        assert_eq!(recipe.products_with_free_scales(), expected, "{recipe}");
+    }
+}
+
+#[test]
+fn blackwell_and_mi350_apply_scales() {
+    let applies = |architecture, scale_layout| {
+        let mut info = DeviceInfo::default();
+        (info.architecture, info.scale_layout) = (Name::new(architecture), scale_layout);
+        info.applies_scales()
+    };
+    assert!(applies("sm_100", ScaleLayout::TILED) && applies("a chip to come", ScaleLayout::TILED));
+    assert!(applies("gfx950:sramecc+:xnack-", ScaleLayout::ALIGNED));
+    assert!(!["sm_89", "sm_90", "gfx942", "x86_64"].into_iter().any(|name| applies(name, ScaleLayout::ALIGNED)));
 }
 
 #[test]

@@ -84,7 +84,8 @@ impl<'a> Model<'a> {
         mesh: Mesh,
     ) -> Result<Self> {
         let (decoder, layout) = source.config.decoder();
-        let precision = Precision { recipe, in_bf16: selection::chosen(&decoder, &layout, &source.config.bf16_layers) };
+        let in_bf16 = selection::chosen(&decoder, &layout, &source.config.bf16_layers);
+        let precision = Precision { recipe, in_bf16, free_scales: !stream.device().info().applies_scales() };
         let published = source.checkpoint.as_ref().filter(|_| source.lora().is_some());
         let has_free_scales = published.map_or(Ok(false), Checkpoint::has_free_scales)?;
         let base = BaseFormat { recipe, in_bf16: &precision.in_bf16, has_free_scales };

@@ -101,8 +101,8 @@ def describe_quantized(
 ) -> tuple:
     """A quantized matrix or stack, of which only the rows are padded.
 
-    A quantization spec is 1 for E5M2 or else 0, the rows and columns of a scale block, and the ABI's rule. `scales` lie row by row. Without
-    them, the scales follow the codes in their tensor, in the device's order.
+    A quantization spec is 1 for E5M2 or else 0, the rows and columns of a scale block, and the ABI's rule, or 0 for the one
+    that suits the device. `scales` lie row by row. Without them, the scales follow the codes in their tensor, in the device's order.
     """
     if scales is None:
         return codes.data_ptr(), shape, spec, 0, codes.nbytes

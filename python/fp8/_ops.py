@@ -26,8 +26,8 @@ from fp8._device import (
 # The specs, as `describe_quantized` has them, of which number 0 leaves an operand as it is. Then, without groups and
 # with them, each recipe's three GEMMs: the specs of both operands, and whether it may accumulate fast.
 SPECS, DENSE, GROUPED = json.loads(_native.recipes())
-# How SwiGLU's input is kept for the backward pass: 1x128 in E4M3.
-_KEPT_INPUT = SPECS[DENSE["tilewise"][0][0]]
+# How SwiGLU's input is kept for the backward pass: 1x128 in E4M3, with powers of two.
+_KEPT_INPUT = SPECS[DENSE["blockwise"][0][0]]
 _TAGS = (torch.Tag.pt2_compliant_tag, *([] if ALLOWS_GRAPHS else [torch.Tag.cudagraph_unsafe]))
 
 

@@ -3,12 +3,13 @@
 use std::ptr::null_mut;
 
 use fp8_core::abi::{Buffer, MAX_RANK, Scales, View};
-use fp8_core::{DType, Role, ScaleLayout, Scaling};
+use fp8_core::{DType, Role, ScaleLayout, ScaleRule, Scaling};
 use fp8_host::{Device, Stream, Tensor};
 use fp8_sdk::{Error, Result};
 use pyo3_ffi::{Py_None, PyLong_AsUnsignedLongLong, PyObject, PyTuple_GetItem, PyTuple_Size};
 
 use crate::parse;
+use crate::recipes::BY_DEVICE;
 
 /// Reads the arguments of an op: a stream, a tuple of `N` tensors or `None`s, and maybe a flag.
 ///
@@ -60,6 +61,9 @@ unsafe fn quantized(item: *mut PyObject, device: &Device) -> Result<View> {
         parse!(item, c"KO(pIII)KK", codes, shape, wide, unit.rows, unit.columns, rule.0, dense, room);
         axes(shape)
     };
+    if scaling.rule == BY_DEVICE {
+        scaling.rule = if device.info().applies_scales() { ScaleRule::POWER_OF_TWO } else { ScaleRule::ANY };
+    }
     let dtype = if wide != 0 { Role::E5M2 } else { Role::E4M3 }.format(device.info().flavor).dtype();
     let mut view = View::packed(Buffer(codes), 0, dtype, &shape[..rank]);
     let (start, layout, room) = match dense {

@@ -1,6 +1,10 @@
 //! The table of recipes, for `fp8/_ops.py`.
 
-use fp8_core::{Product, Quantization, Recipe, Role, Scaling};
+use fp8_core::{Product, Quantization, Recipe, Role, ScaleRule, Scaling};
+
+/// The rule in a spec whose scales are free, unless the device applies them and so needs powers of two. Tracing has no
+/// device to ask.
+pub const BY_DEVICE: ScaleRule = ScaleRule(0);
 
 /// Each spec once. The first stands for an operand that is not quantized.
 struct Specs(Vec<[u32; 4]>);
@@ -16,7 +20,12 @@ impl Specs {
     /// The forward GEMM, the input's gradient and the weight's, for each recipe that is FP8 and keeps no history.
     fn recipes(&mut self, grouped: bool) -> String {
         let entry = |recipe: &Recipe| {
-            let gemms = if grouped { recipe.products().grouped() } else { recipe.products() };
+            let mut gemms = if grouped { recipe.products().grouped() } else { recipe.products() };
+            if let Some(forward) = &mut gemms.forward
+                && recipe.products_with_free_scales() != recipe.products()
+            {
+                forward.a.scaling.rule = BY_DEVICE;
+            }
             let [forward, input, weight] =
                 [gemms.forward, gemms.input_gradient, gemms.weight_gradient].map(|gemm| self.matmul(gemm));
             format!(r#""{recipe}": [{forward}, {input}, {weight}]"#)

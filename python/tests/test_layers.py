@@ -69,6 +69,15 @@ def test_any_shape_is_near_the_exact_gemm(recipe, shape):
     assert_close(results(lambda: fp8.linear(x, w, recipe=recipe), x, w), results(lambda: x @ w.T, x, w), 0.08)
 
 
+def test_an_outlier_is_not_rounded_by_default():
+    if torch.get_default_device().type != "cpu":
+        pytest.skip("some GPUs take only powers of two as scales")
+    x, w = torch.zeros(1, 128), torch.eye(128)
+    x[0, :2] = torch.tensor([1000.0, 1.0])
+    assert fp8.linear(x, w)[0, 0].item() == pytest.approx(1000, rel=1e-6)
+    assert fp8.linear(x, w, recipe="blockwise")[0, 0].item() == 1024
+
+
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("stored", ["outputs first", "inputs first"])
 def test_each_group_is_a_linear_layer(recipe, stored):

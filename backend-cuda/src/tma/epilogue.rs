@@ -22,7 +22,7 @@ impl Engine {
     }
 
     /// The kernel's constants.
-    pub(super) fn epilogue(self, op: &Gemm<View>) -> Result<[(&'static str, u32); 7]> {
+    pub(super) fn epilogue(self, op: &Gemm<View>) -> Result<[(&'static str, u32); 8]> {
         let Outputs { plain, rows, transposed, .. } = op.outputs;
         let [_, m, n] = op.out.as_stack();
         let fits = op.out.dtype == DType::BF16
@@ -43,6 +43,7 @@ impl Engine {
             ("PLAIN", plain.is_some().into()),
             ("ROWS", rows.is_some().into()),
             ("ROWS_STRIP", strip(rows).map_or(128, |unit| unit.columns)),
+            ("ROWS_FREE", rows.is_some_and(|rows| rows.scales.scaling.rule == ScaleRule::ANY).into()),
             ("TRANSPOSED", transposed.is_some().into()),
             ("TRANSPOSED_STRIP", strip(transposed).map_or(0, |unit| unit.columns)),
             ("INPUT_COPY", op.image.is_some().into()),
@@ -54,7 +55,14 @@ impl Engine {
             Self::Wgmma => [&[Unit::BLOCK_1X128], &[Unit::BLOCK_128X128]],
             _ => [&[Unit::BLOCK_1X128, Unit::BLOCK_1X32], &[Unit::BLOCK_128X128, Unit::BLOCK_1X128, Unit::BLOCK_1X32]],
         };
-        outputs.rows.is_none_or(|copy| self.writes(&copy, rows))
+        // Where scales are f32, those of the rows may also be free.
+        let as_powers_of_two = |mut copy: View| {
+            if self == Self::Wgmma && copy.scales.scaling.rule == ScaleRule::ANY {
+                copy.scales.scaling.rule = ScaleRule::POWER_OF_TWO;
+            }
+            copy
+        };
+        outputs.rows.is_none_or(|copy| self.writes(&as_powers_of_two(copy), rows))
             && outputs.transposed.is_none_or(|copy| self.writes(&copy, transposed))
     }
 

@@ -4,6 +4,7 @@ use core::ffi::{CStr, c_char, c_void};
 use core::fmt;
 
 use super::{Buffer, Collectives, Device, Event, Flavor, Growable, OpCode, Plan, ScaleLayout, Status, Stream, View};
+use crate::Architecture;
 
 /// Changes when something is removed or altered. A host refuses a plugin of another major version.
 pub const MAJOR: u32 = 1;
@@ -128,6 +129,14 @@ pub struct DeviceInfo {
 
 // SAFETY: `repr(C)`, starts with its size, holds only numbers.
 unsafe impl Growable for DeviceInfo {}
+
+impl DeviceInfo {
+    /// Whether its matrix units apply block scales themselves, which they do only for powers of two.
+    pub fn applies_scales(&self) -> bool {
+        self.scale_layout == ScaleLayout::TILED
+            || Architecture::find(self.architecture.as_str()).is_some_and(|architecture| architecture.mx)
+    }
+}
 
 impl Default for DeviceInfo {
     fn default() -> Self {

@@ -139,6 +139,7 @@ impl<'a> Trainer<'a> {
         model.caches_weights = plan.choices.values().all(|(_, value, fate)| fate == Fate::Kept || !is_cached(value));
         model.context = model.context.max(settings.seq_len);
         model.replica.precision.in_bf16.extend(settings.bf16_head.then_some(model.decoder.head_weight()));
+        model.replica.precision.free_scales &= !settings.power_of_two_scales;
         let [routers, experts] = source.config.routers().unwrap_or_default();
         model.replica.experts = ExpertParallel::new(stream, model.store().mesh(), experts, settings.expert_capacity)?;
         let own_tokens = settings.batch * settings.seq_len / model.store().mesh().sequence.count();

@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use fp8_core::abi::{Fill, Gemm, Multiply};
-use fp8_core::{DType, Recipe};
+use fp8_core::{DType, Products};
 use fp8_host::{Error, Result, Tensor};
 
 use crate::exec::Executor;
@@ -114,9 +114,10 @@ impl<'a> Parameters<'a> {
         self.fsdp.as_mut().map_or(Ok(()), Fsdp::wait_for_gradients)
     }
 
-    /// The recipe of the layer with this weight.
-    pub(crate) fn recipe_of(&self, weight: Parameter) -> Recipe {
-        self.store.held_in_fp8(weight).map_or(self.precision.recipe_of(weight), |(recipe, _)| recipe)
+    /// The GEMMs of the layer with this weight.
+    pub(crate) fn gemms_of(&self, weight: Parameter) -> Products {
+        let recipe = self.store.held_in_fp8(weight).map_or(self.precision.recipe_of(weight), |(recipe, _)| recipe);
+        if self.precision.free_scales { recipe.products_with_free_scales() } else { recipe.products() }
     }
 
     pub(crate) fn trains(&self, parameter: Parameter) -> bool {

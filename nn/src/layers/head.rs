@@ -100,7 +100,7 @@ impl Head {
 
     /// Both passes run chunk by chunk, so that no logit is kept.
     fn in_chunks(&self, ctx: &mut Context, x: &Tensor, targets: &Targets, backward: Option<Backward>) -> Result<()> {
-        let in_fp8 = backward.is_some() && ctx.params.recipe_of(self.weight).products().weight_gradient.is_some();
+        let in_fp8 = backward.is_some() && ctx.params.gemms_of(self.weight).weight_gradient.is_some();
         let trains = ctx.params.trains(self.weight);
         let spec = QuantizationSpec { transposed: in_fp8.then_some(TILES), ..QuantizationSpec::PLAIN };
         let weight = ctx.params.operand(self.weight, spec)?;

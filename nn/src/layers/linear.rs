@@ -256,7 +256,7 @@ impl Linear {
     }
 
     fn gemms(&self, ctx: &Context) -> Products {
-        let gemms = ctx.params.recipe_of(self.weight).products();
+        let gemms = ctx.params.gemms_of(self.weight);
         if self.stacked { gemms.grouped() } else { gemms }
     }
 }

@@ -1,4 +1,4 @@
-//! Rows of activations on their way to other ranks, in FP8 where that loses nothing.
+//! Rows of activations on their way to other ranks, in FP8 where their GEMM reads the same bytes either way.
 
 use fp8_core::abi::ROW_ALIGNMENT;
 use fp8_core::{DType, Quantization, ScaleGrid, ScaleLayout};
@@ -20,7 +20,8 @@ pub(super) struct Message {
 impl Message {
     /// Of packed `values` that their receiver wants as `spec` asks.
     ///
-    /// A row can travel in FP8 if it has its own scales. They are powers of two, so quantizing it again loses nothing.
+    /// A row can travel in FP8 if it has its own scales. Quantizing it again gives the same bytes and scales. Only its
+    /// transposed copy is rounded a second time, unless the scales are powers of two.
     pub fn of(exec: &Executor, values: &Tensor, spec: QuantizationSpec) -> Result<Self> {
         let Some(how) = spec.rows.filter(|how| how.scaling.unit.rows == 1 && !spec.plain) else {
             return Ok(Self::plain(values.clone()));

@@ -10,6 +10,8 @@ pub struct Precision {
     pub recipe: Recipe,
     /// The weights of the layers that stay out of FP8.
     pub in_bf16: HashSet<Parameter>,
+    /// Whether the GEMMs are those of [`Recipe::products_with_free_scales`].
+    pub free_scales: bool,
 }
 
 impl Precision {

@@ -98,13 +98,14 @@ fn a_stored_run_whose_config_has_no_version_resumes_and_repeats_with_the_default
     let sandbox = Sandbox::default();
     sandbox.add_model("qwen3_moe");
     sandbox.write("tokens.npy", std::fs::read(package_file("fixtures/qwen3_moe/tokens.npy")).unwrap());
-    let earlier = "--aux-loss 0 --bf16-head --bf16-layers o_proj --fp8-swiglu-input=false";
+    let earlier = "--aux-loss 0 --bf16-head --bf16-layers o_proj --fp8-swiglu-input=false --power-of-two-scales";
     let line = format!("train --model qwen3_moe --data tokens.npy --seq-len 8 --steps 3 --deterministic {earlier}");
     sandbox.fp8(&format!("{line} --out whole")).exits(0);
     sandbox.fp8(&format!("{line} --stop-at 1 --out run")).exits(0);
     let config = String::from_utf8(sandbox.read("run/config.toml")).unwrap();
-    let is_newer =
-        |line: &&str| ["version", "aux_loss", "bf16_head", "fp8_swiglu"].iter().any(|key| line.starts_with(key));
+    let is_newer = |line: &&str| {
+        ["version", "aux_loss", "bf16_head", "fp8_swiglu", "power_of_two"].iter().any(|key| line.starts_with(key))
+    };
     let stored = config.lines().filter(|line| !is_newer(line)).collect::<Vec<_>>().join("\n");
     ["run/config.toml", "copy.toml"].into_iter().for_each(|path| sandbox.write(path, &stored));
     // A job script gives its flags again.

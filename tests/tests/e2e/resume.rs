@@ -221,7 +221,7 @@ fn assert_frozen_run_resumes_within(drift: f64, sandbox: &Sandbox, fixture: &str
     }
     // Some keys do not show in the loss. Those with paths have been made absolute.
     let (paths, resumed) = (["model =", "tokenizer =", "chat_template =", "data ="], config());
-    assert!(resumed.contains("\nbf16_head = true\n"), "{resumed}");
+    assert!(resumed.contains("\nbf16_head = true\npower_of_two_scales = true\n"), "{resumed}");
     for line in stored.lines().skip(1).filter(|line| !paths.iter().any(|key| line.starts_with(key))) {
         assert!(resumed.lines().any(|kept| kept == line), "no `{line}` in {resumed}");
     }

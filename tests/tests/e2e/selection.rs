@@ -30,6 +30,18 @@ fn naming_every_layer_is_bf16_and_naming_some_is_neither() {
 }
 
 #[test]
+fn inputs_have_free_scales_by_default_and_those_of_blockwise_on_request() {
+    let sandbox = Sandbox::default();
+    let first_step = |out: &str, flags: &str| {
+        sandbox.fp8(&format!("{TRAIN} {flags} --out {out}")).exits(0);
+        sandbox.metrics(out)[0]["loss"].clone()
+    };
+    let blockwise = first_step("blockwise", "--recipe blockwise");
+    assert_eq!(first_step("powers", "--power-of-two-scales"), blockwise);
+    assert_ne!(first_step("free", ""), blockwise);
+}
+
+#[test]
 fn a_stale_name_is_refused_and_a_shared_gemm_is_said() {
     let sandbox = Sandbox::default();
     for name in ["output", "layers.2", "proj"] {

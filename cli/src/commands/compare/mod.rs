@@ -276,7 +276,7 @@ fn result_in(run: &Path) -> Option<PathBuf> {
 /// Takes from the `first` run what no flag has set. Left to itself, each would take the state and the micro-batches that
 /// it has room for, and the defaults of the release that starts it.
 fn follow(step: &mut StepArgs, first: &RunConfig) {
-    let mut keys = vec!["state", "aux_loss", "fp8_swiglu_input", "bf16_head"];
+    let mut keys = vec!["state", "aux_loss", "fp8_swiglu_input", "bf16_head", "power_of_two_scales"];
     if !step.has_size() {
         step.sequences.batch = first.text("batch").parse().ok();
         keys.extend(["grad_accum", "global_batch"]);

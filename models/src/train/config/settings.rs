@@ -91,6 +91,8 @@ settings! {
     keys(None) {
         /// Keep the head's backward GEMMs in BF16, as its forward GEMM is.
         bf16_head: bool = false,
+        /// Under tilewise, scale the layers' inputs by powers of two on every chip, as on Blackwell and MI350.
+        power_of_two_scales: bool = false,
         /// The precision of weights, gradients and moments: fp32 or bf16.
         state: Option<State> = None => "fp32 where it fits",
         /// Micro-batches in a step, on each rank.

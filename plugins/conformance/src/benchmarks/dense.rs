@@ -33,18 +33,27 @@ pub fn add(list: &mut List, small: bool) {
 
 fn producers(list: &mut List, Model { tokens, width, hidden, .. }: Model) {
     for recipe in [Recipe::Bf16].into_iter().chain(fp8_recipes()) {
-        let (inputs, gradients) = (Matrix::Input.spec(recipe), Matrix::Gradient.spec(recipe));
+        let (inputs, gradients) =
+            (move |bench: &Bench| Matrix::Input.on(&bench.device).spec(recipe), Matrix::Gradient.spec(recipe));
         let quantized =
             [(Matrix::Input, [tokens, width]), (Matrix::Gradient, [tokens, hidden]), (Matrix::Weight, [width, hidden])];
         for (matrix, shape) in quantized.into_iter().filter(|_| recipe.is_fp8()) {
             list.add(format!("quantize/{recipe}/{}/{}", matrix.name(), by(&shape)), move |bench| {
-                bench.produce(Quantize::new(&bench.random(DType::BF16, &shape)?), shape, matrix.spec(recipe))
+                bench.produce(
+                    Quantize::new(&bench.random(DType::BF16, &shape)?),
+                    shape,
+                    matrix.on(&bench.device).spec(recipe),
+                )
             });
         }
         let shape = [tokens, width];
         list.add(format!("rms_norm/{recipe}/{}", by(&shape)), move |bench| {
             let (x, weight) = (bench.random(DType::BF16, &shape)?, bench.random(DType::BF16, &[width])?);
-            bench.produce(RmsNorm::new(&x, &weight, &bench.random(DType::F32, &[tokens])?).epsilon(1e-5), shape, inputs)
+            bench.produce(
+                RmsNorm::new(&x, &weight, &bench.random(DType::F32, &[tokens])?).epsilon(1e-5),
+                shape,
+                inputs(bench),
+            )
         });
         list.add(format!("rms_norm_backward/{recipe}/{}", by(&shape)), move |bench| {
             let (matrix, vector) = (|| bench.random(DType::BF16, &shape), || bench.random(DType::BF16, &[width]));
@@ -55,7 +64,7 @@ fn producers(list: &mut List, Model { tokens, width, hidden, .. }: Model) {
         });
         let (narrow, wide) = ([tokens, hidden], [tokens, 2 * hidden]);
         list.add(format!("swiglu/{recipe}/{}", by(&narrow)), move |bench| {
-            bench.produce(SwiGlu::new(&bench.random(DType::BF16, &wide)?), narrow, inputs)
+            bench.produce(SwiGlu::new(&bench.random(DType::BF16, &wide)?), narrow, inputs(bench))
         });
         list.add(format!("swiglu_backward/{recipe}/{}", by(&narrow)), move |bench| {
             let (grad_out, gate_up) = (bench.random(DType::BF16, &narrow)?, bench.random(DType::BF16, &wide)?);
@@ -69,26 +78,28 @@ fn producers(list: &mut List, Model { tokens, width, hidden, .. }: Model) {
 
 /// The ops of a layer that keeps SwiGLU's input in FP8. The first runs alone, or else after its GEMM.
 fn swiglu_with_kept_input(list: &mut List, recipe: Recipe, narrow: [usize; 2], width: usize) {
-    let (wide, inputs) = ([narrow[0], 2 * narrow[1]], Matrix::Input.spec(recipe));
+    let wide = [narrow[0], 2 * narrow[1]];
+    let rows =
+        move |bench: &Bench| QuantizationSpec { transposed: None, ..Matrix::Input.on(&bench.device).spec(recipe) };
     list.add(format!("gemm/{recipe}/with_swiglu/gate_up"), move |bench| {
         let matmul = recipe.products().forward;
         let a = bench.operand(&[wide[0], width], matmul.map(|matmul| matmul.a), false)?;
         let b = bench.operand(&[wide[1], width], matmul.map(|matmul| matmul.b), false)?;
         let (out, quantized) = (bench.device.tensor(DType::BF16, &wide)?, bench.quantized_tensor(&wide, KEPT)?);
         let op = Gemm::new(&a, &b, &out).fast_accumulation(matmul.is_some_and(|matmul| matmul.fast_accumulation));
-        bench.produce(
-            op.swiglu(true).image(&quantized).scratch(true),
-            narrow,
-            QuantizationSpec { transposed: None, ..inputs },
-        )
+        bench.produce(op.swiglu(true).image(&quantized).scratch(true), narrow, rows(bench))
     });
     list.add(format!("swiglu/{recipe}/with_image/{}", by(&narrow)), move |bench| {
         let (gate_up, quantized) = (bench.random(DType::BF16, &wide)?, bench.quantized_tensor(&wide, KEPT)?);
-        bench.produce(SwiGlu::new(&gate_up).image(&quantized), narrow, QuantizationSpec { transposed: None, ..inputs })
+        bench.produce(SwiGlu::new(&gate_up).image(&quantized), narrow, rows(bench))
     });
     list.add(format!("swiglu_backward/{recipe}/with_forward/{}", by(&narrow)), move |bench| {
         let (grad_out, gate_up) = (bench.random(DType::BF16, &narrow)?, bench.operand(&wide, Some(KEPT), false)?);
-        let forward = inputs.transposed.map(|how| bench.quantized_tensor(&[narrow[1], narrow[0]], how)).transpose()?;
+        let forward = Matrix::Input
+            .spec(recipe)
+            .transposed
+            .map(|how| bench.quantized_tensor(&[narrow[1], narrow[0]], how))
+            .transpose()?;
         let op = SwiGluBackward::new(&grad_out, &gate_up).forward(forward.as_ref());
         bench.produce(op, wide, Matrix::Gradient.spec(recipe))
     });

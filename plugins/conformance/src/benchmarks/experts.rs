@@ -166,7 +166,7 @@ fn gemms(list: &mut List, layer: Layer) {
                     let (out, table) = (bench.device.tensor(DType::BF16, &[layer.rows(), n])?, layer.table(bench)?);
                     let fast = matmul.is_some_and(|matmul| matmul.fast_accumulation);
                     let op = Gemm::new(&a, &b, &out).groups(&table).fast_accumulation(fast);
-                    let spec = Matrix::Input.spec(recipe).in_groups(Some(layer.groups));
+                    let spec = Matrix::Input.on(&bench.device).spec(recipe).in_groups(Some(layer.groups));
                     match role {
                         "with_swiglu" => bench.produce(op.swiglu(true), [layer.rows(), hidden], spec),
                         _ => bench.compute(op, flops),
@@ -187,24 +187,35 @@ fn gemms(list: &mut List, layer: Layer) {
 fn producers(list: &mut List, layer: Layer) {
     let (Layer { groups, top_k, width, hidden }, tokens, rows) = (layer, layer.tokens(), layer.rows());
     for recipe in RECIPES {
-        let [inputs, gradients] =
-            [Matrix::Input, Matrix::Gradient].map(|matrix| matrix.spec(recipe).in_groups(Some(groups)));
-        for (variant, spec) in [("unweighted", inputs), ("weighted", gradients)] {
+        let spec = move |bench: &Bench, matrix: Matrix| matrix.on(&bench.device).spec(recipe).in_groups(Some(groups));
+        for (variant, matrix) in [("unweighted", Matrix::Input), ("weighted", Matrix::Gradient)] {
             list.add(format!("dispatch/{variant}/{recipe}/{}", groups.name), move |bench| {
                 let [_, table, _, sources] = layer.assigned(bench)?;
                 let (x, weights) =
                     (bench.random(DType::BF16, &[tokens, width])?, bench.random(DType::F32, &[tokens, top_k])?);
                 let op = Dispatch::new(&x, &sources, &table).top_k(top_k as u64);
-                bench.produce(op.weights((variant == "weighted").then_some(&weights)), [rows, width], spec)
+                bench.produce(
+                    op.weights((variant == "weighted").then_some(&weights)),
+                    [rows, width],
+                    spec(bench, matrix),
+                )
             });
         }
         let (narrow, wide) = ([rows, hidden], [rows, 2 * hidden]);
         list.add(format!("swiglu/grouped/{recipe}/{}", groups.name), move |bench| {
-            bench.produce(SwiGlu::new(&bench.random(DType::BF16, &wide)?).groups(&layer.table(bench)?), narrow, inputs)
+            bench.produce(
+                SwiGlu::new(&bench.random(DType::BF16, &wide)?).groups(&layer.table(bench)?),
+                narrow,
+                spec(bench, Matrix::Input),
+            )
         });
         list.add(format!("swiglu_backward/grouped/{recipe}/{}", groups.name), move |bench| {
             let (grad_out, gate_up) = (bench.random(DType::BF16, &narrow)?, bench.random(DType::BF16, &wide)?);
-            bench.produce(SwiGluBackward::new(&grad_out, &gate_up).groups(&layer.table(bench)?), wide, gradients)
+            bench.produce(
+                SwiGluBackward::new(&grad_out, &gate_up).groups(&layer.table(bench)?),
+                wide,
+                spec(bench, Matrix::Gradient),
+            )
         });
     }
 }

@@ -98,6 +98,10 @@ pub fn add(list: &mut List) {
             multiply(rig, problem, recipe.products().weight_gradient, DType::BF16, [true; 2])
         });
     }
+    list.add("gemm/tilewise/free_input", |rig| {
+        let problem = problem([136, 264, 384], DType::BF16, Epilogue::Addend);
+        multiply(rig, problem, Recipe::Tilewise.products_with_free_scales().forward, DType::BF16, [false; 2])
+    });
     list.add("gemm/tilewise/whole_tiles", |rig| {
         let problem = problem([256, 256, 384], DType::BF16, Epilogue::None);
         multiply(rig, problem, Recipe::Tilewise.products().forward, DType::BF16, [false; 2])

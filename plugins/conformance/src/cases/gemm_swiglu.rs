@@ -127,6 +127,11 @@ impl Layer {
         if recipe == Recipe::Tilewise && self.activation == Activation::SILU {
             runs.extend([(Kept::Out, both, true), (Kept::Out, rows, false), (Kept::Out, transposed, false)]);
         }
+        if recipe == Recipe::Tilewise && Matrix::Input.on(rig.device()) == Matrix::FreeInput {
+            let free = Matrix::FreeInput.spec(recipe).in_groups(groups);
+            runs.push((Kept::Quantized, QuantizationSpec { transposed: None, ..free }, false));
+            runs.extend((self.activation == Activation::SILU).then_some((Kept::Out, free, false)));
+        }
         for (kept, spec, measured) in runs {
             let (again, destinations) = (rig.output(dtype, &wide)?, Destinations::new(rig, &narrow, spec)?);
             let quantized = (kept == Kept::Quantized).then(|| rig.quantized_tensor(&wide, KEPT)).transpose()?;

@@ -199,7 +199,8 @@ fn dequantize(rig: &mut Rig, recipe: Recipe) -> Checked {
 /// again, as they are or by expert.
 fn requantized(rig: &mut Rig, recipe: Recipe, dispatched: bool) -> Checked {
     let (Data { groups, width, .. }, rows, tokens) = (UNEVEN, UNEVEN.groups.rows(), 90);
-    let Some(Quantization { role, scaling }) = Matrix::Input.spec(recipe).rows else { return Ok(()) };
+    let spec = Matrix::Input.on(rig.device()).spec(recipe);
+    let Some(Quantization { role, scaling }) = spec.rows else { return Ok(()) };
     let scales = scaling.unit.count(1, width as u64).1 * scaling.rule.dtype().bytes();
     let (codes, scales) = (rig.bytes(tokens * width.next_multiple_of(16))?, rig.bytes(tokens * scales as usize)?);
     let sent = codes.with_dense_scales(&scales, role.format(rig.device().info().flavor), &[tokens, width], scaling)?;
@@ -208,7 +209,7 @@ fn requantized(rig: &mut Rig, recipe: Recipe, dispatched: bool) -> Checked {
     rig.run(Dequantize::new(&sent, &values))?;
     rig.compare("values", &values, Tolerance::EXACT)?;
     if !dispatched {
-        let destinations = Destinations::new(rig, &[tokens, width], Matrix::Input.spec(recipe))?;
+        let destinations = Destinations::new(rig, &[tokens, width], spec)?;
         rig.run(Quantize::new(&sent).requantize(true).outputs(destinations.outputs(None)))?;
         return destinations.expect(rig, &values);
     }
@@ -216,7 +217,7 @@ fn requantized(rig: &mut Rig, recipe: Recipe, dispatched: bool) -> Checked {
     groups.ranges().for_each(|rows| sources[rows.clone()].copy_from_slice(&rig.indices(rows.len(), tokens)));
     let (sources, table) = (rig.integers(&[rows], &sources)?, groups.upload(rig)?);
     let op = Dispatch::new(&sent, &sources, &table).top_k(1u64).requantize(true);
-    produce(rig, op, UNEVEN, Matrix::Input.spec(recipe).in_groups(Some(groups)))
+    produce(rig, op, UNEVEN, spec.in_groups(Some(groups)))
 }
 
 /// Experts keep no result, so the gradient of each row's weight comes from SwiGLU's backward pass.

@@ -20,6 +20,7 @@ use std::fmt;
 
 use fp8_core::abi::Activation;
 use fp8_core::{DType, Quantization, Recipe};
+use fp8_host::Device;
 pub(crate) use producers::KEPT;
 
 use crate::groups::{Groups, within_groups};
@@ -143,6 +144,8 @@ impl QuantizationSpec {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Matrix {
     Input,
+    /// The input as a device has it that does not apply scales itself.
+    FreeInput,
     Weight,
     Gradient,
 }
@@ -151,16 +154,24 @@ impl Matrix {
     pub fn name(self) -> &'static str {
         match self {
             Self::Input => "input",
+            Self::FreeInput => "free_input",
             Self::Weight => "weight",
             Self::Gradient => "gradient",
         }
     }
 
+    /// The same as a trainer has it on this device.
+    pub fn on(self, device: &Device) -> Self {
+        if self == Self::Input && !device.info().applies_scales() { Self::FreeInput } else { self }
+    }
+
     /// The quantized copies of this matrix that a training step needs.
     pub fn spec(self, recipe: Recipe) -> QuantizationSpec {
-        let all = recipe.products();
+        let all = if self == Self::FreeInput { recipe.products_with_free_scales() } else { recipe.products() };
         let (rows, transposed) = match self {
-            Self::Input => (all.forward.map(|matmul| matmul.a), all.weight_gradient.map(|matmul| matmul.b)),
+            Self::Input | Self::FreeInput => {
+                (all.forward.map(|matmul| matmul.a), all.weight_gradient.map(|matmul| matmul.b))
+            }
             Self::Weight => (all.forward.map(|matmul| matmul.b), all.input_gradient.map(|matmul| matmul.b)),
             Self::Gradient => (all.input_gradient.map(|matmul| matmul.a), all.weight_gradient.map(|matmul| matmul.a)),
         };

@@ -115,7 +115,7 @@ pub fn add(list: &mut List) {
 pub fn distinct_specs(matrices: &[Matrix]) -> Vec<(String, QuantizationSpec)> {
     let mut found: Vec<(String, QuantizationSpec)> = Vec::new();
     for recipe in fp8_recipes() {
-        for matrix in matrices {
+        for matrix in matrices.iter().chain(matrices.contains(&Matrix::Input).then_some(&Matrix::FreeInput)) {
             if found.iter().all(|(_, spec)| *spec != matrix.spec(recipe)) {
                 found.push((format!("{recipe}/{}", matrix.name()), matrix.spec(recipe)));
             }
@@ -209,7 +209,6 @@ fn quantizers(list: &mut List) {
         ("column", e4m3(Unit::COLUMN, ScaleRule::POWER_OF_TWO)),
         ("128x1", e4m3(Unit::BLOCK_128X1, ScaleRule::POWER_OF_TWO)),
         ("32x1", e4m3(Unit::BLOCK_32X1, ScaleRule::MX_CEIL)),
-        ("1x128_any_scale", e4m3(Unit::BLOCK_1X128, ScaleRule::ANY)),
         ("mx_e5m2", Quantization { role: Role::E5M2, ..e4m3(Unit::BLOCK_1X32, ScaleRule::MX_FLOOR) }),
     ];
     for (variant, quantization) in others {
@@ -223,13 +222,17 @@ fn quantizers(list: &mut List) {
             quantize(rig, &x, Matrix::Weight.spec(recipe)).map(drop)
         });
     }
-    for recipe in [Recipe::Tilewise, Recipe::Mxfp8] {
-        list.add(format!("quantize/{recipe}/amaxes_at_each_step"), move |rig| {
+    for (variant, spec) in [
+        ("tilewise", Matrix::Input.spec(Recipe::Tilewise)),
+        ("tilewise/free_input", Matrix::FreeInput.spec(Recipe::Tilewise)),
+        ("mxfp8", Matrix::Input.spec(Recipe::Mxfp8)),
+    ] {
+        list.add(format!("quantize/{variant}/amaxes_at_each_step"), move |rig| {
             // In every binade: its ends, and the mantissas around those of 448 and 240.
             let amaxes = (0..255).flat_map(|exponent| [0, 0x60, 0x61, 0x70, 0x71, 0x7F].map(|low| exponent << 7 | low));
             let values: Vec<f32> = amaxes.flat_map(|bits| [widen_bf16(bits); 8]).collect();
             let x = rig.input(DType::BF16, &[values.len() / 8, 8], &values)?;
-            quantize(rig, &x, Matrix::Input.spec(recipe)).map(drop)
+            quantize(rig, &x, spec).map(drop)
         });
     }
     for matrix in [Matrix::Input, Matrix::Gradient] {
@@ -363,7 +366,7 @@ fn swiglu_with_quantized_outputs(list: &mut List) {
             let rows = Destinations::new(
                 rig,
                 &data.shape,
-                QuantizationSpec { transposed: None, ..Matrix::Input.spec(recipe) },
+                QuantizationSpec { transposed: None, ..Matrix::Input.on(rig.device()).spec(recipe) },
             )?;
             rig.run(SwiGlu::new(&gate_up).outputs(Outputs::plain(&plain)))?;
             rig.run(SwiGlu::new(&gate_up).image(&quantized).outputs(rows.outputs(None)))?;
