@@ -34,9 +34,12 @@ struct Problem {
   DEVICE int tiles() const { return ceil_div(tokens, QUERIES); }
 };
 
-// The tile of queries that a block of the first or the last kernel takes.
+// The tile of queries that a block of the first or the last kernel takes. They go backwards, so that the kernel between them
+// starts on what the first has left in L2, and the last on what that has left.
 struct QueryTile {
+  u32 index;
   int batch, head, first;
-  DEVICE QueryTile(const Problem& p, u32 index)
-      : batch(index / p.tiles() / p.heads), head(index / p.tiles() % p.heads), first(index % p.tiles() * QUERIES) {}
+  DEVICE explicit QueryTile(const Problem& p)
+      : index(gridDim.x - 1 - blockIdx.x),
+        batch(index / p.tiles() / p.heads), head(index / p.tiles() % p.heads), first(index % p.tiles() * QUERIES) {}
 };

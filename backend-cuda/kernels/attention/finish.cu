@@ -5,9 +5,9 @@ extern "C" { __device__ u32 shared_bytes = 0; }
 
 extern "C" __global__ void __launch_bounds__(THREADS) attention_finish(const __grid_constant__ Problem p) {
   portable::await_stream();
-  const QueryTile at(p, blockIdx.x);
+  const QueryTile at(p);
   const int column = threadIdx.x % (SIZE / 16) * 16, pair = threadIdx.x / (SIZE / 16);
-  const float4* const fours = p.sums[blockIdx.x].fours[column / 64 + pair / 32][column / 16 % 4][pair / 4 % 8] + pair % 4;
+  const float4* const fours = p.sums[at.index].fours[column / 64 + pair / 32][column / 16 % 4][pair / 4 % 8] + pair % 4;
   float values[2][16];
   UNROLLED for (int i = 0; i < 8; ++i) {
     const float4 four = fours[4 * i];

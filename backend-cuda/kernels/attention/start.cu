@@ -5,7 +5,7 @@ extern "C" { __device__ u32 shared_bytes = 0; }
 
 extern "C" __global__ void __launch_bounds__(THREADS) attention_start(const __grid_constant__ Problem p) {
   portable::await_stream();
-  const QueryTile at(p, blockIdx.x);
+  const QueryTile at(p);
   auto row = [](int round) { return (round * THREADS + (int)threadIdx.x) / SHARERS; };
   float deltas[ROUNDS] = {}, logarithms[ROUNDS];
   UNROLLED for (int i = 0; i < ROUNDS; ++i) {
@@ -16,12 +16,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_start(const __gr
     UNROLLED for (int j = 0; j < 8; ++j) deltas[i] = fmaf(out[j], grad_out[j], deltas[i]);
   }
 
-  float4* const sums = (float4*)&p.sums[blockIdx.x];
+  float4* const sums = (float4*)&p.sums[at.index];
   UNROLLED for (int i = 0; i < sizeof(Sums) / 16; i += THREADS) sums[i + threadIdx.x] = {};
   UNROLLED for (int i = 0; i < ROUNDS; ++i) {
     UNROLLED for (int mask = SHARERS / 2; mask > 0; mask /= 2) deltas[i] += __shfl_xor_sync(~0u, deltas[i], mask);
     const bool exists = at.first + row(i) < p.tokens;
-    if (threadIdx.x % SHARERS == 0) p.starts[blockIdx.x].scores[row(i)] = exists ? -logarithms[i] / p.scale : 0;
-    if (threadIdx.x % SHARERS == 1) p.starts[blockIdx.x].grad_weights[row(i)] = exists ? -deltas[i] : 0;
+    if (threadIdx.x % SHARERS == 0) p.starts[at.index].scores[row(i)] = exists ? -logarithms[i] / p.scale : 0;
+    if (threadIdx.x % SHARERS == 1) p.starts[at.index].grad_weights[row(i)] = exists ? -deltas[i] : 0;
   }
 }
