@@ -1,7 +1,7 @@
 //! The GEMMs of a recipe, for tests that need no GPU.
 
 use fp8_core::abi::{Buffer, Gemm, Outputs, View};
-use fp8_core::{DType, Flavor, Quantization, Recipe, ScaleLayout, Unit};
+use fp8_core::{DType, Flavor, Products, Quantization, Recipe, ScaleLayout, Unit};
 
 /// Its three GEMMs: dense, dense with an addend, and grouped.
 pub(crate) fn gemms(recipe: Recipe, layout: ScaleLayout) -> Vec<Gemm<View>> {
@@ -41,10 +41,15 @@ pub(crate) fn gemms(recipe: Recipe, layout: ScaleLayout) -> Vec<Gemm<View>> {
 
 /// Its forward GEMM with SwiGLU, dense and grouped: as it trains, as it trains with the GEMM in FP8, and as it infers.
 /// A step that measures health also wants the plain result, and one that recomputes values may want one quantized copy
-/// alone.
+/// alone. Those with free scales come first, where the chip and the recipe have them.
 pub(crate) fn gemms_with_swiglu(recipe: Recipe, layout: ScaleLayout) -> Vec<Gemm<View>> {
+    let (free, powers_of_two) = (recipe.products_with_free_scales(), recipe.products());
+    let free = Some(free).filter(|&free| layout != ScaleLayout::TILED && free != powers_of_two);
+    free.into_iter().chain([powers_of_two]).flat_map(|all| with_swiglu(recipe, all, layout)).collect()
+}
+
+fn with_swiglu(recipe: Recipe, all: Products, layout: ScaleLayout) -> Vec<Gemm<View>> {
     let [dense, _, grouped, ..] = gemms(recipe, layout)[..] else { unreachable!() };
-    let all = if layout == ScaleLayout::TILED { recipe.products() } else { recipe.products_with_free_scales() };
     let half = |shape| View::packed(Buffer(0), 0, DType::BF16, shape);
     let quantized = |shape, how: Quantization| {
         let mut view = View::packed(Buffer(0), 0, how.role.format(Flavor::OCP).dtype(), shape);

@@ -129,10 +129,14 @@ impl<'a> Model<'a> {
     /// Has the kernels that `work` will need compile side by side. It gets a stand-in for the model, unless ranks share that.
     pub(crate) fn prepare_ahead(&self, work: impl FnOnce(&Model) -> Result<()>) {
         if self.ranks().count() == 1 {
-            let (recipe, dtype) = (self.replica.precision.recipe, self.store().weights.dtype());
+            let Precision { recipe, free_scales, .. } = self.replica.precision;
+            let dtype = self.store().weights.dtype();
             self.stream().prepare_ahead(|stream| {
                 let model = Model::empty(stream, self.source, recipe, dtype, StateOnHost::Nothing, Mesh::default());
-                drop(model.and_then(|model| work(&model)));
+                drop(model.and_then(|mut model| {
+                    model.replica.precision.free_scales = free_scales;
+                    work(&model)
+                }));
             });
         }
     }

@@ -141,7 +141,7 @@ fn gradient(ctx: &Context, loss: CrossEntropy<&Tensor>, in_fp8: bool, trains: bo
         return ctx.exec.run(loss).map(|()| Operand { plain: Some(loss.logits.clone()), ..Operand::default() });
     }
     // Most targets have nearly the same gradient, which a power of two would round the same way for all. Any other scale
-    // keeps a block's largest value exact, and is taken unless the tensor cores can apply only powers of two.
+    // keeps a block's largest value exact, and is taken unless the device's layout of scales has only powers of two.
     let (layout, exact) =
         (ctx.exec.device().info().scale_layout, Scaling { unit: Unit::BLOCK_1X128, rule: ScaleRule::ANY });
     let scaling = if layout.of(exact) == layout { exact } else { Scaling { rule: ScaleRule::POWER_OF_TWO, ..exact } };

@@ -69,7 +69,7 @@ impl BaseFormat<'_> {
         if how.scaling.unit != Unit::BLOCK_128X128 {
             return (placement.mesh.gatherers(placement.sharding(weight)).count() == 1).then_some(how);
         }
-        // Some tensor cores apply only powers of two.
+        // Blackwell's layout of scales has only powers of two.
         let (layout, free) = (device.info().scale_layout, Scaling { rule: ScaleRule::ANY, ..how.scaling });
         Some(if self.has_free_scales && layout.of(free) == layout {
             Quantization { scaling: free, ..how }

@@ -87,6 +87,9 @@ impl<C: Chip> Backend for Emulator<C> {
         info.name = Name::new(&format!("an emulated {:?}", C::TARGET));
         info.flavor = if C::TARGET == Target::Gfx942 { Flavor::FNUZ } else { Flavor::OCP };
         info.scale_layout = C::SCALE_LAYOUT;
+        if C::TARGET == Target::Gfx950 {
+            info.architecture = Name::new("gfx950");
+        }
         (info.total_memory, info.free_memory) = (1 << 32, 1 << 32);
         Ok(info)
     }

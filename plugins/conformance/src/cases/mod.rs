@@ -19,7 +19,7 @@ mod tokens;
 use std::fmt;
 
 use fp8_core::abi::Activation;
-use fp8_core::{DType, Quantization, Recipe};
+use fp8_core::{DType, Products, Quantization, Recipe};
 use fp8_host::Device;
 pub(crate) use producers::KEPT;
 
@@ -165,9 +165,14 @@ impl Matrix {
         if self == Self::Input && !device.info().applies_scales() { Self::FreeInput } else { self }
     }
 
+    /// The recipe's GEMMs that read this matrix so.
+    pub fn products(self, recipe: Recipe) -> Products {
+        if self == Self::FreeInput { recipe.products_with_free_scales() } else { recipe.products() }
+    }
+
     /// The quantized copies of this matrix that a training step needs.
     pub fn spec(self, recipe: Recipe) -> QuantizationSpec {
-        let all = if self == Self::FreeInput { recipe.products_with_free_scales() } else { recipe.products() };
+        let all = self.products(recipe);
         let (rows, transposed) = match self {
             Self::Input | Self::FreeInput => {
                 (all.forward.map(|matmul| matmul.a), all.weight_gradient.map(|matmul| matmul.b))

@@ -92,6 +92,11 @@ pub fn add(list: &mut List) {
             SHAPES.into_iter().chain([NON_FINITE]).for_each(|data| add(&variant, data, spec));
         }
         add("tilewise", WHOLE_TILES, matrix.spec(Recipe::Tilewise));
+        if matrix == Matrix::Input {
+            let free = Matrix::FreeInput.spec(Recipe::Tilewise);
+            add("tilewise/free_input", WHOLE_TILES, free);
+            add("tilewise/free_input/rows_only", WHOLE_TILES, QuantizationSpec { transposed: None, ..free });
+        }
         add("plain", data([3, 4104], 0), QuantizationSpec::default());
         add("plain", IN_F32, QuantizationSpec::default());
         add("tilewise", IN_F32, matrix.spec(Recipe::Tilewise));
@@ -105,8 +110,9 @@ pub fn add(list: &mut List) {
             );
         }
         for (recipe, data) in MANY_TILES.into_iter().filter(|_| op.starts_with("rms_norm")) {
-            let spec = matrix.spec(recipe);
-            list.add_heavy(format!("{op}/{recipe}/{}", data.name()), move |rig| script(rig, data, spec));
+            list.add_heavy(format!("{op}/{recipe}/{}", data.name()), move |rig| {
+                script(rig, data, matrix.on(rig.device()).spec(recipe))
+            });
         }
     }
 }

@@ -3,7 +3,7 @@
 use fp8_core::abi::{Gemm, ThinBackward};
 use fp8_core::{DType, Recipe};
 
-use super::{List, by};
+use super::{List, Matrix, by};
 use crate::compare::Tolerance;
 use crate::rig::{Checked, Rig};
 
@@ -44,7 +44,8 @@ fn gradients(rig: &mut Rig, dtype: DType, [m, n, rank]: [usize; 3]) -> Checked {
 
 /// The forward pass has an addend, and in the `backward` pass the second factor is a transposed view.
 fn check(rig: &mut Rig, recipe: Recipe, [m, n, k, rank]: [usize; 4], backward: bool) -> Checked {
-    let product = if backward { recipe.products().input_gradient } else { recipe.products().forward };
+    let products = Matrix::Input.on(rig.device()).products(recipe);
+    let product = if backward { products.input_gradient } else { products.forward };
     let mut operand = |rows: usize, side: usize| {
         let values = rig.normals(rows * k);
         match product {

@@ -100,7 +100,8 @@ fn the_model_finds_the_known_clocks_of_the_portable_kernels() {
 
 /// Those of a recipe's linear layers, dense or grouped, with their names.
 fn gemms_of_training(target: Target, recipe: Recipe, grouped: bool) -> Vec<(&'static str, Gemm<View>)> {
-    let products = if grouped { recipe.products().grouped() } else { recipe.products() };
+    let products = if target == Target::Gfx942 { recipe.products_with_free_scales() } else { recipe.products() };
+    let products = if grouped { products.grouped() } else { products };
     let (square, groups) = (&[4096, 4096][..], grouped.then(|| plain(DType::I32, &[8, 2])));
     let stack = if grouped { &[8, 4096, 4096] } else { square };
     let operand = |how: Option<_>, shape: &[u64], transposed: bool| {

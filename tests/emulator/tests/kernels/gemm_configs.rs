@@ -28,7 +28,7 @@ impl<C: Chip, const INDEX: usize> Chip for Configured<C, INDEX> {
 
 /// Those of a dense FP8 GEMM with ragged edges.
 fn bits<C: Chip>() -> Vec<u32> {
-    let (device, gemm) = (crate::open::<C>(), Recipe::Tilewise.products().forward.unwrap());
+    let (device, gemm) = (crate::open::<C>(), Recipe::Tilewise.products_with_free_scales().forward.unwrap());
     let [a, b] =
         [(136, gemm.a), (400, gemm.b)].map(|(rows, how)| random(&device, [rows, 400], Some((how.role, how.scaling))));
     let out = device.tensor(DType::F32, &[136, 400]).unwrap();

@@ -33,7 +33,8 @@ fn passes_the_check(command: Fp8) {
 fn trains_as_the_cpu_does(sandbox: &Sandbox, [gpu, flavor]: [&str; 2], model: &str, how: &str, [loss, norm]: [f64; 2]) {
     let train = format!("train --model {model} --data tokens.npy --seq-len 48 --steps 3 --lr 3e-3 --recipe {how}");
     let [on_cpu, on_gpu] = ["cpu", "gpu"].map(|device| format!("{device}-{model}-{}", how.replace(' ', "")));
-    sandbox.fp8(&format!("{train} --backend cpu --flavor {flavor} --out {on_cpu}")).exits(0);
+    let scales = if gpu == "gfx950" { "--power-of-two-scales" } else { "" };
+    sandbox.fp8(&format!("{train} --backend cpu --flavor {flavor} {scales} --out {on_cpu}")).exits(0);
     on(sandbox, gpu, &format!("{train} --out {on_gpu}")).exits(0);
     let (expected, found) = (sandbox.metrics(&on_cpu), sandbox.metrics(&on_gpu));
     assert_eq!(found.len(), 3);
