@@ -24,12 +24,18 @@ struct Producer : ProducerBase {
   const Patch& at;
   const bool is_high = at.column % (2 * PAIRS) >= PAIRS;
   Eight<bf16> results[8];
-  Eight<float> grad_weight = {};
+  Eight<float> grad_weight = {}, grad_bias = {};
 
   DEVICE Producer(const Inputs& in, const Patch& at) : in(in), at(at) {
     if (at.left >= in.rotated_columns) UNROLLED for (int i = 0; i < 8; ++i) results[i] = at.load(in.grad_out, at.row(i));
     else if constexpr (WIDE) rotate_half_of_a_head();
     else rotate_whole_heads();
+    if (WIDE || at.left >= in.rotated_columns) UNROLLED for (int place = 0; place < 8; ++place) add_to_bias(place);
+  }
+
+  // Right before the quantizers, the assembler would keep these terms in f32 for them, which spills.
+  DEVICE void add_to_bias(int place) {
+    if (BIASED && at.has_row(place)) UNROLLED for (int i = 0; i < 8; ++i) grad_bias.values[i] += results[place][i];
   }
 
   DEVICE const Element<WEIGHT>* weight_at(int column) const { return in.weight + (column < in.query_columns ? 0 : SIZE) + column % SIZE; }
@@ -65,6 +71,13 @@ struct Producer : ProducerBase {
     const u32 other = shuffle_xor(is_high ? low : high, PAIRS / 8);
     low = is_high ? other : low, high = is_high ? high : other;
   }
+  DEVICE void swap(Eight<float>& sums) const {
+    UNROLLED for (int i = 0; i < 4; ++i) {
+      u32 low = to_bits(sums[i]), high = to_bits(sums[i + 4]);
+      swap(low, high);
+      sums.values[i] = from_bits(low), sums.values[i + 4] = from_bits(high);
+    }
+  }
 
   // The two threads whose columns are PAIRS apart have eight pairs between them, and each works on four. So no angle is
   // loaded twice. The values after a head's rotated part are paired in the same way, and not turned.
@@ -95,8 +108,10 @@ struct Producer : ProducerBase {
         pass_norm(grad, weight, x, sums, place);
       }
       auto& result = results[place] = is_rotated ? Eight<bf16>::from([&](int i) { return grad[i]; }) : grad_out;
+      add_to_bias(place);
       swap(result.pairs[0], result.pairs[2]), swap(result.pairs[1], result.pairs[3]);
     }
+    if constexpr (BIASED) swap(grad_bias);
   }
 
   // A thread also reads the partners of its columns. They are the neighbouring block's, so one of the two finds them cached.
@@ -132,13 +147,7 @@ struct Producer : ProducerBase {
   }
 
   DEVICE void start(Shared& s) const {
-    if constexpr (BIASED) {
-      Eight<float> terms = {};
-      UNROLLED for (int place = 0; place < 8; ++place) {
-        if (at.has_row(place)) UNROLLED for (int i = 0; i < 8; ++i) terms.values[i] += results[place][i];
-      }
-      s.sums[NORMED].put(terms, at);
-    }
+    if constexpr (BIASED) s.sums[NORMED].put(grad_bias, at);
   }
 
   DEVICE Eight<bf16> row(int, int place, bool) const { return results[place]; }
@@ -146,11 +155,7 @@ struct Producer : ProducerBase {
   DEVICE void finish(Shared& s) {
     if constexpr (BIASED) s.sums[NORMED].leave(at, in.bias_partials);
     if constexpr (!NORMED) return;
-    if constexpr (!WIDE) UNROLLED for (int i = 0; i < 4; ++i) {
-      u32 low = to_bits(grad_weight[i]), high = to_bits(grad_weight[i + 4]);
-      swap(low, high);
-      grad_weight.values[i] = from_bits(low), grad_weight.values[i + 4] = from_bits(high);
-    }
+    if constexpr (!WIDE) swap(grad_weight);
     s.sums[0].put(grad_weight, at);
     s.sums[0].leave(at, in.partials);
   }

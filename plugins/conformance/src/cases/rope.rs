@@ -54,7 +54,7 @@ pub fn add(list: &mut List) {
                 let name = format!("rope_backward/{variant}/{recipe}/{}", projection.name());
                 list.add(name, move |rig| projection.backward(rig, [normed, false], recipe));
             }
-            if projection.positions != Some(true) && projection.shape[0] < 256 {
+            if projection.positions != Some(true) {
                 let name = format!("rope_backward/{variant}/bias/{}", projection.name());
                 list.add(name, move |rig| projection.backward(rig, [normed, true], Recipe::Tilewise));
             }
