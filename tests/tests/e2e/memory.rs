@@ -122,6 +122,19 @@ fn a_run_that_offloads_has_the_planned_peaks_and_resumes_to_the_same_result() {
 }
 
 #[test]
+fn adapters_that_offload_resume_to_the_same_result() {
+    let sandbox = Sandbox::default();
+    let data = "--data tokens.npy --seq-len 16 --batch 1 --grad-accum 2 --state bf16 --backend cpu";
+    sandbox.fp8(&format!("train --model tiny {data} --steps 1 --out base")).exits(0);
+    let train = |flags: &str| sandbox.fp8(&format!("train --model base/model --lora-rank 64 {data} --steps 4 {flags}"));
+    let memory = 0.7 * number(&train("--out whole").result(), "peak_gib");
+    train(&format!("--memory {memory} --host-memory 1 --out tight --stop-at 2")).exits(0);
+    let resumed = sandbox.fp8("train --resume --out tight").result();
+    assert!(number(&resumed, "host_peak_gib") > 0.0, "{resumed}");
+    assert!(sandbox.files("tight/adapter") == sandbox.files("whole/adapter"));
+}
+
+#[test]
 fn an_h100_offloads_only_to_fit_or_to_be_faster() {
     let sandbox = Sandbox::default();
     assert_eq!(sandbox.fp8(LLAMA3_8B).result()["host_peak_gib"], 0.0);

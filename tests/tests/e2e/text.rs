@@ -63,6 +63,11 @@ fn a_model_learns_a_text_keeps_its_tokenizer_and_stops_at_the_end_token() {
             json!({"prompt": "", "text": "one two", "tokens": 2})
         );
 
+        sandbox.write("back.txt", "one four three two");
+        let line = "train --model run/model --lora-rank 8 --data back.txt --seq-len 5 --batch 1 --steps 20 --lr 3e-3";
+        sandbox.fp8(&format!("{line} --out tuned")).flag("--backend", backend).exits(0);
+        assert_eq!(generate("--prompt one --adapter tuned").exits(0).stdout, "one four three two\n");
+
         // A prompt is not ended, even by a tokenizer that ends each document itself.
         let mut definition = sandbox.json("run/model/tokenizer.json");
         let processor = &mut definition["post_processor"];
