@@ -1,4 +1,4 @@
-"""Whether FP8's loss drifts away from BF16's in a long run: one pair of `quality.py`'s method, on 200 million tokens each.
+"""Whether FP8's loss drifts away from BF16's in a long run: pairs of `quality.py`'s method, on 200 million tokens each.
 
 The model is small, since the price goes by its size. The text is repeated about four times. `measure.py` runs it.
 """
@@ -19,6 +19,7 @@ SEQ_LEN, BATCH = 1024, 32
 STEP = ["--seq-len", SEQ_LEN, "--batch", BATCH, "--lr", 1.5e-3]
 TRUNK_STEPS = 500
 POINTS, STEPS_BETWEEN_POINTS = 5, 1225
+SEEDS = (1, 2)
 END = "<|endoftext|>"
 
 
@@ -34,7 +35,7 @@ def write_tokenizer(documents: Path, folder: Path) -> None:
 
 
 def losses_along_the_way(fp8: Fp8, folder: Path) -> Iterator[dict[str, Any]]:
-    """The validation loss of both branches at each point, evaluated in `bf16`. They share the card."""
+    """The validation loss of all branches at each point, evaluated in `bf16`. They share the card."""
     write_parts(folder, CHARACTERS)
     tokenizer = ["--tokenizer", folder / "tokenizer"]
     write_tokenizer(folder / "training.jsonl", folder / "tokenizer")
@@ -45,18 +46,20 @@ def losses_along_the_way(fp8: Fp8, folder: Path) -> Iterator[dict[str, Any]]:
     fp8(*train, "--model", MODEL, *tokenizer, *trunk, "--out", folder / "trunk")
     points = [STEPS_BETWEEN_POINTS * (point + 1) for point in range(POINTS)]
 
-    def branch(recipe: str) -> None:
-        course = ["--steps", points[-1], "--warmup", 0.02, "--schedule", "linear", "--min-lr", 0, "--seed", 1]
-        saving = ["--save-every", STEPS_BETWEEN_POINTS, "--keep", POINTS, "--out", folder / recipe]
+    def branch(seed: int, recipe: str) -> None:
+        course = ["--steps", points[-1], "--warmup", 0.02, "--schedule", "linear", "--min-lr", 0, "--seed", seed]
+        saving = ["--save-every", STEPS_BETWEEN_POINTS, "--keep", POINTS, "--out", folder / f"{recipe}-{seed}"]
         fp8(*train, "--model", folder / "trunk/model", "--recipe", recipe, *course, *saving)
 
-    def loss(step: int, recipe: str) -> float:
-        (checkpoint,) = (path for path in (folder / recipe).glob("checkpoints/step-*") if int(path.name[5:]) == step)
+    def loss(step: int, seed: int, recipe: str) -> float:
+        checkpoints = (folder / f"{recipe}-{seed}").glob("checkpoints/step-*")
+        (checkpoint,) = (path for path in checkpoints if int(path.name[5:]) == step)
         data = ["--data", folder / "validation", "--seq-len", SEQ_LEN, "--batch", BATCH]
         return float(fp8("eval", "--model", checkpoint / "model", *data, "--recipe", "bf16")[0]["loss"])
 
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(branch, RECIPES))
-        losses = {key: pool.submit(loss, *key) for key in product(points, RECIPES)}
-    for step in points:
-        yield {"tokens": step * SEQ_LEN * BATCH} | {recipe: losses[step, recipe].result() for recipe in RECIPES}
+    with ThreadPoolExecutor(len(SEEDS) * len(RECIPES)) as pool:
+        list(pool.map(lambda key: branch(*key), product(SEEDS, RECIPES)))
+        losses = {key: pool.submit(loss, *key) for key in product(points, SEEDS, RECIPES)}
+    for step, seed in product(points, SEEDS):
+        pair = {recipe: losses[step, seed, recipe].result() for recipe in RECIPES}
+        yield {"tokens": step * SEQ_LEN * BATCH, "seed": seed} | pair

@@ -179,7 +179,7 @@ class Bench:
     def drift(self, wanted: str) -> Iterator[Row]:
         with tempfile.TemporaryDirectory() as folder:
             for row in drift.losses_along_the_way(self.fp8, Path(folder)):
-                yield {"name": str(row["tokens"])} | row
+                yield {"name": "{tokens}/{seed}".format(**row)} | row
 
     def cpu(self, wanted: str) -> Iterator[Row]:
         """Single runs on a shared machine vary much, so the sides take turns."""

@@ -8,6 +8,7 @@ import re
 import statistics
 import sys
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -216,10 +217,13 @@ def quality() -> str:
 
 def drift() -> str:
     lines = []
-    for row in rows("drift").values():
-        exact, ours = row["bf16"], row["tilewise"]
-        lines.append([f"{row['tokens'] / 1e6:.0f}M", f"{exact:.4f}", f"{ours:.4f}", f"{ours / exact - 1:+.3%}"])
-    return table(["Tokens", "`bf16`", "`tilewise`, the default", "Gap"], lines) if lines else UNMEASURED
+    for tokens, group in groupby(rows("drift").values(), lambda row: row["tokens"]):
+        pairs = list(group)
+        gaps = [pair["tilewise"] / pair["bf16"] - 1 for pair in pairs]
+        losses = ", ".join(f"{pair['bf16']:.4f}" for pair in pairs)
+        by_seed = ", ".join(f"{gap:+.3%}" for gap in gaps)
+        lines.append([f"{tokens / 1e6:.0f}M", losses, by_seed, f"{statistics.mean(gaps):+.3%}"])
+    return table(["Tokens", "`bf16` by seed", "Gap of `tilewise`, the default", "Mean"], lines) if lines else UNMEASURED
 
 
 def simulations() -> str:
