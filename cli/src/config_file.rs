@@ -148,10 +148,11 @@ fn flags_of(arg: &Arg, value: &Value) -> std::result::Result<Vec<String>, &'stat
         Value::Float(number) => Ok(number.to_string()),
         _ => Err("a number or a string"),
     };
+    let is_boolean = arg.get_value_parser().type_id() == TypeId::of::<bool>();
     let texts = match (arg.get_action(), value) {
         (ArgAction::SetTrue, Value::Boolean(set)) => return Ok(Vec::from_iter(set.then_some(flag))),
-        (ArgAction::SetTrue, _) => return Err("true or false"),
-        (_, Value::Boolean(set)) if arg.get_value_parser().type_id() == TypeId::of::<bool>() => vec![set.to_string()],
+        (_, Value::Boolean(set)) if is_boolean => vec![set.to_string()],
+        _ if is_boolean => return Err("true or false"),
         // Without data, the run would learn the manual.
         (_, Value::Array(items)) if items.is_empty() && arg.get_id() == "data" => {
             return Err("a list that is not empty");

@@ -94,7 +94,7 @@ impl Reached {
 }
 
 pub fn course(args: &TrainArgs, source: &Source, settings: &Settings, data: &Corpus, past: &Past) -> Result<Course> {
-    let validating = ["eval_every", "patience", "keep_best"].into_iter().find(|key| args.given.has(key));
+    let validating = ["eval_every", "patience", "keep_best"].into_iter().find(|key| args.given.asks_for(key));
     if let Some(key) = validating.filter(|_| args.val.is_empty() && args.val_fraction.is_none()) {
         let flag = keys::flag_of(key);
         return Err(Failure::input(format!("{flag} has nothing to validate on; give --val or --val-fraction")));

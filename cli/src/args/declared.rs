@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 
 use clap::builder::ValueParser;
-use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
+use clap::{Arg, ArgMatches, Args, Command, FromArgMatches, value_parser};
 use fp8_models::{Course, Key, KeyKind, Settings};
 use serde::{Serialize, Serializer};
 use toml::{Table, Value};
@@ -45,6 +45,11 @@ impl<T: Declares> Given<T> {
         self.get(key).is_some()
     }
 
+    /// Whether the key is set, and not to `false`.
+    pub fn asks_for(&self, key: &str) -> bool {
+        self.get(key).is_some_and(|value| value.as_bool() != Some(false))
+    }
+
     pub fn count(&self, key: &str) -> Option<u64> {
         self.get(key).and_then(Value::as_integer).map(i64::cast_unsigned)
     }
@@ -84,7 +89,6 @@ impl<T: Declares> FromArgMatches for Given<T> {
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
         for Key { name, kind, .. } in T::keys() {
             let value = match kind {
-                KeyKind::Switch => matches.get_flag(name).then_some(Value::Boolean(true)),
                 KeyKind::Boolean => matches.get_one(name).copied().map(Value::Boolean),
                 _ => matches.get_one(name).cloned(),
             };
@@ -101,7 +105,6 @@ fn flag(key: Key) -> Arg {
         .help(key.help.trim_end_matches('.').to_owned() + &default)
         .help_heading(key.section);
     let (value_name, parser): (String, ValueParser) = match key.kind {
-        KeyKind::Switch => return flag.action(ArgAction::SetTrue),
         KeyKind::Boolean => {
             let flag = flag.num_args(0..=1).require_equals(true).default_missing_value("true");
             return flag.value_name("BOOL").value_parser(value_parser!(bool));

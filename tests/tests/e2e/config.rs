@@ -133,6 +133,7 @@ fn a_bad_line_is_reported_with_its_number() {
         ("recipe = 'fp4'", "tilewise"),
         ("batch = 1.5", "`batch` cannot be 1.5"),
         ("no_fuse = 'yes'", "true or false"),
+        ("bf16_head = 1", "true or false"),
         ("epochs = 2", "`steps`"),
         ("lr = ", ""),
     ] {

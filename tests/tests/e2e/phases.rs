@@ -58,6 +58,17 @@ fn a_phase_on_the_data_of_a_first_edition_run_keeps_its_tokens_and_its_split() {
 }
 
 #[test]
+fn a_flag_turns_off_what_a_phase_would_keep() {
+    let sandbox = sandbox();
+    let train = |flags: &str| sandbox.fp8(&format!("train --steps 1 {flags}")).exits(0);
+    train(&format!("{MODEL} --data web.jsonl --bf16-head --power-of-two-scales --out first"));
+    // Keeping the best would need validation.
+    train("--init-from first --bf16-head=false --keep-best=false --out second");
+    let config = String::from_utf8(sandbox.read("second/config.toml")).unwrap();
+    assert!(config.contains("\nbf16_head = false\npower_of_two_scales = true\n"), "{config}");
+}
+
+#[test]
 fn a_phase_takes_the_next_sequences_in_batches_of_any_size() {
     let sandbox = sandbox();
     let train = |flags: &str| sandbox.fp8(&format!("train {flags}")).exits(0);

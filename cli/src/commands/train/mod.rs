@@ -130,6 +130,6 @@ pub fn attempt(
 
 /// Only the demonstration on the manual has none.
 fn has_folder(args: &TrainArgs) -> bool {
-    let saves = ["save_every", "stop_at", "keep_best"].iter().any(|key| args.given.has(key));
+    let saves = ["save_every", "stop_at", "keep_best"].iter().any(|key| args.given.asks_for(key));
     args.out.is_some() || !args.data.is_empty() || args.init_from.is_some() || args.mlflow.is_some() || saves
 }

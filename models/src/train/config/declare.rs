@@ -22,9 +22,7 @@ pub struct Key {
 /// The values that a [`Key`] takes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum KeyKind {
-    /// It is off unless it is set.
-    Switch,
-    /// True or false, or else left to the trainer.
+    /// True or false.
     Boolean,
     /// A whole number, 0 or more.
     Count,
@@ -51,14 +49,11 @@ macro_rules! key_types {
     )*};
 }
 
-key_types!(bool => Switch, u64 => Count, usize => Count, f64 => Number, [f64; 2] => Pair);
+key_types!(bool => Boolean, u64 => Count, usize => Count, f64 => Number, [f64; 2] => Pair);
 
 impl<T: KeyType> KeyType for Option<T> {
     fn kind() -> KeyKind {
-        match T::kind() {
-            KeyKind::Switch => KeyKind::Boolean,
-            kind => kind,
-        }
+        T::kind()
     }
 }
 
