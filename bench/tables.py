@@ -212,7 +212,7 @@ def quality() -> str:
         losses = (", ".join(f"{loss:.4f}" for loss in seeds) for seeds in (exact, ours))
         error = statistics.stdev(gaps) / len(gaps) ** 0.5
         lines.append([label, *losses, f"{statistics.mean(gaps):+.3f}% ± {error:.3f}"])
-    return table(["Validation loss by seed", "`bf16`", "`tilewise`, the default", "Gap ± standard error"], lines)
+    return table(["Validation loss by seed", "`bf16`", "`tilewise`", "Gap ± standard error"], lines)
 
 
 def drift() -> str:
@@ -223,7 +223,7 @@ def drift() -> str:
         losses = ", ".join(f"{pair['bf16']:.4f}" for pair in pairs)
         by_seed = ", ".join(f"{gap:+.3%}" for gap in gaps)
         lines.append([f"{tokens / 1e6:.0f}M", losses, by_seed, f"{statistics.mean(gaps):+.3%}"])
-    return table(["Tokens", "`bf16` by seed", "Gap of `tilewise`, the default", "Mean"], lines) if lines else UNMEASURED
+    return table(["Tokens", "`bf16` by seed", "Gap of `tilewise`", "Mean"], lines) if lines else UNMEASURED
 
 
 def simulations() -> str:
