@@ -70,7 +70,7 @@ impl Checker {
     pub fn prepare(&self, cases: &[Case]) {
         // The data of a heavy case takes longer to make than its kernels do.
         let light = cases.iter().filter(|case| !case.is_heavy());
-        self.device.stream().prepare_ahead(|stream| light.for_each(|case| drop(observe(stream.device(), case))));
+        self.device.stream().prepare_ahead(|stream| light.for_each(|case| drop(self.observe(stream.device(), case))));
     }
 
     /// Runs a case. The CPU does not stand in for ops that a plugin lacks: they are unsupported.
@@ -91,18 +91,18 @@ impl Checker {
     }
 
     fn compare(&self, case: &Case) -> Result<(), Stop> {
-        let found = observe(&self.device, case)?;
+        let found = self.observe(&self.device, case)?;
         if found.is_empty() {
             return Ok(());
         }
         let expected =
-            observe(&self.reference, case).map_err(|stop| Stop::Wrong(format!("on the reference: {stop}")))?;
+            self.observe(&self.reference, case).map_err(|stop| Stop::Wrong(format!("on the reference: {stop}")))?;
         zip(&found, &expected).try_for_each(|(found, expected)| found.compare(&expected.values))
     }
-}
 
-fn observe(device: &Device, case: &Case) -> Result<Vec<Observed>, Stop> {
-    let mut rig = Rig::new(device, case.name());
-    case.play(&mut rig)?;
-    Ok(rig.into_observed())
+    fn observe(&self, device: &Device, case: &Case) -> Result<Vec<Observed>, Stop> {
+        let mut rig = Rig::new(device, &self.device, case.name());
+        case.play(&mut rig)?;
+        Ok(rig.into_observed())
+    }
 }

@@ -43,6 +43,9 @@ impl fmt::Display for Stop {
 
 pub struct Rig {
     pub stream: Stream,
+    /// The device under test, also in the reference's run. What a case chooses by device, it chooses by this one, so that
+    /// both runs do the same work.
+    pub tested: Device,
     random: Pcg64Mcg,
     /// Each with its guards.
     buffers: Vec<Tensor>,
@@ -51,10 +54,16 @@ pub struct Rig {
 
 impl Rig {
     /// The case's name is the seed, so a case has the same data whichever others run.
-    pub fn new(device: &Device, name: &str) -> Self {
+    pub fn new(device: &Device, tested: &Device, name: &str) -> Self {
         let seed = name.bytes().fold(0u64, |seed, byte| seed.wrapping_mul(131).wrapping_add(byte.into()));
         let stream = device.stream().with_cpu_fallback(false).with_workspace_checks(true);
-        Self { stream, random: Pcg64Mcg::seed_from_u64(seed), buffers: Vec::new(), observed: Vec::new() }
+        Self {
+            stream,
+            tested: tested.clone(),
+            random: Pcg64Mcg::seed_from_u64(seed),
+            buffers: Vec::new(),
+            observed: Vec::new(),
+        }
     }
 
     pub fn into_observed(self) -> Vec<Observed> {

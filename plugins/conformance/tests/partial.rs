@@ -4,7 +4,7 @@ mod common;
 
 use common::{FAITHFUL, Hooks, altered};
 use fp8_conformance::{Checker, Outcome, cases};
-use fp8_core::abi::{Add, Fill, Gemm, Op, Outputs, SwiGlu, View};
+use fp8_core::abi::{Add, Fill, Gemm, Name, Op, Outputs, SwiGlu, View};
 use fp8_core::{DType, Format, ScaleRule, Scaling, Unit};
 use fp8_host::{Call, Device, ErrorKind, Tensor};
 
@@ -33,6 +33,17 @@ fn a_backend_of_primitives_passes_every_case() {
         assert!(lowered || !name.starts_with("swiglu/tilewise") && !name.ends_with("addend"), "{name}");
         assert!(lowered || !name.contains("with_swiglu"), "{name}");
         assert!(emulated == name.contains("mxfp8") || !name.starts_with("gemm/"), "{name}");
+    }
+}
+
+#[test]
+fn a_chip_without_free_scales_is_held_to_a_reference_without_them() {
+    let device = altered(Hooks { info: |info| info.architecture = Name::new("gfx950"), ..FAITHFUL });
+    assert!(device.info().applies_scales());
+    let checker = Checker::new(&device).unwrap();
+    for case in cases().iter().filter(|case| !case.is_heavy() && case.name().contains("tilewise")) {
+        let outcome = checker.run(case);
+        assert!(outcome.is_passed(), "{}: {outcome}", case.name());
     }
 }
 

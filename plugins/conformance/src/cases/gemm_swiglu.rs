@@ -127,7 +127,7 @@ impl Layer {
         if recipe == Recipe::Tilewise && self.activation == Activation::SILU {
             runs.extend([(Kept::Out, both, true), (Kept::Out, rows, false), (Kept::Out, transposed, false)]);
         }
-        if recipe == Recipe::Tilewise && Matrix::Input.on(rig.device()) == Matrix::FreeInput {
+        if recipe == Recipe::Tilewise && Matrix::Input.on(&rig.tested) == Matrix::FreeInput {
             let free = Matrix::FreeInput.spec(recipe).in_groups(groups);
             runs.push((Kept::Quantized, QuantizationSpec { transposed: None, ..free }, false));
             runs.extend((self.activation == Activation::SILU).then_some((Kept::Out, free, false)));

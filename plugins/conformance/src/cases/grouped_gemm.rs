@@ -27,7 +27,7 @@ pub fn add(list: &mut List) {
             let (layer, large) = (Layer { recipe, groups, widths }, groups == Groups::LARGE);
             let name = |matmul: &str| format!("gemm/{recipe}/grouped/{matmul}/{}/{}", groups.name, by(&widths));
             list.push(name("forward"), large, move |rig| {
-                layer.by_token(rig, Matrix::Input.on(rig.device()).products(recipe).forward, false)
+                layer.by_token(rig, Matrix::Input.on(&rig.tested).products(recipe).forward, false)
             });
             list.push(name("input_gradient"), large, move |rig| {
                 layer.by_token(rig, recipe.products().input_gradient, true)

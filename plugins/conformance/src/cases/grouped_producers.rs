@@ -199,7 +199,7 @@ fn dequantize(rig: &mut Rig, recipe: Recipe) -> Checked {
 /// again, as they are or by expert.
 fn requantized(rig: &mut Rig, recipe: Recipe, dispatched: bool) -> Checked {
     let (Data { groups, width, .. }, rows, tokens) = (UNEVEN, UNEVEN.groups.rows(), 90);
-    let spec = Matrix::Input.on(rig.device()).spec(recipe);
+    let spec = Matrix::Input.on(&rig.tested).spec(recipe);
     let Some(Quantization { role, scaling }) = spec.rows else { return Ok(()) };
     let scales = scaling.unit.count(1, width as u64).1 * scaling.rule.dtype().bytes();
     let (codes, scales) = (rig.bytes(tokens * width.next_multiple_of(16))?, rig.bytes(tokens * scales as usize)?);

@@ -111,7 +111,7 @@ pub fn add(list: &mut List) {
         }
         for (recipe, data) in MANY_TILES.into_iter().filter(|_| op.starts_with("rms_norm")) {
             list.add_heavy(format!("{op}/{recipe}/{}", data.name()), move |rig| {
-                script(rig, data, matrix.on(rig.device()).spec(recipe))
+                script(rig, data, matrix.on(&rig.tested).spec(recipe))
             });
         }
     }
@@ -372,7 +372,7 @@ fn swiglu_with_quantized_outputs(list: &mut List) {
             let rows = Destinations::new(
                 rig,
                 &data.shape,
-                QuantizationSpec { transposed: None, ..Matrix::Input.on(rig.device()).spec(recipe) },
+                QuantizationSpec { transposed: None, ..Matrix::Input.on(&rig.tested).spec(recipe) },
             )?;
             rig.run(SwiGlu::new(&gate_up).outputs(Outputs::plain(&plain)))?;
             rig.run(SwiGlu::new(&gate_up).image(&quantized).outputs(rows.outputs(None)))?;

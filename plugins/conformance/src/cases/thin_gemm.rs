@@ -44,7 +44,7 @@ fn gradients(rig: &mut Rig, dtype: DType, [m, n, rank]: [usize; 3]) -> Checked {
 
 /// The forward pass has an addend, and in the `backward` pass the second factor is a transposed view.
 fn check(rig: &mut Rig, recipe: Recipe, [m, n, k, rank]: [usize; 4], backward: bool) -> Checked {
-    let products = Matrix::Input.on(rig.device()).products(recipe);
+    let products = Matrix::Input.on(&rig.tested).products(recipe);
     let product = if backward { products.input_gradient } else { products.forward };
     let mut operand = |rows: usize, side: usize| {
         let values = rig.normals(rows * k);

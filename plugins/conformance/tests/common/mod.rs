@@ -11,6 +11,8 @@ use fp8_sdk::{Backend, Error, Result};
 
 #[derive(Clone, Copy)]
 pub struct Hooks {
+    /// Changes what the device says of itself.
+    pub info: fn(&mut DeviceInfo),
     /// Whether `prepare` refuses the op.
     pub refuses: fn(&Op<View>) -> bool,
     /// Changes the op before it runs.
@@ -19,7 +21,7 @@ pub struct Hooks {
     pub after: fn(&Op<View>, Option<&View>),
 }
 
-pub const FAITHFUL: Hooks = Hooks { refuses: |_| false, before: |_| (), after: |_, _| () };
+pub const FAITHFUL: Hooks = Hooks { info: |_| (), refuses: |_| false, before: |_| (), after: |_, _| () };
 
 thread_local!(static HOOKS: Cell<Hooks> = const { Cell::new(FAITHFUL) });
 
@@ -62,6 +64,7 @@ impl Backend for Altered {
     fn info(&self) -> Result<DeviceInfo> {
         let mut info = self.0.info()?;
         info.scale_layout = ScaleLayout::ALIGNED;
+        (HOOKS.get().info)(&mut info);
         Ok(info)
     }
 
