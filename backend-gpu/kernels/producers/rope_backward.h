@@ -15,7 +15,8 @@ struct Inputs {
   float epsilon;
 };
 constexpr bool SM_120 = MX_UNITS && LANES == 32;  // Its assembler keeps more of a wide head's loads in flight.
-constexpr int RESIDENT_BLOCKS = WIDE && NORMED && SM_120 ? 1 : (NORMED ? 3 : 4) - WIDE;
+// Beside a norm's sums, those of a bias take the registers of a block.
+constexpr int RESIDENT_BLOCKS = WIDE && NORMED && SM_120 ? 1 : (NORMED ? 3 - BIASED : 4) - WIDE;
 
 struct Producer : ProducerBase {
   struct Shared { ColumnSums sums[NORMED && BIASED ? 2 : 1]; };  // The weight's are first, and the bias's last.
