@@ -8,7 +8,10 @@ import torch
 from helpers import distance
 
 import fp8
-from fp8 import _device, _native
+from fp8 import _device, _native, _ops
+
+# Rules of scales in a spec.
+BY_DEVICE, POWER_OF_TWO = 0, 2
 
 
 @pytest.mark.skipif("STAND_IN_GPU" not in os.environ, reason="`.ci/packages` sets the stand-in up")
@@ -29,7 +32,11 @@ def test_gpu_kernels_give_the_cpus_results(monkeypatch):
         y = fp8.experts(x, gate_up, down, picks, weights)
         return y, *torch.autograd.grad(y.sum(), (x, gate_up, down, weights))
 
-    expected, expected_of_experts = results(), of_experts()
+    with monkeypatch.context() as patch:
+        # The stand-in is an MI350, which must choose the powers of two that the CPU is given here.
+        specs = [[*spec[:3], POWER_OF_TWO] if spec[3] == BY_DEVICE else spec for spec in _ops.SPECS]
+        patch.setattr(_ops, "SPECS", specs)
+        expected, expected_of_experts = results(), of_experts()
     monkeypatch.setattr(_device, "_open", lambda *_: _native.open("rocm", 0, 0, 0, False))
     monkeypatch.setattr(_device, "_devices", {})
     monkeypatch.setattr(_device, "_stream", functools.cache(_device._stream.__wrapped__))

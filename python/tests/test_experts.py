@@ -1,5 +1,6 @@
 import copy
 import pickle
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -76,6 +77,19 @@ def norm(gradients):
     return torch.stack([gradient.norm() for gradient in gradients.values()]).norm()
 
 
+def gradients_under_the_routing_of(plain, model):
+    """Rounding sends a few tokens to other experts, which would move their gradients more than FP8 itself does."""
+    routings = []
+    with ExitStack() as hooks:
+        for name in (name for name, _ in plain.named_modules() if name.endswith(".experts")):
+            theirs, ours = plain.get_submodule(name), model.get_submodule(name)
+            keep = lambda _, given: routings.append([tensor.detach() for tensor in given[1:]])
+            hooks.enter_context(theirs.register_forward_pre_hook(keep))
+            hooks.enter_context(ours.register_forward_pre_hook(lambda _, given: (given[0], *routings.pop(0))))
+        step(plain)
+        return step(model)[1]
+
+
 @pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "deepseek_v3", "gpt_oss"])
 def test_a_converted_model_matches_the_unconverted_one(family):
     model, plain = tiny(family), tiny(family)
@@ -84,8 +98,9 @@ def test_a_converted_model_matches_the_unconverted_one(family):
     assert set(report.left.values()) == {"a router", "an output head"}
     (loss, gradients), (exact_loss, exact_gradients) = step(model), step(plain)
     assert abs(loss - exact_loss) < 0.01 and abs(norm(gradients) / norm(exact_gradients) - 1) < 0.02
+    gradients = gradients_under_the_routing_of(plain, model)
     for name, expected in exact_gradients.items():
-        assert "experts" not in name or 0.005 < distance(gradients[name], expected) < 0.3, name
+        assert "experts" not in name or 0.005 < distance(gradients[name], expected) < 0.15, name
 
     layer = model.model.layers[1].mlp
     x = torch.randn(2, 24, 128, requires_grad=True)
