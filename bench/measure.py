@@ -5,7 +5,7 @@
     python bench/measure.py cpu
 
 The file holds the figures of one build: another binary starts it anew. The peers need torch >= 2.11, torchao,
-transformers and deep_gemm, and `layers` needs this project's wheel.
+transformers, PEFT and deep_gemm, and `layers` needs this project's wheel.
 """
 
 import argparse
@@ -46,19 +46,24 @@ class Work:
     shape: tuple[int, int, int]
     vocab: int
     # The recipe in which the peer is fastest, or those that may be, and the numbers of layers that it tries to recompute.
-    peer_recipe: str
+    peer_recipe: str | None = None
     peer_recompute: tuple[int, ...] = (0,)
     layers: int | None = None
     # Before the timing, and in it.
     steps: tuple[int, int] = (2, 4)
+    lora_rank: int | None = None
+    # Further flags of fp8, in the part `offload`. A `--memory` among them replaces the script's.
+    options: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
-        return f"{self.model}, {self.layers} layers" if self.layers else self.model
+        details = [self.layers and f"{self.layers} layers", self.lora_rank and f"rank {self.lora_rank}"]
+        return ", ".join([self.model, *(detail for detail in details if detail), *(f"`{o}`" for o in self.options)])
 
     def flags(self, seq_len: str, grad_accum: str) -> list[Any]:
         """Under one side's names for the two flags that differ."""
         flags = ["--model", config_of(self.model), *(["--layers", self.layers] * bool(self.layers))]
+        flags += ["--lora-rank", self.lora_rank] * bool(self.lora_rank)
         return [*flags, seq_len, self.shape[0], "--batch", self.shape[1], grad_accum, self.shape[2]]
 
 
@@ -75,6 +80,16 @@ TRAINING = [
     Work("qwen2.5-1.5b", (2048, 8, 2), 151936, "tensorwise"),
     Work("mixtral-8x7b", (4096, 4, 2), 32000, "bf16,tensorwise", (0, 1, 2), layers=3),
     Work("qwen2.5-7b", (1024, 8, 8), 152064, "tensorwise", (9, 10, 11, 12, 14, 18), steps=(1, 2)),
+]
+OFFLOAD = [
+    Work("llama3-8b", (2048, 4, 2), 128256, "tensorwise", lora_rank=16),
+    Work("llama3-8b", (4096, 1, 4), 128256, lora_rank=16),
+    Work("llama3-8b", (4096, 1, 4), 128256, lora_rank=16, options=("--memory=22",)),
+    Work("llama3-8b", (131072, 1, 1), 128256, steps=(1, 1), lora_rank=16),
+    Work("llama3-70b", (2048, 2, 2), 128256, steps=(1, 2), lora_rank=16),
+    Work("llama3-70b", (2048, 2, 2), 128256, steps=(1, 2), lora_rank=16, options=("--fp8-swiglu-input",)),
+    Work("llama3-8b", (32768, 1, 4), 128256, "tensorwise", (32,), steps=(1, 1)),
+    Work("qwen2.5-14b", (1024, 8, 64), 152064, steps=(1, 1)),
 ]
 CHAT_MODEL, CHAT_SHAPES = "qwen3-4b", [(4096, 2, 8), (4096, 4, 4)]
 INFERENCE = ["llama3-1b", "llama3-8b"]
@@ -123,6 +138,20 @@ class Bench:
             speed = {key: ours[key] for key in ("tokens_per_s", "peak_gib", "peak_share")}
             peers = self.peer(work, "--warmup", untimed, *flags)
             yield {"name": work.name, "shape": work.shape, "fp8": speed, "peers": peers, "shares": shares}
+
+    def offload(self, wanted: str) -> Iterator[Row]:
+        """Adapters on a frozen base, and work that outgrows the card."""
+        for work in OFFLOAD:
+            name = f"{work.name}, {' x '.join(map(str, work.shape))}"
+            if wanted not in name:
+                continue
+            untimed, timed = work.steps
+            is_limited = any(option.startswith("--memory") for option in work.options)
+            flags = ["--steps", timed, *([] if is_limited else self.memory)]
+            (ours,) = self.ours(work, "--state", "bf16", "--untimed", untimed, *flags, *work.options)
+            peaks = [f"{whose}{where}peak_gib" for where in ("", "host_") for whose in ("", "predicted_")]
+            peers = self.peer(work, "--warmup", untimed, *flags) if work.peer_recipe else []
+            yield {"name": name, "fp8": {key: ours[key] for key in ["tokens_per_s", *peaks]}, "peers": peers}
 
     def recipes(self, wanted: str) -> Iterator[Row]:
         for recipe in ("bf16", "tilewise", "tensorwise", "rowwise", "blockwise"):
@@ -194,7 +223,7 @@ class Bench:
             yield {"name": work.name, "shape": work.shape} | medians
 
 
-GPU_PARTS = ["training", "recipes", "chats", "inference", "start", "kernels", "layers", "quality", "drift"]
+GPU_PARTS = ["training", "offload", "recipes", "chats", "inference", "start", "kernels", "layers", "quality", "drift"]
 
 
 def machine(part: str) -> Row:

@@ -76,6 +76,18 @@ def training() -> str:
     return table(heads, lines)
 
 
+def offload() -> str:
+    lines = []
+    for name, row in rows("offload").items():
+        model, _, details = name.partition(", ")
+        ours, peers = row["fp8"], [f"{peer['tokens_per_s']:,}" for peer in row["peers"]]
+        peaks = (f"{ours[key]:.1f} ({ours[f'predicted_{key}']:.1f})" for key in ("peak_gib", "host_peak_gib"))
+        beside = [*peers, f"**{ratio(row)}**"] if peers else [""] * 3
+        lines.append([f"`{model}`, {details}", f"{ours['tokens_per_s']:,.0f}", *beside, *peaks])
+    heads = ["Work", "fp8", "PyTorch", "With an FP8 head", "Ratio", "Peak GiB (planned)", "On the host (planned)"]
+    return table(heads, lines) if lines else UNMEASURED
+
+
 def recipes() -> str:
     speeds = {f"`{name}`": f"{row['tokens_per_s']:,.0f}" for name, row in rows("recipes").items()}
     return table(["`llama3-8b`", *speeds], [["Tokens/s", *speeds.values()]])

@@ -22,7 +22,7 @@ import words
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch_models import SHAPES, Shape
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast, StaticCache
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, StaticCache
 
 TEMPERATURE = 0.7
 # As in `fp8 bench inference`, the fastest counts.
@@ -40,20 +40,8 @@ def timed(work: Callable[[], Any]) -> tuple[Any, float]:
 
 
 def random_model(shape: Shape, device: str) -> nn.Module:
-    config = LlamaConfig(
-        num_hidden_layers=shape.layers,
-        hidden_size=shape.dim,
-        num_attention_heads=shape.heads,
-        num_key_value_heads=shape.kv_heads,
-        intermediate_size=shape.ffn,
-        vocab_size=shape.vocab,
-        tie_word_embeddings=shape.tied,
-        max_position_embeddings=8192,
-        bos_token_id=None,
-        eos_token_id=None,
-    )
     with torch.device(device):
-        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        return AutoModelForCausalLM.from_config(AutoConfig.for_model(**shape.llama_keys()), dtype=torch.bfloat16)
 
 
 def time_saving(model: nn.Module, folder: Path) -> float:
