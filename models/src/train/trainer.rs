@@ -6,7 +6,7 @@ use std::time::Instant;
 use fp8_core::DType;
 use fp8_core::abi::Fill;
 use fp8_host::{Stream, Tensor};
-use fp8_nn::context::{Context, MicroBatch};
+use fp8_nn::context::{BaseTransposes, Context, MicroBatch};
 use fp8_nn::exec::Training;
 use fp8_nn::layers::Targets;
 use fp8_nn::mesh::{largest, total};
@@ -47,6 +47,7 @@ pub struct Trainer<'a> {
     pub(super) sampler: Sampler,
     /// Whether an update has begun and not ended, so that a failure may have left the state half changed.
     pub(super) is_updating: bool,
+    base_transposes: BaseTransposes,
     rope: Tensor,
     /// See [`MicroBatch::head_indices`].
     head_indices: Option<Tensor>,
@@ -125,8 +126,20 @@ impl<'a> Trainer<'a> {
         if settings.qk_clip > 0.0 && unclipped > 0 {
             progress.note(&format!("{QK_CLIP} has no effect on {unclipped} layers that have QK-norm or are frozen"));
         }
-        trainer.model.fill(settings.seed, progress)?;
+        trainer.fill(settings.seed, progress)?;
         Ok(trainer)
+    }
+
+    /// Loads or draws the weights of an [empty](Self::empty) one.
+    pub(super) fn fill(&mut self, seed: u64, progress: &mut dyn Progress) -> Result<()> {
+        self.model.fill(seed, progress)?;
+        self.transpose_base()
+    }
+
+    /// This comes before the first step, so that all steps allocate alike.
+    pub(super) fn transpose_base(&mut self) -> Result<()> {
+        self.base_transposes = self.model.inference().params.transpose_base(&self.plan.choices)?;
+        Ok(())
     }
 
     /// A trainer whose weights are not yet written.
@@ -162,6 +175,7 @@ impl<'a> Trainer<'a> {
             sampler: Sampler::after(0, settings.health_every),
             is_updating: false,
             gradients_hold_weights: false,
+            base_transposes: BaseTransposes::default(),
             gradients: model.store().zeros(stream, &model.store().placement, false)?,
             optimizer: Optimizer::new(&model.replica, settings.hyperparameters())?,
             rope: model.rope_table(settings.seq_len)?,
@@ -315,10 +329,15 @@ impl<'a> Trainer<'a> {
             fixed: fixed.map(|slot| slot.on_device.clone()),
             seen: seen.on_device.clone(),
         });
-        let fp8_swiglu_input = self.settings.fp8_swiglu_input;
-        let logit_bounds = self.results.logit_bounds.as_ref().map(|slot| &slot.on_device);
-        let (choices, gradients_hold_weights) = (&self.plan.choices, self.gradients_hold_weights);
-        let training = Training { choices, fp8_swiglu_input, amaxes, probe, logit_bounds, gradients_hold_weights };
+        let training = Training {
+            choices: &self.plan.choices,
+            base_transposes: &self.base_transposes,
+            fp8_swiglu_input: self.settings.fp8_swiglu_input,
+            amaxes,
+            probe,
+            logit_bounds: self.results.logit_bounds.as_ref().map(|slot| &slot.on_device),
+            gradients_hold_weights: self.gradients_hold_weights,
+        };
         Ok(Context::training(&self.model.replica, &self.gradients, training)?)
     }
 

@@ -14,8 +14,13 @@ use fp8_host::{Error, Result, Tensor};
 use crate::exec::Executor;
 use crate::mesh::Sharding;
 use crate::parallel::Fsdp;
-use crate::params::{Gradients, ParamStore, Parameter};
+use crate::params::{Gradients, ParamStore, Parameter, Role};
 use crate::quant::{Operand, Precision, QuantizationSpec};
+use crate::recompute::Choices;
+
+/// The transposes of a base model's FP8 weights. Those never change, so one set serves every step.
+#[derive(Default)]
+pub struct BaseTransposes(HashMap<Parameter, Tensor>);
 
 pub struct Parameters<'a> {
     exec: Rc<Executor<'a>>,
@@ -117,7 +122,24 @@ impl<'a> Parameters<'a> {
     /// The GEMMs of the layer with this weight.
     pub(crate) fn gemms_of(&self, weight: Parameter) -> Products {
         let recipe = self.store.held_in_fp8(weight).map_or(self.precision.recipe_of(weight), |(recipe, _)| recipe);
-        if self.precision.free_scales { recipe.products_with_free_scales() } else { recipe.products() }
+        let gemms = if self.precision.free_scales { recipe.products_with_free_scales() } else { recipe.products() };
+        if self.store.layout[weight].role == Role::Experts { gemms.grouped() } else { gemms }
+    }
+
+    /// Makes those of the blocks that keep everything, from the weights that this rank holds whole. The other blocks make
+    /// theirs within a step, as the plan has it.
+    pub fn transpose_base(&self, choices: &Choices) -> Result<BaseTransposes> {
+        let (layout, mut transposes) = (&self.store.layout, HashMap::new());
+        let keeps_everything = |block| layout.has_backward(block) && choices.of(block).is_none();
+        for weight in layout.linears().filter(|&weight| layout.block_of(weight).is_some_and(keeps_everything)) {
+            let held = self.store.buffer_of(weight);
+            if held.dtype().is_fp8() && self.fsdp_of(weight).is_none() {
+                let transposed = self.gemms_of(weight).input_gradient.map(|gemm| gemm.b);
+                let spec = QuantizationSpec { transposed, ..QuantizationSpec::default() };
+                transposes.extend(self.exec.transposed_weight(held, spec)?.map(|transpose| (weight, transpose)));
+            }
+        }
+        Ok(BaseTransposes(transposes))
     }
 
     pub(crate) fn trains(&self, parameter: Parameter) -> bool {
@@ -182,7 +204,10 @@ impl<'a> Parameters<'a> {
         let spec = if is_gathered { spec.only_rows() } else { spec };
         let operand = match weight.dtype().is_fp8() {
             true => {
-                let transposed = self.exec.transposed_weight(&weight, spec)?;
+                let transposed = match self.exec.base_transposes().and_then(|base| base.0.get(&parameter)) {
+                    Some(lasting) => Some(lasting.clone()),
+                    None => self.exec.transposed_weight(&weight, spec)?,
+                };
                 Operand { rows: Some(weight), transposed, ..Operand::default() }
             }
             false => self.exec.weight_operand(&weight, spec, None)?,

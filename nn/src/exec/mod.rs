@@ -21,6 +21,7 @@ pub(crate) use swiglu::{Consumer, KeptSwiGlu, RowWeights};
 pub use transfers::Switch;
 use transfers::Transfers;
 
+use crate::context::BaseTransposes;
 use crate::params::Parameter;
 use crate::quant::{Amaxes, Probe};
 use crate::recompute::{Choices, Origin, Pass, Store, Tracer};
@@ -48,6 +49,7 @@ pub struct Executor<'a> {
 #[derive(Clone)]
 pub struct Training<'a> {
     pub choices: &'a Choices,
+    pub base_transposes: &'a BaseTransposes,
     /// Whether SwiGLU's input is kept in FP8. By default it is where the GEMMs around it read FP8.
     pub fp8_swiglu_input: Option<bool>,
     /// Present under delayed scaling.
@@ -97,6 +99,10 @@ impl<'a> Executor<'a> {
 
     pub(crate) fn stream(&self) -> &'a Stream {
         self.stream
+    }
+
+    pub(crate) fn base_transposes(&self) -> Option<&'a BaseTransposes> {
+        self.training.as_ref().map(|training| training.base_transposes)
     }
 
     pub(crate) fn has_backward(&self) -> bool {

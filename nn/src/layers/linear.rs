@@ -15,8 +15,6 @@ pub(crate) struct Linear {
     /// `[outputs, inputs]`, or a stack of them.
     pub weight: Parameter,
     adapter: Option<Adapter>,
-    /// It has a matrix for each expert, and its rows come in their groups.
-    stacked: bool,
     /// What tensor parallelism slices.
     sliced: Option<Axis>,
 }
@@ -147,19 +145,14 @@ impl Linear {
     ) -> Self {
         let weight =
             layout.add(ParamSpec { slicing, ..ParamSpec::matrix(Role::Linear, parts(prefix, modules), inputs) });
-        Self {
-            weight,
-            adapter: Adapter::new(layout, weight),
-            stacked: false,
-            sliced: slicing.map(|slicing| slicing.axis),
-        }
+        Self { weight, adapter: Adapter::new(layout, weight), sliced: slicing.map(|slicing| slicing.axis) }
     }
 
     /// The same for each of `count` experts, whose modules are `prefix.number.name`.
     pub fn stack(layout: &mut Layout, prefix: &str, count: usize, modules: &[(&str, usize)], inputs: usize) -> Self {
         let parts = (0..count).flat_map(|expert| parts(&format!("{prefix}.{expert}"), modules));
         let weight = layout.add(ParamSpec::experts(count, parts.collect(), inputs));
-        Self { weight, adapter: Adapter::new(layout, weight), stacked: true, sliced: None }
+        Self { weight, adapter: Adapter::new(layout, weight), sliced: None }
     }
 
     pub fn input_spec(&self, ctx: &Context) -> QuantizationSpec {
@@ -181,7 +174,7 @@ impl Linear {
         let x = all_gather(&ctx.exec, &self.slicing(ctx, Axis::Outputs), x, self.gemm_input_spec(ctx))?;
         let sliced = self.sliced.filter(|_| ctx.mesh().tensor.count() > 1);
         let (low_rank, adapter) = self.adapter.as_ref().map(|own| own.forward(ctx, &x, sliced)).transpose()?.unzip();
-        let Products { forward, input_gradient, .. } = self.gemms(ctx);
+        let Products { forward, input_gradient, .. } = ctx.params.gemms_of(self.weight);
         let spec = spec(ctx, OperandId::Weight(self.weight), right(forward), right(input_gradient));
         let weight = ctx.params.operand(self.weight, spec)?;
         let fast = forward.is_some_and(|matmul| matmul.fast_accumulation);
@@ -234,12 +227,12 @@ impl Linear {
     }
 
     fn gemm_input_spec(&self, ctx: &Context) -> QuantizationSpec {
-        let Products { forward, weight_gradient, .. } = self.gemms(ctx);
+        let Products { forward, weight_gradient, .. } = ctx.params.gemms_of(self.weight);
         self.token_spec(ctx, OperandId::Input(self.weight), left(forward), right(weight_gradient))
     }
 
     fn gemm_gradient_spec(&self, ctx: &Context) -> QuantizationSpec {
-        let Products { input_gradient, weight_gradient, .. } = self.gemms(ctx);
+        let Products { input_gradient, weight_gradient, .. } = ctx.params.gemms_of(self.weight);
         self.token_spec(ctx, OperandId::Gradient(self.weight), left(input_gradient), left(weight_gradient))
     }
 
@@ -253,11 +246,6 @@ impl Linear {
     ) -> QuantizationSpec {
         let spec = QuantizationSpec { trained: self.trained(ctx), ..spec(ctx, identity, rows, columns) };
         if spec.trained == Trained::Weight { spec } else { spec.only_rows() }
-    }
-
-    fn gemms(&self, ctx: &Context) -> Products {
-        let gemms = ctx.params.gemms_of(self.weight);
-        if self.stacked { gemms.grouped() } else { gemms }
     }
 }
 

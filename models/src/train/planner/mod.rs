@@ -291,6 +291,7 @@ impl Planner<'_, '_> {
         let (recorder, settings) = (self.stream.dry_run(), self.settings);
         let mut trainer = Trainer::empty(Planner { stream: &recorder, ..self }, Plan::new(state, choices))?;
         QuantizedWeight::dry_run_all(&recorder, trainer.model.store())?;
+        trainer.transpose_base()?;
         let micro_batches = settings.grad_accum.min(match effort {
             // The first micro-batch prepares the weights, and the second is like every later one.
             _ if self.has_one_in_flight()? => 2,

@@ -97,6 +97,7 @@ impl Planner<'_, '_> {
         let record = |(stage, plan): (usize, &Plan)| {
             let stream = &self.on_stage(stage);
             let mut trainer = Trainer::empty(Planner { stream, ..self }, Plan::new(plan.state, plan.choices.clone()))?;
+            trainer.transpose_base()?;
             trainer.sampler = Sampler::after(0, 0);
             trainer.gradients_hold_weights = plan.choices.offload.leaves_weights;
             stream.device().take_timeline();

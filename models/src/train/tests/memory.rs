@@ -22,7 +22,7 @@ pub(super) fn three_steps(planner: Planner, state: State, choices: Choices) -> V
     stream.device().reserve(plan.peak_bytes).unwrap();
     stream.device().reserve_pinned(plan.host_bytes).unwrap();
     let mut trainer = Trainer::empty(planner, plan).unwrap();
-    trainer.model.fill(0, &mut ()).unwrap();
+    trainer.fill(0, &mut ()).unwrap();
     let (batch, mut numbers) = (first_batch(&trainer), Vec::new());
     for _ in 0..3 {
         let outcome = trainer.step(&batch, 1e-2).unwrap();

@@ -346,6 +346,7 @@ pub(super) fn recorded_step(source: &Source, recipe: Recipe, grad_accum: usize) 
     let settings = settings(recipe, [16, 2, grad_accum]);
     let (plan, recorder) = (trainer(&cpu(), source, settings).plan, cpu().dry_run());
     let mut trainer = Trainer::empty(Planner { stream: &recorder, source, settings, validation: None }, plan).unwrap();
+    trainer.transpose_base().unwrap();
     recorder.device().take_calls();
     trainer.step(&first_batch(&trainer), 1e-3).unwrap();
     recorder.device().take_calls()

@@ -179,6 +179,18 @@ fn the_backward_pass_stops_where_nothing_trains_below_and_frozen_layers_have_no_
 }
 
 #[test]
+fn no_step_transposes_a_base_that_has_room() {
+    let quantizers = |source: &Source, micro_batches| {
+        let calls = recorded_step(source, Recipe::Tilewise, micro_batches);
+        calls.iter().filter(|&&call| call == Call::Launch("quantize")).count()
+    };
+    for source in [awkward(json!({})), awkward_experts(json!({}))].map(|source| adapted(source, "")) {
+        // The first micro-batch quantizes one weight, which is the head's.
+        assert_eq!(2 * quantizers(&source, 1) - quantizers(&source, 2), 1);
+    }
+}
+
+#[test]
 fn the_bias_of_a_frozen_router_stays() {
     for (source, moves) in
         [(adapted(reference_of("deepseek"), ""), false), (frozen(reference_of("deepseek"), "experts"), true)]
