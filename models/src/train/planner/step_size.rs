@@ -40,8 +40,7 @@ impl Settings {
                 .min(in_data)
                 .max(1)
                 .ilog2();
-        let info = device.info();
-        if info.host_memory.is_set() || info.peak_bf16 == 0.0 || sequences <= self.batch {
+        if device.info().host_memory.is_set() || sequences <= self.batch {
             return Ok(self);
         }
 

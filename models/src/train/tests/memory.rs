@@ -115,6 +115,18 @@ fn a_run_fills_the_memory_that_it_is_given_and_takes_no_more() {
 }
 
 #[test]
+fn a_gpu_of_unknown_speed_has_the_default_step_of_any_other() {
+    let (source, cpu) = (reference_of("llama"), cpu());
+    for peak_bf16 in [0.0, 1e15] {
+        let mut info = *cpu.device().info();
+        (info.host_memory, info.peak_bf16, info.free_memory) = (false.into(), peak_bf16, 1 << 34);
+        let gpu = cpu.device().dry_run_as(info).stream();
+        let sized = settings(Recipe::Tilewise, [64, 4, 1]).sized_for(&gpu, &source, None).unwrap();
+        assert_eq!(sized.tokens(), 32768);
+    }
+}
+
+#[test]
 fn a_block_that_keeps_nothing_repeats_every_gemm_but_its_last() {
     let (source, recorder) = (reference_of("llama"), cpu().dry_run());
     let planner = Planner {
