@@ -25,6 +25,10 @@ const HOST_CHUNK_BYTES: usize = 128 << 20;
 /// How the backward GEMMs read the weight and the input.
 const TILES: Quantization =
     Quantization { role: Role::E4M3, scaling: Scaling { unit: Unit::BLOCK_128X128, rule: ScaleRule::POWER_OF_TWO } };
+/// How they read the gradient of the logits. Most targets have nearly the same gradient, which a power of two would round the
+/// same way for all, by up to 6%. This rule keeps a block's largest value exact, and a device without it takes BF16.
+const STRIPS: Quantization =
+    Quantization { role: Role::E4M3, scaling: Scaling { unit: Unit::BLOCK_1X128, rule: ScaleRule::ANY } };
 
 pub(crate) struct Head {
     /// `[vocab, width]`: the embedding's own table, if they are tied.
@@ -100,7 +104,9 @@ impl Head {
 
     /// Both passes run chunk by chunk, so that no logit is kept.
     fn in_chunks(&self, ctx: &mut Context, x: &Tensor, targets: &Targets, backward: Option<Backward>) -> Result<()> {
-        let in_fp8 = backward.is_some() && ctx.params.gemms_of(self.weight).weight_gradient.is_some();
+        let layout = ctx.exec.device().info().scale_layout;
+        let has_strips = layout.of(STRIPS.scaling) == layout;
+        let in_fp8 = backward.is_some() && has_strips && ctx.params.gemms_of(self.weight).weight_gradient.is_some();
         let trains = ctx.params.trains(self.weight);
         let spec = QuantizationSpec { transposed: in_fp8.then_some(TILES), ..QuantizationSpec::PLAIN };
         let weight = ctx.params.operand(self.weight, spec)?;
@@ -140,16 +146,10 @@ fn gradient(ctx: &Context, loss: CrossEntropy<&Tensor>, in_fp8: bool, trains: bo
     if !in_fp8 {
         return ctx.exec.run(loss).map(|()| Operand { plain: Some(loss.logits.clone()), ..Operand::default() });
     }
-    // Most targets have nearly the same gradient, which a power of two would round the same way for all. Any other scale
-    // keeps a block's largest value exact, and is taken unless the device's layout of scales has only powers of two.
-    let (layout, exact) =
-        (ctx.exec.device().info().scale_layout, Scaling { unit: Unit::BLOCK_1X128, rule: ScaleRule::ANY });
-    let scaling = if layout.of(exact) == layout { exact } else { Scaling { rule: ScaleRule::POWER_OF_TWO, ..exact } };
-    let strips = Some(Quantization { role: Role::E4M3, scaling });
     ctx.exec.produce(
         loss,
         &loss.logits.shape(),
-        QuantizationSpec { rows: strips, transposed: strips.filter(|_| trains), ..Default::default() },
+        QuantizationSpec { rows: Some(STRIPS), transposed: trains.then_some(STRIPS), ..Default::default() },
     )
 }
 

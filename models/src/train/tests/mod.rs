@@ -12,14 +12,15 @@ use std::path::{Path, PathBuf};
 
 use fp8_backend_cpu as _;
 use fp8_core::abi::{DeviceOptions, Fill};
-use fp8_core::{Flavor, Recipe};
+use fp8_core::{Flavor, Recipe, ScaleLayout};
 use fp8_host::{Backend, Call, Stream, Tensor};
+use fp8_nn::recompute::Choices;
 use serde_json::{Value, json};
 
 use crate::data::{Batch, Corpus};
 use crate::files::reader::Checkpoint;
 use crate::generate::Reader;
-use crate::train::planner::Planner;
+use crate::train::planner::{Plan, Planner};
 use crate::train::{Settings, State, Trainer};
 use crate::{Model, Source, pretrained};
 
@@ -350,6 +351,24 @@ pub(super) fn recorded_step(source: &Source, recipe: Recipe, grad_accum: usize) 
     recorder.device().take_calls();
     trainer.step(&first_batch(&trainer), 1e-3).unwrap();
     recorder.device().take_calls()
+}
+
+#[test]
+fn a_device_that_has_only_powers_of_two_keeps_the_head_in_bf16() {
+    let (source, cpu) = (reference(), cpu());
+    for (layout, is_in_bf16) in [(ScaleLayout::ALIGNED, false), (ScaleLayout::TILED, true)] {
+        let calls = |bf16_head| {
+            let mut info = *cpu.device().info();
+            info.scale_layout = layout;
+            let stream = &cpu.device().dry_run_as(info).stream();
+            let settings = Settings { bf16_head, ..settings(Recipe::Tilewise, [16, 2, 1]) };
+            let planner = Planner { stream, source: &source, settings, validation: None };
+            let mut trainer = Trainer::empty(planner, Plan::new(State::Bf16, Choices::default())).unwrap();
+            trainer.step(&planner.blank_batch(0), 0.0).unwrap();
+            stream.device().take_calls()
+        };
+        assert_eq!(calls(false) == calls(true), is_in_bf16, "{layout:?}");
+    }
 }
 
 #[test]
