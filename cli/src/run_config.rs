@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use clap::{Args, Command};
 use fp8_core::Recipe;
 use fp8_models::{Course, Origin, Progress, RunFolder, Schedule, Settings, Source, State};
-use toml::Value;
+use toml::{Table, Value};
 
 use crate::args::keys::{absolute, flag_of, keys_of};
 use crate::args::{DEFAULT_MODEL, RecipeChoice, TrainArgs};
@@ -32,13 +32,6 @@ pub const NOT_SAVED: &[&str] = &[
 const HEADING: &str = "# To repeat this run: fp8 train --config THIS_FILE --out NEW_FOLDER\n";
 /// A default that changes results needs a new version, and a step in [`migrate`].
 const VERSION: i64 = 2;
-/// What a run was trained with if its config has no version and lacks the key.
-static IMPLIED_BY_VERSION_1: [(&str, Value); 4] = [
-    ("aux_loss", Value::Float(0.0)),
-    ("fp8_swiglu_input", Value::Boolean(false)),
-    ("bf16_head", Value::Boolean(true)),
-    ("power_of_two_scales", Value::Boolean(true)),
-];
 
 /// Defaults are spelled out and paths are absolute, so that it means the same from any folder and in any release.
 #[derive(Clone)]
@@ -146,19 +139,35 @@ fn migrate(path: &Path, mut lines: Vec<Line>, if_unversioned: i64) -> Result<Vec
     let stated = lines.iter().position(|(_, key, _)| key == "version").map(|position| lines.remove(position));
     let (line, version) = stated.map_or((0, if_unversioned.into()), |(line, _, version)| (line, version));
     let implied = match version {
-        Value::Integer(1) => &IMPLIED_BY_VERSION_1[..],
-        Value::Integer(VERSION) => &[],
+        Value::Integer(1) => implied_by_version_1(),
+        Value::Integer(VERSION) => Table::new(),
         _ => {
             let problem = format!("`version` is {version}, and this fp8 reads 1 to {VERSION}; use a newer fp8");
             return Err(Failure::input(format!("{}:{line}: {problem}", path.display())));
         }
     };
     for (key, value) in implied {
-        if lines.iter().all(|(_, other, _)| other.replace('-', "_") != *key) {
-            lines.push((0, (*key).into(), value.clone()));
+        if lines.iter().all(|(_, other, _)| other.replace('-', "_") != key) {
+            lines.push((0, key, value));
         }
     }
     Ok(lines)
+}
+
+/// What a run was trained with if its config has no version and lacks the key.
+fn implied_by_version_1() -> Table {
+    toml::toml! {
+        aux_loss = 0.0
+        bf16_head = true
+        expert_capacity = 3.0
+        fp8_swiglu_input = false
+        keep_best = false
+        momentum = 0.95
+        optimizer = "adamw"
+        power_of_two_scales = true
+        qk_clip = 0.0
+        skip_bad_rows = false
+    }
 }
 
 /// What `--recipe auto` chose for the run in `out`. Timing it again could change the run halfway.

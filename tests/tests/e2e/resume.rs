@@ -211,6 +211,8 @@ fn assert_frozen_run_resumes_within(drift: f64, sandbox: &Sandbox, fixture: &str
     let config = || String::from_utf8(sandbox.read("run/config.toml")).unwrap();
     let stored = config();
     let said = sandbox.fp8("train --resume --out run").exits(0).stderr;
+    let changes = said.lines().filter(|line| line.contains("` was not set, and is "));
+    assert_eq!(Vec::from_iter(changes), [""; 0]);
     // A run that began again would have the same losses.
     assert!(said.contains("resuming after step 3"), "{said}");
     let (metrics, expected) = (sandbox.metrics("run"), sandbox.metrics("expected"));
