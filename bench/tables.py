@@ -224,7 +224,7 @@ def quality() -> str:
         losses = (", ".join(f"{loss:.4f}" for loss in seeds) for seeds in (exact, ours))
         error = statistics.stdev(gaps) / len(gaps) ** 0.5
         lines.append([label, *losses, f"{statistics.mean(gaps):+.3f}% ± {error:.3f}"])
-    return table(["Validation loss by seed", "`bf16`", "`tilewise`", "Gap ± standard error"], lines)
+    return table(["Validation loss by seed", "`bf16`", "`tilewise`, the default", "Gap ± standard error"], lines)
 
 
 def drift() -> str:
