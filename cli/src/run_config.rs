@@ -159,10 +159,13 @@ fn implied_by_version_1() -> Table {
     toml::toml! {
         aux_loss = 0.0
         bf16_head = true
+        doc_mask = false
         expert_capacity = 3.0
         fp8_swiglu_input = false
+        health_every = 100
         keep_best = false
         momentum = 0.95
+        no_balance = false
         optimizer = "adamw"
         power_of_two_scales = true
         qk_clip = 0.0

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use fp8_host::{Result, Stream, Tensor};
 pub use micro_batch::{KvCache, MicroBatch, Sequences};
 pub(crate) use parameters::KeptWeight;
-pub use parameters::{BaseTransposes, Parameters};
+pub use parameters::Parameters;
 
 use crate::exec::{Executor, Switch, Training};
 use crate::mesh::Mesh;

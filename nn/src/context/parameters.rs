@@ -11,16 +11,12 @@ use fp8_core::abi::{Fill, Gemm, Multiply};
 use fp8_core::{DType, Products};
 use fp8_host::{Error, Result, Tensor};
 
-use crate::exec::Executor;
+use crate::exec::{BaseTransposes, Executor};
 use crate::mesh::Sharding;
 use crate::parallel::Fsdp;
 use crate::params::{Gradients, ParamStore, Parameter, Role};
 use crate::quant::{Operand, Precision, QuantizationSpec};
 use crate::recompute::Choices;
-
-/// The transposes of a base model's FP8 weights. Those never change, so one set serves every step.
-#[derive(Default)]
-pub struct BaseTransposes(HashMap<Parameter, Tensor>);
 
 pub struct Parameters<'a> {
     exec: Rc<Executor<'a>>,
@@ -126,8 +122,8 @@ impl<'a> Parameters<'a> {
         if self.store.layout[weight].role == Role::Experts { gemms.grouped() } else { gemms }
     }
 
-    /// Makes those of the blocks that keep everything, from the weights that this rank holds whole. The other blocks make
-    /// theirs within a step, as the plan has it.
+    /// Transposes the FP8 weights that this rank holds whole, in the blocks that keep everything. The other blocks do that
+    /// within a step, as the plan has it.
     pub fn transpose_base(&self, choices: &Choices) -> Result<BaseTransposes> {
         let (layout, mut transposes) = (&self.store.layout, HashMap::new());
         let keeps_everything = |block| layout.has_backward(block) && choices.of(block).is_none();
@@ -139,7 +135,7 @@ impl<'a> Parameters<'a> {
                 transposes.extend(self.exec.transposed_weight(held, spec)?.map(|transpose| (weight, transpose)));
             }
         }
-        Ok(BaseTransposes(transposes))
+        Ok(transposes)
     }
 
     pub(crate) fn trains(&self, parameter: Parameter) -> bool {
@@ -204,7 +200,7 @@ impl<'a> Parameters<'a> {
         let spec = if is_gathered { spec.only_rows() } else { spec };
         let operand = match weight.dtype().is_fp8() {
             true => {
-                let transposed = match self.exec.base_transposes().and_then(|base| base.0.get(&parameter)) {
+                let transposed = match self.exec.base_transposes().and_then(|base| base.get(&parameter)) {
                     Some(lasting) => Some(lasting.clone()),
                     None => self.exec.transposed_weight(&weight, spec)?,
                 };

@@ -21,7 +21,6 @@ pub(crate) use swiglu::{Consumer, KeptSwiGlu, RowWeights};
 pub use transfers::Switch;
 use transfers::Transfers;
 
-use crate::context::BaseTransposes;
 use crate::params::Parameter;
 use crate::quant::{Amaxes, Probe};
 use crate::recompute::{Choices, Origin, Pass, Store, Tracer};
@@ -44,6 +43,9 @@ pub struct Executor<'a> {
     loans: RefCell<Loans>,
     transfers: Transfers<'a>,
 }
+
+/// The transposes of a base model's FP8 weights. Those never change, so one set serves every step.
+pub type BaseTransposes = HashMap<Parameter, Tensor>;
 
 /// How a step with a backward pass keeps and watches its values.
 #[derive(Clone)]
