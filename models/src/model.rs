@@ -237,7 +237,7 @@ impl<'a> Model<'a> {
             if self.ranks().is_first() {
                 self.source.describe_adapters(lora, &self.store().layout, self.context, output)?;
             }
-            return Weights::of(&self.replica).save_adapters(output, progress);
+            return Weights::of(&self.replica).save_adapters(lora, &self.source.config, output, progress);
         }
         let dtype = if self.store().trainable.dtype() == DType::BF16 { "bfloat16" } else { "float32" };
         if self.ranks().is_first() {

@@ -1,10 +1,10 @@
 //! Chooses what trains: all weights, all but the frozen ones, or only adapters.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use fp8_core::{DType, Recipe};
 use fp8_nn::layers::{EMBEDDING_WEIGHT, HEAD_WEIGHT};
-use fp8_nn::params::{Layout, Lora, ParamSpec, Parameter, Role, Tuning};
+use fp8_nn::params::{Layout, Lora, ParamSpec, Parameter, RankAndAlpha, Role, Tuning};
 
 use crate::adapter::BaseModel;
 use crate::error::{Result, refuse};
@@ -56,7 +56,7 @@ impl Source {
     /// to all. `alpha` is twice the rank by default. If the model has adapters already, all that is given must be theirs.
     pub fn add_adapters(&mut self, rank: Option<usize>, alpha: Option<f64>, targets: &[String]) -> Result<()> {
         let (own, names) = (self.config.tuning.lora(), without_blanks(targets));
-        let Some(rank) = rank.or(own.map(|own| own.rank)) else {
+        let Some(rank) = rank.or(own.map(|own| own.default.rank)) else {
             if alpha.is_some() || !names.is_empty() {
                 refuse!("{LORA_ALPHA} and {LORA_TARGETS} describe adapters; give {LORA_RANK} too");
             }
@@ -65,28 +65,31 @@ impl Source {
         if !(1..=MAX_RANK).contains(&rank) {
             refuse!("{LORA_RANK} must be from 1 to {MAX_RANK}, not {rank}");
         }
-        let alpha = alpha.or(own.map(|own| own.alpha)).unwrap_or(DEFAULT_SCALE * rank as f64);
+        let alpha = alpha.or(own.map(|own| own.default.alpha)).unwrap_or(DEFAULT_SCALE * rank as f64);
         if !(alpha > 0.0 && (alpha as f32).is_finite()) {
             refuse!("{LORA_ALPHA} must be a finite number above 0, not {alpha}");
         }
         let (_, layout) = self.config.decoder_with(&Tuning::All);
         let targets = match own {
-            Some(own) if names.is_empty() => own.targets.clone(),
-            _ if names.is_empty() || names == [ALL_LINEAR] => {
-                // PEFT has no place for the adapters of experts that are stored in stacks.
-                let is_stacked = |weight: &str| self.config.stacks_experts() && weight.contains(".experts.");
-                let weights = linear_weights(&layout).filter(|weight| !is_stacked(weight));
-                weights.map(String::from).collect::<BTreeSet<_>>().into()
-            }
-            _ => named(&layout, layout.linears(), (LORA_TARGETS, "linear layer in its blocks"), &names)?.into(),
+            Some(own) if names.is_empty() => own.targets.keys().cloned().collect(),
+            _ if names.is_empty() || names == [ALL_LINEAR] => linear_weights(&layout).map(String::from).collect(),
+            _ => named(&layout, layout.linears(), (LORA_TARGETS, "linear layer in its blocks"), &names)?,
         };
-        match own {
-            Some(own) if own.rank != rank => refuse!("the adapters have {LORA_RANK} {}; leave that out", own.rank),
-            Some(own) if own.alpha != alpha => refuse!("the adapters have {LORA_ALPHA} {}; leave that out", own.alpha),
-            Some(own) if own.targets != targets => refuse!("the adapters have other {LORA_TARGETS}; leave those out"),
-            Some(_) => Ok(()),
-            None => self.adapt(Lora { rank, alpha, targets }, &layout),
+        let Some(Lora { default: own, targets: own_targets, .. }) = own else {
+            let default = RankAndAlpha { rank, alpha };
+            let targets = BTreeMap::from_iter(targets.into_iter().map(|weight| (weight, default))).into();
+            return self.adapt(Lora { default, targets, is_stacked: self.config.stacks_experts() }, &layout);
+        };
+        if own.rank != rank {
+            refuse!("the adapters have {LORA_RANK} {}; leave that out", own.rank);
         }
+        if own.alpha != alpha {
+            refuse!("the adapters have {LORA_ALPHA} {}; leave that out", own.alpha);
+        }
+        if own_targets.keys().ne(&targets) {
+            refuse!("the adapters have other {LORA_TARGETS}; leave those out");
+        }
+        Ok(())
     }
 
     /// `layout` is that of the model without adapters.
@@ -95,13 +98,7 @@ impl Source {
             refuse!("with adapters all else is frozen, so leave out {FREEZE}; {LORA_TARGETS} chooses their layers");
         }
         prediction::refuse_with_adapters(!self.config.predictors.is_empty())?;
-        for stack in layout.linears().map(|weight| &layout[weight]).filter(|spec| spec.role == Role::Experts) {
-            let first = stack.names().take(stack.parts.len() / stack.shape[0]).collect::<Vec<_>>();
-            let differ = |&(a, b): &(&str, &str)| lora.targets.contains(a) != lora.targets.contains(b);
-            if let Some((one, other)) = first.into_iter().cycle().zip(stack.names()).find(differ) {
-                refuse!("only one of `{one}` and `{other}` has an adapter, and the experts of a block need the same");
-            }
-        }
+        layout.linears().try_for_each(|weight| check_packed(&lora, &layout[weight]))?;
         if self.checkpoint.as_ref().is_some_and(|checkpoint| checkpoint.has_grown()) {
             refuse!("adapters cannot learn tokens that the model lacks; use its own tokenizer, or train all weights");
         }
@@ -112,7 +109,7 @@ impl Source {
 
     /// The rank and the alpha of its adapters, if it has any.
     pub fn lora(&self) -> Option<(usize, f64)> {
-        self.config.tuning.lora().map(|lora| (lora.rank, lora.alpha))
+        self.config.tuning.lora().map(|lora| (lora.default.rank, lora.default.alpha))
     }
 
     /// Refuses a run whose result would be of no use. Timing or planning it is fine.
@@ -125,7 +122,31 @@ impl Source {
     }
 }
 
-/// The names of the weights that may have an adapter.
+/// Refuses adapters that one GEMM cannot compute for all that a weight packs.
+fn check_packed(Lora { targets, is_stacked, .. }: &Lora, spec: &ParamSpec) -> Result<()> {
+    if spec.role == Role::Experts {
+        let differ = |&(a, b): &(&str, &str)| targets.contains_key(a) != targets.contains_key(b);
+        let first = Vec::from_iter(spec.names().take(spec.parts.len() / spec.shape[0]));
+        if let Some((one, other)) = first.iter().copied().cycle().zip(spec.names()).find(differ) {
+            refuse!("only one of `{one}` and `{other}` has an adapter, and the experts of a block need the same");
+        }
+        if let Some((one, other)) = first.iter().map(|other| (first[0], *other)).find(differ).filter(|_| *is_stacked) {
+            refuse!("{LORA_TARGETS}: this kind of model stores `{one}` and `{other}` as one, so name both or neither");
+        }
+    }
+    let mut adapted = spec.names().filter_map(|name| targets.get_key_value(name));
+    if let Some((one, own)) = adapted.next()
+        && let Some((other, _)) = adapted.find(|(_, other)| *other != own)
+    {
+        refuse!(
+            "`{one}` is packed with `{other}`, so their adapters need the same rank and alpha; merge them with PEFT, and \
+             name the result"
+        );
+    }
+    Ok(())
+}
+
+/// The names of the weights of the blocks' linear layers.
 pub(crate) fn linear_weights(layout: &Layout) -> impl Iterator<Item = &str> {
     layout.linears().flat_map(|weight| layout[weight].names())
 }

@@ -6,19 +6,21 @@ use fp8_core::DType;
 use fp8_host::{Stream, Tensor, Uploader};
 use fp8_nn::context::Replica;
 use fp8_nn::parallel::Collector;
-use fp8_nn::params::{Holding, Init, ParamSpec, ParamStore, Part, Placement, Role};
+use fp8_nn::params::{Holding, Init, Lora, ParamSpec, ParamStore, Part, Placement, Role};
 use half::bf16;
 use rand::Rng;
 use rayon::prelude::*;
 use safetensors::Dtype;
 
+use crate::adapter::StoredAdapter;
 use crate::base::QuantizedWeight;
 use crate::error::Result;
+use crate::families::ModelConfig;
+use crate::files::ADAPTER_WEIGHTS;
 use crate::files::output::Output;
 use crate::files::reader::{Checkpoint, StoredTensor};
 use crate::files::stacks::Stored;
 use crate::files::writer::{SHARD_BYTES, Sink, write_checkpoint, write_file, writers};
-use crate::files::{ADAPTER_PREFIX, ADAPTER_WEIGHTS};
 use crate::progress::Progress;
 use crate::random::{Purpose, generator};
 use crate::source::Source;
@@ -178,13 +180,22 @@ impl<'a> Weights<'a> {
     }
 
     /// Saves only the adapters. PEFT reads no shards, so the first rank writes them all.
-    pub fn save_adapters(&self, output: &mut Output, progress: &mut dyn Progress) -> Result<()> {
+    pub fn save_adapters(
+        &self,
+        lora: &Lora,
+        model: &ModelConfig,
+        output: &mut Output,
+        progress: &mut dyn Progress,
+    ) -> Result<()> {
         let mut parts = self.parts();
         parts.retain(|part| self.spec_of(part).role == Role::Adapter);
-        let names: Vec<_> = parts.iter().map(|part| format!("{ADAPTER_PREFIX}{}", part.name)).collect();
-        let tensors: Vec<_> = names.iter().zip(&parts).map(|(name, part)| (&name[..], &part.shape[..])).collect();
+        let stored = StoredAdapter::all(lora, model, &self.store.layout, &parts);
+        let tensors: Vec<_> = stored.iter().map(|tensor| (&tensor.name[..], &tensor.shape[..])).collect();
+        let dtype = |index: usize| self.dtype_of(&parts[stored[index].parts.start]);
         self.download(&parts, &vec![0; parts.len()], output.writer, progress, |contents| match output.writer {
-            [0, _] => write_file(output, ADAPTER_WEIGHTS, |index| self.dtype_of(&parts[index]), &tensors, contents),
+            [0, _] => {
+                write_file(output, ADAPTER_WEIGHTS, dtype, &tensors, |index, sink| stored[index].write(contents, sink))
+            }
             _ => Ok(()),
         })
     }

@@ -1,8 +1,8 @@
 """Prints, as JSON, the f32 losses that PEFT gives on sequences of 48 tokens of `tokens.npy`.
 
-python peft_losses.py '{"train": {FOLDER: TARGET_MODULES}, "load": [[MODEL, ADAPTER]]}'
+python peft_losses.py '{"train": {FOLDER: [MODEL, KEYS]}, "load": [[MODEL, ADAPTER]]}'
 
-Each of `train` is a new adapter for `llama`, which is saved in its folder and then takes five steps.
+Each of `train` is a new adapter with those keys in its config, which is saved in its folder and then takes five steps.
 """
 
 import json
@@ -25,11 +25,9 @@ def loss_of(model, windows):
     return torch.nn.functional.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
 
 
-def train(folder, targets):
+def train(folder, model, keys):
     torch.manual_seed(0)
-    is_all = targets == "all-linear"
-    config = LoraConfig(r=4, lora_alpha=6, target_modules=targets, init_lora_weights=False, use_rslora=not is_all)
-    model = get_peft_model(base("llama"), config)
+    model = get_peft_model(base(model), LoraConfig(r=4, lora_alpha=6, init_lora_weights=False, **keys))
     model.save_pretrained(folder)
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=3e-3, betas=(0.9, 0.95), weight_decay=0.1)
@@ -51,5 +49,5 @@ def load(model, adapter):
 
 if __name__ == "__main__":
     job = json.loads(sys.argv[1])
-    trained = {folder: train(folder, targets) for folder, targets in job["train"].items()}
+    trained = {folder: train(folder, *case) for folder, case in job["train"].items()}
     print(json.dumps({"train": trained, "load": [load(*pair) for pair in job["load"]]}))

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{self, Read};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
@@ -49,6 +50,8 @@ struct Shard {
     path: PathBuf,
     shared: Mutex<Weak<File>>,
     held: OnceLock<Arc<File>>,
+    /// The offset and the values of the last tensor whose [scattered](StoredTensor::scattered) parts were read.
+    decoded: Mutex<Option<(usize, Arc<[f32]>)>>,
 }
 
 impl Shard {
@@ -75,6 +78,8 @@ pub(crate) struct StoredTensor {
     first: usize,
     /// The stored elements from one row to the next, and from one column to the next, unless it is packed.
     strides: Option<[usize; 2]>,
+    /// Whether those take it through all of the file's tensor.
+    is_scattered: bool,
     /// Whether each byte holds two values, the first in its low bits.
     is_fp4: bool,
     /// Those of a tensor in FP8 or FP4.
@@ -139,7 +144,12 @@ impl Checkpoint {
     fn of_files(folder: &Path, files: BTreeSet<String>, block: [usize; 2]) -> Result<Self> {
         let (mut shards, mut tensors) = (Vec::new(), BTreeMap::new());
         for name in files {
-            let file = Arc::new(Shard { path: folder.join(name), shared: Mutex::default(), held: OnceLock::new() });
+            let file = Arc::new(Shard {
+                path: folder.join(name),
+                shared: Mutex::default(),
+                held: OnceLock::new(),
+                decoded: Mutex::default(),
+            });
             shards.push(file.clone());
             let (base, header) = read_header(&file.path)?;
             for (name, info) in header.tensors() {
@@ -152,6 +162,7 @@ impl Checkpoint {
                     shape,
                     first: 0,
                     strides,
+                    is_scattered: false,
                     is_fp4,
                     scales,
                     copied_row,
@@ -243,6 +254,17 @@ impl Checkpoint {
         }
     }
 
+    /// Removes the [tensor](Self::tensor) `name`, so that its parts can be [inserted](Self::insert).
+    pub fn take(&mut self, name: &str, shape: &[usize]) -> Result<StoredTensor> {
+        let tensor = self.tensor(name, shape)?.clone();
+        self.tensors.remove(name);
+        Ok(tensor)
+    }
+
+    pub fn insert(&mut self, name: String, tensor: StoredTensor) {
+        self.tensors.insert(name, tensor);
+    }
+
     /// Makes the row `to` of the matrix `name` read as its row `from`.
     pub fn copy_row(&mut self, name: &str, from: usize, to: usize) {
         self.tensors.get_mut(name).into_iter().for_each(|matrix| matrix.copied_row = Some([from, to]));
@@ -284,6 +306,17 @@ impl Checkpoint {
 }
 
 impl StoredTensor {
+    /// Those of a packed matrix.
+    pub fn rows(&self, rows: Range<usize>) -> Self {
+        let columns = self.shape[1];
+        Self { shape: vec![rows.len(), columns], first: self.first + rows.start * columns, ..self.clone() }
+    }
+
+    /// One of many matrices whose elements take turns in all of this tensor, which is decoded once if they are read in a row.
+    pub fn scattered(&self, first: usize, shape: [usize; 2], strides: [usize; 2]) -> Self {
+        Self { shape: shape.into(), first, strides: Some(strides), is_scattered: true, ..self.clone() }
+    }
+
     /// Fills `values` with the elements from `start` on.
     pub fn read(&self, start: usize, values: &mut [f32]) -> Result<()> {
         self.read_stored(start, values)?;
@@ -312,11 +345,30 @@ impl StoredTensor {
         };
         let columns = self.shape.get(1).copied().unwrap_or(1);
         let [first, last] = [start, start + values.len() - 1].map(|element| element / columns * down);
-        let mut run = vec![0.0; last - first + (columns - 1) * across + 1];
-        self.read_run(first, &mut run)?;
+        let (whole, mut own);
+        let run = if self.is_scattered {
+            whole = self.decoded()?;
+            &whole[self.first + first..]
+        } else {
+            own = vec![0.0; last - first + (columns - 1) * across + 1];
+            self.read_run(first, &mut own)?;
+            &own
+        };
         let place = |element: usize| element / columns * down + element % columns * across - first;
         values.par_iter_mut().enumerate().for_each(|(offset, value)| *value = run[place(start + offset)]);
         Ok(())
+    }
+
+    /// All of the file's tensor.
+    fn decoded(&self) -> Result<Arc<[f32]>> {
+        let (last, offset) =
+            (|| self.file.decoded.lock().unwrap_or_else(PoisonError::into_inner), self.info.data_offsets.0);
+        if let Some((_, values)) = last().clone().filter(|(of, _)| *of == offset) {
+            return Ok(values);
+        }
+        let mut values = vec![0.0; self.info.shape.iter().product()];
+        Self { first: 0, ..self.clone() }.read_run(0, &mut values)?;
+        Ok(last().insert((offset, values.into())).1.clone())
     }
 
     /// Keeps its files open, so that it can still be read once they are removed.

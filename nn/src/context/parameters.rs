@@ -7,7 +7,7 @@ use std::collections::hash_map::Entry;
 use std::ops::Range;
 use std::rc::Rc;
 
-use fp8_core::abi::{Fill, Gemm, Multiply};
+use fp8_core::abi::{Fill, Gemm};
 use fp8_core::{DType, Products};
 use fp8_host::{Error, Result, Tensor};
 
@@ -140,14 +140,6 @@ impl<'a> Parameters<'a> {
 
     pub(crate) fn trains(&self, parameter: Parameter) -> bool {
         self.store.layout[parameter].is_trainable()
-    }
-
-    /// `x` times the adapters' scale.
-    pub(crate) fn scaled_for_adapters(&self, x: Tensor) -> Result<Tensor> {
-        let scale = self.store.layout.tuning().lora().map(|lora| lora.scale());
-        let Some(scale) = scale.filter(|&scale| scale != 1.0) else { return Ok(x) };
-        let scaled = self.exec.activation(&x.shape())?;
-        self.exec.run(Multiply::new(&x, &scaled).factor(scale)).map(|()| scaled)
     }
 
     /// The outputs of a linear layer that this rank computes, or else the inputs that it reads, in runs.

@@ -1,11 +1,12 @@
 //! LoRA: `U = scale X Aᵀ`, and `U Bᵀ` is added to a linear layer's result. It is never in FP8.
 //!
 //! The modules that a layer packs each have an adapter or none. Their `A` are packed too, so the input is read once.
+//! Those of [stacked](Lora::is_stacked) experts count as one module.
 //! Every rank has all of a dense layer's adapter, and uses the part that belongs to its slice of the layer.
 
 use std::ops::Range;
 
-use fp8_core::abi::{Cast, Fill, Gemm, ThinBackward};
+use fp8_core::abi::{Cast, Fill, Gemm, Multiply, ThinBackward};
 use fp8_host::{Result, Tensor};
 
 use crate::context::Context;
@@ -20,6 +21,7 @@ pub(super) struct Adapter {
     a: Parameter,
     /// `[their outputs, rank]`, or a stack of them.
     b: Parameter,
+    scale: f64,
     modules: Vec<Module>,
 }
 
@@ -37,6 +39,7 @@ pub(super) struct Saved {
     parameters: [Parameter; 2],
     a: Tensor,
     b: Tensor,
+    scale: f64,
     /// The columns of `A` that those are.
     inputs: Range<usize>,
     modules: Vec<Module>,
@@ -60,23 +63,26 @@ pub(super) struct Backward {
 impl Adapter {
     /// That of the layer with this `weight`, if the layout gives it one. `B` starts as zero, and `A` as in PEFT.
     pub fn new(layout: &mut Layout, weight: Parameter) -> Option<Self> {
-        let (spec, Lora { rank, targets, .. }) = (&layout[weight], layout.tuning().lora()?);
-        let (rank, inputs) = (*rank, *spec.shape.last()?);
+        let (spec, Lora { targets, is_stacked, .. }) = (&layout[weight], layout.tuning().lora()?);
+        let own = spec.names().find_map(|name| targets.get(name))?;
+        let (rank, scale, inputs) = (own.rank, own.scale(), *spec.shape.last()?);
         let experts = (spec.role == Role::Experts).then_some(spec.shape[0]);
+        let packed = &spec.parts[..spec.parts.len() / experts.unwrap_or(1)];
+        let sharers = if *is_stacked && experts.is_some() { packed.len() } else { 1 };
 
         let (mut modules, [mut outputs, mut rows_of_a, mut rows_of_b]) = (Vec::new(), [0; 3]);
-        for (name, count) in &spec.parts[..spec.parts.len() / experts.unwrap_or(1)] {
-            let rows = targets.contains(name).then(|| [take(&mut rows_of_a, rank), take(&mut rows_of_b, *count)]);
-            modules.push(Module { outputs: take(&mut outputs, *count), rows });
-        }
-        if rows_of_a == 0 {
-            return None;
+        for module in packed.chunks(sharers) {
+            let (is_adapted, count) = (targets.contains_key(&module[0].0), module.iter().map(|(_, rows)| rows).sum());
+            let rows = is_adapted.then(|| [take(&mut rows_of_a, rank), take(&mut rows_of_b, count)]);
+            modules.push(Module { outputs: take(&mut outputs, count), rows });
         }
         let parts = |(name, outputs): &(String, usize)| {
             let [a, b] = Lora::names(name);
             ((a, rank), (b, *outputs))
         };
-        let (of_a, of_b) = spec.parts.iter().filter(|(name, _)| targets.contains(name)).map(parts).unzip();
+        let (of_a, of_b): (Vec<_>, _) =
+            spec.parts.iter().filter(|(name, _)| targets.contains_key(name)).map(parts).unzip();
+        let of_a = of_a.into_iter().step_by(sharers).collect();
         let matrix = |parts, columns, init| match experts {
             Some(count) => ParamSpec { role: Role::Adapter, init, ..ParamSpec::experts(count, parts, columns) },
             None => {
@@ -85,7 +91,7 @@ impl Adapter {
         };
         let a = layout.add(matrix(of_a, inputs, Init::Uniform((inputs as f32).sqrt().recip())));
         let b = layout.add(matrix(of_b, rank, Init::Constant(0.0)));
-        Some(Self { weight, a, b, modules })
+        Some(Self { weight, a, b, scale, modules })
     }
 
     /// `U Bᵀ`, for a layer that several ranks have `sliced` along an axis, or not.
@@ -98,7 +104,7 @@ impl Adapter {
         let inputs = if sliced == Some(Axis::Inputs) { own[0].clone() } else { 0..x.values()?.dims::<2>()?[1] };
         let modules = if sliced == Some(Axis::Outputs) { self.slice_of_modules(own) } else { self.modules.clone() };
         let (a, parameters) = (columns(&a, &inputs)?, [self.a, self.b]);
-        let saved = Saved { parameters, a, b, inputs, modules, groups: x.groups.clone(), u: None };
+        let saved = Saved { parameters, a, b, scale: self.scale, inputs, modules, groups: x.groups.clone(), u: None };
 
         let u = saved.project(ctx, x.values()?)?;
         Ok(([u.clone(), saved.block_diagonal(ctx)?], Saved { u: Some(u), ..saved }))
@@ -123,7 +129,15 @@ impl Saved {
     fn project(&self, ctx: &Context, x: &Tensor) -> Result<Tensor> {
         let u = self.room_for_u(ctx, x)?;
         ctx.exec.run(Gemm::new(x, &self.a, &u).groups(self.groups.as_ref()))?;
-        ctx.params.scaled_for_adapters(u)
+        self.scaled(ctx, u)
+    }
+
+    fn scaled(&self, ctx: &Context, x: Tensor) -> Result<Tensor> {
+        if self.scale == 1.0 {
+            return Ok(x);
+        }
+        let scaled = ctx.exec.activation(&x.shape())?;
+        ctx.exec.run(Multiply::new(&x, &scaled).factor(self.scale)).map(|()| scaled)
     }
 
     /// `B` as it meets all of `U`: each module's outputs have zeros for the adapters of the others.
@@ -155,7 +169,7 @@ impl Saved {
             }
         }
         let grad_y = dense_u.is_none().then(|| grad_y.clone());
-        let grad_u = ctx.params.scaled_for_adapters(grad_u)?;
+        let grad_u = self.scaled(ctx, grad_u)?;
         Ok(([grad_u.clone(), transposed(&self.a)?], Backward { saved: self, grad_y, grad_u }))
     }
 
@@ -186,6 +200,11 @@ impl Backward {
             sum_over_tokens(&columns(&grad_y, outputs)?, &columns(&u, of_a)?, &rows(&grad_b, of_b)?)
         })
     }
+}
+
+/// Adds an adapter's term to a `gemm`.
+pub(super) fn with_term<'t>(gemm: Gemm<&'t Tensor>, term: Option<&'t LowRank>) -> Gemm<&'t Tensor> {
+    term.map_or(gemm, |[left, right]| gemm.thin_a(left).thin_b(right))
 }
 
 /// So many more after `end`, which moves past them.

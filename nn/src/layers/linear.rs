@@ -72,8 +72,7 @@ impl PendingGemm {
         let (thin, first) = (terms.next(), terms.next());
         first.map_or(Ok(()), |[a, b]| ctx.exec.run(Gemm::new(a, b, &self.out).groups(self.groups.as_ref())))?;
         let gemm = Gemm::new(&self.tokens, &self.weight, &self.out).groups(self.groups.as_ref());
-        let gemm = thin.map_or(gemm, |[a, b]| gemm.thin_a(a).thin_b(b));
-        Ok(gemm.fast_accumulation(self.fast).accumulate(first.is_some()))
+        Ok(adapter::with_term(gemm, thin).fast_accumulation(self.fast).accumulate(first.is_some()))
     }
 
     /// Runs it, and sums it over the `ranks` that each have a slice of what it sums.

@@ -4,16 +4,18 @@ use fp8_core::DType;
 use fp8_core::abi::{Assign, Cast, Gemm, Route, RouteBackward, group_capacity};
 use fp8_host::{Result, Tensor};
 
+use super::adapter::{self, Adapter, with_term};
 use super::bias::Bias;
 use super::spec::ExpertsSpec;
 use crate::context::{Context, KeptWeight, MicroBatch};
 use crate::parallel::{Assignments, Routing, sum_counts};
 use crate::params::{Layout, ParamSpec, Parameter, Role};
-use crate::quant::QuantizationSpec;
+use crate::quant::{Operand, QuantizationSpec};
 
 pub(crate) struct Router {
     /// `[experts, width]`.
     weight: Parameter,
+    adapter: Option<Adapter>,
     /// Is trained, and added to the logits.
     linear_bias: Option<Bias>,
     /// Steers the choice, and not the weights. It is f32 in every state, since BF16 would lose its steps.
@@ -26,6 +28,7 @@ pub(crate) struct Router {
 pub(crate) struct Saved {
     pub x: Tensor,
     weight: KeptWeight,
+    adapter: Option<adapter::Saved>,
     logits: Tensor,
     auxiliary_loss: f64,
 }
@@ -36,15 +39,18 @@ impl Router {
         let weight = layout.add(ParamSpec::matrix(Role::Router, part("weight"), width));
         let bias = ParamSpec::vector(Role::BalancingBias, part("e_score_correction_bias"), 0.0).frozen_in(DType::F32);
         let linear_bias = config.linear_biases.then(|| Bias::new(layout, weight));
-        Self { weight, linear_bias, bias: config.has_bias.then(|| layout.add(bias)), number, config }
+        let adapter = Adapter::new(layout, weight);
+        Self { weight, adapter, linear_bias, bias: config.has_bias.then(|| layout.add(bias)), number, config }
     }
 
     pub fn forward(&self, ctx: &mut Context, x: &Tensor, batch: &MicroBatch) -> Result<(Routing, Saved)> {
         let (ExpertsSpec { count, top_k, softmax, normalize, scale, clusters, .. }, [tokens, _]) =
             (self.config, x.dims()?);
+        let input = Operand { plain: Some(x.clone()), ..Operand::default() };
+        let (low_rank, adapter) = self.adapter.as_ref().map(|own| own.forward(ctx, &input, None)).transpose()?.unzip();
         let weight = ctx.params.operand(self.weight, QuantizationSpec::PLAIN)?;
         let logits = ctx.exec.aligned_matrix(DType::F32, [tokens, count])?;
-        ctx.exec.run(Gemm::new(x, weight.values()?, &logits))?;
+        ctx.exec.run(with_term(Gemm::new(x, weight.values()?, &logits), low_rank.as_ref()))?;
         self.linear_bias.iter().try_for_each(|bias| bias.forward(ctx, &logits))?;
         let weight = ctx.params.keep(self.weight, weight, QuantizationSpec::PLAIN);
 
@@ -64,7 +70,7 @@ impl Router {
             let own = loads.slice(0, self.number..self.number + 1)?.flatten()?;
             ctx.exec.run(Cast::new(&groups.slice(1, 1..2)?.flatten()?, &own))?;
         }
-        let saved = Saved { x: x.clone(), weight, logits, auxiliary_loss: batch.auxiliary_loss };
+        let saved = Saved { x: x.clone(), weight, adapter, logits, auxiliary_loss: batch.auxiliary_loss };
         let (assignments, clusters) =
             (Assignments { weights, slots, sources, groups }, self.config.clusters.unwrap_or([1, 1]));
         Ok((Routing { top_k_indices, assignments, clusters }, saved))
@@ -79,7 +85,7 @@ impl Router {
         grad_weights: &Tensor,
         addend: &Tensor,
     ) -> Result<Tensor> {
-        let (Saved { x, weight, logits, auxiliary_loss }, config) = (saved, self.config);
+        let (Saved { x, weight, adapter, logits, auxiliary_loss }, config) = (saved, self.config);
         // That loss is of the whole micro-batch, so both of the means in it are over more tokens than are here.
         let sharers = &ctx.mesh().sequence;
         let groups = sum_counts(&ctx.exec, sharers, &routing.assignments.groups)?;
@@ -95,8 +101,10 @@ impl Router {
         if ctx.params.trains(self.weight) {
             ctx.params.add_to_gradient(self.weight, &grad_logits.transpose(0, 1)?, &x.transpose(0, 1)?, None)?;
         }
-        let grad_x = ctx.exec.activation(&x.shape())?;
-        ctx.exec.run(Gemm::new(&grad_logits, &ctx.params.by_columns(weight)?, &grad_x).addend(addend))?;
+        let (low_rank, adapter) = adapter.map(|saved| saved.backward(ctx, &grad_logits)).transpose()?.unzip();
+        adapter.map_or(Ok(()), |adapter| adapter.add_to_gradients(ctx, &x))?;
+        let (grad_x, weight) = (ctx.exec.activation(&x.shape())?, ctx.params.by_columns(weight)?);
+        ctx.exec.run(with_term(Gemm::new(&grad_logits, &weight, &grad_x), low_rank.as_ref()).addend(addend))?;
         Ok(grad_x)
     }
 }

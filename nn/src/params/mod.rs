@@ -17,4 +17,4 @@ pub use slice::Holding;
 pub use spec::{Axis, Init, OptimizerGroup, ParamSpec, Role, Site, Slicing};
 pub use store::{BaseFormat, ParamStore, StateOnHost};
 pub(crate) use store::{Gradients, LENDER_DISTANCE};
-pub use tuning::{Lora, Tuning};
+pub use tuning::{Lora, RankAndAlpha, Tuning};

@@ -166,6 +166,10 @@ impl ParamSpec {
         matches!(self.role, Role::Linear | Role::Experts)
     }
 
+    pub fn may_have_adapter(&self) -> bool {
+        self.is_linear() || self.role == Role::Router
+    }
+
     /// Whether it maps hidden values to hidden values, as a block's linear layers and their adapters do.
     pub fn is_hidden_matrix(&self) -> bool {
         self.is_linear() || self.role == Role::Adapter

@@ -1,8 +1,8 @@
 //! Which weights of a model train.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::sync::Arc;
 
 use super::{ParamSpec, Role};
@@ -21,10 +21,20 @@ pub enum Tuning {
 /// Low-rank adaptation: a weight `W` acts as `W + alpha / rank * B A`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Lora {
+    /// What the adapters are said to have. Some may have others.
+    pub default: RankAndAlpha,
+    /// The weights that have an adapter. The experts of a block all have the same ones, and those that are packed together
+    /// have one rank and alpha.
+    pub targets: Arc<BTreeMap<String, RankAndAlpha>>,
+    /// Whether the modules that an expert packs share one `A`, as they do where PEFT adapts stacks of experts. It is named
+    /// after the first.
+    pub is_stacked: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct RankAndAlpha {
     pub rank: usize,
     pub alpha: f64,
-    /// The weights that have an adapter. The experts of a block all have the same ones.
-    pub targets: Arc<BTreeSet<String>>,
 }
 
 impl Tuning {
@@ -47,25 +57,33 @@ impl Tuning {
 /// Ranks compare this text, and thousands of experts have too many names for it.
 impl fmt::Debug for Tuning {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let in_short = |names: &BTreeSet<String>| {
-            format!("{} tensors ({:x})", names.len(), BuildHasherDefault::<DefaultHasher>::default().hash_one(names))
-        };
+        fn in_short(tensors: impl Iterator<Item: Hash>) -> String {
+            let tensors = Vec::from_iter(tensors);
+            format!(
+                "{} tensors ({:x})",
+                tensors.len(),
+                BuildHasherDefault::<DefaultHasher>::default().hash_one(&tensors)
+            )
+        }
         match self {
             Self::All => f.write_str("all weights"),
-            Self::AllBut(frozen) => write!(f, "all but {}", in_short(frozen)),
-            Self::Lora(Lora { rank, alpha, targets }) => {
+            Self::AllBut(frozen) => write!(f, "all but {}", in_short(frozen.iter())),
+            Self::Lora(Lora { default: RankAndAlpha { rank, alpha }, targets, is_stacked }) => {
+                let targets = targets.iter().map(|(name, own)| (name, own.rank, own.alpha.to_bits(), is_stacked));
                 write!(f, "rank {rank} and alpha {alpha} on {}", in_short(targets))
             }
         }
     }
 }
 
-impl Lora {
+impl RankAndAlpha {
     /// The factor on `B A`.
     pub fn scale(&self) -> f64 {
         self.alpha / self.rank as f64
     }
+}
 
+impl Lora {
     /// Those of `A` and `B`, for the weight with this name.
     pub fn names(weight: &str) -> [String; 2] {
         let module = weight.strip_suffix(".weight").unwrap_or(weight);

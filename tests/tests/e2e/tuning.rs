@@ -10,14 +10,27 @@ use crate::outside::{loss_by_transformers, python};
 const DATA: &str = "--data tokens.npy --seq-len 48";
 const RUN: &str = "--data tokens.npy --seq-len 48 --batch 2 --lr 1e-2 --deterministic";
 
+/// Its tokens are within the vocabulary of each.
+fn with_more_models() -> Sandbox {
+    let sandbox = Sandbox::default();
+    ["gpt_oss", "mixtral", "qwen3_moe"].into_iter().for_each(|model| sandbox.add_model(model));
+    sandbox.add_tokens("gpt_oss");
+    sandbox
+}
+
 fn loss(sandbox: &Sandbox, model: &str) -> f64 {
     number(&sandbox.fp8(&format!("eval --model {model} {DATA} --recipe fp32")).result(), "loss")
 }
 
 #[test]
 fn adapters_learn_resume_exactly_and_are_all_that_a_run_saves() {
-    for (model, flags) in [("llama", "--recipe delayed --rope-scaling yarn:2"), ("deepseek", "--state bf16")] {
-        let sandbox = Sandbox::default();
+    let cases = [
+        ("llama", "--recipe delayed --rope-scaling yarn:2"),
+        ("deepseek", "--state bf16"),
+        ("gpt_oss", "--state bf16 --optimizer muon"),
+    ];
+    for (model, flags) in cases {
+        let sandbox = with_more_models();
         let line = format!("train --model {model} --lora-rank 4 {RUN} {flags} --steps 10");
         assert_eq!(sandbox.fp8(&format!("{line} --out whole")).result()["adapter"], "whole/adapter");
         sandbox.fp8(&format!("{line} --out run --stop-at 4")).exits(0);
@@ -106,19 +119,20 @@ fn what_cannot_be_adapted_or_frozen_is_refused() {
     assert!(warning.contains("trained on other weights"), "{warning}");
 
     let config = sandbox.json("run/adapter/adapter_config.json");
-    for (key, value) in
-        [("use_dora", json!(true)), ("init_lora_weights", json!("pissa")), ("rank_pattern", json!({"a": 1}))]
-    {
+    for (key, value, words) in [
+        ("use_dora", json!(true), "`use_dora` is set"),
+        ("init_lora_weights", json!("pissa"), "`init_lora_weights` is set"),
+        ("rank_pattern", json!({"o_proj": 0}), "`rank_pattern` must be from 1"),
+        ("rank_pattern", json!({"(": 1}), "no plain regular expression"),
+        ("rank_pattern", json!({"o_proj": 1}), "has the shape"),
+        ("alpha_pattern", json!({"q_proj": 1}), "need the same rank and alpha"),
+        ("target_parameters", json!("down_proj"), "a list of names"),
+    ] {
         let mut changed = config.clone();
         changed[key] = value;
         sandbox.write("run/adapter/adapter_config.json", changed.to_string());
-        refused("--model llama --adapter run", &[key, "only plain LoRA"]);
+        refused("--model llama --adapter run", &[words]);
     }
-    let mut stacked = config.clone();
-    stacked["target_parameters"] = json!(["gate_up_proj"]);
-    stacked["alpha_pattern"] = json!({"gate_up_proj": 8});
-    sandbox.write("run/adapter/adapter_config.json", stacked.to_string());
-    refused("--model llama --adapter run", &["`target_parameters`", "stacked experts"]);
     sandbox.write("llama/model.safetensors", sandbox.read("full/model/model.safetensors"));
     refused("--resume --out run", &["have changed"]);
     fs::remove_dir_all(sandbox.path("llama")).unwrap();
@@ -126,40 +140,99 @@ fn what_cannot_be_adapted_or_frozen_is_refused() {
 }
 
 #[test]
+fn adapters_of_experts_that_peft_would_read_otherwise_are_refused() {
+    let sandbox = with_more_models();
+    let line = format!("train --lora-rank 2 {RUN} --steps 1");
+    sandbox.fp8(&format!("{line} --model gpt_oss --lora-targets up_proj")).is_refused(&["both or neither"]);
+    for (model, key, value, words) in [
+        ("gpt_oss", "peft_version", json!("0.19.0"), "transposed"),
+        ("deepseek", "target_parameters", json!(["gate_up_proj"]), "one adapter for all experts"),
+    ] {
+        sandbox.fp8(&format!("{line} --model {model} --out {key}")).exits(0);
+        let path = format!("{key}/adapter/adapter_config.json");
+        let mut config = sandbox.json(&path);
+        config[key] = value;
+        sandbox.write(&path, config.to_string());
+        sandbox.fp8(&format!("eval --model {model} --adapter {key} {DATA}")).is_refused(&[words]);
+    }
+}
+
+/// What PEFT gives for a `job` of `peft_losses.py`.
+fn peft(sandbox: &Sandbox, job: Value) -> Value {
+    serde_json::from_str(&python(sandbox, "peft_losses.py", &[&job.to_string()])).unwrap()
+}
+
+/// Each of the `runs` is a model and the folder of a run that has adapted it.
+fn assert_peft_loads(sandbox: &Sandbox, runs: &[[&str; 2]]) {
+    let adapters: Vec<_> = runs.iter().map(|[model, run]| json!([model, format!("{run}/adapter")])).collect();
+    let theirs = peft(sandbox, json!({"train": {}, "load": adapters}));
+    for (index, [model, run]) in runs.iter().enumerate() {
+        let ours = loss(sandbox, &format!("{model} --adapter {run}"));
+        sandbox.fp8(&format!("export --model {model} --adapter {run} --out {run}-merged")).exits(0);
+        let gaps = [theirs["load"][index].as_f64().unwrap(), loss(sandbox, &format!("{run}-merged"))].map(|x| x - ours);
+        println!("{run}: {gaps:?}");
+        assert!(gaps.iter().all(|gap| gap.abs() < 2e-4) && ours < loss(sandbox, model) - 0.01, "{run}: {gaps:?}");
+    }
+}
+
+#[test]
 #[ignore = "needs PEFT, in FP8_TEST_PYTHON"]
-fn five_steps_give_the_losses_of_peft_and_it_loads_our_adapters() {
-    let sandbox = Sandbox::default();
-    let adapter = |name: &str| format!("{name}/adapter");
+fn peft_loads_our_adapters() {
+    let sandbox = with_more_models();
     let cases = [
         ("all", "llama", ""),
         ("some", "llama", "k_proj,layers.1.mlp.up_proj"),
         ("experts", "deepseek", ""),
         ("few-experts", "deepseek", "layers.1.mlp.experts"),
+        ("other-names", "mixtral", ""),
+        ("stacks", "gpt_oss", ""),
+        (
+            "lone-stacks",
+            "gpt_oss",
+            "layers.0.mlp.experts.*.down_proj,layers.1.mlp.experts.*.gate_proj,layers.1.mlp.experts.*.up_proj",
+        ),
     ];
     for (name, model, targets) in cases {
-        let line = format!("train --model {model} --lora-rank 4 --lora-alpha 6 {RUN} --steps 3 --out {name}");
+        let line = format!("train --model {model} --lora-rank 4 --lora-alpha 6 {RUN} --steps 5 --out {name}");
         sandbox.fp8(&line).flag("--lora-targets", targets).exits(0);
     }
-    let loaded: Vec<_> = cases.iter().map(|(name, model, _)| [model.to_string(), adapter(name)]).collect();
-    let job =
-        json!({"train": {"peft-all": "all-linear", "peft-some": ["q_proj", "v_proj", "up_proj"]}, "load": loaded});
-    let theirs: Value = serde_json::from_str(&python(&sandbox, "peft_losses.py", &[&job.to_string()])).unwrap();
+    assert_peft_loads(&sandbox, &cases.map(|(name, model, _)| [model, name]));
+    let gap = loss_by_transformers(&sandbox, "all-merged", "tokens.npy", "48") - loss(&sandbox, "llama --adapter all");
+    assert!(gap.abs() < 2e-4, "{gap}");
+}
 
-    for name in ["peft-all", "peft-some"] {
-        let flags = "--batch 4 --no-shuffle --steps 5 --lr 3e-3 --schedule constant --warmup 0 --recipe fp32";
-        sandbox.fp8(&format!("train --model llama --adapter {name} {DATA} {flags} --out {name}-run")).exits(0);
-        let metrics = sandbox.metrics(&format!("{name}-run"));
+#[test]
+#[ignore = "needs PEFT, in FP8_TEST_PYTHON"]
+fn five_steps_from_an_adapter_of_peft_give_its_losses_and_it_loads_the_result() {
+    let sandbox = with_more_models();
+    let all = json!({"target_modules": "all-linear"});
+    let cases = json!({
+        "all": ["llama", all],
+        "some": ["llama", {"target_modules": ["q_proj", "v_proj", "up_proj"], "use_rslora": true}],
+        "patterns": ["llama", {
+            "target_modules": "all-linear", "rank_pattern": {"o_proj": 2}, "alpha_pattern": {r"layers\.1\..*": 3},
+        }],
+        "routers": ["deepseek", all],
+        "other-names": ["mixtral", all],
+        "stabilized": ["qwen3_moe", {"target_modules": ["gate_proj", "up_proj", "down_proj"], "use_rslora": true}],
+        "lone-stack": ["qwen3_moe", {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj"]}],
+        "interleaved": ["gpt_oss", {
+            "target_modules": "all-linear", "rank_pattern": {"experts.gate_up_proj": 3},
+            "target_parameters": ["experts.down_proj", "1.mlp.experts.gate_up_proj", "router.weight"],
+        }],
+    });
+    let theirs = peft(&sandbox, json!({"train": cases, "load": []}));
+    let cases = cases.as_object().unwrap().iter();
+    let runs = Vec::from_iter(cases.map(|(name, case)| (name, case[0].as_str().unwrap(), format!("{name}-run"))));
+    for (name, model, run) in &runs {
+        let flags =
+            "--batch 4 --no-shuffle --steps 5 --lr 3e-3 --schedule constant --warmup 0 --recipe fp32 --no-balance";
+        sandbox.fp8(&format!("train --model {model} --adapter {name} {DATA} {flags} --stop-at 2 --out {run}")).exits(0);
+        sandbox.fp8(&format!("train --resume --out {run}")).exits(0);
+        let metrics = sandbox.metrics(run);
         let gap = |step: usize| (number(&metrics[step], "loss") - theirs["train"][name][step].as_f64().unwrap()).abs();
         println!("{name}: {:?}", [0, 1, 2, 3, 4].map(gap));
         assert!((0..5).all(|step| gap(step) < 2e-4), "{name}: {theirs}");
     }
-    for (index, (name, model, _)) in cases.into_iter().enumerate() {
-        let gap = loss(&sandbox, &format!("{model} --adapter {name}")) - theirs["load"][index].as_f64().unwrap();
-        println!("{name}: {gap}");
-        assert!(gap.abs() < 2e-4, "{name}: {gap}");
-    }
-    sandbox.fp8("export --model llama --adapter all --out merged").exits(0);
-    let gap = loss_by_transformers(&sandbox, "merged", "tokens.npy", "48") - loss(&sandbox, "llama --adapter all");
-    println!("merged: {gap}");
-    assert!(gap.abs() < 2e-4, "{gap}");
+    assert_peft_loads(&sandbox, &Vec::from_iter(runs.iter().map(|(_, model, run)| [*model, &run[..]])));
 }

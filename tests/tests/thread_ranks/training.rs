@@ -360,6 +360,7 @@ fn adapters_match_one_rank() {
     let experiment = |model, recipe| Experiment::new(model, recipe).tuned(adapt);
     experiment("deep-qwen2.json", Recipe::Fp32).assert_matches_one_rank(&[fsdp(3), mixed(8, [2, 2, 2])], FP32_DEEP);
     experiment("sparse.json", Recipe::Fp32).assert_matches_one_rank(&[Mesh { capacity: 0.5, ..fsdp(3) }], FP32_DEEP);
+    experiment("deep-gpt_oss.json", Recipe::Fp32).assert_matches_one_rank(&[mixed(4, [2, 2, 1])], FP32_DEEP);
     for recipe in [Recipe::Tilewise, Recipe::Tensorwise] {
         experiment("dense.json", recipe).assert_matches_one_rank(&[fsdp(3)], FP8_DENSE);
     }

@@ -1,11 +1,11 @@
 //! Adapters and frozen weights, against the model in which all weights train.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fs;
 
 use fp8_core::{Flavor, Recipe};
 use fp8_host::Call;
-use fp8_nn::params::{Lora, Role};
+use fp8_nn::params::{Lora, RankAndAlpha, Role};
 use fp8_nn::recompute::Choices;
 use rand::{Rng, SeedableRng};
 use rand_pcg::Pcg64Mcg;
@@ -33,6 +33,14 @@ fn names(list: &str) -> Vec<String> {
 
 pub(super) fn adapted(mut source: Source, targets: &str) -> Source {
     source.add_adapters(Some(RANK), Some(ALPHA), &names(targets)).map(|()| source).unwrap()
+}
+
+/// As PEFT adapts all of a model whose experts transformers stacks, with its routers.
+fn adapted_in_stacks(mut source: Source) -> Source {
+    let ((_, layout), default) = (source.config.decoder(), RankAndAlpha { rank: RANK, alpha: ALPHA });
+    let specs = layout.parameters().map(|weight| &layout[weight]).filter(|spec| spec.may_have_adapter());
+    let targets = BTreeMap::from_iter(specs.flat_map(|spec| spec.names()).map(|name| (name.into(), default))).into();
+    source.adapt(Lora { default, targets, is_stacked: true }, &layout).map(|()| source).unwrap()
 }
 
 pub(super) fn frozen(mut source: Source, list: &str) -> Source {
@@ -68,32 +76,43 @@ fn product(
 #[test]
 fn adapters_have_the_loss_of_the_merged_model_and_their_gradients_follow_from_its() {
     let some = [("llama", "q_proj,v_proj,layers.1.mlp.up_proj"), ("deepseek", "kv_a_proj_with_mqa,up_proj")];
-    for (family, targets) in FAMILIES.map(|family| (family, "")).into_iter().chain(some) {
-        let (plain, source) = (reference_of(family), adapted(reference_of(family), targets));
+    let cases = FAMILIES.into_iter().chain(["gpt_oss"]).map(|family| (family, "")).chain(some);
+    let sources = cases.map(|(family, targets)| (family, adapted(reference_of(family), targets)));
+    for (family, source) in sources.chain([("deepseek", adapted_in_stacks(reference_of("deepseek")))]) {
+        let plain = reference_of(family);
         let (mut merged, mut ours) =
             (trainer(&cpu(), &plain, settings(Recipe::Fp32, SHAPE)), with_random_adapters(&source, Recipe::Fp32));
         let adapters = by_name(&ours, &read(&ours, &ours.model.store().trainable));
         let (mut weights, mut adapted) = (read(&merged, &merged.model.store().trainable), Vec::new());
         for part in merged.model.store().layout.parts() {
-            let [a, b] = Lora::names(part.name).map(|name| adapters.get(&name));
+            let mut names = Lora::names(part.name);
+            if source.config.tuning.lora().unwrap().is_stacked && part.name.contains(".experts.") {
+                names[0] = names[0].replace("up_proj", "gate_proj");
+            }
+            let [a, b] = names.each_ref().map(|name| adapters.get(name));
             let (Some(a), Some(b), &[outputs, inputs]) = (a, b, &part.shape[..]) else { continue };
             let update = product([outputs, RANK, inputs], |i, k| b[i * RANK + k], |k, j| a[k * inputs + j]);
             weights[part.range].iter_mut().zip(update).for_each(|(weight, update)| *weight += update);
-            adapted.push((part.name.to_owned(), a, b, outputs, inputs));
+            adapted.push((part.name.to_owned(), names, a, b, outputs, inputs));
         }
         merged.model.stream().upload(&merged.model.store().trainable, &weights).unwrap();
 
         let batch = first_batch(&ours);
         let ((loss, actual), (merged_loss, whole)) = (gradients(&mut ours, &batch), gradients(&mut merged, &batch));
-        assert!((loss - merged_loss).abs() < 1e-5 && 2 * adapted.len() == adapters.len(), "{family}");
+        assert!((loss - merged_loss).abs() < 1e-5, "{family}");
         let (actual, whole) = (by_name(&ours, &actual), by_name(&merged, &whole));
-        for (name, a, b, outputs, inputs) in adapted {
+        let mut expected = HashMap::new();
+        for (name, names, a, b, outputs, inputs) in adapted {
             let of_weight = |i, j| whole[&name][i * inputs + j];
             let of_a = product([RANK, outputs, inputs], |k, i| b[i * RANK + k], of_weight);
             let of_b = product([outputs, inputs, RANK], of_weight, |j, k| a[k * inputs + j]);
-            for (name, expected) in Lora::names(&name).into_iter().zip([of_a, of_b]) {
-                assert!(distance(&actual[&name], &expected) < 1e-4, "{family}: {name}");
+            for (name, term) in names.into_iter().zip([of_a, of_b]) {
+                let sum = expected.entry(name).or_insert(vec![0.0; term.len()]);
+                sum.iter_mut().zip(term).for_each(|(sum, term)| *sum += term);
             }
+        }
+        for (name, actual) in actual {
+            assert!(distance(&actual, &expected[&name]) < 1e-4, "{family}: {name}");
         }
     }
 }
@@ -124,6 +143,7 @@ fn no_choice_of_what_is_kept_changes_a_bit() {
     let sources = [
         adapted(awkward(json!({"model_type": "qwen2"})), ""),
         adapted(awkward_experts(json!({})), "layers.1.mlp,layers.1.self_attn.q_a_proj"),
+        adapted_in_stacks(awkward_experts(json!({}))),
         frozen(awkward_experts(json!({"num_hidden_layers": 3})), "embed_tokens,layers.0,down_proj,mlp.gate"),
     ];
     let (stream, mut random) = (cpu(), Pcg64Mcg::seed_from_u64(0));

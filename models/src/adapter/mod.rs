@@ -1,6 +1,9 @@
 //! A folder of LoRA adapters, as PEFT writes and reads it.
 
-use std::collections::{BTreeSet, HashSet};
+mod config;
+mod stacks;
+
+use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use fp8_data::Edition;
@@ -8,8 +11,10 @@ use fp8_data::tokenizer::Tokenizer;
 use fp8_nn::params::{Layout, Lora, Role, Tuning};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
+use self::config::AdapterConfig;
+pub(crate) use self::stacks::StoredAdapter;
 use crate::error::{Error, Result, refuse};
 use crate::families::ModelConfig;
 use crate::files::output::Output;
@@ -18,31 +23,11 @@ use crate::files::{ADAPTER_CONFIG, ADAPTER_FOLDER, ADAPTER_PREFIX, ADAPTER_WEIGH
 use crate::progress::Progress;
 use crate::setting::{ADAPTER, MODEL};
 use crate::source::Source;
-use crate::tuning::{MAX_RANK, linear_weights};
 
 /// What we save beside PEFT's files.
 const BASE_MODEL: &str = "base_model.json";
 /// The values of each tensor that tell one model from another.
 const SAMPLE: usize = 1024;
-/// The keys of PEFT's config with which it computes something else, unless they are empty.
-const VARIANTS: [&str; 14] = [
-    "alora_invocation_tokens",
-    "alpha_pattern",
-    "arrow_config",
-    "fan_in_fan_out",
-    "kasa_config",
-    "layer_replication",
-    "lora_bias",
-    "modules_to_save",
-    "monteclora_config",
-    "rank_pattern",
-    "trainable_token_indices",
-    "use_bdlora",
-    "use_dora",
-    "use_qalora",
-];
-/// The ways to start an adapter that leave the base model as it is.
-const PLAIN_STARTS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
 
 /// The weights that adapters belong to.
 #[derive(Clone, Serialize, Deserialize)]
@@ -146,23 +131,31 @@ impl Source {
             refuse!("adapters need weights to adapt; give {MODEL} a Hugging Face folder or a hub name");
         };
         let path = folder.join(ADAPTER_CONFIG);
-        let (rank, alpha) = rank_and_alpha(&read_json(&path)?).map_err(|problem| Error::in_file(&path, problem))?;
+        let config = AdapterConfig::parse(&read_json(&path)?).map_err(|problem| Error::in_file(&path, problem))?;
         let mut tensors = Checkpoint::of_file(folder, ADAPTER_WEIGHTS)?;
         tensors.rename(|name| name.strip_prefix(ADAPTER_PREFIX).map_or_else(|| name.clone(), String::from));
         tensors.companions.iter().for_each(|(name, contents)| base.companions.set(name, contents.into()));
+        let is_stacked = config.is_stacked(&self.config);
+        if is_stacked {
+            stacks::take_apart(&mut tensors, &config, &self.config)?;
+        }
 
         let (_, plain) = self.config.decoder_with(&Tuning::All);
         let is_adapted = |weight: &&str| Lora::names(weight).iter().any(|name| tensors.has(name));
-        let targets: BTreeSet<_> = linear_weights(&plain).filter(is_adapted).map(String::from).collect();
-        let known: HashSet<_> = targets.iter().flat_map(|weight| Lora::names(weight)).collect();
+        let specs = plain.parameters().map(|weight| &plain[weight]).filter(|spec| spec.may_have_adapter());
+        let weights = specs.flat_map(|spec| spec.names()).filter(is_adapted);
+        let targets: BTreeMap<String, _> =
+            weights.map(|weight| (weight.into(), config.of(&self.config, weight))).collect();
+        let known: HashSet<_> = targets.keys().flat_map(|weight| Lora::names(weight)).collect();
         if let Some(name) = tensors.names().find(|name| !known.contains(*name)) {
-            let problem = format_args!("has `{name}`, which is no adapter of a linear layer in the model's blocks");
+            let problem =
+                format_args!("has `{name}`, which is no adapter of a linear layer or a router in the model's blocks");
             return Err(Error::in_file(folder, problem));
         }
         if targets.is_empty() {
             return Err(Error::in_file(&folder.join(ADAPTER_WEIGHTS), "has no tensors"));
         }
-        self.adapt(Lora { rank, alpha, targets: targets.into() }, &plain)?;
+        self.adapt(Lora { default: config.default(), targets: targets.into(), is_stacked }, &plain)?;
         let (_, layout) = self.config.decoder();
         for part in layout.parts().into_iter().filter(|part| layout[part.parameter].role == Role::Adapter) {
             tensors.tensor(part.name, &part.shape)?;
@@ -189,19 +182,8 @@ impl Source {
         context: usize,
         output: &mut Output,
     ) -> Result<()> {
-        let alpha = if lora.alpha.fract() == 0.0 { json!(lora.alpha as u64) } else { json!(lora.alpha) };
-        let keys = json!({
-            "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": self.base.as_ref().map(|base| &base.name),
-            "r": lora.rank,
-            "lora_alpha": alpha,
-            "lora_dropout": 0.0,
-            "bias": "none",
-            "target_modules": target_modules(lora, layout),
-            "inference_mode": true,
-        });
-        output.json(ADAPTER_CONFIG, &keys)?;
+        let base = self.base.as_ref().map(|base| &base.name[..]);
+        output.json(ADAPTER_CONFIG, &config::describe(lora, &self.config, layout, base))?;
         if let (Some(base), Value::Object(config)) = (self.base.clone(), self.config.to_json("bfloat16", context)) {
             let description = serde_json::to_value(Description { base, config });
             output.json(BASE_MODEL, &description.map_err(|cause| Error::writing(BASE_MODEL.as_ref(), cause))?)?;
@@ -211,13 +193,13 @@ impl Source {
 
     /// What its adapter adds to the `weight` of this shape, if it has one.
     pub(crate) fn update_of(&self, weight: &str, shape: &[usize]) -> Result<Option<Update>> {
-        let lora = self.config.tuning.lora().filter(|lora| lora.targets.contains(weight));
-        let Some((lora, tensors)) = lora.zip(self.adapter.as_ref()) else { return Ok(None) };
+        let own = self.config.tuning.lora().and_then(|lora| lora.targets.get(weight));
+        let Some((own, tensors)) = own.zip(self.adapter.as_ref()) else { return Ok(None) };
         let read = |name: &str, shape: [usize; 2]| tensors.tensor(name, &shape)?.read_all();
         let [a, b] = Lora::names(weight);
-        let (a, mut b) = (read(&a, [lora.rank, shape[1]])?, read(&b, [shape[0], lora.rank])?);
-        b.iter_mut().for_each(|value| *value *= lora.scale() as f32);
-        Ok(Some(Update { a, b, rank: lora.rank }))
+        let (a, mut b) = (read(&a, [own.rank, shape[1]])?, read(&b, [shape[0], own.rank])?);
+        b.iter_mut().for_each(|value| *value *= own.scale() as f32);
+        Ok(Some(Update { a, b, rank: own.rank }))
     }
 }
 
@@ -238,49 +220,4 @@ impl Update {
             }
         });
     }
-}
-
-/// Refuses, by its key, any setting that would make us compute another model than PEFT does.
-fn rank_and_alpha(keys: &Map<String, Value>) -> Result<(usize, f64)> {
-    let key = |name: &str| keys.get(name).unwrap_or(&Value::Null);
-    if key("peft_type") != "LORA" {
-        refuse!("`peft_type` {} is not supported; only \"LORA\" is", key("peft_type"));
-    }
-    let empty = [Value::Null, json!(false), json!([]), json!({})];
-    // PEFT sets this by itself, and with it the patterns of ranks and alphas.
-    if !empty.contains(key("target_parameters")) {
-        refuse!(
-            "`target_parameters` is set, as PEFT does for stacked experts and routers, and only adapters of linear layers \
-             are supported; merge these adapters with PEFT, and name the result"
-        );
-    }
-    let start = key("init_lora_weights").as_str().filter(|start| !PLAIN_STARTS.contains(start));
-    let variant = VARIANTS.into_iter().find(|name| !empty.contains(key(name)));
-    let bias = key("bias").as_str().filter(|bias| *bias != "none");
-    if let Some(name) = variant.or(start.and(Some("init_lora_weights"))).or(bias.and(Some("bias"))) {
-        refuse!(
-            "`{name}` is set, and only plain LoRA is supported; merge these adapters with PEFT, and name the result"
-        );
-    }
-    let Some(rank) = key("r").as_u64().filter(|rank| (1..=MAX_RANK as u64).contains(rank)) else {
-        refuse!("`r` must be from 1 to {MAX_RANK}, not {}", key("r"));
-    };
-    let Some(alpha) = key("lora_alpha").as_f64().filter(|alpha| *alpha > 0.0 && (*alpha as f32).is_finite()) else {
-        refuse!("`lora_alpha` must be a number above 0, not {}", key("lora_alpha"));
-    };
-    // Rank-stabilized LoRA divides by the root of the rank.
-    Ok((rank as usize, if key("use_rslora") == true { alpha * (rank as f64).sqrt() } else { alpha }))
-}
-
-/// The last words of the adapted modules, as in `q_proj`, or their whole names if others end so too.
-fn target_modules(lora: &Lora, layout: &Layout) -> BTreeSet<String> {
-    let leaf = |weight: &str| weight.rsplit('.').nth(1).unwrap_or(weight).to_owned();
-    let leaves: BTreeSet<_> = lora.targets.iter().map(|weight| leaf(weight)).collect();
-    if linear_weights(layout).filter(|weight| leaves.contains(&leaf(weight))).count() == lora.targets.len() {
-        return leaves;
-    }
-    // From version 5 on, transformers stacks the experts of a block, and PEFT finds them without their numbers.
-    let stacked = |weight: &String| Some(format!("{}.experts.{}", weight.split_once(".experts.")?.0, leaf(weight)));
-    let modules = lora.targets.iter().map(|weight| weight.trim_end_matches(".weight").to_owned());
-    modules.chain(lora.targets.iter().filter_map(stacked)).collect()
 }
