@@ -60,7 +60,7 @@ pub fn run(args: &PlanArgs, console: &mut Console) -> Result<()> {
     let (model, device, recipe, state) = (&args.step.model, stream.device(), settings.recipe, plan.state.name());
     let work = format!("{} x {} x {}", settings.seq_len, settings.batch, settings.grad_accum);
     let each = if ranks.count() > 1 { format!("each of {} x ", ranks.count()) } else { String::new() };
-    let HostPlan { room, peak, weights, gradients, moments, activations, link_rate, .. } = plan.host;
+    let HostPlan { room, peak, weights, gradients, moments, activations, link_rate, duplex_link_rate, .. } = plan.host;
     let kinds = [
         ("weights", plan.weights, Some(weights)),
         ("gradients", plan.gradients, Some(gradients)),
@@ -117,9 +117,13 @@ pub fn run(args: &PlanArgs, console: &mut Console) -> Result<()> {
         }
     }
     json["values"] = json!(plan.values);
-    if let Some(rate) = link_rate {
+    if let Some((rate, duplex)) = link_rate.zip(duplex_link_rate) {
         json["host_link_gb_per_s"] = (rate / 1e9).into();
+        json["host_duplex_gb_per_s"] = (duplex / 1e9).into();
         text += &format!("\nthe link to the host is taken to move {:.0} GB/s each way", rate / 1e9);
+        if duplex < rate {
+            text += &format!(", and {:.0} while both are busy", duplex / 1e9);
+        }
     }
     if ranks.count() > 1 {
         json["ranks"] = ranks.count().into();

@@ -17,6 +17,8 @@ pub struct Offload {
     pub room: u64,
     /// Of a copy in either direction, on the clock of a [`Trace`].
     pub seconds_per_byte: f64,
+    /// The same while as much travels the other way, as it does for gradients and for the state.
+    pub duplex_seconds_per_byte: f64,
     /// The link takes a block's largest values first, and not its dearest. Those may then stay on the device.
     pub largest_first: bool,
     /// An update leaves a copy of offloaded weights in the place of their gradients, where the next step finds it.

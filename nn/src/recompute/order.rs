@@ -137,7 +137,7 @@ fn to_borrow(choices: &Choices, micro_batches: usize, host_bytes: &mut u64) -> V
         if displaces && *host_bytes == 0 {
             break;
         }
-        let hidden_bytes = (trace.backward_seconds - trace.forward_seconds()) / choices.offload.seconds_per_byte;
+        let hidden_bytes = (trace.backward_seconds - trace.forward_seconds()) / choices.offload.duplex_seconds_per_byte;
         let room = if displaces { trace.lendable_bytes.min(hidden_bytes as u64) } else { trace.lendable_bytes };
         let (mut values, mut start) = (dear_values(choices, block, micro_batches), 0);
         values.sort_by_key(|&(_, value)| Reverse(trace.values[value].bytes));

@@ -39,8 +39,8 @@ pub(crate) struct Driver {
     stream: Mutex<Option<abi::Stream>>,
     /// Each is made at its first use, and used under the lock of the main one.
     others: Mutex<Vec<(Queue, abi::Stream)>>,
-    /// See [`Device::link_rate`](crate::Device::link_rate).
-    pub link_rate: OnceLock<Option<f64>>,
+    /// See [`Device::link_rates`](crate::Device::link_rates).
+    pub link_rates: OnceLock<Option<crate::LinkRates>>,
     /// The stream belongs to another framework.
     lent: bool,
     /// The calls that may wait for the device. On a GPU, even allocating and preparing may.
@@ -64,7 +64,7 @@ impl Driver {
             device,
             stream: Mutex::new(None),
             others: Mutex::default(),
-            link_rate: OnceLock::new(),
+            link_rates: OnceLock::new(),
             lent,
             calls,
             plans: Arc::default(),
@@ -86,7 +86,7 @@ impl Driver {
             device: self.device,
             stream: Mutex::new(Some(stream)),
             others: Mutex::default(),
-            link_rate: OnceLock::new(),
+            link_rates: OnceLock::new(),
             lent: true,
             calls: Calls::default(),
             plans: self.plans.clone(),

@@ -55,6 +55,7 @@ pub use device::Device;
 pub use error::{Error, ErrorKind, Result};
 pub use links::{COLLECTIVE_MULTIPROCESSORS, Links, Traffic};
 pub use memory::MemoryUse;
+pub use pinned::LinkRates;
 pub use ranks::Ranks;
 pub use side::{Pending, Side};
 pub use stream::{Detours, Stream};

@@ -19,6 +19,16 @@ use crate::{Call, Device, Entry, Error, ErrorKind, MemoryUse, Pending, Result, S
 const SAMPLE_BYTES: usize = 64 << 20;
 const SAMPLES: usize = 3;
 
+/// The bytes a second that the link to the host moves in its slower direction.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LinkRates {
+    /// While the other is idle.
+    pub one_way: f64,
+    /// While both are busy, which some hosts cannot keep up with.
+    pub duplex: f64,
+}
+
 #[doc(hidden)]
 impl Device {
     /// A packed tensor in pinned host memory, which holds anything until it is written.
@@ -42,38 +52,44 @@ impl Device {
         self.0.pinned.usage()
     }
 
-    /// The bytes a second that the real device copies in the slower direction, unless it cannot pin memory. They are timed
-    /// once, in a few milliseconds.
-    pub fn link_rate(&self) -> Result<Option<f64>> {
+    /// Those of the real device, unless it cannot pin memory. They are timed once, in some hundredths of a second.
+    pub fn link_rates(&self) -> Result<Option<LinkRates>> {
         let driver = &self.0.driver;
-        if let Some(&rate) = driver.link_rate.get() {
-            return Ok(rate);
+        if let Some(&rates) = driver.link_rates.get() {
+            return Ok(rates);
         }
-        let rate = match self.time_link() {
+        let rates = match self.time_link() {
             Err(error) if matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::OutOfMemory) => None,
-            rate => Some(rate?),
+            rates => Some(rates?),
         };
-        Ok(*driver.link_rate.get_or_init(|| rate))
+        Ok(*driver.link_rates.get_or_init(|| rates))
     }
 
-    fn time_link(&self) -> Result<f64> {
-        let (driver, view) = (&self.0.driver, packed_view(DType::U8, &[SAMPLE_BYTES])?);
+    fn time_link(&self) -> Result<LinkRates> {
+        let (driver, view, stream) = (&self.0.driver, packed_view(DType::U8, &[SAMPLE_BYTES])?, self.stream());
         let sample = |place| -> Result<_> {
             Ok(Tensor::new(Pool::new(Some(driver.clone()), place, self.info()).take(view.span())?, view))
         };
-        let (pinned, own, stream) = (sample(Place::Pinned)?, sample(Place::Device)?, self.stream());
-        let mut slowest = f64::INFINITY;
-        for (queue, from, to) in [(Queue::ToHost, &own, &pinned), (Queue::FromHost, &pinned, &own)] {
-            let mut least = f64::INFINITY;
-            for _ in 0..SAMPLES {
-                let start = stream.event_on(queue)?;
-                // SAFETY: the tensors are alike, and live until the wait below.
-                unsafe { driver.copy(queue, from.view(), to.view()) }?;
-                least = least.min(stream.event_on(queue)?.seconds_since(&start)?);
-            }
-            slowest = slowest.min(SAMPLE_BYTES as f64 / least);
-        }
-        Ok(slowest)
+        let leaving = (Queue::ToHost, sample(Place::Device)?, sample(Place::Pinned)?);
+        let arriving = (Queue::FromHost, sample(Place::Pinned)?, sample(Place::Device)?);
+        let start = |&(queue, ref from, ref to): &(Queue, Tensor, Tensor)| {
+            let start = stream.event_on(queue)?;
+            // SAFETY: the tensors are alike, and live until the ends of all copies have been waited for.
+            unsafe { driver.copy(queue, from.view(), to.view()) }?;
+            Ok([start, stream.event_on(queue)?])
+        };
+        // That of the slowest of the `copies` that run at once, in the best of several tries.
+        let rate_of = |copies: &[&(Queue, Tensor, Tensor)]| {
+            (0..SAMPLES).try_fold(0.0, |best: f64, _| -> Result<f64> {
+                let mut longest = 0.0f64;
+                for [start, end] in copies.iter().map(|&copy| start(copy)).collect::<Result<Vec<_>>>()? {
+                    longest = longest.max(end.seconds_since(&start)?);
+                }
+                Ok(best.max(SAMPLE_BYTES as f64 / longest))
+            })
+        };
+        let one_way = rate_of(&[&leaving])?.min(rate_of(&[&arriving])?);
+        Ok(LinkRates { one_way, duplex: rate_of(&[&leaving, &arriving])?.min(one_way) })
     }
 }
 

@@ -68,8 +68,10 @@ pub struct HostPlan {
     pub moments: u64,
     /// What the blocks keep there for the backward pass.
     pub activations: u64,
-    /// The bytes a second that a run which offloads takes its link to move, in each direction.
+    /// The bytes a second that a run which offloads takes its link to move, in one direction while the other is idle.
     pub link_rate: Option<f64>,
+    /// The same in each direction while both are busy.
+    pub duplex_link_rate: Option<f64>,
 }
 
 /// The fate of one kind of value.
@@ -134,6 +136,7 @@ impl MemoryPlan {
         let host_moments = if on_host.has_moments() { all_moments } else { 0 };
         let borrowed = choices.borrowed_bytes();
         let host_gradients = if settings.grad_accum > 1 { borrowed } else { 0 };
+        let link = if *host_bytes > 0 { planner.link_rates()? } else { None };
         let host = HostPlan {
             room: if offload.room > 0 { offload.room } else { planner.host_room()? },
             peak: *host_bytes,
@@ -141,7 +144,8 @@ impl MemoryPlan {
             gradients: host_gradients,
             moments: host_moments,
             activations: host_bytes.saturating_sub(host_weights + host_gradients + host_moments),
-            link_rate: if *host_bytes > 0 { planner.link_rate()? } else { None },
+            link_rate: link.map(|rates| rates.one_way),
+            duplex_link_rate: link.map(|rates| rates.duplex),
         };
         let (weights, moments) = (store.bytes() - host_weights, all_moments - host_moments);
         let [least, planned] = [&everything, &choices].map(|choices| choices.seconds(settings.grad_accum));

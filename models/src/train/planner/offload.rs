@@ -1,5 +1,6 @@
 //! Offload: how much of the host's memory a run may pin, and whether it is faster for doing so.
 
+use fp8_host::LinkRates;
 use fp8_nn::mesh::Mesh;
 use fp8_nn::params::StateOnHost;
 use fp8_nn::pipeline::Schedule;
@@ -27,6 +28,8 @@ const NOTABLE_SHARE: f64 = 0.1;
 /// The bytes a second that PCIe 5 moves in both directions at once. Each earlier generation has half.
 const PCIE_5: f64 = 48e9;
 const EARLIER_GENERATIONS: f64 = 4.0;
+/// The share of a rate that a link must reach to count as having it.
+const NEARLY: f64 = 0.95;
 /// The peak in BF16 of the H100, whose clock plans go by. Cards with less than half of it mostly have PCIe 4.
 const H100_PEAK: f64 = 989e12;
 /// The share of the host's room that activations are planned to fill, where they do not leave in the order of a stack.
@@ -35,6 +38,12 @@ const ROOM_WITH_GAPS: f64 = 0.8;
 /// The bytes a second between the host and a card that is not there, given its `peak` in BF16.
 pub(super) fn assumed_link_rate(peak: f64) -> f64 {
     if peak < H100_PEAK / 2.0 { PCIE_5 / 2.0 } else { PCIE_5 }
+}
+
+/// The generations of PCIe by which a link of this `rate` is behind, in quarters so that its plans repeat. A step that waits
+/// for copies loses more than one that recomputes a little too much, so this errs on the slow side.
+fn generations_behind(rate: f64) -> f64 {
+    ((4.0 * (NEARLY * PCIE_5 / rate).log2()).ceil() / 4.0).clamp(0.0, EARLIER_GENERATIONS)
 }
 
 impl Planner<'_, '_> {
@@ -77,7 +86,7 @@ impl Planner<'_, '_> {
         let mut best = on_device;
         for on_host in StateOnHost::ALL {
             let state_bytes = self.state_bytes_on_host(state, on_host);
-            if state_bytes > room || least + state_bytes as f64 * link.seconds_per_byte >= to_beat {
+            if state_bytes > room || least + state_bytes as f64 * link.duplex_seconds_per_byte >= to_beat {
                 break;
             }
             if best.is_ok() && on_host.has_moments() && state_bytes < self.room()? / SMALLEST_STATE {
@@ -160,7 +169,7 @@ impl Planner<'_, '_> {
     }
 
     fn state_seconds(self, Plan { state, choices, .. }: &Plan) -> f64 {
-        self.state_bytes_on_host(*state, choices.offload.state) as f64 * choices.offload.seconds_per_byte
+        self.state_bytes_on_host(*state, choices.offload.state) as f64 * choices.offload.duplex_seconds_per_byte
     }
 
     fn most_of_any_rank(self, number: f64) -> Result<f64> {
@@ -191,25 +200,32 @@ impl Planner<'_, '_> {
         Ok(ranks.each(room)?.into_iter().fold(u64::MAX, u64::min))
     }
 
-    /// The bytes a second on the slowest rank's link to its host, unless the backend cannot pin memory. A GPU's link is
-    /// timed, and rounded to a quarter of a generation of PCIe, so that its plans repeat.
-    pub(super) fn link_rate(self) -> Result<Option<f64>> {
-        let device = self.stream.device();
+    /// Those of the slowest rank's link to its host, unless the backend cannot pin memory. A GPU's link is timed.
+    pub(super) fn link_rates(self) -> Result<Option<LinkRates>> {
+        let (device, both) = (self.stream.device(), |rate| LinkRates { one_way: rate, duplex: rate });
         let reached = match device.is_absent() {
-            true => Some(assumed_link_rate(self.peak())),
-            false => device.link_rate()?.map(|rate| if device.info().host_memory.is_set() { PCIE_5 } else { rate }),
+            true => Some(both(assumed_link_rate(self.peak()))),
+            false => {
+                device.link_rates()?.map(|own| if device.info().host_memory.is_set() { both(PCIE_5) } else { own })
+            }
         };
-        let generations_behind =
-            |rate: f64| ((4.0 * (PCIE_5 / rate).log2()).round() / 4.0).clamp(0.0, EARLIER_GENERATIONS);
-        let most_behind = self.most_of_any_rank(reached.map_or(f64::INFINITY, generations_behind))?;
-        Ok(most_behind.is_finite().then(|| PCIE_5 / most_behind.exp2()))
+        let slowest = |rate: Option<f64>| -> Result<_> {
+            let most_behind = self.most_of_any_rank(rate.map_or(f64::INFINITY, generations_behind))?;
+            Ok(most_behind.is_finite().then(|| PCIE_5 / most_behind.exp2()))
+        };
+        let (one_way, duplex) = (slowest(reached.map(|own| own.one_way))?, slowest(reached.map(|own| own.duplex))?);
+        Ok(one_way.zip(duplex).map(|(one_way, duplex)| LinkRates { one_way, duplex }))
     }
 
     /// That link on the clock of the traces. A slower card hides more bytes behind the same work.
     fn link(self) -> Result<Option<Offload>> {
-        let Some(rate) = self.link_rate()? else { return Ok(None) };
-        let seconds_per_byte = self.most_of_any_rank(self.peak() / H100_PEAK / rate)?;
-        Ok(Some(Offload { seconds_per_byte, ..Offload::default() }))
+        let Some(LinkRates { one_way, duplex }) = self.link_rates()? else { return Ok(None) };
+        let clock = self.most_of_any_rank(self.peak() / H100_PEAK)?;
+        Ok(Some(Offload {
+            seconds_per_byte: clock / one_way,
+            duplex_seconds_per_byte: clock / duplex,
+            ..Offload::default()
+        }))
     }
 
     fn peak(self) -> f64 {
@@ -250,5 +266,19 @@ impl Planner<'_, '_> {
             }
         }
         Ok(None)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_link_is_taken_for_hardly_faster_than_it_is() {
+        let taken = |rate: f64| (PCIE_5 / generations_behind(rate * 1e9).exp2() / 1e9).round();
+        assert_eq!(
+            [450.0, 55.0, 46.0, 45.0, 26.0, 24.0, 22.0, 1.0].map(taken),
+            [48.0, 48.0, 48.0, 40.0, 24.0, 24.0, 20.0, 3.0]
+        );
     }
 }

@@ -21,6 +21,10 @@ use super::{awkward, corpus, cpu, first_batch, settings};
 use crate::train::planner::{Plan, Planner};
 use crate::train::{MemoryPlan, OptimizerKind, Settings, State, Trainer};
 
+fn link(seconds_per_byte: f64, duplex_seconds_per_byte: f64) -> Offload {
+    Offload { seconds_per_byte, duplex_seconds_per_byte, ..Offload::default() }
+}
+
 #[test]
 fn no_choice_of_what_is_offloaded_changes_a_bit() {
     let dense = || awkward(json!({"model_type": "qwen2", "num_hidden_layers": 3, "tie_word_embeddings": true}));
@@ -87,7 +91,7 @@ fn activations_in_the_place_of_gradients_change_no_bit() {
             let planner = Planner { stream: &stream, source, settings, validation: None };
             // A link that is too fast takes every value, and one that is too slow no gradient.
             let plans = [5e-9, 1e-8, 2e-8].into_iter().flat_map(|seconds_per_byte| {
-                let offload = planner.offload(on_host, u64::MAX, Offload { seconds_per_byte, ..Offload::default() });
+                let offload = planner.offload(on_host, u64::MAX, link(seconds_per_byte, seconds_per_byte));
                 let order = planner.offloading_order(state, offload).unwrap();
                 (0..order.candidates.len()).map(move |count| order.without(count))
             });
@@ -98,6 +102,22 @@ fn activations_in_the_place_of_gradients_change_no_bit() {
             assert!(three_steps(planner, state, choices) == expected, "{recipe}, {micro_batches}");
         }
     }
+}
+
+#[test]
+fn a_link_that_is_slow_while_both_directions_are_busy_displaces_fewer_gradients_and_offloads_as_much() {
+    let (stream, source) = (cpu(), awkward(json!({"num_hidden_layers": 6})));
+    let planner =
+        Planner { stream: &stream, source: &source, settings: settings(Recipe::Tilewise, [7, 2, 3]), validation: None };
+    let most_moved = |duplex| {
+        let offload = planner.offload(StateOnHost::Nothing, u64::MAX, link(1e-8, duplex));
+        let order = planner.offloading_order(State::Fp32, offload).unwrap();
+        let plans = Vec::from_iter((0..order.candidates.len()).map(|count| order.without(count)));
+        [Fate::Borrowing, Fate::Offloaded]
+            .map(|fate| plans.iter().map(|plan| plan.values().filter(|&(.., own)| own == fate).count()).max().unwrap())
+    };
+    let ([borrowing, offloaded], slow) = (most_moved(1e-8), most_moved(1e-6));
+    assert!(borrowing > 0 && offloaded > 0 && slow == [0, offloaded], "{borrowing}, {offloaded}, {slow:?}");
 }
 
 #[test]
