@@ -86,7 +86,8 @@ impl Source {
         if own.alpha != alpha {
             refuse!("the adapters have {LORA_ALPHA} {}; leave that out", own.alpha);
         }
-        if own_targets.keys().ne(&targets) {
+        // Routers have no say, since no name chooses one.
+        if linear_weights(&layout).any(|weight| own_targets.contains_key(weight) != targets.contains(weight)) {
             refuse!("the adapters have other {LORA_TARGETS}; leave those out");
         }
         Ok(())

@@ -1,12 +1,12 @@
 //! PEFT's `adapter_config.json`.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use fp8_nn::params::{Layout, Lora, RankAndAlpha, Role};
-use regex::Regex;
+use regex::{Regex, escape};
 use serde_json::{Map, Value, json};
 
-use super::stacks::{is_of_an_expert, parameter_name};
+use super::stacks::{ExpertTensor, in_memory, parameter_name};
 use crate::error::{Result, refuse};
 use crate::families::ModelConfig;
 use crate::tuning::{MAX_RANK, linear_weights};
@@ -76,7 +76,7 @@ impl<T: Copy> ByName<T> {
 }
 
 impl AdapterConfig {
-    /// Refuses, by its key, any setting that would make us compute another model than PEFT does.
+    /// Refuses, by its key, any setting with which the adapters are more than plain LoRA.
     pub fn parse(keys: &Map<String, Value>) -> Result<Self> {
         let key = |name: &str| keys.get(name).unwrap_or(&Value::Null);
         if key("peft_type") != "LORA" {
@@ -91,16 +91,23 @@ impl AdapterConfig {
                 "`{name}` is set, and only plain LoRA is supported; merge these adapters with PEFT, and name the result"
             );
         }
-        let Ok(target_parameters) = serde_json::from_value::<Option<_>>(key("target_parameters").clone()) else {
+        let Ok(target_parameters) = serde_json::from_value::<Option<Vec<String>>>(key("target_parameters").clone())
+        else {
             refuse!("`target_parameters` must be a list of names, not {}", key("target_parameters"));
         };
+        let target_parameters = target_parameters.unwrap_or_default();
+        if let Some(name) = target_parameters.iter().find(|name| name.ends_with("bias")) {
+            refuse!(
+                "`target_parameters` has `{name}`, and a bias can have no adapter; merge these with PEFT, and name the result"
+            );
+        }
         let rank = |value: &Value| Some(value.as_u64()? as usize).filter(|rank| (1..=MAX_RANK).contains(rank));
         let alpha = |value: &Value| value.as_f64().filter(|alpha| *alpha > 0.0 && (*alpha as f32).is_finite());
         Ok(Self {
             rank: ByName::parse(keys, ["r", "rank_pattern"], &format!("from 1 to {MAX_RANK}"), rank)?,
             alpha: ByName::parse(keys, ["lora_alpha", "alpha_pattern"], "a number above 0", alpha)?,
             is_stabilized: key("use_rslora") == true,
-            target_parameters: target_parameters.unwrap_or_default(),
+            target_parameters,
             version: key("peft_version").as_str().unwrap_or_default().into(),
         })
     }
@@ -132,19 +139,26 @@ impl AdapterConfig {
 pub(super) fn describe(lora: &Lora, model: &ModelConfig, layout: &Layout, base: Option<&str>) -> Value {
     let routers = layout.parameters().filter(|&weight| layout[weight].role == Role::Router);
     let routers: BTreeSet<_> = routers.flat_map(|weight| layout[weight].names()).collect();
-    let (mut modules, mut parameters, mut ranks, mut alphas) = (Vec::new(), BTreeSet::new(), Map::new(), Map::new());
-    for (weight, own) in lora.targets.iter() {
-        let name = if lora.is_stacked && (is_of_an_expert(weight) || routers.contains(&weight[..])) {
-            parameters.insert(parameter_name(model, weight));
-            parameter_name(model, weight)
-        } else {
-            modules.push(&weight[..]);
-            module_of(weight).into()
+    let (mut modules, mut parameters, mut patterns) = (Vec::new(), BTreeSet::new(), BTreeMap::new());
+    for (weight, &own) in lora.targets.iter() {
+        let expert = ExpertTensor::of(model, weight);
+        let is_parameter = expert.is_some() || routers.contains(&weight[..]);
+        let mut give = |pattern: String, sharers: usize| {
+            let of_all = RankAndAlpha { rank: sharers * own.rank, alpha: sharers as f64 * own.alpha };
+            patterns.extend((own != lora.default).then_some((pattern, of_all)));
         };
-        if *own != lora.default {
-            ranks.insert(regex::escape(&name), own.rank.into());
-            alphas.insert(regex::escape(&name), number(own.alpha));
+        if is_parameter {
+            // PEFT loads the adapters of an expert's gate and up as one of twice the rank.
+            let is_joined = !lora.is_stacked && expert.is_some_and(|expert| !expert.is_down);
+            give(escape(&parameter_name(model, weight)), if is_joined { 2 } else { 1 });
         }
+        if is_parameter && lora.is_stacked {
+            parameters.insert(parameter_name(model, weight));
+            continue;
+        }
+        let of_each_expert = expert.map(|expert| format!(r"{}\.\d+\.{}", escape(expert.experts), expert.module));
+        give(of_each_expert.unwrap_or_else(|| escape(module_of(weight))), 1);
+        modules.push(&weight[..]);
     }
     let mut keys = json!({
         "peft_type": "LORA",
@@ -154,14 +168,15 @@ pub(super) fn describe(lora: &Lora, model: &ModelConfig, layout: &Layout, base: 
         "lora_alpha": number(lora.default.alpha),
         "lora_dropout": 0.0,
         "bias": "none",
-        "target_modules": target_modules(&modules, layout),
+        "target_modules": target_modules(&modules, model, layout),
         "inference_mode": true,
     });
     if !parameters.is_empty() {
         keys["target_parameters"] = json!(parameters);
     }
-    if !ranks.is_empty() {
-        (keys["rank_pattern"], keys["alpha_pattern"]) = (ranks.into(), alphas.into());
+    for (pattern, own) in patterns {
+        keys["rank_pattern"][&pattern] = own.rank.into();
+        keys["alpha_pattern"][&pattern] = number(own.alpha);
     }
     keys
 }
@@ -176,7 +191,7 @@ fn module_of(weight: &str) -> &str {
 }
 
 /// The last words of the modules with these `weights`, as in `q_proj`, or their whole names if others end so too.
-fn target_modules(weights: &[&str], layout: &Layout) -> BTreeSet<String> {
+fn target_modules(weights: &[&str], model: &ModelConfig, layout: &Layout) -> BTreeSet<String> {
     let leaf = |weight: &str| weight.rsplit('.').nth(1).unwrap_or(weight).to_owned();
     let leaves: BTreeSet<_> = weights.iter().map(|weight| leaf(weight)).collect();
     let alike: BTreeSet<_> = linear_weights(layout).filter(|weight| leaves.contains(&leaf(weight))).collect();
@@ -184,7 +199,9 @@ fn target_modules(weights: &[&str], layout: &Layout) -> BTreeSet<String> {
         return leaves;
     }
     // From version 5 on, transformers stacks the experts of a block, and PEFT finds them without their numbers.
-    let stacked = |weight: &&str| Some(format!("{}.experts.{}", weight.split_once(".experts.")?.0, leaf(weight)));
-    let modules = weights.iter().map(|weight| module_of(weight).to_owned());
-    modules.chain(weights.iter().filter_map(stacked)).collect()
+    let in_version_5 = |weight: &&str| match ExpertTensor::of(model, weight) {
+        Some(ExpertTensor { experts, module, .. }) => in_memory(model, &format!("{experts}.{module}")),
+        None => in_memory(model, module_of(weight)),
+    };
+    weights.iter().map(|weight| module_of(weight).to_owned()).chain(weights.iter().map(in_version_5)).collect()
 }

@@ -132,7 +132,7 @@ impl Source {
         };
         let path = folder.join(ADAPTER_CONFIG);
         let config = AdapterConfig::parse(&read_json(&path)?).map_err(|problem| Error::in_file(&path, problem))?;
-        let mut tensors = Checkpoint::of_file(folder, ADAPTER_WEIGHTS)?;
+        let mut tensors = Checkpoint::of_file(folder, ADAPTER_WEIGHTS, ADAPTER_CONFIG)?;
         tensors.rename(|name| name.strip_prefix(ADAPTER_PREFIX).map_or_else(|| name.clone(), String::from));
         tensors.companions.iter().for_each(|(name, contents)| base.companions.set(name, contents.into()));
         let is_stacked = config.is_stacked(&self.config);

@@ -20,39 +20,52 @@ use crate::files::writer::Sink;
 const EXPERTS: &str = ".experts.";
 const INNER: &str = "base_layer";
 
-pub(super) fn is_of_an_expert(tensor: &str) -> bool {
-    tensor.contains(EXPERTS)
+/// The parts of a name like `mlp.experts.3.up_proj.weight`.
+#[derive(Clone, Copy)]
+pub(super) struct ExpertTensor<'a> {
+    /// Up to the word `experts`.
+    pub experts: &'a str,
+    /// The word after the expert's number.
+    pub module: &'a str,
+    pub is_down: bool,
+}
+
+impl<'a> ExpertTensor<'a> {
+    pub fn of(model: &ModelConfig, name: &'a str) -> Option<Self> {
+        let (block, own) = name.split_once(EXPERTS)?;
+        let (number, own) = own.split_once('.')?;
+        let (experts, module) = (&name[..block.len() + EXPERTS.len() - 1], own.split('.').next()?);
+        number.parse::<usize>().is_ok().then(|| Self { experts, module, is_down: module == names_in(model).down })
+    }
 }
 
 fn names_in(model: &ModelConfig) -> &'static FeedForwardNames {
     model.expert_blocks().next().map_or(&FeedForwardNames::USUAL, |(_, experts)| experts.names)
 }
 
-/// In memory, transformers calls the feed-forward module of every family by the usual name.
-fn in_memory(model: &ModelConfig, tensor: &str) -> String {
-    tensor.replace(&format!(".{}.", names_in(model).module), &format!(".{}.", FeedForwardNames::USUAL.module))
+/// What transformers calls a block's feed-forward module in memory, which is the same in all families, and in checkpoints.
+fn spellings(model: &ModelConfig) -> [String; 2] {
+    [FeedForwardNames::USUAL.module, names_in(model).module].map(|module| format!(".{module}."))
 }
 
-/// The module `experts` of an expert's tensor, and whether that is of its down projection.
-fn place_of<'a>(model: &ModelConfig, tensor: &'a str) -> Option<(&'a str, bool)> {
-    let (block, own) = tensor.split_once(EXPERTS)?;
-    Some((&tensor[..block.len() + EXPERTS.len() - 1], own.split('.').nth(1)? == names_in(model).down))
+pub(super) fn in_memory(model: &ModelConfig, name: &str) -> String {
+    let [usual, own] = spellings(model);
+    name.replace(&own, &usual)
 }
 
 /// That of the parameter in which transformers holds a `weight`.
 pub(super) fn parameter_name(model: &ModelConfig, weight: &str) -> String {
     let weight = in_memory(model, weight);
-    match place_of(model, &weight) {
-        Some((experts, true)) => format!("{experts}.down_proj"),
-        Some((experts, false)) => format!("{experts}.gate_up_proj"),
+    match ExpertTensor::of(model, &weight) {
+        Some(ExpertTensor { experts, is_down: true, .. }) => format!("{experts}.down_proj"),
+        Some(ExpertTensor { experts, .. }) => format!("{experts}.gate_up_proj"),
         None => weight,
     }
 }
 
 /// Replaces the stacks among the `tensors` by an adapter for each expert's modules. Its gate and up read the same `A`.
 pub(super) fn take_apart(tensors: &mut Checkpoint, config: &AdapterConfig, model: &ModelConfig) -> Result<()> {
-    let names = names_in(model);
-    let [usual, own] = [FeedForwardNames::USUAL.module, names.module].map(|module| format!(".{module}."));
+    let (names, [usual, own]) = (names_in(model), spellings(model));
     tensors.rename(|name| name.replace(&usual, &own));
     check_layout(tensors, config, model)?;
     for (layer, ExpertsSpec { count, hidden, .. }) in model.expert_blocks() {
@@ -60,6 +73,7 @@ pub(super) fn take_apart(tensors: &mut Checkpoint, config: &AdapterConfig, model
         let [inner, outer] = [format!("{experts}.{INNER}"), experts.clone()].map(|module| Lora::names(&module));
         let (gate_up, down) =
             ((&names.gate_up[..], [hidden, model.hidden]), (&[names.down][..], [model.hidden, hidden]));
+        // A stack that is adapted alone has the outer name, so only its shape says which it is.
         let [a, b] = outer.each_ref().map(|name| tensors.shape_of(name).unwrap_or_default());
         let is_gate_up = a.last() == Some(&model.hidden) && b.first() == Some(&(2 * hidden));
         let of_outer = if is_gate_up && !tensors.has(&inner[0]) { gate_up } else { down };
@@ -88,12 +102,11 @@ pub(super) fn take_apart(tensors: &mut Checkpoint, config: &AdapterConfig, model
 
 /// Refuses tensors of experts that mean something else than they would be taken for.
 fn check_layout(tensors: &Checkpoint, config: &AdapterConfig, model: &ModelConfig) -> Result<()> {
-    let is_numbered = |name: &&str| name.split_once(EXPERTS).is_some_and(|(_, own)| own.starts_with(char::is_numeric));
     let version = &config.version;
     let is_transposed = version.starts_with("0.19.0") || version.starts_with("0.18.") && !model.stacks_experts();
-    let problem = match tensors.names().find(is_numbered) {
+    let problem = match tensors.names().find(|name| ExpertTensor::of(model, name).is_some()) {
         Some(name) => format!("has `{name}`, where PEFT has one adapter for all experts of a block"),
-        None if is_transposed && tensors.names().any(is_of_an_expert) => format!(
+        None if is_transposed && tensors.names().any(|name| name.contains(EXPERTS)) => format!(
             "is of PEFT {version}, which has transposed the adapters of these experts; merge them with that version, and \
              name the result"
         ),
@@ -108,8 +121,17 @@ pub(crate) struct StoredAdapter {
     pub shape: Vec<usize>,
     /// Their places among ours.
     pub parts: Range<usize>,
-    /// Present if it is a stack's `B`: the experts, and how many modules of each take turns in the outputs.
-    interleaved: Option<[usize; 2]>,
+    /// Present if it is a stack's `B`.
+    interleaved: Option<Interleaved>,
+}
+
+/// What takes turns in a stack's `B`.
+#[derive(Clone, Copy)]
+struct Interleaved {
+    /// In its columns.
+    experts: usize,
+    /// In its rows.
+    modules: usize,
 }
 
 impl StoredAdapter {
@@ -121,7 +143,9 @@ impl StoredAdapter {
         let (mut all, mut places) = (Vec::new(), 0..0);
         for packed in parts.chunk_by(|a, b| a.parameter == b.parameter) {
             places = places.end..places.end + packed.len();
-            let Some((experts, is_down)) = place_of(model, packed[0].name).filter(|_| lora.is_stacked) else {
+            let Some(ExpertTensor { experts, is_down, .. }) =
+                ExpertTensor::of(model, packed[0].name).filter(|_| lora.is_stacked)
+            else {
                 all.extend(places.clone().zip(packed).map(|(place, Part { name, shape, .. })| Self {
                     name: stored(name),
                     shape: shape.clone(),
@@ -133,10 +157,10 @@ impl StoredAdapter {
             let has_down = lora.targets.contains_key(&format!("{experts}.0.{}.weight", names_in(model).down));
             let [a, b] = Lora::names(&if has_down && !is_down { format!("{experts}.{INNER}") } else { experts.into() });
             let &[count, rows, columns] = &layout[packed[0].parameter].shape[..] else { unreachable!("it is a stack") };
-            let in_turns = if model.stacks_experts() { packed.len() / count } else { 1 };
+            let modules = if model.stacks_experts() { packed.len() / count } else { 1 };
             let (name, shape, interleaved) = match packed[0].name.contains(".lora_A.") {
                 true => (a, vec![count * rows, columns], None),
-                false => (b, vec![rows, columns * count], Some([count, in_turns])),
+                false => (b, vec![rows, columns * count], Some(Interleaved { experts: count, modules })),
             };
             all.push(Self { name: stored(&name), shape, parts: places.clone(), interleaved });
         }
@@ -145,7 +169,7 @@ impl StoredAdapter {
 
     /// Gives `sink` its bytes, made of those that `contents` gives for each of its parts.
     pub fn write(&self, contents: &mut dyn FnMut(usize, &mut Sink) -> Result<()>, sink: &mut Sink) -> Result<()> {
-        let Some([experts, modules]) = self.interleaved else {
+        let Some(Interleaved { experts, modules }) = self.interleaved else {
             return self.parts.clone().try_for_each(|part| contents(part, sink));
         };
         let mut ours = Vec::new();

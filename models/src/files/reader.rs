@@ -15,7 +15,9 @@ use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
 use super::blocks::{BLOCK, ScaleGrid};
-use super::{Companions, GENERATION_CONFIG, MAX_JSON_BYTES, WEIGHTS, WEIGHTS_INDEX, blocks, is_plain_name, read_json};
+use super::{
+    CONFIG, Companions, GENERATION_CONFIG, MAX_JSON_BYTES, WEIGHTS, WEIGHTS_INDEX, blocks, is_plain_name, read_json,
+};
 use crate::error::{Error, Result};
 
 /// What follows the name of a module in that of its scales: in DeepSeek-V3, in compressed-tensors and FBGEMM, in
@@ -40,6 +42,8 @@ pub(crate) struct Checkpoint {
     folder: PathBuf,
     shards: Vec<Arc<Shard>>,
     tensors: BTreeMap<String, StoredTensor>,
+    /// The file that implies their names and shapes.
+    config: &'static str,
     /// The model's `generation_config.json`, if it has one.
     pub companions: Companions,
 }
@@ -133,12 +137,12 @@ impl Checkpoint {
         Self::of_files(folder, files, block)
     }
 
-    /// Opens the one file with this `name`.
-    pub fn of_file(folder: &Path, name: &str) -> Result<Self> {
+    /// Opens the one file with this `name`, which the file `config` describes.
+    pub fn of_file(folder: &Path, name: &str, config: &'static str) -> Result<Self> {
         if !folder.join(name).exists() {
             return Err(Error::in_file(folder, format_args!("has no {name}; save its tensors as safetensors")));
         }
-        Self::of_files(folder, [name.to_owned()].into(), [BLOCK; 2])
+        Ok(Self { config, ..Self::of_files(folder, [name.to_owned()].into(), [BLOCK; 2])? })
     }
 
     fn of_files(folder: &Path, files: BTreeSet<String>, block: [usize; 2]) -> Result<Self> {
@@ -177,7 +181,7 @@ impl Checkpoint {
         join_mxfp4(&mut tensors);
         let mut companions = Companions::default();
         companions.take(GENERATION_CONFIG, &folder.join(GENERATION_CONFIG))?;
-        Ok(Self { folder: folder.to_owned(), shards, tensors, companions })
+        Ok(Self { folder: folder.to_owned(), shards, tensors, config: CONFIG, companions })
     }
 
     /// While the result lives, reads open no shard anew, except those past the first few hundred.
@@ -276,7 +280,7 @@ impl Checkpoint {
         let Some(stored) = matrix.shape.first().copied().filter(|stored| (1..rows).contains(stored)) else {
             return Ok(());
         };
-        matrix.check(name, &[stored, columns])?;
+        matrix.check(name, &[stored, columns], self.config)?;
         let (mut sums, mut values) = (vec![0.0; columns], Vec::new());
         for first in (0..stored).step_by(ROWS_AT_ONCE) {
             values.resize(ROWS_AT_ONCE.min(stored - first) * columns, 0.0);
@@ -299,9 +303,12 @@ impl Checkpoint {
     /// The tensor `name`, which must hold floats, or FP8 with its scales, in the given shape.
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<&StoredTensor> {
         let Some(tensor) = self.tensors.get(name) else {
-            return Err(Error::in_file(&self.folder, format_args!("has no `{name}`, which its config.json implies")));
+            return Err(Error::in_file(
+                &self.folder,
+                format_args!("has no `{name}`, which its {} implies", self.config),
+            ));
         };
-        tensor.check(name, shape).map(|()| tensor)
+        tensor.check(name, shape, self.config).map(|()| tensor)
     }
 }
 
@@ -361,14 +368,17 @@ impl StoredTensor {
 
     /// All of the file's tensor.
     fn decoded(&self) -> Result<Arc<[f32]>> {
-        let (last, offset) =
-            (|| self.file.decoded.lock().unwrap_or_else(PoisonError::into_inner), self.info.data_offsets.0);
+        let offset = self.info.data_offsets.0;
+        // The lock is not held while other threads decode.
+        let last = || self.file.decoded.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some((_, values)) = last().clone().filter(|(of, _)| *of == offset) {
             return Ok(values);
         }
         let mut values = vec![0.0; self.info.shape.iter().product()];
         Self { first: 0, ..self.clone() }.read_run(0, &mut values)?;
-        Ok(last().insert((offset, values.into())).1.clone())
+        let values = Arc::<[f32]>::from(values);
+        *last() = Some((offset, values.clone()));
+        Ok(values)
     }
 
     /// Keeps its files open, so that it can still be read once they are removed.
@@ -446,10 +456,10 @@ impl StoredTensor {
         outcome.map_err(|cause| Error::reading(&self.file.path, cause))
     }
 
-    fn check(&self, name: &str, shape: &[usize]) -> Result<()> {
+    fn check(&self, name: &str, shape: &[usize], config: &str) -> Result<()> {
         let (dtype, stored) = (self.info.dtype, &self.shape);
         let problem = match self.scales.as_deref() {
-            _ if stored != shape => format!("`{name}` has the shape {stored:?}, but config.json implies {shape:?}"),
+            _ if stored != shape => format!("`{name}` has the shape {stored:?}, but {config} implies {shape:?}"),
             _ if is_wide_float(dtype) => return Ok(()),
             Some(Scales { name: scales, stored, grid: None }) => {
                 format!(

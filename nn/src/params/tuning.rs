@@ -26,8 +26,8 @@ pub struct Lora {
     /// The weights that have an adapter. The experts of a block all have the same ones, and those that are packed together
     /// have one rank and alpha.
     pub targets: Arc<BTreeMap<String, RankAndAlpha>>,
-    /// Whether the modules that an expert packs share one `A`, as they do where PEFT adapts stacks of experts. It is named
-    /// after the first.
+    /// Whether experts and routers are adapted as PEFT adapts parameters, and not as modules. The modules that an expert
+    /// packs then share one `A`, which is named after the first.
     pub is_stacked: bool,
 }
 

@@ -124,9 +124,10 @@ fn what_cannot_be_adapted_or_frozen_is_refused() {
         ("init_lora_weights", json!("pissa"), "`init_lora_weights` is set"),
         ("rank_pattern", json!({"o_proj": 0}), "`rank_pattern` must be from 1"),
         ("rank_pattern", json!({"(": 1}), "no plain regular expression"),
-        ("rank_pattern", json!({"o_proj": 1}), "has the shape"),
+        ("rank_pattern", json!({"o_proj": 1}), "adapter_config.json implies"),
         ("alpha_pattern", json!({"q_proj": 1}), "need the same rank and alpha"),
         ("target_parameters", json!("down_proj"), "a list of names"),
+        ("target_parameters", json!(["down_proj_bias"]), "a bias can have no adapter"),
     ] {
         let mut changed = config.clone();
         changed[key] = value;
@@ -199,6 +200,33 @@ fn peft_loads_our_adapters() {
     assert_peft_loads(&sandbox, &cases.map(|(name, model, _)| [model, name]));
     let gap = loss_by_transformers(&sandbox, "all-merged", "tokens.npy", "48") - loss(&sandbox, "llama --adapter all");
     assert!(gap.abs() < 2e-4, "{gap}");
+}
+
+/// transformers 5 has other names for those, and PEFT only warns of a name that it does not find.
+#[test]
+#[ignore = "needs PEFT, in FP8_TEST_PYTHON"]
+fn peft_loads_adapters_by_expert_of_some_blocks_and_with_patterns_and_those_of_routers_as_modules() {
+    let sandbox = with_more_models();
+    let edit = |path: &str, key: &str, value: Value| {
+        let mut config = sandbox.json(path);
+        config[key] = value;
+        sandbox.write(path, config.to_string());
+    };
+    edit("mixtral/config.json", "num_hidden_layers", json!(2));
+    sandbox.fp8(&format!("train --model mixtral/config.json {DATA} --steps 1 --out deep")).exits(0);
+    let train =
+        |model: &str, flags: &str| sandbox.fp8(&format!("train --model {model} {RUN} --steps 5 {flags}")).exits(0);
+    train("deep/model", "--lora-rank 4 --lora-targets layers.1 --out some");
+    edit("some/adapter/adapter_config.json", "alpha_pattern", json!({"w1|w3": 40, "w2": 24}));
+    train("deep/model", "--adapter some --out patterns");
+    assert_eq!(sandbox.json("patterns/adapter/adapter_config.json")["rank_pattern"].as_object().unwrap().len(), 5);
+
+    let routers = json!({"target_modules": ["q_proj", "gate"]});
+    peft(&sandbox, json!({"train": {"peft": ["qwen3_moe", routers]}, "load": []}));
+    edit("peft/adapter_config.json", "target_parameters", Value::Null);
+    edit("peft/adapter_config.json", "alpha_pattern", json!({"gate": 2}));
+    train("qwen3_moe", "--adapter peft --lora-targets q_proj --out routers");
+    assert_peft_loads(&sandbox, &[["deep/model", "patterns"], ["qwen3_moe", "routers"]]);
 }
 
 #[test]

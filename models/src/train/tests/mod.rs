@@ -18,6 +18,7 @@ use fp8_nn::recompute::Choices;
 use serde_json::{Value, json};
 
 use crate::data::{Batch, Corpus};
+use crate::files::CONFIG;
 use crate::files::reader::Checkpoint;
 use crate::generate::Reader;
 use crate::train::planner::{Plan, Planner};
@@ -99,7 +100,7 @@ pub(super) fn distance(actual: &[f32], expected: &[f32]) -> f64 {
 
 fn assert_gradients_match_transformers(family: &str, stream: &Stream, recipe: Recipe, tolerance: f64) {
     let source = reference_of(family);
-    let mut expected = Checkpoint::of_file(&fixture(&format!("../{family}")), "gradients.safetensors").unwrap();
+    let mut expected = Checkpoint::of_file(&fixture(&format!("../{family}")), "gradients.safetensors", CONFIG).unwrap();
     pretrained::name_experts(&mut expected, &source.config);
     let mut trainer = trainer(stream, &source, settings(recipe, [48, 4, 1]));
     let batch = first_batch(&trainer);

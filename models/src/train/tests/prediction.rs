@@ -6,6 +6,7 @@ use serde_json::Value;
 use super::{corpus, cpu, distance, fixture, gradients, reference_of, settings, trainer};
 use crate::Source;
 use crate::data::Batch;
+use crate::files::CONFIG;
 use crate::files::read_json;
 use crate::files::reader::Checkpoint;
 use crate::train::{Settings, Trainer};
@@ -45,7 +46,7 @@ fn masked_batch(source: &Source, expected: &Value, step: usize) -> Batch {
 fn each_gradient_matches_the_reference() {
     for family in FAMILIES {
         let source = predicting(reference_of(family));
-        let theirs = Checkpoint::of_file(&fixture(&format!("../{family}")), "gradients.safetensors").unwrap();
+        let theirs = Checkpoint::of_file(&fixture(&format!("../{family}")), "gradients.safetensors", CONFIG).unwrap();
         let mut trainer = masking_trainer(&source, [4, 1]);
         let (_, flat) = gradients(&mut trainer, &masked_batch(&source, &expected(family), 0));
         let layout = &trainer.model.store().layout;
